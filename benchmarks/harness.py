@@ -1,0 +1,68 @@
+"""Time this library beside a peer, in turns, so that both meet the same machine."""
+
+import statistics
+import subprocess
+import sys
+import time
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    """One comparison. Less is better in `ours` and `theirs`; `target` is the least ratio wanted."""
+
+    case: str
+    ours: float
+    peer: str
+    theirs: float
+    target: float | None = None
+    unit: str = "s"  # or "B"
+
+    @property
+    def ratio(self):
+        return self.theirs / self.ours
+
+
+def seconds(*functions, budget=0.3, rounds=7, before=None):
+    """Return the median time of one call of each function. `before` runs untimed before each."""
+
+    def timed(function, count):
+        if before is not None:
+            before()
+        start = time.perf_counter()
+        for _ in range(count):
+            function()
+        return (time.perf_counter() - start) / count
+
+    counts = []
+    for function in functions:
+        once = timed(function, 1)
+        if once < budget:  # the first call may have compiled or imported something
+            once = timed(function, 1)
+        counts.append(1 if before else max(1, int(budget / rounds / max(once, 1e-7))))
+    samples = [list(map(timed, functions, counts)) for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
+
+
+def compare(case, ours, peer, theirs, target=None, **options):
+    """Time two functions of no arguments and return their row."""
+    our_time, their_time = seconds(ours, theirs, **options)
+    return Row(case, our_time, peer, their_time, target)
+
+
+def new_process(code, *arguments):
+    """Return a function that runs `code` in a new interpreter and gives what it printed."""
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return lambda: subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def peak_bytes(code, *arguments):
+    """Return the peak resident memory of a new interpreter that runs `code` (Linux)."""
+    report = "\nprint(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    return int(new_process(code + report, *arguments)().split()[-1]) * 1024
+
+
+def amount(value, unit):
+    """Spell a time or a size with three significant digits."""
+    scales = {"s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs")], "B": [(1e9, "GB"), (1e6, "MB")]}[unit]
+    scale, name = next((pair for pair in scales if value >= pair[0] * 0.9995), scales[-1])
+    return f"{value / scale:.3g} {name}"

@@ -1,0 +1,158 @@
+"""PyTorch's value layer as a Python library that needs no PyTorch.
+
+Each name is imported when it is first used, so a program pays only for the parts that it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ivalue import ir as ir, limits as limits, types as types, wire as wire
+    from ivalue.calls.custom_classes import (
+        classes as classes,
+        custom_class as custom_class,
+        get_custom_class as get_custom_class,
+        is_custom_class as is_custom_class,
+        make_custom_class as make_custom_class,
+    )
+    from ivalue.calls.dispatch import call as call, ops as ops
+    from ivalue.calls.python_operators import operator as operator
+    from ivalue.calls.schemas import Schema as Schema, parse_schema as parse_schema
+    from ivalue.errors import (
+        BindError as BindError,
+        BorrowError as BorrowError,
+        ConversionError as ConversionError,
+        DependencyError as DependencyError,
+        Error as Error,
+        ForeignError as ForeignError,
+        FormatError as FormatError,
+        GraphError as GraphError,
+        InvalidatedError as InvalidatedError,
+        KindError as KindError,
+        LimitError as LimitError,
+        MissingFileError as MissingFileError,
+        MissingOperatorError as MissingOperatorError,
+        OperatorError as OperatorError,
+        ParseError as ParseError,
+        RegistrationError as RegistrationError,
+        ScriptError as ScriptError,
+        UnsupportedValueError as UnsupportedValueError,
+        UsageError as UsageError,
+        WireError as WireError,
+    )
+    from ivalue.formats.loading import load as load, torch_load as torch_load
+    from ivalue.formats.saving import save as save
+    from ivalue.kernels.seeding import manual_seed as manual_seed
+    from ivalue.script.module import ScriptModule as ScriptModule
+    from ivalue.tensors.basics import Tensor as Tensor
+    from ivalue.tensors.devices import Device as Device, Size as Size, Stream as Stream
+    from ivalue.tensors.info import TensorInfo as TensorInfo, tensor_info as tensor_info
+    from ivalue.tensors.records import (
+        UNDEFINED as UNDEFINED,
+        MetaTensor as MetaTensor,
+        NestedTensor as NestedTensor,
+        QuantizedTensor as QuantizedTensor,
+        SparseTensor as SparseTensor,
+    )
+    from ivalue.tensors.storage import Storage as Storage
+    from ivalue.types.dtypes import (
+        DType as DType,
+        Layout as Layout,
+        MemoryFormat as MemoryFormat,
+        QScheme as QScheme,
+    )
+    from ivalue.types.kinds import Kind as Kind
+    from ivalue.types.model import Type as Type
+    from ivalue.types.parsing import parse_type as parse_type
+    from ivalue.values.annotations import to_type as to_type
+    from ivalue.values.box import IValue as IValue, WeakIValue as WeakIValue
+    from ivalue.values.cells import Cell as Cell
+    from ivalue.values.differences import Difference as Difference, diff as diff
+    from ivalue.values.flattening import state_dict as state_dict, to_plain as to_plain
+    from ivalue.values.foreign import Foreign as Foreign
+    from ivalue.values.identity_dict import IdentityDict as IdentityDict
+    from ivalue.values.objects import Capsule as Capsule, EnumValue as EnumValue, Object as Object
+    from ivalue.values.registry import register as register
+    from ivalue.wire.codec import decode as decode, dumps as dumps, encode as encode, loads as loads
+
+__version__ = "0.1.0"
+
+_PACKAGES = ("ir", "limits", "types", "wire")
+_EXPORTS = {
+    "errors": (
+        "BindError",
+        "BorrowError",
+        "ConversionError",
+        "DependencyError",
+        "Error",
+        "ForeignError",
+        "FormatError",
+        "GraphError",
+        "InvalidatedError",
+        "KindError",
+        "LimitError",
+        "MissingFileError",
+        "MissingOperatorError",
+        "OperatorError",
+        "ParseError",
+        "RegistrationError",
+        "ScriptError",
+        "UnsupportedValueError",
+        "UsageError",
+        "WireError",
+    ),
+    "types.kinds": ("Kind",),
+    "types.model": ("Type",),
+    "types.parsing": ("parse_type",),
+    "types.dtypes": ("DType", "Layout", "MemoryFormat", "QScheme"),
+    "calls.schemas": ("Schema", "parse_schema"),
+    "tensors.basics": ("Tensor",),
+    "tensors.devices": ("Device", "Size", "Stream"),
+    "tensors.info": ("TensorInfo", "tensor_info"),
+    "tensors.records": (
+        "UNDEFINED",
+        "MetaTensor",
+        "NestedTensor",
+        "QuantizedTensor",
+        "SparseTensor",
+    ),
+    "tensors.storage": ("Storage",),
+    "values.annotations": ("to_type",),
+    "values.box": ("IValue", "WeakIValue"),
+    "values.cells": ("Cell",),
+    "values.differences": ("Difference", "diff"),
+    "values.flattening": ("state_dict", "to_plain"),
+    "values.foreign": ("Foreign",),
+    "values.identity_dict": ("IdentityDict",),
+    "values.objects": ("Capsule", "EnumValue", "Object"),
+    "values.registry": ("register",),
+    "calls.dispatch": ("call", "ops"),
+    "calls.python_operators": ("operator",),
+    "calls.custom_classes": (
+        "classes",
+        "custom_class",
+        "get_custom_class",
+        "is_custom_class",
+        "make_custom_class",
+    ),
+    "kernels.seeding": ("manual_seed",),
+    "wire.codec": ("decode", "dumps", "encode", "loads"),
+    "script.module": ("ScriptModule",),
+    "formats.loading": ("load", "torch_load"),
+    "formats.saving": ("save",),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+if not TYPE_CHECKING:
+    __all__ = sorted([*_HOMES, *_PACKAGES])
+
+    def __getattr__(name: str) -> object:
+        if name in _PACKAGES:
+            return import_module(f"ivalue.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ivalue' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"ivalue.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

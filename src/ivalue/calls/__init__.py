@@ -1,0 +1,1 @@
+"""Binders, the operator registry, boxed calls and custom classes."""

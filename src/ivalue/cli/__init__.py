@@ -1,0 +1,74 @@
+"""The `ivalue` command.
+
+Each command is a module of this package with `add_arguments(parser)` and `run(options) -> int`.
+One whose exit code for an error is not 1 says so in `ERROR_STATUS`. Only the one asked for loads.
+"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ivalue import __version__, limits
+from ivalue.errors import Error, UsageError, printable
+
+_COMMANDS = {
+    "inspect": "show what a file holds",
+    "verify": "check files before passing them on",
+    "convert": "write a file as safetensors or as a clean .pt",
+    "diff": "compare two files",
+    "graph": "print or draw a method of a script module",
+    "run": "call a method of a script module",
+}
+_USAGE_STATUS, _INTERRUPTED_STATUS, _BROKEN_PIPE_STATUS = 2, 130, 141
+
+
+def _limit(text: str) -> tuple[str, int]:
+    name, _, bound = text.partition("=")
+    return name, int(bound)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    parser = argparse.ArgumentParser(
+        prog="ivalue", description="Open what PyTorch saved, without PyTorch or the file's code."
+    )
+    parser.add_argument("--version", action="version", version=f"ivalue {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        if [name] == arguments[:1]:
+            import_module(f"ivalue.cli.{name}").add_arguments(subparser)
+            subparser.add_argument(
+                "--limit",
+                type=_limit,
+                action="append",
+                default=[],
+                metavar="NAME=N",
+                help=f"change a bound on input: {', '.join(limits.Limits._fields)}",
+            )
+    options = parser.parse_args(arguments)
+    command = import_module(f"ivalue.cli.{options.command}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may be in any script
+    try:
+        with limits.override(**dict(options.limit)):
+            status: int = command.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has gone, as after `| head`. Python would complain again while it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE_STATUS
+    except KeyboardInterrupt:
+        return _INTERRUPTED_STATUS
+    except (Error, OSError, MemoryError) as error:
+        message = str(error) if isinstance(error, Error) else printable(str(error))
+        print(f"ivalue {options.command}: {message or 'out of memory'}", file=sys.stderr)
+        is_usage = isinstance(error, UsageError)
+        return _USAGE_STATUS if is_usage else getattr(command, "ERROR_STATUS", 1)
+    return status

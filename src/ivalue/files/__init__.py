@@ -1,0 +1,1 @@
+"""Pickles and the containers that hold them: reading and writing."""

@@ -1,0 +1,1 @@
+"""NumPy kernels by family, and the built-ins on numbers and containers."""

@@ -1,0 +1,1 @@
+"""Storages, views, tensor records and the bridge to torch."""

@@ -1,0 +1,68 @@
+"""What holds for every tensor, be it an array, a torch tensor or a record."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from ivalue.tensors.bridge import array_dtype, from_torch_constant, is_torch_tensor, require_torch
+from ivalue.tensors.info import TensorInfo, set_tensor_info, tensor_info
+from ivalue.tensors.records import UNDEFINED, TensorRecord
+from ivalue.types.dtypes import DType, find_dtype
+
+_WRAPPED_NUMBER = TensorInfo(is_wrapped_number=True)
+
+
+def is_tensor(value: object) -> bool:
+    """Whether `value` is an array of one of torch's dtypes, a torch tensor or a record."""
+    if isinstance(value, np.ndarray):
+        # A masked array is more than its data.
+        is_plain = type(value) is np.ndarray or not hasattr(value, "mask")
+        return is_plain and find_dtype(value.dtype) is not None
+    return isinstance(value, TensorRecord) or is_torch_tensor(value)
+
+
+if TYPE_CHECKING:
+    Tensor: TypeAlias = Any
+else:
+
+    class _AnyTensor(type):
+        def __instancecheck__(cls, instance):
+            return is_tensor(instance)
+
+    class Tensor(metaclass=_AnyTensor):
+        """Stands for any tensor in annotations and in `isinstance`. It has no instances."""
+
+
+def dtype_of(tensor: Any) -> DType:
+    """Return the dtype of any tensor."""
+    if isinstance(tensor, np.ndarray):
+        return array_dtype(tensor)
+    dtype: DType = tensor.dtype
+    return dtype if isinstance(tensor, TensorRecord) else from_torch_constant(dtype)
+
+
+def wrap_number(number: complex) -> Any:
+    """Return a zero-dimensional array that `tensor_info` knows to stand for `number`."""
+    array = np.array(number)
+    set_tensor_info(array, _WRAPPED_NUMBER)
+    return array
+
+
+def clone(tensor: Any) -> Any:
+    """Return a copy with memory of its own, and with the same `tensor_info`."""
+    if tensor is UNDEFINED:
+        return tensor
+    info = tensor_info(tensor)
+    copied: Any
+    if isinstance(tensor, TensorRecord):
+        copied = tensor.with_parts([clone(part) for part in tensor.parts])
+    elif isinstance(tensor, np.ndarray):
+        copied = tensor.copy(order="K")
+    elif info.is_parameter:
+        copied = require_torch().nn.Parameter(tensor.detach().clone(), info.requires_grad)
+    else:
+        copied = tensor.detach().clone().requires_grad_(info.requires_grad)
+    set_tensor_info(copied, info)
+    return copied

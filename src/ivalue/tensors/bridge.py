@@ -1,0 +1,137 @@
+"""The bridge to torch. Only `require_torch` and the `to_torch` functions ever import it."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ivalue.errors import ConversionError, DependencyError
+from ivalue.types.dtypes import DType, Layout, MemoryFormat, QScheme, TorchConstant, find_dtype
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+_CONSTANTS: dict[str, type[TorchConstant]] = {
+    "dtype": DType,
+    "layout": Layout,
+    "memory_format": MemoryFormat,
+    "qscheme": QScheme,
+}
+
+
+def loaded_torch() -> Any:
+    """Return torch if the program has imported it, else None. Without it no value is torch's."""
+    return sys.modules.get("torch")
+
+
+def require_torch() -> Any:
+    """Import torch, for a caller who asked for its tensors."""
+    try:
+        import torch
+    except ImportError as error:
+        raise DependencyError(
+            "torch tensors were asked for, but torch cannot be imported; "
+            'install it, or pass tensors="numpy"'
+        ) from error
+    return torch
+
+
+def is_torch_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, getattr(torch, "Tensor", ()))
+
+
+def is_torch_instance(value: object, *names: str) -> bool:
+    """Whether `value` is an instance of one of the classes that torch exports as `names`."""
+    torch = sys.modules.get("torch")
+    return torch is not None and any(isinstance(value, getattr(torch, name, ())) for name in names)
+
+
+def as_constant(value: object) -> TorchConstant | None:
+    """Return a dtype, layout, memory format or qscheme, ours or torch's, as ours; else None."""
+    if isinstance(value, TorchConstant):
+        return value
+    return from_torch_constant(value) if is_torch_instance(value, *_CONSTANTS) else None
+
+
+@cache
+def from_torch_constant(constant: Any) -> Any:
+    """Return our counterpart of `torch.float32`, `torch.strided` and their kin."""
+    return _CONSTANTS[type(constant).__name__][str(constant).removeprefix("torch.")]
+
+
+@cache
+def to_torch_constant(constant: TorchConstant) -> Any:
+    """Return torch's counterpart of one of our dtypes, layouts, memory formats or qschemes."""
+    return getattr(require_torch(), constant.name)
+
+
+@cache
+def _carrier(dtype: DType) -> DType:
+    """Return a dtype of the same size that both libraries share memory in."""
+    if dtype.category != "quantized" and hasattr(np, dtype.name):
+        return dtype
+    return DType[f"uint{dtype.itemsize * 8}"]
+
+
+def array_dtype(array: Array) -> DType:
+    """Return the torch dtype of an array, or raise if torch has none for it."""
+    dtype = find_dtype(array.dtype)
+    if dtype is None:
+        raise ConversionError(f"expected a tensor, got an array of dtype {array.dtype.name}")
+    return dtype
+
+
+def has_torch_layout(array: Array) -> bool:
+    """Whether a torch tensor could view the same memory in the same way."""
+    size = array.itemsize
+    return array.dtype.isnative and all(step >= 0 and not step % size for step in array.strides)
+
+
+def to_numpy(tensor: Any) -> Array:
+    """Return a dense tensor as an array. A CPU tensor shares its memory; an array is itself."""
+    if isinstance(tensor, np.ndarray):
+        return tensor
+    dtype = from_torch_constant(tensor.dtype)
+    carrier = _carrier(dtype)
+    if carrier is not dtype:
+        tensor = tensor.detach().resolve_conj().resolve_neg().view(to_torch_constant(carrier))
+    array: Array = tensor.numpy(force=True)
+    return array if carrier is dtype else array.view(dtype.numpy)
+
+
+def to_torch(array: Array) -> Any:
+    """Return an array as a torch tensor, which shares its memory wherever torch safely can."""
+    dtype = array_dtype(array)
+    if not (array.flags.writeable and array.flags.aligned and has_torch_layout(array)):
+        array = array.astype(dtype.numpy, order="K")
+    carrier = _carrier(dtype)
+    if carrier is dtype:
+        return require_torch().from_numpy(array)
+    return require_torch().from_numpy(array.view(carrier.numpy)).view(to_torch_constant(dtype))
+
+
+def host_arrays(tensors: Sequence[Any]) -> list[Array]:
+    """Return dense tensors as arrays. Views of one storage on an accelerator still overlap."""
+    storages = {
+        at: tensor.untyped_storage()
+        for at, tensor in enumerate(tensors)
+        if not isinstance(tensor, np.ndarray)
+        and not (tensor.is_cpu or tensor.is_conj() or tensor.is_neg())
+    }
+    users = Counter(storage._cdata for storage in storages.values())
+    copies: dict[int, Any] = {}
+    hosted = list(tensors)
+    for at, storage in storages.items():
+        if users[storage._cdata] > 1:
+            if storage._cdata not in copies:
+                copies[storage._cdata] = storage.cpu()
+            tensor = tensors[at]
+            hosted[at] = tensor.new_empty(0, device="cpu").set_(
+                copies[storage._cdata], tensor.storage_offset(), tensor.shape, tensor.stride()
+            )
+    return [to_numpy(tensor) for tensor in hosted]

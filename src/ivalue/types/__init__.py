@@ -1,0 +1,1 @@
+"""Types, dtypes, symbols and schemas. This package knows nothing of values."""

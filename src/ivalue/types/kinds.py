@@ -1,0 +1,28 @@
+"""The tags that tell one sort of value from another."""
+
+from enum import Enum, auto
+
+
+class Kind(Enum):
+    """What an IValue holds."""
+
+    NONE = auto()
+    TENSOR = auto()
+    STORAGE = auto()
+    DOUBLE = auto()
+    COMPLEX = auto()
+    INT = auto()
+    BOOL = auto()
+    STRING = auto()
+    BLOB = auto()
+    TUPLE = auto()
+    LIST = auto()
+    DICT = auto()
+    DEVICE = auto()
+    STREAM = auto()
+    GENERATOR = auto()
+    FUTURE = auto()
+    ENUM = auto()
+    OBJECT = auto()
+    CAPSULE = auto()
+    OPAQUE = auto()

@@ -1,0 +1,228 @@
+"""How types relate: subtyping, unification, unions and type variables. Torch's rules hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+
+from ivalue import limits
+from ivalue.errors import ConversionError
+from ivalue.types import model
+from ivalue.types.model import (
+    ANY,
+    COMPLEX,
+    FLOAT,
+    INT,
+    NONE,
+    SCALAR,
+    STANDS_FOR,
+    TENSOR,
+    AwaitType,
+    ClassType,
+    DictType,
+    EnumType,
+    FutureType,
+    InterfaceType,
+    ListType,
+    MethodSignature,
+    OptionalType,
+    RRefType,
+    TensorType,
+    TupleType,
+    Type,
+    TypeVariable,
+    UnionType,
+)
+
+MethodLookup = Callable[[ClassType], Iterable[MethodSignature]]
+
+_NUMBERS: tuple[Type, ...] = (INT, FLOAT, COMPLEX)
+_FAMILIES: dict[Type, type[Type] | tuple[type[Type], ...]] = {
+    model.ANY_LIST: ListType,
+    model.ANY_TUPLE: TupleType,
+    model.ANY_ENUM: EnumType,
+    model.ANY_CLASS: ClassType,
+}
+# Torch prints the members of a union in the order of its own list of type kinds.
+_UNION_ORDER = {
+    sort: rank
+    for rank, sort in enumerate(
+        (
+            *(EnumType, TensorType, model.STORAGE, TupleType, ListType, DictType, SCALAR, FLOAT),
+            *(COMPLEX, FutureType, AwaitType, RRefType, INT, NONE, model.STR, model.GENERATOR),
+            *(model.BOOL, TypeVariable, model.DEVICE, model.STREAM, ClassType),
+        )
+    )
+}
+
+
+@lru_cache(maxsize=4096)
+def erase(declared: Type) -> Type:
+    """Return the type that values have: no list sizes, tensor details or schema-only names."""
+    if isinstance(declared, TensorType):
+        return TENSOR
+    if isinstance(declared, ListType):
+        return ListType(erase(declared.item))
+    if declared.parts:
+        return declared.with_parts([erase(part) for part in declared.parts])
+    return STANDS_FOR.get(declared, declared)
+
+
+def alternatives(declared: Type) -> tuple[Type, ...]:
+    """Return the members of a union or optional, and any other type alone."""
+    if isinstance(declared, OptionalType):
+        return (declared.item, NONE)
+    return declared.members if isinstance(declared, UnionType) else (declared,)
+
+
+def optional(item: Type) -> Type:
+    """Return the type that admits None beside `item`."""
+    if item is NONE or isinstance(item, OptionalType):
+        return item
+    return union(item, NONE) if isinstance(item, UnionType) else OptionalType(item)
+
+
+def union(*members: Type) -> Type:
+    """Return the type that admits all `members`: a union, an optional or a single type."""
+    flat = dict.fromkeys(choice for member in members for choice in alternatives(member))
+    if not flat:
+        raise ConversionError("a union needs at least one member")
+    if all(number in flat for number in _NUMBERS):
+        flat[SCALAR] = None
+    # Each member is tried against each other one.
+    limits.current().check("repeats", len(flat) ** 2 * 8, "the width of a union, squared,")
+    kept: list[Type] = []
+    for member in flat:
+        if member is not NONE:
+            merged = [unify(other, member) for other in kept]
+            kept = [other for other, both in zip(kept, merged, strict=True) if both is None]
+            kept.append(next((both for both in merged if both is not None), member))
+    if len(kept) < 2:
+        return NONE if not kept else OptionalType(kept[0]) if NONE in flat else kept[0]
+    if NONE in flat:
+        kept.append(NONE)
+    return UnionType(tuple(sorted(kept, key=_union_rank)))
+
+
+def _union_rank(member: Type) -> tuple[int, str]:
+    rank = _UNION_ORDER.get(member, _UNION_ORDER.get(type(member), len(_UNION_ORDER)))
+    return rank, member.schema_str
+
+
+def is_subtype(sub: Type, base: Type, methods_of: MethodLookup | None = None) -> bool:
+    """Whether a value of `sub` may stand for `base`.
+
+    A class implements an interface if `methods_of` gives it the methods that the interface needs.
+    """
+    sub, base = STANDS_FOR.get(sub, sub), STANDS_FOR.get(base, base)
+    if sub is base or base is ANY:
+        return True
+    if isinstance(sub, OptionalType | UnionType):
+        return all(is_subtype(member, base, methods_of) for member in alternatives(sub))
+    if isinstance(base, OptionalType | UnionType):
+        return any(is_subtype(sub, member, methods_of) for member in alternatives(base))
+    match sub, base:
+        case TensorType(), TensorType():
+            return _merge_tensors(sub, base) is base
+        case TupleType(), TupleType():
+            return (
+                base.fields in (None, sub.fields)
+                and len(sub.items) == len(base.items)
+                and all(
+                    is_subtype(mine, theirs, methods_of)
+                    for mine, theirs in zip(sub.items, base.items, strict=True)
+                )
+            )
+        case (FutureType(), FutureType()) | (AwaitType(), AwaitType()):
+            return is_subtype(sub.parts[0], base.parts[0], methods_of)
+        case (ListType(), ListType()) | (DictType(), DictType()) | (RRefType(), RRefType()):
+            return erase(sub) is erase(base)  # mutable, so invariant
+        case InterfaceType(), InterfaceType():
+            return implements(sub.methods, base)
+        case ClassType(), InterfaceType():
+            return methods_of is not None and implements(methods_of(sub), base)
+    return (base is SCALAR and sub in _NUMBERS) or isinstance(sub, _FAMILIES.get(base, ()))
+
+
+def implements(methods: Iterable[MethodSignature], interface: InterfaceType) -> bool:
+    """Whether `methods` accept at least, and return at most, what `interface` declares."""
+    offered = {method.name: method for method in methods}
+    return all(
+        (method := offered.get(needed.name)) is not None
+        and is_subtype(TupleType(needed.arguments), TupleType(method.arguments))
+        and is_subtype(method.result, needed.result)
+        for needed in interface.methods
+    )
+
+
+def unify(left: Type, right: Type) -> Type | None:
+    """Return the type that torch gives a mix of the two, or None where it has none but a union."""
+    if is_subtype(left, right):
+        return right
+    if is_subtype(right, left):
+        return left
+    if left is NONE or right is NONE:
+        return optional(right if left is NONE else left)
+    match left, right:
+        case TensorType(), TensorType():
+            return _merge_tensors(left, right)
+        case (OptionalType(item), other) | (other, OptionalType(item)):
+            inner = unify(item, other)
+            return None if inner is None else optional(inner)
+        case (TupleType(), TupleType()) | (FutureType(), FutureType()):
+            if len(left.parts) != len(right.parts):
+                return None
+            parts = [part for part in map(unify, left.parts, right.parts) if part is not None]
+            if len(parts) != len(left.parts):
+                return None
+            return TupleType(parts) if isinstance(left, TupleType) else FutureType(parts[0])
+    return None
+
+
+def _merge_tensors(left: TensorType, right: TensorType) -> TensorType:
+    """Keep what both types know."""
+    shape = None
+    if left.shape is not None and right.shape is not None and len(left.shape) == len(right.shape):
+        shape = tuple(a if a == b else None for a, b in zip(left.shape, right.shape, strict=True))
+    return TensorType(
+        left.dtype if left.dtype is right.dtype else None,
+        shape,
+        left.strides if left.strides == right.strides else None,
+        left.requires_grad if left.requires_grad == right.requires_grad else None,
+        left.device if left.device == right.device else None,
+    )
+
+
+def match_variables(pattern: Type, actual: Type, bound: dict[str, Type]) -> bool:
+    """Bind the type variables of `pattern` from `actual`, unifying with what `bound` holds.
+
+    Only variables are matched: check `actual` against `substitute(pattern, bound)` afterwards.
+    """
+    if isinstance(pattern, TypeVariable):
+        merged = unify(bound.get(pattern.name, actual), actual)
+        if merged is not None:
+            bound[pattern.name] = merged
+        return merged is not None
+    if not has_variables(pattern):
+        return True
+    if isinstance(pattern, OptionalType) and not isinstance(actual, OptionalType):
+        return actual is NONE or match_variables(pattern.item, actual, bound)
+    return (
+        type(pattern) is type(actual)
+        and len(pattern.parts) == len(actual.parts)
+        and all(
+            match_variables(*pair, bound) for pair in zip(pattern.parts, actual.parts, strict=True)
+        )
+    )
+
+
+def has_variables(pattern: Type) -> bool:
+    """Whether a type variable occurs anywhere in `pattern`."""
+    return isinstance(pattern, TypeVariable) or any(map(has_variables, pattern.parts))
+
+
+def substitute(pattern: Type, bound: Mapping[str, Type]) -> Type:
+    """Replace the variables of `pattern` that `bound` names."""
+    if isinstance(pattern, TypeVariable):
+        return bound.get(pattern.name, pattern)
+    return pattern.with_parts([substitute(part, bound) for part in pattern.parts])

@@ -1,0 +1,1 @@
+"""IValue, objects and the class registry; inference, conversion, aliasing, walking."""

@@ -1,0 +1,176 @@
+"""Equality, identity, hashing and aliasing of typed payloads, by torch's rules."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from ivalue.errors import KindError
+from ivalue.tensors.bridge import is_torch_tensor, to_numpy
+from ivalue.tensors.devices import Device, Stream
+from ivalue.tensors.records import UNDEFINED, TensorRecord, as_record
+from ivalue.tensors.storage import storage_key
+from ivalue.types.kinds import Kind
+from ivalue.values.identity_dict import DICTS, IdentityDict
+from ivalue.values.leaves import classify
+from ivalue.values.registry import type_name
+from ivalue.values.structure import reachable
+from ivalue.values.walker import Visit, Walker, at_once
+
+INLINE = frozenset({Kind.NONE, Kind.DOUBLE, Kind.INT, Kind.BOOL, Kind.DEVICE})
+"""The kinds that torch holds by value. All others are handles to something shared."""
+
+_BY_VALUE = INLINE | {Kind.COMPLEX, Kind.STRING, Kind.BLOB, Kind.STREAM, Kind.ENUM, Kind.STORAGE}
+_CONTAINERS = frozenset({Kind.TUPLE, Kind.LIST, Kind.DICT})
+_OVERLAPPING = _CONTAINERS | {Kind.TENSOR, Kind.OBJECT, Kind.STORAGE}
+
+
+def kind_of(payload: Any) -> Kind:
+    """Return the kind of an item of a container, without looking inside it."""
+    if isinstance(payload, (list, tuple, *DICTS)):
+        is_list = isinstance(payload, list)
+        return Kind.LIST if is_list else Kind.TUPLE if isinstance(payload, tuple) else Kind.DICT
+    try:
+        typed = classify(payload)
+    except TypeError:
+        return Kind.OPAQUE
+    return (typed and typed[0].kind) or Kind.OPAQUE
+
+
+def _comparable(kind: Kind, payload: Any) -> Any:
+    """Return what decides the equality of a payload that is compared by value."""
+    match kind:
+        case Kind.DEVICE:
+            return Device(payload)
+        case Kind.STREAM:
+            return Stream(payload.device, payload.stream_id)
+        case Kind.ENUM:
+            is_python = hasattr(type(payload), "__members__")
+            return type_name(type(payload)) if is_python else payload.type.name, payload.name
+        case Kind.STORAGE:
+            return storage_key(payload)
+    return payload
+
+
+def is_same(kind: Kind, left: Any, right: Any) -> bool:
+    """Torch's `is` for two payloads of one kind: handles by identity, inline values by value."""
+    if kind in INLINE:
+        return bool(_comparable(kind, left) == _comparable(kind, right))
+    return left is right
+
+
+def elementwise_equal(left: Any, right: Any) -> Any:
+    """Compare two tensors element by element, giving a tensor of bools."""
+    if left is UNDEFINED or right is UNDEFINED:
+        raise KindError("the undefined tensor cannot be compared; use is_same")
+    dense = [side.to_dense() if isinstance(side, TensorRecord) else side for side in (left, right)]
+    try:
+        if all(map(is_torch_tensor, dense)):
+            return dense[0] == dense[1]
+        return np.equal(to_numpy(dense[0]), to_numpy(dense[1]), out=...)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise KindError(f"these tensors cannot be compared: {error}") from None
+
+
+class _Equality(Walker[bool]):
+    """Walks pairs. Each node is `(kind, left, right)`."""
+
+    def identity(self, node: Any) -> Hashable:
+        return id(node[1]), id(node[2])
+
+    def cycle(self, node: Any) -> Visit[bool]:
+        return at_once(True)
+
+    def visit(self, node: Any) -> Visit[bool]:
+        kind, left, right = node
+        if kind not in _CONTAINERS:
+            return _leaves_equal(kind, left, right)
+        if left is right and kind is not Kind.TUPLE:
+            return True
+        if len(left) != len(right):
+            return False
+        pairs: Any = zip(range(len(left)), left, right, strict=True)
+        if kind is Kind.DICT:
+            # Python takes 1, 1.0 and True for one key; torch does not.
+            others = IdentityDict(((kind_of(key), key), value) for key, value in right.items())
+            if any((kind_of(key), key) not in others for key in left):
+                return False
+            pairs = ((key, value, others[kind_of(key), key]) for key, value in left.items())
+        for key, mine, theirs in pairs:
+            inner = kind_of(mine)
+            if inner is not kind_of(theirs):
+                return False
+            if is_same(inner, mine, theirs):
+                continue
+            if inner in INLINE or not (yield key, (inner, mine, theirs)):
+                return False
+        return True
+
+
+def _leaves_equal(kind: Kind, left: Any, right: Any) -> bool:
+    if kind is Kind.TENSOR:
+        each = elementwise_equal(left, right)
+        if (count := int(np.prod(each.shape))) != 1:
+            raise KindError(f"the truth of comparing {count} elements is ambiguous; use equals")
+        return bool(each)
+    if kind in _BY_VALUE:
+        return bool(_comparable(kind, left) == _comparable(kind, right))
+    return left is right
+
+
+def payloads_equal(kind: Kind, left: Any, right: Any) -> bool:
+    """Torch's `==` for two payloads of one kind."""
+    if kind in _CONTAINERS:
+        return _Equality().run((kind, left, right))
+    return _leaves_equal(kind, left, right)
+
+
+class _TupleHash(Walker[int]):
+    def visit(self, node: Any) -> Visit[int]:
+        hashes = []
+        for at, item in enumerate(node):
+            is_tuple = isinstance(item, tuple)
+            hashes.append((yield at, item) if is_tuple else hash_payload(kind_of(item), item))
+        return hash(tuple(hashes))
+
+
+def hash_payload(kind: Kind, payload: Any) -> int:
+    """Torch's hash: by value for numbers, strings, devices and tuples; by identity for tensors."""
+    if kind is Kind.TUPLE:
+        return _TupleHash().run(payload)
+    if kind in (Kind.TENSOR, Kind.STORAGE):
+        return id(payload) if kind is Kind.TENSOR else hash(storage_key(payload))
+    if kind in INLINE or kind is Kind.STRING:
+        return 0 if payload is None else hash(_comparable(kind, payload))
+    raise KindError(f"a value of kind {kind.name} is not hashable")
+
+
+def alias_keys(kind: Kind, payload: Any) -> list[Hashable]:
+    """Return a key for each thing that a payload shares with its aliases, the main one last."""
+    if kind in INLINE:
+        return []
+    if kind is Kind.TENSOR:
+        # A meta tensor has no data, yet torch knows which ones share a storage.
+        record = None if getattr(payload, "is_meta", False) else as_record(payload)
+        return [storage_key(part) for part in (record and record.parts) or (payload,)]
+    return [storage_key(payload) if kind is Kind.STORAGE else ("object", id(payload))]
+
+
+def keys_of(nodes: list[Any]) -> set[Hashable]:
+    """Return the alias keys of the tensors, storages, containers and objects among `nodes`."""
+    return {
+        key
+        for node in nodes
+        if (kind := kind_of(node)) in _OVERLAPPING and not (kind is Kind.TUPLE and not node)
+        for key in alias_keys(kind, node)
+    }
+
+
+def payloads_overlap(left: Any, right: Any) -> bool:
+    """Whether something that can be reached from one side aliases something on the other."""
+    # Walking makes temporary containers. Both lists stay alive, so that no id is used twice.
+    sides = reachable(left), reachable(right)
+    mine, theirs = map(keys_of, sides)
+    return not mine.isdisjoint(theirs)

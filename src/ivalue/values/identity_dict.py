@@ -1,0 +1,61 @@
+"""A mapping whose keys may be tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from ivalue.tensors.bridge import is_torch_tensor
+
+_BY_IDENTITY = object()
+
+
+def _slot(key: Any) -> Hashable:
+    if isinstance(key, np.ndarray) or is_torch_tensor(key):
+        return _BY_IDENTITY, id(key)
+    if isinstance(key, tuple):
+        return tuple(map(_slot, key))
+    slot: Hashable = key
+    return slot
+
+
+class IdentityDict(MutableMapping[Any, Any]):
+    """An ordered mapping that compares tensor keys by identity, and other keys as dict does."""
+
+    __slots__ = ("__weakref__", "_entries")
+
+    def __init__(self, entries: Mapping[Any, Any] | Iterable[tuple[Any, Any]] = ()) -> None:
+        self._entries: dict[Hashable, tuple[Any, Any]] = {}
+        self.update(entries)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._entries[_slot(key)][1]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._entries[_slot(key)] = key, value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._entries[_slot(key)]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (key for key, _ in self._entries.values())
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        return self._entries == IdentityDict(other)._entries
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (), None, None, iter(self._entries.values())
+
+    def __repr__(self) -> str:
+        return f"IdentityDict({list(self._entries.values())})"
+
+
+DICTS = (dict, IdentityDict)
+"""The classes of the payload of a dict, for `isinstance`."""

@@ -1,0 +1,163 @@
+"""Find the type of a Python value.
+
+Where torch gives up (`[]`, mixed items, a cycle, a type too large to spell) the item type is Any.
+A container is its own payload, unless it holds something that must change, such as a NumPy scalar
+or an IValue; then a copy holds the changed items.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from ivalue import limits
+from ivalue.errors import ConversionError, describe
+from ivalue.tensors.bridge import as_constant
+from ivalue.types.model import (
+    ANY,
+    OPAQUE,
+    DictType,
+    ListType,
+    OptionalType,
+    TupleType,
+    Type,
+    TypeVariable,
+)
+from ivalue.types.relations import has_variables, substitute, unify
+from ivalue.values.identity_dict import DICTS
+from ivalue.values.leaves import ATOM_TYPES, INT_PAYLOADS, classify
+from ivalue.values.objects import Box, fields_of, tuple_like
+from ivalue.values.registry import type_name
+from ivalue.values.walker import Visit, Walker, at_once
+
+Typed = tuple[Type, Any]
+
+_CONTAINERS = (list, tuple, *DICTS)
+_EMPTY = TypeVariable("item of an empty container")
+_HEAVIEST_PART = 4096
+
+
+def infer(value: Any) -> Typed:
+    """Return the type of `value` and its payload, or raise ConversionError with the path."""
+    if isinstance(value, _CONTAINERS):
+        return _Inference(None).infer(value)
+    return _leaf(value)
+
+
+def infer_loaded(value: Any, recorded: Mapping[int, Type]) -> Typed:
+    """Like `infer`, for what a reader built: nothing is refused, and a dtype stays a dtype.
+
+    `recorded` gives, by id, the types that the file records for its lists and dicts.
+    """
+    return _Inference(recorded).infer(value)
+
+
+def _leaf(value: Any) -> Typed:
+    if isinstance(value, Box):
+        return value._type, value._payload
+    typed = classify(value)
+    if typed is None:
+        raise ConversionError(
+            f"{describe(value)} has no IValue form "
+            "(register its class, or wrap it with IValue.opaque)"
+        )
+    return typed
+
+
+def _filled(partial: Type, sibling: Type) -> Type:
+    """Give the empty containers in `partial` the item types that `sibling` has there."""
+    if partial is _EMPTY:
+        return sibling
+    if isinstance(sibling, OptionalType):
+        sibling = sibling.item
+    if isinstance(partial, OptionalType):
+        return partial.with_parts([_filled(partial.item, sibling)])
+    if type(partial) is not type(sibling) or len(partial.parts) != len(sibling.parts):
+        return partial
+    return partial.with_parts(list(map(_filled, partial.parts, sibling.parts)))
+
+
+def _common(types: Iterable[Type]) -> Type:
+    common: Type = _EMPTY
+    for item in types:
+        if has_variables(common) or has_variables(item):
+            common, item = _filled(common, item), _filled(item, common)
+        common = unify(common, item) or ANY
+        if common is ANY:
+            break
+    return common
+
+
+class _Inference(Walker[Typed]):
+    def __init__(self, recorded: Mapping[int, Type] | None) -> None:
+        super().__init__()
+        self._recorded = recorded
+        self._deepest_part = limits.current().type_depth // 2
+        self._met_empty = False
+
+    def infer(self, value: Any) -> Typed:
+        found, payload = self.run(value)
+        return substitute(found, {_EMPTY.name: ANY}) if self._met_empty else found, payload
+
+    def cycle(self, node: Any) -> Visit[Typed]:
+        return at_once((ANY, node))
+
+    def _leaf(self, value: Any) -> Typed:
+        if self._recorded is None:
+            return _leaf(value)
+        typed = None if as_constant(value) is not None else classify(value)
+        return typed or (OPAQUE, value)
+
+    def _items(self, keys: Iterable[Any], items: Collection[Any]) -> Visit[Any]:
+        """Return the type of each item, or of each class of atoms, and the payloads if changed."""
+        classes = set(map(type, items))
+        if classes <= ATOM_TYPES.keys() and not isinstance(items, tuple):
+            integers = items if classes == {int} else [n for n in items if type(n) is int]
+            if not integers or (min(integers) in INT_PAYLOADS and max(integers) in INT_PAYLOADS):
+                return [ATOM_TYPES[cls] for cls in classes], None
+        types, payloads, changed = [], [], False
+        for key, item in zip(keys, items, strict=False):
+            if isinstance(item, _CONTAINERS):
+                found, payload = yield key, item
+            else:
+                try:
+                    found, payload = self._leaf(item)
+                except ConversionError as error:
+                    raise error.at(key) from None
+            too_large = found.depth > self._deepest_part or found.weight > _HEAVIEST_PART
+            types.append(ANY if too_large else found)
+            payloads.append(payload)
+            changed |= payload is not item
+        return types, payloads if changed else None
+
+    def visit(self, node: Any) -> Visit[Typed]:
+        if self._recorded and id(node) in self._recorded:
+            return self._recorded[id(node)], node
+        if not isinstance(node, _CONTAINERS):
+            return self._leaf(node)
+        self._met_empty |= not node
+        if isinstance(node, DICTS):
+            key_types, keys = yield from self._items(node, node.keys())
+            value_types, values = yield from self._items(node, node.values())
+            found = DictType(*(_common(dict.fromkeys(part)) for part in (key_types, value_types)))
+            if keys is None and values is None:
+                return found, node
+            return found, dict_like(node, zip(keys or node, values or node.values(), strict=True))
+        types, items = yield from self._items(range(len(node)), node)
+        if isinstance(node, list):
+            return ListType(_common(dict.fromkeys(types))), items or node
+        fields = fields_of(node)
+        name = None if fields is None else type_name(type(node))
+        return TupleType(types, name, fields), tuple_like(node, items) if items else node
+
+
+def dict_like(original: Any, entries: Iterable[tuple[Any, Any]]) -> Any:
+    """Return a mapping of the class of `original` that holds `entries` in place of its own."""
+    made = copy.copy(original)
+    made.clear()
+    for key, value in entries:
+        made[key] = value
+    if len(made) != len(original):
+        raise ConversionError("two keys of a dict would become one")
+    return made

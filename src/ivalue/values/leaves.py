@@ -1,0 +1,140 @@
+"""The type and the payload of a Python object that holds no other typed values."""
+
+from __future__ import annotations
+
+import enum
+import sys
+from typing import Any
+
+import numpy as np
+
+from ivalue.errors import ConversionError
+from ivalue.tensors.basics import is_tensor
+from ivalue.tensors.bridge import as_constant, is_torch_instance
+from ivalue.tensors.devices import Device, Stream
+from ivalue.tensors.storage import is_storage
+from ivalue.types import model
+from ivalue.types.model import ClassType, EnumType, FutureType, Type
+from ivalue.values.foreign import Foreign
+from ivalue.values.objects import Capsule, EnumValue, Object
+from ivalue.values.registry import find_by_class, type_name
+
+ATOM_TYPES: dict[type, Type] = {
+    type(None): model.NONE,
+    bool: model.BOOL,
+    int: model.INT,
+    float: model.FLOAT,
+    complex: model.COMPLEX,
+    str: model.STR,
+    bytes: model.BYTES,
+}
+INT64 = range(-(2**63), 2**63)
+INT_PAYLOADS = range(-(2**63), 2**64)
+"""Torch holds the upper half as a Scalar only, under a tag of its own."""
+
+# Harmless classes that files hold and no other kind fits. By name, so that none is imported.
+_WELL_KNOWN = {
+    "builtins": {"set", "frozenset", "bytearray", "range", "slice", "ellipsis"},
+    "collections": {"deque"},
+    "argparse": {"Namespace"},
+    "types": {"SimpleNamespace"},
+    "decimal": {"Decimal"},
+    "fractions": {"Fraction"},
+    "uuid": {"UUID"},
+    "array": {"array"},
+    "random": {"Random"},
+}
+_WELL_KNOWN_PACKAGES = ("pathlib", "datetime", "numpy", "zoneinfo")
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing: a module that is not loaded has no instances."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_future(value: object) -> bool:
+    return _is_instance(value, "concurrent.futures", "Future")
+
+
+def is_generator(value: object) -> bool:
+    return _is_instance(value, "numpy.random", "Generator") or is_torch_instance(value, "Generator")
+
+
+def is_device(value: object) -> bool:
+    return isinstance(value, Device) or is_torch_instance(value, "device")
+
+
+def is_stream(value: object) -> bool:
+    return isinstance(value, Stream) or is_torch_instance(value, "Stream")
+
+
+def python_number(value: Any) -> Any:
+    """Return the bool, int, float or complex that `value` is, or None if it is no number."""
+    if type(value) in (bool, int, float, complex):
+        return value
+    if isinstance(value, np.generic):
+        if isinstance(value, np.timedelta64 | np.datetime64 | np.flexible):
+            return None
+        number = value.item()  # a long double stays itself, and is no number here
+        return number if type(number) in ATOM_TYPES else None
+    base: Any = next((cls for cls in (int, float, complex) if isinstance(value, cls)), None)
+    return None if base is None else base(value)
+
+
+def enum_type(cls: type[enum.Enum]) -> EnumType:
+    value_types = {ATOM_TYPES.get(type(member.value), model.ANY) for member in cls}
+    if len(value_types) > 1 and find_by_class(cls) is None:
+        raise ConversionError(f"the values of the enum {cls.__name__} have different types")
+    return EnumType(type_name(cls), value_types.pop() if len(value_types) == 1 else model.ANY)
+
+
+def classify(value: Any) -> tuple[Type, Any] | None:
+    """Return the type and payload of anything but a list, tuple, dict or box; None if it has none.
+
+    The payload is `value` itself, except that numbers and strings become Python's own and torch's
+    numbered constants become their numbers.
+    """
+    cls = type(value)
+    if (atom := ATOM_TYPES.get(cls)) is not None:
+        return model.OPAQUE if cls is int and value not in INT_PAYLOADS else atom, value
+    if is_tensor(value):
+        return model.TENSOR, value
+    if (constant := as_constant(value)) is not None:
+        return model.INT, constant.code
+    registered = find_by_class(cls)
+    if isinstance(value, enum.Enum) and (registered or not isinstance(value, int | str)):
+        return enum_type(cls), value
+    if registered is not None:
+        return ClassType(type_name(cls)), value
+    if (number := python_number(value)) is not None:
+        return classify(number)
+    if isinstance(value, str):
+        return model.STR, str.__str__(value)
+    if isinstance(value, bytes):
+        return model.BYTES, bytes(value)
+    found = _handle_type(value)
+    return None if found is None else (found, value)
+
+
+def _handle_type(value: Any) -> Type | None:
+    if isinstance(value, Object):
+        return value._class_type
+    if isinstance(value, EnumValue):
+        return value.type
+    for matches, found in (
+        (is_device, model.DEVICE),
+        (is_stream, model.STREAM),
+        (is_storage, model.STORAGE),
+        (is_generator, model.GENERATOR),
+    ):
+        if matches(value):
+            return found
+    if isinstance(value, Capsule):
+        return model.CAPSULE
+    if is_future(value):
+        return FutureType(model.ANY)
+    module, name = type(value).__module__, type(value).__name__
+    is_well_known = module.partition(".")[0] in _WELL_KNOWN_PACKAGES
+    if isinstance(value, Foreign) or is_well_known or name in _WELL_KNOWN.get(module, ()):
+        return model.OPAQUE
+    return None

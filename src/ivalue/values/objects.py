@@ -1,0 +1,171 @@
+"""Values of TorchScript's user-defined types, for which the program has no Python class."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any, ClassVar, NoReturn, Self
+
+from ivalue.errors import ConversionError, brief, printable
+from ivalue.types.model import ClassType, EnumType, MethodSignature, Type
+
+
+class Box:
+    """What the converters need to know of `IValue`, which is built on them."""
+
+    __slots__ = ("__weakref__", "_payload", "_type")
+    _type: Type
+    _payload: Any
+
+    @classmethod
+    def wrap(cls, type: Type, payload: Any) -> Self:
+        """Box a payload that is known to have exactly this type. Nothing is checked."""
+        box = object.__new__(cls)
+        box._type = type
+        box._payload = payload
+        return box
+
+
+class Object:
+    """An instance of a TorchScript class: a qualified name and attributes, compared by identity.
+
+    Its attributes read and assign as Python's do, and `vars(obj)` is the dict that holds them.
+    Everything else has a leading underscore, as on a named tuple, to leave all names free.
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_class_type")
+    _class_type: ClassType
+
+    def __init__(self, name: str | ClassType, attributes: Mapping[str, Any] | None = None) -> None:
+        self._class_type = ClassType(name) if isinstance(name, str) else name
+        vars(self).update(attributes or {})
+
+    def _empty_like(self) -> Self:
+        """Return an object of the same class with no attributes yet."""
+        empty = object.__new__(type(self))
+        object.__setattr__(empty, "_class_type", self._class_type)
+        return empty
+
+    def _state_attributes(self) -> Iterable[tuple[str, Any]]:
+        """Return the attributes that belong in a state dict."""
+        return vars(self).items()
+
+    def _signatures(self) -> Iterable[MethodSignature]:
+        """Return the methods by which this object may implement an interface."""
+        return ()
+
+    def __repr__(self) -> str:
+        return f"<{printable(self._class_type.name)} object>"
+
+
+class Capsule:
+    """Carries a Python object through typed code untouched. Compared by identity."""
+
+    __slots__ = ("__weakref__", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"Capsule({brief(self.value)})"
+
+
+class EnumValue:
+    """A member of an enum that has no Python class here."""
+
+    __slots__ = ("name", "type", "value")
+    type: EnumType
+    name: str
+    value: Any
+
+    def __init__(self, type: EnumType, name: str, value: Any) -> None:
+        for slot, content in ("type", type), ("name", name), ("value", value):
+            object.__setattr__(self, slot, content)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError("an enum member is immutable")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EnumValue, (self.type, self.name, self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, EnumValue) and (self.type, self.name) == (other.type, other.name)
+
+    def __hash__(self) -> int:
+        return hash((self.type, self.name))
+
+    def __repr__(self) -> str:
+        return printable(f"{self.type.name}.{self.name}")
+
+
+class NamedTupleValue(tuple[Any, ...]):
+    """Base of the named tuples that a file or message defines.
+
+    Unlike `collections.namedtuple`, making such a class turns no name into source text.
+    """
+
+    __slots__ = ()
+    _qualified_name: ClassVar[str]
+    _fields: ClassVar[tuple[str, ...]]
+
+    def __new__(cls, *items: Any, **named: Any) -> Self:
+        rest = cls._fields[len(items) :]
+        if len(items) > len(cls._fields) or set(named) != set(rest):
+            raise ConversionError(f"{cls._qualified_name} has the fields {brief(cls._fields)}")
+        return super().__new__(cls, (*items, *(named[field] for field in rest)))
+
+    @classmethod
+    def _make(cls, items: Iterable[Any]) -> Self:
+        return cls(*items)
+
+    def _asdict(self) -> dict[str, Any]:
+        return dict(zip(self._fields, self, strict=True))
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**self._asdict() | changes)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._fields or name.startswith("__"):
+            raise AttributeError(f"{printable(self._qualified_name)} has no field {name!r}")
+        return self[self._fields.index(name)]
+
+    def __dir__(self) -> Iterator[str]:
+        return iter((*super().__dir__(), *self._fields))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make_named_tuple, (self._qualified_name, self._fields, tuple(self))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{printable(name)}={item!r}" for name, item in self._asdict().items())
+        return f"{type(self).__name__}({fields})"
+
+
+@lru_cache(maxsize=1024)
+def named_tuple_class(name: str, fields: tuple[str, ...]) -> type[NamedTupleValue]:
+    """Return the class of named tuples with this qualified name and these fields."""
+    members = {"_qualified_name": name, "_fields": fields, "__match_args__": fields}
+    # A field wins over the two public methods of tuple, as in any named tuple.
+    shadowing: dict[str, Any] = {
+        field: property(lambda self, field=field: self[fields.index(field)])  # type: ignore[misc]
+        for field in ("count", "index")
+        if field in fields
+    }
+    short_name = printable(name.rpartition(".")[2])
+    return type(short_name, (NamedTupleValue,), {"__slots__": (), **members, **shadowing})
+
+
+def make_named_tuple(name: str, fields: Iterable[str], items: Iterable[Any]) -> NamedTupleValue:
+    """Return a named tuple of a class that the program does not have."""
+    return named_tuple_class(name, tuple(fields))(*items)
+
+
+def fields_of(value: tuple[Any, ...]) -> tuple[str, ...] | None:
+    """Return the field names of a named tuple, or of a structure that a torch operator returns."""
+    fields = getattr(type(value), "_fields", None) or getattr(type(value), "__match_args__", None)
+    return fields if isinstance(fields, tuple) and len(fields) == len(value) else None
+
+
+def tuple_like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
+    """Return a tuple of the class of `original` that holds `items`."""
+    made: tuple[Any, ...] = getattr(type(original), "_make", type(original))(items)
+    return made

@@ -1,0 +1,158 @@
+"""The classes that the program lets through files and the wire as themselves."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar, overload
+
+from ivalue.errors import ConversionError, RegistrationError, brief, describe
+from ivalue.types.model import MethodSignature
+
+C = TypeVar("C", bound=type)
+Form = Literal["dataclass", "enum", "named_tuple", "custom_class"]
+
+
+class RegisteredClass(NamedTuple):
+    """How instances of one class are taken apart and put together again."""
+
+    cls: type[Any]
+    name: str
+    """The qualified name under which files and messages know it."""
+    form: Form
+    get_state: Callable[[Any], Any]
+    """Gives a dict of a dataclass's fields, an enum's value, a named tuple's items as a tuple, or
+    what a custom class's `__getstate__` returns."""
+    from_state: Callable[[Any], Any]
+    """Checks such a state, which may come from a file, and returns the instance."""
+    set_state: Callable[[Any, Any], None] | None = None
+    """Fills an instance from `cls.__new__`, where the class is mutable."""
+    signatures: tuple[MethodSignature, ...] = ()
+
+
+_by_name: dict[str, RegisteredClass] = {}
+_by_class: dict[type, RegisteredClass] = {}
+
+find_by_name: Callable[[str], RegisteredClass | None] = _by_name.get
+find_by_class: Callable[[type], RegisteredClass | None] = _by_class.get
+
+
+def add_class(entry: RegisteredClass) -> None:
+    """Put a class in the registry. A name or a class can be registered only once."""
+    if (taken := find_by_name(entry.name) or find_by_class(entry.cls)) is not None:
+        raise RegistrationError(
+            f"cannot register {entry.cls.__qualname__} as {entry.name}: "
+            f"{taken.cls.__qualname__} is registered as {taken.name} already"
+        )
+    _by_name[entry.name] = _by_class[entry.cls] = entry
+
+
+def find_by_type_name(name: str) -> RegisteredClass | None:
+    """Return the registered class whose TorchScript type has this name."""
+    bare = name.removeprefix("__torch__.")
+    return find_by_name(name) or find_by_name(bare) or find_by_name("__main__." + bare)
+
+
+def type_name(cls: type) -> str:
+    """Return the qualified name that TorchScript gives the type of a Python class."""
+    if (given := vars(cls).get("_qualified_name")) is not None:
+        return str(given)
+    entry = find_by_class(cls)
+    name = f"{cls.__module__}.{cls.__name__}" if entry is None else entry.name
+    return "__torch__." + name.removeprefix("__torch__.").removeprefix("__main__.")
+
+
+@overload
+def register(cls: C, name: str | None = None) -> C: ...
+@overload
+def register(cls: None = None, name: str | None = None) -> Callable[[C], C]: ...
+def register(cls: Any = None, name: str | None = None) -> Any:
+    """Let a dataclass, enum or named tuple through files and the wire as itself.
+
+    `name` is the qualified name that they use for it; by default, the one that pickle would.
+    Also works as a decorator.
+    """
+    if cls is None:
+        return lambda decorated: register(decorated, name)
+    if not isinstance(cls, type):
+        raise RegistrationError(f"expected a class, got {describe(cls)}")
+    name = name or f"{cls.__module__}.{cls.__qualname__}"
+    known = find_by_class(cls)
+    if known is None or known.name != name:
+        add_class(_describe_class(cls, name))
+    return cls
+
+
+def _describe_class(cls: Any, name: str) -> RegisteredClass:
+    if issubclass(cls, enum.Enum):
+        return _enum_entry(cls, name)
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return _named_tuple_entry(cls, name)
+    if hasattr(cls, "__dataclass_fields__"):
+        return _dataclass_entry(cls, name)
+    raise RegistrationError(
+        f"expected a dataclass, an enum or a named tuple, got the class {cls.__qualname__}; "
+        "use ivalue.custom_class for other classes"
+    )
+
+
+def _enum_entry(cls: type[enum.Enum], name: str) -> RegisteredClass:
+    def from_state(value: Any) -> enum.Enum:
+        try:
+            return cls(value)
+        except (ValueError, TypeError):
+            raise ConversionError(f"{name} has no member of value {brief(value)}") from None
+
+    return RegisteredClass(cls, name, "enum", lambda member: member.value, from_state)
+
+
+def _named_tuple_entry(cls: Any, name: str) -> RegisteredClass:
+    def from_state(items: Any) -> Any:
+        fewest = len(cls._fields) - len(cls._field_defaults)
+        if not isinstance(items, tuple | list) or not fewest <= len(items) <= len(cls._fields):
+            raise ConversionError(f"{name} has the fields {cls._fields}, got {describe(items)}")
+        return cls._make([*items, *(cls._field_defaults[f] for f in cls._fields[len(items) :])])
+
+    return RegisteredClass(cls, name, "named_tuple", tuple, from_state)
+
+
+def _dataclass_entry(cls: Any, name: str) -> RegisteredClass:
+    import dataclasses
+
+    fields = {field.name: field for field in dataclasses.fields(cls)}
+
+    def get_state(instance: Any) -> dict[str, Any]:
+        held = {field: getattr(instance, field) for field in fields if hasattr(instance, field)}
+        return held | getattr(instance, "__dict__", {})
+
+    def set_state(instance: Any, state: Any) -> None:
+        # These are the other two shapes in which pickle stores a dataclass that has slots.
+        if isinstance(state, list) and len(state) == len(fields):
+            state = dict(zip(fields, state, strict=True))
+        elif isinstance(state, tuple) and len(state) == 2 and state[0] is None:
+            state = state[1]
+        if not isinstance(state, Mapping):
+            raise ConversionError(f"expected the fields of {name}, got {describe(state)}")
+        for key, value in state.items():
+            if key in fields:
+                object.__setattr__(instance, key, value)
+            elif isinstance(key, str) and hasattr(instance, "__dict__") and not hasattr(cls, key):
+                vars(instance)[key] = value  # what __post_init__ added; it may hide no method
+            else:
+                raise ConversionError(f"{name} has no field {brief(key)}")
+        for key, field in fields.items():
+            if key in state:
+                continue
+            if field.default is not dataclasses.MISSING:
+                object.__setattr__(instance, key, field.default)
+            elif field.default_factory is not dataclasses.MISSING:
+                object.__setattr__(instance, key, field.default_factory())
+            elif field.init:
+                raise ConversionError(f"the field {key!r} of {name} is missing")
+
+    def from_state(state: Any) -> Any:
+        instance = object.__new__(cls)
+        set_state(instance, state)
+        return instance
+
+    return RegisteredClass(cls, name, "dataclass", get_state, from_state, set_state)

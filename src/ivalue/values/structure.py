@@ -1,0 +1,199 @@
+"""What holds what: the children of each sort of value, and copies made on that knowledge."""
+
+from __future__ import annotations
+
+import copy
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ivalue.errors import Attribute, UnsupportedValueError
+from ivalue.tensors.info import set_tensor_info, tensor_info
+from ivalue.values.cells import Cell
+from ivalue.values.foreign import CONTENT_FIELDS, Foreign, plain_form
+from ivalue.values.identity_dict import DICTS
+from ivalue.values.objects import Box, Object, fields_of, tuple_like
+from ivalue.values.registry import find_by_class
+from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
+
+Entries = Iterable[tuple[object, Any]]
+
+
+def is_namespace(value: object) -> bool:
+    """Whether `value` is nothing but its attributes, as `argparse.Namespace` is."""
+    argparse_namespace = getattr(sys.modules.get("argparse"), "Namespace", None)
+    return type(value) in (types.SimpleNamespace, argparse_namespace)
+
+
+def is_object_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "O"
+
+
+def _attributes(pairs: Iterable[tuple[Any, Any]]) -> Entries:
+    return ((Attribute(name) if isinstance(name, str) else name, value) for name, value in pairs)
+
+
+def _borrowed(cell: Cell) -> Iterator[tuple[object, Any]]:
+    with cell.borrow_content() as content:
+        yield SAME_PLACE, content
+
+
+def children(node: Any) -> Entries | None:
+    """Return `(key, child)` for all that `node` holds, as a user would reach it; None for a leaf.
+
+    The key of an attribute is an `Attribute`; a wrapper has one child, keyed `SAME_PLACE`. A cell
+    is borrowed for reading until its entries are exhausted. The keys of a dict are not children.
+    """
+    if isinstance(node, DICTS):
+        return node.items()
+    if isinstance(node, tuple) and type(node) is not tuple and (fields := fields_of(node)):
+        return _attributes(zip(fields, node, strict=True))
+    if isinstance(node, list | tuple | set | frozenset | deque):
+        return enumerate(node)
+    if isinstance(node, Foreign):
+        return None if node.pickle_form == "global" else [(SAME_PLACE, plain_form(node))]
+    if isinstance(node, Object) or is_namespace(node):
+        return _attributes(vars(node).items())
+    if isinstance(node, Box):
+        return [(SAME_PLACE, node._payload)]
+    if isinstance(node, Cell):
+        return _borrowed(node)
+    if is_object_array(node):
+        return enumerate(node.flat)
+    entry = find_by_class(type(node))
+    if entry is not None and entry.form == "dataclass":
+        return _attributes(entry.get_state(node).items())
+    if entry is not None and entry.form == "custom_class" and hasattr(node, "__setstate__"):
+        return [(SAME_PLACE, entry.get_state(node))]
+    return None
+
+
+class _Reachable(Walker[None]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[Any] = []
+
+    def visit(self, node: Any) -> Visit[None]:
+        self.found.append(node)
+        hidden: Iterable[Any] = ()
+        entries = None
+        if isinstance(node, Foreign):
+            hidden = (getattr(node, field) for field in CONTENT_FIELDS)
+        else:
+            entries = children(node)
+            if isinstance(node, DICTS):
+                hidden = (*node, getattr(node, "__dict__", None) or None)
+                hidden = (*hidden, getattr(node, "default_factory", None))
+            elif entries is None:
+                hidden = (tensor_info(node).attributes,)
+        for key, child in entries or ():
+            if type(child) not in ATOMS:
+                yield key, child
+        for child in hidden:
+            if type(child) not in ATOMS:
+                yield SAME_PLACE, child
+
+    def cycle(self, node: Any) -> Visit[None]:
+        return at_once(None)
+
+
+def reachable(root: Any) -> list[Any]:
+    """Return each object in `root` once, parents first, leaving out numbers and strings.
+
+    Unlike `children`, this misses nothing: it enters keys, and all the fields of a Foreign.
+    """
+    walker = _Reachable()
+    walker.run(root)
+    return walker.found
+
+
+class Rebuilder(Walker[Any]):
+    """Copies the containers of a value, keeping their classes, their sharing and their cycles.
+
+    Override `leaf` to replace what they hold, or `visit` to replace containers too.
+    """
+
+    def leaf(self, node: Any) -> Any:
+        """Return what stands in the copy for a tensor, or for any other object with no children."""
+        return node
+
+    def key(self, original: Any, rebuilt: Any, position: int) -> Any:
+        """Return what stands in the copy for a dict key or a set member that is not an atom."""
+        return rebuilt
+
+    def cycle(self, node: Any) -> Visit[Any]:
+        # Only immutable nodes get here. The mutable one on the way back has its copy by now.
+        return self.visit(node)
+
+    def rebuilt(self, entries: Entries) -> Visit[Any]:
+        """Visit `entries` and return the list of their results."""
+        results = []
+        for key, child in entries:
+            results.append(child if type(child) in ATOMS else (yield key, child))
+        return results
+
+    def fill(self, target: Any, source: Any) -> Visit[Any]:
+        """Put the rebuilt entries of the mapping `source` into `target`, and return it."""
+        for position, (key, child) in enumerate(source.items()):
+            new_key = key if type(key) in ATOMS else self.key(key, (yield key, key), position)
+            target[new_key] = child if type(child) in ATOMS else (yield key, child)
+        if len(target) != len(source):
+            raise UnsupportedValueError("two keys of a dict would become one")
+        return target
+
+    def visit(self, node: Any) -> Visit[Any]:
+        if isinstance(node, (*DICTS, list, deque)):
+            return self._mutable_container(node)
+        if isinstance(node, Foreign):
+            return self._foreign(node)
+        if isinstance(node, Object) or is_namespace(node):
+            shell = node._empty_like() if isinstance(node, Object) else type(node)()
+            return self._with_attributes(self.remember(node, shell), node)
+        entries = children(node)
+        return at_once(self.leaf(node)) if entries is None else self._assembled(node, entries)
+
+    def _with_attributes(self, shell: Any, node: Any) -> Visit[Any]:
+        values = yield from self.rebuilt(_attributes(vars(node).items()))
+        vars(shell).update(zip(vars(node), values, strict=True))
+        return shell
+
+    def _mutable_container(self, node: Any) -> Visit[Any]:
+        shell = self.remember(node, copy.copy(node))
+        shell.clear()
+        if isinstance(node, DICTS):
+            yield from self.fill(shell, node)
+        else:
+            shell.extend((yield from self.rebuilt(enumerate(node))))
+        if getattr(node, "__dict__", None):  # such as the _metadata of a state dict
+            yield from self._with_attributes(shell, node)
+        return shell
+
+    def _foreign(self, node: Foreign) -> Visit[Any]:
+        shell = self.remember(node, copy.copy(node))
+        held = ((Attribute(field), getattr(node, field)) for field in CONTENT_FIELDS)
+        for field, value in zip(CONTENT_FIELDS, (yield from self.rebuilt(held)), strict=True):
+            setattr(shell, field, value)
+        return shell
+
+    def _assembled(self, node: Any, entries: Entries) -> Visit[Any]:
+        entry = find_by_class(type(node))
+        if entry is not None and entry.set_state is not None:
+            shell = self.remember(node, object.__new__(entry.cls))
+            entry.set_state(shell, (yield SAME_PLACE, entry.get_state(node)))
+            return shell
+        if is_object_array(node):
+            array = self.remember(node, node.copy())
+            set_tensor_info(array, tensor_info(node))
+            for at, item in enumerate((yield from self.rebuilt(entries))):
+                array.reshape(-1)[at] = item
+            return array
+        items = yield from self.rebuilt(entries)
+        if isinstance(node, tuple):
+            return tuple_like(node, items)
+        if isinstance(node, set | frozenset):
+            return type(node)(map(self.key, node, items, range(len(node))))
+        return node.wrap(node._type, items[0]) if isinstance(node, Box) else Cell(items[0])
