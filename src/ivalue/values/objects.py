@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, ClassVar, NoReturn, Self
 
-from ivalue.errors import ConversionError, brief, printable
+from ivalue.errors import ConversionError, KindError, brief, printable
 from ivalue.types.model import ClassType, EnumType, MethodSignature, Type
 
 
@@ -53,6 +53,10 @@ class Object:
     def _signatures(self) -> Iterable[MethodSignature]:
         """Return the methods by which this object may implement an interface."""
         return ()
+
+    def _sort_key(self) -> Any:
+        """Return what orders this object among others of its class."""
+        raise KindError(f"objects of {self._class_type.name} have no order")
 
     def __repr__(self) -> str:
         return f"<{printable(self._class_type.name)} object>"
