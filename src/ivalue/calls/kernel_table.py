@@ -28,6 +28,11 @@ class Kernel(NamedTuple):
     prepare: Callable[..., Function] | None = None
     """Takes the arguments not in `varying`, in order, and returns a function of the others."""
     varying: tuple[int, ...] = ()
+    takes_out: bool = False
+    """`run` also takes `out=`: one of its own tensor arguments, which it may overwrite.
+
+    It does so only where dtype and shape allow, so callers use what it returns.
+    """
 
 
 _kernels: dict[str, Kernel] = {}
@@ -39,12 +44,12 @@ def add_kernel(name: str, entry: Kernel) -> None:
         raise RegistrationError(f"{name} has a kernel already")
 
 
-def kernel(*names: str, takes_torch: bool = False) -> Callable[[F], F]:
+def kernel(*names: str, takes_torch: bool = False, takes_out: bool = False) -> Callable[[F], F]:
     """Register the decorated function for each of the overloads in `names`."""
 
     def register(run: F) -> F:
         for name in names:
-            add_kernel(name, Kernel(run, takes_torch))
+            add_kernel(name, Kernel(run, takes_torch, takes_out=takes_out))
         return run
 
     return register
@@ -59,10 +64,14 @@ def staged_kernel(*names: str, varying: tuple[int, ...] = (0,)) -> Callable[[F],
     """
 
     def register(prepare: F) -> F:
-        def run(*arguments: Any) -> Any:
+        def run_on_first(data: Any, *fixed: Any) -> Any:
+            return prepare(*fixed)(data)
+
+        def run_on_any(*arguments: Any) -> Any:
             fixed = [argument for at, argument in enumerate(arguments) if at not in varying]
             return prepare(*fixed)(*[arguments[at] for at in varying])
 
+        run: Function = run_on_first if varying == (0,) else run_on_any
         for name in names:
             add_kernel(name, Kernel(run, False, prepare, varying))
         return prepare
