@@ -1,0 +1,58 @@
+"""Constant nodes: how a Python value is held in one, and read back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ivalue.ir.attributes import AttributeKind
+from ivalue.ir.graph import Block, Node, Value
+from ivalue.tensors.devices import Device
+from ivalue.types import model
+from ivalue.types.model import OptionalType, Type
+from ivalue.values.inference import infer
+from ivalue.values.objects import Box
+
+
+def constant_node(value: Any, type: Type | None = None) -> Node:
+    """Return a `prim::Constant`, in no block yet. A `type` that is given is taken on trust."""
+    if type is None:
+        type, value = infer(value)
+    node = Node("prim::Constant", (), (type,))
+    if value is None:
+        return node
+    plain = type.item if isinstance(type, OptionalType) else type
+    if plain is model.DEVICE:
+        return node.set_attribute("value", str(value))
+    is_bool_alone = isinstance(value, bool) and plain is not model.BOOL
+    if isinstance(value, int | float | complex | str) and not is_bool_alone:
+        return node.set_attribute("value", int(value) if plain is model.BOOL else value)
+    if isinstance(plain, model.TensorType):
+        return node.set_attribute("value", value)
+    from ivalue.values.box import IValue
+
+    return node.set_attribute("value", IValue.wrap(plain if plain.kind else infer(value)[0], value))
+
+
+def add_constant(block: Block, value: Any, type: Type | None = None) -> Value:
+    """Append a constant to `block` and return its output."""
+    return block.append(constant_node(value, type)).output
+
+
+def is_constant(value: Value) -> bool:
+    return value.node.kind == "prim::Constant"
+
+
+def constant_value(value: Value) -> Any:
+    """Return the Python value of a constant's output. That of a function is its name."""
+    node, type = value.node, value.type
+    if not node.has_attribute("value"):
+        return node.attribute("name", AttributeKind.STRING) if type is model.FUNCTION else None
+    held = node.attribute("value")
+    if isinstance(held, Box):
+        return held._payload
+    plain = type.item if isinstance(type, OptionalType) else type
+    if plain is model.BOOL and isinstance(held, int):
+        return bool(held)
+    if plain is model.FLOAT and isinstance(held, int):
+        return float(held)
+    return Device(held) if plain is model.DEVICE else held

@@ -1,0 +1,45 @@
+"""Symbols: the interned, qualified names of node kinds and attributes."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from ivalue.errors import ConversionError, describe
+
+_interned: weakref.WeakValueDictionary[str, Symbol] = weakref.WeakValueDictionary()
+
+
+class Symbol(str):
+    """A name such as `aten::add`. It is a `str`, and equal symbols are one object."""
+
+    def __new__(cls, qualified: str) -> Symbol:
+        if type(qualified) is Symbol:
+            return qualified
+        if not isinstance(qualified, str) or "::" not in qualified:
+            raise ConversionError(f"expected a name like 'aten::add', got {describe(qualified)}")
+        found = _interned.get(qualified)
+        return found or _interned.setdefault(qualified, super().__new__(cls, qualified))
+
+    @property
+    def namespace(self) -> Symbol:
+        """The namespace, itself a symbol: `namespaces::aten`."""
+        return Symbol("namespaces::" + self.partition("::")[0])
+
+    @property
+    def name(self) -> str:
+        """What follows the first `::`."""
+        return self.partition("::")[2]
+
+    @property
+    def domain(self) -> str:
+        """The namespace as ONNX spells it: `org.pytorch.aten`."""
+        return "org.pytorch." + self.partition("::")[0]
+
+    @property
+    def qualified(self) -> str:
+        """The whole name as a plain `str`."""
+        return str(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbol, (str(self),)
