@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
 from ivalue import limits
-from ivalue.tensors.bridge import Array, has_torch_layout
+from ivalue.tensors.bridge import Array, has_torch_layout, loaded_torch
 from ivalue.tensors.storage import address_of
 
 
@@ -56,12 +58,14 @@ class Region:
             corner = first[(slice(0, 1),) * first.ndim + (None,)].reshape(1).view(np.uint8)
             return as_strided(corner, (self.nbytes,), (1,))
         data = np.zeros(self.nbytes, np.uint8)
+        copied = 0
         for array, start, strides in self._members:
             if array.size:
-                source = _without_repeats(array)
-                limits.current().check_inflation(self.nbytes, source.nbytes, "an overlapping view")
+                source, steps = _folded(array, strides)
+                copied += source.nbytes
+                limits.current().check_inflation(self.nbytes, copied, "a set of overlapping views")
                 native = array.dtype.newbyteorder("=")
-                np.ndarray(source.shape, native, data, start, strides)[...] = source
+                np.ndarray(source.shape, native, data, start, steps)[...] = source
         return data
 
 
@@ -74,55 +78,111 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+def entangled(arrays: Sequence[Array]) -> set[int]:
+    """Return the positions of the arrays whose range of addresses meets that of another.
+
+    Each of the rest shares no memory, so if it is contiguous it can be written as it is.
+    """
+    # Asking for an address is slow, and needless if each array has a different owner.
+    owners = set()
+    for array in arrays:
+        owner = array.base
+        if owner is None:
+            owner = array
+        elif type(owner) is not np.ndarray or owner.base is not None:
+            break
+        owners.add(id(owner))
+    if len(owners) == len(arrays) or len(arrays) == 1:
+        return set()
+
+    torch_tensor = getattr(loaded_torch(), "Tensor", None)
+    spans = []
+    for at, array in enumerate(arrays):
+        if array.flags.forc:
+            base: Any = array.base
+            start = base.data_ptr() if type(base) is torch_tensor else address_of(array)
+            spans.append((start, start + array.nbytes, at))
+        else:
+            spans.append((*byte_bounds(array), at))
+    spans.sort()
+    found: set[int] = set()
+    reached = furthest = 0
+    for start, end, at in spans:
+        if start < reached and start < end:
+            found.update((at, furthest))
+        if end > reached:
+            reached, furthest = end, at
+    return found
+
+
 def pack(arrays: Sequence[Array]) -> tuple[list[Region], list[View]]:
     """Return the regions to write, in order of first use, and one view for each of `arrays`.
 
     An array with no gaps keeps its strides. One that torch could not view (negative strides, the
     other byte order) is copied, and so shares with no other.
     """
-    users: dict[object, list[int]] = {}
-    viewable: list[_Placed] = []
-    groups: list[list[_Placed]] = []
-    may_share = any(array.base is not None for array in arrays)
-    twins: dict[int, list[int]] = {}
-    for at, array in enumerate(arrays):
-        can_share = may_share and array.size > 0 and has_torch_layout(array)
-        start = address_of(array) if can_share else 0
-        key = (start, array.shape, array.strides, array.dtype) if can_share else id(array)
-        if key not in users:
-            users[key] = twins[id(array)] = []
-            placed = _Placed(array, start, array.strides)
-            if can_share:
-                viewable.append(placed)
-            else:
-                groups.append([placed])
-        users[key].append(at)
-    for run in _touching(viewable):
-        groups += _overlapping(run)
-    groups.sort(key=lambda group: min(twins[id(member.array)][0] for member in group))
+    # Arrays that view the same elements in the same way are placed once, as the first of them.
+    firsts: dict[object, _Placed] = {}
+    stand_ins = list(arrays)
+    for at in sorted(entangled(arrays)):
+        if has_torch_layout(array := arrays[at]):
+            placed = _Placed(array, address_of(array), array.strides)
+            key = placed.start, array.shape, array.strides, array.dtype
+            stand_ins[at] = firsts.setdefault(key, placed).array
+    shared = {
+        id(member.array): group
+        for run in _touching(list(firsts.values()))
+        for group in _overlapping(run)
+        if len(group) > 1
+        for member in group
+    }
 
     regions: list[Region] = []
-    views: list[Any] = [None] * len(arrays)
-    for group in groups:
-        region = _lone_region(group[0].array) if len(group) == 1 else _shared_region(group)
-        for array, start, strides in region._members:
-            size = array.itemsize
-            view = View(len(regions), start // size, tuple([step // size for step in strides]))
-            for at in twins[id(array)]:
-                views[at] = view
+    views: dict[int, View] = {}
+    for array in stand_ins:
+        if id(array) in views:
+            continue
+        group = shared.get(id(array))
+        region = _lone_region(array) if group is None else _shared_region(group)
+        for member, start, strides in region._members:
+            size = member.itemsize
+            views[id(member)] = View(len(regions), start // size, _in_elements(strides, size))
         regions.append(region)
-    return regions, views
+    return regions, [views[id(array)] for array in stand_ins]
 
 
-def _without_repeats(array: Array) -> Array:
-    """Cut expanded dimensions down to one element."""
-    return array[(*(slice(None) if step else slice(0, 1) for step in array.strides), ...)]
+@lru_cache(maxsize=1024)
+def _in_elements(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple([step // itemsize for step in strides])
+
+
+def _folded(array: Array, strides: tuple[int, ...]) -> tuple[Array, list[int]]:
+    """Merge the dimensions that revisit elements, in `array` and in its copy at `strides` alike.
+
+    Copying a sliding window or an expanded view then costs only the elements that it reaches.
+    """
+    axes: list[list[int]] = []
+    dimensions = zip(array.strides, strides, array.shape, strict=True)
+    for step, new_step, size in sorted(dimensions, key=lambda axis: abs(axis[0])):
+        if step == 0 or size == 1:
+            continue
+        if axes:
+            inner, new_inner, count = axes[-1]
+            ratio = step // inner
+            if 0 < ratio <= count and (step, new_step) == (ratio * inner, ratio * new_inner):
+                axes[-1][2] += ratio * (size - 1)
+                continue
+        axes.append([step, new_step, size])
+    steps, new_steps, shape = ([axis[field] for axis in reversed(axes)] for field in range(3))
+    # `as_strided` cannot describe the dtypes that ml_dtypes adds.
+    raw = array.view((np.void, array.itemsize))
+    return as_strided(raw, shape, steps).view(array.dtype), new_steps
 
 
 def _runs(array: Array) -> list[tuple[int, int]]:
     """Describe the bytes reached as few (stride, count) pairs as can be, innermost first."""
     runs = [(1, array.itemsize)]
-    for step, size in sorted(zip(array.strides, array.shape, strict=True)):
+    for step, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
         inner, count = runs[-1]
         if step % inner == 0 and step <= inner * count:
             runs[-1] = inner, count + step // inner * (size - 1)
@@ -193,23 +253,43 @@ def _overlapping(run: list[_Placed]) -> list[list[_Placed]]:
 
 
 def _lone_region(array: Array) -> Region:
-    size = array.itemsize
+    size, strides = array.itemsize, array.strides
     if not array.size or (array.flags.c_contiguous and array.dtype.isnative):
-        strides = array.strides
-        if not (array.size and has_torch_layout(array) and all(strides)):
+        # A dimension of one element may have any stride, even one that torch could not hold.
+        if not array.size or (1 in array.shape and not (has_torch_layout(array) and all(strides))):
             strides = tuple([step * size for step in contiguous_strides(array.shape)])
         return Region([_Placed(array, 0, strides)], array.nbytes, in_place=array.size > 0)
-    placed = _Placed(array, 0, array.strides)
-    if has_torch_layout(array) and _is_solid(array):
-        return Region([placed], placed.end, in_place=True)
-    # Close the gaps, but keep the order of dimensions in memory and what is expanded.
-    closed, step = [0] * array.ndim, size
+    if not has_torch_layout(array):
+        placed = _Placed(array, 0, _spelled_out(array))
+        reach = _Placed(array, 0, tuple(map(abs, strides))).end
+        limits.current().check_inflation(reach, placed.end, "an overlapping view")
+        return Region([placed], placed.end, in_place=False)
+    whole = _Placed(array, 0, strides)
+    if _is_solid(array):
+        return Region([whole], whole.end, in_place=True)
+    # Dimensions that interleave, such as strides of 2 and 3, can be larger once pulled apart.
+    placed = min(_Placed(array, 0, _closed(array)), whole, key=lambda choice: choice.end)
+    return Region([placed], placed.end, in_place=False)
+
+
+def _spelled_out(array: Array) -> tuple[int, ...]:
+    """Return strides with no gaps that keep the order of dimensions, and what is expanded."""
+    strides, step = [0] * array.ndim, array.itemsize
     for axis in sorted(range(array.ndim), key=lambda axis: (abs(array.strides[axis]), -axis)):
         if array.strides[axis]:
-            closed[axis], step = step, step * array.shape[axis]
-    reach = placed._replace(strides=tuple(map(abs, array.strides))).end
-    limits.current().check_inflation(reach, step, "an overlapping view")
-    return Region([placed._replace(strides=tuple(closed))], step, in_place=False)
+            strides[axis], step = step, step * array.shape[axis]
+    return tuple(strides)
+
+
+def _closed(array: Array) -> tuple[int, ...]:
+    """Return strides with no gaps under which a sliding window still overlaps itself."""
+    strides = list(_spelled_out(array))
+    runs = _runs(array)
+    for axis, (step, size) in enumerate(zip(array.strides, array.shape, strict=True)):
+        if step and size > 1:
+            run = max(at for at, (inner, _) in enumerate(runs) if inner <= step)
+            strides[axis] = step // runs[run][0] * math.prod(count for _, count in runs[:run])
+    return tuple(strides)
 
 
 def _shared_region(group: list[_Placed]) -> Region:
