@@ -1,0 +1,58 @@
+"""Write src/ivalue/calls/schema_table.txt from the installed torch."""
+
+from pathlib import Path
+
+import torch
+import torchgen
+from torchgen.gen import parse_native_yaml
+from torchgen.packaged.autograd import gen_python_functions as bindings
+
+from ivalue.calls.schema_table import TABLE_PATH, operator_name
+from ivalue.calls.schemas import parse_schema
+
+# Archives of detection models call these, so they are known without torchvision.
+VISION_SCHEMAS = [
+    "torchvision::nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor",
+    "torchvision::roi_align(Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height,"
+    " SymInt pooled_width, int sampling_ratio, bool aligned) -> Tensor",
+]
+OWNERS = {
+    "_VariableFunctions": bindings.is_py_torch_function,
+    "_nn": bindings.is_py_nn_function,
+    "_linalg": bindings.is_py_linalg_function,
+    "_fft": bindings.is_py_fft_function,
+    "_special": bindings.is_py_special_function,
+    "TensorBase": bindings.is_py_variable_method,
+}
+
+
+def binding_owners() -> dict[str, str]:
+    """Find the overloads whose Python bindings torch generates straight from their schemas."""
+    native = Path(torchgen.__file__).parent / "packaged" / "ATen" / "native"
+    parsed = parse_native_yaml(str(native / "native_functions.yaml"), str(native / "tags.yaml"))
+    return {
+        f"aten::{function.func.name}": owner
+        for function in parsed.native_functions
+        # The bindings of `out` overloads fold their outputs into one keyword.
+        if bindings.should_generate_py_binding(function)
+        and not function.manual_cpp_binding
+        and not function.func.is_out_fn()
+        for owner, has_binding in reversed(OWNERS.items())
+        if has_binding(function)
+    }
+
+
+def table_text() -> str:
+    owners = binding_owners()
+    lines = []
+    for name in {schema.name for schema in torch._C._jit_get_all_schemas()}:
+        by_overload = {s.overload_name: s for s in torch._C._jit_get_schemas_for_operator(name)}
+        for overload in torch._C._jit_get_operation(name)[1]:
+            # Torch prints an alias set in the order of its hashes; ours is the same each time.
+            text = str(parse_schema(str(by_overload[overload])))
+            lines.append(f"{text}\t{owners.get(text.partition('(')[0], '')}".rstrip())
+    return "\n".join(sorted(lines + VISION_SCHEMAS, key=operator_name)) + "\n"
+
+
+if __name__ == "__main__":
+    Path(TABLE_PATH).write_text(table_text(), encoding="utf-8")

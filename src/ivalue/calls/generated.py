@@ -1,0 +1,61 @@
+"""Turn generated source into functions whose lines show in tracebacks.
+
+The source holds no text from a schema. Names, defaults and kernels reach it as constants, so
+operators of the same shape share one compiled body.
+"""
+
+from __future__ import annotations
+
+import keyword
+import linecache
+import zlib
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+from ivalue.calls.kernel_table import Function
+from ivalue.types.schema import Argument
+
+
+class FunctionBuilder:
+    """Collects the body of one function, and the constants that it refers to."""
+
+    def __init__(self, name: str, parameters: Iterable[str], **constants: Any) -> None:
+        self._name = name
+        self._lines = [f"def {name}({', '.join(parameters)}):"]
+        self._namespace = constants
+
+    def constant(self, value: Any, hint: str = "constant") -> str:
+        """Return an expression for `value`."""
+        name = f"{hint}_{len(self._namespace)}"
+        self._namespace[name] = value
+        return name
+
+    def add(self, *lines: str) -> None:
+        self._lines.extend("    " + line for line in lines)
+
+    def passing(self, arguments: Sequence[Argument], values: Sequence[str]) -> str:
+        """Spell the inside of a call: keyword-only arguments by name, and the rest by position."""
+        return ", ".join(
+            self._by_name(argument.name, value) if argument.is_keyword_only else value
+            for argument, value in zip(arguments, values, strict=False)
+        )
+
+    def _by_name(self, name: str, value: str) -> str:
+        is_plain = name.isascii() and name.isidentifier() and not name.startswith("__")
+        if is_plain and not keyword.iskeyword(name):
+            return f"{name}={value}"
+        return f"**{{{self.constant(name, 'keyword')}: {value}}}"
+
+    def build(self) -> Function:
+        exec(_compile("\n".join(self._lines) + "\n"), self._namespace)
+        function: Function = self._namespace[self._name]
+        return function
+
+
+@lru_cache(maxsize=2048)
+def _compile(source: str) -> CodeType:
+    filename = f"<ivalue call {zlib.crc32(source.encode()):08x}>"
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+    return compile(source, filename, "exec")

@@ -1,0 +1,140 @@
+"""Torch's eager kernels, behind the calling convention of ours.
+
+An overload runs through the Python binding that torch generated from its schema, such as
+`torch.add`, which costs about half of what `torch.ops` does. One that has no such binding, or
+whose binding turns the arguments down, runs through the dispatcher as `torch.ops` would run it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+from ivalue.calls.generated import FunctionBuilder
+from ivalue.calls.kernel_table import Function
+from ivalue.calls.schema_table import binding_owner, table_schemas
+from ivalue.calls.schemas import Schema, parse_schema
+from ivalue.tensors.bridge import loaded_torch, require_torch, to_torch_constant
+from ivalue.tensors.devices import Device, Stream
+from ivalue.tensors.records import UNDEFINED
+from ivalue.types import model
+from ivalue.types.dtypes import Layout, MemoryFormat, dtype_from_code
+from ivalue.types.model import ListType, Type
+from ivalue.types.schema import Argument, without_optional
+
+_TENSOR_LIST = ListType(model.TENSOR)
+_PLAIN_RESULTS = (model.TENSOR, _TENSOR_LIST, model.INT, model.FLOAT, model.BOOL)
+_parse_registered = lru_cache(maxsize=4096)(parse_schema)
+
+
+def registered_schemas(name: str) -> list[Schema]:
+    """Return the overloads that torch has of `name` just now; none unless torch is imported."""
+    torch = loaded_torch()
+    if torch is None or not all(map(str.isidentifier, name.partition("::")[::2])):
+        return []
+    return [_parse_registered(str(found)) for found in torch._C._jit_get_schemas_for_operator(name)]
+
+
+def torch_kernel(schema: Schema) -> Function | None:
+    """Return a function that runs an overload in torch, or None if torch does not have it."""
+    operation = require_torch()._C._get_operation_overload(schema.name, schema.overload_name)
+    if operation is None:
+        return None
+    if schema.name.startswith("aten::") and schema in table_schemas(schema.name):
+        return _adapt(schema, operation[0], _python_binding(schema))
+    return _adapt(schema, _looked_up_on_use(schema), None)
+
+
+def _looked_up_on_use(schema: Schema) -> Function:
+    """A library may withdraw its operators, and a handle kept past that would dangle."""
+    namespace, _, name = schema.name.partition("::")
+    operators = getattr(require_torch().ops, namespace)
+    overload = schema.overload_name or "default"
+    if hasattr(type(operators), name) or name == "name":
+        find = require_torch()._C._get_operation_overload
+        return lambda *args, **kwargs: find(schema.name, schema.overload_name)[0](*args, **kwargs)
+    return lambda *args, **kwargs: getattr(getattr(operators, name), overload)._op(*args, **kwargs)
+
+
+def _python_binding(schema: Schema) -> Function | None:
+    owner = getattr(require_torch()._C, binding_owner(schema.full_name), None)
+    # A binding reads dtype=None as its default, where the dispatcher reads it as float32.
+    has_own_dtype = any(
+        argument.name == "dtype" and argument.default is not None for argument in schema.arguments
+    )
+    if has_own_dtype or any(result.type not in _PLAIN_RESULTS for result in schema.returns):
+        return None
+    binding: Function | None = getattr(owner, schema.name.partition("::")[2], None)
+    return binding if owner is not None else None
+
+
+@cache
+def _torch_device(device: Any) -> Any:
+    return require_torch().device(str(device))
+
+
+def _torch_stream(stream: Any) -> Any:
+    if not isinstance(stream, Stream):
+        return stream
+    torch = require_torch()
+    default = torch.Stream(_torch_device(stream.device))
+    return torch.Stream(stream.stream_id, default.device_index, default.device_type)
+
+
+_TO_TORCH: dict[Type, Callable[[Any], Any]] = {
+    model.SCALAR_TYPE: cache(lambda code: to_torch_constant(dtype_from_code(code))),
+    model.LAYOUT: cache(lambda code: to_torch_constant(Layout(code))),
+    model.MEMORY_FORMAT: cache(lambda code: to_torch_constant(MemoryFormat(code))),
+    model.DEVICE: _torch_device,
+    model.STREAM: _torch_stream,
+}
+
+
+def _adapt(schema: Schema, dispatch: Function, binding: Function | None) -> Function:
+    arguments = schema.arguments
+    names = [f"a{at}" for at in range(len(arguments))]
+    rest = ["*rest"] * schema.is_vararg
+    code = FunctionBuilder("run_in_torch", names + rest, dispatch=dispatch, binding=binding)
+    for name, argument in zip(names, arguments, strict=True):
+        if (convert := _TO_TORCH.get(without_optional(argument.declared_type))) is not None:
+            code.add(f"if {name} is not None: {name} = {code.constant(convert, 'convert')}({name})")
+    if binding is not None:
+        code.add("try:", *(f"    {line}" for line in _binding_calls(code, schema, names)))
+        code.add("except TypeError:", "    pass")
+    undefined = code.constant(UNDEFINED, "undefined")
+    values = [
+        f"None if {name} is {undefined} else {name}"
+        if without_optional(argument.type) is model.TENSOR
+        else name
+        for name, argument in zip(names, arguments, strict=True)
+    ]
+    call = f"dispatch({', '.join(filter(None, [code.passing(arguments, values), *rest]))})"
+    if [result.type for result in schema.returns] == [model.DEVICE]:
+        call = f"{code.constant(Device, 'device')}({call})"
+    code.add(f"return {call}")
+    return code.build()
+
+
+def _binding_calls(code: FunctionBuilder, schema: Schema, names: list[str]) -> list[str]:
+    """Spell the call of a binding, leaving out the keywords where all are at their defaults."""
+
+    def call(arguments: tuple[Argument, ...]) -> str:
+        text = f"binding({code.passing(arguments, names)})"
+        if len(schema.returns) > 1:
+            return f"return tuple({text})"
+        if not schema.returns:
+            return f"{text}; return None"
+        return (
+            f"return list({text})" if schema.returns[0].type is _TENSOR_LIST else f"return {text}"
+        )
+
+    pairs = zip(names, schema.arguments, strict=True)
+    keywords = [(name, argument) for name, argument in pairs if argument.is_keyword_only]
+    if not keywords or not all(argument.has_default for _, argument in keywords):
+        return [call(schema.arguments)]
+    at_defaults = " and ".join(
+        f"{name} is {code.constant(argument.default, 'default')}" for name, argument in keywords
+    )
+    short = call(schema.arguments[: -len(keywords)])
+    return [f"if {at_defaults}: {short}", call(schema.arguments)]

@@ -1,0 +1,249 @@
+"""Read operator schemas from text."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from ivalue import limits
+from ivalue.errors import ConversionError, describe
+from ivalue.types import model
+from ivalue.types.dtypes import DType, Layout, MemoryFormat
+from ivalue.types.lexer import Lexer
+from ivalue.types.model import ListType, TupleType, Type, TypeVariable
+from ivalue.types.parsing import Resolver, TypeParser
+from ivalue.types.relations import alternatives, erase
+from ivalue.types.schema import WILDCARD, AliasInfo, Argument, FunctionSchema, without_optional
+
+S = TypeVar("S", bound=FunctionSchema)
+
+_DTYPE_SPELLINGS = {
+    "float": "float32",
+    "double": "float64",
+    "half": "float16",
+    "long": "int64",
+    "int": "int32",
+    "short": "int16",
+    "complex": "complex64",
+    "cfloat": "complex64",
+    "cdouble": "complex128",
+    "chalf": "complex32",
+}
+_NAMED_CONSTANTS: dict[str, Any] = {
+    **{member.name: member.code for enum in (DType, Layout, MemoryFormat) for member in enum},
+    **{spelling: DType[name].code for spelling, name in _DTYPE_SPELLINGS.items()},
+    "None": None,
+    "True": True,
+    "False": False,
+    "Mean": 1,
+}
+_DEFAULT_CLASSES: dict[Type, tuple[type, ...]] = {
+    model.INT: (int,),
+    model.QSCHEME: (int,),
+    model.FLOAT: (float, int),
+    model.COMPLEX: (complex, float, int),
+    model.SCALAR: (complex, float, int, bool),
+    model.BOOL: (bool,),
+    model.STR: (str,),
+    model.DEVICE: (str,),
+    model.NONE: (type(None),),
+    model.TENSOR: (type(None),),
+    model.GENERATOR: (type(None),),
+}
+_UNFIT: Any = object()
+
+
+def read_schema(text: str, cls: type[S], resolve: Resolver | None = None) -> S:
+    """Parse a whole schema into an instance of `cls`."""
+    if not isinstance(text, str):
+        raise ConversionError(f"expected the text of a schema, got {describe(text)}")
+    return _SchemaParser(Lexer(text), resolve).schema(cls)
+
+
+class _SchemaParser(TypeParser):
+    def __init__(self, lexer: Lexer, resolve: Resolver | None) -> None:
+        super().__init__(lexer, resolve)
+        self._alias: AliasInfo | None = None
+        self._item_alias: AliasInfo | None = None
+        self._fresh_sets = 0
+
+    def schema(self, cls: type[S]) -> S:
+        lexer = self.lexer
+        name = lexer.take("name", "the name of an operator")
+        if lexer.accept("::"):
+            name += "::" + lexer.take("name", "the name of an operator")
+        start = lexer.end
+        overload_name = lexer.take("name", "the name of an overload") if lexer.accept(".") else ""
+        if overload_name == "default" or overload_name.startswith("__"):
+            raise lexer.error(f"an overload may not be called {overload_name[:80]!r}", start)
+        lexer.expect("(")
+        arguments, is_vararg = self._arguments()
+        lexer.expect("->")
+        returns, is_varret = self._returns()
+        lexer.expect_end()
+        return cls(name, overload_name, tuple(arguments), tuple(returns), is_vararg, is_varret)
+
+    def _arguments(self) -> tuple[list[Argument], bool]:
+        lexer = self.lexer
+        arguments: list[Argument] = []
+        is_keyword_only = is_vararg = False
+
+        def item() -> None:
+            nonlocal is_keyword_only, is_vararg
+            start = lexer.start
+            if not is_keyword_only and lexer.accept("*"):
+                is_keyword_only = True
+            elif self._accept_dots():
+                is_vararg = True
+                if any(argument.has_default for argument in arguments):
+                    raise lexer.error("a schema with '...' may not have defaults", start)
+            else:
+                arguments.append(self._argument(is_keyword_only))
+
+        lexer.separated(item, ")")
+        return arguments, is_vararg
+
+    def _returns(self) -> tuple[list[Argument], bool]:
+        def item() -> Argument | None:
+            return None if self._accept_dots() else self._result()
+
+        items = self.lexer.separated(item, ")") if self.lexer.accept("(") else [item()]
+        return [result for result in items if result is not None], None in items
+
+    def _accept_dots(self) -> bool:
+        found = self.lexer.accept("...")
+        if found and self.lexer.text not in (")", ""):
+            raise self.lexer.expected("nothing more after '...'")
+        return found
+
+    def _argument(self, is_keyword_only: bool) -> Argument:
+        declared, alias, item_alias = self._annotated_type()
+        name = self.lexer.take("name", "the name of an argument")
+        has_default = self.lexer.accept("=")
+        default = self._default(declared) if has_default else None
+        return Argument(name, declared, has_default, default, is_keyword_only, alias, item_alias)
+
+    def _result(self) -> Argument:
+        declared, alias, item_alias = self._annotated_type()
+        name = self.lexer.advance() if self.lexer.kind == "name" else ""
+        return Argument(name, declared, alias=alias, item_alias=item_alias)
+
+    def _annotated_type(self) -> tuple[Type, AliasInfo | None, AliasInfo | None]:
+        self._alias = self._item_alias = None
+        declared = self.parse()
+        if isinstance(without_optional(declared), ListType):
+            return declared, self._alias, self._item_alias
+        return declared, _merge(self._alias, self._item_alias), None
+
+    def _tensor(self, dtype: DType | None) -> Type:
+        # Here parentheses after a tensor hold alias sets, never sizes.
+        return model.TensorType(dtype)
+
+    def after_part(self, parsed: Type) -> None:
+        if isinstance(parsed, ListType):
+            # All that was annotated so far lies inside this list.
+            self._alias, self._item_alias = None, _merge(self._item_alias, self._alias)
+        if self.lexer.text in ("(", "!"):
+            self._alias = _merge(self._alias, self._alias_info())
+
+    def _alias_info(self) -> AliasInfo:
+        lexer = self.lexer
+        if lexer.accept("!"):  # `Tensor!` writes to a set of its own
+            fresh = frozenset([f"${self._fresh_sets}"])
+            self._fresh_sets += 1
+            return AliasInfo(fresh, fresh, True)
+        lexer.expect("(")
+        before = self._alias_sets()
+        is_write = lexer.accept("!")
+        after = self._alias_sets() if lexer.accept("->") else before
+        lexer.expect(")")
+        return AliasInfo(before, after, is_write)
+
+    def _alias_sets(self) -> frozenset[str]:
+        lexer = self.lexer
+        names = []
+        while True:
+            if lexer.accept("$"):
+                names.append(f"${abs(lexer.integer())}")
+            else:
+                names.append(WILDCARD if lexer.accept("*") else lexer.take("name", "an alias set"))
+            if not lexer.accept("|"):
+                return frozenset(names)
+
+    def _default(self, declared: Type) -> Any:
+        start = self.lexer.start
+        default = _fit(self._constant(1), declared)
+        if default is _UNFIT:
+            raise self.lexer.error(f"expected a default of type {declared.schema_str}", start)
+        return default
+
+    def _constant(self, depth: int) -> Any:
+        lexer = self.lexer
+        if lexer.accept("["):
+            limits.current().check("type_depth", depth, "the nesting of a default")
+            return tuple(lexer.separated(lambda: self._constant(depth + 1), "]"))
+        if lexer.kind == "string":
+            return lexer.string()
+        if lexer.text in _NAMED_CONSTANTS:
+            return _NAMED_CONSTANTS[lexer.advance()]
+        number = self._number()
+        if lexer.text in ("+", "-") and not isinstance(number, complex):
+            imaginary = self._number()
+            if not isinstance(imaginary, complex):
+                raise lexer.expected("'j'")
+            return complex(number, imaginary.imag)
+        return number
+
+    def _number(self) -> complex:
+        lexer = self.lexer
+        start = lexer.start
+        sign = lexer.advance() if lexer.text in ("+", "-") else ""
+        if lexer.text in ("inf", "nan", "infj", "nanj"):
+            text = sign + lexer.advance()
+            return complex(text) if text.endswith("j") else float(text)
+        point = "." if lexer.accept(".") else ""
+        digits = point + lexer.take("number", "a default")
+        if point and "." in digits[1:]:
+            raise lexer.error("expected a number", start)
+        if lexer.accept("j"):
+            return complex(0, float(sign + digits))
+        if not digits.isdigit():
+            return float(sign + digits)
+        if len(digits) > 19 or not -(1 << 63) <= int(sign + digits) < 1 << 63:
+            raise lexer.error("expected an integer of at most 64 bits", start)
+        return int(sign + digits)
+
+
+def _merge(left: AliasInfo | None, right: AliasInfo | None) -> AliasInfo | None:
+    if left is None or right is None:
+        return left or right
+    is_write = left.is_write or right.is_write
+    return AliasInfo(left.before | right.before, left.after | right.after, is_write)
+
+
+def _fit(constant: Any, declared: Type) -> Any:
+    """Return `constant` as a default of the type `declared`, or `_UNFIT`."""
+    if declared is model.ANY or isinstance(declared, TypeVariable):
+        return constant
+    if len(members := alternatives(declared)) > 1:
+        # Torch leaves the 1 of `float? x=1` an integer, and prints it so.
+        if type(constant) in _DEFAULT_CLASSES.get(erase(members[0]), ()) or constant is None:
+            return constant if constant is not None or model.NONE in members else _UNFIT
+        fitted = (_fit(constant, member) for member in members)
+        return next((fit for fit in fitted if fit is not _UNFIT), _UNFIT)
+    if isinstance(declared, ListType | TupleType):
+        return _fit_items(constant, declared)
+    if type(constant) not in (classes := _DEFAULT_CLASSES.get(erase(declared), ())):
+        return _UNFIT
+    return classes[0](constant) if erase(declared) in (model.FLOAT, model.COMPLEX) else constant
+
+
+def _fit_items(constant: Any, declared: ListType | TupleType) -> Any:
+    if not isinstance(constant, tuple):
+        # Only numbers repeat: a list of sized lists would grow exponentially.
+        if isinstance(declared, TupleType) or declared.size is None or declared.item.parts:
+            return _UNFIT
+        item = _fit(constant, declared.item)
+        return item if item is _UNFIT else (item,) * declared.size
+    parts = declared.parts * (len(constant) if isinstance(declared, ListType) else 1)
+    items = tuple(map(_fit, constant, parts))
+    return _UNFIT if len(parts) != len(constant) or _UNFIT in items else items
