@@ -1,0 +1,56 @@
+"""Go through arrays of any size and layout in pieces that stay in the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ivalue import limits
+from ivalue.tensors.bridge import Array
+from ivalue.tensors.storage import storage_key, storage_root
+
+BLOCK_ELEMENTS = 1 << 18
+_UNCOUNTED_BYTES = 1 << 12
+
+
+def blocks(array: Array) -> Iterator[Array]:
+    """Yield views that cover `array` in row-major order. Equal shapes are cut alike."""
+    if array.size <= BLOCK_ELEMENTS:
+        yield array
+        return
+    axis, inner = 0, array.size // array.shape[0]
+    while inner > BLOCK_ELEMENTS:
+        axis += 1
+        inner //= array.shape[axis]
+    step = BLOCK_ELEMENTS // inner
+    for outer in np.ndindex(array.shape[:axis]):
+        for start in range(0, array.shape[axis], step):
+            yield array[(*outer, slice(start, start + step))]
+
+
+class ExpansionBudget:
+    """Bounds the work on views that spell out the same few bytes again and again."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._storages: dict[Any, Array] = {}
+        self._stored = self._expanded = 0
+
+    def charge(self, expanded: int, *arrays: Array) -> None:
+        """Count `expanded` bytes of work on `arrays`; raise LimitError if the total is too much."""
+        if expanded <= _UNCOUNTED_BYTES:
+            return
+        for array in arrays:
+            if (key := storage_key(array)) not in self._storages:
+                self._storages[key], root = array, storage_root(array)
+                is_array = isinstance(root, np.ndarray)
+                self._stored += _span(root) if is_array else root.untyped_storage().nbytes()
+        self._expanded += expanded
+        limits.current().check_inflation(self._stored, self._expanded, self._what)
+
+
+def _span(array: Array) -> int:
+    steps = zip(array.shape, array.strides, strict=True)
+    return sum((size - 1) * abs(step) for size, step in steps) + array.itemsize if array.size else 0
