@@ -1,0 +1,1 @@
+"""Writing files: picklers, the zip and safetensors containers, and safe replacement."""

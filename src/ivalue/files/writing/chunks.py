@@ -1,0 +1,67 @@
+"""The bytes of an array as files hold them: little-endian, row-major and perhaps cast."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+import numpy as np
+
+from ivalue.errors import ConversionError
+from ivalue.tensors.blocks import BLOCK_ELEMENTS, blocks
+from ivalue.tensors.bridge import Array, array_dtype
+from ivalue.types.dtypes import DType
+
+
+class CastOverflowError(ConversionError):
+    """A number is too large for the float type that it is cast to."""
+
+
+def cast_dtype(dtype: DType, floats: DType | None) -> DType:
+    """Return the dtype that a tensor is written in, where floats are cast to `floats`."""
+    return floats if floats is not None and dtype.category == "float" else dtype
+
+
+def chunks(array: Array, floats: DType | None = None) -> Iterable[Array]:
+    """Return the elements of `array` as contiguous buffers, none of them large."""
+    if floats is not None:
+        dtype = array_dtype(array)
+        if cast_dtype(dtype, floats) is not dtype:
+            return _cast_blocks(array, floats)
+    if array.size <= BLOCK_ELEMENTS:
+        return (_as_bytes(array),)
+    return map(_as_bytes, blocks(array))
+
+
+def _as_bytes(block: Array) -> Array:
+    if not (block.flags.c_contiguous and block.dtype.isnative):
+        block = block.astype(block.dtype.newbyteorder("="), order="C")
+    return block.ravel().view(np.uint8)
+
+
+def _cast_blocks(array: Array, dtype: DType) -> Iterator[Array]:
+    bits, magnitude, largest = _finite_range(dtype)
+    for block in blocks(array):
+        # Not every pair of small float types has a cast, and float32 holds them all.
+        source = block.astype(np.float32) if block.itemsize < 4 else block
+        with np.errstate(all="ignore"):
+            cast = source.astype(dtype.numpy, order="C").ravel()
+            # Integers are far quicker to search than small floats.
+            if (cast.view(bits) & magnitude).max(initial=0) > largest:
+                _refuse_overflow(source.ravel(), cast, dtype)
+        yield cast.view(np.uint8)
+
+
+@cache
+def _finite_range(dtype: DType) -> tuple[str, int, int]:
+    """Return the integer type of a float's bits, the mask of all but its sign, and its maximum."""
+    bits, magnitude = f"u{dtype.itemsize}", (1 << 8 * dtype.itemsize - 1) - 1
+    largest = int(np.array(np.inf).astype(dtype.numpy).view(bits)) - 1
+    return bits, magnitude, largest
+
+
+def _refuse_overflow(source: Array, cast: Array, dtype: DType) -> None:
+    result = cast.astype(source.dtype)
+    lost = source[~np.isfinite(result) & ~np.isnan(source) & (result != source)]
+    if lost.size:
+        raise CastOverflowError(f"{lost[0]:g} overflows {dtype}")
