@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ivalue.errors import MissingOperatorError, OperatorError, brief
+from ivalue.kernels.memory import is_dense
 from ivalue.kernels.promotion import Dtype, kind_of
 from ivalue.tensors.bridge import Array
+from ivalue.tensors.devices import Device
+from ivalue.tensors.storage import address_of
+from ivalue.types.dtypes import Layout
 
 _KIND_NAMES = {"b": "bool", "i": "integer", "f": "floating-point", "c": "complex"}
 
@@ -75,3 +81,28 @@ def require_writable(target: Array) -> None:
         )
     if not flags.writeable:
         raise OperatorError("cannot write into a read-only array; copy it first")
+
+
+def require_no_partial_overlap(target: Array, source: object) -> None:
+    """Refuse, as torch does, a dense source that shares only some of a dense target's memory."""
+    if (
+        type(source) is np.ndarray
+        and (source.base is not None or target.base is not None)
+        and np.may_share_memory(target, source)
+        and is_dense(target)
+        and is_dense(source)
+        and not (
+            address_of(source) == address_of(target)
+            and source.size == target.size
+            and source.squeeze().strides == target.squeeze().strides
+        )
+    ):
+        raise OperatorError("an input overlaps the tensor that is written to; clone it first")
+
+
+def require_cpu(device: Device | None, layout: int | None = None) -> None:
+    """Refuse to make a tensor that is not dense and on the CPU."""
+    if device is not None and device.type != "cpu":
+        raise unsupported(f"the device {device}")
+    if layout:
+        raise unsupported(f"the layout {Layout(layout)}")

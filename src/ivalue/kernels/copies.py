@@ -1,0 +1,127 @@
+"""Casts, copies, and the operators that overwrite a whole tensor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ivalue.calls.kernel_table import Function, kernel
+from ivalue.errors import OperatorError
+from ivalue.kernels.checks import (
+    require,
+    require_cpu,
+    require_no_partial_overlap,
+    require_writable,
+)
+from ivalue.kernels.memory import CONTIGUOUS, PRESERVE, copy_in_format, has_format
+from ivalue.kernels.pointwise import aten
+from ivalue.kernels.promotion import Dtype, Operand, cast, checked_number, dtype_for
+from ivalue.kernels.views import narrow
+from ivalue.tensors.bridge import Array
+from ivalue.tensors.devices import Device
+from ivalue.types.dtypes import DType
+
+kernel("aten::clone")(copy_in_format)
+kernel("aten::lift_fresh_copy")(lambda x: x.copy("K"))
+kernel("aten::narrow_copy")(lambda *arguments: narrow(*arguments).copy())
+
+
+@kernel("aten::contiguous")
+def contiguous(x: Array, memory_format: int = CONTIGUOUS) -> Array:
+    if memory_format == CONTIGUOUS:
+        return x if x.flags.c_contiguous else x.copy()
+    if has_format(x, memory_format):
+        return x
+    require(memory_format != PRESERVE, "contiguous needs a definite memory format")
+    return copy_in_format(x, memory_format)
+
+
+def _converted(x: Operand, dtype: Dtype | None, copy: bool, memory_format: int | None) -> Array:
+    result = np.asarray(x) if dtype is None else cast(x, dtype)
+    # Torch relays a tensor only to change between channels first and channels last.
+    is_laid_out = memory_format is None or memory_format == PRESERVE
+    if not (is_laid_out or copy or result is not x) and memory_format == CONTIGUOUS:
+        is_laid_out = x.flags.c_contiguous or not (has_format(x, 2) or has_format(x, 3))
+    if (copy and result is x) or not (is_laid_out or has_format(result, memory_format or 0)):
+        return copy_in_format(result, memory_format)
+    return result
+
+
+@kernel("aten::to.dtype", "aten::to.prim_dtype")
+def to_dtype(
+    x: Operand, code: int | None, non_blocking: bool, copy: bool, memory_format: int | None = None
+) -> Array:
+    return _converted(x, None if code is None else dtype_for(code), copy, memory_format)
+
+
+@kernel("aten::to.device", "aten::to.prim_Device")
+def to_device(x: Operand, device: Device | None, *options: Any) -> Array:
+    require_cpu(device)
+    return to_dtype(x, *options)
+
+
+@kernel("aten::to.dtype_layout")
+def to_options(
+    x: Operand, code: int | None, layout: int | None, device: Any, pinned: Any, *options: Any
+) -> Array:
+    require_cpu(device, layout)
+    return to_dtype(x, code, *options)
+
+
+@kernel("aten::_to_copy")
+def to_copy(*arguments: Any) -> Array:
+    *options, memory_format = arguments
+    return to_options(*options, True, memory_format)
+
+
+@kernel("aten::to.other")
+def to_other(x: Operand, other: Array, non_blocking: bool, copy: bool, order: int | None) -> Array:
+    return _converted(x, other.dtype, copy, order)
+
+
+kernel("aten::to.prim_other")(lambda x, non_blocking, copy: _converted(x, None, copy, None))
+kernel("aten::type_as")(lambda x, other: cast(x, other.dtype))
+kernel(*aten("cpu detach_"))(lambda x: x)
+kernel("aten::cuda")(lambda x: require_cpu(Device("cuda")))
+
+
+def _cast_to(dtype: DType) -> Function:
+    return lambda x, non_blocking: cast(x, dtype.numpy)
+
+
+for _code in range(DType.float64.code + 1):
+    kernel(f"aten::_cast_{DType(_code).scalar_name}")(_cast_to(DType(_code)))
+
+
+@kernel(*aten("copy_ copy_.Tensor copy_.int copy_.float"))
+def copy_into(target: Array, source: Operand, non_blocking: bool = False) -> Array:
+    require_writable(target)
+    require_no_partial_overlap(target, source)
+    source = cast(source, target.dtype)
+    if source.ndim > target.ndim:  # NumPy would drop leading dimensions of size 1
+        raise OperatorError(f"cannot copy shape {list(source.shape)} into {list(target.shape)}")
+    target[...] = source
+    return target
+
+
+kernel("aten::copy")(lambda x, source, non_blocking: copy_into(np.empty_like(x), source))
+
+
+def fill_value(value: Operand, dtype: Dtype) -> Array:
+    """Return a number, or a tensor without dimensions, as an element of `dtype`."""
+    if isinstance(value, np.ndarray):
+        require(not value.ndim, f"expected a value without dimensions, got {value.ndim}")
+        value = value.item()
+    return checked_number(value, dtype)
+
+
+@kernel("aten::fill.Scalar", "aten::fill.Tensor", takes_out=True)
+def fill(x: Array, value: Operand, out: Any = ...) -> Array:
+    result = x if out is x else np.empty_like(x)
+    is_tensor = isinstance(value, np.ndarray) and not value.ndim
+    result[...] = cast(value, x.dtype) if is_tensor else fill_value(value, x.dtype)
+    return result
+
+
+kernel("aten::zero", takes_out=True)(lambda x, out=...: fill(x, 0, out))

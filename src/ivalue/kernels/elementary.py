@@ -1,0 +1,194 @@
+"""Exponentials, logarithms, trigonometry, rounding, signs and the parts of complex numbers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ivalue.calls.kernel_table import Function, kernel
+from ivalue.kernels.checks import require, require_kind, require_same_dtype
+from ivalue.kernels.pointwise import aten, binary, blockwise, nary, register, unary
+from ivalue.kernels.promotion import (
+    INT32,
+    cast,
+    complex_dtype,
+    kind_of,
+    opmath,
+    promoted,
+    real_dtype,
+    widen,
+)
+from ivalue.tensors.bridge import Array
+
+_ONE = np.ones((), np.float32)  # NumPy takes longer to convert a Python number than to add it
+
+
+def _logistic(x: Array, out: Any = ...) -> Any:
+    result = np.negative(x, out=out)
+    np.exp(result, result)
+    np.add(result, _ONE, result)
+    return np.divide(_ONE, result, result)
+
+
+for _names, _ufunc in {
+    "exp": np.exp,
+    "exp2 special_exp2": np.exp2,
+    "expm1 special_expm1": np.expm1,
+    "log": np.log,
+    "log2": np.log2,
+    "log10": np.log10,
+    "log1p special_log1p": np.log1p,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "tanh": np.tanh,
+    "asin arcsin": np.arcsin,
+    "acos arccos": np.arccos,
+    "atan arctan": np.arctan,
+    "asinh arcsinh": np.arcsinh,
+    "acosh arccosh": np.arccosh,
+    "atanh arctanh": np.arctanh,
+}.items():
+    register(_names, unary(_ufunc, to_float=True))
+
+sigmoid = register("sigmoid special_expit", unary(blockwise(_logistic), to_float=True))
+register("sinc special_sinc", nary(np.sinc, to_float=True))
+register("deg2rad", unary(np.deg2rad, "f", to_float=True))
+register("rad2deg", unary(np.rad2deg, "f", to_float=True))
+register("atan2 arctan2", binary(np.arctan2, "f", to_float=True))
+register("hypot", binary(np.hypot, "f"))
+register("copysign.Tensor copysign.Scalar", binary(np.copysign, "f", to_float=True))
+register("logaddexp2", binary(np.logaddexp2, "f"))
+
+
+def log_add_exp(a: Array, b: Array) -> Any:
+    if kind_of(a.dtype) != "c":
+        return np.logaddexp(a, b)
+    larger = a.real >= b.real
+    high, low = np.where(larger, a, b), np.where(larger, b, a)
+    return high + np.log1p(np.exp(low - high))
+
+
+register("logaddexp", nary(log_add_exp, "fc"))
+
+
+def _weighted(logarithm: Function) -> Function:
+    """A zero weight gives zero, even where the logarithm is infinite."""
+    return nary(
+        lambda x, y: np.where((x == 0) & ~np.isnan(y), 0, x * logarithm(y)), "f", to_float=True
+    )
+
+
+register(
+    "xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other "
+    "special_xlogy special_xlogy.self_scalar special_xlogy.other_scalar",
+    _weighted(np.log),
+)
+register(
+    "special_xlog1py special_xlog1py.self_scalar special_xlog1py.other_scalar", _weighted(np.log1p)
+)
+
+
+@kernel(*aten("logit special_logit"))
+def logit(x: Array, eps: float | None) -> Any:
+    def log_odds(p: Array) -> Any:
+        if eps is not None and eps >= 0:
+            low = p.dtype.type(eps)
+            p = np.where(p < low, low, np.minimum(p, 1 - low))
+        return np.log(p / (1 - p))
+
+    return nary(log_odds, "f", to_float=True)(x)
+
+
+@kernel("aten::nextafter")
+def nextafter(x: Array, towards: Array) -> Array:
+    x, towards = promoted(x, towards)
+    require_kind(x.dtype, "f")
+    return np.nextafter(x, towards, out=...)
+
+
+def _rounding(function: Function) -> Function:
+    on_floats = unary(function, "f")
+    return lambda x, out=...: x.copy("K") if kind_of(x.dtype) == "i" else on_floats(x, out)
+
+
+register("floor", _rounding(np.floor))
+register("ceil", _rounding(np.ceil))
+register("trunc fix", _rounding(np.trunc))
+_round = register("round", _rounding(np.rint))
+register("frac", nary(lambda x: x - np.trunc(x), "f"))
+
+
+@kernel(*aten("round.decimals special_round"))
+def round_decimals(x: Array, decimals: int) -> Any:
+    if not decimals:
+        return _round(x)
+    require_kind(x.dtype, "f")
+    wide = widen(x)
+    scale = cast(np.float64(10) ** abs(decimals), wide.dtype)
+    rounded = np.rint(wide * scale) / scale if decimals > 0 else np.rint(wide / scale) * scale
+    return cast(rounded, x.dtype)
+
+
+def _sign(x: Array) -> Any:
+    if kind_of(x.dtype) == "c":
+        return np.where(x == 0, 0, x / abs(x))
+    return x.copy() if kind_of(x.dtype) == "b" else (x > 0).astype(x.dtype) - (x < 0)
+
+
+kernel("prim::abs", takes_out=True)(register("abs absolute", unary(np.absolute, "ifc")))
+register("sign", nary(_sign, "bif"))
+register("sgn", nary(_sign))
+
+
+@kernel("aten::nan_to_num")
+def nan_to_num(x: Array, nan: float | None, high: float | None, low: float | None) -> Array:
+    if kind_of(x.dtype) in "bi":
+        return x.copy("K")
+    part = real_dtype(x.dtype)
+    largest = float(np.nextafter(cast(np.inf, part), cast(0, part)))
+    high, low = largest if high is None else high, -largest if low is None else low
+    return cast(np.nan_to_num(widen(x), nan=nan or 0.0, posinf=high, neginf=low), x.dtype)
+
+
+@kernel("aten::frexp.Tensor")
+def frexp(x: Array) -> tuple[Array, Array]:
+    require_kind(x.dtype, "f")
+    mantissa, exponent = np.frexp(widen(x))
+    return cast(mantissa, x.dtype), cast(exponent, INT32)
+
+
+@kernel("aten::complex")
+def from_parts(real: Array, imag: Array) -> Array:
+    require_same_dtype(real, imag)
+    require(real.dtype.char in "efd", f"expected half, float or double parts, got {real.dtype}")
+    dtype = complex_dtype(real.dtype)
+    result = np.empty(np.broadcast_shapes(real.shape, imag.shape), opmath(dtype))
+    result.real, result.imag = real, imag
+    return cast(result, dtype)
+
+
+@kernel("aten::polar")
+def polar(length: Array, angle: Array) -> Array:
+    require_same_dtype(length, angle)
+    require(length.dtype.char in "fd", f"expected float or double tensors, got {length.dtype}")
+    return from_parts(np.asarray(length * np.cos(angle)), np.asarray(length * np.sin(angle)))
+
+
+def _angle(x: Array) -> Any:
+    if kind_of(x.dtype) == "c":
+        return np.angle(x)
+    return np.where(np.isnan(x), x, (x < 0) * x.dtype.type(np.pi))
+
+
+register("angle", nary(_angle, to_float=True))
+_conjugate = unary(np.conjugate, "c")
+
+
+@kernel(*aten("conj _conj conj_physical _conj_physical"))
+def conjugate(x: Array) -> Any:
+    """An array has no flag for it, so a complex one is conjugated in a copy."""
+    return _conjugate(x) if kind_of(x.dtype) == "c" else x

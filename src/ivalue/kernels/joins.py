@@ -1,0 +1,156 @@
+"""Joining tensors, and splitting them into views."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from ivalue.calls.kernel_table import Function, kernel
+from ivalue.errors import OperatorError
+from ivalue.kernels.checks import require, wrap_dim
+from ivalue.kernels.pointwise import aten
+from ivalue.kernels.promotion import INT64, cast, promote_types
+from ivalue.kernels.views import along, meshgrid
+from ivalue.tensors.bridge import Array
+
+
+def _in_one_dtype(tensors: list[Array]) -> list[Array]:
+    if not tensors:
+        raise OperatorError("expected at least one tensor")
+    dtype, is_mixed = tensors[0].dtype, False
+    for tensor in tensors:
+        if tensor.dtype is not dtype:
+            dtype, is_mixed = promote_types(dtype, tensor.dtype), True
+    return [cast(tensor, dtype) for tensor in tensors] if is_mixed else tensors
+
+
+@kernel(*aten("cat concat concatenate"))
+def cat(tensors: list[Array], dim: int) -> Array:
+    tensors = _in_one_dtype(tensors)
+    try:
+        joined = np.concatenate(tensors, dim)
+    except ValueError:
+        # An empty vector may stand beside tensors of any shape.
+        kept = [tensor for tensor in tensors if tensor.shape != (0,)]
+        joined = np.concatenate(kept, dim) if kept else tensors[0].copy()
+    # NumPy follows the layout of the inputs, and torch only where all are channels last.
+    return joined if joined.flags.c_contiguous or _are_channels_last(tensors) else joined.copy()
+
+
+def _are_channels_last(tensors: list[Array]) -> bool:
+    return all(x.ndim in (4, 5) and x.strides[1] == min(x.strides) for x in tensors)
+
+
+@kernel("aten::stack")
+def stack(tensors: list[Array], dim: int) -> Array:
+    new_dimension = along(dim, None)
+    return np.ascontiguousarray(cat([tensor[new_dimension] for tensor in tensors], dim))
+
+
+@kernel("aten::hstack")
+def stack_horizontally(tensors: list[Array]) -> Array:
+    lifted = [np.atleast_1d(tensor) for tensor in tensors]
+    return cat(lifted, int(bool(lifted) and lifted[0].ndim > 1))
+
+
+kernel(*aten("vstack row_stack"))(lambda tensors: cat([np.atleast_2d(x) for x in tensors], 0))
+kernel("aten::dstack")(lambda tensors: cat([np.atleast_3d(x) for x in tensors], 2))
+kernel("aten::column_stack")(
+    lambda tensors: cat([x if x.ndim > 1 else x.reshape(x.size, 1) for x in tensors], 1)
+)
+
+
+@kernel("aten::block_diag")
+def block_diag(tensors: list[Array]) -> Array:
+    if not tensors:
+        return np.zeros((1, 0), np.float32)
+    require(all(tensor.ndim <= 2 for tensor in tensors), "expected at most 2 dimensions")
+    blocks = [np.atleast_2d(tensor) for tensor in _in_one_dtype(tensors)]
+    result = np.zeros(np.sum([block.shape for block in blocks], 0), blocks[0].dtype)
+    corner = result
+    for block in blocks:
+        rows, columns = block.shape
+        corner[:rows, :columns] = block
+        corner = corner[rows:, columns:]
+    return result
+
+
+@kernel("aten::cartesian_prod")
+def cartesian_product(tensors: list[Array]) -> Array:
+    require(all(tensor.ndim == 1 for tensor in tensors), "expected vectors")
+    if len(tensors) == 1:
+        return tensors[0]
+    return stack([grid.ravel() for grid in meshgrid(tensors)], 1)
+
+
+def _between(x: Array, dim: int, bounds: Iterable[int | None]) -> list[Array]:
+    before = along(dim % x.ndim, None)[:-2]
+    return [x[(*before, slice(start, end))] for start, end in pairwise(bounds)]
+
+
+def _length(x: Array, dim: int) -> int:
+    if not x.ndim:
+        raise OperatorError("cannot split a tensor without dimensions")
+    size: int = x.shape[wrap_dim(dim, x.ndim)]
+    return size
+
+
+@kernel(*aten("split.Tensor unsafe_split.Tensor"))
+def split(x: Array, size: int, dim: int) -> list[Array]:
+    length = _length(x, dim)
+    if size < 0 or (length and not size):
+        raise OperatorError(f"cannot split {length} elements into pieces of {size}")
+    return _between(x, dim, range(0, length + size, size) if length else (0, 0))
+
+
+@kernel(*aten("split split.sizes split_with_sizes unsafe_split_with_sizes"))
+def split_with_sizes(x: Array, sizes: list[int], dim: int) -> list[Array]:
+    length = _length(x, dim)
+    if sum(sizes) != length or min(sizes, default=0) < 0:
+        raise OperatorError(f"cannot split {length} elements into pieces of {sizes}")
+    return _between(x, dim, accumulate(sizes, initial=0))
+
+
+@kernel(*aten("chunk unsafe_chunk"))
+def chunk(x: Array, count: int, dim: int) -> list[Array]:
+    if count <= 0:
+        raise OperatorError(f"expected a positive number of chunks, got {count}")
+    length = _length(x, dim)
+    return split(x, -(-length // count), dim) if length else _between(x, dim, [0] * (count + 1))
+
+
+@kernel(*aten("tensor_split.sections tensor_split.indices tensor_split.tensor_indices_or_sections"))
+def tensor_split(x: Array, cuts: Any, dim: int) -> list[Array]:
+    length = _length(x, dim)
+    if isinstance(cuts, np.ndarray):
+        require(cuts.dtype == INT64 and cuts.ndim <= 1, "expected an int64 number or vector")
+        cuts = cuts.tolist()
+    if not isinstance(cuts, int):
+        return _between(x, dim, [0, *cuts, None])
+    require(cuts > 0, f"expected a positive number of sections, got {cuts}")
+    size, longer = divmod(length, cuts)
+    return _between(x, dim, [at * size + min(at, longer) for at in range(cuts + 1)])
+
+
+def _split_along(dim: int, least_rank: int) -> Function:
+    def run(x: Array, cuts: Any) -> list[Array]:
+        require(x.ndim >= least_rank, f"expected at least {least_rank} dimensions, got {x.ndim}")
+        axis = min(dim, x.ndim - 1)
+        if isinstance(cuts, int) and (not cuts or x.shape[axis] % cuts):
+            raise OperatorError(f"cannot split {x.shape[axis]} elements into {cuts} equal pieces")
+        return tensor_split(x, cuts, axis)
+
+    return run
+
+
+kernel(*aten("hsplit.int hsplit.array"))(_split_along(1, 1))
+kernel(*aten("vsplit.int vsplit.array"))(_split_along(0, 2))
+kernel(*aten("dsplit.int dsplit.array"))(_split_along(2, 3))
+
+
+@kernel("aten::unbind.int")
+def unbind(x: Array, dim: int) -> list[Array]:
+    return [x[along(dim, at)] for at in range(_length(x, dim))]

@@ -1,0 +1,110 @@
+"""How arrays lie in memory: strides, storages and torch's memory formats."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ivalue.errors import OperatorError
+from ivalue.tensors.bridge import Array, to_numpy
+from ivalue.tensors.storage import address_of, storage_root
+from ivalue.types.dtypes import MemoryFormat
+
+CONTIGUOUS = MemoryFormat.contiguous_format.code
+PRESERVE = MemoryFormat.preserve_format.code
+_CHANNELS_LAST = {
+    MemoryFormat.channels_last.code: (0, 2, 3, 1),
+    MemoryFormat.channels_last_3d.code: (0, 2, 3, 4, 1),
+}
+
+
+def restrided(
+    x: Array, shape: Sequence[int], strides: Sequence[int], writeable: bool = False
+) -> Array:
+    """Return a view from the first element of `x`. The caller keeps it within the span of `x`."""
+    if writeable and not x.flags.writeable:
+        x = x[...]
+        x.flags.writeable = True
+    if x.flags.forc and x.size:
+        return np.ndarray(shape, x.dtype, x, 0, strides)
+    # The array interface, which as_strided goes through, cannot name every dtype.
+    return as_strided(x.view(f"V{x.itemsize}"), shape, strides).view(x.dtype)
+
+
+def is_dense(x: Array) -> bool:
+    """Whether the elements fill a block of memory, in some order of the dimensions."""
+    return x.flags.forc or _by_stride(x).flags.c_contiguous
+
+
+def _by_stride(x: Array) -> Array:
+    return x.transpose(sorted(range(x.ndim), key=x.strides.__getitem__, reverse=True))
+
+
+def storage_bytes(x: Array) -> Array:
+    """Return all the bytes of the storage that `x` views."""
+    root = storage_root(x)
+    if not isinstance(root, np.ndarray):
+        torch_bytes = root.new_empty(0).set_(root.untyped_storage())
+        root = to_numpy(torch_bytes)
+    if not is_dense(root):
+        raise OperatorError("the storage of this array is not one block of memory; copy it first")
+    block: Array = _by_stride(root).reshape(-1).view(np.uint8)
+    if not x.flags.writeable:
+        block.flags.writeable = False
+    return block
+
+
+def storage_offset(x: Array) -> int:
+    """Return how many elements into its storage `x` starts."""
+    if x.base is None or not x.size:
+        return 0
+    return (address_of(x) - address_of(storage_bytes(x))) // x.itemsize
+
+
+def element_strides(x: Array) -> list[int]:
+    """Return the strides in elements. NumPy leaves them arbitrary where they do not matter."""
+    strides, inner = [], 1
+    for size, step in zip(reversed(x.shape), reversed(x.strides), strict=True):
+        is_arbitrary = not x.size or (size == 1 and not step)
+        strides.append(inner if is_arbitrary else step // x.itemsize)
+        inner = strides[-1] * max(size, 1)
+    return strides[::-1]
+
+
+def memory_order(memory_format: int, rank: int) -> Sequence[int]:
+    """Return the dimensions from outermost to innermost, as `memory_format` lays them out."""
+    order = range(rank) if memory_format == CONTIGUOUS else _CHANNELS_LAST.get(memory_format)
+    if order is None or len(order) != rank:
+        raise OperatorError(f"{MemoryFormat(memory_format)} does not suit {rank} dimensions")
+    return order
+
+
+def has_format(x: Array, memory_format: int) -> bool:
+    """Whether `x` is contiguous in `memory_format`."""
+    order = _CHANNELS_LAST.get(memory_format)
+    if order is None:
+        return x.flags.c_contiguous
+    return len(order) == x.ndim and x.transpose(order).flags.c_contiguous
+
+
+def zeros_in_order(shape: Sequence[int], dtype: Any, order: Sequence[int]) -> Array:
+    """Return zeros whose dimensions lie in memory in `order`, outermost first."""
+    return np.zeros([shape[dim] for dim in order], dtype).transpose(np.argsort(order))
+
+
+def copy_in_format(x: Array, memory_format: int | None) -> Array:
+    """Return a copy laid out as `memory_format` says. None keeps the order of `x`."""
+    if memory_format is None or memory_format == PRESERVE:
+        return x.copy(preserved_order(x))
+    if memory_format == CONTIGUOUS:
+        return x.copy()
+    order = memory_order(memory_format, x.ndim)
+    return x.transpose(order).copy().transpose(np.argsort(order))
+
+
+def preserved_order(x: Array) -> Any:
+    """Return NumPy's order for a copy of `x`. Its "K" would put expanded dimensions innermost."""
+    return "C" if 0 in x.strides and not is_dense(x) else "K"

@@ -1,0 +1,130 @@
+"""Turn NumPy functions into kernels that promote, broadcast and round as torch does.
+
+Each kernel made here takes `out=`, as `Kernel.takes_out` describes it.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from ivalue.calls.kernel_table import Function, kernel
+from ivalue.kernels.checks import require_kind
+from ivalue.kernels.promotion import (
+    BOOL,
+    Dtype,
+    Operand,
+    cast,
+    floating,
+    kind_of,
+    opmath,
+    real_dtype,
+    result_type,
+)
+from ivalue.tensors.bridge import Array
+
+# The dtypes in which NumPy's own rules agree with torch's, and the numbers that leave them as is.
+_AGREEING: dict[str, dict[Dtype, tuple[type, ...]]] = {
+    "b": {BOOL: (bool,)},
+    "i": {np.dtype(np.int64): (int,), np.dtype(np.int32): (int,), np.dtype(np.uint8): ()},
+    "f": {np.dtype(np.float32): (float, int), np.dtype(np.float64): (float, int)},
+    "c": {},
+}
+_BLOCK = 1 << 15
+
+
+def aten(names: str) -> list[str]:
+    """Spell out a list of overloads: "add.Tensor relu" gives "aten::add.Tensor", "aten::relu"."""
+    return [f"aten::{name}" for name in names.split()]
+
+
+def register(names: str, run: Function) -> Function:
+    """Register a kernel that takes `out=` for the aten overloads in `names`."""
+    return kernel(*aten(names), takes_out=True)(run)
+
+
+@cache
+def _direct(kinds: str, to_float: bool) -> dict[Dtype, tuple[type, ...]]:
+    kept = [kind for kind in kinds if not (to_float and kind in "bi")]
+    return {dtype: numbers for kind in kept for dtype, numbers in _AGREEING[kind].items()}
+
+
+def nary(
+    function: Function, kinds: str = "bifc", *, to_float: bool = False, compares: bool = False
+) -> Function:
+    """Make a kernel of a function of arrays that all have one dtype, float32 or wider if floating.
+
+    The promoted dtype must be of one of `kinds`. With `to_float`, integers are promoted to
+    float32. A function that `compares` sees numbers rounded to that dtype; any other sees them
+    at the precision that it computes in.
+    """
+
+    def run(*operands: Operand, out: Any = ...) -> Array:
+        dtype = floating(result_type(*operands)) if to_float else result_type(*operands)
+        require_kind(dtype, kinds)
+        work = opmath(dtype)
+        if work != dtype:
+            operands = tuple(
+                cast(each, dtype) if compares or np.ndim(each) else each for each in operands
+            )
+        result = np.asarray(function(*[cast(each, work) for each in operands]))
+        if result.dtype is dtype or result.dtype == BOOL:
+            return result
+        return cast(result, dtype if kind_of(result.dtype) == "c" else real_dtype(dtype))
+
+    return run
+
+
+def unary(function: Function, kinds: str = "bifc", *, to_float: bool = False) -> Function:
+    """Like `nary`, for a ufunc of one array, or a function that takes `out=` as a ufunc does."""
+    general, direct = nary(function, kinds, to_float=to_float), _direct(kinds, to_float)
+
+    def run(x: Array, out: Any = ...) -> Any:
+        return function(x, out=out) if x.dtype in direct else general(x)
+
+    return run
+
+
+def binary(
+    function: Function, kinds: str = "bifc", *, to_float: bool = False, compares: bool = False
+) -> Function:
+    """Like `nary`, for a ufunc of two operands, of which either may be a number."""
+    general = nary(function, kinds, to_float=to_float, compares=compares)
+    numbers_of = _direct(kinds, to_float).get
+
+    def run(a: Operand, b: Operand, out: Any = ...) -> Any:
+        if compares:
+            out = ...
+        try:
+            if type(a) is not ndarray:
+                if type(b) is ndarray and type(a) in numbers_of(b.dtype, ()):
+                    return function(a, b, out=out)
+            elif (numbers := numbers_of(a.dtype)) is not None:
+                if b.dtype is a.dtype if type(b) is ndarray else type(b) in numbers:
+                    return function(a, b, out=out)
+                # Traced models keep their numbers in zero-dimensional tensors.
+                if type(b) is ndarray and a.ndim > b.ndim == 0 and type(b.item()) in numbers:
+                    return function(a, b.item(), out=out)
+        except (OverflowError, ValueError):
+            pass  # a number must wrap around, or the result is larger than `out`
+        return general(a, b)
+
+    return run
+
+
+def blockwise(function: Function) -> Function:
+    """Run `function(x, out=)`, which passes over its data many times, on cache-sized pieces."""
+
+    def run(x: Array, out: Any = ...) -> Any:
+        if x.size <= 2 * _BLOCK or not x.flags.forc:
+            return function(x, out=out)
+        result = x if out is x else np.empty_like(x)
+        source, target = x.ravel("K"), result.ravel("K")
+        for start in range(0, x.size, _BLOCK):
+            function(source[start : start + _BLOCK], out=target[start : start + _BLOCK])
+        return result
+
+    return run
