@@ -4,6 +4,10 @@ A kernel takes every argument of its schema by position, already converted: list
 integer codes for dtypes, layouts and memory formats, `Device` for devices, and a Python number
 where the operator lets one stand for a tensor. It returns one value, a tuple of several, or None.
 Callers silence NumPy's floating-point warnings and turn what a kernel raises into OperatorError.
+
+A kernel never changes or keeps a list of sizes or tensors that it only reads, and never returns a
+buffer that it keeps. The layout and aliasing of its result do not depend on the data. In-place and
+`out` overloads without a kernel of their own are derived from the functional one.
 """
 
 from __future__ import annotations
@@ -17,6 +21,19 @@ from ivalue.errors import RegistrationError
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
+
+
+class Call(NamedTuple):
+    """What a kernel comes down to for tensors of known shapes, dtypes and strides."""
+
+    function: Function
+    arguments: tuple[Any, ...]
+    """Example tensors, alone or in lists, stand for the real ones; the rest are constants."""
+    takes_out: bool = False
+    """`function` takes `out=`: one of its arguments, laid out like the result, to overwrite."""
+
+
+Shaper = Callable[..., Call | None]
 
 
 class Kernel(NamedTuple):
@@ -33,6 +50,16 @@ class Kernel(NamedTuple):
 
     It does so only where dtype and shape allow, so callers use what it returns.
     """
+    inline: str | None = None
+    """A Python expression that does the same, such as "{0} + {1}", for generated code."""
+    wraps: bool = False
+    """The result of `inline` must still be wrapped to 64 bits."""
+    shaped: Shaper | None = None
+    """Takes what `run` takes and returns a quicker call with the same result, or None.
+
+    Tensors that vary come as writable examples, whose data means nothing. A read-only array is
+    a constant.
+    """
 
 
 _kernels: dict[str, Kernel] = {}
@@ -40,17 +67,30 @@ _kernels: dict[str, Kernel] = {}
 
 def add_kernel(name: str, entry: Kernel) -> None:
     """Register `entry` for the overload `name`, such as "aten::add.Tensor" or "aten::relu"."""
-    if _kernels.setdefault(name, entry) is not entry:
+    if name in _kernels:
         raise RegistrationError(f"{name} has a kernel already")
+    _kernels[name] = entry
 
 
-def kernel(*names: str, takes_torch: bool = False, takes_out: bool = False) -> Callable[[F], F]:
-    """Register the decorated function for each of the overloads in `names`."""
+def kernel(*names: str, **traits: Any) -> Callable[[F], F]:
+    """Register the decorated function for the overloads in `names`; `traits` are of `Kernel`."""
 
     def register(run: F) -> F:
+        entry = Kernel(run, **traits)
         for name in names:
-            add_kernel(name, Kernel(run, takes_torch, takes_out=takes_out))
+            add_kernel(name, entry)
         return run
+
+    return register
+
+
+def shaped_kernel(*names: str) -> Callable[[F], F]:
+    """Make the decorated function the `Kernel.shaped` of overloads that are registered already."""
+
+    def register(shaped: F) -> F:
+        for name in names:
+            _kernels[name] = _kernels[name]._replace(shaped=shaped)
+        return shaped
 
     return register
 
@@ -81,12 +121,15 @@ def staged_kernel(*names: str, varying: tuple[int, ...] = (0,)) -> Callable[[F],
 
 @cache
 def all_kernels() -> dict[str, Kernel]:
-    """Return the whole table, loading the kernels on first use."""
+    """Return the table, without derived forms, loading the kernels on first use."""
     # By name, because the kernels stand above this package and register with it.
     importlib.import_module("ivalue.kernels.catalog")
     return _kernels
 
 
 def find_kernel(name: str) -> Kernel | None:
-    """Return the kernel of the overload `name`, if it has one."""
-    return all_kernels().get(name)
+    """Return the kernel of the overload `name`, if it has one or one can be derived."""
+    found = all_kernels().get(name)
+    if found is None and name.startswith("aten::"):
+        found = importlib.import_module("ivalue.kernels.derived_forms").derive_kernel(name)
+    return found

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.calls.kernel_table import Function, kernel
+from ivalue.calls.kernel_table import Call, Function, kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_same_dtype
-from ivalue.kernels.pointwise import aten, binary, nary, register, unary
+from ivalue.kernels.pointwise import aten, binary, direct_call, nary, register, unary
 from ivalue.kernels.promotion import (
     BOOL,
     COMPLEX128,
@@ -43,7 +43,15 @@ def _check_alpha(a: Operand, b: Operand, alpha: Any) -> None:
     require(fits or type(alpha) is int, f"alpha={alpha} does not suit a result of dtype {dtype}")
 
 
-@kernel("aten::add.Tensor", "aten::add.Scalar", takes_out=True)
+def _shaped_sum(a: Operand, b: Operand, alpha: Any) -> Call | None:
+    return direct_call(plus, a, b) if alpha is _ONE else None
+
+
+def _shaped_difference(a: Operand, b: Operand, alpha: Any) -> Call | None:
+    return direct_call(_minus, a, b) if alpha is _ONE else None
+
+
+@kernel("aten::add.Tensor", "aten::add.Scalar", takes_out=True, shaped=_shaped_sum)
 def add(a: Operand, b: Operand, alpha: Any, out: Any = ...) -> Any:
     if alpha is _ONE:
         return plus(a, b, out)
@@ -51,7 +59,11 @@ def add(a: Operand, b: Operand, alpha: Any, out: Any = ...) -> Any:
     return _plus_scaled(a, b, bool(alpha) if result_type(a, b) == BOOL else alpha)
 
 
-@kernel(*aten("sub.Tensor sub.Scalar subtract.Tensor subtract.Scalar"), takes_out=True)
+@kernel(
+    *aten("sub.Tensor sub.Scalar subtract.Tensor subtract.Scalar"),
+    takes_out=True,
+    shaped=_shaped_difference,
+)
 def subtract(a: Operand, b: Operand, alpha: Any, out: Any = ...) -> Any:
     if getattr(a, "dtype", None) is BOOL or getattr(b, "dtype", None) is BOOL or type(b) is bool:
         raise OperatorError("cannot subtract with bool tensors; use logical_xor or logical_not")
@@ -61,7 +73,12 @@ def subtract(a: Operand, b: Operand, alpha: Any, out: Any = ...) -> Any:
     return _plus_scaled(a, b, -alpha)
 
 
-@kernel("aten::rsub.Tensor", "aten::rsub.Scalar", takes_out=True)
+@kernel(
+    "aten::rsub.Tensor",
+    "aten::rsub.Scalar",
+    takes_out=True,
+    shaped=lambda a, b, alpha: _shaped_difference(b, a, alpha),
+)
 def subtract_from(a: Operand, b: Operand, alpha: Any, out: Any = ...) -> Any:
     return subtract(b, a, alpha, out)
 
@@ -98,7 +115,9 @@ register(
 
 
 @kernel(
-    *aten("div.Tensor_mode div.Scalar_mode divide.Tensor_mode divide.Scalar_mode"), takes_out=True
+    *aten("div.Tensor_mode div.Scalar_mode divide.Tensor_mode divide.Scalar_mode"),
+    takes_out=True,
+    shaped=lambda a, b, mode: direct_call(_ROUNDED_DIVISIONS[mode], a, b),
 )
 def divide_rounding(a: Operand, b: Operand, mode: str | None, out: Any = ...) -> Any:
     if mode not in _ROUNDED_DIVISIONS:
@@ -131,11 +150,19 @@ _POWERS: dict[float, Function] = {
 }
 
 
-@kernel("aten::pow.Tensor_Scalar", takes_out=True)
+def _is_simple_power(x: Array, exponent: Any) -> bool:
+    return exponent in _POWERS and type(exponent) is not complex and kind_of(x.dtype) == "f"
+
+
+def _shaped_power(x: Array, exponent: Any = 2) -> Call | None:
+    return direct_call(_POWERS[exponent], x) if _is_simple_power(x, exponent) else None
+
+
+@kernel("aten::pow.Tensor_Scalar", takes_out=True, shaped=_shaped_power)
 def power(x: Array, exponent: Any, out: Any = ...) -> Any:
-    kind = kind_of(x.dtype)
-    if kind == "f" and type(exponent) is not complex and exponent in _POWERS:
+    if _is_simple_power(x, exponent):
         return _POWERS[exponent](x, out)
+    kind = kind_of(x.dtype)
     if kind in "bi" and type(exponent) is int and exponent < 0:
         raise OperatorError("integers cannot be raised to negative integer powers")
     if kind == "b" and type(exponent) is bool:
@@ -143,7 +170,7 @@ def power(x: Array, exponent: Any, out: Any = ...) -> Any:
     return _power(x, exponent)
 
 
-@kernel("aten::square", takes_out=True)
+@kernel("aten::square", takes_out=True, shaped=_shaped_power)
 def square(x: Array, out: Any = ...) -> Any:
     return power(x, 2, out)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.calls.kernel_table import Function, kernel
+from ivalue.calls.kernel_table import Call, Function, kernel, shaped_kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, wrap_dim
 from ivalue.kernels.pointwise import aten
@@ -42,6 +42,14 @@ def cat(tensors: list[Array], dim: int) -> Array:
 
 def _are_channels_last(tensors: list[Array]) -> bool:
     return all(x.ndim in (4, 5) and x.strides[1] == min(x.strides) for x in tensors)
+
+
+@shaped_kernel("aten::cat")
+def _shaped_cat(tensors: list[Array], dim: int) -> Call | None:
+    if any(x.dtype != tensors[0].dtype or not x.size for x in tensors):
+        return None
+    is_same = np.concatenate(tensors, dim).strides == cat(tensors, dim).strides
+    return Call(np.concatenate, (tensors, dim)) if is_same else None
 
 
 @kernel("aten::stack")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from ivalue.calls.kernel_table import Function, kernel
+from ivalue.calls.kernel_table import Call, Function, Shaper, kernel
 from ivalue.kernels.checks import require_kind
 from ivalue.kernels.promotion import (
     BOOL,
@@ -34,6 +34,7 @@ _AGREEING: dict[str, dict[Dtype, tuple[type, ...]]] = {
     "c": {},
 }
 _BLOCK = 1 << 15
+_shapers: dict[Function, Shaper] = {}
 
 
 def aten(names: str) -> list[str]:
@@ -43,7 +44,26 @@ def aten(names: str) -> list[str]:
 
 def register(names: str, run: Function) -> Function:
     """Register a kernel that takes `out=` for the aten overloads in `names`."""
-    return kernel(*aten(names), takes_out=True)(run)
+    return kernel(*aten(names), takes_out=True, shaped=_shapers.get(run))(run)
+
+
+def direct_call(run: Function, *operands: Operand) -> Call | None:
+    """Return the `Kernel.shaped` call of a kernel that `unary` or `binary` made."""
+    return _shapers[run](*operands)
+
+
+def _shaper(function: Function, kinds: str, to_float: bool) -> Shaper:
+    def shaped(*operands: Operand) -> Call | None:
+        dtype = floating(result_type(*operands)) if to_float else result_type(*operands)
+        if dtype not in _direct(kinds, to_float) or not any(map(np.ndim, operands)):
+            return None
+        arrays = tuple(
+            each if type(each) is ndarray and each.flags.writeable else cast(each, dtype)
+            for each in operands
+        )
+        return Call(function, arrays, True) if all(x.dtype == dtype for x in arrays) else None
+
+    return shaped
 
 
 @cache
@@ -85,6 +105,7 @@ def unary(function: Function, kinds: str = "bifc", *, to_float: bool = False) ->
     def run(x: Array, out: Any = ...) -> Any:
         return function(x, out=out) if x.dtype in direct else general(x)
 
+    _shapers[run] = _shaper(function, kinds, to_float)
     return run
 
 
@@ -112,6 +133,7 @@ def binary(
             pass  # a number must wrap around, or the result is larger than `out`
         return general(a, b)
 
+    _shapers[run] = _shaper(function, kinds, to_float)
     return run
 
 
