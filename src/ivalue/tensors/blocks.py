@@ -35,16 +35,17 @@ class ExpansionBudget:
 
     def __init__(self, what: str) -> None:
         self._what = what
-        self._storages: dict[Any, Array] = {}
+        self._storages: dict[Any, Any] = {}
         self._stored = self._expanded = 0
 
-    def charge(self, expanded: int, *arrays: Array) -> None:
-        """Count `expanded` bytes of work on `arrays`; raise LimitError if the total is too much."""
+    def charge(self, expanded: int, *tensors: Any) -> None:
+        """Count `expanded` bytes of work on dense `tensors`; refuse too large a total."""
         if expanded <= _UNCOUNTED_BYTES:
             return
-        for array in arrays:
-            if (key := storage_key(array)) not in self._storages:
-                self._storages[key], root = array, storage_root(array)
+        for tensor in tensors:
+            if (key := storage_key(tensor)) not in self._storages:
+                root = storage_root(tensor) if isinstance(tensor, np.ndarray) else tensor
+                self._storages[key] = root  # so that no other storage takes its address
                 is_array = isinstance(root, np.ndarray)
                 self._stored += _span(root) if is_array else root.untyped_storage().nbytes()
         self._expanded += expanded

@@ -1,4 +1,4 @@
-"""The bytes of an array as files hold them: little-endian, row-major and perhaps cast."""
+"""The bytes of an array as files hold them: row-major, unswapped and perhaps cast."""
 
 from __future__ import annotations
 

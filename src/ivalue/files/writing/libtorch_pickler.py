@@ -22,11 +22,10 @@ from pickle import (
 )
 from typing import Any
 
-from ivalue.errors import Attribute, ConversionError, brief, describe
+from ivalue.errors import Attribute, ConversionError, UnsupportedValueError, brief, describe
 from ivalue.files.writing.opcodes import BOOLS, encode_int, encode_ints
 from ivalue.files.writing.pickler import Pickler, require_data
-from ivalue.files.writing.storages import Use
-from ivalue.tensors.basics import dtype_of, is_tensor
+from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.devices import Device
 from ivalue.tensors.info import tensor_info
 from ivalue.tensors.records import QuantizedTensor, SparseTensor, as_record
@@ -93,9 +92,13 @@ class LibtorchPickler(Pickler):
     mixes_dtypes = False
 
     def __init__(
-        self, *, keep_foreign: bool = False, object_state: Callable[[Object], Any] | None = None
+        self,
+        *,
+        keep_foreign: bool = False,
+        floats: DType | None = None,
+        object_state: Callable[[Object], Any] | None = None,
     ) -> None:
-        super().__init__(keep_foreign)
+        super().__init__(keep_foreign, floats)
         self._object_state = object_state
         self._inference = _LenientInference(None)
         self._declared: Type = ANY  # of the next node to be visited
@@ -103,7 +106,7 @@ class LibtorchPickler(Pickler):
 
     def _int64(self, number: int) -> bytes:
         if number not in INT64:
-            self._refuse(f"libtorch has no integer as large as {brief(number)}")
+            raise UnsupportedValueError(f"libtorch has no integer as large as {brief(number)}")
         return encode_int(number)
 
     def _storage_class(self, dtype: DType) -> str:
@@ -120,8 +123,7 @@ class LibtorchPickler(Pickler):
         declared, self._declared = self._declared, ANY
         if (encode := self._atoms.get(type(node))) is not None:
             self._emit(encode(node))
-            return b""
-        if is_tensor(node):
+        elif is_tensor(node):
             yield from self._tensor(node)
         elif isinstance(node, Box):
             entries = [(SAME_PLACE, node._payload)]
@@ -162,7 +164,9 @@ class LibtorchPickler(Pickler):
         if declared.key not in _KEY_TYPES_OR_TENSOR:
             for key in node:
                 if self._inference._leaf(key)[0] not in _KEY_TYPES_OR_TENSOR:
-                    self._refuse(f"libtorch has no dict with {describe(key)} as a key")
+                    raise UnsupportedValueError(
+                        f"libtorch has no dict with {describe(key)} as a key"
+                    )
             declared = DictType(ANY, declared.value)
         self._emit(self._memo.name("torch.jit._pickle", "restore_type_tag") + EMPTY_DICT)
         yield from self._entries(node, declared.value)
@@ -178,10 +182,9 @@ class LibtorchPickler(Pickler):
         require_data(tensor)
         info, record = tensor_info(tensor), as_record(tensor)
         if record is None:
-            use = Use(tensor, dtype_of(tensor), info.device, "tensor")
-            self._leave_gap(use, tensor.shape, info.requires_grad)
+            self._dense(tensor, info, self._floats)
         elif isinstance(record, QuantizedTensor):
-            yield from self._quantized(record, info)
+            self._quantized(record, info)
         elif isinstance(record, SparseTensor) and record.layout in (
             Layout.sparse_coo,
             Layout.sparse_csr,
@@ -190,9 +193,10 @@ class LibtorchPickler(Pickler):
             self._emit(encode_int(record.layout.code) + encode_ints(record.shape))
             self._emit(BOOLS[info.requires_grad])
             yield from self._each((SAME_PLACE, part) for part in record.parts)
-            self._emit(self._no_hooks() + TUPLE + REDUCE)
+            self._emit(self._no_hooks() + TUPLE)
         else:
-            self._refuse(f"libtorch cannot read {record!r}")
+            raise UnsupportedValueError(f"libtorch cannot read {record!r}")
+        self._emit(REDUCE)
 
     def _leaf(self, node: Any) -> Visit[Any]:
         entry = find_by_class(type(node))
@@ -214,12 +218,14 @@ class LibtorchPickler(Pickler):
             self._emit(TUPLE1 + REDUCE)
             return self._each(())
         if type(payload) not in self._atoms:
-            self._refuse(f"libtorch has no value for {describe(node)}")
+            raise UnsupportedValueError(f"libtorch has no value for {describe(node)}")
         return self._each([(SAME_PLACE, payload)])
 
     def _allow_definition(self, name: str) -> None:
         if self._object_state is None and not self._keep_foreign:
-            self._refuse(f"libtorch reads {brief(name)} only from an archive that defines it")
+            raise UnsupportedValueError(
+                f"libtorch reads {brief(name)} only from an archive that defines it"
+            )
 
     def _class(self, name: str) -> None:
         module, _, short_name = name.rpartition(".")

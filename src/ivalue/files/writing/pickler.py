@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pickle import BINPERSID, EMPTY_TUPLE, MARK, NONE, PROTO, REDUCE, STOP, TUPLE, TUPLE2
-from typing import Any, ClassVar, NamedTuple, NoReturn, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from ivalue import limits
 from ivalue.errors import Error, ForeignError, UnsupportedValueError, brief
@@ -21,8 +21,9 @@ from ivalue.files.writing.opcodes import (
 )
 from ivalue.files.writing.storages import StorageRecord, Use, place
 from ivalue.files.writing.zip_writer import ZipWriter
-from ivalue.tensors.bridge import is_torch_tensor, require_torch
-from ivalue.tensors.info import TensorInfo
+from ivalue.tensors.basics import dtype_of
+from ivalue.tensors.bridge import is_torch_tensor, loaded_torch
+from ivalue.tensors.info import TensorInfo, tensor_info
 from ivalue.tensors.packing import View, contiguous_strides
 from ivalue.tensors.records import QuantizedTensor
 from ivalue.types.dtypes import DType
@@ -53,6 +54,7 @@ class _Gap(NamedTuple):
     position: int
     shape: tuple[int, ...]
     requires_grad: bool
+    between: bytes
 
 
 class Pickler(Walker[bytes]):
@@ -64,7 +66,8 @@ class Pickler(Walker[bytes]):
     mixes_dtypes: ClassVar[bool]
     """Whether the dialect lets tensors of different dtypes share a storage."""
 
-    def __init__(self, keep_foreign: bool, floats: DType | None = None) -> None:
+    def __init__(self, keep_foreign: bool, floats: DType | None) -> None:
+        """With `floats`, float tensors are cast to that dtype as they are written."""
         super().__init__()
         self._keep_foreign, self._floats = keep_foreign, floats
         self._parts = [PROTO + b"\2"]
@@ -98,7 +101,7 @@ class Pickler(Walker[bytes]):
         return Pickled(b"".join(self._parts), storages)
 
     def revisit(self, node: Any, result: bytes) -> bytes:
-        self._emit(result or self._atoms[type(node)](node))
+        self._emit(result)
         return result
 
     def _store(self) -> bytes:
@@ -143,29 +146,35 @@ class Pickler(Walker[bytes]):
                 "ivalue.to_plain(value), or pass keep_foreign=True for a source that you trust,"
             )
 
-    def _refuse(self, problem: str) -> NoReturn:
-        raise UnsupportedValueError(problem)
-
-    def _leave_gap(self, use: Use, shape: Any = (), requires_grad: bool = False) -> None:
+    def _leave_gap(
+        self, use: Use, shape: Any = (), requires_grad: bool = False, between: bytes = b""
+    ) -> None:
         self._uses.append(use)
-        self._gaps.append(_Gap(len(self._parts), tuple(shape), requires_grad))
+        self._gaps.append(_Gap(len(self._parts), tuple(shape), requires_grad, between))
         self._emit(b"")
 
-    def _quantized(self, tensor: QuantizedTensor, info: TensorInfo) -> Visit[Any]:
-        self._emit(self._memo.name("torch._utils", "_rebuild_qtensor") + MARK)
-        use = Use(tensor.int_repr, tensor.dtype, info.device, "quantized")
-        self._leave_gap(use, tensor.shape)
-        self._emit(MARK + self._memo.name("torch", tensor.qscheme.name))
-        for part in (tensor.scale, tensor.zero_point):
-            if tensor.axis is None:
-                self._emit(self._atoms[type(part)](part))
-            else:
-                yield from self._quantizer_table(part)
-        axis = b"" if tensor.axis is None else encode_int(tensor.axis)
-        self._emit(axis + TUPLE + BOOLS[False] + self._no_hooks() + TUPLE + REDUCE)
+    def _dense(
+        self, tensor: Any, info: TensorInfo, floats: DType | None = None, between: bytes = b""
+    ) -> None:
+        """Write the function that rebuilds a dense tensor, then `between`, then its arguments."""
+        dtype = dtype_of(tensor)
+        cast = None if cast_dtype(dtype, floats) is dtype else floats
+        use = Use(tensor, dtype, info.device, "tensor", cast)
+        self._leave_gap(use, tensor.shape, info.requires_grad, between)
 
-    def _quantizer_table(self, table: Any) -> Visit[Any]:
-        yield SAME_PLACE, table
+    def _quantized(self, tensor: QuantizedTensor, info: TensorInfo, between: bytes = b"") -> None:
+        """Like `_dense`, for a quantized tensor."""
+        self._emit(self._memo.name("torch._utils", "_rebuild_qtensor") + between + MARK)
+        self._leave_gap(Use(tensor.int_repr, tensor.dtype, info.device, "quantized"), tensor.shape)
+        self._emit(MARK + self._memo.name("torch", tensor.qscheme.name))
+        if tensor.axis is None:
+            self._emit(encode_float(tensor.scale) + encode_int(tensor.zero_point))
+        else:
+            for table in (tensor.scale, tensor.zero_point):
+                self._dense(table, tensor_info(table))
+                self._emit(REDUCE)
+            self._emit(encode_int(tensor.axis))
+        self._emit(TUPLE + BOOLS[False] + self._no_hooks() + TUPLE)
 
     def _no_hooks(self) -> bytes:
         return self._memo.name("collections", "OrderedDict") + EMPTY_TUPLE + REDUCE
@@ -173,7 +182,7 @@ class Pickler(Walker[bytes]):
     def _fill_gaps(self) -> list[StorageRecord]:
         # A gap must not recall what the pickle stores only after it.
         self._memo.known.clear()
-        placements = place(self._uses, mix_dtypes=self.mixes_dtypes, floats=self._floats)
+        placements = place(self._uses, mix_dtypes=self.mixes_dtypes)
         for use, gap, (record, view) in zip(self._uses, self._gaps, placements, strict=True):
             if use.role == "tensor":
                 filling = self._rebuild_call(use, gap, record, view)
@@ -189,18 +198,19 @@ class Pickler(Walker[bytes]):
 
     def _rebuild_call(self, use: Use, gap: _Gap, record: StorageRecord, view: View) -> bytes:
         assert use.dtype is not None
-        name, dtype = self._memo.name, cast_dtype(use.dtype, self._floats)
+        name, dtype = self._memo.name, use.cast or use.dtype
         is_typed = dtype is record.dtype and self._storage_class(dtype) is not None
         return b"".join(
             (
                 name("torch._utils", "_rebuild_tensor_v2" if is_typed else "_rebuild_tensor_v3"),
+                gap.between,
                 MARK,
                 self._storage_reference(record),
                 _geometry(view.offset, gap.shape, view.strides),
                 BOOLS[gap.requires_grad],
                 self._no_hooks(),
                 b"" if is_typed else name("torch", dtype.name),
-                TUPLE + REDUCE,
+                TUPLE,
             )
         )
 
@@ -237,11 +247,11 @@ def _geometry(offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> 
 
 def require_data(tensor: Any) -> None:
     """Refuse a subclass of torch's tensor that only pretends to hold elements, as DTensor does."""
-    cls = type(tensor)
-    if is_torch_tensor(tensor) and (
-        cls.__torch_dispatch__ is not require_torch().Tensor.__torch_dispatch__
-        or require_torch().nn.parameter.is_lazy(tensor)
-    ):
+    cls, torch = type(tensor), loaded_torch()
+    if torch is None or cls is torch.Tensor or not is_torch_tensor(tensor):
+        return
+    is_wrapper = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or torch.nn.parameter.is_lazy(tensor):
         raise UnsupportedValueError(
             f"a {cls.__name__} holds no elements of its own; save a plain tensor in its place"
         )

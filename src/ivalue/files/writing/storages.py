@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from ivalue.files.writing.chunks import cast_dtype, chunks
+from ivalue.files.writing.chunks import chunks
 from ivalue.tensors.bridge import Array, host_arrays
 from ivalue.tensors.devices import Device
 from ivalue.tensors.packing import Region, View, pack
@@ -21,28 +21,29 @@ class Use(NamedTuple):
     """None for an untyped storage."""
     device: Device
     role: Literal["tensor", "quantized", "storage"]
+    cast: DType | None = None
+    """The other float dtype that a tensor is to be written in."""
 
 
 class StorageRecord:
     """One storage, as it goes into an archive. Its bytes are gathered only when asked for."""
 
-    __slots__ = ("_floats", "_region", "_source", "device", "dtype", "key", "nbytes", "users")
+    __slots__ = ("_cast_from", "_region", "device", "dtype", "key", "nbytes", "users")
 
     def __init__(
-        self, region: Region, dtype: DType | None, device: Device, floats: DType | None = None
+        self, region: Region, dtype: DType | None, device: Device, cast: DType | None = None
     ) -> None:
-        self._region, self._source, self._floats = region, dtype, floats
-        self.dtype, self.device, self.nbytes = dtype, device, region.nbytes
+        self._region, self._cast_from = region, cast and dtype
+        self.dtype, self.device, self.nbytes = cast or dtype, device, region.nbytes
         self.key, self.users = "", 0
-        if floats is not None and dtype is not None:
-            self.dtype = cast_dtype(dtype, floats)
-            self.nbytes = region.nbytes // dtype.itemsize * self.dtype.itemsize
+        if cast is not None and dtype is not None:
+            self.nbytes = region.nbytes // dtype.itemsize * cast.itemsize
 
     def chunks(self) -> Iterable[Array]:
         data = self._region.data()
-        if self.dtype is self._source or self._source is None:
+        if self._cast_from is None:
             return _megabytes(data)
-        return chunks(data.view(self._source.numpy), self._floats)
+        return chunks(data.view(self._cast_from.numpy), self.dtype)
 
 
 def _megabytes(data: Array) -> Iterable[Array]:
@@ -54,22 +55,20 @@ def _megabytes(data: Array) -> Iterable[Array]:
 Placement = tuple[StorageRecord, View]
 
 
-def place(uses: Sequence[Use], *, mix_dtypes: bool, floats: DType | None = None) -> list[Placement]:
+def place(uses: Sequence[Use], *, mix_dtypes: bool) -> list[Placement]:
     """Return the storage of each use, and its place there. Storages are keyed by first use.
 
     With `mix_dtypes`, tensors that read the same bytes as different dtypes share one storage,
-    whose own dtype may then be None. Floats in plain tensors are cast to `floats`.
+    whose own dtype may then be None.
     """
     arrays = host_arrays([use.data for use in uses])
     groups: dict[object, list[int]] = {}
-    if mix_dtypes and floats is None:
-        groups[None] = list(range(len(uses)))
-    else:
-        for at, use in enumerate(uses):
-            groups.setdefault((use.dtype, use.role), []).append(at)
+    for at, use in enumerate(uses):
+        is_apart = use.cast is not None or not mix_dtypes
+        groups.setdefault((use.dtype, use.cast) if is_apart else None, []).append(at)
     placements: list[Any] = [None] * len(uses)
     for group in groups.values():
-        placed = _place_together([uses[at] for at in group], [arrays[at] for at in group], floats)
+        placed = _place_together([uses[at] for at in group], [arrays[at] for at in group])
         for at, placement in zip(group, placed, strict=True):
             placements[at] = placement
     count = 0
@@ -80,9 +79,7 @@ def place(uses: Sequence[Use], *, mix_dtypes: bool, floats: DType | None = None)
     return placements
 
 
-def _place_together(
-    uses: list[Use], arrays: list[Array], floats: DType | None
-) -> Iterator[Placement]:
+def _place_together(uses: list[Use], arrays: list[Array]) -> Iterator[Placement]:
     regions, views = pack(arrays)
     records: list[Any] = [None] * len(regions)
     # A quantized tensor and a bare storage take their dtype from the record, so they choose it.
@@ -94,9 +91,9 @@ def _place_together(
                 records[at] = StorageRecord(regions[at], use.dtype, use.device)
                 chosen.add(at)
         elif records[at] is None:
-            records[at] = StorageRecord(regions[at], use.dtype, use.device, floats)
-        elif floats is None and records[at].dtype is not use.dtype and at not in chosen:
-            records[at].dtype = records[at]._source = None
+            records[at] = StorageRecord(regions[at], use.dtype, use.device, use.cast)
+        elif records[at].dtype is not (use.cast or use.dtype) and at not in chosen:
+            records[at].dtype = None
     for use, array, view in zip(uses, arrays, views, strict=True):
         record = records[view.region]
         if use.role != "tensor" and not (

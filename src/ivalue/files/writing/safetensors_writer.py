@@ -1,0 +1,103 @@
+"""Write safetensors: a JSON header, then each tensor's elements in row-major order."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ivalue.errors import Error, UnsupportedValueError, brief, describe
+from ivalue.files.writing.chunks import cast_dtype, chunks
+from ivalue.files.writing.pickler import require_data
+from ivalue.files.writing.zip_writer import Sink
+from ivalue.tensors.basics import dtype_of, is_tensor
+from ivalue.tensors.blocks import ExpansionBudget
+from ivalue.tensors.bridge import to_numpy
+from ivalue.tensors.records import as_record
+from ivalue.types.dtypes import DType
+
+METADATA = "__metadata__"
+_LARGEST_HEADER = 100_000_000  # what the format's own library accepts
+
+
+def why_unwritable(value: Any) -> str | None:
+    """Say why safetensors cannot hold `value` as a tensor; None if it can."""
+    if not is_tensor(value):
+        return f"safetensors holds only tensors, got {describe(value)}"
+    require_data(value)
+    if (record := as_record(value)) is not None:
+        return f"safetensors holds only dense tensors, got {record!r}"
+    dtype = dtype_of(value)
+    if dtype.safetensors_name is None:
+        return f"safetensors has no dtype {dtype}"
+    if dtype is DType.float4_e2m1fn_x2 and not value.ndim:
+        return f"safetensors has no {dtype} without dimensions"
+    return None
+
+
+class SafetensorsFile:
+    """The checked plan of one file. Tied tensors are each written in full under their own name."""
+
+    def __init__(
+        self,
+        tensors: Mapping[Any, Any],
+        metadata: Mapping[str, str] | None = None,
+        floats: DType | None = None,
+    ) -> None:
+        self._tensors, self._floats = tensors, floats
+        entries: dict[str, Any] = {}
+        by_width: dict[int, list[tuple[str, int]]] = {8: [], 4: [], 2: [], 1: []}
+        budget = ExpansionBudget("the size of the tensors spelled out")
+        for name, tensor in tensors.items():
+            try:
+                _check_entry(name, tensor)
+                dtype = cast_dtype(dtype_of(tensor), floats)
+                shape = list(tensor.shape)
+                size = math.prod(shape) * dtype.itemsize
+                budget.charge(size, tensor)
+            except Error as error:
+                raise error.at(name) from None
+            if dtype is DType.float4_e2m1fn_x2:
+                shape[-1] *= 2  # the format counts the halves of each byte
+            entries[name] = {"dtype": dtype.safetensors_name, "shape": shape}
+            by_width[dtype.itemsize].append((name, size))
+        # The widest come first, so that every tensor is aligned with no padding between them.
+        self._order = [entry for group in by_width.values() for entry in group]
+        offset = 0
+        for name, size in self._order:
+            entries[name]["data_offsets"] = offset, offset + size
+            offset += size
+        self._header = _header(entries, {"format": "pt", **(metadata or {})})
+        self.data_bytes = offset
+        self.nbytes = len(self._header) + offset
+
+    def write(self, sink: Sink) -> None:
+        sink.write(self._header)
+        for name, _ in self._order:
+            for chunk in chunks(to_numpy(self._tensors[name]), self._floats):
+                sink.write(chunk)
+
+
+def _check_entry(name: object, tensor: object) -> None:
+    if not isinstance(name, str) or name == METADATA:
+        raise UnsupportedValueError(f"safetensors cannot name a tensor {brief(name)}")
+    if (problem := why_unwritable(tensor)) is not None:
+        raise UnsupportedValueError(problem)
+
+
+def _header(entries: dict[str, Any], metadata: dict[str, str]) -> bytes:
+    if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
+        raise UnsupportedValueError(f"metadata must map strings to strings, got {brief(metadata)}")
+    text = json.dumps({METADATA: metadata, **entries}, ensure_ascii=False, separators=(",", ":"))
+    try:
+        header = text.encode()
+    except UnicodeEncodeError as error:
+        near = text[max(error.start - 30, 0) : error.end]
+        raise UnsupportedValueError(f"a name is not valid Unicode: {brief(near)}") from None
+    header += b" " * (-len(header) % 8)
+    if len(header) > _LARGEST_HEADER:
+        raise UnsupportedValueError(
+            f"the names take {len(header)} bytes, and safetensors allows {_LARGEST_HEADER}"
+        )
+    return len(header).to_bytes(8, "little") + header

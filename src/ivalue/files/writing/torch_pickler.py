@@ -1,0 +1,327 @@
+"""The dialect of `torch.save`. Tensors and plain data use only what torch's safe mode allows."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+from pickle import (
+    APPENDS,
+    BUILD,
+    EMPTY_DICT,
+    EMPTY_LIST,
+    MARK,
+    NEWOBJ,
+    NEWOBJ_EX,
+    REDUCE,
+    SETITEMS,
+    TUPLE,
+    TUPLE2,
+)
+from typing import Any
+
+import numpy as np
+
+from ivalue.errors import Attribute, UnsupportedValueError, describe
+from ivalue.files.writing.chunks import cast_dtype
+from ivalue.files.writing.opcodes import BOOLS, encode_int, encode_name, encode_text, encode_tuple
+from ivalue.files.writing.pickler import Pickler, require_data
+from ivalue.files.writing.storages import Use
+from ivalue.files.writing.well_known import (
+    FACTORIES,
+    Name,
+    Recipe,
+    array_recipe,
+    name_of,
+    recipe_of,
+)
+from ivalue.tensors.basics import is_tensor
+from ivalue.tensors.bridge import as_constant, is_torch_instance
+from ivalue.tensors.devices import Device, Size
+from ivalue.tensors.info import TensorInfo, tensor_info
+from ivalue.tensors.records import (
+    MetaTensor,
+    NestedTensor,
+    QuantizedTensor,
+    SparseTensor,
+    TensorRecord,
+    as_record,
+)
+from ivalue.tensors.storage import as_storage, is_storage
+from ivalue.types.dtypes import DType, Layout
+from ivalue.values.cells import Cell
+from ivalue.values.foreign import Foreign
+from ivalue.values.identity_dict import DICTS
+from ivalue.values.leaves import is_device, python_number
+from ivalue.values.objects import Box, EnumValue, Object
+from ivalue.values.registry import RegisteredClass, find_by_class
+from ivalue.values.structure import children, is_namespace
+from ivalue.values.walker import SAME_PLACE, Visit, at_once
+
+_CUSTOM_CLASSES = "__torch__.torch.classes."
+_SMALL_TUPLE = 8
+
+
+class TorchPickler(Pickler):
+    """Writes what `torch.load` reads."""
+
+    mixes_dtypes = True
+
+    def __init__(self, *, keep_foreign: bool = False, floats: DType | None = None) -> None:
+        super().__init__(keep_foreign, floats)
+        self._atoms.update({int: self._int, bytes: self._bytes, Name: self._name})
+
+    def _int(self, number: int) -> bytes:
+        if number.bit_length() <= 64:
+            return encode_int(number)
+        return self._memo.known.get(number) or self._memo.define(number, encode_int(number))
+
+    def _bytes(self, data: bytes) -> bytes:
+        memo, key = self._memo, (data,)
+        if (known := memo.known.get(key)) is not None:
+            return known
+        call = memo.name("_codecs", "encode") + encode_text(data.decode("latin1"))
+        return memo.define(key, call + memo.text("latin1") + TUPLE2 + REDUCE)
+
+    def _name(self, name: Name) -> bytes:
+        return self._memo.name(*name)
+
+    def _storage_class(self, dtype: DType) -> str | None:
+        return dtype.storage_class
+
+    def cycle(self, node: Any) -> Visit[bytes]:
+        # These are made after what they hold. A mutable value on the way back ends the loop.
+        if isinstance(node, tuple | set | frozenset | slice | Foreign | Box | Cell):
+            return self.visit(node)
+        return super().cycle(node)
+
+    def visit(self, node: Any) -> Visit[bytes]:
+        cls = type(node)
+        if is_tensor(node):
+            return self._tensor(node)
+        if (entry := find_by_class(cls)) is not None:
+            return self._made(node, _registered_recipe(node, entry))
+        if isinstance(node, list):
+            return self._list(node)
+        if cls in DICTS:
+            return self._dict(node)
+        if isinstance(node, Size) or is_torch_instance(node, "Size"):
+            return self._made(node, Recipe(Name("torch", "Size"), (tuple(node),)))
+        if isinstance(node, tuple):
+            return self._whole_tuple(node)
+        if isinstance(node, Box | Cell):
+            return self._in_place_of(
+                node._payload if isinstance(node, Box) else self._content_of(node)
+            )
+        return self._other(node)
+
+    def _other(self, node: Any) -> Visit[bytes]:
+        if is_storage(node):
+            return self._storage(node)
+        if (plain := self._atom_of(node)) is not None or node is None:
+            return self._in_place_of(plain)
+        if (recipe := self._recipe_of(node)) is not None:
+            return self._made(node, recipe)
+        if isinstance(node, DICTS):
+            return self._dict(node)
+        can_register = isinstance(node, enum.Enum) or hasattr(node, "__dataclass_fields__")
+        advice = "save its state_dict()" if hasattr(type(node), "state_dict") else "save its data"
+        advice = "ivalue.register lets its class through" if can_register else advice
+        raise UnsupportedValueError(f"cannot save {describe(node)} ({advice})")
+
+    def _atom_of(self, node: Any) -> Any:
+        """Return the number, string or name that `node` is written as, or None."""
+        if (number := python_number(node)) is not None:
+            return number
+        if isinstance(node, str | bytes):
+            return str.__str__(node) if isinstance(node, str) else bytes(node)
+        if isinstance(node, Foreign) and node.pickle_form == "global":
+            return self._foreign_name(node.name, node.pickle_module)
+        if (constant := as_constant(node)) is not None and not isinstance(constant, Layout):
+            return Name("torch", constant.name)
+        if node is Ellipsis:
+            return Name("builtins", "Ellipsis")
+        return name_of(node) if isinstance(node, type) and node in FACTORIES else None
+
+    def _foreign_name(self, name: str, module: str | None = None) -> Name:
+        self._allow_foreign(name)
+        module = name.rpartition(".")[0] if module is None else module
+        return Name(module, name.removeprefix(module + "."))
+
+    def _recipe_of(self, node: Any) -> Recipe | None:
+        if isinstance(node, Foreign):
+            return self._foreign_recipe(node)
+        if isinstance(node, Object):
+            name = self._foreign_name(node._class_type.name)
+            return Recipe(name, state=vars(node), is_new=True)
+        if isinstance(node, EnumValue):
+            return Recipe(self._foreign_name(node.type.name), (node.value,))
+        if (layout := as_constant(node)) is not None:
+            return Recipe(Name("torch.serialization", "_get_layout"), (repr(layout),))
+        if is_device(node):
+            device = Device(node)
+            place = (device.type,) if device.index is None else (device.type, device.index)
+            return Recipe(Name("torch", "device"), place)
+        return recipe_of(node)
+
+    def _foreign_recipe(self, foreign: Foreign) -> Recipe:
+        name = self._foreign_name(foreign.name, foreign.pickle_module)
+        if foreign.name.startswith(_CUSTOM_CLASSES) and not foreign.args:
+            return _script_object(foreign.name, foreign.state)
+        entries = foreign.pickle_entries
+        return Recipe(
+            name if foreign.pickle_callee is None else foreign.pickle_callee,
+            foreign.args,
+            foreign.state,
+            foreign.pickle_items,
+            None if entries is None else entries.items(),
+            is_new=foreign.pickle_form == "new",
+            keywords=foreign.pickle_kwargs,
+        )
+
+    def _in_place_of(self, value: Any) -> Visit[bytes]:
+        if (encode := self._atoms.get(type(value))) is None:
+            return (yield SAME_PLACE, value)
+        self._emit(encode(value))
+        return encode(value)  # a string is in the memo by now
+
+    def _made(self, node: Any, recipe: Recipe) -> Visit[bytes]:
+        yield from self._each([(SAME_PLACE, recipe.callee)])
+        if recipe.is_new and isinstance(node, tuple):
+            yield from self._tuple(children(node) or (), len(node))
+        else:
+            yield from self._arguments(*recipe.arguments)
+        if recipe.keywords:
+            yield SAME_PLACE, recipe.keywords
+        self._emit(NEWOBJ_EX if recipe.keywords else NEWOBJ if recipe.is_new else REDUCE)
+        recall = self.remember(node, self._store())
+        if recipe.items is not None:
+            yield from self._append(recipe.items)
+        if recipe.entries is not None:
+            yield from self._assign(recipe.entries)
+        if recipe.state is not None:
+            if type(recipe.state) is dict and (is_namespace(node) or find_by_class(type(node))):
+                yield from self._attributes(recipe.state)
+            else:
+                yield from self._each([(SAME_PLACE, recipe.state)])
+            self._emit(BUILD)
+        return recall
+
+    def _list(self, node: list[Any]) -> Visit[bytes]:
+        self._emit(EMPTY_LIST)
+        recall = self.remember(node, self._store())
+        if node:
+            yield from self._append(node)
+        return recall
+
+    def _append(self, items: Iterable[Any]) -> Visit[Any]:
+        self._emit(MARK)
+        yield from self._each(enumerate(items))
+        self._emit(APPENDS)
+
+    def _dict(self, node: Any) -> Visit[bytes]:
+        self._emit(EMPTY_DICT)
+        recall = self.remember(node, self._store())
+        if node:
+            yield from self._assign(node.items())
+        return recall
+
+    def _assign(
+        self, entries: Iterable[tuple[Any, Any]], as_attributes: bool = False
+    ) -> Visit[Any]:
+        self._emit(MARK)
+        yield from self._each(
+            (Attribute(key) if as_attributes else key, part)
+            for key, value in entries
+            for part in (key, value)
+        )
+        self._emit(SETITEMS)
+
+    def _whole_tuple(self, node: tuple[Any, ...]) -> Visit[bytes]:
+        yield from self._tuple(children(node) or (), len(node))
+        if len(node) <= _SMALL_TUPLE and all(type(item) in self._atoms for item in node):
+            # Spelled out each time, so that the bytes do not depend on which ones Python shares.
+            return encode_tuple([self._atoms[type(item)](item) for item in node])
+        return self._store()
+
+    def _storage(self, node: Any) -> Visit[bytes]:
+        storage = as_storage(node)
+        self._leave_gap(Use(storage.data, storage.dtype, storage.device, "storage"))
+        return at_once(self._store())
+
+    def _tensor(self, tensor: Any) -> Visit[bytes]:
+        info = tensor_info(tensor)
+        attributes = info.attributes
+        if not isinstance(tensor, np.ndarray | TensorRecord):
+            require_data(tensor)
+            attributes = {**attributes, **vars(tensor)} if attributes else vars(tensor)
+        elif info.is_numpy_array:
+            return (yield from self._made(tensor, array_recipe(tensor)))
+        subclass = info.subclass if self._keep_foreign else None
+        if subclass or (attributes and not info.is_parameter):
+            cls = self._foreign_name(subclass) if subclass else Name("torch", "Tensor")
+            self._emit(self._memo.name("torch._tensor", "_rebuild_from_type_v2") + MARK)
+            yield from self._rebuild(tensor, info, encode_name(*cls))
+            yield from self._attributes(attributes or {})
+            self._emit(TUPLE)
+        elif info.is_parameter:
+            rebuild = "_rebuild_parameter_with_state" if attributes else "_rebuild_parameter"
+            self._emit(self._memo.name("torch._utils", rebuild) + MARK)
+            yield from self._rebuild(tensor, info._replace(requires_grad=False))
+            self._emit(REDUCE + BOOLS[info.requires_grad] + self._no_hooks())
+            if attributes:
+                yield from self._attributes(attributes)
+            self._emit(TUPLE)
+        else:
+            yield from self._rebuild(tensor, info)
+        self._emit(REDUCE)
+        return self._store()
+
+    def _attributes(self, attributes: Any) -> Visit[Any]:
+        self._emit(EMPTY_DICT)
+        return self._assign(attributes.items(), as_attributes=True)
+
+    def _rebuild(self, tensor: Any, info: TensorInfo, between: bytes = b"") -> Iterable[Any]:
+        """Write the function that rebuilds `tensor`, then `between`, then its arguments."""
+        record = as_record(tensor)
+        if record is None:
+            self._dense(tensor, info, self._floats, between)
+        elif isinstance(record, QuantizedTensor):
+            self._quantized(record, info, between)
+        else:
+            rebuild, arguments = self._record_call(record, info)
+            self._emit(self._memo.name("torch._utils", rebuild) + between)
+            return self._arguments(*arguments)
+        return ()
+
+    def _record_call(self, record: TensorRecord, info: TensorInfo) -> tuple[str, tuple[Any, ...]]:
+        if isinstance(record, SparseTensor):
+            coalesced = (record.is_coalesced,) if record.layout is Layout.sparse_coo else ()
+            data = (*record.parts, Size(record.shape), *coalesced)
+            return "_rebuild_sparse_tensor", (record.layout, data)
+        if isinstance(record, NestedTensor):
+            return "_rebuild_nested_tensor", (record.parts[-1], *record.parts[:-1])
+        if not isinstance(record, MetaTensor):
+            raise UnsupportedValueError("the undefined tensor cannot be saved")
+        dtype = cast_dtype(record.dtype, self._floats)
+        arguments = (dtype, record.shape, record.strides, info.requires_grad)
+        return "_rebuild_meta_tensor_no_storage", arguments
+
+
+def _script_object(name: str, state: Any) -> Recipe:
+    return Recipe(Name("torch", "ScriptObject"), state=(state, name), is_new=True)
+
+
+def _registered_recipe(value: Any, entry: RegisteredClass) -> Recipe:
+    state = entry.get_state(value)
+    module, _, short_name = entry.name.rpartition(".")
+    name = Name(module, short_name)
+    match entry.form:
+        case "custom_class":
+            return _script_object(entry.name, state)
+        case "enum":
+            return Recipe(name, (state,))
+        case "named_tuple":
+            return Recipe(name, state, is_new=True)
+    if not hasattr(value, "__dict__"):  # the forms in which pickle sets slots
+        state = list(state.values()) if hasattr(value, "__setstate__") else (None, state)
+    return Recipe(name, state=state, is_new=True)

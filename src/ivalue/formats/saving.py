@@ -1,0 +1,152 @@
+"""`save`, and the plans of the files that it writes."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, BinaryIO, Literal, NamedTuple, get_args
+
+from ivalue.errors import UnsupportedValueError, UsageError, brief, describe
+from ivalue.files.writing.libtorch_pickler import LibtorchPickler
+from ivalue.files.writing.pickler import Pickled
+from ivalue.files.writing.replacement import AnyPath, Replacement
+from ivalue.files.writing.safetensors_writer import SafetensorsFile
+from ivalue.files.writing.torch_pickler import TorchPickler
+from ivalue.files.writing.zip_writer import Sink, ZipWriter
+from ivalue.types.dtypes import DType
+from ivalue.values.cells import Cell
+from ivalue.values.objects import Box, Object
+
+Format = Literal["torch", "libtorch", "safetensors"]
+FORMATS: tuple[Format, ...] = get_args(Format)
+
+
+class Plan(NamedTuple):
+    """A file whose contents have been checked, and can now be written."""
+
+    nbytes: int
+    """About how large it is."""
+    write: Callable[[Sink], None]
+
+
+def save(
+    obj: Any,
+    dst: AnyPath | BinaryIO,
+    *,
+    format: Format | None = None,
+    keep_foreign: bool = False,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Write `obj` to a path or a binary file.
+
+    `format` is "torch", "libtorch" (typed, for C++) or "safetensors"; by default it is
+    "safetensors" for that suffix and "torch" for any other. Only the bytes that the saved tensors
+    reach are written, and equal values give equal files. A file at `dst` is replaced only once the
+    new one is complete.
+
+    `keep_foreign` writes back the classes and calls that a loaded file named, which the next
+    reader may run. `metadata` goes into the header of a safetensors file.
+    """
+    is_path = isinstance(dst, str | os.PathLike)
+    if not is_path and (isinstance(dst, io.TextIOBase) or not hasattr(dst, "write")):
+        raise UsageError(f"expected a path or a binary file to save to, got {describe(dst)}")
+    format = choose_format(dst if is_path else getattr(dst, "name", None), format)
+    with planned(obj, format, keep_foreign=keep_foreign, metadata=metadata) as plan:
+        if isinstance(dst, str | os.PathLike):
+            with Replacement() as files, files.create(dst) as stream:
+                plan.write(stream)
+        else:
+            with _buffered(dst) as stream:
+                plan.write(stream)
+
+
+def choose_format(name: object, format: Format | None) -> Format:
+    """Return `format`, or else the one that the suffix of a file's name stands for."""
+    if format is None:
+        text = os.fspath(name) if isinstance(name, str | os.PathLike) else ""
+        return "safetensors" if text.lower().endswith(".safetensors") else "torch"
+    if format not in FORMATS:
+        raise UsageError(f"unknown format {brief(format)}; the formats are {', '.join(FORMATS)}")
+    return format
+
+
+@contextmanager
+def _buffered(stream: BinaryIO) -> Iterator[Any]:
+    """Wrap a raw stream, whose `write` may take only a part of what it is given."""
+    if not isinstance(stream, io.RawIOBase):
+        yield stream
+        return
+    buffered = io.BufferedWriter(stream)
+    try:
+        yield buffered
+    finally:
+        buffered.detach()
+
+
+@contextmanager
+def planned(
+    value: Any,
+    format: Format,
+    *,
+    keep_foreign: bool = False,
+    metadata: Mapping[str, str] | None = None,
+    floats: DType | None = None,
+) -> Iterator[Plan]:
+    """Check `value` and give the plan of its file. Cells stay borrowed until the block ends."""
+    if metadata and format != "safetensors":
+        raise UsageError(f"only safetensors has metadata; the format here is {format}")
+    with ExitStack() as borrows:
+        content = _content(value, borrows)
+        if format == "safetensors":
+            tensors = _named_tensors(content, borrows)
+            file = SafetensorsFile(tensors, metadata, floats)
+            yield Plan(file.nbytes, file.write)
+        elif isinstance(content, Object) and _is_script_module(content):
+            yield Plan(0, partial(_write_module, content, keep_foreign))
+        else:
+            dialect = TorchPickler if format == "torch" else LibtorchPickler
+            with dialect(keep_foreign=keep_foreign, floats=floats) as pickler:
+                pickled = pickler.dump(value)
+                yield Plan(pickled.nbytes, partial(_write_archive, pickled))
+
+
+def _content(value: Any, borrows: ExitStack) -> Any:
+    if isinstance(value, Cell):
+        value = borrows.enter_context(value.borrow_content())
+    return value._payload if isinstance(value, Box) else value
+
+
+def _named_tensors(value: Any, borrows: ExitStack) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise UnsupportedValueError(
+            f"safetensors holds a flat dict of tensors, got {describe(value)}; "
+            "ivalue.state_dict(value) gives one"
+        )
+    return {name: _content(tensor, borrows) for name, tensor in value.items()}
+
+
+def _is_script_module(value: Object) -> bool:
+    from ivalue.script.module import ScriptModule
+
+    return isinstance(value, ScriptModule)
+
+
+def _write_module(module: Any, keep_foreign: bool, sink: Sink) -> None:
+    from ivalue.script.saving import write_module
+
+    archive = ZipWriter(sink)
+    write_module(module, archive, keep_foreign)
+    archive.finish()
+
+
+def _write_archive(pickled: Pickled, sink: Sink) -> None:
+    # There is no .format_version: it tells torch to compute offsets instead of reading them.
+    archive = ZipWriter(sink)
+    pickled.write(archive)
+    archive.add("byteorder", sys.byteorder.encode())
+    archive.add("version", b"3\n")
+    archive.finish()
