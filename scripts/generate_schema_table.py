@@ -16,6 +16,7 @@ VISION_SCHEMAS = [
     "torchvision::roi_align(Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height,"
     " SymInt pooled_width, int sampling_ratio, bool aligned) -> Tensor",
 ]
+TAGS = {"pointwise", "nondeterministic_seeded", "inplace_view"}
 OWNERS = {
     "_VariableFunctions": bindings.is_py_torch_function,
     "_nn": bindings.is_py_nn_function,
@@ -50,7 +51,10 @@ def table_text() -> str:
         for overload in torch._C._jit_get_operation(name)[1]:
             # Torch prints an alias set in the order of its hashes; ours is the same each time.
             text = str(parse_schema(str(by_overload[overload])))
-            lines.append(f"{text}\t{owners.get(text.partition('(')[0], '')}".rstrip())
+            owner = owners.get(text.partition("(")[0], "")
+            tags = torch._C._get_operation_overload(name, overload)[2]
+            listed = " ".join(sorted(TAGS.intersection(tag.name for tag in tags)))
+            lines.append(f"{text}\t{owner}\t{listed}".rstrip())
     return "\n".join(sorted(lines + VISION_SCHEMAS, key=operator_name)) + "\n"
 
 

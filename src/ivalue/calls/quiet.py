@@ -1,10 +1,8 @@
 """Silence NumPy's floating-point warnings for a fraction of what `np.errstate` costs.
 
-    token = ERROR_STATE.set(SILENT)
-    try: ...
-    finally: ERROR_STATE.reset(token)
-
-NumPy keeps its error state in a context variable, so this holds for one thread or task alone.
+NumPy keeps its error state in a context variable. Code that must go on seeing the caller's other
+context variables sets `ERROR_STATE` to `SILENT` and resets it afterwards. One kernel needs none of
+them, so it runs as `SILENT_CONTEXT.copy().run(kernel, ...)`, which is cheaper still.
 """
 
 from __future__ import annotations
@@ -13,6 +11,6 @@ import contextvars
 
 import numpy as np
 
-_context = contextvars.Context()
-_context.run(np.seterr, all="ignore")
-((ERROR_STATE, SILENT),) = _context.items()
+SILENT_CONTEXT = contextvars.Context()
+SILENT_CONTEXT.run(np.seterr, all="ignore")
+((ERROR_STATE, SILENT),) = SILENT_CONTEXT.items()

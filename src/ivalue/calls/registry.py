@@ -77,10 +77,12 @@ def find_implementation(schema: Schema, tensors: Backend) -> Kernel | None:
 def add_operator(schema: Schema, run: Function) -> None:
     """Register a new overload, or supply the kernel that a known one lacks."""
     name = schema.full_name
-    is_known = schema in table_schemas(schema.name)
+    is_in_table = schema in table_schemas(schema.name)
+    is_known = is_in_table or schema in registered_schemas(schema.name)
     with _registering:
-        if name in _user_kernels or (is_known and find_kernel(name) is not None):
+        if name in _user_kernels or (is_in_table and find_kernel(name) is not None):
             raise RegistrationError(f"{name} has an implementation already")
-        _user_kernels[name] = Kernel(run, takes_torch=not is_known)
-        if not is_known:
+        if not is_in_table:
             _user_schemas[schema.name] = (*_user_schemas.get(schema.name, ()), schema)
+        # Torch tensors keep going to torch where it has the very same overload.
+        _user_kernels[name] = Kernel(run, takes_torch=not is_known)

@@ -1,8 +1,8 @@
 """The schemas of torch's operators, parsed by name as they are asked for.
 
-scripts/generate_schema_table.py writes the table. Each line holds a schema and, after a tab, the
-object in `torch._C` that has a Python binding of it, if one does. Lines are sorted by operator,
-and the overloads of one operator stand in the order in which torch tries them.
+scripts/generate_schema_table.py writes the table. Tabs part each line into a schema, the object in
+`torch._C` that has a Python binding of it, and some of its tags. Lines are sorted by operator, and
+the overloads of one operator stand in the order in which torch tries them.
 """
 
 from __future__ import annotations
@@ -47,9 +47,18 @@ def table_names() -> list[str]:
     return list(dict.fromkeys(map(operator_name, _lines())))
 
 
-def binding_owner(full_name: str) -> str:
-    """Return the name of what holds an overload's Python binding in `torch._C`, or ""."""
+def _column(full_name: str, index: int) -> str:
     for line in _lines_of(operator_name(full_name)):
         if line.startswith(full_name + "("):
-            return line.partition("\t")[2]
+            return (line + "\t\t").split("\t")[index]
     return ""
+
+
+def binding_owner(full_name: str) -> str:
+    """Return the name of what holds an overload's Python binding in `torch._C`, or ""."""
+    return _column(full_name, 1)
+
+
+def tags_of(full_name: str) -> list[str]:
+    """Return which of `pointwise`, `nondeterministic_seeded` and `inplace_view` torch gives it."""
+    return _column(full_name, 2).split()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ivalue.types.parsing import Resolver
@@ -9,6 +11,7 @@ from ivalue.types.schema import FunctionSchema
 from ivalue.types.schema_parsing import read_schema
 
 if TYPE_CHECKING:
+    from ivalue.calls.binding import Binder
     from ivalue.values.box import IValue
 
 
@@ -20,9 +23,17 @@ class Schema(FunctionSchema):
 
         Tensors are never copied. A mismatch raises BindError.
         """
-        from ivalue.calls.binding import bind, box_arguments
+        return self.binder.boxes(args, kwargs)
 
-        return box_arguments(self, bind(self, args, kwargs))
+    @cached_property
+    def binder(self) -> Binder:
+        """The converters of the arguments, built on first use."""
+        from ivalue.calls.binding import Binder
+
+        return Binder(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Schema, tuple(getattr(self, field.name) for field in fields(self))
 
 
 def parse_schema(text: str, resolve: Resolver | None = None) -> Schema:

@@ -118,7 +118,7 @@ class FunctionSchema:
         """The name of the overload: `aten::add.Tensor`, or `aten::relu` for the default one."""
         return f"{self.name}.{self.overload_name}" if self.overload_name else self.name
 
-    @property
+    @cached_property
     def is_mutable(self) -> bool:
         """Whether the operator writes to any argument."""
         return any(argument.is_mutable for argument in self.arguments)
@@ -127,6 +127,16 @@ class FunctionSchema:
     def allows_numbers_as_tensors(self) -> bool:
         """Whether a number may stand for a `Tensor` argument, as in `add(x, 2)`."""
         return self.name in _TAKE_NUMBERS or self.name.startswith(("prims::", "nvprims::"))
+
+    def results_in(self, returned: Any) -> tuple[Any, ...]:
+        """Return each result in what a kernel returned: None, one value, or a tuple of several."""
+        if self.is_varret:
+            return returned if isinstance(returned, tuple) else (returned,)
+        return (returned,) if len(self.returns) == 1 else tuple(returned) if self.returns else ()
+
+    def result_from(self, results: tuple[Any, ...]) -> Any:
+        """Return several results as a kernel would: the reverse of `results_in`."""
+        return results[0] if len(results) == 1 else results or None
 
     def __str__(self) -> str:
         arguments = [str(argument) for argument in self.arguments]

@@ -1,0 +1,149 @@
+"""Match the arguments of a call to a schema.
+
+Binding yields one value for each argument, in the schema's order, with defaults filled in.
+Tensors are never copied. A mismatch raises BindError before any kernel starts, so a rejected call
+changes nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
+from itertools import chain, repeat
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ivalue.errors import Attribute, BindError, ConversionError, brief, describe
+from ivalue.tensors.devices import Device
+from ivalue.tensors.info import tensor_info
+from ivalue.tensors.records import UNDEFINED
+from ivalue.types import model
+from ivalue.types.model import OptionalType, Type
+from ivalue.types.schema import FunctionSchema, without_optional
+from ivalue.values.box import IValue
+from ivalue.values.conversion import converter
+
+if TYPE_CHECKING:
+    from ivalue.calls.schemas import Schema
+
+Converter = Callable[[Any], Any]
+
+ABSENT: Any = object()
+"""Stands for an argument that the call leaves to its default."""
+
+
+class Binder:
+    """Binds calls to one schema."""
+
+    def __init__(self, schema: FunctionSchema) -> None:
+        self._schema = schema
+        self._names = [argument.name for argument in schema.arguments]
+        self.positional_count = sum(not each.is_keyword_only for each in schema.arguments)
+        self.converters = [
+            _kernel_converter(argument.declared_type, schema.allows_numbers_as_tensors)
+            for argument in schema.arguments
+        ]
+        """For each argument, what turns a caller's value into a kernel's."""
+
+    @cached_property
+    def _text(self) -> str:
+        return str(self._schema)
+
+    def arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Put the caller's values in the schema's order, unconverted, and varargs after them."""
+        schema, most = self._schema, self.positional_count
+        if len(args) > most and not schema.is_vararg:
+            raise self._error(f"expected at most {most} positional argument(s), got {len(args)}")
+        values = list(args[:most])
+        for name in kwargs:
+            if name not in self._names:
+                raise self._error(f"there is no argument {brief(name)}")
+            if self._names.index(name) < len(values):
+                raise self._error(f"the argument {name!r} is given by position and by name")
+        for argument in schema.arguments[len(values) :]:
+            if argument.name not in kwargs and not argument.has_default:
+                raise self._error(f"the argument {argument.name!r} is missing")
+            values.append(kwargs.get(argument.name, ABSENT))
+        return [*values, *args[most:]]
+
+    def convert(self, arranged: Sequence[Any]) -> list[Any]:
+        """Return arranged values as a kernel takes them."""
+        return self._apply(self.converters, converter(model.ANY), arranged)
+
+    def boxes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[IValue]:
+        """Return the IValue of each argument of a call."""
+        return self._apply(self._boxers, IValue, self.arrange(args, kwargs))
+
+    @cached_property
+    def _boxers(self) -> list[Converter]:
+        allowed = self._schema.allows_numbers_as_tensors
+        return [
+            partial(IValue, type=argument.declared_type, numbers_as_tensors=allowed)
+            for argument in self._schema.arguments
+        ]
+
+    def _apply(
+        self, converters: list[Converter], for_varargs: Converter, arranged: Sequence[Any]
+    ) -> list[Any]:
+        results: list[Any] = []
+        try:
+            for value, convert in zip(
+                arranged, chain(converters, repeat(for_varargs)), strict=False
+            ):
+                is_absent = value is ABSENT
+                default = self._schema.arguments[len(results)].default if is_absent else None
+                results.append(convert(default if is_absent else value))
+        except ConversionError as error:
+            at = len(results)
+            name = self._names[at] if at < len(self._names) else f"argument {at + 1}"
+            raise self._error(error.args[0]).at(Attribute(name), *error.path) from None
+        return results
+
+    def _error(self, problem: str) -> BindError:
+        return BindError(problem).within(self._text)
+
+
+def bind(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Return the arguments of a call as a kernel takes them."""
+    return schema.binder.convert(schema.binder.arrange(args, kwargs))
+
+
+def resolve(
+    schemas: Sequence[Schema], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Schema, list[Any]]:
+    """Return the first of an operator's overloads that a call binds to, and the arguments."""
+    refusals = []
+    for schema in schemas:
+        try:
+            return schema, bind(schema, args, kwargs)
+        except BindError as error:
+            refusals.append(error)
+    if len(refusals) == 1:
+        raise refusals[0]
+    given = [*map(describe, args[:20]), *(f"{k}={describe(v)}" for k, v in kwargs.items())]
+    reasons = "".join("\n  " + str(refusal).replace("\n", "\n  ") for refusal in refusals)
+    raise BindError(f"no overload of {schemas[0].name} takes ({', '.join(given)}):{reasons}")
+
+
+def is_wrapped_number(value: object) -> bool:
+    return isinstance(value, np.ndarray) and tensor_info(value).is_wrapped_number
+
+
+@lru_cache(maxsize=1024)
+def _kernel_converter(declared: Type, numbers_as_tensors: bool) -> Converter:
+    inner = without_optional(declared)
+    convert = converter(declared, numbers_as_tensors=numbers_as_tensors and inner is model.TENSOR)
+    if inner is model.DEVICE:
+        return lambda value: None if (device := convert(value)) is None else Device(device)
+    if inner is not model.TENSOR:
+        return convert
+    undefined = None if isinstance(declared, OptionalType) else UNDEFINED
+
+    def convert_tensor(value: Any) -> Any:
+        tensor = convert(value)
+        if numbers_as_tensors and is_wrapped_number(tensor):
+            return tensor.item()
+        return undefined if tensor is UNDEFINED else tensor
+
+    return convert_tensor

@@ -1,0 +1,264 @@
+"""Callable operators: one overload, or all the overloads of a name."""
+
+from __future__ import annotations
+
+from collections.abc import MutableSequence, Sequence
+from functools import cached_property
+from typing import Any
+
+from ivalue.calls import registry
+from ivalue.calls.backends import CHOICE, backends_of, leaves, split_choice, wrapped_to_torch
+from ivalue.calls.binding import resolve
+from ivalue.calls.cell_calls import CellCall
+from ivalue.calls.failures import UnknownOperatorError, missing_kernel, unknown_operator
+from ivalue.calls.kernel_table import Function, Kernel
+from ivalue.calls.registry import Backend
+from ivalue.calls.schema_table import table_schemas
+from ivalue.calls.schemas import Schema
+from ivalue.calls.specializing import Plan, Shape, always_refuses, shape_of, specialize
+from ivalue.errors import BindError, brief, describe
+from ivalue.types import model
+from ivalue.types.model import Type
+from ivalue.values.box import IValue
+from ivalue.values.cells import Cell
+
+_MOST_SHAPES = 256
+
+
+class _Dispatcher:
+    """Runs a call the general way, and compiles the shapes of call that come again.
+
+    `__call__` is a slot that holds the function of the latest shape, so that a call in a loop
+    goes straight to it.
+    """
+
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+    __call__: Function
+
+    def __init__(self, own_kernel: Kernel | None = None) -> None:
+        self._own_kernel = own_kernel
+        self._shapes: dict[Shape, Function | None] = {}
+        self._calls_of_shape: dict[Shape, int] = {}
+        self.__call__ = lambda *args, **kwargs: self._miss(args, kwargs, None)
+
+    def _schemas(self) -> Sequence[Schema]:
+        raise NotImplementedError
+
+    def _more_schemas(self) -> Sequence[Schema]:
+        """Return all overloads, with those that are too dear to look for on each call."""
+        return self._schemas()
+
+    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: Function | None) -> Any:
+        shape = shape_of(args, kwargs)
+        compiled = self._shapes.get(shape)
+        if compiled is None or compiled is tried:
+            return self._call_generally(args, kwargs, shape)
+        self.__call__ = compiled
+        return compiled(*args, **kwargs)
+
+    def _call_generally(self, args: tuple[Any, ...], kwargs: dict[str, Any], shape: Shape) -> Any:
+        choice, kwargs = split_choice(self._schemas(), kwargs)
+        cells = [leaf for leaf in leaves((*args, *kwargs.values())) if isinstance(leaf, Cell)]
+        if cells:
+            with CellCall(cells, args, kwargs) as call:
+                plan, values = self._plan(call.args, call.kwargs, choice)
+                call.borrow_for(plan.schema)
+                return call.results(_run(plan, values, call.args, call.kwargs))
+        plan, values = self._plan(args, kwargs, choice)
+        if self._is_worth_compiling(shape):
+            self._compile(plan, args, kwargs, choice, shape)
+        return _run(plan, values, args, kwargs)
+
+    def _is_worth_compiling(self, shape: Shape) -> bool:
+        """Say yes to a shape's second general call, and then ever more rarely.
+
+        A compiled shape comes here again only with what its function does not cover.
+        """
+        if len(self._calls_of_shape) >= _MOST_SHAPES and shape not in self._calls_of_shape:
+            return False
+        count = self._calls_of_shape[shape] = self._calls_of_shape.get(shape, 0) + 1
+        return count > 1 and count.bit_count() == 1
+
+    def _plan(
+        self, args: Sequence[Any], kwargs: dict[str, Any], choice: Backend | None
+    ) -> tuple[Plan, list[Any]]:
+        schemas = self._schemas()
+        try:
+            schema, values = resolve(schemas, args, kwargs)
+        except BindError:
+            if len(more := self._more_schemas()) == len(schemas):
+                raise
+            schema, values = resolve(more, args, kwargs)
+        if self._own_kernel is not None:
+            return Plan(schema, self._own_kernel, "numpy", is_programs_own=True), values
+        return _choose_kernel(schema, values, choice), values
+
+    def _compile(
+        self,
+        plan: Plan,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        choice: Backend | None,
+        shape: Shape,
+    ) -> None:
+        schemas = self._schemas()
+        # An overload that another library gave to torch may be withdrawn, or come after ours.
+        if plan.schema not in schemas:
+            return
+        rivals = schemas[: schemas.index(plan.schema)]
+        if all(always_refuses(rival, args, kwargs) for rival in rivals):
+            compiled = specialize(plan, args, kwargs, choice, bool(rivals), self._miss)
+            if compiled is not None:
+                self._shapes[shape] = self.__call__ = compiled
+
+
+def _choose_kernel(schema: Schema, values: list[Any], choice: Backend | None) -> Plan:
+    backends = backends_of(values) | ({choice} if choice else set())
+    backend: Backend = "torch" if "torch" in backends else "numpy"
+    kernel = registry.find_implementation(schema, backend)
+    if kernel is None and not backends and not table_schemas(schema.name):
+        backend = "torch"  # only torch knows of this operator
+        kernel = registry.find_implementation(schema, backend)
+    if len(backends) > 1 and not (kernel is not None and kernel.takes_torch):
+        other = f'{CHOICE}="{choice}" and tensors of the other library' if choice else "both"
+        problem = f"expected either NumPy arrays or torch tensors, got {other}"
+        raise BindError(problem).within(str(schema))
+    if kernel is None:
+        raise missing_kernel(schema, backend)
+    return Plan(schema, kernel, backend, registry.is_user_kernel(schema, kernel))
+
+
+def _run(plan: Plan, values: list[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    schema = plan.schema
+    if plan.backend == "torch" and not plan.kernel.takes_torch:
+        return plan.run([wrapped_to_torch(value) for value in values])
+    result = plan.run(values)
+    if schema.is_mutable:
+        # Conversion copies a list whose items must change, yet the caller's list is the one meant.
+        given = schema.binder.arrange(args, kwargs)
+        for argument, original, value in zip(schema.arguments, given, values, strict=False):
+            if argument.is_mutable and isinstance(original, list) and original is not value:
+                original[:] = value
+    return result
+
+
+class Overload(_Dispatcher):
+    """One overload of an operator, or one method of a custom class. Call it as a function."""
+
+    def __init__(self, schema: Schema, own_kernel: Kernel | None = None) -> None:
+        super().__init__(own_kernel)
+        self.schema = schema
+
+    def _schemas(self) -> Sequence[Schema]:
+        return (self.schema,)
+
+    def call_boxed(self, stack: MutableSequence[Any], *, tensors: Backend | None = None) -> None:
+        """Pop one IValue for each argument off `stack`, and push one for each result.
+
+        An overload with `...` takes the whole stack. A call that fails leaves the stack as it was.
+        """
+        schema = self.schema
+        count = len(schema.arguments)
+        if not isinstance(stack, list) or len(stack) < count:
+            came = len(stack) if isinstance(stack, list) else describe(stack)
+            raise BindError(f"expected a stack of {count} value(s), got {came}").within(str(schema))
+        start = 0 if schema.is_vararg else len(stack) - count
+        values = stack[start:]
+        for at in self._fully_typed:
+            if type(values[at]) is IValue:
+                values[at] = values[at].payload
+        keywords = schema.arguments[schema.binder.positional_count :]
+        kwargs = {each.name: values.pop(schema.binder.positional_count) for each in keywords}
+        result = self(*values, **kwargs, **({CHOICE: tensors} if tensors else {}))
+        stack[start:] = self._boxed_results(result)
+
+    @cached_property
+    def _fully_typed(self) -> list[int]:
+        """The positions of the arguments whose boxes say nothing that the schema does not."""
+        return [at for at, each in enumerate(self.schema.arguments) if _is_concrete(each.type)]
+
+    def _boxed_results(self, result: Any) -> list[Any]:
+        schema = self.schema
+        types = [each.declared_type for each in schema.returns]
+        results = schema.results_in(result)
+        types += [model.ANY] * (len(results) - len(types))
+        return [
+            value if isinstance(value, Cell) else IValue(value, declared, numbers_as_tensors=True)
+            for value, declared in zip(results, types, strict=True)
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return find_overload, (self.schema.full_name,)
+
+    def __repr__(self) -> str:
+        return f"<overload {self.schema}>"
+
+
+def _is_concrete(declared: Type) -> bool:
+    if declared.parts:
+        return all(map(_is_concrete, declared.parts))
+    return declared.kind is not None or declared is model.SCALAR
+
+
+class Operator(_Dispatcher):
+    """All overloads of a name. A call runs the first that takes its arguments.
+
+    Each overload is an attribute; the one that has no name is `default`.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+
+    def _schemas(self) -> Sequence[Schema]:
+        return registry.schemas_of(self._name) or self._more_schemas()
+
+    def _more_schemas(self) -> Sequence[Schema]:
+        schemas = registry.all_schemas_of(self._name)
+        if not schemas:
+            raise unknown_operator(self._name, registry.operator_names())
+        return schemas
+
+    def overloads(self) -> list[str]:
+        """Return the names of the overloads, in the order in which a call tries them."""
+        return [schema.overload_name or "default" for schema in self._more_schemas()]
+
+    def __getattr__(self, name: str) -> Overload:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        overload = find_overload(self._name if name == "default" else f"{self._name}.{name}")
+        vars(self)[name] = overload
+        return overload
+
+    def __dir__(self) -> list[str]:
+        return ["overloads", *self.overloads()]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return find_operator, (self._name,)
+
+    def __repr__(self) -> str:
+        return f"<operator {self._name}>"
+
+
+_operators: dict[str, Operator] = {}
+_overloads: dict[str, Overload] = {}
+
+
+def find_operator(name: str) -> Operator:
+    """Return the operator called `aten::add`."""
+    if name not in _operators and not registry.schemas_of(name):
+        raise unknown_operator(name, registry.operator_names())
+    return _operators.get(name) or _operators.setdefault(name, Operator(name))
+
+
+def find_overload(full_name: str) -> Overload:
+    """Return the overload called `aten::add.Tensor`, or the default one of `aten::relu`."""
+    schema = registry.find_schema(full_name)
+    if schema is None:
+        name, _, overload_name = full_name.partition(".")
+        known = ", ".join(find_operator(name).overloads())
+        missing = brief(overload_name or "default")
+        raise UnknownOperatorError(f"{name} has no overload {missing}; it has {known}")
+    if full_name not in _overloads or _overloads[full_name].schema != schema:
+        _overloads[full_name] = Overload(schema)
+    return _overloads[full_name]

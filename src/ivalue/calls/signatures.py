@@ -1,0 +1,236 @@
+"""Python functions as kernels: infer their schemas, and check what they return."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ivalue.calls.failures import OperatorTypeError
+from ivalue.calls.generated import FunctionBuilder
+from ivalue.calls.kernel_table import Function
+from ivalue.calls.schemas import Schema
+from ivalue.calls.specializing import TENSOR_DTYPES
+from ivalue.errors import Attribute, ConversionError, Error, RegistrationError, describe
+from ivalue.tensors.bridge import is_torch_tensor, to_torch_constant
+from ivalue.types import model
+from ivalue.types.dtypes import DType, Layout, MemoryFormat, QScheme
+from ivalue.types.model import ClassType, TupleType, Type, TypeVariable
+from ivalue.types.schema import Argument, freeze, without_optional
+from ivalue.values.annotations import to_type
+from ivalue.values.conversion import convert, converter
+from ivalue.values.leaves import is_device
+from ivalue.values.objects import Capsule, Object
+from ivalue.values.registry import find_by_type_name
+from ivalue.values.walker import ATOMS
+
+Adapter = Callable[[Any], Any]
+
+_EMPTY = inspect.Parameter.empty
+_CONSTANTS: dict[Type, type[enum.Enum]] = {
+    model.SCALAR_TYPE: DType,
+    model.LAYOUT: Layout,
+    model.MEMORY_FORMAT: MemoryFormat,
+    model.QSCHEME: QScheme,
+}
+
+
+class Signature:
+    """The arguments and result of an annotated function, as a schema has them."""
+
+    def __init__(
+        self, function: Function, scope: Mapping[str, Any], self_type: ClassType | None = None
+    ) -> None:
+        """`scope` holds local names that annotations may use. `self_type` is given for methods."""
+        self._name = getattr(function, "__qualname__", type(function).__name__)
+        self._globals = getattr(inspect.unwrap(function), "__globals__", {})
+        self._scope = scope
+        self._signature = _signature_of(function)
+        parameters = list(self._signature.parameters.values())
+        self.arguments: list[Argument] = []
+        self.adapters: dict[int, Adapter] = {}
+        """By position, what gives an argument the class that its annotation names."""
+        if self_type is not None:
+            if not parameters:
+                raise RegistrationError(f"the method {self._name} does not take self")
+            self.arguments.append(Argument("_0", self_type))
+        for parameter in parameters[len(self.arguments) :]:
+            self.arguments.append(self._argument(parameter))
+
+    def result(self, if_missing: Type | None = None) -> Type:
+        annotation = self._signature.return_annotation
+        if annotation is _EMPTY and if_missing is not None:
+            return if_missing
+        return self._resolve(annotation, "the result")[1]
+
+    def _argument(self, parameter: inspect.Parameter) -> Argument:
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise RegistrationError(f"a schema cannot describe {parameter} of {self._name}")
+        what = f"the argument {parameter.name!r}"
+        annotation, declared = self._resolve(parameter.annotation, what)
+        if (adapter := _adapter(annotation, without_optional(declared))) is not None:
+            self.adapters[len(self.arguments)] = adapter
+        has_default = parameter.default is not _EMPTY
+        default = self._default(parameter.default, declared, what) if has_default else None
+        is_keyword_only = parameter.kind is parameter.KEYWORD_ONLY
+        return Argument(parameter.name, declared, has_default, default, is_keyword_only)
+
+    def _resolve(self, annotation: Any, what: str) -> tuple[Any, Type]:
+        if annotation is _EMPTY:
+            raise RegistrationError(f"{what} of {self._name} has no annotation")
+        try:
+            annotation = self._evaluate(annotation)
+            return annotation, to_type(annotation)
+        except (Error, NameError) as error:
+            raise RegistrationError(f"{what} of {self._name}: {error}") from None
+
+    def _evaluate(self, annotation: Any) -> Any:
+        if annotation is typing.Self:
+            annotation = "Self"
+        holder = SimpleNamespace(__annotations__={"it": annotation})
+        try:
+            hints = typing.get_type_hints(holder, self._globals, dict(self._scope), True)
+        except (NameError, SyntaxError, TypeError, AttributeError):
+            # It may be the text of a type, such as "int[2]"; any word is a type variable there.
+            if not isinstance(annotation, str):
+                raise
+            declared = to_type(annotation.strip("'\""))
+            if (unknown := _unknown_name(declared)) is not None:
+                raise NameError(f"the name {unknown!r} is not defined or registered") from None
+            return declared
+        return hints["it"]
+
+    def _default(self, default: Any, declared: Type, what: str) -> Any:
+        try:
+            payload = convert(default, declared)
+        except ConversionError as error:
+            raise RegistrationError(f"the default of {what} of {self._name}: {error}") from None
+        frozen = (
+            None if default is None else str(payload) if is_device(payload) else freeze(payload)
+        )
+        if not _is_constant(frozen):
+            raise RegistrationError(
+                f"the default of {what} of {self._name} must be a constant, got {describe(default)}"
+            )
+        return frozen
+
+
+def _signature_of(function: Function) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):
+        raise RegistrationError(f"expected a Python function, got {describe(function)}") from None
+
+
+def _unknown_name(declared: Type) -> str | None:
+    if isinstance(declared, TypeVariable):
+        return declared.name
+    if isinstance(declared, ClassType) and not declared.name.startswith("__torch__."):
+        return declared.name
+    return next(filter(None, map(_unknown_name, declared.parts)), None)
+
+
+def _is_constant(frozen: Any) -> bool:
+    if isinstance(frozen, tuple):
+        return all(map(_is_constant, frozen))
+    return type(frozen) in ATOMS or isinstance(frozen, enum.Enum)
+
+
+def _adapter(annotation: Any, declared: Type) -> Adapter | None:
+    """A kernel is given a dtype as its number; a function that asks for a dtype should get one."""
+    classes = [each for each in (annotation, *typing.get_args(annotation)) if type(each) is not str]
+    torch_class = next((cls for cls in classes if getattr(cls, "__module__", "") == "torch"), None)
+    if declared is model.DEVICE and torch_class is not None:
+        return lambda device: torch_class(str(device))
+    constant: Any = _CONSTANTS.get(declared)
+    if constant is not None and torch_class is not None:
+        return lambda code: to_torch_constant(constant(code))
+    return constant if constant in classes else None
+
+
+def as_kernel(
+    function: Function, schema: Schema, adapters: Mapping[int, Adapter] | None = None
+) -> Function:
+    """Return `function` as a kernel of `schema` that checks what it returns."""
+    names = [f"a{at}" for at in range(len(schema.arguments))]
+    rest = ["*rest"] * schema.is_vararg
+    code = FunctionBuilder(
+        "run",
+        names + rest,
+        function=function,
+        checked=_result_checker(schema),
+        ndarray=np.ndarray,
+        tensor_dtypes=TENSOR_DTYPES,
+        is_torch_tensor=is_torch_tensor,
+    )
+    for at, argument in enumerate(schema.arguments):
+        is_object = isinstance(without_optional(argument.type), ClassType)
+        if (adapter := _out_of_capsule if is_object else (adapters or {}).get(at)) is not None:
+            code.add(f"if a{at} is not None: a{at} = {code.constant(adapter, 'adapt')}(a{at})")
+    passed = [code.passing(schema.arguments, names)] if _takes_keywords(function, schema) else names
+    code.add(f"result = function({', '.join(filter(None, passed + rest))})")
+    if [result.type for result in schema.returns] == [model.TENSOR] and not schema.is_varret:
+        code.add("if type(result) is ndarray and result.dtype in tensor_dtypes: return result")
+        code.add("if is_torch_tensor(result): return result")
+    code.add("return checked(result)")
+    return code.build()
+
+
+def _out_of_capsule(value: Any) -> Any:
+    """An instance of a custom class may come as the Object that `IValue.to_object` gives."""
+    capsule = vars(value).get("capsule") if type(value) is Object else None
+    entry = find_by_type_name(value._class_type.name) if isinstance(capsule, Capsule) else None
+    is_instance = entry is not None and capsule is not None and type(capsule.value) is entry.cls
+    return capsule.value if is_instance and capsule is not None else value
+
+
+def _takes_keywords(function: Function, schema: Schema) -> bool:
+    """Whether keyword-only arguments go by name. A function may take all by position instead."""
+    signature = _signature_of(function)
+    count = schema.binder.positional_count
+    for by_position in count, len(schema.arguments):
+        try:
+            signature.bind(
+                *range(by_position), **{each.name: 0 for each in schema.arguments[by_position:]}
+            )
+        except TypeError:
+            continue
+        return by_position == count
+    raise RegistrationError(f"a function of {signature} cannot take the arguments of {schema}")
+
+
+def _result_checker(schema: Schema) -> Adapter:
+    types = [result.declared_type for result in schema.returns]
+    declared = model.NONE if not types else types[0] if len(types) == 1 else TupleType(types)
+    convert_result = converter(model.ANY if schema.is_varret else declared)
+    tensors = [at for at, each in enumerate(types) if each is model.TENSOR and not schema.is_varret]
+
+    def checked(result: Any) -> Any:
+        try:
+            if tensors:
+                result = _with_tensors(result, tensors, len(types))
+            return convert_result(result)
+        except ConversionError as error:
+            failure = OperatorTypeError(error.args[0]).at(Attribute("result"), *error.path)
+            raise failure.within(str(schema)) from None
+
+    return checked
+
+
+def _with_tensors(result: Any, positions: Sequence[int], count: int) -> Any:
+    """Make arrays of the scalars that NumPy reduces to, and refuse a forgotten `return`."""
+    if count == 1:
+        if result is None:
+            raise ConversionError("expected Tensor, got None")
+        return np.asarray(result) if isinstance(result, np.generic) else result
+    if not isinstance(result, tuple | list):
+        return result
+    return tuple(
+        np.asarray(item) if at in positions and isinstance(item, np.generic) else item
+        for at, item in enumerate(result)
+    )

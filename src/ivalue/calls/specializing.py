@@ -1,0 +1,291 @@
+"""Compile one shape of call to straight-line code.
+
+A shape is the number of positional arguments, the keywords, and the class of each argument and of
+a list's first item. Once a call has gone the general way, its overload, back end and conversions
+hold for every call of the same shape. The compiled function checks the shape, and what a class
+leaves open (a dtype, the range of an integer), and hands any other call back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ivalue.calls.backends import CHOICE, CONTAINERS
+from ivalue.calls.binding import ABSENT, Converter, is_wrapped_number
+from ivalue.calls.failures import operator_error
+from ivalue.calls.generated import FunctionBuilder
+from ivalue.calls.kernel_table import Function, Kernel
+from ivalue.calls.quiet import SILENT_CONTEXT
+from ivalue.calls.registry import Backend
+from ivalue.calls.schemas import Schema
+from ivalue.errors import BindError, ConversionError
+from ivalue.tensors.bridge import as_constant, is_torch_tensor
+from ivalue.types import model
+from ivalue.types.dtypes import DType, find_dtype
+from ivalue.types.kinds import Kind
+from ivalue.types.model import ListType, OptionalType, TupleType, Type, UnionType
+from ivalue.types.schema import Argument, without_optional
+from ivalue.values.leaves import ATOM_TYPES, INT64, is_device
+from ivalue.values.objects import Box
+from ivalue.values.walker import ATOMS
+
+Shape = tuple[object, ...]
+Miss = Callable[[tuple[Any, ...], dict[str, Any], Function | None], Any]
+
+TENSOR_DTYPES = {dtype.numpy for dtype in DType if hasattr(np, dtype.name)}
+"""NumPy dtypes that are known to be torch's too. The rarer ones join as calls show them."""
+
+_NUMBERS = (bool, int, float, complex)
+_TENSORLESS = {Kind.INT, Kind.DOUBLE, Kind.COMPLEX, Kind.BOOL, Kind.STRING, Kind.DEVICE}
+# For each class, a value that converts to every type that any value of the class converts to.
+_MOST_CONVERTIBLE = {bool: True, int: 1, float: 1.0, complex: 1 + 0j, str: "cpu", type(None): None}
+_UNKNOWN: Any = object()
+
+
+class Plan(NamedTuple):
+    """What a call was found to need."""
+
+    schema: Schema
+    kernel: Kernel
+    backend: Backend
+    is_programs_own: bool
+    """The kernel is the program's function, so its exceptions and warnings pass untouched."""
+
+    @property
+    def needs_silence(self) -> bool:
+        return not self.is_programs_own and (self.backend == "numpy" or self.kernel.takes_torch)
+
+    def run(self, values: Sequence[Any]) -> Any:
+        if self.is_programs_own:
+            return self.kernel.run(*values)
+        try:
+            if self.needs_silence:
+                return SILENT_CONTEXT.copy().run(self.kernel.run, *values)
+            return self.kernel.run(*values)
+        except Exception as error:
+            failure = operator_error(error, self.schema)
+            raise failure from failure.__cause__
+
+
+def shape_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Shape:
+    """Return a key that is equal for calls of one shape."""
+    return *kwargs, *[
+        (type(value), type(value[0])) if type(value) in (list, tuple) and value else type(value)
+        for value in ((*args, *kwargs.values()) if kwargs else args)
+    ]
+
+
+def always_refuses(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether an overload refuses every call that has the shape of this one."""
+    try:
+        values = schema.binder.arrange(args, kwargs)
+    except BindError:
+        return True
+    for argument, convert, value in zip(
+        schema.arguments, schema.binder.converters, values, strict=False
+    ):
+        sample = _most_convertible(value)
+        if sample is not _UNKNOWN and not _depends_on_all_items(argument.type):
+            try:
+                convert(sample)
+            except ConversionError:
+                return True
+    return False
+
+
+def _most_convertible(value: Any, is_item: bool = False) -> Any:
+    if isinstance(value, list | tuple) and not is_item:
+        first = [_most_convertible(item, is_item=True) for item in value[:1]]
+        if first and first[0] is _UNKNOWN:
+            return _UNKNOWN
+        return first if isinstance(value, list) else tuple(first)
+    if type(value) is np.ndarray or is_torch_tensor(value):
+        return np.ones(1, np.int64)
+    if is_device(value) or as_constant(value) is not None:
+        return value
+    return _MOST_CONVERTIBLE.get(type(value), _UNKNOWN)
+
+
+def _depends_on_all_items(declared: Type) -> bool:
+    is_mixed = isinstance(declared, TupleType | UnionType)
+    return is_mixed or any(map(_depends_on_all_items, declared.parts))
+
+
+def _may_hold_tensors(declared: Type) -> bool:
+    if declared.parts:
+        return any(map(_may_hold_tensors, declared.parts))
+    return declared is not model.SCALAR and declared.kind not in _TENSORLESS
+
+
+def specialize(
+    plan: Plan,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    choice: Backend | None,
+    has_rivals: bool,
+    miss: Miss,
+) -> Function | None:
+    """Return the function for calls shaped like this one, or None if its shape says too little.
+
+    `has_rivals` tells that earlier overloads were ruled out by the shape. The function passes a
+    call that does not fit to `miss`, along with itself.
+    """
+    schema = plan.schema
+    values = schema.binder.arrange(args, kwargs)
+    if len(values) > len(schema.arguments) or len(args) > schema.binder.positional_count:
+        return None
+    compiler = _Compiler(plan, has_rivals, miss)
+    compiler.unpack(len(args), kwargs, choice)
+    passed = []
+    for at, (argument, value) in enumerate(zip(schema.arguments, values, strict=True)):
+        expression = compiler.argument(f"a{at}", argument, value, schema.binder.converters[at])
+        if expression is None:
+            return None
+        passed.append(expression)
+    return compiler.finish(passed)
+
+
+class _Compiler:
+    _HAND_BACK = "return miss(args, kwargs, call)"
+
+    def __init__(self, plan: Plan, has_rivals: bool, miss: Miss) -> None:
+        self._plan = plan
+        self._has_rivals = has_rivals
+        self._code = FunctionBuilder(
+            "call",
+            ["*args", "**kwargs"],
+            miss=miss,
+            kernel=plan.kernel.run,
+            failure=partial(operator_error, schema=plan.schema),
+            silent_context=SILENT_CONTEXT.copy,
+            tensor_dtypes=TENSOR_DTYPES,
+            is_wrapped_number=is_wrapped_number,
+            ConversionError=ConversionError,
+            refused=_UNKNOWN,
+        )
+
+    def _require(self, condition: str, indent: str = "") -> None:
+        self._code.add(f"{indent}if not ({condition}): {self._HAND_BACK}")
+
+    def unpack(self, count: int, kwargs: Mapping[str, Any], choice: Backend | None) -> None:
+        code = self._code
+        keywords = {*kwargs, CHOICE} if choice else set(kwargs)
+        given = f"kwargs.keys() == {code.constant(keywords, 'names')}" if keywords else "not kwargs"
+        self._require(f"len(args) == {count} and {given}")
+        if choice:
+            code.add(f"choice = kwargs[{CHOICE!r}]")
+            self._require(f"type(choice) is str and choice == {code.constant(choice, 'backend')}")
+        if count:
+            code.add(f"{''.join(f'a{at}, ' for at in range(count))}= args")
+        for at, argument in enumerate(self._plan.schema.arguments[count:], count):
+            if argument.name in kwargs:
+                code.add(f"a{at} = kwargs[{code.constant(argument.name, 'name')}]")
+
+    def argument(self, name: str, argument: Argument, value: Any, convert: Converter) -> str | None:
+        """Add the checks of one argument, and return the expression that passes it on."""
+        code, inner = self._code, without_optional(argument.declared_type)
+        if value is ABSENT:
+            return self._default(argument, convert)
+        if value is None:
+            self._require(f"{name} is None")
+            return code.constant(convert(None))
+        takes_numbers = self._plan.schema.allows_numbers_as_tensors and inner is model.TENSOR
+        if isinstance(value, np.ndarray) and not self._is_backends_tensor(value):
+            return None
+        target = model.SCALAR if takes_numbers and type(value) in _NUMBERS else inner
+        if (check := self._exact_check(name, value, target)) is not None:
+            if takes_numbers and type(value) is np.ndarray:
+                check += f" and ({name}.ndim or not is_wrapped_number({name}))"
+            self._require(check)
+            return name
+        if isinstance(inner, ListType):
+            expression = self._list(name, value, inner)
+            if expression is not None:
+                return expression
+        if isinstance(value, (Box, np.ndarray, *CONTAINERS)):
+            hides_backend = _may_hold_tensors(inner) and not self._plan.kernel.takes_torch
+            if hides_backend or argument.is_mutable:
+                return None
+        self._require(self._shape_check(name, value))
+        code.add(f"try: {name} = {code.constant(convert, 'convert')}({name})")
+        code.add(f"except ConversionError: {name} = refused")
+        self._require(f"{name} is not refused")
+        return name
+
+    def _is_backends_tensor(self, array: Any) -> bool:
+        is_taken = self._plan.backend == "numpy" or self._plan.kernel.takes_torch
+        return is_taken and not is_wrapped_number(array)
+
+    def _default(self, argument: Argument, convert: Converter) -> str:
+        code, default = self._code, convert(argument.default)
+        if not isinstance(default, list | tuple):
+            return code.constant(default, "default")
+        if isinstance(default, list) and ATOMS.issuperset(map(type, default)):
+            return f"[*{code.constant(default, 'default')}]"
+        return f"{code.constant(convert, 'convert')}({code.constant(argument, 'argument')}.default)"
+
+    def _class_check(self, name: str, value: Any) -> str:
+        return f"type({name}) is {self._code.constant(type(value), 'cls')}"
+
+    def _shape_check(self, name: str, value: Any) -> str:
+        check = self._class_check(name, value)
+        if not isinstance(value, list | tuple) or not self._has_rivals:
+            return check
+        if not value:
+            return f"{check} and not {name}"
+        return f"{check} and {name} and {self._class_check(f'{name}[0]', value[0])}"
+
+    def _exact_check(self, name: str, value: Any, target: Type) -> str | None:
+        """Return the condition on which a value of this class is a `target` just as it is."""
+        cls = type(value)
+        if target is model.TENSOR and cls is np.ndarray and find_dtype(value.dtype) is not None:
+            TENSOR_DTYPES.add(value.dtype)
+            return f"{self._class_check(name, value)} and {name}.dtype in tensor_dtypes"
+        if target is model.TENSOR and is_torch_tensor(value):
+            return self._class_check(name, value)
+        is_number = target is model.SCALAR and cls in _NUMBERS
+        if not is_number and (cls not in ATOM_TYPES or ATOM_TYPES[cls].kind is not target.kind):
+            return None
+        if cls is not int:
+            return self._class_check(name, value)
+        bounds = f"{INT64.start} <= {name} < {INT64.stop}"
+        return f"type({name}) is int and {bounds}" if value in INT64 else None
+
+    def _list(self, name: str, value: Any, target: ListType) -> str | None:
+        item = without_optional(target.item)
+        if not isinstance(value, list | tuple):
+            check = self._exact_check(name, value, item) if type(value) in (int, float) else None
+            if check is not None:
+                self._require(check)
+            return check and f"[{name}] * {target.size}"
+        present = [each for each in value if each is not None]
+        if not value:
+            self._require(f"{self._class_check(name, value)} and not {name}")
+        elif (
+            len(set(map(type, present))) != 1
+            or any(map(is_wrapped_number, present))
+            or (check := self._exact_check("item", present[0], item)) is None
+        ):
+            return None
+        else:
+            # An empty list of tensors would not say which back end the call is for.
+            self._require(self._shape_check(name, value) + f" and {name}" * (item is model.TENSOR))
+            self._code.add(f"for item in {name}:")
+            is_optional = isinstance(target.item, OptionalType)
+            self._require(f"item is None or {check}" if is_optional else check, "    ")
+        return name if isinstance(value, list) else f"[*{name}]"
+
+    def finish(self, passed: list[str]) -> Function:
+        plan, code = self._plan, self._code
+        call = f"kernel({', '.join(passed)})"
+        if plan.needs_silence:
+            call = f"silent_context().run({', '.join(['kernel', *passed])})"
+        if plan.is_programs_own:
+            code.add(f"return {call}")
+        else:
+            code.add(f"try: return {call}", "except Exception as error: raise failure(error)")
+        return code.build()
