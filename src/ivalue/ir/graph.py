@@ -116,6 +116,12 @@ class Node:
             raise GraphError(f"expected one output of {self.kind}, got {len(self._outputs)}")
         return self._outputs[0]
 
+    def input(self, offset: int) -> Value:
+        return self._inputs[_position(offset, self._inputs)]
+
+    def output_at(self, offset: int) -> Value:
+        return self._outputs[_position(offset, self._outputs)]
+
     @property
     def block(self) -> Block | None:
         """The block that holds this node."""

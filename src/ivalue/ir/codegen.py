@@ -1,0 +1,316 @@
+"""Turn a graph into the source of a Python function, and that into the function.
+
+Values become local variables and are deleted after their last use. Arithmetic on numbers nests
+into expressions. A block that lies deeper than Python compiles becomes a function of its own.
+The source holds numbers and this package's templates, and nothing else from the graph.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any
+
+from ivalue.calls.kernel_table import Function
+from ivalue.ir import runtime
+from ivalue.ir.constants import constant_value, is_constant
+from ivalue.ir.failures import LINE_TABLE, Site
+from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.int_ranges import HIGHEST, LOWEST, find_overflows
+from ivalue.ir.literals import Elided
+from ivalue.ir.operations import is_immutable
+from ivalue.ir.schedule import Schedule
+from ivalue.ir.spelling import ENTERED, UNPACKING, Callees, Spelling, spell
+from ivalue.kernels.builtin_numbers import wrap_int64
+from ivalue.types import model
+from ivalue.values.objects import Box
+
+SOURCE = "source"
+"""The global of a generated function that holds its source."""
+
+_DEEPEST_BLOCK = 12
+_UNSPELLED = ("prim::Constant", "prim::If", "prim::Loop")
+
+
+def generate(
+    graph: Graph,
+    callees: Callees,
+    spellings: Mapping[Node, Spelling] | None = None,
+    meter: Function | None = None,
+) -> Function:
+    """Return a function of a verified graph's inputs. Several outputs come as a tuple.
+
+    `spellings` replace those of some nodes. `meter` is told the size of each block that runs.
+    """
+    return _Generator(graph, callees, spellings or {}, meter).build()
+
+
+def is_shared(constant: Node) -> bool:
+    """Whether every run may have the very payload of a constant, and not a copy."""
+    held = constant.attributes.get("value")
+    if not isinstance(held, Box):
+        return not isinstance(held, list)
+    return held._type is model.OPAQUE or is_immutable(held._type)
+
+
+class _Generator:
+    def __init__(
+        self, graph: Graph, callees: Callees, given: Mapping[Node, Spelling], meter: Function | None
+    ) -> None:
+        self._graph, self._tensors, self._meter = graph, callees.tensors, meter
+        self._spellings = {
+            node: given.get(node) or spell(node, callees)
+            for node in graph.walk()
+            if node.kind not in _UNSPELLED
+        }
+        self._schedule = Schedule(graph, self._spellings)
+        inlined = {
+            node: spelling.operation.schema.full_name
+            for node, spelling in self._spellings.items()
+            if spelling.operation and not spelling.helpers and _is_arithmetic(node)
+        }
+        self._overflows = find_overflows(graph, inlined)
+        has_with = any(ENTERED in spelling.text for spelling in self._spellings.values())
+        self._context = [ENTERED] * has_with
+        self._texts: dict[Value, str] = {}
+        self._variables: set[Value] = set()
+        self._replaced: dict[str, Value] = {}
+        """The carried value that each variable of a loop holds while the body starts."""
+        self._numbers = count()
+        self._namespace: dict[str, Any] = {"__builtins__": {}, "range": range}
+        self._helper_names: dict[int, str] = {}
+        self._lines: list[str] = []
+        self._sites: list[Site | None] = []
+        self._outlined: list[tuple[str, Block, list[str]]] = []
+
+    def build(self) -> Function:
+        parameters = [self._variable(value) for value in self._graph.inputs]
+        self._line(0, f"def run({', '.join(parameters)}):")
+        if self._context:
+            self._line(1, f"{ENTERED} = []")
+            self._line(1, "try:")
+        self._function_body(self._graph, 1 + len(self._context))
+        if self._context:
+            self._line(1, "finally:")
+            self._line(2, f"if {ENTERED}: {self._helper(runtime.unwind)}({ENTERED})")
+        for name, block, parameters in self._outlined:
+            self._line(0, f"def {name}({', '.join(parameters)}):")
+            self._function_body(block, 1)
+        source = "\n".join(self._lines) + "\n"
+        self._namespace.update({LINE_TABLE: self._sites, SOURCE: source})
+        exec(compile(source, "<ivalue graph>", "exec"), self._namespace)
+        function: Function = self._namespace["run"]
+        return function
+
+    def _line(self, level: int, text: str, node: Node | None = None) -> None:
+        self._lines.append("    " * level + text)
+        spelling = self._spellings.get(node) if node else None
+        self._sites.append(node and Site(node.kind, node.location, spelling and spelling.operation))
+
+    def _helper(self, helper: Any) -> str:
+        if helper is None or type(helper) is bool:
+            return repr(helper)
+        if type(helper) is int or (type(helper) is float and math.isfinite(helper)):
+            text = repr(helper)
+            return f"({text})" if text[0] == "-" else text
+        name = self._helper_names.get(id(helper))
+        if name is None:
+            name = self._helper_names[id(helper)] = f"h{next(self._numbers)}"
+            self._namespace[name] = helper
+        return name
+
+    def _variable(self, value: Value) -> str:
+        self._variables.add(value)
+        if value not in self._texts:
+            self._texts[value] = f"v{next(self._numbers)}"
+        return self._texts[value]
+
+    def _listed(self, values: Sequence[Value]) -> str:
+        return ", ".join([self._texts[value] for value in values])
+
+    def _function_body(self, block: Block, level: int) -> None:
+        self._statements(block, level)
+        self._line(level, f"return {self._listed(block.outputs)}")
+
+    def _statements(self, block: Block, level: int) -> list[Value]:
+        """Write a block's nodes. Return its variables that are still held at its end."""
+        schedule = self._schedule
+        held: list[tuple[int, int, Value]] = []
+
+        def hold(values: Sequence[Value]) -> None:
+            for value in values:
+                if value in self._variables and not is_immutable(value.type):
+                    heapq.heappush(held, (schedule.last_use.get(value, -1), id(value), value))
+
+        if self._meter is not None:
+            size = sum(1 + len(node.inputs) // 4 for node in block.nodes())
+            self._line(level, f"{self._helper(self._meter)}({size})", block.owner)
+        if block.owner is not None:
+            hold(block.inputs)
+        for node in block.nodes():
+            if node.kind == "prim::Constant":
+                self._constant(node, level)
+            elif node.kind == "prim::If":
+                self._branch(node, level)
+            elif node.kind == "prim::Loop":
+                self._loop(node, level)
+            else:
+                self._statement(node, level)
+            hold(node.outputs)
+            dead = []
+            while held and held[0][0] <= schedule.end[node]:
+                dead.append(heapq.heappop(held)[2])
+            if dead:
+                self._line(level, f"del {self._listed(dead)}")
+        return [value for _, _, value in held]
+
+    def _constant(self, node: Node, level: int) -> None:
+        value = node.output
+        payload = runtime.adapted_tensors(constant_value(value), value.type, self._tensors)
+        if isinstance(payload, Elided) or not is_shared(node):
+            function = runtime.refuse_elided if isinstance(payload, Elided) else runtime.fresh_copy
+            call = f"{self._helper(function)}({self._helper(payload)})"
+            self._line(level, f"{self._variable(value)} = {call}", node)
+        else:
+            self._texts[value] = self._helper(payload)
+
+    def _statement(self, node: Node, level: int) -> None:
+        spelling, outputs = self._spellings[node], node.outputs
+        operands = [self._texts[value] for value in node.inputs]
+        text = spelling.text.format(*operands, h=[self._helper(it) for it in spelling.helpers])
+        if outputs and outputs[0] in self._overflows:
+            text = self._wrapped(text, outputs[0])
+        if node in self._schedule.nested:
+            self._texts[outputs[0]] = f"({text})"
+            return
+        assigned = ""
+        if node.kind in UNPACKING:
+            assigned = f"[{', '.join(map(self._variable, outputs))}] = "
+        elif not spelling.is_statement and any(value.use_count for value in outputs):
+            assigned = f"{', '.join(map(self._variable, outputs))} = "
+        if spelling.fallback is None:
+            self._line(level, assigned + text, node)
+            return
+        self._line(level, f"try: {assigned}{text}", node)
+        instead = f"{self._helper(spelling.fallback)}({', '.join(operands)})"
+        self._line(level, f"except {self._helper(_ARITHMETIC_ERRORS)}: {assigned}{instead}", node)
+
+    def _wrapped(self, text: str, value: Value) -> str:
+        low, high = self._overflows[value]
+        test = (
+            f"{f'{LOWEST} <= ' * (low < LOWEST)}(w := {text}){f' <= {HIGHEST}' * (high > HIGHEST)}"
+        )
+        return f"w if {test} else {self._helper(wrap_int64)}(w)"
+
+    def _branch(self, node: Node, level: int) -> None:
+        targets = [self._variable(value) for value in node.outputs]
+        self._line(level, f"if {self._texts[node.inputs[0]]}:", node)
+        if not self._inner_block(node.blocks[0], level + 1, targets):
+            self._line(level + 1, "pass")
+        self._line(level, "else:")
+        if not self._inner_block(node.blocks[1], level + 1, targets):
+            del self._lines[-1], self._sites[-1]
+
+    def _loop(self, node: Node, level: int) -> None:
+        (body,), (trips, first_test, *initial) = node.blocks, node.inputs
+        targets = [self._variable(value) for value in node.outputs]
+        for target, carried in zip(targets, body.inputs[1:], strict=True):
+            self._texts[carried], self._replaced[target] = target, carried
+            self._variables.add(carried)
+        self._assign(level, targets, initial)
+        if not _is_true(first_test):
+            self._line(level, f"if {self._texts[first_test]}:", node)
+            level += 1
+        counter = self._variable(body.inputs[0])
+        if is_constant(trips) and constant_value(trips) == HIGHEST and not body.inputs[0].use_count:
+            self._line(level, "while True:", node)
+        else:
+            self._line(level, f"for {counter} in range({self._texts[trips]}):", node)
+        if not self._inner_block(body, level + 1, [f"v{next(self._numbers)}", *targets], True):
+            self._line(level + 1, "pass")
+        for total in node.outputs:
+            if total in self._overflows:
+                name = self._texts[total]
+                self._line(level, f"{name} = {self._wrapped(name, total)}")
+
+    def _inner_block(
+        self, block: Block, level: int, targets: list[str], loops: bool = False
+    ) -> bool:
+        """Write a block that leaves its outputs in `targets`. Return whether it has any code."""
+        before, outputs = len(self._lines), block.outputs
+        test = targets[0] if loops and not _is_true(outputs[0]) else None
+        if level > _DEEPEST_BLOCK:
+            self._line(level, f"{', '.join(targets)}{' = ' * bool(targets)}{self._outline(block)}")
+        else:
+            self._share_variables(block, targets[loops:], outputs[loops:])
+            held = self._statements(block, level)
+            pairs = zip(targets[loops:], outputs[loops:], strict=True)
+            if test and all(self._texts[value] == target for target, value in pairs):
+                test = self._texts[outputs[0]]
+            else:
+                skipped = loops and test is None
+                self._assign(level, targets[skipped:], outputs[skipped:])
+            if leftovers := [value for value in held if self._texts[value] not in set(targets)]:
+                self._line(level, f"del {self._listed(leftovers)}")
+        if test:
+            self._line(level, f"if not {test}: break")
+        return len(self._lines) > before
+
+    def _share_variables(self, block: Block, targets: list[str], outputs: Sequence[Value]) -> None:
+        """Let a number be computed in the variable that it must end in, once that is free."""
+        schedule = self._schedule
+        for target, value in zip(targets, outputs, strict=True):
+            node = value.node
+            if node.block is not block or value in self._texts or not is_immutable(value.type):
+                continue
+            # A loop assigns its variables before it starts, and a branch where it ends.
+            assigned_at = (
+                schedule.start[node] - 1 if node.kind == "prim::Loop" else schedule.end[node]
+            )
+            replaced = self._replaced.get(target)
+            is_free = replaced is None or schedule.last_use.get(replaced, -1) <= assigned_at
+            if is_free and node.kind != "prim::Constant" and node not in schedule.nested:
+                self._texts[value] = target
+
+    def _assign(self, level: int, targets: Sequence[str], values: Sequence[Value]) -> None:
+        moves = {
+            target: self._texts[value]
+            for target, value in zip(targets, values, strict=True)
+            if target != self._texts[value]
+        }
+        if moves:
+            self._line(level, f"{', '.join(moves)} = {', '.join(moves.values())}")
+
+    def _outline(self, block: Block) -> str:
+        """Arrange for a block to become a function, and return the call of it."""
+        start = self._schedule.start
+        first = start[block.param_node]
+        blocks = [block, *(inner for node in block.walk() for inner in node.blocks)]
+        free = {
+            self._texts[value]: None
+            for inner in blocks
+            for node in (*inner.nodes(), inner.return_node)
+            for value in node.inputs
+            if start[value.node] < first and value in self._variables
+        }
+        parameters = list(
+            dict.fromkeys([*map(self._variable, block.inputs), *free, *self._context])
+        )
+        if block.inputs and not block.inputs[0].use_count:
+            del parameters[0]
+        name = f"block{next(self._numbers)}"
+        self._outlined.append((name, block, parameters))
+        return f"{name}({', '.join(parameters)})"
+
+
+_ARITHMETIC_ERRORS = (ValueError, ArithmeticError)
+
+
+def _is_arithmetic(node: Node) -> bool:
+    return len(node.outputs) == 1 and all(is_immutable(value.type) for value in node.inputs)
+
+
+def _is_true(value: Value) -> bool:
+    return is_constant(value) and constant_value(value) is True

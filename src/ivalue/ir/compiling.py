@@ -1,0 +1,50 @@
+"""`ir.compile`: a graph as a Python function that checks its arguments."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ivalue.calls.kernel_table import Function
+from ivalue.calls.registry import Backend
+from ivalue.errors import BindError, ConversionError, GraphError, describe
+from ivalue.ir.graph import Graph
+from ivalue.ir.linking import Linker
+from ivalue.ir.program import Program
+from ivalue.ir.runtime import adapted_tensors
+from ivalue.types import model
+from ivalue.types.relations import erase
+from ivalue.values.conversion import converter
+
+
+def compile(
+    graph: Graph, tensors: Backend = "numpy", *, linker: Linker | None = None, optimize: bool = True
+) -> Function:
+    """Return a function that takes the graph's inputs by position and returns its output.
+
+    Several outputs come as a tuple. Later edits of `graph` do not affect the function. `linker`
+    supplies the methods and functions that the graph calls.
+    """
+    if not isinstance(graph, Graph):
+        raise GraphError(f"expected a Graph, got {describe(graph)}")
+    graph.verify()
+    run = Program(linker, tensors, optimize=optimize).function(graph.clone())
+    names = [value.name or str(value.offset) for value in graph.inputs]
+    converters = [_converter(erase(value.type), tensors) for value in graph.inputs]
+
+    def compiled(*arguments: Any) -> Any:
+        if len(arguments) != len(names):
+            raise BindError(f"expected {len(names)} argument(s), got {len(arguments)}")
+        converted: list[Any] = []
+        try:
+            for convert, argument in zip(converters, arguments, strict=True):
+                converted.append(convert(argument))
+        except ConversionError as error:
+            raise BindError(f"{error}\n  in the input %{names[len(converted)]}") from None
+        return run(*converted)
+
+    return compiled
+
+
+def _converter(type: model.Type, tensors: Backend) -> Function:
+    convert = converter(type)
+    return lambda value: adapted_tensors(convert(value), type, tensors)

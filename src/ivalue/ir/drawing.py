@@ -1,0 +1,79 @@
+"""Draw a graph in Graphviz's DOT language."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ivalue.errors import printable
+from ivalue.ir.constants import is_constant
+from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.literals import literal_text, type_text
+from ivalue.ir.printing import Names, operation_text
+
+_LONGEST_LABEL = 120
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+
+
+def to_dot(graph: Graph) -> str:
+    """Return DOT source: a box for each node, a frame for each block, an edge for each use.
+
+    Constants are written into the boxes that use them. Text from the graph occurs in labels only.
+    """
+    drawing = _Drawing()
+    lines = ["digraph {", '  node [shape=box, style=rounded, fontname="monospace"];']
+    pending = [drawing.block(graph)]
+    while pending:
+        step = next(pending[-1], None)
+        if step is None:
+            pending.pop()
+        elif isinstance(step, Block):
+            pending.append(drawing.block(step))
+        else:
+            lines.append("  " + step)
+    return "\n".join([*lines, *drawing.edges, "}"]) + "\n"
+
+
+def _label(text: str) -> str:
+    short = text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "..."
+    return f'label="{printable(short).translate(_ESCAPES)}"'
+
+
+class _Drawing:
+    def __init__(self) -> None:
+        self.edges: list[str] = []
+        self._names = Names()
+        self._ids: dict[object, str] = {}
+
+    def _id(self, drawn: object) -> str:
+        return self._ids.setdefault(drawn, f"n{len(self._ids)}")
+
+    def block(self, block: Block) -> Iterator[str | Block]:
+        for value in block.inputs:
+            yield f"{self._id(value)} [{_label(self._names.typed([value]))}, shape=ellipse];"
+        for node in block.nodes():
+            if node.kind != "prim::Constant":
+                yield self._node(node, operation_text(node))
+            for number, inner in enumerate(node.blocks):
+                yield f"subgraph cluster_{self._id(inner)} {{"
+                yield f"{_label(f'{node.kind} block{number}')};"
+                yield inner
+                yield "}"
+                self.edges.append(
+                    f"  {self._id(inner.return_node)} -> {self._id(node)} [style=dashed];"
+                )
+        yield self._node(block.return_node, "return" if block.owner is None else "->")
+
+    def _node(self, node: Node, operation: str) -> str:
+        for value in node.inputs:
+            if not is_constant(value):
+                source = value if value.node.kind == "prim::Param" else value.node
+                label = _label(type_text(value.type))
+                self.edges.append(f"  {self._id(source)} -> {self._id(node)} [{label}];")
+        assigned = self._names.listed(node.outputs) + " = " * bool(node.outputs)
+        operands = ", ".join(map(self._operand, node.inputs))
+        return f"{self._id(node)} [{_label(f'{assigned}{operation}({operands})')}];"
+
+    def _operand(self, value: Value) -> str:
+        if not is_constant(value):
+            return self._names(value)
+        return literal_text(next(iter(value.node.attributes.values()), None))

@@ -1,0 +1,72 @@
+"""Turn what compiled code raises into an error that shows the model's own source.
+
+A run pays nothing for this: the traceback says which generated lines were under way, and each
+generated function has a table of the nodes that its lines came from.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ivalue.errors import Error, OperatorError, ScriptError, brief, printable
+from ivalue.ir.locations import Location
+from ivalue.ir.operations import Operation
+
+LINE_TABLE = "sites"
+_MOST_LINES = 40
+
+
+class Site(NamedTuple):
+    """What is kept of a node once it has been compiled."""
+
+    kind: str
+    location: Location | None
+    operation: Operation | None
+
+
+def explained(error: Exception) -> Exception:
+    """Return the error to raise in place of one that came out of compiled code."""
+    sites: list[Site] = []
+    trace, is_users = error.__traceback__, False
+    while trace is not None:
+        frame = trace.tb_frame
+        if frame.f_code.co_filename == "<ivalue graph>":
+            site: Site | None = frame.f_globals[LINE_TABLE][trace.tb_lineno - 1]
+            sites += [site] if site else []
+        elif sites and not frame.f_globals.get("__name__", "ivalue.").startswith("ivalue."):
+            operation = sites[-1].operation
+            is_users |= operation.is_users if operation else sites[-1].kind != "aten::warn"
+        trace = trace.tb_next
+    place = _place(sites)
+    if (is_users and not isinstance(error, RecursionError)) or isinstance(error, Warning):
+        error.add_note("\n".join(map(printable, place.strip().split("\n"))))
+        return error
+    if isinstance(error, Error) and type(error) is not OperatorError:
+        error.args = (f"{error.args[0] if error.args else ''}{place}",)
+        return error
+    failure = ScriptError(_message(error, sites[-1] if sites else None) + place)
+    failure.__cause__ = error
+    return failure
+
+
+def _message(error: Exception, site: Site | None) -> str:
+    if isinstance(error, KeyError) and error.args:
+        is_attribute = site is not None and site.kind == "prim::GetAttr"
+        text = f"{'no such attribute' if is_attribute else 'KeyError'}: {brief(error.args[0])}"
+    elif isinstance(error, Error | RuntimeError):
+        text = str(error)
+    else:
+        text = f"{type(error).__name__}: {error}"
+    if site is None:
+        return text
+    return f"{text}\n  in {site.operation.schema.full_name if site.operation else site.kind}"
+
+
+def _place(sites: list[Site]) -> str:
+    if len(sites) > _MOST_LINES:
+        sites = [*sites[:5], *sites[-15:]]
+    lines = "\n".join(site.location.describe() for site in sites if site.location).splitlines()
+    if len(lines) > _MOST_LINES:
+        lines[10:-30] = ["..."]
+    listed = "".join(f"\n  {line}" for line in lines)
+    return listed and f"\nTraceback of the model (most recent call last):{listed}"

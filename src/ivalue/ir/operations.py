@@ -1,0 +1,132 @@
+"""What runs an operator's node, and what may be assumed about it."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from ivalue.calls.confinement import reaches_outside
+from ivalue.calls.kernel_table import Kernel
+from ivalue.calls.registry import Backend, find_implementation, is_user_kernel, revision
+from ivalue.calls.schema_table import table_schemas, tags_of
+from ivalue.calls.schemas import Schema
+from ivalue.errors import Error, MissingOperatorError, ScriptError
+from ivalue.ir.graph import Node
+from ivalue.ir.overloads import node_schema
+from ivalue.ir.verifier import STRUCTURAL_KINDS
+from ivalue.types import model
+from ivalue.types.model import Type
+
+# These read or write something other than their arguments, though their schemas do not say so.
+_HAVE_EFFECTS = frozenset(
+    {
+        *("prim::TimePoint", "prim::id", "prim::grad", "prim::AddStatValue", "aten::grad"),
+        *("aten::is_grad_enabled", "aten::is_autocast_enabled", "aten::is_autocast_cpu_enabled"),
+        *("aten::get_autocast_dtype", "aten::Generator", "aten::seed", "aten::initial_seed"),
+        *("aten::embedding_renorm_", "aten::batch_norm_update_stats", "aten::_version"),
+    }
+)
+# While their flag is set, these draw random numbers or update running statistics. Else they don't.
+_TRAINING_FLAGS = ("train", "training", "use_input_stats", "dropout_p")
+
+
+class Operation(NamedTuple):
+    """One overload with its implementation on one back end."""
+
+    schema: Schema
+    kernel: Kernel
+    is_users: bool
+    """The program supplied it, so nothing is known of what it does."""
+    traits: Traits
+
+
+class Traits(NamedTuple):
+    """What the schema and tags of one of torch's overloads say about it."""
+
+    is_pure: bool = False
+    """Its results depend on its arguments alone, and it changes nothing."""
+    is_pure_unless: int | None = None
+    """The position of an argument that must be false or zero for it to be pure."""
+    writes: tuple[int, ...] = ()
+    """The positions of the arguments that it changes."""
+    is_pointwise: bool = False
+    is_known: bool = False
+    """It is torch's, so that it touches no object's attributes."""
+
+
+def find_operation(node: Node, tensors: Backend) -> Operation:
+    """Return what runs an operator's node, or raise the error that reaching it should give."""
+    types = tuple(value.type for value in node.inputs)
+    key = node.kind, node.overload, types, len(node.outputs), tensors, revision()
+    operation = _found.get(key)
+    if operation is None:
+        if len(_found) > 8192:
+            _found.clear()
+        operation = _found[key] = operation_of(node_schema(node), tensors)
+    return operation
+
+
+_found: dict[tuple[object, ...], Operation] = {}
+
+
+def operation_of(schema: Schema, tensors: Backend) -> Operation:
+    """Return what runs an overload, or raise the error that reaching it should give."""
+    if reaches_outside(schema):
+        raise ScriptError(
+            f"a graph may not call {schema.full_name}, "
+            "which touches files, the network, raw memory or Python objects"
+        )
+    kernel = find_implementation(schema, tensors)
+    if kernel is None:
+        other = ', or load with tensors="torch"' if tensors == "numpy" else ""
+        raise MissingOperatorError(
+            f"{schema.full_name} has no kernel for {tensors} tensors; "
+            f"supply it with @ivalue.operator{other}"
+        )
+    is_users = is_user_kernel(schema, kernel)
+    return Operation(schema, kernel, is_users, Traits() if is_users else traits_of(schema))
+
+
+def is_runnable(node: Node, tensors: Backend = "numpy") -> bool:
+    """Whether a node is structure, or an operator that has an implementation which it may call."""
+    if node.kind in STRUCTURAL_KINDS:
+        return True
+    try:
+        find_operation(node, tensors)
+    except Error:
+        return False
+    return True
+
+
+def traits_of(schema: Schema) -> Traits:
+    """Return what may be assumed of an overload: nothing, unless it is one of torch's own."""
+    is_known = any(known is schema or known == schema for known in table_schemas(schema.name))
+    if not is_known:
+        return Traits()
+    tags = tags_of(schema.full_name)
+    writes = tuple(at for at, argument in enumerate(schema.arguments) if argument.is_mutable)
+    is_quiet = not writes and bool(schema.returns) and schema.name not in _HAVE_EFFECTS
+    is_quiet &= not any(result.type is model.NONE for result in schema.returns)
+    names = [argument.name for argument in schema.arguments]
+    is_random = "nondeterministic_seeded" in tags or "generator" in names
+    flag = next((names.index(name) for name in _TRAINING_FLAGS if name in names), None)
+    if not is_random and "running_mean" not in names:
+        flag = None
+    is_pure = is_quiet and not is_random and flag is None
+    return Traits(is_pure, flag if is_quiet else None, writes, "pointwise" in tags, True)
+
+
+@lru_cache(maxsize=1024)
+def is_immutable(type: Type) -> bool:
+    """Whether values of a type can never change, and hold nothing that can."""
+    if isinstance(type, model.TupleType | model.OptionalType | model.UnionType):
+        return all(map(is_immutable, type.parts))
+    return type in _PLAIN_TYPES or isinstance(type, model.EnumType)
+
+
+_PLAIN_TYPES = frozenset(
+    {
+        *(model.NONE, model.INT, model.FLOAT, model.COMPLEX, model.BOOL, model.SCALAR, model.STR),
+        *(model.DEVICE, model.FUNCTION, model.QSCHEME, *model.STANDS_FOR),
+    }
+)

@@ -1,0 +1,232 @@
+"""Passes that rewrite a graph in place and keep its meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ivalue import limits
+from ivalue.errors import Error
+from ivalue.ir.budget import is_cheap
+from ivalue.ir.constants import constant_node, constant_value, is_constant
+from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.linking import Linker
+from ivalue.ir.literals import Elided
+from ivalue.ir.locations import inlined
+from ivalue.ir.operations import Operation, Traits, find_operation, is_immutable, traits_of
+from ivalue.ir.overloads import node_schema
+from ivalue.ir.runtime import quietly
+from ivalue.ir.spelling import CASTS
+from ivalue.ir.verifier import STRUCTURAL_KINDS
+from ivalue.types import model
+
+_CONSTRUCTS = ("prim::TupleConstruct", "prim::ListConstruct")
+_WITHOUT_EFFECTS = CASTS | {
+    *_CONSTRUCTS,
+    *("prim::Constant", "prim::DictConstruct", "prim::TupleUnpack", "prim::TupleIndex"),
+    *("prim::TupleSlice", "prim::GetAttr", "prim::CreateObject", "prim::isinstance"),
+    *("prim::Uninitialized", "prim::tolist", "prim::ConstantChunk"),
+}
+
+
+def inline(graph: Graph, linker: Linker) -> Graph:
+    """Replace calls by copies of the graphs that `linker` finds for them, at any depth.
+
+    A call through an interface, or of a Python function, stays. Raises LimitError, leaving a valid
+    graph, where the copies would add more than `limits.repeats` nodes, as recursion would.
+    """
+    graph.verify()
+    bounds, added = limits.current(), 0
+    pending = [node for node in graph.walk() if node.kind.startswith("prim::Call")]
+    sizes: dict[Graph, int] = {}
+    for call in pending:
+        callee, arguments = _callee(call, linker)
+        if not isinstance(callee, Graph) or len(callee.inputs) != len(arguments):
+            continue
+        if len(callee.outputs) != len(call.outputs):
+            continue
+        callee = graph.clone() if callee is graph else callee
+        if callee not in sizes:
+            callee.verify()
+            sizes[callee] = sum(1 for _ in callee.walk())
+        # Weighted, since a node takes far more time and memory than an entry of a table.
+        added += 4 * (1 + sizes[callee])
+        bounds.check("repeats", added, "the size of the inlined graph")
+        values = dict(zip(callee.inputs, arguments, strict=True))
+        for node in callee.nodes():
+            copy = node.clone(values).insert_before(call)
+            for inner in (copy, *(it for block in copy.blocks for it in block.walk())):
+                inner.location = inlined(call.location, inner.location)
+                if inner.kind.startswith("prim::Call"):
+                    pending.append(inner)
+        call.replace_all_uses_with(values[value] for value in callee.outputs)
+        call.destroy()
+    return graph
+
+
+def _callee(call: Node, linker: Linker) -> tuple[object, tuple[Value, ...]]:
+    if call.kind == "prim::CallFunction":
+        return linker.function(constant_value(call.inputs[0])), call.inputs[1:]
+    if call.kind == "prim::CallMethod" and isinstance(call.inputs[0].type, model.ClassType):
+        return linker.method(call.inputs[0].type, call.attribute("name")), call.inputs
+    return None, ()
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Compute what depends on constants alone, and keep only the branch that a constant picks.
+
+    Only immutable results become constants, so no tensor or list is ever shared between calls.
+    An operator that fails, or whose result would be large, is left for the run.
+    """
+    graph.verify()
+    for block in _blocks_in_order(graph):
+        for node in block.nodes():
+            _fold(node)
+    return graph
+
+
+def _blocks_in_order(graph: Graph) -> Iterator[Block]:
+    """Yield each block after the one that holds it has been folded."""
+    pending: list[Block] = [graph]
+    for block in pending:
+        yield block
+        pending += [inner for node in block.nodes() for inner in node.blocks]
+
+
+def _known(value: Value) -> bool:
+    return is_constant(value) and not isinstance(constant_value(value), Elided)
+
+
+def _fold(node: Node) -> None:
+    inputs = node.inputs
+    replacements: list[Value] | tuple[Value, ...] | None = None
+    if node.kind == "prim::If" and _known(inputs[0]):
+        taken = node.blocks[0 if constant_value(inputs[0]) else 1]
+        # Behind the branch, so that the caller's iteration meets them next.
+        for inner in taken.nodes(reverse=True):
+            inner.insert_after(node)
+        replacements = taken.outputs
+    elif node.kind == "prim::Loop":
+        if any(_known(value) and constant_value(value) <= 0 for value in inputs[:2]):
+            replacements = inputs[2:]
+    elif node.kind == "prim::TupleUnpack" and inputs[0].node.kind == "prim::TupleConstruct":
+        replacements = inputs[0].node.inputs
+    elif node.kind != "prim::Constant" and (results := _evaluate(node)) is not None:
+        replacements = [
+            constant_node(result, None if value.type is model.SCALAR else value.type)
+            .insert_before(node)
+            .output
+            for result, value in zip(results, node.outputs, strict=True)
+        ]
+    if replacements is not None and len(replacements) == len(node.outputs):
+        node.replace_all_uses_with(replacements)
+        node.destroy()
+
+
+def _evaluate(node: Node) -> tuple[Any, ...] | None:
+    values = (*node.inputs, *node.outputs)
+    if not all(map(_known, node.inputs)) or not all(is_immutable(it.type) for it in values):
+        return None
+    arguments = [constant_value(value) for value in node.inputs]
+    try:
+        if node.kind in CASTS:
+            return (arguments[0],)
+        if node.kind == "prim::TupleConstruct" and node.output.type.weight < 256:
+            return (tuple(arguments),) if getattr(node.output.type, "name", "") is None else None
+        if node.kind == "prim::TupleIndex":
+            return (arguments[0][arguments[1]],)
+        if node.kind == "prim::TupleUnpack":
+            results = tuple(arguments[0])
+        elif node.kind in STRUCTURAL_KINDS:
+            return None
+        else:
+            results = _run(find_operation(node, "numpy"), arguments)
+    except Exception:
+        return None
+    return results if len(results) == len(node.outputs) else None
+
+
+def _run(operation: Operation, arguments: list[Any]) -> tuple[Any, ...]:
+    if not operation.traits.is_pure or not is_cheap(operation, arguments):
+        return ()
+    result = quietly(operation.kernel.run, *arguments)
+    return result if len(operation.schema.returns) > 1 else (result,)
+
+
+def remove_dead_code(graph: Graph) -> Graph:
+    """Destroy what has no effect and gives nothing that is used, as torch's own pass does.
+
+    Calls, writes, random draws and operators that nothing is known of always stay.
+    """
+    graph.verify()
+    sweep(graph, {node for node in graph.walk() if not node.blocks and _has_effects(node)})
+    return graph
+
+
+def _has_effects(node: Node) -> bool:
+    if node.kind in STRUCTURAL_KINDS:
+        return node.kind not in _WITHOUT_EFFECTS
+    try:
+        traits = traits_of(node_schema(node))
+    except Error:
+        traits = Traits()
+    flag = None if traits.is_pure_unless is None else node.inputs[traits.is_pure_unless]
+    return not (traits.is_pure or (flag and is_constant(flag) and not constant_value(flag)))
+
+
+def sweep(graph: Graph, needed: set[Node]) -> None:
+    """Destroy every node that neither the graph's outputs nor the `needed` nodes depend on."""
+    kept: set[Node] = set()
+    live: set[Value] = set()
+    pending: list[Node | Value] = [*needed, *graph.outputs]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Node):
+            if item not in kept:
+                kept.add(item)
+                pending += _needs_of_node(item)
+        elif item not in live:
+            live.add(item)
+            pending += _needs_of_value(item)
+    owners = [node for node in graph.walk() if node.blocks and node in kept]
+    doomed = [node for node in graph.walk() if node not in kept]
+    for node in doomed:
+        for user in (node, *(block.return_node for block in node.blocks)):
+            user.set_inputs(())
+    unused = {owner: _cut_unused_outputs(owner, live) for owner in owners}
+    for node in reversed(doomed):
+        node.destroy()
+    for owner, offsets in unused.items():
+        owner.remove_outputs(offsets)
+        if owner.kind == "prim::Loop":
+            owner.blocks[0].param_node.remove_outputs(offset + 1 for offset in offsets)
+
+
+def _needs_of_node(node: Node) -> list[Node | Value]:
+    needs: list[Node | Value] = [node.block.owner] if node.block and node.block.owner else []
+    if node.kind == "prim::Loop":
+        return [*needs, *node.inputs[:2], node.blocks[0].outputs[0]]
+    return [*needs, *node.inputs]
+
+
+def _needs_of_value(value: Value) -> list[Node | Value]:
+    node, at = value.node, value.offset
+    if node.kind == "prim::If":
+        return [node, *(block.return_node.input(at) for block in node.blocks)]
+    if node.kind == "prim::Loop":
+        return [node, node.input(at + 2), node.blocks[0].return_node.input(at + 1)]
+    if node.kind == "prim::Param":
+        loop = node.block and node.block.owner
+        return [loop.output_at(at - 1)] if loop and at else []
+    return [node]
+
+
+def _cut_unused_outputs(owner: Node, live: set[Value]) -> list[int]:
+    """Drop the inputs that feed only unused outputs of a branch or loop, and list those."""
+    is_used = [value in live for value in owner.outputs]
+    users = [block.return_node for block in owner.blocks] + [owner] * (owner.kind == "prim::Loop")
+    if not all(is_used):
+        for user in users:
+            flags = [True] * (len(user.inputs) - len(is_used)) + is_used
+            user.set_inputs(value for value, flag in zip(user.inputs, flags, strict=True) if flag)
+    return [offset for offset, flag in enumerate(is_used) if not flag]

@@ -1,0 +1,221 @@
+"""What compiled code calls for the structural nodes that are more than one Python expression."""
+
+from __future__ import annotations
+
+import contextvars
+import itertools
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from ivalue.calls.quiet import ERROR_STATE, SILENT
+from ivalue.errors import OperatorError, ScriptError, brief, printable
+from ivalue.ir.linking import Linker
+from ivalue.ir.literals import Elided
+from ivalue.kernels.builtin_strings import display_text
+from ivalue.tensors.basics import dtype_of, is_tensor
+from ivalue.tensors.bridge import is_torch_tensor, to_numpy, to_torch
+from ivalue.tensors.records import UNDEFINED
+from ivalue.types import model
+from ivalue.types.kinds import Kind
+from ivalue.types.model import Type
+from ivalue.types.relations import alternatives, is_subtype
+from ivalue.values.comparing import kind_of
+from ivalue.values.identity_dict import DICTS
+from ivalue.values.leaves import classify
+from ivalue.values.objects import Object, fields_of, named_tuple_class, tuple_like
+from ivalue.values.registry import find_by_type_name
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+Entered = list[tuple[Callable[..., Any], Any]]
+"""The `__exit__` method and the object of each `with` statement that is under way."""
+
+attributes_of: Callable[[Any], dict[str, Any]] = vars(Object)["__dict__"].__get__
+"""Like `vars`, but refuses all except an Object, whatever type a graph claims for it."""
+
+_LIST_CATEGORIES = {model.INT: "int", model.FLOAT: "float", model.BOOL: "bool"}
+
+
+# Ufuncs buffer broadcast and strided operands in pieces of this size, which fit the first cache.
+_BUFFER_ELEMENTS = 512
+
+
+def _kernel_state() -> Any:
+    ERROR_STATE.set(SILENT)
+    np.setbufsize(_BUFFER_ELEMENTS)
+    return ERROR_STATE.get()
+
+
+KERNEL_STATE = contextvars.Context().run(_kernel_state)
+"""NumPy's error state and buffer size while a graph runs."""
+
+
+def quietly(function: Callable[..., Any], *arguments: Any) -> Any:
+    token = ERROR_STATE.set(KERNEL_STATE)
+    try:
+        return function(*arguments)
+    finally:
+        ERROR_STATE.reset(token)
+
+
+def adapted_tensors(value: Any, type: Type, tensors: str) -> Any:
+    """Return `value` with its dense tensors as the back end needs them: itself, if they are."""
+    if isinstance(value, np.ndarray):
+        return value if tensors == "numpy" else to_torch(value)
+    if is_torch_tensor(value):
+        return to_numpy(value) if tensors == "numpy" else value
+    if not type.parts or not isinstance(value, list | tuple | dict):
+        return value
+    if type.kind is None:
+        return adapted_tensors(value, max(type.parts, key=lambda part: part.depth), tensors)
+    items = list(value.values() if isinstance(value, dict) else value)
+    parts = type.parts if isinstance(value, tuple) else itertools.repeat(type.parts[-1])
+    adapted = [
+        adapted_tensors(item, part, tensors) for item, part in zip(items, parts, strict=False)
+    ]
+    if all(map(operator.is_, items, adapted)):
+        return value
+    if isinstance(value, dict):
+        return dict(zip(value, adapted, strict=True))
+    return tuple_like(value, adapted) if isinstance(value, tuple) else adapted
+
+
+def raise_exception(message: str, class_name: str | None = None) -> NoReturn:
+    name = (class_name or "").removeprefix("builtins.")
+    raise ScriptError(message if not name or message.startswith(name) else f"{name}: {message}")
+
+
+def refuse_elided(constant: Elided) -> NoReturn:
+    raise ScriptError(f"the text of the graph left out this constant: {constant.text[:80]}")
+
+
+def _harmless(text: str) -> str:
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
+
+
+def print_values(*values: Any) -> None:
+    print(_harmless(" ".join(map(display_text, values))))
+
+
+def warn(message: str, stack_level: int = 2) -> None:
+    warnings.warn(_harmless(message), UserWarning, stacklevel=1)
+
+
+def fresh_copy(constant: Any) -> Any:
+    """Copy the lists and dicts of a constant, so that a run cannot change it."""
+    if isinstance(constant, list):
+        return list(map(fresh_copy, constant))
+    if isinstance(constant, dict):
+        return {key: fresh_copy(value) for key, value in constant.items()}
+    if isinstance(constant, tuple):
+        return tuple.__new__(type(constant), map(fresh_copy, constant))
+    return constant
+
+
+def tuple_class(type: Type) -> type[tuple[Any, ...]]:
+    """Return the class of tuples of a type: the program's own, if it registered one."""
+    if not isinstance(type, model.TupleType) or type.name is None or type.fields is None:
+        return tuple
+    entry = find_by_type_name(type.name)
+    if entry is not None and getattr(entry.cls, "_fields", None) == type.fields:
+        return entry.cls
+    return named_tuple_class(type.name, type.fields)
+
+
+def container_item(container: Any, key: int | str) -> Any:
+    """Return a submodule of a module list or dict."""
+    attributes = attributes_of(container)
+    if isinstance(key, int) and key < 0:
+        key += sum(name.isdigit() for name in attributes)
+    if str(key) not in attributes:
+        raise OperatorError(f"the container has no module {brief(key)}")
+    return attributes[str(key)]
+
+
+def to_list(tensor: Any, wanted: Type) -> Any:
+    """Return the elements of a tensor, which must have the depth and sort that `wanted` has."""
+    item, depth = wanted, 0
+    while isinstance(item, model.ListType):
+        item, depth = item.item, depth + 1
+    dtype = dtype_of(tensor)
+    if depth != len(tensor.shape) or dtype.category != _LIST_CATEGORIES.get(item, "complex"):
+        raise OperatorError(
+            f"tolist is annotated as {wanted}, "
+            f"but the tensor has {len(tensor.shape)} dimensions and the dtype {dtype}"
+        )
+    return tensor.tolist()
+
+
+def is_instance(value: Any, types: Sequence[Type], linker: Linker) -> bool:
+    """Whether `value` is of one of `types`. An empty container is of every item type."""
+    return any(_is_of(value, member, linker) for type in types for member in alternatives(type))
+
+
+def _is_of(value: Any, type: Type, linker: Linker) -> bool:
+    def all_of(items: Any, part: Type) -> bool:
+        # A typed list holds one sort of item, so the first of each class stands for all.
+        samples = {item.__class__: item for item in reversed(list(items))}
+        return all(is_instance(item, [part], linker) for item in samples.values())
+
+    match type:
+        case model.TensorType():
+            return is_tensor(value) or value is UNDEFINED
+        case model.ListType(item):
+            return isinstance(value, list) and all_of(value, item)
+        case model.DictType(key, item):
+            return isinstance(value, DICTS) and all_of(value, key) and all_of(value.values(), item)
+        case model.TupleType(items, _, fields):
+            return (
+                isinstance(value, tuple)
+                and len(value) == len(items)
+                and fields in (None, fields_of(value))
+                and all(is_instance(v, [t], linker) for v, t in zip(value, items, strict=True))
+            )
+        case model.InterfaceType():
+            return kind_of(value) is Kind.OBJECT and linker.implements(linker.class_of(value), type)
+    if type is model.ANY_LIST or type is model.ANY_TUPLE:
+        return isinstance(value, list if type is model.ANY_LIST else tuple)
+    found = None if isinstance(value, (list, tuple, *DICTS)) else classify(value)
+    return type is model.ANY or (found is not None and is_subtype(found[0], type))
+
+
+def completed(value: Any) -> Future[Any]:
+    """Return a future that has its result. Forked work runs at once, in the calling thread."""
+    from concurrent.futures import Future
+
+    future: Future[Any] = Future()
+    future.set_result(value)
+    return future
+
+
+class Awaitable:
+    """A call that is made when its result is first asked for."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._call: tuple[Callable[..., Any], tuple[Any, ...]] | None = function, arguments
+
+    def result(self) -> Any:
+        if self._call is not None:
+            self._result, self._call = self._call[0](*self._call[1]), None
+        return self._result
+
+
+def identity(value: Any) -> Any:
+    return value
+
+
+def leave(entered: Entered) -> Any:
+    """End the innermost `with` statement."""
+    method, manager = entered.pop()
+    return method(manager, None, None, None)
+
+
+def unwind(entered: Entered) -> None:
+    """End every `with` statement that an exception is passing through."""
+    while entered:
+        leave(entered)

@@ -1,0 +1,65 @@
+"""Number a graph's nodes in the order of their code, and find where each value is last needed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import count
+
+from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.spelling import Spelling
+
+_DEEPEST_EXPRESSION = 12
+
+
+class Schedule:
+    """`start` and `end` enclose the positions of all that is inside a node.
+
+    A node in `nested` has no statement of its own: it is written into the one that uses it.
+    """
+
+    def __init__(self, graph: Graph, spellings: Mapping[Node, Spelling]) -> None:
+        self.start: dict[Node, int] = {}
+        self.end: dict[Node, int] = {}
+        self.nested: set[Node] = set()
+        self.last_use: dict[Value, int] = {}
+        self._positions = count()
+        pending = [self._number(graph)]
+        while pending:
+            if (block := next(pending[-1], None)) is None:
+                pending.pop()
+            else:
+                pending.append(self._number(block))
+        self._find_last_uses(spellings)
+
+    def _number(self, block: Block) -> Iterator[Block]:
+        for node in (block.param_node, *block.nodes(), block.return_node):
+            position = self.start[node] = next(self._positions)
+            if node.blocks:
+                yield from node.blocks
+                position = next(self._positions)
+            self.end[node] = position
+
+    def _find_last_uses(self, spellings: Mapping[Node, Spelling]) -> None:
+        last_use = self.last_use
+        depths: dict[Node, int] = {}
+        for node, position in reversed(self.start.items()):
+            spelling = spellings.get(node)
+            if spelling is not None and spelling.is_total and node.output.use_count == 1:
+                user, offset = node.output.uses[0]
+                depth = depths.get(user, 0) + 1
+                is_near = user.block is node.block and depth <= _DEEPEST_EXPRESSION
+                if is_near and _is_evaluated_once(user, offset, spellings.get(user)):
+                    self.nested.add(node)
+                    depths[node], position = depth, last_use[node.output]
+            for value in node.inputs:
+                if last_use.get(value, -1) < position:
+                    last_use[value] = position
+
+
+def _is_evaluated_once(user: Node, offset: int, spelling: Spelling | None) -> bool:
+    if spelling is None:
+        # A loop's trip count and condition are read after its carried values are assigned.
+        return user.kind != "prim::Loop" or offset >= 2
+    if spelling.fallback is not None:
+        return False
+    return len(user.inputs) > 8 or spelling.text.count(f"{{{offset}}}") == 1

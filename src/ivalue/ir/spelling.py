@@ -1,0 +1,297 @@
+"""Spell each node as Python.
+
+Every template is a literal of this package. Whatever comes from a graph (names, strings, types,
+tensors) reaches the generated code as a helper, which is a global that the template refers to.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from ivalue.calls.kernel_table import Function
+from ivalue.calls.registry import Backend, find_schema
+from ivalue.errors import Error
+from ivalue.ir import runtime
+from ivalue.ir.constants import constant_value, is_constant
+from ivalue.ir.graph import Graph, Node, Value
+from ivalue.ir.linking import Callee, Linker
+from ivalue.ir.operations import Operation, find_operation, operation_of
+from ivalue.kernels import builtin_numbers
+from ivalue.types import model
+from ivalue.types.relations import alternatives
+from ivalue.values.identity_dict import IdentityDict
+
+ENTERED = "entered"
+"""The local variable that lists the `with` statements under way."""
+
+
+class Spelling(NamedTuple):
+    """Python for one node. In the text, `{0}` is its first input and `{h[0]}` its first helper."""
+
+    text: str
+    helpers: tuple[Any, ...] = ()
+    is_statement: bool = False
+    is_total: bool = False
+    """It cannot fail and works on numbers alone, so it may be evaluated later than it stands."""
+    fallback: Function | None = None
+    """What to call with the inputs instead, where the expression raises an arithmetic error."""
+    operation: Operation | None = None
+
+
+class Callees(Protocol):
+    """How compiled code reaches other code."""
+
+    linker: Linker
+    tensors: Backend
+
+    def callable(self, callee: Callee) -> Function:
+        """Return a function of the callee's inputs, which lets errors pass as they are."""
+
+    def operator(self, operation: Operation) -> Function:
+        """Return the function that runs an operator."""
+
+    def helper(self, function: Function) -> Function:
+        """Return what to call for a helper whose work grows with all that its arguments hold."""
+
+
+_TOTAL = {
+    operator.add: "{0} + {1}",
+    operator.sub: "{0} - {1}",
+    operator.mul: "{0} * {1}",
+    operator.neg: "-{0}",
+    operator.lt: "{0} < {1}",
+    operator.le: "{0} <= {1}",
+    operator.gt: "{0} > {1}",
+    operator.ge: "{0} >= {1}",
+    operator.eq: "{0} == {1}",
+    operator.ne: "{0} != {1}",
+    operator.and_: "{0} & {1}",
+    operator.or_: "{0} | {1}",
+    operator.xor: "{0} ^ {1}",
+    operator.not_: "not {0}",
+}
+_DIVISIONS = {operator.mod: "{0} % {1}", operator.floordiv: "{0} // {1}"}
+_BY_OVERLOAD = {
+    "aten::__derive_index": "{1} + {0} * {2}",
+    "aten::__rshift__.int": "{0} >> ({1} & 63)",
+    "aten::__lshift__.int": "{0} << ({1} & 63)",
+    "prim::abs.int": "{0} if {0} >= 0 else -{0}",
+    **{f"prim::min.{type}": "{0} if {0} < {1} else {1}" for type in ("int", "float")},
+    **{f"prim::max.{type}": "{0} if {0} > {1} else {1}" for type in ("int", "float")},
+}
+# These agree with torch wherever they do not raise.
+_MATH = {
+    f"aten::{name}": getattr(math, name)
+    for name in ("sqrt", "exp", "log", "log1p", "log10", "sin", "cos", "tan", "tanh", "atan", "pow")
+}
+_NUMBERS = (model.INT, model.FLOAT, model.BOOL)
+
+
+def placeholders(count: int, start: int = 0) -> str:
+    """Return `{0}, {1}, ` and so on, with a comma after each."""
+    return "".join(f"{{{at}}}, " for at in range(start, count))
+
+
+def call_of(function: Function, count: int, start: int = 0) -> Spelling:
+    """Spell a call of `function` with the inputs from `start` to `count`."""
+    return Spelling(f"{{h[0]}}({placeholders(count, start)[:-2]})", (function,))
+
+
+def spell(node: Node, callees: Callees) -> Spelling:
+    """Spell any node but a constant, a branch and a loop."""
+    count, kind = len(node.inputs), node.kind
+    if kind in _FIXED:
+        return _FIXED[kind]
+    if kind in _STRUCTURAL:
+        return _STRUCTURAL[kind](node, callees)
+    try:
+        operation = find_operation(node, callees.tensors)
+    except Error:
+        return call_of(_when_reached(node, callees), count)
+    function, spelling = callees.operator(operation), None
+    if function is operation.kernel.run and not operation.is_users:
+        spelling = _inline(node, operation) or _inline_access(node, operation)
+    return (spelling or call_of(function, count))._replace(operation=operation)
+
+
+def _when_reached(node: Node, callees: Callees) -> Function:
+    """The program may yet supply an operator that is missing. If not, reaching it raises."""
+    return lambda *arguments: callees.operator(find_operation(node, callees.tensors))(*arguments)
+
+
+def _inline(node: Node, operation: Operation) -> Spelling | None:
+    """Spell arithmetic on numbers. The code generator wraps the ints that may overflow."""
+    run, inputs = operation.kernel.run, node.inputs
+    if any(value.type not in _NUMBERS for value in inputs):
+        return None
+    if len(node.outputs) != 1 or node.output.type not in _NUMBERS:
+        return None
+    function = builtin_numbers.WRAPPING.get(run, run)
+    if text := _TOTAL.get(function) or _BY_OVERLOAD.get(operation.schema.full_name):
+        return Spelling(text, is_total=True)
+    has_divisor = bool(inputs) and is_constant(inputs[-1]) and bool(constant_value(inputs[-1]))
+    if function in _DIVISIONS:
+        return Spelling(_DIVISIONS[function], is_total=has_divisor)
+    if run in builtin_numbers.DIVIDING:
+        return Spelling("{0} / {1}", is_total=has_divisor, fallback=None if has_divisor else run)
+    if run is float or run is bool:
+        return call_of(run, 1)._replace(is_total=True)
+    if operation.schema.name in _MATH and node.output.type is model.FLOAT:
+        return call_of(_MATH[operation.schema.name], len(inputs))._replace(fallback=run)
+    return None
+
+
+def _inline_access(node: Node, operation: Operation) -> Spelling | None:
+    if operation.kernel.run is operator.getitem:
+        return Spelling("{0}[{1}]")
+    name = operation.schema.full_name
+    if name in ("aten::__is__", "aten::__isnot__") and node.inputs[1].type is model.NONE:
+        members = alternatives(node.inputs[0].type)
+        # An undefined tensor is None too.
+        if not any(member is model.ANY or member.kind is model.TENSOR.kind for member in members):
+            return Spelling("{0} is None" if name == "aten::__is__" else "{0} is not None")
+    if name == "aten::append.t" and not node.output.use_count:
+        return Spelling("{0}.append({1})")
+    if name == "aten::_set_item.t" and not node.output.use_count:
+        return Spelling("{0}[{1}] = {2}", is_statement=True)
+    return None
+
+
+def _on_first_call(find: Callable[[], Callee], callees: Callees) -> Function:
+    """Look a callee up, and compile it, only if a run reaches the call."""
+    found: list[Function] = []
+
+    def call(*arguments: Any) -> Any:
+        if not found:
+            found.append(callees.callable(find()))
+        return found[0](*arguments)
+
+    return call
+
+
+def method_caller(owner: Value, name: str, callees: Callees) -> Function:
+    """Return a function that calls the method `name` of its first argument."""
+    linker, type = callees.linker, owner.type
+    if isinstance(type, model.ClassType):
+        return _on_first_call(lambda: linker.method(type, name), callees)
+    return lambda instance, *rest: callees.callable(linker.method(linker.class_of(instance), name))(
+        instance, *rest
+    )
+
+
+def _call_method(node: Node, callees: Callees) -> Spelling:
+    caller = method_caller(node.inputs[0], node.attribute("name"), callees)
+    return call_of(caller, len(node.inputs))
+
+
+def _call_function(node: Node, callees: Callees) -> Spelling:
+    name = constant_value(node.inputs[0])
+    caller = _on_first_call(lambda: callees.linker.function(name), callees)
+    return call_of(caller, len(node.inputs), 1)
+
+
+def _subgraph_call(node: Node, callees: Callees) -> Spelling:
+    subgraph: Graph = node.attribute("Subgraph")
+    function, inputs = _on_first_call(lambda: subgraph, callees), placeholders(len(node.inputs))
+    if node.kind == "prim::fork":
+        return Spelling(f"{{h[0]}}({{h[1]}}({inputs}))", (runtime.completed, function))
+    return Spelling(f"{{h[0]}}({{h[1]}}, {inputs})", (runtime.Awaitable, function))
+
+
+def _enter(node: Node, callees: Callees) -> Spelling:
+    methods = [method_caller(node.inputs[0], name, callees) for name in ("__enter__", "__exit__")]
+    return Spelling(f"({{h[0]}}({{0}}), {ENTERED}.append(({{h[1]}}, {{0}})))[0]", tuple(methods))
+
+
+def _tuple(node: Node, callees: Callees) -> Spelling:
+    items, cls = f"({placeholders(len(node.inputs))})", runtime.tuple_class(node.output.type)
+    if cls is tuple:
+        return Spelling(items)
+    return Spelling(f"{{h[0]}}({{h[1]}}, {items})", (tuple.__new__, cls))
+
+
+def _dict(node: Node, callees: Callees) -> Spelling:
+    type, starts = node.output.type, range(0, len(node.inputs), 2)
+    by_identity = isinstance(type, model.DictType) and isinstance(type.key, model.TensorType)
+    if by_identity:
+        pairs = "".join(f"({{{at}}}, {{{at + 1}}}), " for at in starts)
+        return Spelling(f"{{h[0]}}([{pairs}])", (IdentityDict,))
+    return Spelling("{{" + ", ".join(f"{{{at}}}: {{{at + 1}}}" for at in starts) + "}}")
+
+
+def _constant_chunk(node: Node, callees: Callees) -> Spelling:
+    schema = find_schema("aten::chunk")
+    assert schema is not None
+    chunk = callees.operator(operation_of(schema, callees.tensors))
+    helpers = chunk, node.attribute("chunks"), node.attribute("dim")
+    return Spelling("{h[0]}({0}, {h[1]}, {h[2]})", helpers)
+
+
+def _with_helpers(text: str, helpers: Callable[[Node, Callees], tuple[Any, ...]]) -> _Speller:
+    return lambda node, callees: Spelling(text, helpers(node, callees))
+
+
+def _calling(function: Function) -> _Speller:
+    return lambda node, callees: call_of(callees.helper(function), len(node.inputs))
+
+
+_Speller = Callable[[Node, Callees], Spelling]
+
+UNPACKING = frozenset({"prim::ListUnpack", "prim::TupleUnpack", "prim::ConstantChunk"})
+"""Nodes whose expression gives a sequence of their outputs, even of one."""
+CASTS = frozenset({"prim::unchecked_cast", "prim::unchecked_unwrap_optional", "prim::profile"})
+
+_FIXED = {
+    **dict.fromkeys([*CASTS, "prim::ListUnpack", "prim::TupleUnpack"], Spelling("{0}")),
+    **dict.fromkeys(["aten::wait", "prim::awaitable_wait"], Spelling("{0}.result()")),
+    "prim::TupleIndex": Spelling("{0}[{1}]"),
+    "prim::Uninitialized": Spelling("None"),
+    "prim::ModuleContainerIndex": call_of(runtime.container_item, 2),
+    "prim::Exit": Spelling(f"{{h[0]}}({ENTERED})", (runtime.leave,)),
+    "prim::awaitable_nowait": Spelling(
+        "{h[0]}({h[1]}, {0})", (runtime.Awaitable, runtime.identity)
+    ),
+}
+_STRUCTURAL: dict[str, _Speller] = {
+    "prim::GetAttr": _with_helpers(
+        "{h[0]}({0})[{h[1]}]", lambda node, _: (runtime.attributes_of, node.attribute("name"))
+    ),
+    "prim::SetAttr": lambda node, _: Spelling(
+        "{h[0]}({0})[{h[1]}] = {1}",
+        (runtime.attributes_of, node.attribute("name")),
+        is_statement=True,
+    ),
+    "prim::CallMethod": _call_method,
+    "prim::CallFunction": _call_function,
+    "prim::CreateObject": _with_helpers(
+        "{h[0]}({h[1]})", lambda node, callees: (callees.linker.create, node.output.type)
+    ),
+    "prim::ListConstruct": lambda node, _: Spelling(f"[{placeholders(len(node.inputs))}]"),
+    "prim::TupleConstruct": _tuple,
+    "prim::DictConstruct": _dict,
+    "prim::TupleSlice": _with_helpers(
+        "{0}[{h[0]}]", lambda node, _: (slice(node.attribute("beg"), node.attribute("end")),)
+    ),
+    "prim::isinstance": _with_helpers(
+        "{h[0]}({0}, {h[1]}, {h[2]})",
+        lambda node, callees: (
+            callees.helper(runtime.is_instance),
+            node.attribute("types"),
+            callees.linker,
+        ),
+    ),
+    "prim::RaiseException": _calling(runtime.raise_exception),
+    "prim::Print": _calling(runtime.print_values),
+    "aten::warn": _calling(runtime.warn),
+    "prim::tolist": _with_helpers(
+        "{h[0]}({0}, {h[1]})",
+        lambda node, callees: (callees.helper(runtime.to_list), node.output.type),
+    ),
+    "prim::fork": _subgraph_call,
+    "prim::awaitable": _subgraph_call,
+    "prim::Enter": _enter,
+    "prim::ConstantChunk": _constant_chunk,
+}
