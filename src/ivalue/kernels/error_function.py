@@ -1,0 +1,103 @@
+"""The error function and its kin, which NumPy lacks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ivalue.kernels.pointwise import blockwise, nary, register, unary
+from ivalue.kernels.promotion import FLOAT32, FLOAT64
+from ivalue.tensors.bridge import Array
+
+# erf(x) = x P(x²) / Q(x²): a minimax fit on [0, 3.92], within four float32 ulps as evaluated.
+# Highest power first; Q also has a leading 1.
+_P = (0.053819735, 7.4788704, 98.856866, 1384.7822, 4998.636, 29622.671)
+_Q = (30.519451, 392.9787, 2995.6423, 13180.713, 26252.409)
+_NUMERATOR, _DENOMINATOR = ([np.array(c, FLOAT32) for c in terms] for terms in (_P, _Q))
+# The fit has passed 1 by here, so that large arguments give exactly 1.
+_SATURATED = np.float32(4.5)
+_ONE = np.float32(1)
+_ROOT_HALF = math.sqrt(0.5)
+
+
+def each_element(function: Callable[[float], float], x: Array) -> Array:
+    """Apply a function of `math` to every element, in double precision."""
+    return np.fromiter(map(function, x.ravel().tolist()), FLOAT64, x.size).reshape(x.shape)
+
+
+def _horner(total: Array, x: Array, coefficients: list[Array]) -> Array:
+    """Carry on from `total`, which already holds the leading term times `x`."""
+    for coefficient in coefficients[:-1]:
+        total += coefficient
+        total *= x
+    total += coefficients[-1]
+    return total
+
+
+def _erf(x: Array, out: Any = ...) -> Any:
+    if x.dtype != FLOAT32:
+        result = np.empty_like(x) if out is ... else out
+        result[...] = each_element(math.erf, x)
+        return result
+    result = x.clip(-_SATURATED, _SATURATED, np.empty_like(x) if out is ... else out)
+    square = np.multiply(result, result, out=...)
+    scratch = np.multiply(square, _NUMERATOR[0], out=...)
+    result *= _horner(scratch, square, _NUMERATOR[1:])
+    np.add(square, _DENOMINATOR[0], scratch)
+    scratch *= square
+    result /= _horner(scratch, square, _DENOMINATOR[1:])
+    return result.clip(-_ONE, _ONE, result)
+
+
+erf = register("erf special_erf", unary(blockwise(_erf), "f", to_float=True))
+
+
+def register_in_double(names: str, function: Callable[..., Any]) -> None:
+    """Register a function of float64 arrays for real operands of any dtype."""
+    register(
+        names,
+        nary(lambda *xs: function(*[x.astype(FLOAT64) for x in xs]), "f", to_float=True),
+    )
+
+
+def _erfc(x: Array) -> Array:
+    return each_element(math.erfc, x)
+
+
+def _erfcx(x: Array) -> Any:
+    """Return exp(x²) erfc(x), by its continued fraction where the factors would overflow."""
+    fraction = x
+    for depth in range(16, 0, -1):
+        fraction = x + depth / 2 / fraction
+    return np.where(x < 8, np.exp(x * x) * _erfc(x), 1 / (math.sqrt(math.pi) * fraction))
+
+
+def _log_ndtr(x: Array) -> Any:
+    t = x * _ROOT_HALF
+    return np.where(x < -1, np.log(_erfcx(-t) / 2) - t * t, np.log1p(-_erfc(t) / 2))
+
+
+def _ndtri(p: Array) -> Any:
+    from statistics import NormalDist
+
+    is_inside = (p > 0) & (p < 1)
+    inside = each_element(NormalDist().inv_cdf, np.where(is_inside, p, 0.5))
+    return np.select([is_inside, p == 0, p == 1], [inside, -np.inf, np.inf], np.nan)
+
+
+def _erfinv(y: Array) -> Any:
+    x = np.copysign(_ndtri((1 - abs(y)) / 2) * _ROOT_HALF, y)
+    # A step of Newton's method restores the digits of a small y that 1 - y has lost.
+    step = (each_element(math.erf, x) - y) * np.exp(x * x) * math.sqrt(math.pi) / 2
+    return np.where(abs(y) < 0.5, x - step, x)
+
+
+register_in_double("erfc special_erfc", _erfc)
+register_in_double("special_erfcx", _erfcx)
+register_in_double("erfinv special_erfinv", _erfinv)
+register_in_double("special_ndtr", lambda x: _erfc(-x * _ROOT_HALF) / 2)
+register_in_double("special_log_ndtr", _log_ndtr)
+register_in_double("special_ndtri", _ndtri)

@@ -1,0 +1,145 @@
+"""Reading elements by tensors of indices and by masks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ivalue.calls.kernel_table import kernel
+from ivalue.errors import OperatorError
+from ivalue.kernels.checks import require, wrap_dim
+from ivalue.kernels.pointwise import aten
+from ivalue.kernels.promotion import BOOL, INT32, INT64, cast
+from ivalue.tensors.bridge import Array
+
+_ALL = slice(None)
+_FEW = 32
+
+
+def require_indices(index: Array, size: int | None = None) -> None:
+    """Refuse other dtypes and, given a `size`, what lies outside it: NumPy wraps negatives."""
+    if index.dtype != INT64 and index.dtype != INT32 and index.size:
+        raise OperatorError(f"expected indices of dtype int64 or int32, got {index.dtype}")
+    if size is None or not index.size:
+        return
+    if index.size <= _FEW:
+        listed = index.ravel().tolist()
+        least, greatest = min(listed), max(listed)
+    else:
+        least, greatest = index.min(), index.max()
+    if least < 0 or greatest >= size:
+        raise IndexError(
+            f"the index {least if least < 0 else greatest} is outside a size of {size}"
+        )
+
+
+def require_mask(mask: Array) -> None:
+    if mask.dtype != BOOL:
+        raise OperatorError(f"expected a mask of dtype bool, got {mask.dtype}")
+
+
+def numpy_index(indices: Sequence[Array | None]) -> tuple[Any, ...]:
+    """Return torch's list of indices, in which None takes a whole dimension, as NumPy's."""
+    converted: list[Any] = []
+    for index in indices:
+        if index is None:
+            converted.append(_ALL)
+        elif index.dtype == BOOL or index.dtype == np.uint8:
+            converted.append(cast(index, BOOL))
+        else:
+            require_indices(index)
+            converted.append(index)
+    return tuple(converted)
+
+
+@kernel(
+    *aten("index.Tensor index.Tensor_hacked_twin"),
+    *aten("_unsafe_index.Tensor _unsafe_index.Tensor_hacked_twin"),
+)
+def index(x: Array, indices: list[Array | None]) -> Array:
+    converted = numpy_index(indices)
+    given = [at for at, part in enumerate(converted) if part is not _ALL]
+    require(given, "expected at least one index")
+    require(len(indices) <= x.ndim, "there are more indices than dimensions")
+    if len(given) == 1 and converted[given[0]].dtype != BOOL and x.flags.c_contiguous:
+        return np.asarray(x.take(converted[given[0]], given[0]))
+    return np.asarray(x[converted], order="C")
+
+
+@kernel("aten::index_select")
+def index_select(x: Array, dim: int, index: Array) -> Array:
+    dim = wrap_dim(dim, x.ndim)
+    require(index.ndim <= 1, "expected a vector of indices")
+    require_indices(index, x.shape[dim] if x.ndim else 1)
+    if not x.ndim:
+        require(index.size == 1, "a tensor without dimensions takes exactly one index")
+        return x.copy()
+    if x.flags.c_contiguous:  # `take` would first copy all of any other array
+        return x.take(index.ravel(), dim)
+    return np.ascontiguousarray(x[(_ALL,) * dim + (index.ravel(),)])
+
+
+def element_index(shape: Sequence[int], dim: int, index: Array) -> tuple[Array, ...]:
+    """Return, as NumPy's index, the elements of a tensor that `gather` and `scatter` address."""
+    if len(shape) != index.ndim or any(
+        at != dim and size > shape[at] for at, size in enumerate(index.shape)
+    ):
+        raise OperatorError(
+            f"an index of shape {list(index.shape)} does not fit the shape {list(shape)} "
+            f"apart from dimension {dim}"
+        )
+    require_indices(index, shape[dim])
+    return tuple(
+        index if at == dim else np.arange(size).reshape(-1, *[1] * (index.ndim - at - 1))
+        for at, size in enumerate(index.shape)
+    )
+
+
+@kernel("aten::gather")
+def gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
+    dim = wrap_dim(dim, x.ndim)
+    if not index.size:
+        return np.zeros(index.shape, x.dtype)
+    x = np.atleast_1d(x)
+    elements = x[element_index(x.shape, dim, np.atleast_1d(index))]
+    return np.ascontiguousarray(elements).reshape(index.shape)
+
+
+@kernel("aten::take")
+def take(x: Array, index: Array) -> Array:
+    require(index.dtype == INT64, f"expected indices of dtype int64, got {index.dtype}")
+    return np.asarray(x.take(index))
+
+
+@kernel("aten::take_along_dim")
+def take_along_dim(x: Array, index: Array, dim: int | None) -> Array:
+    require(index.dtype == INT64, f"expected indices of dtype int64, got {index.dtype}")
+    if dim is None:
+        return gather(x.ravel(), 0, index.ravel())
+    return np.ascontiguousarray(np.take_along_axis(x, index, dim))
+
+
+@kernel("aten::masked_select")
+def masked_select(x: Array, mask: Array) -> Array:
+    require_mask(mask)
+    x, mask = np.broadcast_arrays(x, mask)
+    return x[mask]
+
+
+@kernel(*aten("nonzero argwhere"))
+def nonzero(x: Array) -> Array:
+    return np.asarray(np.argwhere(cast(x, BOOL)), INT64, order="C")
+
+
+@kernel(*aten("nonzero_numpy where"))
+def nonzero_by_dimension(x: Array) -> list[Array]:
+    return [cast(places, INT64) for places in np.atleast_1d(cast(x, BOOL)).nonzero()]
+
+
+@kernel("aten::nonzero_static")
+def nonzero_static(x: Array, size: int, filler: int) -> Array:
+    result, found = np.full((size, x.ndim), filler, INT64), nonzero(x)[:size]
+    result[: len(found)] = found
+    return result

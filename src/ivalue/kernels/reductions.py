@@ -1,0 +1,246 @@
+"""Sums, moments and extremes over dimensions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ivalue.calls.kernel_table import Call, Function, kernel
+from ivalue.errors import OperatorError
+from ivalue.kernels.checks import reduced_axes, require, require_kind, wrap_dim
+from ivalue.kernels.pointwise import aten
+from ivalue.kernels.promotion import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    Dtype,
+    cast,
+    dtype_for,
+    floating,
+    kind_of,
+    opmath,
+    real_dtype,
+    widen,
+)
+from ivalue.tensors.bridge import Array
+
+Dims = Sequence[int] | None
+
+_SHORT = 2048
+"""Up to this many float32 terms may be added one after another without visible error."""
+_ONES = {dtype: np.ones(_SHORT, dtype) for dtype in (FLOAT32, FLOAT64)}
+
+
+def accumulating_dtype(x: Array, code: int | None) -> Dtype:
+    """Return the dtype of a sum or product: the one asked for, or int64 for any integers."""
+    if code is not None:
+        return dtype_for(code)
+    return INT64 if kind_of(x.dtype) in "bi" else x.dtype
+
+
+def _count(x: Array, axes: Sequence[int]) -> int:
+    return math.prod([x.shape[axis] for axis in axes])
+
+
+def _plan_sum(x: Array, axes: tuple[int, ...], keepdim: bool, dtype: Dtype) -> Function:
+    """Return a function that sums arrays laid out like `x`, giving the dtype's `opmath`."""
+    count, work = _count(x, axes), opmath(dtype)
+    is_rows = x.flags.c_contiguous and min(axes, default=0) == x.ndim - len(axes)
+    if x.dtype != dtype or dtype != work:
+        inner = _plan_sum(np.empty_like(x, work), axes, keepdim, work)
+        return lambda x: inner(cast(cast(x, dtype), work))
+    if is_rows and dtype in _ONES and 1 < count <= _SHORT and x.size >= 8 * count:
+        # NumPy starts its loop afresh for each row, which BLAS does not.
+        ones = _ONES[dtype][:count]
+        shape = x.shape[: -len(axes)] + (1,) * len(axes) * keepdim
+        return lambda x: x.reshape(-1, count).dot(ones).reshape(shape)
+    if dtype == FLOAT32 and count > _SHORT and not is_rows:
+        # NumPy adds pairwise only along the dimension that is innermost in memory.
+        return lambda x: np.add.reduce(x, axes, FLOAT64, ..., keepdim).astype(dtype, order="C")
+    if x.flags.c_contiguous:
+        return lambda x: np.add.reduce(x, axes, dtype, ..., keepdim)
+    return lambda x: np.asarray(np.add.reduce(x, axes, dtype, ..., keepdim), order="C")
+
+
+def _summation(x: Array, dims: Dims, keepdim: bool, code: int | None) -> Function:
+    dtype = accumulating_dtype(x, code)
+    total = _plan_sum(x, reduced_axes(dims, x.ndim), keepdim, dtype)
+    return total if opmath(dtype) == dtype else lambda x: cast(total(x), dtype)
+
+
+def _averaging(x: Array, dims: Dims, keepdim: bool, code: int | None) -> Function:
+    dtype, axes = x.dtype if code is None else dtype_for(code), reduced_axes(dims, x.ndim)
+    require_kind(dtype, "fc")
+    total = _plan_sum(x, axes, keepdim, opmath(dtype))
+    count = np.array(_count(x, axes), opmath(dtype))
+
+    def mean(x: Array) -> Any:
+        result = total(x)
+        return np.divide(result, count, result)
+
+    return mean if opmath(dtype) == dtype else lambda x: cast(mean(x), dtype)
+
+
+def _planned(plan: Function, whole: str, partial: str) -> Function:
+    """Register a reduction whose plan depends on the layout of its input alone."""
+
+    def run(x: Array, dims: Dims, keepdim: bool, code: int | None = None) -> Any:
+        return plan(x, dims, keepdim, code)(x)
+
+    kernel(partial, shaped=lambda x, *options: Call(plan(x, *options), (x,)))(run)
+    kernel(whole, shaped=lambda x, code: Call(plan(x, None, False, code), (x,)))(
+        lambda x, code: run(x, None, False, code)
+    )
+    return run
+
+
+total = _planned(_summation, "aten::sum", "aten::sum.dim_IntList")
+mean = _planned(_averaging, "aten::mean", "aten::mean.dim")
+
+
+@kernel("aten::sum_to_size")
+def sum_to_size(x: Array, shape: list[int]) -> Any:
+    padded = [1] * (x.ndim - len(shape)) + list(shape)
+    if len(shape) > x.ndim or np.broadcast_shapes(padded, x.shape) != x.shape:
+        raise OperatorError(f"the shape {shape} does not expand to {list(x.shape)}")
+    dims = [at for at in range(x.ndim) if padded[at] != x.shape[at] or at < x.ndim - len(shape)]
+    return total(x, dims, True).reshape(shape) if dims else x
+
+
+@kernel("aten::nansum")
+def nansum(x: Array, dims: Dims, keepdim: bool, code: int | None) -> Any:
+    return total(np.where(x != x, np.zeros((), x.dtype), x), dims, keepdim, code)
+
+
+@kernel("aten::nanmean")
+def nanmean(x: Array, dims: Dims, keepdim: bool, code: int | None) -> Array:
+    require_kind(x.dtype, "fc")
+    sums = nansum(x, dims, keepdim, code)
+    require_kind(sums.dtype, "fc")
+    return cast(widen(sums) / total(np.asarray(x == x), dims, keepdim), sums.dtype)
+
+
+def _reduce(ufunc: np.ufunc, x: Array, axes: tuple[int, ...], keepdim: bool) -> Array:
+    wide = widen(x)
+    return np.asarray(ufunc.reduce(wide, axes, wide.dtype, ..., keepdim), x.dtype, order="C")
+
+
+@kernel("aten::prod.dim_int")
+def product(x: Array, dim: int | None, keepdim: bool, code: int | None) -> Array:
+    x = cast(x, accumulating_dtype(x, code))
+    return _reduce(np.multiply, x, reduced_axes(_listed(dim), x.ndim), keepdim)
+
+
+kernel("aten::prod")(lambda x, code: product(x, None, False, code))
+
+
+def _listed(dim: int | Dims) -> Dims:
+    return [dim] if isinstance(dim, int) else dim
+
+
+def _extreme(ufunc: np.ufunc) -> Function:
+    def run(x: Array, dims: int | Dims = None, keepdim: bool = False) -> Array:
+        require_kind(x.dtype, "bif")
+        return _reduce(ufunc, x, reduced_axes(_listed(dims), x.ndim), keepdim)
+
+    return run
+
+
+amax = kernel("aten::amax", "aten::max")(_extreme(np.maximum))
+amin = kernel("aten::amin", "aten::min")(_extreme(np.minimum))
+kernel("aten::aminmax")(lambda *arguments: (amin(*arguments), amax(*arguments)))
+
+
+def _register_position(name: str) -> None:
+    find = getattr(np.ndarray, f"arg{name}")
+
+    @kernel(f"aten::arg{name}")
+    def position(x: Array, dim: int | None, keepdim: bool) -> Array:
+        require_kind(x.dtype, "if")
+        axis = None if dim is None else wrap_dim(dim, x.ndim)
+        return np.asarray(find(widen(x), axis if x.ndim else None, keepdims=keepdim), INT64)
+
+    @kernel(f"aten::{name}.dim")
+    def value_and_position(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+        require_kind(x.dtype, "bif")
+        return picked(x, dim, keepdim, lambda rows: find(rows, -1))
+
+
+def picked(x: Array, dim: int, keepdim: bool, choose: Function) -> tuple[Array, Array]:
+    """Return one element from along `dim`, and its position, as `choose` finds it in each row."""
+    dim = wrap_dim(dim, x.ndim)
+    if x.ndim and not x.shape[dim]:
+        raise OperatorError(f"cannot pick an element from dimension {dim}, which is empty")
+    order = [*range(dim), *range(dim + 1, x.ndim), dim]
+    rows = x.transpose(order).reshape(-1, x.shape[dim]) if x.ndim else x.reshape(1, 1)
+    positions = np.asarray(choose(widen(rows)), INT64, order="C")
+    shape = x.shape[:dim] + (1,) * (keepdim and x.ndim > 0) + x.shape[dim + 1 :]
+    return rows[np.arange(len(rows)), positions].reshape(shape), positions.reshape(shape)
+
+
+_register_position("max")
+_register_position("min")
+
+
+def _truth(ufunc: np.ufunc) -> Function:
+    def run(x: Array, dims: int | Dims = None, keepdim: bool = False) -> Array:
+        axes = () if dims == [] else reduced_axes(_listed(dims), x.ndim)
+        result = _reduce(ufunc, cast(x, BOOL), axes, keepdim)
+        return result.astype(x.dtype) if x.dtype == np.uint8 else result
+
+    return run
+
+
+kernel(*aten("all all.dim all.dims"))(_truth(np.logical_and))
+kernel(*aten("any any.dim any.dims"))(_truth(np.logical_or))
+kernel(*aten("count_nonzero count_nonzero.dim_IntList"))(
+    lambda x, dims: total(cast(x, BOOL), _listed(dims), False)
+)
+
+
+def _moments(x: Array, dims: Dims, correction: Any, keepdim: bool) -> tuple[Any, Any]:
+    """Return the variance and the mean, in the dtype that they were computed in."""
+    require_kind(x.dtype, "fc")
+    x, axes = widen(x), reduced_axes(dims, x.ndim)
+    centre = mean(x, dims, True)
+    gaps = np.subtract(x, centre, out=...)
+    squares = np.asarray((gaps * gaps.conj()).real) if x.dtype.kind == "c" else gaps
+    if squares is gaps:
+        gaps *= gaps
+    variance = total(squares, dims, keepdim)
+    variance /= max(_count(x, axes) - (1 if correction is None else correction), 0)
+    return variance, centre.reshape(variance.shape)
+
+
+def _register_spread(name: str, finish: Function) -> None:
+    def with_mean(x: Array, dims: Dims, correction: Any, keepdim: bool) -> tuple[Array, Array]:
+        variance, centre = _moments(x, dims, correction, keepdim)
+        return cast(finish(variance), real_dtype(x.dtype)), cast(centre, x.dtype)
+
+    # The older overloads pass `unbiased`, which is a correction of 1 or 0.
+    kernel(f"aten::{name}_mean.dim", f"aten::{name}_mean.correction")(with_mean)
+    kernel(f"aten::{name}_mean")(lambda x, unbiased: with_mean(x, None, unbiased, False))
+    kernel(f"aten::{name}.dim", f"aten::{name}.correction")(lambda *given: with_mean(*given)[0])
+    kernel(f"aten::{name}")(lambda x, unbiased: with_mean(x, None, unbiased, False)[0])
+
+
+_register_spread("var", np.asarray)
+_register_spread("std", np.sqrt)
+
+
+@kernel(*aten("logsumexp special_logsumexp"))
+def logsumexp(x: Array, dims: list[int], keepdim: bool) -> Array:
+    dtype = floating(x.dtype)
+    x = cast(x, opmath(dtype))
+    require(dims or not x.ndim or keepdim, "expected the dimensions to reduce")
+    if not x.size:
+        return cast(np.log(total(x, dims, keepdim)), dtype)
+    peak = amax(x.real, dims, True)
+    peak[np.isinf(peak)] = 0
+    shifted = np.subtract(x, peak, out=...)
+    sums = total(np.exp(shifted, shifted), dims, keepdim)
+    return cast(np.log(sums) + peak.reshape(sums.shape), dtype)

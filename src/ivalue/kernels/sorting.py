@@ -1,0 +1,202 @@
+"""Sorting, and what is read off an order. NaN is the greatest value; ties keep their order."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ivalue.calls.kernel_table import Function, kernel
+from ivalue.errors import OperatorError
+from ivalue.kernels.arithmetic import interpolated
+from ivalue.kernels.checks import require, require_kind, require_same_dtype, wrap_dim
+from ivalue.kernels.pointwise import aten
+from ivalue.kernels.promotion import FLOAT32, INT32, INT64, cast, promoted, widen
+from ivalue.kernels.reductions import picked
+from ivalue.tensors.bridge import Array
+
+_WORTH_PACKING = 512
+
+
+def _packed_order(rows: Array, descending: bool) -> Array:
+    """Sort each float32 and its position as one integer: NumPy's vectorised sort is not stable."""
+    bits = (rows + np.float32(0)).view(INT32)  # -0.0 becomes 0.0
+    keys = np.where(rows == rows, bits ^ (bits >> 31 & 0x7FFFFFFF), 0x7FFFFFFF)
+    packed: Array = (~keys if descending else keys).astype(INT64, order="C")
+    packed <<= 32
+    packed |= np.arange(rows.shape[-1])
+    packed.sort()
+    packed &= 0xFFFFFFFF
+    return packed
+
+
+def _order(rows: Array, descending: bool = False) -> Array:
+    """Return the positions that sort the last dimension."""
+    if rows.dtype == FLOAT32 and rows.size >= _WORTH_PACKING and rows.shape[-1] < 2**32:
+        return _packed_order(rows, descending)
+    if descending:
+        return np.subtract(rows.shape[-1] - 1, rows[..., ::-1].argsort(stable=True)[..., ::-1])
+    return rows.argsort(stable=True)
+
+
+def _taken(rows: Array, positions: Array) -> Array:
+    """Return the elements at `positions` along the last dimension."""
+    if rows.ndim == 1 or not positions.size:
+        return rows.ravel()[positions]
+    starts = np.arange(0, rows.size, rows.shape[-1]).reshape(*rows.shape[:-1], 1)
+    return rows.take(positions + starts)
+
+
+def _reordered(x: Array, dim: int, choose: Function) -> tuple[Array, Array]:
+    """Return the elements at the positions that `choose` gives for each row, and the positions."""
+    require_kind(x.dtype, "bif")
+    dim = wrap_dim(dim, x.ndim)
+    rows = x.swapaxes(dim, -1) if x.ndim else x[None]
+    positions = np.asarray(choose(widen(rows)), INT64)
+    values, positions = (
+        np.ascontiguousarray(part.swapaxes(dim, -1)) if x.ndim else part.reshape(())
+        for part in (_taken(rows, positions), positions)
+    )
+    return values, positions
+
+
+@kernel("aten::sort")
+def sort(x: Array, dim: int, descending: bool) -> tuple[Array, Array]:
+    return _reordered(x, dim, lambda rows: _order(rows, descending))
+
+
+kernel("aten::sort.stable")(lambda x, stable, dim, descending: sort(x, dim, descending))
+kernel("aten::argsort")(lambda x, dim, descending: sort(x, dim, descending)[1])
+kernel("aten::argsort.stable")(lambda x, stable, dim, descending: sort(x, dim, descending)[1])
+kernel("aten::msort")(lambda x: sort(x, 0, False)[0])
+
+
+def _length(x: Array, dim: int) -> int:
+    dim = wrap_dim(dim, x.ndim)
+    return x.shape[dim] if x.ndim else 1
+
+
+@kernel("aten::topk")
+def topk(x: Array, count: int, dim: int, largest: bool, is_sorted: bool) -> tuple[Array, Array]:
+    require_kind(x.dtype, "if")
+    length = _length(x, dim)
+    if not 0 <= count <= length:
+        raise OperatorError(f"cannot take the top {count} of {length} elements")
+
+    def choose(rows: Array) -> Array:
+        if not count or count * 4 > length or rows.size < _WORTH_PACKING:
+            return _order(rows, largest)[..., : count if x.ndim else 1]
+        parted = rows.argpartition(length - count if largest else count - 1)
+        kept = np.sort(parted[..., length - count :] if largest else parted[..., :count])
+        return _taken(kept, _order(_taken(rows, kept), largest))
+
+    return _reordered(x, dim, choose)
+
+
+@kernel("aten::kthvalue")
+def kthvalue(x: Array, rank: int, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    require_kind(x.dtype, "if")
+    require(1 <= rank <= _length(x, dim), f"k={rank} is out of range for dimension {dim}")
+    return picked(x, dim, keepdim, lambda rows: _order(rows)[:, rank - 1])
+
+
+def _register_median(name: str, skips_nan: bool) -> None:
+    def choose(rows: Array) -> Array:
+        numbers = (rows == rows).sum(-1, keepdims=True)
+        # The first NaN stands right after the numbers.
+        middle = np.maximum(numbers - 1, 0) // 2
+        rank = middle if skips_nan else np.where(numbers < rows.shape[-1], numbers, middle)
+        return _taken(_order(rows), rank)[:, 0]
+
+    @kernel(f"aten::{name}.dim")
+    def along_dim(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+        require_kind(x.dtype, "if")
+        return picked(x, dim, keepdim, choose)
+
+    kernel(f"aten::{name}")(
+        lambda x: along_dim(x.ravel(), 0, False)[0] if x.size else cast(np.nan, x.dtype)
+    )
+
+
+_register_median("median", False)
+_register_median("nanmedian", True)
+
+
+def _last_of_commonest(rows: Array) -> Array:
+    order = _order(rows)
+    values, places = _taken(rows, order), np.arange(rows.shape[-1])
+    run_starts = np.maximum.accumulate(places * (values != np.roll(values, 1, -1)), -1)
+    return _taken(order, (places - run_starts).argmax(-1, keepdims=True))[:, 0]
+
+
+@kernel("aten::mode")
+def mode(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    require_kind(x.dtype, "bif")
+    return picked(x, dim, keepdim, _last_of_commonest)
+
+
+_ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
+
+
+def _quantile(skips_nan: bool) -> Function:
+    def run(x: Array, q: Any, dim: int | None, keepdim: bool, interpolation: str) -> Array:
+        require(x.size and x.dtype.char in "fd", "expected a float or double tensor with elements")
+        q = np.asarray(q, x.dtype) if isinstance(q, float) else q
+        require_same_dtype(x, q)
+        require(q.ndim <= 1 and ((q >= 0) & (q <= 1)).all(), "expected quantiles from 0 to 1")
+        if interpolation not in ("linear", "midpoint", *_ROUNDINGS):
+            raise OperatorError(f"unknown interpolation {interpolation!r}")
+        axes = range(x.ndim) if dim is None else [wrap_dim(dim, x.ndim)]
+        shape = [
+            1 if at in axes else n for at, n in enumerate(x.shape) if keepdim or at not in axes
+        ]
+        rows = x.ravel() if dim is None or not x.ndim else np.moveaxis(x, dim, -1)
+        rows = np.sort(rows.reshape(-1, rows.shape[-1]))
+        numbers = (rows == rows).sum(-1, keepdims=True)
+        ranks = q.ravel() * np.maximum(numbers - 1, 0).astype(x.dtype)
+        if not skips_nan:
+            ranks = np.where(numbers < rows.shape[-1], rows.shape[-1] - 1, ranks)
+        below = _ROUNDINGS.get(interpolation, np.floor)(ranks)
+        result = _taken(rows, below.astype(INT64))
+        if interpolation not in _ROUNDINGS:
+            weight = ranks - below if interpolation == "linear" else np.array(0.5, x.dtype)
+            result = interpolated(result, _taken(rows, np.ceil(ranks).astype(INT64)), weight)
+        return np.ascontiguousarray(result.T).reshape((*q.shape, *shape))
+
+    return run
+
+
+kernel(*aten("quantile quantile.scalar"))(_quantile(False))
+kernel(*aten("nanquantile nanquantile.scalar"))(_quantile(True))
+
+
+@kernel(*aten("searchsorted.Tensor searchsorted.Scalar"))
+def searchsorted(
+    edges: Array, values: Any, as_int32: bool, right: bool, side: str | None, sorter: Array | None
+) -> Array:
+    require(side in (None, "right") or (side == "left" and not right), f"side={side!r} is invalid")
+    if sorter is not None:
+        require(sorter.dtype == INT64 and sorter.shape == edges.shape, "sorter must fit the edges")
+        require(not sorter.size or sorter.min() >= 0, "an index in sorter is negative")
+        edges = np.take_along_axis(edges, sorter, -1)
+    edges, values = map(widen, promoted(edges, values))
+    require_kind(edges.dtype, "if")
+    towards: Any = side or ("right" if right else "left")
+    dtype = INT32 if as_int32 else INT64
+    if edges.ndim == 1:
+        return np.asarray(edges.searchsorted(values, towards), dtype)
+    if not edges.ndim or edges.shape[:-1] != values.shape[:-1]:
+        raise OperatorError(
+            f"expected edges that are a vector or match the values {list(values.shape)} in all "
+            f"but the last dimension, got {list(edges.shape)}"
+        )
+    result = np.empty(values.shape, dtype)
+    for row in np.ndindex(edges.shape[:-1]):
+        result[row] = edges[row].searchsorted(values[row], towards)
+    return result
+
+
+@kernel(*aten("bucketize.Tensor bucketize.Scalar"))
+def bucketize(values: Any, edges: Array, as_int32: bool, right: bool) -> Array:
+    require(edges.ndim == 1, f"expected a vector of boundaries, got {edges.ndim} dimensions")
+    return searchsorted(edges, values, as_int32, right, None, None)
