@@ -60,10 +60,12 @@ def _plan_sum(x: Array, axes: tuple[int, ...], keepdim: bool, dtype: Dtype) -> F
         return lambda x: x.reshape(-1, count).dot(ones).reshape(shape)
     if dtype == FLOAT32 and count > _SHORT and not is_rows:
         # NumPy adds pairwise only along the dimension that is innermost in memory.
-        return lambda x: np.add.reduce(x, axes, FLOAT64, ..., keepdim).astype(dtype, order="C")
+        return lambda x: np.add.reduce(x, axes, FLOAT64, out=..., keepdims=keepdim).astype(
+            dtype, order="C"
+        )
     if x.flags.c_contiguous:
-        return lambda x: np.add.reduce(x, axes, dtype, ..., keepdim)
-    return lambda x: np.asarray(np.add.reduce(x, axes, dtype, ..., keepdim), order="C")
+        return lambda x: np.add.reduce(x, axes, dtype, out=..., keepdims=keepdim)
+    return lambda x: np.asarray(np.add.reduce(x, axes, dtype, out=..., keepdims=keepdim), order="C")
 
 
 def _summation(x: Array, dims: Dims, keepdim: bool, code: int | None) -> Function:
@@ -126,7 +128,9 @@ def nanmean(x: Array, dims: Dims, keepdim: bool, code: int | None) -> Array:
 
 def _reduce(ufunc: np.ufunc, x: Array, axes: tuple[int, ...], keepdim: bool) -> Array:
     wide = widen(x)
-    return np.asarray(ufunc.reduce(wide, axes, wide.dtype, ..., keepdim), x.dtype, order="C")
+    return np.asarray(
+        ufunc.reduce(wide, axes, wide.dtype, out=..., keepdims=keepdim), x.dtype, order="C"
+    )
 
 
 @kernel("aten::prod.dim_int")
