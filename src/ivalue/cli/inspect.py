@@ -1,0 +1,165 @@
+"""`ivalue inspect`: show what a file holds."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ivalue.cli.outline import Outline, Row, Spelled
+from ivalue.cli.progress import byte_progress
+from ivalue.cli.sizes import byte_text, counted, size_on_disk
+from ivalue.errors import printable
+from ivalue.files.archive import Archive
+from ivalue.files.reading import Access, Reading
+from ivalue.formats.loading import read_any
+from ivalue.tensors.basics import dtype_of, is_tensor
+from ivalue.tensors.records import UNDEFINED, NestedTensor, TensorRecord
+from ivalue.tensors.storage import storage_root
+from ivalue.values.structure import reachable
+
+_WIDEST_ALIGNED, _DEEPEST_INDENT, _MOST_NAMES = 56, 40, 50
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a file, an index of shards or a folder")
+    parser.add_argument(
+        "--stats", action="store_true", help="read the data: min, max, mean and NaN count"
+    )
+    parser.add_argument("--all", action="store_true", help="fold nothing")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, unfolded")
+
+
+def run(options: argparse.Namespace) -> int:
+    report = _report(options.file, options.stats, folds=not (options.all or options.json))
+    if options.json:
+        import json
+
+        print(json.dumps(report))
+    else:
+        print("\n".join(map(printable, _lines(report))))
+    return 0
+
+
+def _report(path: str, with_stats: bool, folds: bool) -> dict[str, Any]:
+    report: dict[str, Any] = {"file": path, "bytes": size_on_disk(path)}
+
+    def read_script(archive: Archive, reading: Reading) -> Any:
+        from ivalue.cli.script_summary import summarize
+
+        value, report["script"] = summarize(archive, reading)
+        return value
+
+    with byte_progress(path, report["bytes"] * with_stats) as progress:
+        reading = Reading(
+            Access.MAPPED_CHECKED if with_stats else Access.SKIPPED, progress=progress
+        )
+        value = read_any(path, reading, read_script)
+    outline = Outline(folds=folds)
+    rows = outline.of(value)
+    if with_stats:
+        _add_statistics(outline.tensors)
+    return report | {
+        "formats": list(reading.formats),
+        "metadata": reading.metadata,
+        "entries": rows,
+        "totals": _totals(value),
+        "foreign_names": list(reading.foreign_names),
+    }
+
+
+def _add_statistics(tensors: list[tuple[Row, Any]]) -> None:
+    from ivalue.cli.statistics import statistics_of
+
+    distinct = {id(tensor): tensor for _, tensor in tensors}
+    found = dict(zip(distinct, statistics_of(list(distinct.values())), strict=True))
+    for row, tensor in tensors:
+        if (figures := found[id(tensor)]) is not None:
+            row["stats"] = {
+                name: figure if math.isfinite(figure) else Spelled(figure)
+                for name, figure in figures.items()
+            }
+
+
+def _totals(value: Any) -> dict[str, Any]:
+    """Count each tensor once, however many paths reach it, and likewise each storage."""
+    tensors = [node for node in reachable(value) if is_tensor(node) and node is not UNDEFINED]
+    elements: dict[str, int] = {}
+    roots: dict[int, np.ndarray[Any, Any]] = {}
+    for tensor in tensors:
+        name = dtype_of(tensor).name
+        shape = tensor.parts[-1].shape if isinstance(tensor, NestedTensor) else tensor.shape
+        elements[name] = elements.get(name, 0) + math.prod(shape)
+        for part in tensor.parts if isinstance(tensor, TensorRecord) else [tensor]:
+            root = storage_root(part)
+            roots[id(root)] = root
+    return {
+        "tensors": len(tensors),
+        "elements": sum(elements.values()),
+        "elements_by_dtype": elements,
+        "storage_bytes": sum(root.nbytes for root in roots.values()),
+    }
+
+
+def _spell(value: Any) -> str:
+    return value if isinstance(value, Spelled) else repr(value)
+
+
+def _details(row: Row) -> str:
+    if "same_as" in row:
+        return f"{row['type']}, the same as {row['same_as'] or 'the whole'}"
+    if "bytes" in row:
+        kind = [] if row["type"] == "Tensor" else [row["type"], row.get("layout")]
+        layout = f"{row['dtype']}{row.get('shape', '')}"
+        facts = [*filter(None, [*kind, layout, row.get("device")]), byte_text(row["bytes"])]
+        for name, figure in row.get("stats", {}).items():
+            text = f"{figure:.5g}" if isinstance(figure, float) else figure
+            facts.append(f"{'NaNs' if name == 'nan_count' else name} {text}")
+        return "  ".join(facts)
+    if "items" in row:
+        is_cut = len(row["items"]) < row["length"]
+        items = ", ".join([*map(_spell, row["items"]), *["..."] * is_cut])
+        return row["type"] + f" of {row['length']:,}" * is_cut + f" [{items}]"
+    if "length" in row:
+        return f"{row['type']} of {row['length']:,}"
+    if row["type"] == "None" or not row.keys() & {"text", "value"}:
+        return str(row["type"])
+    return f"{row['type']} {row['text'] if 'text' in row else _spell(row['value'])}"
+
+
+def _tree_lines(rows: list[Row]) -> Iterator[str]:
+    labels = ["  " * min(row["depth"], _DEEPEST_INDENT) + row.get("key", "") for row in rows]
+    width = max(length for label in labels if (length := len(label)) <= _WIDEST_ALIGNED)
+    for label, row in zip(labels, rows, strict=True):
+        if "folded" in row:
+            size = f" ({byte_text(row['bytes'])})" * bool(row["bytes"])
+            yield f"{label}... {row['folded']:,} more{size}"
+        else:
+            yield f"{label:{width}}  {_details(row)}" if row["depth"] else _details(row)
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    yield f"{report['file']}: {', '.join(report['formats'])}, {byte_text(report['bytes'])}"
+    yield from _tree_lines(report["entries"])
+    yield ""
+    if "script" in report:
+        from ivalue.cli.script_summary import lines
+
+        yield from lines(report["script"])
+    for name, text in list(report["metadata"].items())[:_MOST_NAMES]:
+        yield f"metadata {name[:100]}: {text[:100]}{'...' * (len(text) > 100)}"
+    totals, names = report["totals"], report["foreign_names"]
+    dtypes = totals["elements_by_dtype"]
+    by_dtype = [f"{name} {count:,}" if len(dtypes) > 1 else name for name, count in dtypes.items()]
+    yield (
+        f"{counted(totals['tensors'], 'tensor')}, {counted(totals['elements'], 'element')}"
+        + f" ({'; '.join(by_dtype)})" * bool(dtypes)
+        + f", {byte_text(totals['storage_bytes'])} of storage"
+    )
+    yield f"{counted(len(names), 'foreign name')}:" if names else "no foreign names"
+    yield from (f"  {name[:200]}" for name in names[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        yield f"  ... {len(names) - _MOST_NAMES:,} more"

@@ -1,0 +1,142 @@
+"""`ivalue verify`: a gate for files that are about to be passed on."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ivalue.cli.progress import byte_progress
+from ivalue.cli.sizes import byte_text, counted, size_on_disk
+from ivalue.errors import Error, printable
+from ivalue.files.reading import Access, Audit, Reading
+from ivalue.files.zip_audit import read_script_as_data
+from ivalue.formats.loading import read_any
+from ivalue.tensors.storage import storage_key
+
+_STATUSES = {"missing": 2, "damaged": 1, "flagged": 3, "clean": 0}  # the gravest first
+_CODE, _EXTRA = "code", "extra"
+_MOST_LISTED = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Exits 0 for clean, 1 for damaged, 2 for wrong usage, and 3 for foreign names, model code "
+        "or unexplained bytes that --allow does not cover."
+    )
+    parser.add_argument("files", nargs="+", metavar="FILE", help="a file, an index or a folder")
+    parser.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="WHAT",
+        help=f"accept names like 'torch.nn.*', model '{_CODE}' or '{_EXTRA}' bytes; "
+        "repeat it or use commas",
+    )
+    parser.add_argument(
+        "--safe-mode",
+        action="store_true",
+        help="also say whether torch.load(weights_only=True) would accept the file",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON array")
+
+
+def run(options: argparse.Namespace) -> int:
+    allowed = [pattern.strip() for given in options.allow for pattern in given.split(",")]
+    reports = []
+    for path in options.files:
+        reports.append(_report(path, allowed, options.safe_mode))
+        if not options.json:
+            print("\n".join(map(printable, _lines(reports[-1]))), flush=True)
+    if options.json:
+        print(json.dumps(reports, indent=2))
+    found = {report["status"] for report in reports}
+    return next(code for status, code in _STATUSES.items() if status in found)
+
+
+def _report(path: str, allowed: list[str], safe_mode: bool) -> dict[str, Any]:
+    audit = Audit(safe_mode=safe_mode)
+    with byte_progress(path, size_on_disk(path)) as progress:
+        reading = Reading(Access.SKIPPED, audit=audit, progress=progress)
+        try:
+            damage = _damage(read_any(path, reading, read_script_as_data), audit)
+        except (Error, OSError, MemoryError) as error:
+            problem = " ".join(str(error).removesuffix(f"\n  in {printable(path)}").split())
+            damage = [{"problem": problem or "out of memory", "tensors": []}]
+    names = [
+        name for name in reading.foreign_names if not any(fnmatchcase(name, p) for p in allowed)
+    ]
+    not_allowed = {
+        "foreign_names": names,
+        "model_code": bool(audit.model_code) and _CODE not in allowed,
+        "unexplained": bool(audit.unexplained) and _EXTRA not in allowed,
+    }
+    status = "damaged" if damage else "flagged" if any(not_allowed.values()) else "clean"
+    report = {
+        "file": path,
+        "status": status if os.path.exists(path) else "missing",
+        "formats": list(reading.formats),
+        "damage": damage,
+        "crcs": {"checked": audit.checked_records, "absent": audit.unchecked_records},
+        "foreign_names": list(reading.foreign_names),
+        "model_code": list(dict.fromkeys(audit.model_code)),
+        "unexplained": [{"where": where, "bytes": count} for where, count in audit.unexplained],
+        "not_allowed": not_allowed,
+    }
+    if safe_mode and not damage:
+        reason = audit.safe_mode_refusal
+        report["safe_mode"] = {"accepted": reason is None, "reason": reason}
+    return report
+
+
+def _damage(value: Any, audit: Audit) -> list[dict[str, Any]]:
+    """Return each problem with the names of the tensors that it touches."""
+    if not audit.damaged:
+        return []
+    from ivalue.values.flattening import state_dict
+
+    names: dict[Any, list[str]] = {}
+    with contextlib.suppress(Error):  # the damage is reported even where its tensors have no names
+        for name, tensor in state_dict(value).items():
+            for part in getattr(tensor, "parts", [tensor]):
+                names.setdefault(storage_key(part), []).append(name)
+    return [
+        {"problem": problem, "tensors": [] if root is None else names.get(storage_key(root), [])}
+        for problem, root in audit.damaged
+    ]
+
+
+def _listed(texts: list[str]) -> str:
+    more = len(texts) - _MOST_LISTED
+    return ", ".join(text[:200] for text in texts[:_MOST_LISTED]) + f" and {more} more" * (more > 0)
+
+
+def _crc_text(checked: int, absent: int) -> str:
+    if not checked:
+        return "it has no CRCs, so damage to its data cannot be seen"
+    return f"{counted(checked, 'CRC')} checked" + f", {absent} absent" * (absent > 0)
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    facts = [*report["formats"], _crc_text(**report["crcs"])]
+    yield f"{report['file']}: {report['status']}" + f" ({'; '.join(facts)})" * (
+        not report["damage"]
+    )
+    for damage in report["damage"]:
+        tensors = _listed(damage["tensors"])
+        yield f"  {damage['problem']}" + f"; it holds {tensors}" * bool(tensors)
+    not_allowed = report["not_allowed"]
+    if not_allowed["foreign_names"]:
+        yield f"  foreign names (--allow NAME): {_listed(not_allowed['foreign_names'])}"
+    if not_allowed["model_code"]:
+        yield f"  model code (--allow {_CODE}): {_listed(report['model_code'])}"
+    if not_allowed["unexplained"]:
+        places = [f"{byte_text(part['bytes'])} {part['where']}" for part in report["unexplained"]]
+        yield f"  unexplained bytes (--allow {_EXTRA}): {_listed(places)}"
+    if "safe_mode" in report:
+        reason = report["safe_mode"]["reason"]
+        yield f"  torch's safe mode {'accepts it' if reason is None else f'refuses it: {reason}'}"

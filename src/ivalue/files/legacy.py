@@ -1,0 +1,175 @@
+"""The stream that `torch.save` wrote before its zip format, and bare pickles.
+
+The stream is three small pickles, the value, the keys of its storages, and then their data.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ivalue.errors import FormatError, brief, describe
+from ivalue.files.bulk import Window, unchecked_roots
+from ivalue.files.reading import Reading
+from ivalue.files.source import Source, source_in_memory
+from ivalue.files.storages import StoredData, byte_count, id_text, storage_dtype
+from ivalue.files.unpickling.pickles import read_table_row, skim, unpickle
+from ivalue.tensors.bridge import Array
+from ivalue.types.dtypes import DType
+from ivalue.values.foreign import Foreign
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+_SPELLINGS = (_MAGIC.to_bytes(10, "little"), str(_MAGIC).encode())
+_VERSION = 1001
+_COUNT_BYTES = 8
+
+
+def is_legacy(head: bytes) -> bool:
+    return any(spelling in head[:32] for spelling in _SPELLINGS)
+
+
+class _Reference(NamedTuple):
+    dtype: DType | None
+    key: str
+    location: str
+    size: int
+    view: Any
+
+
+def _reference(saved_id: Any) -> _Reference | None:
+    """Parse a persistent id. None means that it is a class, saved with its source."""
+    if type(saved_id) is tuple and len(saved_id) > 1:
+        kind = id_text(saved_id[0])
+        if kind == "module":
+            return None
+        if kind == "storage" and len(saved_id) in (5, 6):
+            _, storage_class, key, location, count, view = (*saved_id, None)[:6]
+            dtype = storage_dtype(storage_class)
+            return _Reference(
+                dtype, id_text(key), id_text(location), byte_count(dtype, count), view
+            )
+    raise FormatError(f"expected a reference to a storage, got {describe(saved_id)}")
+
+
+class PickleStream:
+    """The pickles and raw bytes that follow one another in a source."""
+
+    def __init__(self, source: Source, reading: Reading) -> None:
+        self.source, self.reading, self.position = source, reading, 0
+        self._data, self._base = source.buffer()
+
+    def _run(self, run: Any, *arguments: Any) -> Any:
+        start, end = self._base + self.position, self._base + self.source.size
+        value, stop = run(self._data, start, end, *arguments)
+        self.position = stop - self._base
+        return value
+
+    def value(self, *persistent: Any) -> Any:
+        return self._run(unpickle, self.reading, *persistent)
+
+    def table_row(self) -> Any:
+        return self._run(read_table_row, self.reading)
+
+    def skim(self, persistent: Any) -> None:
+        self._run(skim, persistent)
+
+    def take(self, count: int) -> bytes:
+        self.source.require(self.position, count)
+        self.position += count
+        return self._data[self._base + self.position - count : self._base + self.position]
+
+
+class _Storages:
+    """Serves the references of the value that starts at the stream's position."""
+
+    def __init__(self, stream: PickleStream) -> None:
+        self._source, self._reading, self._start = stream.source, stream.reading, stream.position
+        self._roots: dict[str, Array] | None = None
+        self._made: dict[tuple[str, DType | None], StoredData] = {}
+        self.end: int | None = None
+
+    def _read_all(self) -> dict[str, Array]:
+        """Find the data. Only the pickle says how wide each storage's elements are, so skim it."""
+        stream, references = PickleStream(self._source, self._reading), {}
+
+        def note(saved_id: Any) -> Any:
+            reference = _reference(saved_id)
+            if reference is None:
+                return saved_id[1]
+            references.setdefault(reference.key, reference)
+            return Foreign("storage")
+
+        stream.position = self._start
+        stream.skim(note)
+        keys = read_keys(stream)
+        if sorted(keys) != sorted(references):
+            raise FormatError("the file is damaged: its storages are not those that its value uses")
+        window, spans, at = Window(self._source), [], stream.position
+        for key in keys:
+            reference = references[key]
+            self._source.require(at, _COUNT_BYTES + reference.size, f"the storage {brief(key)}")
+            data, first = window.view(at, _COUNT_BYTES)
+            count = int.from_bytes(data[first : first + _COUNT_BYTES], "little")
+            if count * byte_count(reference.dtype, 1) != reference.size:
+                raise FormatError(
+                    f"the storage {brief(key)} is damaged: it has two different sizes"
+                )
+            spans.append((at + _COUNT_BYTES, reference.size))
+            at += _COUNT_BYTES + reference.size
+        self.end = at
+        return dict(zip(keys, unchecked_roots(self._source, spans, self._reading), strict=True))
+
+    def __call__(self, saved_id: Any) -> Any:
+        reference = _reference(saved_id)
+        if reference is None:
+            if self._reading.audit is not None and type(saved_id[1]) is Foreign:
+                self._reading.audit.model_code.append(f"the source of {saved_id[1].name}")
+            return saved_id[1]
+        if self._roots is None:
+            self._roots = self._read_all()
+        dtype, key, location, _, view = reference
+        if key not in self._roots:
+            raise FormatError(f"the file is damaged: it has no storage {brief(key)}")
+        if (key, dtype) not in self._made:
+            self._made[key, dtype] = StoredData(self._roots[key], dtype, location, self._reading)
+        if view is None:
+            return self._made[key, dtype]
+        if type(view) is not tuple or len(view) != 3:
+            raise FormatError(f"expected a view of a storage, got {describe(view)}")
+        return self._made[key, dtype].part(view[1], view[2], self._reading)
+
+
+def read_keys(stream: PickleStream) -> list[str]:
+    keys = stream.value()
+    if type(keys) is not list:
+        raise FormatError(f"expected the list of the storages, got {describe(keys)}")
+    return list(map(id_text, keys))
+
+
+def _read_preamble(stream: PickleStream) -> None:
+    for what, wanted in ("magic number", _MAGIC), ("format version", _VERSION):
+        found = stream.value()
+        if type(found) is not int or found != wanted:
+            raise FormatError(f"expected the {what} {wanted}, got {describe(found)}")
+    stream.value()  # about the machine that wrote it; the data is little-endian all the same
+
+
+def read_legacy(source: Source, reading: Reading) -> tuple[Any, int]:
+    """Return the value of the stream, and where it ends."""
+    stream = PickleStream(source, reading)
+    _read_preamble(stream)
+    storages = _Storages(stream)
+    value = stream.value(storages)
+    if storages.end is None and read_keys(stream):
+        raise FormatError("the file is damaged: its storages are not those that its value uses")
+    return value, storages.end or stream.position
+
+
+def read_embedded_storage(data: bytes, reading: Reading) -> StoredData:
+    """Return the one storage of a stream that lies inside another pickle."""
+    stream = PickleStream(source_in_memory(data), reading.for_embedded())
+    _read_preamble(stream)
+    storages, found = _Storages(stream), list[Any]()
+    stream.value(lambda saved_id: found.append(storages(saved_id)))
+    if len(found) != 1 or type(found[0]) is not StoredData:
+        raise FormatError("expected the bytes of one storage")
+    return found[0]

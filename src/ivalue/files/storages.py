@@ -1,0 +1,166 @@
+"""The storages that a pickle refers to, and the dense tensors that are cut from them."""
+
+from __future__ import annotations
+
+import sys
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ivalue.errors import ConversionError, FormatError, brief, describe
+from ivalue.files.reading import Access, Reading
+from ivalue.tensors.bridge import Array, to_torch, to_torch_constant
+from ivalue.tensors.devices import CPU, Device
+from ivalue.tensors.info import PLAIN, TensorInfo
+from ivalue.tensors.storage import Storage, strided_view
+from ivalue.types.dtypes import DType, numpy_dtype
+from ivalue.values.foreign import Foreign
+
+# C++ names a storage class after every dtype, also where Python has none.
+STORAGE_CLASSES: dict[str, DType | None] = {
+    f"torch.{package}{dtype.scalar_name}Storage": dtype
+    for dtype in DType
+    for package in ("", "cuda.")
+} | dict.fromkeys(
+    f"torch.{package}{name}"
+    for package in ("", "storage.")
+    for name in ("UntypedStorage", "_UntypedStorage")
+)
+
+_ONLY_INTS = frozenset({int})
+_SEQUENCES = (tuple, list)
+
+
+def storage_dtype(storage_class: Any) -> DType | None:
+    """Return the dtype of the storage class that a pickle names; None if it is untyped."""
+    if type(storage_class) is not Foreign or storage_class.name not in STORAGE_CLASSES:
+        named = storage_class.name if type(storage_class) is Foreign else storage_class
+        raise FormatError(f"expected one of torch's storage classes, got {describe(named)}")
+    return STORAGE_CLASSES[storage_class.name]
+
+
+def byte_count(dtype: DType | None, count: Any) -> int:
+    """Return the size of `count` elements, where `count` comes from a file."""
+    if type(count) is not int or not 0 <= count < 2**63:
+        raise FormatError(f"expected a number of elements, got {describe(count)}")
+    return count if dtype is None else count * dtype.itemsize
+
+
+def id_text(value: Any) -> str:
+    """Return a key or a location of a storage as text."""
+    if type(value) is str:
+        return value
+    if type(value) is bytes:
+        return value.decode("latin-1")
+    if type(value) is int and value.bit_length() <= 64:
+        return str(value)
+    raise FormatError(f"expected the key or the device of a storage, got {describe(value)}")
+
+
+@lru_cache(maxsize=256)
+def saved_info(location: str, requires_grad: bool = False) -> TensorInfo:
+    """Return the facts about a plain tensor that was saved from `location`."""
+    try:
+        device = Device(location)
+    except ConversionError:  # a backend that is not part of torch
+        device = Device("privateuseone")
+    if device == CPU and not requires_grad:
+        return PLAIN
+    return TensorInfo(requires_grad=requires_grad, device=device)
+
+
+class StoredData:
+    """One storage while its pickle is read. `root` holds its bytes."""
+
+    __slots__ = ("_bit_copies", "_is_swapped", "_placed", "dtype", "location", "root")
+
+    def __init__(
+        self,
+        root: Array,
+        dtype: DType | None,
+        location: str,
+        reading: Reading,
+        byteorder: str = "little",
+    ) -> None:
+        self.root, self.dtype, self.location = root, dtype, location
+        self._is_swapped = byteorder != sys.byteorder and reading.access is not Access.SKIPPED
+        self._placed: Any = None
+        self._bit_copies: dict[tuple[DType, bool, bool], Array] | None = None
+        if self._is_swapped and dtype is not None:
+            self._swap(dtype)
+
+    def _swap(self, dtype: DType) -> None:
+        self._is_swapped = False
+        width = dtype.itemsize // (2 if dtype.category == "complex" else 1)
+        self.root[: len(self.root) // width * width].view(f"u{width}").byteswap(inplace=True)
+
+    def part(self, offset: int, count: int, reading: Reading) -> StoredData:
+        """Return the view of `count` elements that early versions of torch could make."""
+        start, size = byte_count(self.dtype, offset), byte_count(self.dtype, count)
+        root = strided_view(self.root, self.root.dtype, start, (size,), (1,))
+        part = StoredData(root, self.dtype, self.location, reading, sys.byteorder)
+        if reading.torch is not None:
+            part._placed = self._torch_storage(reading)[start : start + size]
+        return part
+
+    def array(self, dtype: DType, offset: Any, shape: Any, strides: Any) -> Array:
+        """Return a checked view. The numbers may be anything that a pickle can hold."""
+        if not (
+            isinstance(shape, _SEQUENCES)
+            and isinstance(strides, _SEQUENCES)
+            and _ONLY_INTS.issuperset(map(type, (offset, *shape, *strides)))
+        ):
+            raise FormatError(
+                "expected whole numbers for the offset, shape and strides of a tensor, "
+                f"got {brief(offset)}, {brief(shape)} and {brief(strides)}"
+            )
+        if self._is_swapped:  # an untyped storage learns the width of its elements only now
+            self._swap(dtype)
+        return strided_view(self.root, numpy_dtype(dtype), offset, shape, strides)
+
+    def tensor(self, reading: Reading, dtype: DType, offset: Any, shape: Any, strides: Any) -> Any:
+        """Like `array`, but of the kind and on the device that `reading` asks for."""
+        array = self.array(dtype, offset, shape, strides)
+        if reading.torch is None:
+            return array
+        storage = self._torch_storage(reading, dtype.itemsize)
+        empty = reading.torch.empty(0, dtype=to_torch_constant(dtype), device=storage.device)
+        # torch would try to grow the storage to reach the start of an empty tensor.
+        start = offset if array.size or offset * dtype.itemsize <= len(self.root) else 0
+        return empty.set_(storage, start, shape, strides)
+
+    def _torch_storage(self, reading: Reading, alignment: int = 1) -> Any:
+        if self._placed is None:
+            if self.root.base is not None and self.root.ctypes.data % alignment:
+                self.root = self.root.copy()  # torch's kernels may fault on what is not aligned
+            self._placed = to_torch(self.root).untyped_storage()
+            if reading.place is not None:
+                self._placed = reading.place(self._placed, self.location)
+        return self._placed
+
+    def with_bits_applied(self, dtype: DType, conjugate: bool, negate: bool) -> Array:
+        """Return a copy of the bytes as a tensor with these bits set reads them."""
+        self._bit_copies = self._bit_copies or {}
+        key = dtype, conjugate, negate
+        if key not in self._bit_copies:
+            root = self._bit_copies[key] = self.root.copy()
+            whole = root[: len(root) // dtype.itemsize * dtype.itemsize]
+            if dtype.category == "complex":  # as pairs of reals, which every complex dtype has
+                parts = whole.view(f"f{dtype.itemsize // 2}").reshape(-1, 2)
+                flipped = [parts[:, 0]] * negate + [parts[:, 1]] * (conjugate != negate)
+            else:
+                flipped = [whole.view(dtype.numpy)] * negate
+            for part in flipped:
+                np.negative(part, out=part)
+        return self._bit_copies[key]
+
+    def as_value(self, reading: Reading) -> Any:
+        """Return what stands for this storage where the file holds it outside any tensor."""
+        if reading.torch is None:
+            return Storage(self.root, self.dtype, saved_info(self.location).device)
+        untyped = self._torch_storage(reading, 1 if self.dtype is None else self.dtype.itemsize)
+        if self.dtype is None:
+            return untyped
+        dtype = to_torch_constant(self.dtype)
+        return reading.torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)

@@ -1,0 +1,1 @@
+"""Read pickles as data: nothing that they name is imported or called."""

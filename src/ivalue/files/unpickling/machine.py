@@ -1,0 +1,376 @@
+"""The stack machine that runs pickles of protocols 0 to 5.
+
+It makes numbers, strings and the four built-in containers. All that depends on a name, and every
+change to an object that exists already, goes through a `Builder`.
+"""
+
+from __future__ import annotations
+
+import codecs
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from ivalue import limits
+from ivalue.errors import FormatError, brief
+from ivalue.files.source import Buffer
+from ivalue.files.unpickling.builder import Builder
+
+_MARK, _STOP, _NONE, _NEWTRUE, _NEWFALSE = b"(.N\x88\x89"
+_BININT, _BININT1, _BININT2, _BINFLOAT, _BINUNICODE, _SHORT_BINUNICODE = b"JKMGX\x8c"
+_BINGET, _LONG_BINGET, _BINPUT, _LONG_BINPUT, _MEMOIZE = b"hjqr\x94"
+_TUPLE, _EMPTY_TUPLE, _TUPLE1, _TUPLE2 = b"t)\x85\x86"
+_EMPTY_LIST, _EMPTY_DICT, _APPENDS, _SETITEMS, _REDUCE, _BINPERSID = b"]}euRQ"
+_TEXTS = frozenset({_BINUNICODE, _SHORT_BINUNICODE})
+
+_read_uint = struct.Struct("<I").unpack_from
+_read_int = struct.Struct("<i").unpack_from
+_read_double = struct.Struct(">d").unpack_from
+
+_UNSET = object()
+_LONGEST_LINE_OF_DIGITS = 4000
+_LONG_TEXT = 128
+
+
+class CutOffError(FormatError):
+    """The bytes end before the pickle does."""
+
+
+class Machine:
+    """Runs the pickle that starts at `start`. Afterwards, `position` is just past its end."""
+
+    def __init__(self, data: Buffer, start: int, end: int, builder: Builder) -> None:
+        self._data, self._start, self._last = data, start, end
+        self._bound = min(end, start + limits.current().header_bytes)
+        self._end = self._bound  # of the frame, while one is open
+        self.position = start
+        self._builder, self._memo = builder, builder.memo
+        self._memo_has_gaps = False
+        self._stack: list[Any] = []
+        self._outer: list[list[Any]] = []  # the stacks under each open mark
+        self._long_texts: dict[str | bytes, Any] = {}
+
+    def run(self) -> Any:
+        try:
+            while not self._run_frame():
+                if self.position > self._end or self._end == self._bound:
+                    raise self._past_end()
+                self._end = self._bound
+            return self._stack.pop()
+        except (IndexError, struct.error):
+            if self.position + 8 > len(self._data) == self._end:
+                raise self._past_end() from None
+            raise self._damaged("it takes a value that is not there") from None
+
+    def _damaged(self, problem: str) -> FormatError:
+        return FormatError(
+            f"the pickle is damaged near byte {self.position - self._start}: {problem}"
+        )
+
+    def _past_end(self) -> Exception:
+        if self._end < self._bound:
+            return self._damaged("an instruction runs past the end of its frame")
+        if self._bound < self._last:
+            return limits.current().exceeded("header_bytes", "the pickle")
+        return CutOffError(f"the pickle is cut off after {self._last - self._start} bytes")
+
+    def _run_frame(self) -> bool:
+        """Run to the end of the frame, and return whether the pickle stopped.
+
+        The common instructions are spelled out here, most frequent first: a call for each would
+        double the time of a load.
+        """
+        data, at, end = self._data, self.position, self._end
+        stack, outer, memo, builder = self._stack, self._outer, self._memo, self._builder
+        value: Any
+        try:
+            while at < end:
+                code = data[at]
+                if code == _LONG_BINPUT:
+                    (index,) = _read_uint(data, at + 1)
+                    at += 5
+                    if index == len(memo):
+                        memo.append(stack[-1])
+                    else:
+                        self._put(index, stack[-1])
+                elif code == _BININT1:
+                    stack.append(data[at + 1])
+                    at += 2
+                elif code == _BINGET:
+                    if (value := memo[data[at + 1]]) is _UNSET:
+                        raise IndexError
+                    stack.append(value)
+                    at += 2
+                elif code == _BINFLOAT:
+                    stack += _read_double(data, at + 1)
+                    at += 9
+                elif code in _TEXTS:
+                    if code == _BINUNICODE:
+                        first = at + 5
+                        at = first + _read_uint(data, at + 1)[0]
+                    else:
+                        first = at + 2
+                        at = first + data[at + 1]
+                    if at > end:
+                        break
+                    try:
+                        value = data[first:at].decode()
+                    except UnicodeDecodeError:
+                        value = _odd_text(data[first:at])
+                    stack.append(value if at - first < _LONG_TEXT else self._shared(value))
+                elif code == _BININT:
+                    stack += _read_int(data, at + 1)
+                    at += 5
+                elif code == _BININT2:
+                    stack.append(data[at + 1] + data[at + 2] * 256)
+                    at += 3
+                elif code == _MARK:
+                    outer.append(stack)
+                    stack = []
+                    at += 1
+                elif code == _TUPLE:
+                    value = tuple(stack)
+                    stack = outer.pop()
+                    stack.append(value)
+                    at += 1
+                elif code == _REDUCE:
+                    value = stack.pop()
+                    stack[-1] = builder.call(stack[-1], value, "call")
+                    at += 1
+                elif code == _MEMOIZE and not self._memo_has_gaps:
+                    memo.append(stack[-1])
+                    at += 1
+                elif code == _TUPLE2:
+                    value = stack.pop()
+                    stack[-1] = (stack[-1], value)
+                    at += 1
+                elif code == _TUPLE1:
+                    stack[-1] = (stack[-1],)
+                    at += 1
+                elif code == _BINPERSID:
+                    stack[-1] = builder.persistent(stack[-1])
+                    at += 1
+                elif code in _CONSTANTS:
+                    stack.append(_CONSTANTS[code])
+                    at += 1
+                elif code == _LONG_BINGET:
+                    if (value := memo[_read_uint(data, at + 1)[0]]) is _UNSET:
+                        raise IndexError
+                    stack.append(value)
+                    at += 5
+                elif code == _BINPUT:
+                    self._put(data[at + 1], stack[-1])
+                    at += 2
+                elif code in (_EMPTY_LIST, _EMPTY_DICT):
+                    stack.append([] if code == _EMPTY_LIST else {})
+                    at += 1
+                elif code == _APPENDS:
+                    value, stack = stack, outer.pop()
+                    builder.extend(stack[-1], value)
+                    at += 1
+                elif code == _SETITEMS:
+                    value, stack = stack, outer.pop()
+                    stack[-1] = builder.assign(stack[-1], value)
+                    at += 1
+                elif code == _STOP:
+                    at += 1
+                    return True
+                else:
+                    self._stack, self.position = stack, at + 1
+                    if code not in _OTHERS:
+                        raise self._damaged(f"{code:#04x} is no instruction here")
+                    _OTHERS[code](self)
+                    stack, at, end = self._stack, self.position, self._end
+            return False
+        finally:
+            self._stack, self.position = stack, at
+
+    def _put(self, index: int, value: Any) -> None:
+        memo = self._memo
+        if index < len(memo):
+            memo[index] = value
+            return
+        if index > len(memo):
+            # No pickler numbers more entries than it has written bytes.
+            if index > min(self._bound - self._start, len(memo) + 0xFFFF) + 0xFF:
+                raise self._damaged(f"the memo index {index} is out of all proportion")
+            self._memo_has_gaps = True
+            self._builder.budget.spend(index - len(memo))
+            memo += [_UNSET] * (index - len(memo))
+        memo.append(value)
+
+    def _get(self, index: int) -> None:
+        if index < 0 or self._memo[index] is _UNSET:
+            raise IndexError
+        self._stack.append(self._memo[index])
+
+    def _shared(self, text: str | bytes) -> Any:
+        """Make equal long strings one object, so that comparing them as keys costs nothing."""
+        return self._long_texts.setdefault(text, text)
+
+    def _take(self, count: int) -> bytes:
+        if count > self._end - self.position:
+            raise self._past_end()
+        self.position += count
+        return self._data[self.position - count : self.position]
+
+    def _count(self, width: int) -> int:
+        return int.from_bytes(self._take(width), "little")
+
+    def _sized(self, width: int) -> bytes:
+        return self._take(self._count(width))
+
+    def _line(self) -> bytes:
+        stop = self._data.find(b"\n", self.position, self._end)
+        if stop < 0:
+            raise self._past_end()
+        return self._take(stop + 1 - self.position)[:-1]
+
+    def _parsed_line(self, parse: Callable[[bytes], Any]) -> Any:
+        line = self._line()
+        try:
+            return parse(line)
+        except ValueError:
+            raise self._damaged(f"cannot read the text {brief(line)}") from None
+
+    def _push(self, value: Any) -> None:
+        self._stack.append(value)
+
+    def _push_text(self, text: str | bytes) -> None:
+        self._stack.append(text if len(text) < _LONG_TEXT else self._shared(text))
+
+    def _push_old_text(self, data: bytes) -> None:
+        self._push_text(self._builder.decode_old_text(data))
+
+    def _push_long(self, width: int) -> None:
+        self._push(_checked_int(int.from_bytes(self._sized(width), "little", signed=True)))
+
+    def _pop_many(self, count: int) -> list[Any]:
+        return [self._stack.pop() for _ in range(count)][::-1]
+
+    def _pop_marked(self) -> list[Any]:
+        items, self._stack = self._stack, self._outer.pop()
+        return items
+
+    def _pop(self) -> None:
+        if self._stack:
+            self._stack.pop()
+        else:
+            self._pop_marked()
+
+    def _update_top(self, update: Callable[[Any, Any], Any], given: Any) -> None:
+        self._stack[-1] = update(self._stack[-1], given)
+
+    def _protocol(self) -> None:
+        self._builder.protocol = self._count(1)
+        if self._builder.protocol > 5:
+            raise self._damaged(f"expected a protocol up to 5, got {self._builder.protocol}")
+
+    def _frame(self) -> None:
+        size = self._count(8)
+        if self.position == self._end:
+            self._end = self._bound
+        # Python's own two unpicklers disagree on frames that nest or that split an instruction.
+        if self._end < self._bound:
+            raise self._damaged("a frame starts inside another")
+        if size > self._end - self.position:
+            raise self._past_end()
+        self._end = self.position + size
+
+    def _global(self) -> Any:
+        module = self._parsed_line(bytes.decode)
+        return self._builder.find(module, self._parsed_line(bytes.decode))
+
+    def _instance(self) -> None:
+        cls = self._global()
+        self._push(self._builder.call(cls, tuple(self._pop_marked()), "call"))
+
+    def _object(self) -> None:
+        items = self._pop_marked()
+        self._push(self._builder.call(items[0], tuple(items[1:]), "call"))
+
+    def _new(self, with_keywords: bool) -> None:
+        keywords = self._stack.pop() if with_keywords else None
+        cls, arguments = self._pop_many(2)
+        self._push(self._builder.new(cls, arguments, keywords))
+
+    def _append(self) -> None:
+        item = self._stack.pop()
+        self._builder.extend(self._stack[-1], [item])
+
+    def _extension(self, width: int) -> None:
+        self._push(self._builder.find("copyreg", f"<extension {self._count(width)}>"))
+
+
+def _odd_text(data: bytes) -> str | bytes:
+    """Python writes lone surrogates, and C++ writes any bytes at all, as if they were UTF-8."""
+    try:
+        return data.decode(errors="surrogatepass")
+    except UnicodeDecodeError:
+        return data
+
+
+def _checked_int(number: int) -> int:
+    limits.current().check("integer_bits", number.bit_length(), "an integer")
+    return number
+
+
+def _decimal(line: bytes) -> int:
+    if line in (b"00", b"01"):
+        return line == b"01"
+    if len(line) > _LONGEST_LINE_OF_DIGITS:
+        raise limits.current().exceeded("integer_bits", "an integer")
+    return _checked_int(int(line.removesuffix(b"L"), 0))
+
+
+def _quoted(line: bytes) -> bytes:
+    if len(line) < 2 or line[0] != line[-1] or line[0] not in b"'\"":
+        raise ValueError
+    return codecs.escape_decode(line[1:-1])[0]  # type: ignore[return-value]
+
+
+_CONSTANTS = {_NONE: None, _NEWTRUE: True, _NEWFALSE: False, _EMPTY_TUPLE: ()}
+
+_INSTRUCTIONS: dict[bytes, Callable[[Machine], object]] = {
+    b"\x80": Machine._protocol,  # PROTO
+    b"\x95": Machine._frame,  # FRAME
+    b"0": Machine._pop,  # POP
+    b"1": Machine._pop_marked,  # POP_MARK
+    b"2": lambda m: m._push(m._stack[-1]),  # DUP
+    b"g": lambda m: m._get(m._parsed_line(_decimal)),  # GET
+    b"p": lambda m: m._put(m._parsed_line(lambda line: abs(_decimal(line))), m._stack[-1]),  # PUT
+    b"I": lambda m: m._push(m._parsed_line(_decimal)),  # INT
+    b"L": lambda m: m._push(m._parsed_line(_decimal)),  # LONG
+    b"F": lambda m: m._push(m._parsed_line(float)),  # FLOAT
+    b"\x8a": lambda m: m._push_long(1),  # LONG1
+    b"\x8b": lambda m: m._push_long(4),  # LONG4
+    b"S": lambda m: m._push_old_text(m._parsed_line(_quoted)),  # STRING
+    b"U": lambda m: m._push_old_text(m._sized(1)),  # SHORT_BINSTRING
+    b"T": lambda m: m._push_old_text(m._sized(4)),  # BINSTRING
+    b"V": lambda m: m._push_text(m._parsed_line(lambda t: t.decode("raw-unicode-escape"))),
+    b"\x8d": lambda m: m._push_text(_odd_text(m._sized(8))),  # BINUNICODE8
+    b"C": lambda m: m._push_text(m._sized(1)),  # SHORT_BINBYTES
+    b"B": lambda m: m._push_text(m._sized(4)),  # BINBYTES
+    b"\x8e": lambda m: m._push_text(m._sized(8)),  # BINBYTES8
+    b"\x96": lambda m: m._push(bytearray(m._sized(8))),  # BYTEARRAY8
+    b"\x87": lambda m: m._push(tuple(m._pop_many(3))),  # TUPLE3
+    b"l": lambda m: m._push(m._pop_marked()),  # LIST
+    b"a": Machine._append,  # APPEND
+    b"d": lambda m: m._push(m._builder.assign({}, m._pop_marked())),  # DICT
+    b"s": lambda m: m._update_top(m._builder.assign, m._pop_many(2)),  # SETITEM
+    b"\x8f": lambda m: m._push(set()),  # EMPTY_SET
+    b"\x90": lambda m: m._update_top(m._builder.add, m._pop_marked()),  # ADDITEMS
+    b"\x91": lambda m: m._push(m._builder.make_set(frozenset, m._pop_marked())),  # FROZENSET
+    b"c": lambda m: m._push(m._global()),  # GLOBAL
+    b"\x93": lambda m: m._push(m._builder.find(*m._pop_many(2))),  # STACK_GLOBAL
+    b"\x82": lambda m: m._extension(1),  # EXT1
+    b"\x83": lambda m: m._extension(2),  # EXT2
+    b"\x84": lambda m: m._extension(4),  # EXT4
+    b"i": Machine._instance,  # INST
+    b"o": Machine._object,  # OBJ
+    b"\x81": lambda m: m._new(False),  # NEWOBJ
+    b"\x92": lambda m: m._new(True),  # NEWOBJ_EX
+    b"b": lambda m: m._update_top(m._builder.build, m._stack.pop()),  # BUILD
+    b"P": lambda m: m._push(m._builder.persistent(m._parsed_line(bytes.decode))),  # PERSID
+}
+_OTHERS = {code[0]: action for code, action in _INSTRUCTIONS.items()}

@@ -1,0 +1,77 @@
+"""Run one pickle, with the meanings of the names that are known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ivalue.errors import FormatError
+from ivalue.files.reading import Maker, Reading
+from ivalue.files.source import Buffer
+from ivalue.files.unpickling import python_rules, registered_rules, torch_rules
+from ivalue.files.unpickling.builder import Builder, Constant, Rule
+from ivalue.files.unpickling.machine import Machine
+from ivalue.files.unpickling.settling import settle
+from ivalue.values.keys import KeyGuard
+
+Resolver = Callable[[str], Maker | None]
+
+
+def _meaning(reading: Reading, resolve: Resolver | None, name: str) -> Rule | Constant | None:
+    package = name.partition(".")[0]
+    if package == "__torch__" and resolve is not None and (maker := resolve(name)) is not None:
+        return partial(registered_rules.make_with, maker)
+    known: Rule | Constant | None
+    if package == "torch":
+        known = torch_rules.meaning_of(name, reading)
+    elif package in ("numpy", "ml_dtypes"):
+        from ivalue.files.unpickling import numpy_rules
+
+        known = numpy_rules.meaning_of(name)
+    else:
+        known = python_rules.MEANINGS.get(name)
+    return known or registered_rules.meaning_of(name)
+
+
+def _no_storages(saved_id: Any) -> Any:
+    raise FormatError(
+        "the pickle refers to storages that are not in this file; "
+        "if it is the data.pkl of an unzipped checkpoint, open the zip itself"
+    )
+
+
+def unpickle(
+    data: Buffer,
+    start: int,
+    end: int,
+    reading: Reading,
+    persistent: Callable[[Any], Any] = _no_storages,
+    resolve: Resolver | None = None,
+) -> tuple[Any, int]:
+    """Return the value of the pickle at `start`, and where it ends."""
+    builder = _builder(reading, end - start, persistent, resolve)
+    machine = Machine(data, start, end, builder)
+    return settle(machine.run(), builder), machine.position
+
+
+def _builder(
+    reading: Reading, size: int, persistent: Callable[[Any], Any], resolve: Resolver | None = None
+) -> Builder:
+    return Builder(reading, KeyGuard(size), partial(_meaning, reading, resolve), persistent)
+
+
+def read_table_row(data: Buffer, start: int, end: int, reading: Reading) -> tuple[Any, int]:
+    """Like `unpickle`, for a pickle that frames a value: its bare classes are not foreign."""
+    machine = Machine(data, start, end, _builder(reading, end - start, _no_storages))
+    return machine.run(), machine.position
+
+
+def skim(
+    data: Buffer, start: int, end: int, persistent: Callable[[Any], Any] = _no_storages
+) -> tuple[Any, int]:
+    """Like `unpickle`, but make nothing that has a name: to learn where a pickle ends."""
+    machine = Machine(
+        data, start, end, Builder(Reading(), KeyGuard(end - start), {}.get, persistent)
+    )
+    return machine.run(), machine.position

@@ -1,0 +1,221 @@
+"""The harmless classes of the standard library. Each is imported when a file holds one."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter, OrderedDict, defaultdict, deque
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from ivalue.files.unpickling.builder import Builder, Constant, Rule, expect, name_of, only_named
+from ivalue.files.unpickling.registered_rules import get_attribute
+from ivalue.values.identity_dict import IdentityDict
+
+_FACTORIES = {
+    f"{cls.__module__}.{cls.__name__}": cls
+    for cls in (list, dict, set, tuple, int, float, bool, str, OrderedDict, Counter)
+}
+
+
+def _mapping(cls: type, builder: Builder, entries: Any = ()) -> Any:
+    if type(entries) is tuple and not entries:
+        return cls()
+    if type(entries) in (dict, IdentityDict):
+        entries = list(entries.items())
+    items: list[Any] = []
+    for pair in builder.items(entries):
+        key, value = expect(pair, list, tuple)
+        items += key, value
+    return builder.assign(cls(), items)
+
+
+def _default_dict(builder: Builder, factory: Any = None) -> Any:
+    if factory is not None and name_of(factory) not in _FACTORIES:
+        return NotImplemented
+    return defaultdict(None if factory is None else _FACTORIES[factory.name])
+
+
+def _deque(builder: Builder, items: Any = (), longest: Any = None) -> Any:
+    made = deque[Any]((), expect(longest, int, type(None)))
+    builder.extend(made, builder.items(items))
+    return made
+
+
+def _set(cls: type, builder: Builder, items: Any = ()) -> Any:
+    return builder.make_set(cls, builder.items(items))
+
+
+def _encode(builder: Builder, text: Any, encoding: Any = None) -> Any:
+    if type(encoding) is not str or encoding not in ("latin1", "latin-1"):
+        return NotImplemented
+    builder.budget.spend_bytes(len(expect(text, str)))
+    return text.encode("latin-1")
+
+
+def _bytes(cls: type, builder: Builder, *arguments: Any) -> Any:
+    if len(arguments) == 2:
+        data = _encode(builder, *arguments)
+        return data if data is NotImplemented else cls(data)
+    return cls(*map(builder.raw_bytes, arguments))
+
+
+def _from_scalars(cls: type, allowed: tuple[type, ...], builder: Builder, *arguments: Any) -> Any:
+    return cls(*arguments) if all(type(part) in allowed for part in arguments) else NotImplemented
+
+
+def _reconstruct(builder: Builder, cls: Any, base: Any, state: Any) -> Any:
+    """How protocols 0 and 1 spell `cls.__new__`."""
+    if name_of(base) == "builtins.object":
+        return builder.new(cls, ())
+    if name_of(base) == "builtins.tuple":
+        return builder.new(cls, expect(state, tuple))
+    if name_of(base) not in _FACTORIES:
+        return NotImplemented
+    made = builder.foreign(cls, (), "new")
+    if type(state) is dict:
+        made.pickle_entries = state
+    elif type(state) is list:
+        made.pickle_items = state
+    else:
+        made.args = (state,)
+    return made
+
+
+def _with_attributes(builder: Builder, made: Any, state: Any) -> Any:
+    builder.set_attributes(made, state)
+    return made
+
+
+def _namespace(cls: type, builder: Builder) -> Any:
+    builder.holders.add(cls)
+    return builder.await_state(cls(), _with_attributes)
+
+
+def _argparse_namespace(builder: Builder) -> Any:
+    import argparse
+
+    return _namespace(argparse.Namespace, builder)
+
+
+def _path(name: str, builder: Builder, *parts: Any) -> Any:
+    import pathlib
+
+    builder.budget.spend(sum(len(expect(part, str)) + 1 for part in parts) // 2)
+    # Only this system's own paths can be concrete.
+    is_alien = name == ("PosixPath" if os.name == "nt" else "WindowsPath")
+    return getattr(pathlib, "Pure" + name if is_alien else name)(*parts)
+
+
+def _moment(name: str, builder: Builder, state: Any, zone: Any = None) -> Any:
+    import datetime
+
+    if zone is not None and type(zone) is not datetime.timezone:
+        return NotImplemented
+    made = getattr(datetime, name)(builder.raw_bytes(state), *[zone] * (zone is not None))
+    return made.replace()  # the packed form is taken on trust, where this checks each field
+
+
+def _time_delta(builder: Builder, *arguments: Any) -> Any:
+    import datetime
+
+    return _from_scalars(datetime.timedelta, (int,), builder, *arguments)
+
+
+def _time_zone(builder: Builder, *arguments: Any) -> Any:
+    import datetime
+
+    return _from_scalars(datetime.timezone, (datetime.timedelta, str), builder, *arguments)
+
+
+def _decimal(builder: Builder, text: Any) -> Any:
+    import decimal
+
+    return decimal.Decimal(text) if len(expect(text, str)) <= 1000 else NotImplemented
+
+
+def _fraction(builder: Builder, *arguments: Any) -> Any:
+    import fractions
+
+    if len(arguments) == 1 and re.fullmatch(r"-?\d{1,999}(/\d{1,999})?", expect(arguments[0], str)):
+        arguments = tuple(map(int, arguments[0].split("/")))
+    builder.budget.spend(sum(expect(part, int).bit_length() for part in arguments) // 8)
+    return fractions.Fraction(*arguments)
+
+
+def _uuid(builder: Builder, stand_in: Any, state: Any) -> Any:
+    import uuid
+
+    return uuid.UUID(int=expect(expect(state, dict)["int"], int))
+
+
+def _random(builder: Builder, stand_in: Any, state: Any) -> Any:
+    import random
+
+    version, words, spare = expect(state, tuple)
+    words = tuple(expect(word, int) for word in builder.items(words))
+    made = random.Random(0)
+    made.setstate((expect(version, int), words, expect(spare, float, type(None))))
+    return made
+
+
+def _array(builder: Builder, code: Any, items: Any = ()) -> Any:
+    import array
+
+    numbers = [expect(item, int, float, str) for item in builder.items(items)]
+    return array.array(expect(code, str), numbers)
+
+
+def _packed_array(builder: Builder, cls: Any, code: Any, machine_format: Any, data: Any) -> Any:
+    import array
+
+    if name_of(cls) != "array.array":
+        return NotImplemented
+    rebuild = vars(array)["_array_reconstructor"]
+    return rebuild(
+        array.array, expect(code, str), expect(machine_format, int), builder.raw_bytes(data)
+    )
+
+
+def _made_from_state(name: str, finish: Rule, form: Any, builder: Builder) -> Any:
+    return builder.stand_in(name, (), finish, form)
+
+
+_PATHS = ("Path", "PosixPath", "WindowsPath", "PurePath", "PurePosixPath", "PureWindowsPath")
+
+MEANINGS: dict[str, Rule | Constant] = {
+    **dict.fromkeys([*_FACTORIES, "builtins.object"], only_named),
+    "builtins.Ellipsis": Constant(Ellipsis),
+    "builtins.bytes": partial(_bytes, bytes),
+    "builtins.bytearray": partial(_bytes, bytearray),
+    "builtins.complex": partial(_from_scalars, complex, (float, int)),
+    "builtins.range": partial(_from_scalars, range, (int,)),
+    "builtins.slice": partial(_from_scalars, slice, (int, type(None))),
+    "builtins.set": partial(_set, set),
+    "builtins.frozenset": partial(_set, frozenset),
+    "builtins.getattr": get_attribute,
+    "_codecs.encode": _encode,
+    "copyreg._reconstructor": _reconstruct,
+    "copyreg.__newobj__": lambda builder, cls, *arguments: builder.new(cls, arguments),
+    "collections.OrderedDict": partial(_mapping, OrderedDict),
+    "collections.Counter": partial(_mapping, Counter),
+    "collections.defaultdict": _default_dict,
+    "collections.deque": _deque,
+    "argparse.Namespace": _argparse_namespace,
+    "types.SimpleNamespace": partial(_namespace, SimpleNamespace),
+    **{
+        f"pathlib.{place}{name}": partial(_path, name)
+        for name in _PATHS
+        for place in ("", "_local.")
+    },
+    **{f"datetime.{name}": partial(_moment, name) for name in ("date", "time", "datetime")},
+    "datetime.timedelta": _time_delta,
+    "datetime.timezone": _time_zone,
+    "decimal.Decimal": _decimal,
+    "fractions.Fraction": _fraction,
+    "uuid.UUID": partial(_made_from_state, "uuid.UUID", _uuid, "new"),
+    "random.Random": partial(_made_from_state, "random.Random", _random, "call"),
+    "array.array": _array,
+    "array._array_reconstructor": _packed_array,
+}

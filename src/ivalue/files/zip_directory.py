@@ -1,0 +1,149 @@
+"""The table of contents of a zip file.
+
+`zipfile` is several times slower on thousands of records, and reads the last of several joined
+archives as if it were the only one.
+"""
+
+from __future__ import annotations
+
+import struct
+from itertools import pairwise
+from operator import attrgetter
+from typing import NamedTuple
+
+from ivalue import limits
+from ivalue.errors import FormatError, brief
+from ivalue.files.source import Source
+
+LOCAL_SIGNATURE = b"PK\x03\x04"
+STORED, DEFLATED = 0, 8
+
+_END = struct.Struct("<4s6xHIIH")
+_LOCATOR = struct.Struct("<4s4xQ4x")
+_END64 = struct.Struct("<4s28xQQQ")
+_ENTRY = struct.Struct("<4s4xHH4xIIIHHH8xI")
+_EXTRA = struct.Struct("<HH")
+_IN_ZIP64_FIELD = 0xFFFF_FFFF
+_LONGEST_COMMENT = 0xFFFF
+_ENCRYPTED = 1
+
+
+class Record:
+    """One member. Its local header is at `offset`, and it must end by `limit`."""
+
+    __slots__ = ("crc", "limit", "method", "name", "offset", "size", "stored_size")
+
+    def __init__(
+        self, name: bytes, method: int, crc: int, size: int, stored_size: int, offset: int
+    ) -> None:
+        self.name, self.method, self.crc = name, method, crc
+        self.size, self.stored_size = size, stored_size
+        self.offset = self.limit = offset
+
+    def damaged(self, problem: str) -> FormatError:
+        return FormatError(f"the record {brief(self.name.decode(errors='replace'))} {problem}")
+
+
+class Directory(NamedTuple):
+    records: list[Record]
+    """In the order in which they lie in the file."""
+    start: int
+    spare_bytes: int
+    """The size of its comments, and of what follows it."""
+
+
+def _damaged(problem: str) -> FormatError:
+    return FormatError(f"the zip directory is damaged: {problem}")
+
+
+def _joined() -> FormatError:
+    return FormatError("the file is several archives joined end to end; expected one")
+
+
+def _find_end(source: Source) -> int:
+    for length in (_END.size, _END.size + _LONGEST_COMMENT):
+        start = max(source.size - length, 0)
+        tail = source.peek(start, length)
+        found = tail.rfind(b"PK\x05\x06", 0, max(len(tail) - _END.size + 4, 0))
+        if found >= 0:
+            return start + found
+    raise FormatError(
+        f"the file is cut off: it starts as a zip archive, but its {source.size} bytes "
+        "do not end with a zip directory"
+    )
+
+
+def read_directory(source: Source) -> Directory:
+    """Parse the directory, and check that it belongs to this file and that no records overlap."""
+    end = _find_end(source)
+    _, count, size, start, _ = _END.unpack(source.read(end, _END.size))
+    spare = source.size - end - _END.size
+    if source.peek(end + _END.size, 4) == LOCAL_SIGNATURE:
+        raise _joined()
+    shift = None
+    if end >= _LOCATOR.size + _END64.size:
+        zip64 = source.read(end - _LOCATOR.size - _END64.size, _LOCATOR.size + _END64.size)
+        signature, claimed = _LOCATOR.unpack_from(zip64, _END64.size)
+        if signature == b"PK\x06\x07":
+            end -= len(zip64)
+            shift = end - claimed
+            signature, count, size, start = _END64.unpack_from(zip64)
+            if signature != b"PK\x06\x06":
+                raise _damaged("its zip64 end record is missing")
+    gap = end - size - start
+    if gap > 0 and shift in (None, gap) and source.peek(gap, 4) == LOCAL_SIGNATURE:
+        raise _joined()
+    if gap or shift:
+        raise _damaged(f"it should end at byte {start + size}, but ends at byte {end}")
+    limits.current().check("header_bytes", size, "the zip directory")
+    records, comments = _parse_entries(source.read(start, size))
+    if (len(records) - count) % 0x10000:  # some writers let the count wrap
+        raise _damaged(f"it counts {count} records and lists {len(records)}")
+    records.sort(key=attrgetter("offset"))
+    for record, following in pairwise([*records, Record(b"", STORED, 0, 0, 0, start)]):
+        record.limit = following.offset
+        if record.offset + record.stored_size >= record.limit:
+            raise record.damaged("overlaps the next part of the archive")
+    return Directory(records, start, spare + comments)
+
+
+def _parse_entries(data: bytes) -> tuple[list[Record], int]:
+    records, at, end, comments = [], 0, len(data), 0
+    unpack, fixed = _ENTRY.unpack_from, _ENTRY.size
+    try:
+        while at < end:
+            signature, flags, method, crc, stored, size, named, extra, comment, offset = unpack(
+                data, at
+            )
+            if signature != b"PK\x01\x02":
+                raise _damaged(f"entry {len(records)} has no signature")
+            at += fixed + named
+            record = Record(data[at - named : at], method, crc, size, stored, offset)
+            if extra:
+                _read_zip64_field(record, data[at : at + extra])
+            if flags & _ENCRYPTED:
+                raise record.damaged("is encrypted")
+            if method == STORED and record.size != record.stored_size:
+                raise record.damaged("is damaged: it has two different sizes")
+            records.append(record)
+            at += extra + comment
+            comments += comment
+    except struct.error:
+        raise _damaged(f"entry {len(records)} is incomplete") from None
+    if at != end:
+        raise _damaged("its last entry is incomplete")
+    return records, comments
+
+
+def _read_zip64_field(record: Record, extra: bytes) -> None:
+    at = 0
+    while at + _EXTRA.size <= len(extra):
+        tag, length = _EXTRA.unpack_from(extra, at)
+        at += _EXTRA.size
+        if tag == 1:
+            for field in ("size", "stored_size", "offset"):
+                if getattr(record, field) == _IN_ZIP64_FIELD:
+                    setattr(record, field, struct.unpack_from("<Q", extra, at)[0])
+                    at += 8
+            return
+        at += length

@@ -1,0 +1,43 @@
+"""Give a tensor that was just read the facts that were saved with it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ivalue.errors import ConversionError
+from ivalue.tensors.bridge import require_torch, to_torch
+from ivalue.tensors.info import PLAIN, TensorInfo, set_tensor_info
+from ivalue.tensors.records import UNDEFINED, TensorRecord
+
+
+def with_info(tensor: Any, info: TensorInfo) -> Any:
+    """Attach `info` to a new tensor object, and return that or the Parameter made from it.
+
+    A torch tensor also takes the gradient flag, and the attributes that hide none of its own.
+    """
+    if info is PLAIN:
+        return tensor
+    if not isinstance(tensor, np.ndarray | TensorRecord):
+        try:
+            if info.is_parameter:
+                tensor = require_torch().nn.Parameter(tensor, info.requires_grad)
+            elif info.requires_grad:
+                tensor.requires_grad_()
+        except RuntimeError as error:
+            raise ConversionError(str(error)) from None
+        for name, value in (info.attributes or {}).items():
+            if not hasattr(type(tensor), name):
+                vars(tensor)[name] = value
+    set_tensor_info(tensor, info)
+    return tensor
+
+
+def as_torch_tensor(tensor: Any, info: TensorInfo) -> Any:
+    """Return an array or a record as a torch tensor with `info`, sharing its memory."""
+    if tensor is UNDEFINED:
+        return tensor
+    return with_info(
+        to_torch(tensor) if isinstance(tensor, np.ndarray) else tensor.to_torch(), info
+    )

@@ -1,0 +1,88 @@
+"""Keep the work of hashing and copying untrusted values in proportion to their size.
+
+A few bytes can refer to an earlier value again, so one small key may be a tuple that takes years
+to hash or that overflows the C stack, and many keys may be made to share one hash.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from ivalue import limits
+from ivalue.values.registry import find_by_class
+
+_STEPS_PER_BYTE = 2
+_BYTES_PER_STEP = 8
+_CHEAP_KEYS = frozenset({str, bytes, bool, type(None)})
+_OWN_HASH = 2**61 - 1  # smaller integers are their own hashes, so they never share one
+_FREE_COLLISIONS = 8
+
+
+class KeyGuard:
+    """The budget of one file or message of `size` bytes. Overspending raises LimitError."""
+
+    def __init__(self, size: int = 0) -> None:
+        self._limits = limits.current()
+        self._left = self._limits.repeats + _STEPS_PER_BYTE * size
+        self._hashes: Counter[str] = Counter()
+
+    def spend(self, steps: int) -> None:
+        """Pay for copying `steps` items."""
+        self._left -= steps
+        if self._left < 0:
+            raise self._limits.exceeded("repeats", "the work of copying and hashing shared values")
+
+    def spend_bytes(self, count: int) -> None:
+        self.spend(count // _BYTES_PER_STEP)
+
+    def check_all(self, keys: Collection[Any], container: object = None) -> bool:
+        """Pay for hashing `keys`, and return False if one of them has no hash.
+
+        Name the `container` where its keys come in several batches.
+        """
+        if _CHEAP_KEYS.issuperset(map(type, keys)):
+            return True
+        hashable = True
+        hashes = Counter[str]() if container is None else self._hashes
+        for key in keys:
+            if type(key) in _CHEAP_KEYS or (type(key) is int and abs(key) < _OWN_HASH):
+                continue
+            weight = self._weigh(key)
+            try:
+                place = f"{id(container)} {hash(key)}"  # text, whose hash a file cannot steer
+            except TypeError:
+                hashable = False
+                continue
+            hashes[place] += 1
+            self.spend(weight * max(hashes[place] - _FREE_COLLISIONS, 0))
+        return hashable
+
+    def _weigh(self, key: Any) -> int:
+        """Count the objects that hashing or comparing `key` would visit, a level at a time."""
+        level, weight = [key], 0
+        for _ in range(self._limits.depth + 1):
+            weight += len(level)
+            below: list[Any] = []
+            for node in level:
+                parts = _hashed_parts(node)
+                self.spend(len(parts))
+                below += parts
+            if not below:
+                return weight
+            level = below
+        raise self._limits.exceeded("depth", "the nesting of a key")
+
+
+def _hashed_parts(node: Any) -> Collection[Any]:
+    if isinstance(node, tuple | frozenset):
+        return node
+    entry = find_by_class(type(node))
+    if (
+        entry is not None
+        and entry.form == "dataclass"
+        and type(node).__hash__ is not object.__hash__
+    ):
+        return list(entry.get_state(node).values())
+    return ()
