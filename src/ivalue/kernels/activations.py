@@ -1,0 +1,289 @@
+"""Activation functions.
+
+Each is written as a maker: from a dtype and the operator's options to a function that takes
+`out=` as a ufunc does. They avoid `np.where`, which costs as much as twenty multiplications.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from math import inf, pi, sqrt
+from typing import Any
+
+import numpy as np
+
+from ivalue.calls.kernel_table import Call, Function, kernel, staged_kernel
+from ivalue.errors import OperatorError, brief
+from ivalue.kernels.checks import require, require_kind, wrap_dim
+from ivalue.kernels.error_function import erf
+from ivalue.kernels.layers import Layer, constant, planned
+from ivalue.kernels.pointwise import aten, blockwise
+from ivalue.kernels.promotion import (
+    FLOAT32,
+    Dtype,
+    cast,
+    checked_number,
+    in_opmath,
+    opmath,
+    widen,
+)
+from ivalue.kernels.seeding import generator
+from ivalue.tensors.bridge import Array
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+# GELU is x * sigmoid(x * p(x * x)). The coefficients of p, highest first: for the exact form a
+# minimax fit that is off by less than 7e-8, and for the tanh form its definition.
+_GELU_POLYNOMIALS = {
+    "none": (
+        3.6112465130799548e-09,
+        -2.6689343187760875e-07,
+        7.938228877899215e-06,
+        -0.00011048039000019246,
+        -6.625974351239699e-05,
+        0.0726685667063275,
+        1.5957684323322336,
+    ),
+    "tanh": (0.044715 * sqrt(8 / pi), sqrt(8 / pi)),
+}
+_SMALL = 4096
+"""Up to this size the cost of a call exceeds that of its work."""
+
+
+def _activation(names: str, kinds: str = "f") -> Callable[[Function], Function]:
+    """Register a maker, which takes `(dtype, is_small, *options)`, and return its kernel."""
+
+    def register(make: Function) -> Function:
+        @lru_cache(maxsize=64, typed=True)
+        def function_for(dtype: Dtype, is_small: bool, *options: Any) -> Function:
+            require_kind(dtype, kinds)
+            wide = opmath(dtype)
+            function: Function = make(wide, is_small, *options)
+            function = function if is_small else blockwise(function)
+            if wide == dtype:
+                return function
+            return lambda x, out=...: function(x.astype(wide)).astype(dtype)
+
+        def run(x: Array, *options: Any, out: Any = ...) -> Any:
+            return function_for(x.dtype, x.size <= _SMALL, *options)(x, out=out)
+
+        def shaped(x: Array, *options: Any) -> Call:
+            function = function_for(x.dtype, x.size <= _SMALL, *options)
+            return Call(function, (x,), opmath(x.dtype) == x.dtype)
+
+        return kernel(*aten(names), takes_out=True, shaped=shaped)(run)
+
+    return register
+
+
+def _clipper(dtype: Dtype, is_small: bool, low: Any, high: Any = None) -> Function:
+    """Against a number, `clip` is vectorised and `maximum` is not, but `clip` is slow to start."""
+    floor, maximum, minimum = checked_number(low, dtype), np.maximum, np.minimum
+    if high is None and (is_small or dtype.kind != "f"):
+        return lambda x, out=...: maximum(x, floor, out=out)
+    ceiling = checked_number(inf if high is None else high, dtype)
+    if is_small:
+        return lambda x, out=...: minimum(maximum(x, floor, out=out), ceiling, out=out)
+    return lambda x, out=...: x.clip(floor, ceiling, None if out is ... else out)
+
+
+relu = _activation("relu", "if")(partial(_clipper, low=0))
+relu6 = _activation("relu6", "if")(partial(_clipper, low=0, high=6))
+hardtanh = _activation("hardtanh", "if")(_clipper)
+
+
+def _leak(x: Array, slope: Array, is_gentle: bool, out: Any = ...) -> Any:
+    if is_gentle:  # a slope in (0, 1] shrinks what is positive and raises what is negative
+        return np.maximum(x, x * slope, out=out)
+    below = x.clip(-inf, 0)
+    return np.add(x.clip(0, inf), below * slope, out=out)
+
+
+@_activation("leaky_relu")
+def leaky_relu(dtype: Dtype, _is_small: bool, slope: float) -> Function:
+    return partial(_leak, slope=constant(slope, dtype), is_gentle=0 < slope <= 1)
+
+
+@staged_kernel("aten::prelu")
+def prelu(weight: Array) -> Layer:
+    require_kind(weight.dtype, "f")
+    require(weight.ndim < 2, "expected one weight, or one for each channel")
+    slopes = widen(weight)
+    is_gentle = bool(((slopes > 0) & (slopes <= 1)).all())
+
+    def plan(shape: tuple[int, ...]) -> Layer:
+        if weight.size == 1:
+            return blockwise(partial(_leak, slope=slopes.reshape(()), is_gentle=is_gentle))
+        if shape[1:2] != weight.shape:
+            raise OperatorError(f"expected {weight.size} channels, got shape {list(shape)}")
+        return partial(
+            _leak, slope=slopes.reshape(-1, *[1] * (len(shape) - 2)), is_gentle=is_gentle
+        )
+
+    return planned(weight.dtype, plan)
+
+
+@kernel("aten::rrelu")
+@in_opmath
+def rrelu(x: Array, lower: float, upper: float, training: bool, source: Any) -> Any:
+    require_kind(x.dtype, "f")
+    require(lower <= upper, f"the lower bound {lower} exceeds the upper bound {upper}")
+    slopes = generator(source).uniform(lower, upper, x.shape) if training else (lower + upper) / 2
+    return _leak(x, cast(slopes, x.dtype), False)
+
+
+def _exponential_unit(
+    dtype: Dtype, is_small: bool, alpha: float, scale: float, rate: float
+) -> Function:
+    zero, one, add, exp, maximum = (
+        constant(0, dtype),
+        constant(1, dtype),
+        np.add,
+        np.exp,
+        np.maximum,
+    )
+    negative_part: Function = np.minimum if is_small else lambda x, top, out: x.clip(-inf, top)
+    positive_part = _clipper(dtype, is_small, 0)
+    is_plain = 0 < alpha <= 1 and scale == rate == 1
+
+    def function(x: Array, out: Any = ...) -> Any:
+        curve = negative_part(x, zero, out=...)
+        if rate != 1:
+            curve *= rate
+        if dtype is FLOAT32:  # expm1 takes ten times as long, to gain less than 1e-7
+            exp(curve, curve)
+            curve -= one
+        else:
+            np.expm1(curve, curve)
+        if alpha * scale != 1:
+            curve *= alpha * scale
+        if is_plain:  # this curve lies above x exactly where x is negative
+            return maximum(x, curve, out=out)
+        return add(positive_part(x) * scale, curve, out=out)
+
+    return function
+
+
+elu = _activation("elu")(_exponential_unit)
+_activation("selu")(partial(_exponential_unit, alpha=_SELU_ALPHA, scale=_SELU_SCALE, rate=1))
+
+
+@_activation("celu")
+def celu(dtype: Dtype, is_small: bool, alpha: float) -> Function:
+    require(alpha, "alpha must not be zero")
+    return _exponential_unit(dtype, is_small, alpha, 1, 1 / alpha)
+
+
+def _gated(x: Array, negated_gate: Array, out: Any = ...) -> Any:
+    """Return `x * sigmoid(gate)`, using up `negated_gate`."""
+    np.exp(negated_gate, negated_gate)
+    negated_gate += constant(1, x.dtype)
+    return np.divide(x, negated_gate, out=out)
+
+
+@_activation("silu", "fc")
+def silu(_dtype: Dtype, _is_small: bool) -> Function:
+    return lambda x, out=...: _gated(x, np.negative(x, out=...), out)
+
+
+@_activation("gelu")
+def gelu(dtype: Dtype, _is_small: bool, approximate: str) -> Function:
+    if approximate not in _GELU_POLYNOMIALS:
+        raise OperatorError(f"expected approximate 'none' or 'tanh', got {brief(approximate)}")
+    if approximate == "none" and dtype != FLOAT32:
+        return lambda x, out=...: np.multiply(x * 0.5, 1 + erf(np.asarray(x * sqrt(0.5))), out=out)
+    first, *middle, last = (constant(-term, dtype) for term in _GELU_POLYNOMIALS[approximate])
+
+    def function(x: Array, out: Any = ...) -> Any:
+        square = x * x
+        gate = np.multiply(square, first, out=...)
+        for term in middle:
+            gate += term
+            gate *= square
+        gate += last
+        gate *= x
+        return _gated(x, gate, out)
+
+    return function
+
+
+@kernel("aten::glu")
+@in_opmath
+def glu(x: Array, dim: int) -> Any:
+    require_kind(x.dtype, "f")
+    axis = wrap_dim(dim, x.ndim)
+    require(x.ndim and not x.shape[axis] % 2, "expected a dimension of even size to halve")
+    values, gate = np.split(x, 2, axis)
+    return _gated(values, -gate)
+
+
+def _ramp(dtype: Dtype, is_small: bool) -> Layer:
+    clip, three = _clipper(dtype, is_small, 0, 6), constant(3, dtype)
+
+    def ramp(x: Array) -> Array:
+        shifted: Array = np.add(x, three, out=...)
+        clip(shifted, out=shifted)
+        shifted /= constant(6, dtype)
+        return shifted
+
+    return ramp
+
+
+@_activation("hardsigmoid")
+def hardsigmoid(dtype: Dtype, is_small: bool) -> Function:
+    ramp = _ramp(dtype, is_small)
+    return lambda x, out=...: np.positive(ramp(x), out=out)
+
+
+@_activation("hardswish")
+def hardswish(dtype: Dtype, is_small: bool) -> Function:
+    ramp = _ramp(dtype, is_small)
+    return lambda x, out=...: np.multiply(x, ramp(x), out=out)
+
+
+@_activation("mish")
+def mish(_dtype: Dtype, _is_small: bool) -> Function:
+    def function(x: Array, out: Any = ...) -> Any:
+        # tanh(softplus(x)) is n / (n + 2) with n = e * (e + 2), and is 1 long before e overflows.
+        grown = np.exp(x.clip(-inf, 30))
+        grown *= grown + 2
+        grown /= grown + 2
+        return np.multiply(x, grown, out=out)
+
+    return function
+
+
+def _softplus(x: Array) -> Any:
+    return x.clip(0, inf) + np.log1p(np.exp(-np.abs(x)))
+
+
+@_activation("softplus")
+def softplus(_dtype: Dtype, _is_small: bool, beta: float, threshold: float) -> Function:
+    def function(x: Array, out: Any = ...) -> Any:
+        scaled = x * beta
+        return np.positive(np.where(scaled > threshold, x, _softplus(scaled) / beta), out=out)
+
+    return function
+
+
+@_activation("log_sigmoid")
+def log_sigmoid(_dtype: Dtype, _is_small: bool) -> Function:
+    return lambda x, out=...: np.negative(_softplus(-x), out=out)
+
+
+@_activation("softshrink")
+def softshrink(dtype: Dtype, _is_small: bool, width: float) -> Function:
+    require(0 <= width <= np.finfo(dtype).max, f"expected a lambda from 0 up, got {width}")
+    return lambda x, out=...: np.subtract(x, x.clip(-width, width), out=out)
+
+
+@kernel("aten::hardshrink")
+def hardshrink(x: Array, width: float) -> Array:
+    require_kind(x.dtype, "f")
+    return np.where(np.abs(x) <= cast(width, x.dtype), constant(0, x.dtype), x)
+
+
+@kernel("aten::threshold")
+def threshold(x: Array, limit: Any, value: Any) -> Array:
+    require_kind(x.dtype, "if")
+    return np.where(widen(x) <= cast(limit, opmath(x.dtype)), checked_number(value, x.dtype), x)

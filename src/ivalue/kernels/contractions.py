@@ -1,0 +1,101 @@
+"""Einstein summation, tensor contraction and covariance."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from string import ascii_letters
+from typing import Any
+
+import numpy as np
+
+from ivalue.calls.kernel_table import kernel
+from ivalue.errors import OperatorError
+from ivalue.kernels.checks import require, require_kind, require_same_dtype, wrap_dims
+from ivalue.kernels.layers import require_shape
+from ivalue.kernels.promotion import cast, floating, in_opmath, promoted, widen
+from ivalue.tensors.bridge import Array
+
+_WORTH_PLANNING = 1 << 18
+
+
+def _sum_dropped_ellipsis(equation: str, operands: list[Array]) -> Any:
+    """Torch sums over an ellipsis that the output leaves out; NumPy refuses to."""
+    inputs, arrow, output = equation.partition("->")
+    drops = bool(arrow) and "..." in inputs and "..." not in output
+    is_large = len(operands) > 1 and prod(x.size for x in operands) > _WORTH_PLANNING
+    result = np.einsum(
+        f"{inputs}->...{output}" if drops else equation, *operands, optimize=is_large
+    )
+    extra = tuple(range(np.ndim(result) - len(output))) if drops else ()
+    return result.sum(extra, result.dtype) if extra else result
+
+
+@kernel("aten::einsum")
+def einsum(equation: str, operands: list[Array], _path: Sequence[int] | None = None) -> Array:
+    require(operands, "expected at least one operand")
+    if len({x.dtype for x in operands}) > 1:
+        inputs, arrow, output = equation.partition("->")
+        letters = [letter for letter in inputs if letter in ascii_letters]
+        shared = {letter for letter in letters if letters.count(letter) > 1}
+        if shared - set(output if arrow else ""):  # a contraction is a matrix product in torch
+            require_same_dtype(*operands)
+        operands = promoted(*operands)
+    result = _sum_dropped_ellipsis(equation.replace(" ", ""), [widen(x) for x in operands])
+    return cast(result, operands[0].dtype)
+
+
+@kernel("aten::tensordot")
+@in_opmath
+def tensordot(
+    first: Array, second: Array, first_dims: Sequence[int], second_dims: Sequence[int]
+) -> Array:
+    require_same_dtype(first, second)
+    require_kind(first.dtype, "ifc")
+    require(len(first_dims) == len(second_dims), "the lists of dimensions differ in length")
+    axes = wrap_dims(first_dims, first.ndim), wrap_dims(second_dims, second.ndim)
+    for one, other in zip(*axes, strict=True):
+        if first.shape[one] == 1:
+            second = second.sum(other, second.dtype, keepdims=True)
+        elif second.shape[other] == 1:
+            first = first.sum(one, first.dtype, keepdims=True)
+    return np.tensordot(first, second, axes)
+
+
+@kernel("aten::inner")
+def inner(first: Array, second: Array) -> Array:
+    if not first.ndim or not second.ndim:
+        return np.asarray(np.multiply(*promoted(first, second)))
+    if first.shape[-1] != second.shape[-1]:
+        raise OperatorError(f"the last sizes differ: {first.shape[-1]} and {second.shape[-1]}")
+    return tensordot(first, second, [-1], [-1])
+
+
+@kernel("aten::cov")
+def covariance(x: Array, correction: int, counts: Array | None, importances: Array | None) -> Array:
+    require(x.ndim <= 2, f"expected at most 2 dimensions, got {x.ndim}")
+    require_kind(x.dtype, "ifc")
+    rows = widen(cast(np.atleast_2d(x), floating(x.dtype)))
+    weights = np.ones(rows.shape[1], rows.real.dtype)
+    for given, kinds in (counts, "i"), (importances, "f"):
+        if given is not None:
+            require_kind(given.dtype, kinds)
+            require_shape(np.atleast_1d(given), "weights", weights.shape)
+            require((given >= 0).all(), "the weights must not be negative")
+            weights *= widen(given)
+    total = weights.sum()
+    require(total or not weights.size, "the weights add up to zero")
+    lost = 1 if importances is None else (weights * widen(importances)).sum() / total
+    centred = rows - (rows * weights).sum(1, keepdims=True) / total
+    result = centred @ (centred * weights).T.conj() / max(total - correction * lost, 0)
+    return cast(result.squeeze(), floating(x.dtype))
+
+
+@kernel("aten::corrcoef")
+def correlation_coefficients(x: Array) -> Array:
+    matrix = covariance(x, 1, None, None)
+    deviations = np.sqrt(np.diagonal(widen(np.atleast_2d(matrix))).real)
+    result = widen(matrix) / deviations[:, None] / deviations
+    parts = result.view(deviations.dtype)
+    parts.clip(-1, 1, parts)
+    return cast(result.reshape(matrix.shape), matrix.dtype)

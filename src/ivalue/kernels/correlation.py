@@ -1,0 +1,199 @@
+"""The ways of sliding a bank of filters over a batch, each a matrix product at heart.
+
+`plan` picks one for an input's shape. Every result is a new array in C order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from ivalue.kernels.layers import CACHED_ELEMENTS, Layer, constant, tiles
+from ivalue.kernels.windows import Sizes, Window, pad_for, patches, positions
+from ivalue.tensors.bridge import Array
+
+_GATHERED_ELEMENTS = 1 << 14
+_BLOCK_ELEMENTS = 3 * CACHED_ELEMENTS
+_BLOCK_COLUMNS = 768
+"""BLAS repacks the weights for each product, which this many columns pay for."""
+
+
+class Filters(NamedTuple):
+    """A convolution's weights and options."""
+
+    matrices: Array
+    """Of shape `(groups, outputs of a group, inputs of a group * taps)`."""
+    bias: Array | None
+    """Of shape `(groups, outputs of a group, 1)`."""
+    window: Window
+
+
+def plan(filters: Filters, shape: Sizes) -> Layer:
+    """Return the function that convolves inputs of `shape`: `(batch, channels, *extent)`."""
+    groups, outputs, depth = filters.matrices.shape
+    window, batch = filters.window, shape[0]
+    counts = positions(window, shape[2:])
+    places, result_shape = prod(counts), (batch, groups * outputs, *counts)
+    if not prod(shape):
+        return lambda x: _add_bias(filters, result_shape)(np.zeros(result_shape, x.dtype))
+    is_pointwise = counts == shape[2:] and prod(window.size + window.stride) == 1
+    if is_pointwise and (batch == 1 or places >= 64 or outputs * depth <= 1024):
+        return _pointwise(filters, result_shape)
+    if batch * places * groups * depth <= _GATHERED_ELEMENTS and counts[-1] < 32:
+        gather = _gathered_depthwise if groups > 1 and outputs == 1 else _gathered
+        return gather(filters, shape, result_shape)
+    return _blocked(filters, shape, result_shape)
+
+
+def _spread_bias(filters: Filters, shape: Sizes) -> Array | None:
+    if filters.bias is None:
+        return None
+    bias = filters.bias.reshape(-1, *[1] * (len(shape) - 2))
+    if prod(shape) > CACHED_ELEMENTS:
+        return bias
+    spread = np.empty(shape, bias.dtype)  # adding equal shapes is several times faster
+    spread[...] = bias
+    return spread
+
+
+def _add_bias(filters: Filters, shape: Sizes) -> Layer:
+    """Return a function that gives a product its `shape` and adds the bias in place."""
+    bias = _spread_bias(filters, shape)
+
+    def finish(product: Array) -> Array:
+        result = product.reshape(shape)
+        if bias is not None:
+            result += bias
+        return result
+
+    return finish
+
+
+def _pointwise(filters: Filters, result_shape: Sizes) -> Layer:
+    matrices, batch = filters.matrices, result_shape[0]
+    groups, _, depth = matrices.shape
+    finish = _add_bias(filters, result_shape)
+    if batch == groups == 1 and prod(result_shape) <= CACHED_ELEMENTS:
+        multiply = matrices[0].dot  # starts sooner than matmul, but clears its result first
+        return lambda x: finish(multiply(x.reshape(depth, -1)))
+    return lambda x: finish(matrices @ np.ascontiguousarray(x).reshape(batch, groups, depth, -1))
+
+
+@lru_cache(maxsize=64)
+def _gather_indices(window: Window, shape: Sizes, groups: int, order: Sizes) -> Array:
+    """Index each patch, `(batch, groups, depth, places)` in `order`; padding reads one past."""
+    size, counts = prod(shape), positions(window, shape[2:])
+    indices = patches(window, pad_for(window, np.arange(size).reshape(shape), size), counts)
+    return indices.reshape(shape[0], groups, -1, prod(counts)).transpose(order).copy()
+
+
+def _gatherer(filters: Filters, indices: Array) -> Layer:
+    """Rows too short to be copied one by one are read faster through an index."""
+    if not any(filters.window.before + filters.window.after):
+        return lambda x: x.take(indices, None, None, "wrap")
+    zero, join = constant(0, filters.matrices.dtype, (1,)), np.concatenate
+    return lambda x: join((x.ravel(), zero)).take(indices, None, None, "wrap")
+
+
+def _gathered(filters: Filters, shape: Sizes, result_shape: Sizes) -> Layer:
+    matrices, batch = filters.matrices, shape[0]
+    groups, outputs, depth = matrices.shape
+    indices = _gather_indices(filters.window, shape, groups, (1, 2, 0, 3))
+    finish = _add_bias(filters, result_shape)
+    if batch == groups == 1:
+        gather, multiply = _gatherer(filters, indices[0, :, 0]), matrices[0].dot
+        return lambda x: finish(multiply(gather(x)))
+    gather = _gatherer(filters, indices.reshape(groups, depth, -1))
+    split = (groups * outputs, batch, -1)
+    return lambda x: finish((matrices @ gather(x)).reshape(split).swapaxes(0, 1).copy())
+
+
+def _gathered_depthwise(filters: Filters, shape: Sizes, result_shape: Sizes) -> Layer:
+    """With one filter a group, a call of BLAS for each group would cost more than its work."""
+    groups, _, depth = filters.matrices.shape
+    indices = _gather_indices(filters.window, shape, groups, (2, 0, 1, 3))
+    weights = np.empty(indices.shape, filters.matrices.dtype)
+    weights[...] = filters.matrices.T[:, :, :, None]
+    weights = weights.reshape(depth, -1)
+    gather = _gatherer(filters, indices.reshape(depth, -1))
+    add_up, finish = constant(1, weights.dtype, (depth,)).dot, _add_bias(filters, result_shape)
+
+    def run(x: Array) -> Array:
+        terms = gather(x)
+        terms *= weights
+        return finish(add_up(terms))
+
+    return run
+
+
+def _blocked(filters: Filters, shape: Sizes, result_shape: Sizes) -> Layer:
+    """Copy patches into columns and multiply them, a block that fits the cache at a time.
+
+    Small samples go together, with the batch as the innermost dimension, which makes both the
+    copied rows and the products long.
+    """
+    groups, outputs, depth = filters.matrices.shape
+    batch, counts = shape[0], result_shape[2:]
+    places = prod(counts)
+    together = min(batch, max(2048 // places, 2 * _BLOCK_ELEMENTS // (groups * depth * places)))
+    if together < 8 and places >= 32:
+        together = 1
+    pieces = [index for (index,) in tiles((batch,), together)]
+    convolve = _block_convolver(filters, shape[2:], counts, pieces[0].stop)
+    batch_last = (*range(1, len(shape) + 1), 0)
+
+    def run(x: Array) -> Array:
+        result = np.empty(result_shape, x.dtype)
+        sources = x.reshape(batch, groups, -1, *shape[2:]).transpose(batch_last)
+        targets = result.reshape(batch, groups, outputs, *counts).transpose(batch_last)
+        for piece in pieces:
+            convolve(sources[..., piece], targets[..., piece])
+        return result
+
+    return run
+
+
+def _block_convolver(
+    filters: Filters, extent: Sizes, counts: Sizes, samples: int
+) -> Callable[[Array, Array], None]:
+    """Return a function of a source and a target, each `(groups, channels, *extent, samples)`."""
+    matrices, bias, window = filters
+    groups, outputs, depth = matrices.shape
+    padded_extent, computed = window.padded(extent), counts
+    # Running on through the padding joins the rows of a patch into one copy. What that adds is
+    # dropped, and costs less than starting each row while a group has few outputs.
+    surplus = (padded_extent[-1] - counts[-1]) * samples
+    if len(counts) > 1 and prod(window.stride) == 1 and 0 < surplus * (outputs + 8) < 200:
+        computed = (*counts[:-1], padded_extent[-1])
+        padded_extent = (padded_extent[0] + 1, *padded_extent[1:])
+    is_padded, interior = padded_extent != extent, (..., *window.interior(extent), slice(None))
+    row = prod(computed[1:]) * samples
+    columns = max(_BLOCK_ELEMENTS // depth, _BLOCK_COLUMNS if outputs > 8 else 1)
+    group_pieces = [index for (index,) in tiles((groups,), columns // (row * counts[0]))]
+    row_pieces = [index for (index,) in tiles(counts[:1], columns // row)]
+    patch = (slice(None),) * (2 + len(counts))
+    is_direct = samples == 1 and computed == counts
+    kept = (..., slice(counts[-1]), slice(None))
+
+    def convolve(source: Array, target: Array) -> None:
+        for group in group_pieces:
+            padded = part = source[group]
+            if is_padded:
+                padded = np.zeros((*part.shape[:2], *padded_extent, part.shape[-1]), part.dtype)
+                padded[interior] = part
+            view = patches(window, np.ascontiguousarray(padded), computed, trailing=1)
+            for rows in row_pieces:
+                block = np.ascontiguousarray(view[*patch, rows])
+                into, count = target[group, :, rows], len(block)
+                out = into.reshape(count, outputs, -1) if is_direct else None
+                product = np.matmul(matrices[group], block.reshape(count, depth, -1), out)
+                if bias is not None:
+                    product += bias[group]
+                if not is_direct:
+                    into[...] = product.reshape(count, outputs, *block.shape[len(patch) :])[kept]
+
+    return convolve

@@ -1,0 +1,311 @@
+"""Batch, instance, layer, group, RMS and weight normalisation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+import numpy as np
+
+from ivalue.calls.kernel_table import kernel, staged_kernel
+from ivalue.errors import OperatorError
+from ivalue.kernels.checks import require, require_kind, require_writable, wrap_dim
+from ivalue.kernels.layers import (
+    CACHED_ELEMENTS,
+    Layer,
+    constant,
+    dtype_mismatch,
+    require_shape,
+    tiles,
+)
+from ivalue.kernels.norms import vector_norm
+from ivalue.kernels.promotion import FLOAT32, Dtype, cast, in_opmath, opmath, widen
+from ivalue.tensors.bridge import Array
+
+Maybe = Array | None
+
+
+def _parameter_dtype(*parameters: Maybe) -> Dtype | None:
+    dtypes = [parameter.dtype for parameter in parameters if parameter is not None]
+    require(len(set(dtypes)) < 2, "expected parameters of one dtype")
+    return dtypes[0] if dtypes else None
+
+
+def _normalizer(layer: Layer, *parameters: Maybe) -> Layer:
+    """Guard a layer that computes in float32 or more. Narrow inputs may meet float32 weights."""
+    dtype = _parameter_dtype(*parameters)
+    is_single = dtype is None or dtype == FLOAT32
+
+    def run(x: Array) -> Array:
+        if is_single and x.dtype is FLOAT32:
+            return layer(x)
+        require_kind(x.dtype, "f")
+        if dtype is not None and dtype not in (x.dtype, opmath(x.dtype)):
+            raise dtype_mismatch(dtype, x.dtype)
+        return cast(layer(widen(x)), x.dtype)
+
+    return run
+
+
+def _flat(parameter: Maybe) -> Maybe:
+    return None if parameter is None else widen(parameter).reshape(-1)
+
+
+def _centre(rows: Array, out: Maybe = None) -> tuple[Array, Array, Array]:
+    """Return the rows less their means, then the means and the variances as columns."""
+    size = rows.shape[1]
+    count = constant(size, rows.dtype)
+    is_short = size <= 8192
+    means = rows.dot(constant(1, rows.dtype, (size,))) if is_short else rows.sum(1)
+    means /= count
+    centred = np.subtract(rows, means[:, None], out, order="C")
+    variances = np.vecdot(centred, centred) if is_short else np.square(centred).sum(1)
+    variances /= count
+    return centred, means[:, None], variances[:, None]
+
+
+def _scale_and_shift(values: Array, weight: Maybe, bias: Maybe) -> Array:
+    if weight is not None:
+        values *= weight
+    if bias is not None:
+        values += bias
+    return values
+
+
+def _rows(x: Array, shape: tuple[int, ...]) -> Array:
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise OperatorError(f"expected an input of shape [*, {list(shape)}], got {list(x.shape)}")
+    return x.reshape(prod(x.shape[: -len(shape)]), prod(shape))
+
+
+@staged_kernel("aten::layer_norm")
+def layer_norm(
+    normalized_shape: Sequence[int], weight: Maybe, bias: Maybe, eps: float, _cudnn: bool = False
+) -> Layer:
+    shape = tuple(normalized_shape)
+    require_shape(weight, "a weight", shape)
+    require_shape(bias, "a bias", shape)
+    scale, shift = _flat(weight), _flat(bias)
+
+    def normalize(rows: Array, out: Maybe) -> Array:
+        centred, _, spread = _centre(rows, out)
+        spread += constant(eps, rows.dtype)
+        centred /= np.sqrt(spread, spread)
+        return _scale_and_shift(centred, scale, shift)
+
+    def run(x: Array) -> Array:
+        rows = _rows(x, shape)
+        if x.size <= 2 * CACHED_ELEMENTS:
+            return normalize(rows, None).reshape(x.shape)
+        result = np.empty(rows.shape, x.dtype)
+        for piece in tiles(rows.shape[:1], 2 * CACHED_ELEMENTS // rows.shape[1]):
+            normalize(rows[piece], result[piece])
+        return result.reshape(x.shape)
+
+    return _normalizer(run, weight, bias)
+
+
+def _statistics(rows: Array, eps: float, shape: Sequence[int], dtype: Dtype) -> tuple[Array, Array]:
+    """Return the means and the inverse deviations, as the native operators report them."""
+    _, means, variances = _centre(widen(rows))
+    return cast(means.reshape(shape), dtype), cast((variances + eps).reshape(shape) ** -0.5, dtype)
+
+
+@kernel("aten::native_layer_norm")
+def native_layer_norm(
+    x: Array, shape: Sequence[int], weight: Maybe, bias: Maybe, eps: float
+) -> tuple[Array, Array, Array]:
+    result = layer_norm(shape, weight, bias, eps)(x)
+    kept = (*x.shape[: -len(shape)], *[1] * len(shape))
+    rows, dtype = _rows(x, tuple(shape)), _parameter_dtype(weight, bias) or x.dtype
+    means, inverse_deviations = _statistics(rows, eps, kept, dtype)
+    if not x.size:
+        means[...] = 0
+    return result, means, inverse_deviations
+
+
+@kernel("aten::rms_norm")
+def rms_norm(x: Array, shape: Sequence[int], weight: Maybe, eps: float | None) -> Array:
+    require_kind(x.dtype, "fc")
+    require_shape(weight, "a weight", tuple(shape))
+    rows = _rows(widen(x), tuple(shape))
+    eps = float(np.finfo(rows.dtype).eps) if eps is None else eps
+    mean_squares = np.vecdot(rows.conj(), rows)[:, None] / rows.shape[1]
+    result = _scale_and_shift(rows / np.sqrt(mean_squares + eps), _flat(weight), None)
+    return cast(result.reshape(x.shape), x.dtype)
+
+
+def _by_channel(x: Array, *parameters: Maybe) -> Array:
+    """View `x` as `(batch, channels, places)`, checking that the parameters fit the channels."""
+    if x.ndim < 2:
+        raise OperatorError(f"expected a batch of channels, got shape {list(x.shape)}")
+    batch, channels = x.shape[:2]
+    for parameter in parameters:
+        if parameter is not None and parameter.size != channels:
+            raise OperatorError(f"expected an input of {parameter.size} channels, got {channels}")
+    return x.reshape(batch, channels, prod(x.shape[2:]))
+
+
+def _column(parameter: Maybe) -> Maybe:
+    return None if parameter is None else widen(parameter).reshape(-1, 1)
+
+
+def _normalize_groups(
+    planes: Array, groups: int, weight: Maybe, bias: Maybe, eps: float
+) -> tuple[Array, Array, Array]:
+    """Normalise each group of each sample. Also return their means and variances."""
+    batch, channels, places = planes.shape
+    size = channels // groups
+    rows = planes.reshape(batch * groups, size * places)
+    result = np.empty(rows.shape, planes.dtype)
+    means, variances = np.empty((2, len(rows), 1), planes.dtype)
+    for piece in tiles(rows.shape[:1], 2 * CACHED_ELEMENTS // (rows.shape[1] or 1)):
+        _, means[piece], variances[piece] = _centre(rows[piece], result[piece])
+    scale = ((variances + eps) ** -0.5).repeat(size).reshape(batch, channels, 1)
+    scale = _scale_and_shift(scale, _column(weight), None)
+    result = _scale_and_shift(result.reshape(planes.shape), scale, _column(bias))
+    return result, means.reshape(batch, groups), variances.reshape(batch, groups)
+
+
+@staged_kernel("aten::group_norm")
+def group_norm(groups: int, weight: Maybe, bias: Maybe, eps: float, _cudnn: bool = False) -> Layer:
+    def run(x: Array) -> Array:
+        planes = _by_channel(x, weight, bias)
+        require(groups > 0 and not x.shape[1] % groups, f"the channels have no {groups} groups")
+        return _normalize_groups(planes, groups, weight, bias, eps)[0].reshape(x.shape)
+
+    return _normalizer(run, weight, bias)
+
+
+@kernel("aten::native_group_norm")
+def native_group_norm(
+    x: Array,
+    weight: Maybe,
+    bias: Maybe,
+    batch: int,
+    channels: int,
+    places: int,
+    groups: int,
+    eps: float,
+) -> tuple[Array, Array, Array]:
+    result = group_norm(groups, weight, bias, eps)(x)
+    rows = x.reshape(batch * groups, channels // groups * places)
+    return result, *_statistics(
+        rows, eps, (batch, groups), _parameter_dtype(weight, bias) or x.dtype
+    )
+
+
+def _track(running: Maybe, observed: Array, momentum: float) -> None:
+    if running is not None:
+        require_writable(running)
+        running[...] = (1 - momentum) * widen(running) + momentum * observed
+
+
+def _with_running_statistics(
+    weight: Maybe, bias: Maybe, mean: Maybe, variance: Maybe, eps: float
+) -> Layer:
+    if mean is None or variance is None:
+        raise OperatorError("running_mean and running_var are needed in evaluation mode")
+    for parameter in weight, bias, variance:
+        require(parameter is None or parameter.size == mean.size, "the parameters differ in size")
+    scale = _scale_and_shift(1 / np.sqrt(widen(variance) + eps), _flat(weight), None)
+    shift = _scale_and_shift(-widen(mean), scale, _flat(bias))[:, None]
+    scale = scale[:, None]
+
+    def run(x: Array) -> Array:
+        result: Array = np.multiply(_by_channel(x, scale), scale, order="C")
+        result += shift
+        return result.reshape(x.shape)
+
+    return run
+
+
+def _with_own_statistics(
+    across_batch: bool,
+    weight: Maybe,
+    bias: Maybe,
+    mean: Maybe,
+    variance: Maybe,
+    momentum: float,
+    eps: float,
+) -> Layer:
+    def run(x: Array) -> Array:
+        planes = _by_channel(x, weight, bias, mean, variance)
+        if not x.size:
+            return x.copy()
+        batch, channels, places = planes.shape
+        if across_batch:
+            planes = planes.swapaxes(0, 1).reshape(1, channels, -1)
+        result, means, variances = _normalize_groups(planes, channels, weight, bias, eps)
+        count = np.asarray(planes.shape[2], x.dtype)
+        _track(mean, means.mean(0), momentum)
+        _track(variance, variances.mean(0) * count / (count - 1), momentum)
+        if across_batch:
+            result = np.ascontiguousarray(result.reshape(channels, batch, places).swapaxes(0, 1))
+        return result.reshape(x.shape)
+
+    return run
+
+
+def _channel_norm(across_batch: bool) -> Callable[..., Layer]:
+    def prepare(
+        weight: Maybe,
+        bias: Maybe,
+        mean: Maybe,
+        variance: Maybe,
+        training: bool,
+        momentum: float,
+        eps: float,
+        _cudnn: bool = False,
+    ) -> Layer:
+        parameters = weight, bias, mean, variance
+        if training:
+            layer = _with_own_statistics(across_batch, *parameters, momentum, eps)
+        else:
+            layer = _with_running_statistics(*parameters, eps)
+        return _normalizer(layer, *parameters)
+
+    return prepare
+
+
+batch_norm = staged_kernel("aten::batch_norm")(_channel_norm(across_batch=True))
+instance_norm = staged_kernel("aten::instance_norm")(_channel_norm(across_batch=False))
+
+
+@kernel("aten::native_batch_norm", "aten::_native_batch_norm_legit")
+def native_batch_norm(
+    x: Array,
+    weight: Maybe,
+    bias: Maybe,
+    mean: Maybe,
+    variance: Maybe,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Array, Array, Array]:
+    result = batch_norm(weight, bias, mean, variance, training, momentum, eps)(x)
+    dtype = _parameter_dtype(weight, bias, mean, variance) or x.dtype
+    if not training:
+        return result, np.empty(0, dtype), np.empty(0, dtype)
+    return result, *_statistics(x.swapaxes(0, 1).reshape(x.shape[1], -1), eps, (-1,), dtype)
+
+
+@kernel("aten::_native_batch_norm_legit_no_training")
+def _native_batch_norm_in_evaluation(
+    x: Array, weight: Maybe, bias: Maybe, mean: Array, variance: Array, momentum: float, eps: float
+) -> tuple[Array, Array, Array]:
+    return native_batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
+
+
+@kernel("aten::norm_except_dim")
+def norm_except_dim(x: Array, power: int, dim: int) -> Array:
+    if dim == -1:
+        return vector_norm(x, power, None, False)
+    kept = wrap_dim(dim, x.ndim)
+    return vector_norm(x[None], power, [at for at in range(x.ndim + 1) if at != kept + 1], True)[0]
+
+
+@kernel("aten::_weight_norm")
+@in_opmath
+def weight_norm(direction: Array, length: Array, dim: int) -> Array:
+    return np.asarray(direction * (length / norm_except_dim(direction, 2, dim)))

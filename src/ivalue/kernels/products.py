@@ -1,0 +1,221 @@
+"""Products of matrices and vectors, and the linear layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ivalue.calls.kernel_table import kernel, staged_kernel
+from ivalue.errors import OperatorError
+from ivalue.kernels.checks import require, require_kind, require_same_dtype, wrap_dim
+from ivalue.kernels.layers import CACHED_ELEMENTS, Layer, planned, require_rank, require_shape
+from ivalue.kernels.promotion import cast, in_opmath, kind_of, promoted, widen
+from ivalue.tensors.bridge import Array
+
+
+def plan_affine(matrix: Array, bias: Array | None, shape: tuple[int, ...]) -> Layer:
+    """Return `x @ matrix + bias` as a function of any `x` of `shape`."""
+    inputs, outputs = matrix.shape
+    if not shape or shape[-1] != inputs:
+        raise OperatorError(f"expected an input of {inputs} features, got shape {list(shape)}")
+    if len(shape) > 2:
+        rows, result_shape = (prod(shape[:-1]), inputs), (*shape[:-1], outputs)
+        on_rows = plan_affine(matrix, bias, rows)
+        return lambda x: on_rows(x.reshape(rows)).reshape(result_shape)
+    # dot starts sooner than matmul, but clears its result first.
+    is_small = prod(shape[:-1]) * outputs <= CACHED_ELEMENTS
+    multiply: Callable[[Array, Array], Array] = np.ndarray.dot if is_small else np.matmul
+    if bias is None:
+        return lambda x: multiply(x, matrix)
+    shift = bias[None] if len(shape) == 2 else bias
+
+    def run(x: Array) -> Array:
+        result = multiply(x, matrix)
+        result += shift
+        return result
+
+    return run
+
+
+def _for_blas(matrix: Array) -> Array:
+    wide = widen(matrix)
+    return wide if wide.flags.forc else wide.copy()
+
+
+@staged_kernel("aten::linear")
+def linear(weight: Array, bias: Array | None) -> Layer:
+    require_rank(weight, "a weight", 1, 2)
+    require_kind(weight.dtype, "ifc")
+    require_same_dtype(weight, bias)
+    if weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
+        shift = None if bias is None else widen(bias)
+        return planned(weight.dtype, partial(plan_affine, _for_blas(weight).T, shift))
+    if bias is None:
+        return lambda x: matmul(x, weight)
+    return lambda x: _add_scaled(bias, matmul(x, weight.T), 1, 1)
+
+
+@kernel("aten::matmul", "aten::linalg_matmul")
+@in_opmath
+def matmul(first: Array, second: Array) -> Array:
+    """Multiply matrices, batches of them or vectors, into a new array in C order."""
+    if first.dtype != second.dtype or first.dtype.kind == "b":
+        require_same_dtype(first, second)
+        require_kind(first.dtype, "ifc")
+    if first.ndim > 2 and second.ndim == 2:
+        return plan_affine(second, None, first.shape)(first)  # one product, not one a matrix
+    product: Array = np.matmul(first, second, out=..., order="C")
+    return product
+
+
+def _checked_product(first: Array, second: Array, first_rank: int, second_rank: int) -> Array:
+    if first.ndim != first_rank or second.ndim != second_rank:
+        require_rank(first, "a first factor", first_rank)
+        require_rank(second, "a second factor", second_rank)
+    if first_rank == 3 and len(first) != len(second):
+        raise OperatorError(f"expected batches of one size, got {len(first)} and {len(second)}")
+    return matmul(first, second)
+
+
+@kernel("aten::mm")
+def mm(first: Array, second: Array) -> Array:
+    return _checked_product(first, second, 2, 2)
+
+
+@kernel("aten::bmm")
+def bmm(first: Array, second: Array) -> Array:
+    return _checked_product(first, second, 3, 3)
+
+
+@kernel("aten::mv")
+def mv(matrix: Array, vector: Array) -> Array:
+    return _checked_product(matrix, vector, 2, 1)
+
+
+@kernel("aten::dot")
+def dot(first: Array, second: Array) -> Array:
+    return _checked_product(first, second, 1, 1)
+
+
+@kernel("aten::vdot")
+def vdot(first: Array, second: Array) -> Array:
+    return dot(first.conj() if kind_of(first.dtype) == "c" else first, second)
+
+
+def _add_scaled(addend: Array, product: Array, beta: Any, alpha: Any) -> Array:
+    """Turn a new `product` into `beta * addend + alpha * product`. Zero times NaN is zero."""
+    require_same_dtype(product, addend)
+    if alpha != 1:
+        product *= cast(alpha, product.dtype)
+    if beta == 0:
+        np.broadcast_to(addend, product.shape)
+    else:
+        product += addend if beta == 1 else addend * cast(beta, product.dtype)
+    return product
+
+
+@kernel("aten::addmm")
+@in_opmath
+def addmm(addend: Array, first: Array, second: Array, beta: Any, alpha: Any) -> Array:
+    return _add_scaled(addend, mm(first, second), beta, alpha)
+
+
+@kernel("aten::addmv")
+@in_opmath
+def addmv(addend: Array, matrix: Array, vector: Array, beta: Any, alpha: Any) -> Array:
+    return _add_scaled(addend, mv(matrix, vector), beta, alpha)
+
+
+@kernel("aten::baddbmm")
+@in_opmath
+def baddbmm(addend: Array, first: Array, second: Array, beta: Any, alpha: Any) -> Array:
+    return _add_scaled(addend, bmm(first, second), beta, alpha)
+
+
+@kernel("aten::addbmm")
+@in_opmath
+def addbmm(addend: Array, first: Array, second: Array, beta: Any, alpha: Any) -> Array:
+    return _add_scaled(addend, bmm(first, second).sum(0, first.dtype), beta, alpha)
+
+
+@kernel("aten::outer", "aten::ger")
+def outer(first: Array, second: Array) -> Array:
+    require_rank(first, "a first factor", 1)
+    require_rank(second, "a second factor", 1)
+    return np.outer(*promoted(first, second))
+
+
+@kernel("aten::addr")
+def addr(addend: Array, first: Array, second: Array, beta: Any, alpha: Any) -> Array:
+    addend, first, second = promoted(addend, first, second)
+    kind = kind_of(addend.dtype)
+    for factor in beta, alpha:
+        allowed = kind == "b" if isinstance(factor, bool) else kind in "fc" or type(factor) is int
+        require(allowed, f"the factor {factor} does not suit tensors of dtype {addend.dtype}")
+    product = outer(widen(first), widen(second))
+    return cast(_add_scaled(widen(addend), product, beta, alpha), addend.dtype)
+
+
+@kernel("aten::kron")
+def kron(first: Array, second: Array) -> Array:
+    return np.asarray(np.kron(*promoted(first, second)))
+
+
+@kernel("aten::bilinear")
+@in_opmath
+def bilinear(first: Array, second: Array, weight: Array, bias: Array | None) -> Array:
+    require_rank(weight, "a weight", 3)
+    require_same_dtype(first, second, weight, bias)
+    outputs, first_features, second_features = weight.shape
+    require_shape(second, "a second input", (*first.shape[:-1], second_features))
+    require_shape(bias, "a bias", (outputs,))
+    matrix = weight.swapaxes(0, 1).reshape(first_features, outputs * second_features)
+    halfway = matmul(first, matrix).reshape(*first.shape[:-1], outputs, second_features)
+    result: Array = (halfway @ second[..., None])[..., 0]
+    return result if bias is None else result + bias
+
+
+@kernel("aten::linalg_cross")
+@in_opmath
+def linalg_cross(first: Array, second: Array, dim: int) -> Array:
+    require_same_dtype(first, second)
+    require_kind(first.dtype, "ifc")
+    require_rank(second, "a second factor", first.ndim)
+    axis = wrap_dim(dim, first.ndim)
+    require(first.shape[axis] == second.shape[axis] == 3, "expected vectors of length 3")
+    return np.ascontiguousarray(np.cross(first, second, axis=axis))
+
+
+@kernel("aten::cross")
+def cross(first: Array, second: Array, dim: int | None) -> Array:
+    require(dim is not None or 3 in first.shape, "expected a dimension of size 3")
+    return linalg_cross(first, second, first.shape.index(3) if dim is None else dim)
+
+
+@kernel("aten::linalg_vecdot")
+@in_opmath
+def vecdot(first: Array, second: Array, dim: int) -> Array:
+    require_kind(first.dtype, "fc")
+    require_same_dtype(first, second)
+    first, second = np.broadcast_arrays(np.atleast_1d(first), second)
+    return np.asarray(np.vecdot(first, second, axis=wrap_dim(dim, first.ndim)))
+
+
+@kernel("aten::linalg_multi_dot")
+def multi_dot(factors: list[Array]) -> Array:
+    require(len(factors) > 1, "expected at least two tensors")
+    require_same_dtype(*factors)
+    for at, factor in enumerate(factors):
+        require_rank(factor, f"tensor {at}", *((2,) if 0 < at < len(factors) - 1 else (1, 2)))
+    return cast(np.linalg.multi_dot([widen(factor) for factor in factors]), factors[0].dtype)
+
+
+@kernel("aten::chain_matmul")
+def chain_matmul(matrices: list[Array]) -> Array:
+    for matrix in matrices:
+        require_rank(matrix, "a matrix", 2)
+    return matrices[0].copy() if len(matrices) == 1 else multi_dot(matrices)

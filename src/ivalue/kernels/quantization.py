@@ -1,0 +1,180 @@
+"""Making quantized tensors and reading them."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from ivalue.calls.kernel_table import kernel
+from ivalue.errors import OperatorError, describe
+from ivalue.kernels.checks import require, require_kind, unsupported, wrap_dim
+from ivalue.kernels.layers import require_shape
+from ivalue.kernels.promotion import FLOAT32, INT64, cast, integer_range, kind_of, widen
+from ivalue.tensors.bridge import Array
+from ivalue.tensors.records import QuantizedTensor
+from ivalue.types.dtypes import DType, dtype_from_code
+
+_BY_INTEGERS = {dtype.numpy: dtype for dtype in (DType.quint8, DType.qint8, DType.qint32)}
+_SMALLEST_SCALE = float(np.float32(6.1e-5))
+
+
+def quantized(x: Any) -> QuantizedTensor:
+    """Return `x`, refusing anything but a quantized tensor."""
+    if not isinstance(x, QuantizedTensor):
+        raise OperatorError(f"expected a quantized tensor, got {describe(x)}")
+    return x
+
+
+def per_tensor(x: Any) -> QuantizedTensor:
+    """Return `x`, refusing anything but a tensor with one scale and whole-byte elements."""
+    tensor = quantized(x)
+    if tensor.axis is not None or tensor.dtype not in _BY_INTEGERS.values():
+        raise unsupported(f"a {tensor.dtype} tensor with the scheme {tensor.qscheme}")
+    return tensor
+
+
+def _along(values: Any, axis: int | None, rank: int) -> Any:
+    return values if axis is None else values.reshape(-1, *[1] * (rank - axis - 1))
+
+
+def centred(x: QuantizedTensor) -> Array:
+    """Return the integers less their zero point, as float32: the values in units of the scale."""
+    values: Array = x.int_repr.astype(FLOAT32, order="C")
+    values -= _along(x.zero_point, x.axis, values.ndim)
+    return values
+
+
+def rounded(
+    units: Array, scale: Any, zero_point: Any, dtype: DType, axis: int | None = None
+) -> QuantizedTensor:
+    """Return the tensor nearest to values given in units of `scale`, which are used up."""
+    if dtype not in _BY_INTEGERS.values():
+        raise unsupported(f"quantizing to {dtype}")
+    low, high = integer_range(dtype.numpy)
+    require(
+        low <= np.min(zero_point) <= np.max(zero_point) <= high, "the zero point is out of range"
+    )
+    units = np.asarray(units, np.float64 if dtype is DType.qint32 else None)
+    np.rint(units, units)
+    units += _along(zero_point, axis, units.ndim)
+    return QuantizedTensor(
+        units.clip(low, high, units).astype(dtype.numpy), dtype, scale, zero_point, axis
+    )
+
+
+def _in_units(x: Array, scale: Any) -> Array:
+    return np.multiply(x, 1 / np.asarray(scale, FLOAT32), out=...)
+
+
+def quantize(x: Array, scale: float, zero_point: int, dtype: DType) -> QuantizedTensor:
+    """Quantize a float32 array with one scale."""
+    require(x.dtype == FLOAT32, f"expected a float32 tensor to quantize, got {x.dtype}")
+    return rounded(_in_units(x, scale), scale, zero_point, dtype)
+
+
+@kernel("aten::quantize_per_tensor", "aten::quantize_per_tensor.tensor_qparams")
+def _quantize_per_tensor(x: Array, scale: Any, zero_point: Any, code: int) -> QuantizedTensor:
+    numbers = float(np.asarray(scale).item()), int(np.asarray(zero_point).item())
+    return quantize(x, *numbers, dtype_from_code(code))
+
+
+@kernel("aten::quantize_per_channel")
+def _quantize_per_channel(
+    x: Array, scales: Array, zeros: Array, axis: int, code: int
+) -> QuantizedTensor:
+    require(x.dtype == FLOAT32, f"expected a float32 tensor to quantize, got {x.dtype}")
+    require(0 <= axis < x.ndim, f"a tensor of {x.ndim} dimensions has no axis {axis}")
+    units, dtype = _in_units(x, _along(scales, axis, x.ndim)), dtype_from_code(code)
+    if kind_of(zeros.dtype) != "f":
+        return rounded(units, scales.astype(np.float64), zeros.astype(INT64), dtype, axis)
+    integers = rounded(units + _along(zeros, axis, x.ndim), 1.0, 0, dtype).int_repr
+    return QuantizedTensor(integers, dtype, scales.astype(FLOAT32), zeros.astype(FLOAT32), axis)
+
+
+def choose_mapping(x: Array, least: int, most: int) -> tuple[float, int]:
+    """Return the scale and the zero point with which torch spans `x` from `least` to `most`."""
+    low, high = (
+        float(np.minimum.reduce(x, None, initial=0)),
+        float(np.maximum.reduce(x, None, initial=0)),
+    )
+    if not high - low < np.inf:
+        raise OperatorError("cannot choose a scale for a tensor that holds NaN or infinity")
+    exact = (high - low) / (most - least)
+    if exact < 3e-39:  # its inverse would overflow float32
+        return 0.1, least
+    zero_point = round(least - low / exact)
+    return max(exact, _SMALLEST_SCALE), min(max(zero_point, least), most)
+
+
+@kernel("aten::_choose_qparams_per_tensor")
+def _choose_for_bytes(x: Array, reduce_range: bool) -> tuple[float, int]:
+    return choose_mapping(x, 0, 127 if reduce_range else 255)
+
+
+@kernel("aten::quantize_per_tensor_dynamic")
+def _quantize_dynamically(x: Array, code: int, reduce_range: bool) -> Any:
+    dtype = dtype_from_code(code)
+    if dtype is DType.float16:
+        return x.astype(np.float16)
+    require(dtype in (DType.quint8, DType.qint8), f"cannot quantize dynamically to {dtype}")
+    least, most = (bound // (1 + reduce_range) for bound in integer_range(dtype.numpy))
+    return quantize(x, *choose_mapping(x, least, most), dtype)
+
+
+@kernel("aten::dequantize.self", "aten::dequantize.tensor")
+def dequantize(x: Any) -> Array:
+    return x.dequantize() if isinstance(x, QuantizedTensor) else cast(x, FLOAT32)
+
+
+@kernel("aten::dequantize.tensors", "aten::dequantize.list")
+def _dequantize_each(tensors: list[Any]) -> list[Array]:
+    return list(map(dequantize, tensors))
+
+
+@kernel("aten::_make_per_tensor_quantized_tensor")
+def _from_integers(x: Array, scale: float, zero_point: int) -> QuantizedTensor:
+    require(x.dtype in _BY_INTEGERS, f"no quantized dtype has integers of {x.dtype}")
+    return QuantizedTensor(x.copy(), _BY_INTEGERS[x.dtype], scale, zero_point)
+
+
+def _register_reader(name: str, attribute: str, by_channel: bool | None = None) -> None:
+    read = attrgetter(attribute)
+
+    @kernel(f"aten::{name}")
+    def run(x: Any) -> Any:
+        require(by_channel in (None, quantized(x).axis is not None), f"this scheme has no {name}")
+        return read(x)
+
+
+kernel("aten::int_repr")(lambda x: quantized(x).int_repr.copy())
+_register_reader("qscheme", "qscheme.code")
+_register_reader("q_scale", "scale", False)
+_register_reader("q_zero_point", "zero_point", False)
+_register_reader("q_per_channel_scales", "scale", True)
+_register_reader("q_per_channel_zero_points", "zero_point", True)
+_register_reader("q_per_channel_axis", "axis", True)
+
+
+@kernel(
+    "aten::fake_quantize_per_tensor_affine", "aten::fake_quantize_per_tensor_affine.tensor_qparams"
+)
+def _fake_quantize(x: Array, scale: Any, zero_point: Any, least: int, most: int) -> Array:
+    require_kind(x.dtype, "f")
+    require(
+        least <= np.min(zero_point) <= np.max(zero_point) <= most, "the zero point is out of range"
+    )
+    zero = np.asarray(zero_point, FLOAT32)
+    integers = (np.rint(_in_units(widen(x), scale)) + zero).clip(least, most)
+    return cast((integers - zero) * np.asarray(scale, FLOAT32), x.dtype).reshape(x.shape)
+
+
+@kernel("aten::fake_quantize_per_channel_affine")
+def _fake_quantize_channels(
+    x: Array, scales: Array, zeros: Array, dim: int, least: int, most: int
+) -> Array:
+    axis = wrap_dim(dim, x.ndim)
+    require_shape(scales, "scales", (x.shape[axis],))
+    require_shape(zeros, "zero points", scales.shape)
+    return _fake_quantize(x, _along(scales, axis, x.ndim), _along(zeros, axis, x.ndim), least, most)

@@ -1,0 +1,137 @@
+"""What torch's ordinary operators do with quantized tensors, derived from their float kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ivalue.calls.kernel_table import Function, Kernel, find_kernel
+from ivalue.kernels.checks import unsupported
+from ivalue.kernels.promotion import integer_range
+from ivalue.kernels.quantization import centred, per_tensor, quantize, rounded
+from ivalue.kernels.quantized_static import concatenate
+from ivalue.tensors.records import QuantizedTensor
+
+# These move or pick elements, so they run on the integers.
+_MOVING = frozenset(
+    [
+        "alias",
+        "channel_shuffle",
+        "chunk",
+        "clone",
+        "contiguous",
+        "detach",
+        "dropout",
+        "expand",
+        "feature_dropout",
+        "flatten",
+        "flip",
+        "index",
+        "index_select",
+        "max",
+        "max_pool1d",
+        "max_pool2d",
+        "max_pool3d",
+        "min",
+        "narrow",
+        "permute",
+        "pixel_shuffle",
+        "pixel_unshuffle",
+        "reflection_pad1d",
+        "reflection_pad2d",
+        "repeat",
+        "reshape",
+        "select",
+        "slice",
+        "split",
+        "split_with_sizes",
+        "squeeze",
+        "t",
+        "transpose",
+        "unbind",
+        "unflatten",
+        "unsqueeze",
+        "upsample_nearest1d",
+        "upsample_nearest2d",
+        "upsample_nearest3d",
+        "view",
+    ]
+)
+# These commute with scaling, so they run on the centred integers, in which ties are exact.
+_SCALING = frozenset(
+    [
+        "__interpolate",
+        "adaptive_avg_pool1d",
+        "adaptive_avg_pool2d",
+        "adaptive_avg_pool3d",
+        "avg_pool1d",
+        "avg_pool2d",
+        "avg_pool3d",
+        "leaky_relu",
+        "mean",
+        "relu",
+        "upsample_bilinear2d",
+    ]
+)
+_KEEPING_SCALE = frozenset(
+    ["clamp", "constant_pad_nd", "gelu", "hardtanh", "pad", "relu6", "threshold"]
+)
+# The scale of a bounded function's output, and its zero point counted from the least integer.
+_BOUNDED = {"sigmoid": (1 / 256, 0), "hardsigmoid": (1 / 256, 0), "tanh": (1 / 128, 128)}
+_MEASURING = frozenset(("dim", "size", "len", "numel"))
+_KNOWN = _MEASURING | _MOVING | _SCALING | _KEEPING_SCALE | set(_BOUNDED)
+
+
+def _rewrap(result: Any, x: QuantizedTensor) -> Any:
+    if isinstance(result, list | tuple):
+        return type(result)(_rewrap(item, x) for item in result)
+    if isinstance(result, np.ndarray) and result.dtype == x.int_repr.dtype:
+        return (
+            x if result is x.int_repr else QuantizedTensor(result, x.dtype, x.scale, x.zero_point)
+        )
+    return result
+
+
+def _apply(operator: str, run: Function, x: QuantizedTensor, options: list[Any]) -> Any:
+    if operator in _MOVING:
+        return _rewrap(run(x.int_repr, *options), x)
+    if operator in _SCALING:
+        return rounded(run(centred(x), *options), x.scale, x.zero_point, x.dtype)
+    scale, zero_point = x.scale, x.zero_point
+    if operator in _BOUNDED:
+        scale, above_least = _BOUNDED[operator]
+        zero_point = integer_range(x.int_repr.dtype)[0] + above_least
+    return quantize(run(x.dequantize(), *options), scale, zero_point, x.dtype)
+
+
+def accepting_quantized(name: str) -> Kernel | None:
+    """Return a kernel of the overload `name` that takes quantized tensors as well as arrays.
+
+    None means that the ordinary kernel is all there is. Testing for them costs time, so callers
+    ask for this form only where quantized tensors can occur.
+    """
+    spelled = name.removeprefix("aten::").partition(".")[0]
+    operator, plain = spelled.removesuffix("_"), find_kernel(name)
+    if plain is None or (operator not in _KNOWN and name != "aten::cat"):
+        return None
+
+    def run(*arguments: Any) -> Any:
+        x, *options = arguments
+        if operator == "cat" and x and isinstance(x[0], QuantizedTensor):
+            return concatenate(x, *options)
+        if not isinstance(x, QuantizedTensor):
+            return plain.run(*arguments)
+        if any(isinstance(option, QuantizedTensor) for option in options):
+            raise unsupported(f"{name} of two quantized tensors")
+        if operator in _MEASURING:
+            return plain.run(np.broadcast_to(0, x.shape), *options)
+        result = _apply(operator, plain.run, per_tensor(x), options)
+        if spelled == operator or result is x:
+            return result
+        if (result.scale, result.zero_point) != (x.scale, x.zero_point):
+            return result
+        x.int_repr[...] = result.int_repr
+        return x
+
+    return Kernel(run)

@@ -1,0 +1,84 @@
+"""Softmax and its logarithm."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from ivalue.calls.kernel_table import kernel
+from ivalue.kernels.checks import require, require_kind, wrap_dim
+from ivalue.kernels.layers import CACHED_ELEMENTS, constant, tiles
+from ivalue.kernels.promotion import cast, dtype_for, widen
+from ivalue.tensors.bridge import Array
+
+
+def _total(values: Array, axis: int) -> Array:
+    """Sum along `axis`, keeping it. BLAS adds short rows several times faster than `sum`."""
+    size = values.shape[-1]
+    if axis != -1 or size > 4096:
+        return np.asarray(values.sum(axis, keepdims=True))
+    ones = constant(1, values.dtype, (size,))
+    return np.asarray(values.reshape(-1, size).dot(ones).reshape(*values.shape[:-1], 1))
+
+
+def exponentiate(scores: Array, axis: int, out: Array, *, masked_is_zero: bool = False) -> Array:
+    """Fill `out` with weights in proportion to `exp(scores)`, and return their sums along `axis`.
+
+    A line of nothing but -inf gives NaN, or with `masked_is_zero` weights of 0 and a sum of 1.
+    """
+    totals = _total(np.exp(scores, out), axis)
+    # Only scores that come near overflow or underflow need the costly shift by their maximum.
+    if totals.min() > 1e-6 and totals.max() < 1e24:
+        return totals
+    peaks = scores.max(axis, keepdims=True)
+    is_masked = (peaks == -np.inf) & masked_is_zero
+    peaks[is_masked] = 0
+    totals = _total(np.exp(np.subtract(scores, peaks, out), out), axis)
+    totals[is_masked] = 1
+    return totals
+
+
+def _softmax(scores: Array, axis: int, out: Array, masked_is_zero: bool = False) -> None:
+    out /= exponentiate(scores, axis, out, masked_is_zero=masked_is_zero)
+
+
+def _log_softmax(scores: Array, axis: int, out: Array) -> None:
+    np.subtract(scores, scores.max(axis, keepdims=True), out)
+    out -= np.log(_total(np.exp(out), axis))
+
+
+def _along(fill: Callable[..., None], x: Array, dim: int, dtype: int | None = None) -> Array:
+    if dtype is not None:
+        x = cast(x, dtype_for(dtype))
+    require_kind(x.dtype, "f")
+    axis, wide = wrap_dim(dim, x.ndim), widen(x)
+    result = np.empty(x.shape, wide.dtype)
+    if x.size:
+        lines, inner = prod(x.shape[:axis]), prod(x.shape[axis + 1 :])
+        shape, axis = ((lines, -1), -1) if inner == 1 else ((lines, -1, inner), 1)
+        scores, out = wide.reshape(shape), result.reshape(shape)
+        if x.size <= 2 * CACHED_ELEMENTS:
+            fill(scores, axis, out)
+        else:
+            for piece in tiles((lines,), 2 * CACHED_ELEMENTS * lines // x.size):
+                fill(scores[piece], axis, out[piece])
+    return result if wide is x else result.astype(x.dtype)
+
+
+softmax = kernel("aten::softmax.int", "aten::special_softmax")(partial(_along, _softmax))
+log_softmax = kernel("aten::log_softmax.int", "aten::special_log_softmax")(
+    partial(_along, _log_softmax)
+)
+kernel("aten::_safe_softmax")(partial(_along, partial(_softmax, masked_is_zero=True)))
+
+
+def _native(function: Callable[..., Array], x: Array, dim: int, half_to_float: bool) -> Array:
+    require(not half_to_float, "half_to_float is not supported on the CPU")
+    return function(x, dim)
+
+
+kernel("aten::_softmax")(partial(_native, softmax))
+kernel("aten::_log_softmax")(partial(_native, log_softmax))
