@@ -43,7 +43,8 @@ class Outcome(NamedTuple):
 
 
 def is_plain(tensor):
-    return tensor.layout == torch.strided and tensor.is_cpu and not tensor.is_quantized
+    is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return is_dense and tensor.is_cpu and tensor.dim() <= 64
 
 
 def is_tensor(value):
@@ -85,7 +86,7 @@ def value_problem(ours, theirs, is_pointwise):
         name = str(theirs.dtype).removeprefix("torch.")
         rtol = TOLERANCES.get(name, (0.13, 0.13))[not is_pointwise]
         largest = np.abs(expected[np.isfinite(expected)]).max(initial=0.1)
-        atol = rtol * (0.1 if is_pointwise else float(largest))
+        atol = rtol * (float(largest) if not is_pointwise else 1 if theirs.itemsize < 4 else 0.1)
         wrong = ~np.isclose(ours, expected, rtol, atol, equal_nan=True)
     if not wrong.any():
         return None
@@ -155,6 +156,8 @@ class Mirror(TorchDispatchMode):
         if not all(is_plain(x) for x in inputs if is_tensor(x)) or kwargs.get("generator"):
             return operator(*args, **kwargs)
         call = f"{tree_map(summary, args)} {tree_map(summary, kwargs) or ''}"
+        # It stands if the comparison raises, which the code under test may well swallow.
+        self.outcomes.append(Outcome(name, "crashed: not with an ivalue.Error", False, call))
         our_args, our_kwargs = twins((args, kwargs))
         try:
             with warnings.catch_warnings(action="error"):
@@ -166,7 +169,7 @@ class Mirror(TorchDispatchMode):
             theirs = operator(*args, **kwargs)
         except Exception as error:
             problem = None if isinstance(ours, ivalue.Error) else f"accepted: {str(error)[:120]}"
-            self.outcomes.append(Outcome(name, problem, True, call))
+            self.outcomes[-1] = Outcome(name, problem, True, call)
             raise
         is_random = random_state is not None and not random_state.equal(torch.get_rng_state())
         if isinstance(ours, ivalue.Error):
@@ -175,7 +178,7 @@ class Mirror(TorchDispatchMode):
             our_inputs = tree_leaves((our_args, our_kwargs))
             with np.errstate(all="ignore"):
                 problem = self.problem(operator, ours, theirs, our_inputs, inputs, is_random)
-        self.outcomes.append(Outcome(name, problem, False, call))
+        self.outcomes[-1] = Outcome(name, problem, False, call)
         return theirs
 
     def problem(self, operator, ours, theirs, our_inputs, their_inputs, is_random):

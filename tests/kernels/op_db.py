@@ -36,7 +36,7 @@ def spread(items, count):
 
 def attempt(function, sample, first=None, **extra):
     """Call torch, whose refusals the mirror has compared by the time that they get here."""
-    with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError, AssertionError):
+    with contextlib.suppress(Exception):
         return function(
             sample.input if first is None else first, *sample.args, **sample.kwargs, **extra
         )

@@ -22,6 +22,7 @@ from ivalue.kernels.promotion import (
     kind_of,
     opmath,
     result_type,
+    widen,
 )
 from ivalue.tensors.bridge import Array
 
@@ -122,6 +123,8 @@ register(
 def divide_rounding(a: Operand, b: Operand, mode: str | None, out: Any = ...) -> Any:
     if mode not in _ROUNDED_DIVISIONS:
         raise OperatorError(f"expected rounding_mode None, 'trunc' or 'floor', got {mode!r}")
+    if mode == "trunc" and np.ndim(b) and opmath(dtype := result_type(a, b)) != dtype:
+        return cast(np.trunc(widen(divide(a, b))), dtype)  # torch rounds the quotient first
     return _ROUNDED_DIVISIONS[mode](a, b, out)
 
 

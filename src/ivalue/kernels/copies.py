@@ -13,8 +13,9 @@ from ivalue.kernels.checks import (
     require_cpu,
     require_no_partial_overlap,
     require_writable,
+    unsupported,
 )
-from ivalue.kernels.memory import CONTIGUOUS, PRESERVE, copy_in_format, has_format
+from ivalue.kernels.memory import CONTIGUOUS, PRESERVE, copy_in_format, has_format, resize
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import Dtype, Operand, cast, checked_number, dtype_for
 from ivalue.kernels.views import narrow
@@ -84,6 +85,17 @@ kernel("aten::to.prim_other")(lambda x, non_blocking, copy: _converted(x, None, 
 kernel("aten::type_as")(lambda x, other: cast(x, other.dtype))
 kernel(*aten("cpu detach_"))(lambda x: x)
 kernel("aten::cuda")(lambda x: require_cpu(Device("cuda")))
+
+
+@kernel("aten::resize_")
+def resize_in_place(x: Array, shape: list[int], memory_format: int | None) -> Array:
+    if memory_format not in (None, CONTIGUOUS):
+        raise unsupported("resizing into another memory format")
+    return resize(x, shape)
+
+
+kernel("aten::resize_as_")(lambda x, other, order: resize_in_place(x, other.shape, order))
+kernel("aten::chalf")(lambda x, order: _converted(x, DType.complex32.numpy, False, order))
 
 
 def _cast_to(dtype: DType) -> Function:

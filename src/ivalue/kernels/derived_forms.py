@@ -1,4 +1,4 @@
-"""Derive the in-place and `out` overloads of an operator from its functional kernel.
+"""Derive the in-place, `out` and `_copy` overloads of an operator from its functional kernel.
 
 The schemas say which overloads belong together. A derived kernel refuses what torch refuses: a
 result of another shape or of a higher kind of dtype, and a target that overlaps an input.
@@ -6,17 +6,15 @@ result of another shape or of a higher kind of dtype, and a target that overlaps
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
-from ivalue.calls.kernel_table import Call, Kernel, Shaper, all_kernels
+from ivalue.calls.kernel_table import Call, Kernel, Shaper, find_kernel
 from ivalue.calls.schema_table import table_schemas, tags_of
 from ivalue.errors import OperatorError
-from ivalue.kernels.checks import require_no_partial_overlap, require_writable, unsupported
+from ivalue.kernels.checks import require_no_partial_overlap, require_writable
+from ivalue.kernels.memory import adopt_layout, resize
 from ivalue.kernels.promotion import can_cast, cast
 from ivalue.tensors.bridge import Array, array_dtype
 from ivalue.types.model import TENSOR
@@ -34,8 +32,12 @@ def derive_kernel(name: str) -> Kernel | None:
     """Return a kernel for the overload `name` if its functional counterpart has one."""
     schemas = table_schemas(name.partition(".")[0])
     schema = next((schema for schema in schemas if schema.full_name == name), None)
-    written = [argument for argument in schema.arguments if argument.is_mutable] if schema else []
-    if schema is None or not written or any(argument.type is not TENSOR for argument in written):
+    if schema is None:
+        return None
+    written = [argument for argument in schema.arguments if argument.is_mutable]
+    if not written:
+        return _derive_copy(schema) if schema.name.endswith("_copy") else None
+    if any(argument.type is not TENSOR for argument in written):
         return None
     if all(argument.is_keyword_only for argument in written):
         return _derive_out(schema, len(written))
@@ -44,9 +46,9 @@ def derive_kernel(name: str) -> Kernel | None:
 
 def _functional_forms(name: str) -> list[tuple[FunctionSchema, Kernel]]:
     return [
-        (schema, all_kernels()[schema.full_name])
+        (schema, found)
         for schema in (*table_schemas(name), *table_schemas(f"{name}_functional"))
-        if schema.full_name in all_kernels() and not schema.is_mutable
+        if not schema.is_mutable and (found := find_kernel(schema.full_name)) is not None
     ]
 
 
@@ -54,15 +56,37 @@ def _types(arguments: Sequence[Argument]) -> list[object]:
     return [argument.type for argument in arguments]
 
 
+def _counterpart(schema: FunctionSchema, name: str) -> Kernel | None:
+    """Return the kernel of the functional overload of `name` that takes what `schema` takes."""
+    for functional, base in _functional_forms(name):
+        if _types(functional.arguments) == _types(schema.arguments):
+            return base
+    return None
+
+
+def _derive_copy(schema: FunctionSchema) -> Kernel | None:
+    name = schema.name.removesuffix("_copy")
+    is_reshape = schema.full_name == "aten::view_copy"  # a copy can have any shape
+    base = _counterpart(schema, "aten::reshape" if is_reshape else name)
+    if base is None:
+        return None
+
+    def run(*arguments: Any) -> Any:
+        views = base.run(*arguments)
+        return [view.copy() for view in views] if isinstance(views, list) else views.copy()
+
+    return Kernel(run)
+
+
 def _derive_in_place(schema: FunctionSchema) -> Kernel | None:
     name = schema.name
     name = name.replace("::__i", "::__") if name.endswith("__") else name.removesuffix("_")
-    for functional, base in _functional_forms(name):
-        if _types(functional.arguments) == _types(schema.arguments):
-            if "inplace_view" in tags_of(schema.full_name):
-                return Kernel(lambda x, *options: _adopt_layout(x, base.run(x, *options)))  # noqa: B023
-            return _in_place(base)
-    return None
+    base = _counterpart(schema, name)
+    if base is None:
+        return None
+    if "inplace_view" in tags_of(schema.full_name):
+        return Kernel(lambda x, *options: adopt_layout(x, base.run(x, *options)))
+    return _in_place(base)
 
 
 def _in_place(base: Kernel) -> Kernel:
@@ -105,22 +129,6 @@ def _store(result: Array, target: Array) -> None:
     target[...] = cast(result, target.dtype)
 
 
-def _adopt_layout(array: Array, view: Array) -> Array:
-    """Give `array` itself the shape and strides of a view of all its elements."""
-    shape, strides = view.shape, view.strides
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        # NumPy checks each assignment, so go by way of strides that fit any shape.
-        dense = [array.itemsize] * array.ndim
-        for at in range(array.ndim - 1, 0, -1):
-            dense[at - 1] = dense[at] * array.shape[at]
-        if array.size:
-            array.strides = tuple(dense) if array.flags.forc else (0,) * array.ndim
-        array.shape = shape
-        if array.size:
-            array.strides = strides
-    return array
-
-
 def _derive_out(schema: FunctionSchema, count: int) -> Kernel | None:
     inputs = schema.arguments[:-count]
     given = {argument.name for argument in inputs}
@@ -150,7 +158,7 @@ def _with_out(base: Kernel, functional: FunctionSchema, names: list[str]) -> Ker
             values["dtype"] = array_dtype(targets[0]).code
         for target in targets:
             require_writable(target)
-            for source in inputs if is_pointwise else ():
+            for source in inputs:
                 require_no_partial_overlap(target, source)
         results = base.run(*values.values())
         results = results if len(targets) > 1 else [results]
@@ -162,15 +170,3 @@ def _with_out(base: Kernel, functional: FunctionSchema, names: list[str]) -> Ker
         return targets if len(targets) > 1 else targets[0]
 
     return Kernel(run)
-
-
-def resize(array: Array, shape: Sequence[int]) -> Array:
-    """Change the shape of `array` itself. It can grow only from empty, when nothing views it."""
-    if array.shape == tuple(shape):
-        return array
-    if array.flags.c_contiguous and array.size == np.prod(shape):
-        return _adopt_layout(array, array.reshape(shape))
-    if array.size or not array.flags.owndata:
-        raise unsupported(f"resizing an array of shape {list(array.shape)} to {list(shape)}")
-    array.resize(shape, refcheck=False)
-    return array

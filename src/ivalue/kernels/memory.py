@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ivalue.errors import OperatorError
+from ivalue.errors import MissingOperatorError, OperatorError
 from ivalue.tensors.bridge import Array, to_numpy
 from ivalue.tensors.storage import address_of, storage_root
 from ivalue.types.dtypes import MemoryFormat
@@ -108,3 +109,35 @@ def copy_in_format(x: Array, memory_format: int | None) -> Array:
 def preserved_order(x: Array) -> Any:
     """Return NumPy's order for a copy of `x`. Its "K" would put expanded dimensions innermost."""
     return "C" if 0 in x.strides and not is_dense(x) else "K"
+
+
+def adopt_layout(array: Array, view: Array) -> Array:
+    """Give `array` itself the shape and strides of a view of all its elements."""
+    shape, strides = view.shape, view.strides
+    if view.size != array.size or (view.size and address_of(view) != address_of(array)):
+        raise MissingOperatorError("an array cannot move to other elements of its storage")
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        # NumPy checks each assignment, so go by way of strides that fit any shape.
+        dense = [array.itemsize] * array.ndim
+        for at in range(array.ndim - 1, 0, -1):
+            dense[at - 1] = dense[at] * array.shape[at]
+        if array.size:
+            array.strides = tuple(dense) if array.flags.forc else (0,) * array.ndim
+        array.shape = shape
+        if array.size:
+            array.strides = strides
+    return array
+
+
+def resize(array: Array, shape: Sequence[int]) -> Array:
+    """Change the shape of `array` itself. It can grow only from empty, when nothing views it."""
+    if array.shape == tuple(shape):
+        return array
+    if array.flags.c_contiguous and array.size == np.prod(shape):
+        return adopt_layout(array, array.reshape(shape))
+    if array.size or not array.flags.owndata:
+        raise MissingOperatorError(
+            f"an array of shape {list(array.shape)} cannot be resized to {list(shape)}"
+        )
+    array.resize(shape, refcheck=False)
+    return array

@@ -110,7 +110,7 @@ def sum_to_size(x: Array, shape: list[int]) -> Any:
     if len(shape) > x.ndim or np.broadcast_shapes(padded, x.shape) != x.shape:
         raise OperatorError(f"the shape {shape} does not expand to {list(x.shape)}")
     dims = [at for at in range(x.ndim) if padded[at] != x.shape[at] or at < x.ndim - len(shape)]
-    return total(x, dims, True).reshape(shape) if dims else x
+    return total(x, dims, True).reshape(shape) if dims or not shape else x
 
 
 @kernel("aten::nansum")

@@ -56,7 +56,7 @@ def _zeta(s: Array, q: Array) -> Any:
 
 def _trigamma(x: Array) -> Any:
     direct = _zeta(np.array(2.0), np.where(x < 0.5, 1 - x, x))
-    return np.where(x < 0.5, (np.pi / np.sin(np.pi * x)) ** 2 - direct, direct)
+    return np.where(x < 0.5, (np.pi / np.sin(np.pi * np.modf(x)[0])) ** 2 - direct, direct)
 
 
 @kernel(*aten("polygamma special_polygamma"))
