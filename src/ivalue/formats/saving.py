@@ -30,7 +30,7 @@ class Plan(NamedTuple):
 
     nbytes: int
     """About how large it is."""
-    write: Callable[[Sink], None]
+    write: Callable[[Sink], object]
 
 
 def save(
@@ -95,17 +95,21 @@ def planned(
     keep_foreign: bool = False,
     metadata: Mapping[str, str] | None = None,
     floats: DType | None = None,
+    dense: bool = False,
 ) -> Iterator[Plan]:
-    """Check `value` and give the plan of its file. Cells stay borrowed until the block ends."""
+    """Check `value` and give the plan of its file. Cells stay borrowed until the block ends.
+
+    Floats are cast to `floats`. With `dense`, safetensors takes sparse and quantized tensors too.
+    """
     if metadata and format != "safetensors":
         raise UsageError(f"only safetensors has metadata; the format here is {format}")
     with ExitStack() as borrows:
         content = _content(value, borrows)
         if format == "safetensors":
             tensors = _named_tensors(content, borrows)
-            file = SafetensorsFile(tensors, metadata, floats)
+            file = SafetensorsFile(tensors, metadata, floats, dense)
             yield Plan(file.nbytes, file.write)
-        elif isinstance(content, Object) and _is_script_module(content):
+        elif is_script_module(content):
             yield Plan(0, partial(_write_module, content, keep_foreign))
         else:
             dialect = TorchPickler if format == "torch" else LibtorchPickler
@@ -129,7 +133,10 @@ def _named_tensors(value: Any, borrows: ExitStack) -> dict[Any, Any]:
     return {name: _content(tensor, borrows) for name, tensor in value.items()}
 
 
-def _is_script_module(value: Object) -> bool:
+def is_script_module(value: object) -> bool:
+    """Whether `value` is a ScriptModule. Only a subclass of Object costs the import."""
+    if not isinstance(value, Object) or type(value) is Object:
+        return False
     from ivalue.script.module import ScriptModule
 
     return isinstance(value, ScriptModule)

@@ -119,6 +119,18 @@ def _sort(value: Any) -> Hashable:
     return "path" if type(value).__module__.startswith("pathlib") else type(value)
 
 
+def random_state(value: Any) -> Any:
+    """Return the state of one of Python's or NumPy's random generators; None for other values."""
+    module = type(value).__module__
+    if module == "random":
+        return value.getstate()
+    if not module.startswith("numpy.random"):
+        return None
+    if isinstance(value, np.random.RandomState):
+        return value.get_state(legacy=False)
+    return getattr(value, "bit_generator", value).state
+
+
 def _content(value: Any) -> Iterable[tuple[object, Any]] | None:
     """Return what is compared inside `value`; None where `==` decides."""
     named: dict[str, Any]
@@ -140,7 +152,9 @@ def _content(value: Any) -> Iterable[tuple[object, Any]] | None:
         return entries
     elif hasattr(value, "__dataclass_fields__"):
         named = {name: getattr(value, name, None) for name in value.__dataclass_fields__}
-    elif type(value).__eq__ is object.__eq__:  # such as a random generator
+    elif (state := random_state(value)) is not None:
+        named = {"state": state}
+    elif type(value).__eq__ is object.__eq__:  # such as a live module
         try:
             return [(Attribute("state"), value.__reduce_ex__(2)[1:3])]
         except (TypeError, RuntimeError):

@@ -24,7 +24,7 @@ from typing import Any
 
 from ivalue.errors import Attribute, ConversionError, UnsupportedValueError, brief, describe
 from ivalue.files.writing.opcodes import BOOLS, encode_int, encode_ints
-from ivalue.files.writing.pickler import Pickler, require_data
+from ivalue.files.writing.pickler import Pickler, foreign_custom_class, require_data
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.devices import Device
 from ivalue.tensors.info import tensor_info
@@ -51,7 +51,6 @@ _LIST_BUILDERS: dict[Type, str] = {
 _KEY_TYPES = {model.INT, model.FLOAT, model.COMPLEX, model.BOOL, model.STR, model.DEVICE}
 _KEY_TYPES_OR_TENSOR = {*_KEY_TYPES, model.TENSOR}
 _PARSED_BY_CPP = {*_KEY_TYPES_OR_TENSOR, model.NONE, model.SCALAR, ANY}
-_CUSTOM_CLASSES = "__torch__.torch.classes."
 
 
 class Fields(dict[str, Any]):
@@ -201,10 +200,13 @@ class LibtorchPickler(Pickler):
     def _leaf(self, node: Any) -> Visit[Any]:
         entry = find_by_class(type(node))
         if entry is not None and entry.form == "custom_class":
-            return self._object(entry.name, entry.get_state(node))
-        if isinstance(node, Foreign) and node.name.startswith(_CUSTOM_CLASSES):
+            state = entry.get_state(node)
+            declared = next(each.result for each in entry.signatures if each.name == "__getstate__")
+            return self._object(entry.name, Box.wrap(declared, state))
+        if isinstance(node, Foreign):
             self._allow_foreign(node.name)
-            return self._object(node.name, node.state)
+            if (custom := foreign_custom_class(node)) is not None:
+                return self._object(*custom)
         found, payload = classify(node) or (ANY, node)
         if isinstance(node, Object) and isinstance(found, ClassType):
             self._allow_definition(found.name)

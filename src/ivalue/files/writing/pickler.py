@@ -28,6 +28,7 @@ from ivalue.tensors.packing import View, contiguous_strides
 from ivalue.tensors.records import QuantizedTensor
 from ivalue.types.dtypes import DType
 from ivalue.values.cells import Cell
+from ivalue.values.foreign import Foreign
 from ivalue.values.walker import SAME_PLACE, Visit, Walker
 
 
@@ -243,6 +244,15 @@ class Pickler(Walker[bytes]):
 
 def _geometry(offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
     return encode_int(offset) + encode_ints(shape) + encode_ints(strides)
+
+
+def foreign_custom_class(foreign: Foreign) -> tuple[str, Any] | None:
+    """Return the name and state of an instance of a C++ class, whichever dialect it came in."""
+    name, state = foreign.name, foreign.state
+    if name == "torch.ScriptObject" and type(state) is tuple and len(state) == 2:
+        state, name = state
+    is_custom = isinstance(name, str) and name.startswith("__torch__.torch.classes.")
+    return (name, state) if is_custom and foreign.pickle_form == "new" else None
 
 
 def require_data(tensor: Any) -> None:

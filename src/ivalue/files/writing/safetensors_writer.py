@@ -14,21 +14,27 @@ from ivalue.files.writing.zip_writer import Sink
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.bridge import to_numpy
-from ivalue.tensors.records import as_record
+from ivalue.tensors.records import QuantizedTensor, SparseTensor, TensorRecord, as_record
 from ivalue.types.dtypes import DType
 
 METADATA = "__metadata__"
 _LARGEST_HEADER = 100_000_000  # what the format's own library accepts
 
 
-def why_unwritable(value: Any) -> str | None:
-    """Say why safetensors cannot hold `value` as a tensor; None if it can."""
+def dense_dtype(tensor: Any) -> DType:
+    """Return the dtype of the dense form of `tensor`."""
+    return DType.float32 if isinstance(tensor, QuantizedTensor) else dtype_of(tensor)
+
+
+def why_unwritable(value: Any, dense: bool = False) -> str | None:
+    """Say why safetensors cannot hold `value`, if need be made `dense`; None if it can."""
     if not is_tensor(value):
         return f"safetensors holds only tensors, got {describe(value)}"
     require_data(value)
-    if (record := as_record(value)) is not None:
+    record = as_record(value)
+    if record is not None and not (dense and isinstance(value, SparseTensor | QuantizedTensor)):
         return f"safetensors holds only dense tensors, got {record!r}"
-    dtype = dtype_of(value)
+    dtype = dense_dtype(value)
     if dtype.safetensors_name is None:
         return f"safetensors has no dtype {dtype}"
     if dtype is DType.float4_e2m1fn_x2 and not value.ndim:
@@ -44,18 +50,22 @@ class SafetensorsFile:
         tensors: Mapping[Any, Any],
         metadata: Mapping[str, str] | None = None,
         floats: DType | None = None,
+        dense: bool = False,
     ) -> None:
+        """Floats are cast to `floats`. With `dense`, sparse and quantized records are expanded."""
         self._tensors, self._floats = tensors, floats
         entries: dict[str, Any] = {}
         by_width: dict[int, list[tuple[str, int]]] = {8: [], 4: [], 2: [], 1: []}
         budget = ExpansionBudget("the size of the tensors spelled out")
         for name, tensor in tensors.items():
             try:
-                _check_entry(name, tensor)
-                dtype = cast_dtype(dtype_of(tensor), floats)
+                _check_entry(name, tensor, dense)
+                dtype = cast_dtype(dense_dtype(tensor), floats)
                 shape = list(tensor.shape)
                 size = math.prod(shape) * dtype.itemsize
-                budget.charge(size, tensor)
+                budget.charge(
+                    size, *(tensor.parts if isinstance(tensor, TensorRecord) else [tensor])
+                )
             except Error as error:
                 raise error.at(name) from None
             if dtype is DType.float4_e2m1fn_x2:
@@ -69,20 +79,21 @@ class SafetensorsFile:
             entries[name]["data_offsets"] = offset, offset + size
             offset += size
         self._header = _header(entries, {"format": "pt", **(metadata or {})})
-        self.data_bytes = offset
         self.nbytes = len(self._header) + offset
 
     def write(self, sink: Sink) -> None:
         sink.write(self._header)
         for name, _ in self._order:
-            for chunk in chunks(to_numpy(self._tensors[name]), self._floats):
+            tensor = self._tensors[name]
+            array = tensor.to_dense() if isinstance(tensor, TensorRecord) else to_numpy(tensor)
+            for chunk in chunks(array, self._floats):
                 sink.write(chunk)
 
 
-def _check_entry(name: object, tensor: object) -> None:
+def _check_entry(name: object, tensor: object, dense: bool) -> None:
     if not isinstance(name, str) or name == METADATA:
         raise UnsupportedValueError(f"safetensors cannot name a tensor {brief(name)}")
-    if (problem := why_unwritable(tensor)) is not None:
+    if (problem := why_unwritable(tensor, dense)) is not None:
         raise UnsupportedValueError(problem)
 
 

@@ -24,7 +24,7 @@ import numpy as np
 from ivalue.errors import Attribute, UnsupportedValueError, describe
 from ivalue.files.writing.chunks import cast_dtype
 from ivalue.files.writing.opcodes import BOOLS, encode_int, encode_name, encode_text, encode_tuple
-from ivalue.files.writing.pickler import Pickler, require_data
+from ivalue.files.writing.pickler import Pickler, foreign_custom_class, require_data
 from ivalue.files.writing.storages import Use
 from ivalue.files.writing.well_known import (
     FACTORIES,
@@ -57,7 +57,6 @@ from ivalue.values.registry import RegisteredClass, find_by_class
 from ivalue.values.structure import children, is_namespace
 from ivalue.values.walker import SAME_PLACE, Visit, at_once
 
-_CUSTOM_CLASSES = "__torch__.torch.classes."
 _SMALL_TUPLE = 8
 
 
@@ -165,8 +164,8 @@ class TorchPickler(Pickler):
 
     def _foreign_recipe(self, foreign: Foreign) -> Recipe:
         name = self._foreign_name(foreign.name, foreign.pickle_module)
-        if foreign.name.startswith(_CUSTOM_CLASSES) and not foreign.args:
-            return _script_object(foreign.name, foreign.state)
+        if (custom := foreign_custom_class(foreign)) is not None:
+            return _script_object(*custom)
         entries = foreign.pickle_entries
         return Recipe(
             name if foreign.pickle_callee is None else foreign.pickle_callee,

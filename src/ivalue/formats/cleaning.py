@@ -1,0 +1,176 @@
+"""Turn any loaded value into tensors and plain data, which torch's safe mode accepts."""
+
+from __future__ import annotations
+
+import array
+import math
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ivalue import limits
+from ivalue.errors import Attribute, UnsupportedValueError, brief
+from ivalue.formats.omissions import Omission, Path, leaf_text
+from ivalue.formats.saving import is_script_module
+from ivalue.tensors.basics import is_tensor
+from ivalue.tensors.devices import Device
+from ivalue.tensors.info import TensorInfo, set_tensor_info, tensor_info
+from ivalue.tensors.records import TensorRecord
+from ivalue.tensors.storage import Storage
+from ivalue.types.dtypes import DType, Layout, QScheme
+from ivalue.values.differences import random_state
+from ivalue.values.flattening import PlainRebuilder, state_entries, step_text
+from ivalue.values.foreign import Foreign, attributes_of, is_module
+from ivalue.values.leaves import python_number
+from ivalue.values.objects import EnumValue
+from ivalue.values.structure import is_namespace, is_object_array
+from ivalue.values.walker import ATOMS, SAME_PLACE, Visit
+
+_NOT_STATE = "not in the module's state dict"
+_ITEM_BYTES = 64  # about what a Python object in a list takes
+
+
+def clean(value: Any, base: Path = ()) -> tuple[Any, list[Omission]]:
+    """Return `value` as plain data on the CPU, and what that lacks. No tensor is copied.
+
+    A module becomes its state dict. `base` is the path of `value` in the file.
+    """
+    cleaner = _Cleaner(base)
+    return cleaner.run(value), cleaner.omissions
+
+
+def is_any_module(value: Any) -> bool:
+    """Whether `value` is a pickled `nn.Module` or a script module."""
+    return (
+        is_module(attributes_of(value)) if isinstance(value, Foreign) else is_script_module(value)
+    )
+
+
+class _Cleaner(PlainRebuilder):
+    def __init__(self, base: Path) -> None:
+        super().__init__()
+        self.omissions: list[Omission] = []
+        self._base = base
+        self._modules: set[int] = set()
+        self._repeats = self._read = self._spelled = 0
+
+    def _omit(self, value: Any, reason: str, *steps: object) -> None:
+        self.omissions.append(Omission((*self._base, *self.path, *steps), reason, value))
+
+    def visit(self, node: Any) -> Visit[Any]:
+        if is_any_module(node):
+            return self._module(node)
+        if is_namespace(node) or isinstance(node, defaultdict):
+            source = node if isinstance(node, defaultdict) else vars(node)
+            return self.fill(self.remember(node, {}), source)
+        if (simpler := _simpler(node)) is not None:
+            return self._stand_in(node, simpler)
+        return super().visit(node)
+
+    def _stand_in(self, node: Any, simpler: Any) -> Visit[Any]:
+        if type(simpler) is not list:
+            return (yield SAME_PLACE, simpler)
+        shell = self.remember(node, [])  # its items may lead back to it
+        shell += yield from self.rebuilt(enumerate(simpler))
+        return shell
+
+    def key(self, original: Any, rebuilt: Any, position: int) -> Any:
+        if is_tensor(rebuilt):
+            return rebuilt
+        if isinstance(original, frozenset):
+            rebuilt = tuple(sorted(rebuilt, key=brief))
+        return super().key(original, rebuilt, position)
+
+    def leaf(self, node: Any) -> Any:
+        if type(node) in ATOMS or isinstance(node, bytearray | Device | DType | Layout | QScheme):
+            return node
+        if is_tensor(node):
+            return self._tensor(node)
+        if isinstance(node, Storage):
+            return Storage(node.data, node.dtype)
+        if isinstance(node, np.bytes_):
+            return bytes(node)
+        number = python_number(node)
+        return leaf_text(node) if number is None else number
+
+    def _tensor(self, tensor: Any) -> Any:
+        info = tensor_info(tensor)
+        if info.attributes:
+            self._omit(dict(info.attributes), "the Python attributes of a tensor")
+        if isinstance(tensor, TensorRecord):
+            bare = tensor.with_parts([part.view() for part in tensor.parts])
+        else:
+            bare = tensor.view()
+        if info.is_parameter or info.requires_grad:
+            set_tensor_info(bare, TensorInfo(info.is_parameter, info.requires_grad))
+        return bare
+
+    def _module(self, module: Any) -> Visit[Any]:
+        state: dict[str, Any] = self.remember(module, OrderedDict())
+        entries = list(state_entries(module) or ())
+        self._omit_the_rest(module, {key for key, _ in entries})
+        for position, (key, child) in enumerate(entries):
+            if child is None:
+                continue
+            step, cleaned = step_text(key, position), (yield key, child)
+            if is_any_module(child):
+                self._charge(child, step, cleaned)
+                named = [(f"{step}.{name}", tensor) for name, tensor in cleaned.items()]
+            else:
+                named = [(step, cleaned)]
+            for name, tensor in named:
+                if state.setdefault(name, tensor) is not tensor:
+                    raise UnsupportedValueError(f"two tensors would be named {brief(name)}")
+        return state
+
+    def _charge(self, child: Any, step: str, state: Mapping[str, Any]) -> None:
+        """Bound the names that come from modules that are shared or nested deeply."""
+        if id(child) in self._modules:
+            self._repeats += len(state)
+            limits.current().check(
+                "repeats", self._repeats, "the number of paths to shared modules"
+            )
+        self._modules.add(id(child))
+        self._read += _ITEM_BYTES * (len(state) > 0)
+        self._spelled += sum(map(len, state)) + (len(step) + _ITEM_BYTES) * len(state)
+        limits.current().check_inflation(self._read, self._spelled, "the text of the tensor names")
+
+    def _omit_the_rest(self, module: Any, kept: set[object]) -> None:
+        if isinstance(module, Foreign):
+            attributes = dict(attributes_of(module))
+            attributes |= attributes.pop("_buffers")
+            del attributes["_parameters"], attributes["_modules"]
+        else:
+            attributes = vars(module)
+            if not self.path:
+                self._omit(None, "the code of the script module, and the constants in it")
+        settings = {}
+        for name, value in attributes.items():
+            is_empty = value is None or (isinstance(value, dict | set) and not value)
+            if type(value) in ATOMS and not is_empty:
+                settings[name] = value
+            elif name not in kept and not is_empty:
+                self._omit(value, _NOT_STATE, Attribute(name) if isinstance(name, str) else name)
+        if settings:
+            self._omit(settings, "the settings of a module")
+
+
+def _simpler(value: Any) -> Any:
+    """Return the built-in container or value that stands for `value`, or None to keep it."""
+    if isinstance(value, np.ndarray | np.void) and not is_tensor(value):
+        is_wordy = not is_object_array(value) and value.dtype.kind in "Mm"
+        parts = math.prod(size or 1 for size in value.shape) * _ITEM_BYTES
+        limits.current().check_inflation(value.nbytes, parts, "an array as a list")
+        items = (value.astype(str) if is_wordy else value).tolist()
+        return [items] if items is None else items
+    if isinstance(value, deque | array.array):
+        return list(value)
+    if isinstance(value, frozenset):
+        return set(value)
+    if isinstance(value, range | slice):
+        return {"start": value.start, "stop": value.stop, "step": value.step}
+    if isinstance(value, EnumValue):
+        return value.value
+    return random_state(value)
