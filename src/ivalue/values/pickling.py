@@ -1,0 +1,280 @@
+"""How boxes, objects, cells and custom objects pickle.
+
+Their tensors go through the packer, so a view brings only its own bytes, and under protocol 5 they
+travel out of band, torch's too. A receiver that has no torch gets arrays in their place.
+"""
+
+from __future__ import annotations
+
+import pickle
+import threading
+import weakref
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple, SupportsIndex
+
+import numpy as np
+
+from ivalue.errors import DependencyError
+from ivalue.tensors.basics import is_tensor
+from ivalue.tensors.bridge import (
+    Array,
+    array_dtype,
+    as_constant,
+    host_arrays,
+    is_torch_instance,
+    is_torch_tensor,
+    require_torch,
+    to_torch,
+    to_torch_constant,
+)
+from ivalue.tensors.devices import Device, Size
+from ivalue.tensors.info import PLAIN, TensorInfo, tensor_info
+from ivalue.tensors.packing import pack
+from ivalue.tensors.placing import with_info
+from ivalue.tensors.records import UNDEFINED, TensorRecord, as_record
+from ivalue.tensors.storage import address_of, strided_view
+from ivalue.types.dtypes import DType
+from ivalue.values.cells import Cell, Group
+from ivalue.values.copying import deep_copy
+from ivalue.values.foreign import Foreign
+from ivalue.values.objects import Box, Object
+from ivalue.values.structure import Rebuilder
+from ivalue.values.walker import SAME_PLACE, Visit, at_once
+
+Recipe = tuple[Any, ...]
+
+_thread = threading.local()
+
+
+def reduce_value(value: Any, protocol: SupportsIndex = 0) -> Recipe:
+    """The `__reduce_ex__` of each class that pickles this way. `copy` cannot follow its result."""
+    session = getattr(_thread, "session", lambda: None)() or _Session()
+    return _last, (session, _Deferred(value))
+
+
+def install_pickling(cls: Any) -> None:
+    """Make a class that has `__getstate__` and `__setstate__` pickle this way, and still copy."""
+    if cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__:
+        cls.__reduce_ex__ = reduce_value
+        cls.__copy__ = getattr(cls, "__copy__", _copy_instance)
+        cls.__deepcopy__ = getattr(cls, "__deepcopy__", _deep_copy_instance)
+
+
+def _copy_instance(instance: Any) -> Any:
+    copied = _blank(type(instance))
+    copied.__setstate__(instance.__getstate__())
+    return copied
+
+
+def _deep_copy_instance(instance: Any, memo: dict[int, Any]) -> Any:
+    copied = memo[id(instance)] = _blank(type(instance))
+    copied.__setstate__(deep_copy(instance.__getstate__(), memo))
+    return copied
+
+
+def full_info(tensor: Any) -> TensorInfo:
+    """Like `tensor_info`, with the Python attributes and the class that a torch tensor has now."""
+    info = tensor_info(tensor)
+    if not is_torch_tensor(tensor):
+        return info
+    if vars(tensor):
+        info = info._replace(attributes={**(info.attributes or {}), **vars(tensor)})
+    cls, torch = type(tensor), require_torch()
+    if cls not in (torch.Tensor, torch.nn.Parameter):
+        info = info._replace(subclass=f"{cls.__module__}.{cls.__qualname__}")
+    return info
+
+
+class _Session:
+    """Lets the values that one pickler meets share one preparer, so what they share stays one.
+
+    A session is pickled ahead of each value. Only the pickler's memo keeps it alive, and that
+    pickler reduces it once, so a second reduction means that another pickler has begun.
+    """
+
+    preparer: _Preparer | None = None
+
+    def __init__(self) -> None:
+        _thread.session = weakref.ref(self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Recipe:
+        if self.preparer is not None:
+            return _last, (_Session(),)
+        self.preparer = _Preparer(int(protocol))
+        return tuple, ()
+
+
+class _Deferred:
+    """A value that is prepared only once its session has been pickled."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Recipe:
+        session = _thread.session()  # a pickler with no memo has dropped it by now
+        preparer = _Preparer(int(protocol)) if session is None else session.preparer
+        return _last, (preparer.prepare(self._value),)
+
+
+class _StandIn:
+    """Pickles as `recipe` says. Made first and filled in later, it can be part of a cycle."""
+
+    __slots__ = ("recipe",)
+
+    def __init__(self, *recipe: Any) -> None:
+        self.recipe = recipe
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Recipe:
+        return self.recipe
+
+
+class _Dense(NamedTuple):
+    tensor: Any
+    stand_in: _StandIn
+    is_torch: bool
+
+
+class _Preparer(Rebuilder):
+    """Copies the containers of a value, with stand-ins for its tensors and objects."""
+
+    def __init__(self, protocol: int) -> None:
+        super().__init__()
+        self._has_buffers = protocol >= 5
+        self._groups: dict[Group, _StandIn] = {}
+
+    def prepare(self, value: Any) -> Any:
+        self._dense: list[_Dense] = []
+        self._has_state = self._has_cells = False
+        with ExitStack() as self._borrows:
+            prepared = self.run(value)
+            if self._dense:
+                self._place_tensors()
+        return prepared
+
+    def visit(self, node: Any) -> Visit[Any]:
+        if is_tensor(node) and node is not UNDEFINED:
+            return self._tensor(node)
+        if isinstance(node, Box | Cell):
+            return self._wrapper(node)
+        if isinstance(node, Object | Foreign) or type(node).__reduce_ex__ is reduce_value:
+            return self._instance(node)
+        if is_torch_instance(node, "Size", "device"):
+            ours = Size(node) if isinstance(node, tuple) else Device(node)
+            return at_once(_StandIn(_as_torch, (ours,)))
+        return super().visit(node)
+
+    def leaf(self, node: Any) -> Any:
+        constant = as_constant(node)
+        return node if constant is None or constant is node else _StandIn(_as_torch, (constant,))
+
+    def _wrapper(self, node: Box | Cell) -> Visit[Any]:
+        if isinstance(node, Box):
+            (payload,) = yield from self.rebuilt([(SAME_PLACE, node._payload)])
+            return _StandIn(node.wrap, (node._type, payload))
+        self._has_state = self._has_cells = True
+        held = self._borrows.enter_context(node.borrow_content())
+        (content,) = yield from self.rebuilt([(SAME_PLACE, held)])
+        groups = [self._groups.setdefault(g.root(), _StandIn(Group, ())) for g in node._groups]
+        return _StandIn(Cell.in_groups, (content, groups))
+
+    def _instance(self, node: Any) -> Visit[Any]:
+        stand_in = self.remember(node, _StandIn())
+        self._has_state |= not isinstance(node, Foreign)
+        if isinstance(node, Object):
+            shell, state, fill = node._pickled_shell(), dict(vars(node)), _set_attributes
+        elif isinstance(node, Foreign):
+            shell, state, fill = (Foreign, (node.name,)), node.__getstate__()[1], _set_slots
+        else:
+            shell, state, fill = (_blank, (type(node),)), (node.__getstate__(),), _set_state
+        stand_in.recipe = *shell, (yield SAME_PLACE, state), None, None, fill
+        return stand_in
+
+    def _tensor(self, tensor: Any) -> Visit[Any]:
+        is_torch, record = is_torch_tensor(tensor), as_record(tensor)
+        parts = [tensor] if record is None else record.parts
+        dense = [_Dense(part, _StandIn(), is_torch) for part in parts]
+        self._dense += dense
+        stand_ins = [part.stand_in for part in dense]
+        if record is not None:
+            stand_ins = [_StandIn(_record, (record.with_parts(()), stand_ins, is_torch))]
+        if (info := full_info(tensor)) == PLAIN:
+            return stand_ins[0]
+        attributes = (yield SAME_PLACE, dict(info.attributes)) if info.attributes else None
+        return _StandIn(with_info, (stand_ins[0], info._replace(attributes=attributes)))
+
+    def _place_tensors(self) -> None:
+        arrays = host_arrays([dense.tensor for dense in self._dense])
+        regions, views = pack(arrays)
+        roots = [_StandIn() for _ in regions]
+        written, of_torch = set(), set()
+        for (_, stand_in, is_torch), array, view in zip(self._dense, arrays, views, strict=True):
+            layout = array_dtype(array).name, view.offset, array.shape, view.strides
+            stand_in.recipe = _view, (roots[view.region], *layout, is_torch, array.flags.writeable)
+            if array.flags.writeable:
+                (of_torch if is_torch else written).add(view.region)
+        for at, (root, region) in enumerate(zip(roots, regions, strict=True)):
+            # Pickle reads the bytes later, when a cell is no longer borrowed.
+            data = region.data().copy() if self._has_cells else region.data()
+            # As with NumPy's own pickles, a plain array stays over a read-only buffer, uncopied.
+            may_freeze = self._has_buffers and data.flags.writeable and not self._has_state
+            must_write = at in of_torch or (at in written and not may_freeze)
+            buffer = pickle.PickleBuffer(data) if self._has_buffers else data.tobytes()
+            root.recipe = _root, (buffer, must_write)
+
+
+# Pickles name the functions below, so each keeps its name and its arguments.
+
+
+def _last(*values: Any) -> Any:
+    return values[-1]
+
+
+def _blank(cls: type) -> Any:
+    return object.__new__(cls)
+
+
+def _set_attributes(instance: Object, attributes: dict[str, Any]) -> None:
+    vars(instance).update(attributes)
+
+
+def _set_slots(foreign: Foreign, slots: dict[str, Any]) -> None:
+    for name, value in slots.items():
+        setattr(foreign, name, value)
+
+
+def _set_state(instance: Any, state: tuple[Any]) -> None:
+    instance.__setstate__(*state)
+
+
+def _root(buffer: Any, must_write: bool) -> Array:
+    root = np.frombuffer(memoryview(buffer), np.uint8)
+    is_unfit = (must_write and not root.flags.writeable) or address_of(root) % 8
+    return root.copy() if is_unfit else root
+
+
+def _view(root: Array, dtype: str, *layout: Any) -> Any:
+    offset, shape, strides, is_torch, is_writable = layout
+    array = strided_view(root, DType[dtype].numpy, offset, shape, strides)
+    if is_torch:
+        return _as_torch(array)
+    array.flags.writeable &= is_writable
+    return array
+
+
+def _record(shell: TensorRecord, parts: list[Any], is_torch: bool) -> Any:
+    record = shell.with_parts(parts)
+    return _as_torch(record) if is_torch else record
+
+
+def _as_torch(value: Any) -> Any:
+    """Return torch's counterpart of `value`, or `value` itself where there is no torch."""
+    with suppress(DependencyError):
+        torch = require_torch()
+        if isinstance(value, np.ndarray):
+            return to_torch(value)
+        if isinstance(value, TensorRecord):
+            return value.to_torch()
+        if isinstance(value, Size | Device):
+            return torch.Size(value) if isinstance(value, Size) else torch.device(str(value))
+        return to_torch_constant(value)
+    return value

@@ -1,0 +1,210 @@
+"""Lay dense tensors out in the buffers of a message, and cut them out again.
+
+A large region of memory is a buffer by itself, and is never copied. All small ones share the last
+buffer, the pool, out of which each is copied so that it has a storage of its own.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from ivalue import limits
+from ivalue.errors import WireError, brief
+from ivalue.tensors.bridge import Array, require_torch, to_torch
+from ivalue.tensors.packing import entangled, pack
+from ivalue.tensors.storage import address_of, strided_view
+from ivalue.types.dtypes import DType, find_dtype
+from ivalue.wire.header import Frame
+
+Library: TypeAlias = Literal["numpy", "torch"]
+Flavor: TypeAlias = Literal["numpy", "torch", "raw"]
+"""What the sender held. A raw array is no tensor, so it arrives as NumPy's whatever is asked."""
+
+LARGE_BYTES = 1 << 16
+"""Below this, two copies cost less than a frame does in a transport."""
+
+_POOL_ALIGNMENT = 16
+_PADDING = [bytes(size) for size in range(_POOL_ALIGNMENT)]
+_SAMPLES, _EDGE_BYTES = 128, 64
+
+
+@cache
+def element_name(flavor: Flavor, dtype: np.dtype[Any]) -> str | None:
+    """Return the name that the array table gives these elements, if it can hold them."""
+    found = find_dtype(dtype) if dtype.isnative else None
+    return None if found is None else f"{flavor}.{found.name}"
+
+
+def write_buffers(arrays: list[Array], names: list[Any]) -> tuple[list[Frame], list[Any]]:
+    """Return the buffers for `arrays`, and the four tables of the header that describe them."""
+    entries: list[Any] = []
+    pieces: list[Any] = []
+    views: list[int] = []
+    shared = entangled(arrays)
+    for at, array in enumerate(arrays):
+        size = array.nbytes
+        if size < LARGE_BYTES and array.flags.c_contiguous and at not in shared:
+            entries.append((names[at], array.shape))
+            pieces.append(array)
+            if size % _POOL_ALIGNMENT:
+                pieces.append(_PADDING[-size % _POOL_ALIGNMENT])
+        else:
+            entries.append(None)
+            views.append(at)
+
+    buffers: list[Frame] = []
+    blocks: list[int | None] = []
+    if views:
+        regions, places = pack([_flipped(arrays[at], arrays[at].strides) for at in views])
+        for at, (block, offset, strides) in zip(views, places, strict=True):
+            signed = zip(strides, arrays[at].strides, strict=True)
+            steps = [-step if old < 0 else step for step, old in signed]
+            entries[at] = names[at], arrays[at].shape, block, offset, steps
+        pooled: list[Any] = []
+        for region in regions:
+            if region.nbytes < LARGE_BYTES:
+                blocks.append(region.nbytes)
+                pooled += region.data(), _PADDING[-region.nbytes % _POOL_ALIGNMENT]
+            else:
+                blocks.append(None)
+                buffers.append(region.data().data)
+        pieces[:0] = pooled
+    if pool := b"".join(pieces):
+        buffers.append(pool)
+    sizes = list(map(len, buffers))
+    marks = list(map(_mark, buffers)) if views and len(set(sizes)) < len(sizes) else []
+    return buffers, [sizes, marks, blocks, entries]
+
+
+def _flipped(array: Array, strides: Sequence[int]) -> Array:
+    """Reverse each dimension whose stride in `strides` is negative."""
+    axes = [axis for axis, step in enumerate(strides) if step < 0]
+    return np.flip(array, axes) if axes else array
+
+
+def _mark(buffer: Frame) -> int:
+    """Tell buffers of one size apart in constant time, by a checksum of a sample of their bytes."""
+    spread = np.frombuffer(buffer, np.uint8)[:: len(buffer) // _SAMPLES | 1].tobytes()
+    return zlib.crc32(b"".join((buffer[:_EDGE_BYTES], spread, buffer[-_EDGE_BYTES:])))
+
+
+def check_buffers(buffers: Sequence[Frame], sizes: list[Any], marks: list[Any]) -> None:
+    """Raise WireError unless these are the buffers that the header lists, in their order."""
+    found = list(map(len, buffers))
+    if found != sizes:
+        raise _wrong_sizes(found, sizes)
+    if not marks:
+        return
+    places = {key: number for number, key in enumerate(zip(sizes, marks, strict=True), 1)}
+    for number, (buffer, mark) in enumerate(zip(buffers, marks, strict=True), 1):
+        # A mark that fits no frame is no error: a sender may write to the tensors that it shares.
+        if (actual := _mark(buffer)) != mark and (place := places.get((len(buffer), actual))):
+            raise WireError(f"the frames are out of order: frame {number} holds frame {place}")
+
+
+def _wrong_sizes(found: list[int], sizes: list[Any]) -> WireError:
+    if len(found) != len(sizes):
+        problem = "a frame is missing" if len(found) < len(sizes) else "there is an extra frame"
+        return WireError(f"{problem}: expected {len(sizes) + 1} frames, got {len(found) + 1}")
+    at = next(at for at, size in enumerate(sizes) if found[at] != size)
+    if sorted(found) == sorted(sizes):
+        problem = "the frames are out of order"
+    else:
+        problem = f"a frame is too {'short' if found[at] < sizes[at] else 'long'}"
+    return WireError(
+        f"{problem}: expected {brief(sizes[at])} bytes in frame {at + 1}, got {found[at]}"
+    )
+
+
+@cache
+def _element(name: str, library: Library | None) -> tuple[Any, Callable[[Array], Any] | None]:
+    """Return the dtype of these elements, and what turns them into a torch tensor if need be."""
+    flavor, _, dtype_name = name.partition(".")
+    dtype = DType.__members__.get(dtype_name)
+    if flavor not in ("numpy", "torch", "raw") or dtype is None or dtype.category == "quantized":
+        raise WireError(f"expected the name of an element type, got {brief(name)}")
+    if flavor == "raw" or (library or flavor) == "numpy":
+        return dtype.numpy, None
+    from_numpy = require_torch().from_numpy
+    return dtype.numpy, from_numpy if hasattr(np, dtype_name) else to_torch
+
+
+def read_arrays(
+    buffers: Sequence[Frame],
+    block_sizes: list[Any],
+    entries: list[Any],
+    library: Library | None,
+    writable: bool,
+) -> list[Any]:
+    """Return the tensors of the array table. `writable` copies read-only buffers."""
+    blocks: list[Array] = []
+    used = 0
+    if block_sizes:
+        blocks, buffers, used = _read_blocks(buffers, block_sizes)
+        _prepare_blocks(blocks, entries, library, writable)
+    (pool,) = buffers or (b"",)
+    tensors = []
+    for entry in entries:
+        dtype, as_torch = _element(entry[0], library)
+        if len(entry) == 2:
+            array = np.ndarray(entry[1], dtype, pool, used).copy()
+            used += array.nbytes + _POOL_ALIGNMENT - 1 & -_POOL_ALIGNMENT
+        else:
+            array = _view(blocks, dtype, *entry[1:], forwards=as_torch is not None)
+        tensors.append(array if as_torch is None else as_torch(array))
+    if used != len(pool):
+        raise WireError(f"expected {used} bytes of small tensors, got {len(pool)}")
+    return tensors
+
+
+def _read_blocks(
+    buffers: Sequence[Frame], sizes: list[Any]
+) -> tuple[list[Array], Sequence[Frame], int]:
+    """Return the blocks, the buffers that remain, and how much of the pool the blocks took."""
+    blocks: list[Array] = []
+    taken = used = 0
+    for size in sizes:
+        if size is None:
+            blocks.append(np.frombuffer(buffers[taken], np.uint8))
+            taken += 1
+        else:
+            blocks.append(np.ndarray((size,), np.uint8, buffers[-1] if size else b"", used).copy())
+            used += len(blocks[-1]) + _POOL_ALIGNMENT - 1 & -_POOL_ALIGNMENT
+    return blocks, buffers[taken:], used
+
+
+def _prepare_blocks(
+    blocks: list[Array], entries: list[Any], library: Library | None, writable: bool
+) -> None:
+    """Copy each block that its tensors cannot use where it lies: as a whole, so they overlap."""
+    for entry in entries:
+        if len(entry) > 2:
+            dtype, as_torch = _element(entry[0], library)
+            block = blocks[entry[2]]
+            # Torch has no read-only tensors, and aligns a complex number to its whole size.
+            must_write = writable or as_torch is not None
+            alignment = dtype.alignment if as_torch is None else dtype.itemsize
+            if (must_write and not block.flags.writeable) or address_of(block) % alignment:
+                blocks[entry[2]] = block.copy()
+
+
+def _view(
+    blocks: list[Array],
+    dtype: np.dtype[Any],
+    shape: list[int],
+    block: int,
+    offset: int,
+    strides: list[int],
+    forwards: bool,
+) -> Array:
+    array = strided_view(blocks[block], dtype, offset, shape, list(map(abs, strides)))
+    flipped = _flipped(array, strides)
+    if flipped is array or not forwards:
+        return flipped
+    limits.current().check_inflation(len(blocks[block]), array.nbytes, "a reversed view")
+    return flipped.copy()

@@ -1,0 +1,90 @@
+"""Send, receive and broadcast values with `torch.distributed`, without pickle.
+
+The group must be able to carry CPU tensors, as one on gloo can.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ivalue import limits
+from ivalue.tensors.bridge import require_torch
+from ivalue.wire.codec import buffer_sizes, decode
+from ivalue.wire.connections import new_buffer
+from ivalue.wire.encoding import with_frames
+from ivalue.wire.header import Frame, read_header
+
+_Transfer = Callable[[Any], object]
+
+# The receiver must know each size in advance, so a message opens with a block of fixed size. That
+# holds as many whole frames as fit, and a small message therefore takes a single transfer.
+_OPENING_BYTES = 4096
+_HEADER_SIZE = struct.Struct("=Q")
+
+
+def send(value: Any, dst: int, *, group: Any = None, tag: int = 0) -> None:
+    """Send `value` to the rank `dst`. Its tensors may change as soon as this returns."""
+    transfer = partial(require_torch().distributed.send, dst=dst, group=group, tag=tag)
+    with_frames(value, partial(_send_frames, transfer))
+
+
+def recv(src: int | None = None, *, group: Any = None, tag: int = 0, **options: Any) -> Any:
+    """Receive a value from the rank `src`, or from any. `options` are those of `ivalue.decode`."""
+    receive = require_torch().distributed.recv
+
+    def transfer(tensor: Any) -> None:
+        nonlocal src
+        src = receive(tensor, src, group, tag)  # the rest must come from the same rank
+
+    return decode(_receive_frames(transfer), **options)
+
+
+def broadcast(value: Any, src: int, *, group: Any = None, **options: Any) -> Any:
+    """Return on every rank the `value` of the rank `src`, which gets its own back."""
+    distributed = require_torch().distributed
+    transfer = partial(distributed.broadcast, src=src, group=group)
+    if distributed.get_rank() != src:
+        return decode(_receive_frames(transfer), **options)
+    with_frames(value, partial(_send_frames, transfer))
+    return value
+
+
+def _as_tensor(buffer: Any) -> Any:
+    torch = require_torch()
+    writable = bytearray(buffer) if memoryview(buffer).readonly else buffer
+    return torch.frombuffer(writable, dtype=torch.uint8)
+
+
+def _send_frames(transfer: _Transfer, frames: list[Frame]) -> None:
+    opening = bytearray(_HEADER_SIZE.pack(len(frames[0])))
+    later = []
+    for frame in frames:
+        if len(opening) + len(frame) <= _OPENING_BYTES:
+            opening += frame
+        else:
+            later.append(frame)
+    for buffer in opening.ljust(_OPENING_BYTES, b"\0"), *later:
+        transfer(_as_tensor(buffer))
+
+
+def _receive_frames(transfer: _Transfer) -> list[memoryview]:
+    opening = memoryview(bytearray(_OPENING_BYTES))
+    transfer(_as_tensor(opening))
+    (header_size,), used = _HEADER_SIZE.unpack_from(opening), _HEADER_SIZE.size
+
+    def next_frame(size: int) -> memoryview:
+        nonlocal used
+        if used + size <= _OPENING_BYTES:
+            used += size
+            return opening[used - size : used]
+        buffer = new_buffer(size)
+        transfer(_as_tensor(buffer))
+        return buffer
+
+    bounds = limits.current()
+    bounds.check("header_bytes", header_size, "a message header")
+    header = next_frame(header_size)
+    return [header, *map(next_frame, buffer_sizes(read_header(header, bounds)[1]))]

@@ -1,0 +1,56 @@
+"""The first frame of a message: a fixed preamble, then the tables in MessagePack.
+
+docs/wire-format.md specifies the format. Version 1 never changes its meaning.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import Any, TypeAlias
+
+import ormsgpack
+
+from ivalue.errors import WireError
+from ivalue.limits import Limits
+
+Frame: TypeAlias = bytes | memoryview
+
+MAGIC, VERSION = b"\x89IVW", 1
+RECORD_REFERENCE, ARRAY_REFERENCE = 0, 1
+"""The MessagePack extension types whose data is the number of a record, or of an array."""
+
+# In the host's byte order, as tensor data is: hosts that differ in it refuse each other's version.
+PREAMBLE = struct.Struct("=4sIQ")
+
+
+def write_header(tables: list[Any]) -> bytes:
+    body = ormsgpack.packb(tables)
+    return PREAMBLE.pack(MAGIC, VERSION, len(body)) + body
+
+
+def read_header(data: Frame, bounds: Limits) -> tuple[int, list[Any]]:
+    """Return the size and the tables of the header that `data` starts with."""
+    if len(data) < PREAMBLE.size:
+        raise WireError(f"expected the header of a message, got only {len(data)} bytes")
+    magic, version, size = PREAMBLE.unpack_from(data)
+    if magic != MAGIC:
+        raise WireError(
+            f"expected the header of a message, got bytes that start with {magic!r}: "
+            "this is no ivalue message, or its frames are out of order"
+        )
+    if version != VERSION:
+        raise WireError(
+            f"the message has format version {version}, and this release reads version {VERSION}"
+        )
+    if size > bounds.header_bytes:
+        raise bounds.exceeded("header_bytes", f"a message header of {size} bytes")
+    end = PREAMBLE.size + size
+    if end > len(data):
+        raise WireError(f"the header is short: expected {end} bytes, got {len(data)}")
+    try:
+        tables = ormsgpack.unpackb(data[PREAMBLE.size : end])
+    except ValueError as error:
+        raise WireError(f"the header is damaged: {error}") from None
+    if type(tables) is not list or list(map(type, tables)) != [list] * 5:
+        raise WireError("the header is damaged: expected five tables")
+    return end, tables
