@@ -1,0 +1,73 @@
+"""`ivalue graph`: print or draw a method of a script module. None of its code runs."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from ivalue.cli.script_methods import find_owner
+from ivalue.errors import DependencyError, UsageError, printable
+from ivalue.files.reading import Access, Reading
+from ivalue.files.writing.replacement import Replacement
+from ivalue.formats.loading import read_any
+from ivalue.ir.drawing import to_dot
+
+_DOT_SUFFIXES = (".dot", ".gv")
+_PICTURE_SUFFIXES = (".svg", ".png", ".pdf")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a TorchScript archive")
+    parser.add_argument(
+        "-m", "--method", default="forward", help="a method, such as encoder.forward (forward)"
+    )
+    parser.add_argument("--inline", action="store_true", help="put in the bodies of what it calls")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--dot", action="store_true", help="print a drawing for Graphviz")
+    form.add_argument("--code", action="store_true", help="print the archive's source")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        help="write to a file; .dot is a drawing, and Graphviz renders .svg, .png and .pdf",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    suffix = "" if options.output is None else options.output.suffix.lower()
+    is_drawing = options.dot or suffix in _DOT_SUFFIXES + _PICTURE_SUFFIXES
+    if options.code and (is_drawing or options.inline):
+        raise UsageError("source can be neither drawn nor inlined")
+    if options.output and options.output.exists() and options.output.samefile(options.file):
+        raise UsageError("the output would replace the archive")
+    loaded = read_any(options.file, Reading(Access.SKIPPED))
+    owner, name = find_owner(loaded, options.file, options.method)
+    method = owner.method(name)
+    if options.code:
+        text = method.code
+    else:
+        graph = method.inlined_graph if options.inline else method.graph
+        text = to_dot(graph) if is_drawing else str(graph)
+    text = "".join(printable(line) + "\n" for line in text.rstrip("\n").split("\n"))
+    if options.output is None:
+        sys.stdout.write(text)
+        return 0
+    content = _rendered(text, suffix[1:]) if suffix in _PICTURE_SUFFIXES else text.encode()
+    with Replacement() as replacement, replacement.create(options.output) as file:
+        file.write(content)
+    return 0
+
+
+def _rendered(drawing: str, format: str) -> bytes:
+    import subprocess
+
+    try:
+        done = subprocess.run(["dot", f"-T{format}"], input=drawing.encode(), capture_output=True)
+    except FileNotFoundError:
+        raise DependencyError(
+            f"a .{format} picture needs the program dot, of Graphviz; a .dot file does not"
+        ) from None
+    if done.returncode:
+        raise DependencyError(f"Graphviz failed: {done.stderr.decode(errors='replace')[:500]}")
+    return done.stdout

@@ -1,0 +1,39 @@
+"""What a module, its forks and its copies share: all of an archive but its attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from ivalue.script.definitions import Definitions
+from ivalue.script.syntax import SourceFile
+from ivalue.script.weights import contents, freeze
+
+if TYPE_CHECKING:
+    from ivalue.script.runtime import Runtime
+
+
+class Code(Definitions):
+    """The definitions of an archive, and the kind of tensors that they run on."""
+
+    def __init__(
+        self, files: Mapping[str, SourceFile], version: int, tensors: Literal["numpy", "torch"]
+    ) -> None:
+        super().__init__(files, version)
+        self.tensors = tensors
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        # A program that only reads weights never pays for importing the compiler.
+        from ivalue.script.runtime import Runtime
+
+        return Runtime(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Constants come afterwards, since they may be objects that refer back to this code.
+        return Code, (self.files, self.version, self.tensors), (self.constants,)
+
+    def __setstate__(self, state: tuple[list[Any]]) -> None:
+        (self.constants,) = state
+        freeze(contents(self.constants))

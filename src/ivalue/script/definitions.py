@@ -1,0 +1,280 @@
+"""The classes and functions of an archive, each read from its source when first asked for."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+import threading
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ivalue import limits
+from ivalue.errors import ParseError
+from ivalue.script.literals import literal
+from ivalue.script.syntax import Line, Section, SourceFile, decoded, sections
+from ivalue.types import model
+from ivalue.types.model import (
+    ClassType,
+    EnumType,
+    InterfaceType,
+    MethodSignature,
+    TupleType,
+    Type,
+)
+from ivalue.types.parsing import parse_type
+from ivalue.types.relations import erase
+from ivalue.values.leaves import ATOM_TYPES
+from ivalue.values.objects import EnumValue
+
+CUSTOM_CLASSES = "__torch__.torch.classes."
+
+_CLASS = re.compile(r"class ([^\s(:]++)(?:\((\w+)\))?:")
+_FUNCTION = re.compile(r"def ([^\s(:]++)\(")
+_PREAMBLE = re.compile(r"op_version_set = \d+|import [\w.]+")
+_RESULT = re.compile(r"(?: *+->(.+))?:")
+_DECLARATION = re.compile(r"(?P<name>[^\s:=]++) *+(?::(?P<type>[^=]++))?(?:=(?P<value>.+))?")
+_ODDLY_NAMED = re.compile(r'__annotations__\["(?P<name>[^"]*+)"\] = (?P<type>.+)')
+_QUOTED = re.compile(r'"([^"]*+)"')
+_LISTS = ("__parameters__", "__buffers__", "__forward_pre_hooks__", "__forward_hooks__")
+_BASES = (None, "Module", "NamedTuple", "Enum", "Interface", "ModuleInterface")
+_FAMILIES = {"list": model.ANY_LIST, "tuple": model.ANY_TUPLE}
+
+# Before packed weights had classes of their own, archives declared them as tensors.
+_PACKED_AS_TENSOR = re.compile(
+    r"__torch__\.torch\.nn\.(?:intrinsic\.)?quantized\.(?:dynamic\.)?modules\.\w+\."
+    r"(?:___torch_mangle_\d+\.)?(?:Linear|LinearPackedParams|Conv(?:ReLU)?([23]d))"
+)
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: Type
+    default: Line | None
+
+
+class FunctionDefinition:
+    """A function, or a method of `owner`."""
+
+    def __init__(
+        self, table: Definitions, name: str, section: Section, owner: ClassType | None = None
+    ) -> None:
+        self.table, self.section, self.owner = table, section, owner
+        self.qualified_name, self.name = name, name.rpartition(".")[2]
+
+    @cached_property
+    def _signature(self) -> tuple[tuple[Parameter, ...], Type]:
+        header = self.section.header
+        items, end = header.bracketed(header.text.index("("))
+        result = _RESULT.fullmatch(header.text, end)
+        if result is None:
+            raise header.part(end).error("expected the type of the result")
+        parameters: dict[str, Parameter] = {}
+        for item in items:
+            found = _DECLARATION.fullmatch(item.text)
+            if found is None or decoded(found["name"]) in parameters:
+                raise item.error("expected a parameter with a name of its own")
+            declared = self.table.type_at(item.group(found, "type")) if found["type"] else None
+            if self.owner is not None and not parameters:
+                declared = self.owner
+            default = item.group(found, "value") if found["value"] else None
+            name = decoded(found["name"])
+            parameters[name] = Parameter(name, declared or model.TENSOR, default)
+        if self.owner is not None and not parameters:
+            raise header.error("a method needs a parameter for its object")
+        returned = self.table.type_at(header.group(result, 1)) if result[1] else model.ANY
+        return tuple(parameters.values()), returned
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        """All parameters. The first of a method is its object."""
+        return self._signature[0]
+
+    @property
+    def result(self) -> Type:
+        return self._signature[1]
+
+    @property
+    def method_signature(self) -> MethodSignature:
+        return MethodSignature(self.name, tuple(p.type for p in self.parameters[1:]), self.result)
+
+    @property
+    def code(self) -> str:
+        text, header = self.section.header.file.text, self.section.header
+        first, _, rest = text[header.offset : self.section.start].partition("\n")
+        body = textwrap.dedent(text[self.section.start : self.section.end]).strip("\n")
+        return decoded("\n".join(filter(None, [first, rest, textwrap.indent(body, "  ")])) + "\n")
+
+
+class ClassDefinition:
+    """A module, class, named tuple, enum or interface: `base` says which."""
+
+    def __init__(self, table: Definitions, name: str, base: str | None, section: Section) -> None:
+        self.table, self.name, self.base, self.section = table, name, base, section
+        self.class_type = ClassType(name)
+        self.methods: dict[str, FunctionDefinition] = {}
+        """Hooks are among them."""
+        self._declared: dict[str, Line] = {}
+        self._assigned: dict[str, Line] = {}
+        for member in section.members():
+            self._add(member)
+        self._assigned.pop("__annotations__", None)
+        self.parameters, self.buffers, self.pre_hooks, self.hooks = map(self._names, _LISTS)
+        self.is_module = base == "Module"
+
+    def _add(self, member: Section) -> None:
+        line = member.header
+        if found := _FUNCTION.match(line.text):
+            name = decoded(found[1])
+            qualified = f"{self.name}.{name}"
+            self.methods[name] = FunctionDefinition(self.table, qualified, member, self.class_type)
+        elif found := _ODDLY_NAMED.fullmatch(line.text):
+            self._declared[decoded(found["name"])] = line.group(found, "type")
+        elif (found := _DECLARATION.fullmatch(line.text)) and found["value"]:
+            self._assigned[decoded(found["name"])] = line.group(found, "value")
+        elif found and found["type"]:
+            self._declared[decoded(found["name"])] = line.group(found, "type")
+        elif line.text != "pass":
+            raise line.error("expected an attribute, a constant or a method")
+
+    def _names(self, list_name: str) -> tuple[str, ...]:
+        line = self._assigned.pop(list_name, None)
+        return () if line is None else tuple(map(decoded, _QUOTED.findall(line.text)))
+
+    @cached_property
+    def attributes(self) -> dict[str, Type]:
+        declared = {name: self.table.type_at(line) for name, line in self._declared.items()}
+        is_tensor = declared.get("_packed_params") is model.TENSOR
+        if is_tensor and (old := _PACKED_AS_TENSOR.fullmatch(self.name)):
+            layer = f"Conv{old[1]}" if old[1] else "Linear"
+            packed = f"{CUSTOM_CLASSES}quantized.{layer}PackedParamsBase"
+            declared["_packed_params"] = ClassType(packed)
+        return declared
+
+    @cached_property
+    def constants(self) -> dict[str, Any]:
+        with self.table.defining(self.name + " constants", self.section.header):
+            return {name: literal(line, self.table) for name, line in self._assigned.items()}
+
+    @cached_property
+    def members(self) -> dict[str, EnumValue]:
+        """The members of an enum."""
+        if not isinstance(enum := self.type, EnumType):
+            return {}
+        return {name: EnumValue(enum, name, value) for name, value in self.constants.items()}
+
+    @cached_property
+    def type(self) -> Type:
+        if self.base == "Enum":
+            kinds = {ATOM_TYPES.get(type(value)) for value in self.constants.values()}
+            if len(kinds) != 1 or (kind := kinds.pop()) is None:
+                raise self.section.header.error("an enum needs values of one plain type")
+            return EnumType(self.name, kind)
+        if self.base in (None, "Module"):
+            return self.class_type
+        with self.table.defining(self.name, self.section.header):
+            if self.base == "NamedTuple":
+                return TupleType(self.attributes.values(), self.name, self.attributes)
+            return InterfaceType(self.name, self.signatures)
+
+    @cached_property
+    def signatures(self) -> list[MethodSignature]:
+        return [method.method_signature for method in self.methods.values()]
+
+
+class Definitions:
+    """All that the source files of one archive define, by qualified name."""
+
+    def __init__(self, files: Mapping[str, SourceFile], version: int) -> None:
+        self.version = version
+        self.files = files
+        """By the qualifier of what they define, such as `__torch__.torch.nn.functional`."""
+        self.constants: list[Any] = []
+        """The values of `CONSTANTS.c0` and onwards."""
+        self._outlines: dict[str, dict[str, Section]] = {}
+        self._classes: dict[str, ClassDefinition] = {}
+        self._functions: dict[str, FunctionDefinition] = {}
+        self._types: dict[str, Type] = dict(_FAMILIES)
+        self._open = _OpenDefinitions()
+
+    def _outline(self, qualifier: str) -> dict[str, Section]:
+        if qualifier not in self._outlines and qualifier in self.files:
+            file, outline = self.files[qualifier], {}
+            for section in sections(file, 0, len(file.text)):
+                text = section.header.text
+                if found := _CLASS.fullmatch(text) or _FUNCTION.match(text):
+                    outline[decoded(found[1])] = section
+                elif not _PREAMBLE.fullmatch(text):
+                    raise section.header.error("expected a class or a function")
+            self._outlines[qualifier] = outline
+        return self._outlines.get(qualifier, {})
+
+    def _section(self, name: str) -> Section | None:
+        qualifier, _, last = name.rpartition(".")
+        return None if name.startswith(CUSTOM_CLASSES) else self._outline(qualifier).get(last)
+
+    def names(self) -> Iterator[str]:
+        """Yield the name of every class and function."""
+        for qualifier in self.files:
+            yield from (f"{qualifier}.{name}" for name in self._outline(qualifier))
+
+    def find_class(self, name: str) -> ClassDefinition | None:
+        if (known := self._classes.get(name)) is not None:
+            return known
+        section = self._section(name)
+        if section is None or (found := _CLASS.fullmatch(section.header.text)) is None:
+            return None
+        if found[2] not in _BASES:
+            raise section.header.error("a class cannot inherit from another")
+        return self._classes.setdefault(name, ClassDefinition(self, name, found[2], section))
+
+    def find_function(self, name: str) -> FunctionDefinition | None:
+        """Return a function, or a method or hook by its name under its class."""
+        if (known := self._functions.get(name)) is not None:
+            return known
+        section = self._section(name)
+        if section is not None and _FUNCTION.match(section.header.text):
+            return self._functions.setdefault(name, FunctionDefinition(self, name, section))
+        owner, _, last = name.rpartition(".")
+        definition = self.find_class(owner)
+        return None if definition is None else definition.methods.get(last)
+
+    def find_type(self, name: str) -> Type | None:
+        definition = self.find_class(name)
+        if definition is None:
+            return None
+        if name in self._open.names and definition.base != "NamedTuple":
+            return InterfaceType(name)  # one of its own methods mentions it
+        return definition.type
+
+    def type_at(self, line: Line) -> Type:
+        """Return the type that an annotation spells."""
+        if (known := self._types.get(line.text)) is None:
+            try:
+                known = erase(parse_type(decoded(line.text), self.find_type))
+            except ParseError as error:
+                if error.source is not None:  # in a definition that this type names
+                    raise
+                raise line.error(str(error).partition(" at column")[0]) from None
+            if not self._open.names:
+                self._types[line.text] = known
+        return known
+
+    def defining(self, name: str, header: Line) -> _OpenDefinitions:
+        """Return a context in which `name` is being defined, and so may not be needed."""
+        if name in self._open.names:
+            raise header.error("this definition needs itself")
+        limits.current().check("type_depth", len(self._open.names) + 1, "a chain of definitions")
+        self._open.names.append(name)
+        return self._open
+
+
+class _OpenDefinitions(threading.local):
+    def __init__(self) -> None:
+        self.names: list[str] = []
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *details: object) -> None:
+        self.names.pop()

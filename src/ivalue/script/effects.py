@@ -1,0 +1,282 @@
+"""Find what calls may do: the operators that they reach and the attributes that they change.
+
+Every value gets edges to what it may alias, and a write marks all that its target leads to. The
+answer errs towards "written". A function is followed once for each set of flags that it is given,
+so that `inplace=False` or `max_norm=None` rules out the branch that writes.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ivalue.calls.registry import find_schema
+from ivalue.ir.constants import constant_value
+from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.script.definitions import CUSTOM_CLASSES
+from ivalue.script.emitter import ABSENT
+from ivalue.types import model
+from ivalue.types.model import ClassType, DictType, ListType, TensorType, Type
+from ivalue.types.relations import has_variables
+
+_UNKNOWN: Any = object()
+_IN_SOME_CONTAINER = "anything that was put into a list or dict"
+_MOST_VARIANTS = 16
+
+# Their schemas leave out that the result may be the argument.
+_MAY_ALIAS = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "type_as"),
+        *("_unsafe_view", "atleast_1d", "atleast_2d", "atleast_3d", "einsum", "to_dense"),
+        *("sum_to_size", "conj_physical", "dequantize", "cartesian_prod", "_unwrap_optional"),
+    )
+)
+_STATISTICS = ("running_mean", "running_var")
+_UPDATES_STATISTICS = ("training", "use_input_stats")
+
+
+class Slot(NamedTuple):
+    """An attribute, of every instance of a class."""
+
+    owner: ClassType
+    name: str
+
+
+class _Flow(NamedTuple):
+    """What an overload does with its arguments, by position."""
+
+    aliased: tuple[int, ...]
+    written: tuple[int, ...]
+    resized: tuple[int, ...]
+    statistics: tuple[int, ...]
+    training_flag: int | None
+
+
+@lru_cache(maxsize=4096)
+def is_mutable(declared: Type) -> bool:
+    """Whether a value can be changed in place, other than through the attributes of an object."""
+    is_container = isinstance(declared, TensorType | ListType | DictType) or declared is model.ANY
+    return is_container or any(map(is_mutable, declared.parts))
+
+
+@lru_cache(maxsize=4096)
+def _flow_of(overload: str) -> _Flow:
+    schema = find_schema(overload)
+    if schema is None:
+        return _Flow((), (), (), (), None)
+    arguments = list(enumerate(schema.arguments))
+    aliased: list[int] = []
+    if any(result.alias_sets for result in schema.returns):
+        aliased = [at for at, given in arguments if given.alias_sets or has_variables(given.type)]
+    elif (
+        schema.name in _MAY_ALIAS
+        or not schema.name.startswith(("aten::", "prim::", "quantized::"))
+        or any(out.type is not model.TENSOR and is_mutable(out.type) for out in schema.returns)
+        or any(has_variables(result.type) for result in schema.returns)
+    ):
+        aliased = [at for at, _ in arguments]
+    if schema.name == "aten::size":
+        aliased = []
+    resized = [
+        at
+        for at, given in arguments
+        if isinstance(given.type, ListType | DictType) and given.alias and given.alias.is_write
+    ]
+    flags = [at for at, given in arguments if given.name in _UPDATES_STATISTICS]
+    return _Flow(
+        tuple(aliased),
+        tuple(at for at, given in arguments if given.is_mutable and at not in resized),
+        tuple(resized),
+        tuple(at for at, given in arguments if given.name in _STATISTICS),
+        flags[0] if flags else None,
+    )
+
+
+class _Frame:
+    """One graph, as called with certain flags."""
+
+    def __init__(self, graph: Graph, flags: Sequence[Any]) -> None:
+        self.graph = graph
+        self.known: dict[Value, Any] = dict(zip(graph.inputs, flags, strict=False))
+
+    def flag(self, value: Value) -> Any:
+        """Return None, a bool or a string if `value` is known to be that."""
+        if value.type is model.NONE:
+            return None
+        if value.node.kind == "prim::Constant":
+            constant = constant_value(value)
+            return constant if constant is None or type(constant) in (bool, str) else _UNKNOWN
+        return self.known.get(value, _UNKNOWN)
+
+    def evaluate(self, node: Node) -> None:
+        flags = [self.flag(value) for value in node.inputs]
+        if all(flag is not _UNKNOWN for flag in flags) and len(node.outputs) == 1:
+            if node.kind == "aten::__not__":
+                self.known[node.output] = not flags[0]
+            elif node.kind in _COMPARISONS:
+                self.known[node.output] = (flags[0] == flags[1]) is _COMPARISONS[node.kind]
+
+
+_COMPARISONS: dict[str, bool] = {
+    "aten::__is__": True,
+    "aten::eq": True,
+    "aten::__isnot__": False,
+    "aten::ne": False,
+}
+
+
+class Effects:
+    """What the graphs that were added so far, and all that they call, may do."""
+
+    def __init__(self, callees: Callable[[Node], Iterable[Graph]]) -> None:
+        self.overloads: dict[str, Node] = {}
+        """One node for each overload that may be reached."""
+        self.absent: set[str] = set()
+        self.custom_classes: set[str] = set()
+        self.assigned: set[Slot] = set()
+        self._callees = callees
+        self._frames: dict[Graph, dict[tuple[Any, ...], _Frame]] = defaultdict(dict)
+        self._pending: list[_Frame] = []
+        self._sources: dict[Hashable, list[Hashable]] = defaultdict(list)
+        self._writes: list[Hashable] = []
+        self._resizes: list[Hashable] = []
+
+    def add(self, graph: Graph) -> None:
+        """Take in a graph that may be called with any arguments."""
+        self._frame(graph, [_UNKNOWN] * len(graph.inputs))
+        while self._pending:
+            frame = self._pending.pop()
+            open_blocks = [frame.graph.nodes()]
+            while open_blocks:
+                for node in open_blocks[-1]:
+                    if blocks := self._visit(frame, node):
+                        open_blocks += [block.nodes() for block in blocks]
+                        break
+                else:
+                    open_blocks.pop()
+
+    def written(self) -> tuple[set[Slot], list[Any]]:
+        """Return the attributes, and the constants, whose tensors may be written in place."""
+        reached: list[Any] = list(self._reached(self._writes))
+        values = [place[1] for place in reached if type(place) is tuple]
+        constants = [constant_value(v) for v in values if v.node.kind == "prim::Constant"]
+        return {place for place in reached if type(place) is Slot}, constants
+
+    def resized(self) -> set[Slot]:
+        """Return the attributes whose lists or dicts may be changed, among others."""
+        return {place for place in self._reached(self._resizes) if type(place) is Slot}
+
+    def _reached(self, starts: list[Hashable]) -> Iterator[Hashable]:
+        seen, pending = set(starts), list(starts)
+        while pending:
+            yield (place := pending.pop())
+            fresh = set(self._sources.get(place, ())) - seen
+            seen |= fresh
+            pending += fresh
+
+    def _frame(self, graph: Graph, flags: list[Any]) -> _Frame:
+        variants, key = self._frames[graph], tuple(flags)
+        if key not in variants and len(variants) >= _MOST_VARIANTS:
+            key = (_UNKNOWN,) * len(flags)
+        if key not in variants:
+            variants[key] = _Frame(graph, key)
+            self._pending.append(variants[key])
+        return variants[key]
+
+    def _link(
+        self, frame: _Frame, targets: Iterable[Value], origin: _Frame, sources: Iterable[Value]
+    ) -> None:
+        """Say that each target may be the source at its position."""
+        for target, source in zip(targets, sources, strict=False):
+            if is_mutable(target.type):
+                self._sources[frame, target].append((origin, source))
+
+    def _visit(self, frame: _Frame, node: Node) -> Sequence[Block]:
+        """Record what `node` does, and return those of its blocks that may run."""
+        kind, inputs, outputs, blocks = node.kind, node.inputs, node.outputs, node.blocks
+        if node.overload is not None:
+            self._operator(frame, node, node.overload)
+        elif kind == "prim::GetAttr":
+            if is_mutable(outputs[0].type):
+                self._sources[frame, outputs[0]].append(_slot(node))
+        elif kind == "prim::Constant":
+            pass
+        elif kind == "prim::SetAttr":
+            self.assigned.add(slot := _slot(node))
+            self._sources[slot].append((frame, inputs[1]))
+        elif kind == "prim::If":
+            if (taken := frame.flag(inputs[0])) is not _UNKNOWN:
+                blocks = (blocks[not taken],)
+            for block in blocks:
+                self._link(frame, outputs, frame, block.outputs)
+        elif kind == "prim::Loop":
+            for carried in outputs, blocks[0].inputs[1:]:
+                self._link(frame, carried, frame, inputs[2:])
+                self._link(frame, carried, frame, blocks[0].outputs[1:])
+        elif node.has_attribute(ABSENT):
+            self.absent.add(node.attribute(ABSENT))
+        elif kind in _CALLS:
+            self._call(frame, node)
+        else:
+            self._mix(frame, outputs, inputs)
+        return blocks
+
+    def _mix(self, frame: _Frame, outputs: Sequence[Value], inputs: Sequence[Value]) -> None:
+        """Say that the outputs may be, hold or be part of any of the inputs."""
+        sources: list[Hashable] = [(frame, value) for value in inputs if is_mutable(value.type)]
+        if any(value.type.parts or value.type is model.ANY for value in inputs):
+            takes_apart = [value for value in inputs if _may_hold_tensors(value.type)]
+            sources += [_IN_SOME_CONTAINER] * bool(takes_apart)
+        if sources and outputs:
+            for output in outputs[1:]:
+                self._sources[frame, output].append((frame, outputs[0]))
+            self._sources[frame, outputs[0]] += sources
+
+    def _operator(self, frame: _Frame, node: Node, overload: str) -> None:
+        self.overloads.setdefault(overload, node)
+        if node.kind in _COMPARISONS or node.kind == "aten::__not__":
+            frame.evaluate(node)
+        flow, inputs = _flow_of(overload), node.inputs
+        if flow.aliased:
+            self._mix(frame, node.outputs, [inputs[at] for at in flow.aliased])
+        written = flow.written
+        if flow.training_flag is not None and frame.flag(inputs[flow.training_flag]) is not False:
+            written += flow.statistics
+        self._writes += ((frame, inputs[at]) for at in written)
+        if flow.resized:
+            self._resizes += ((frame, inputs[at]) for at in flow.resized)
+            self._sources[_IN_SOME_CONTAINER] += ((frame, value) for value in inputs[1:])
+
+    def _call(self, frame: _Frame, node: Node) -> None:
+        arguments = node.inputs[node.kind == "prim::CallFunction" :]
+        subject = node.outputs[0] if node.kind == "prim::CreateObject" else None
+        subject = node.inputs[0] if node.kind == "prim::CallMethod" else subject
+        owner = None if subject is None else subject.type
+        if isinstance(owner, ClassType) and owner.name.startswith(CUSTOM_CLASSES):
+            self.custom_classes.add(owner.name)
+        for graph in self._callees(node):
+            callee = self._frame(graph, [frame.flag(value) for value in arguments])
+            self._link(callee, graph.inputs, frame, arguments)
+            self._link(frame, node.outputs, callee, graph.outputs)
+
+
+_CALLS = frozenset(
+    f"prim::{name}"
+    for name in ("CallMethod", "CallFunction", "CreateObject", "Enter", "Exit", "fork", "awaitable")
+)
+
+
+@lru_cache(maxsize=4096)
+def _may_hold_tensors(container: Type) -> bool:
+    return container is model.ANY or any(
+        isinstance(part, TensorType) or _may_hold_tensors(part) for part in container.parts
+    )
+
+
+def _slot(node: Node) -> Slot:
+    owner = node.inputs[0].type
+    assert isinstance(owner, ClassType)
+    return Slot(owner, node.attribute("name"))

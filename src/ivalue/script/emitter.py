@@ -1,0 +1,170 @@
+"""Add the nodes of one function to its graph, keeping track of where in the source they are."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ivalue.errors import BindError, MissingOperatorError
+from ivalue.ir.constants import add_constant, constant_value, is_constant
+from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.overloads import add_call
+from ivalue.ir.verifier import STRUCTURAL_KINDS
+from ivalue.script import upgraders
+from ivalue.script.definitions import CUSTOM_CLASSES, FunctionDefinition
+from ivalue.script.literals import literal
+from ivalue.script.origins import Origin
+from ivalue.types import model
+from ivalue.types.model import ClassType, InterfaceType, MethodSignature, Type
+from ivalue.types.relations import erase
+from ivalue.values.foreign import Foreign
+from ivalue.values.inference import infer
+from ivalue.values.leaves import ATOM_TYPES
+from ivalue.values.registry import find_by_name
+
+ABSENT = "absent"
+"""The attribute that names the operator which a node stands in for."""
+
+
+class Emitter:
+    """Knows the block being filled and the line being lowered.
+
+    A call of something absent still gets a node, which raises when it is reached. Its results
+    are taken for tensors. That guess may be wrong, so `is_unreachable` is set for the rest of
+    the block, where a type that does not fit is then no error.
+    """
+
+    def __init__(self, function: FunctionDefinition) -> None:
+        self.table = function.table
+        self.block: Block = Graph()
+        self.line = function.section.header
+        self.absent: set[str] = set()
+        """The operators and custom classes that are called and not known."""
+        self.is_unreachable = False
+
+    def origin(self, at: ast.expr | None) -> Origin:
+        return Origin(self.line.file, self.line.offset + (0 if at is None else at.col_offset))
+
+    def add(
+        self,
+        kind: str,
+        inputs: Iterable[Value],
+        types: Iterable[Type],
+        at: ast.expr | None,
+        attributes: Mapping[str, Any] | None = None,
+    ) -> Node:
+        return self.block.add(kind, inputs, types, attributes, location=self.origin(at))
+
+    def constant(self, value: Any, type: Type | None = None) -> Value:
+        if type is None:
+            is_object = isinstance(value, Foreign)
+            type = ClassType(value.name) if is_object else ATOM_TYPES.get(value.__class__)
+        return add_constant(self.block, value, type or erase(infer(value)[0]))
+
+    def function(self, name: str) -> Value:
+        return self.add("prim::Constant", (), [model.FUNCTION], None, {"name": name}).output
+
+    def cast(self, value: Value, type: Type, at: ast.expr | None = None) -> Value:
+        if value.type is type:
+            return value
+        return self.add("prim::unchecked_cast", [value], [type], at).output
+
+    def misfit(self, problem: str, at: ast.expr | None, count: int = 1) -> Sequence[Value]:
+        """Refuse ill-typed source, unless the types are guesses: then return placeholders."""
+        if not self.is_unreachable:
+            raise self.line.error(problem, at)
+        return self._placeholders(count, at)
+
+    def _placeholders(self, count: int, at: ast.expr | None) -> Sequence[Value]:
+        return [
+            self.add("prim::Uninitialized", (), [model.TENSOR], at).output for _ in range(count)
+        ]
+
+    def operator(
+        self,
+        name: str,
+        arguments: list[Value],
+        at: ast.expr | None,
+        keywords: dict[str, Value] | None = None,
+        count: int = 1,
+    ) -> Sequence[Value]:
+        """Call an operator. `count` is how many results the source takes, should it be absent."""
+        keywords, version = keywords or {}, self.table.version
+        may_omit_steps = version < upgraders.STEPS_REQUIRED_SINCE.get(name, 0)
+        if may_omit_steps and all(steps.type is model.NONE for steps in arguments[2:3]):
+            arguments[2:3] = [self.constant(upgraders.DEFAULT_STEPS)]
+        try:
+            node = add_call(self.block, name, arguments, keywords, location=self.origin(at))
+        except (MissingOperatorError, BindError) as error:
+            is_unknown = isinstance(error, MissingOperatorError)
+            mark = {ABSENT: name} if is_unknown or not self.is_unreachable else {}
+            self.absent.update(mark.values())
+            self.is_unreachable = True
+            # Source may not spell the nodes that structure a graph. Nor may keywords turn
+            # into positions and so match another overload.
+            if is_unknown and name not in STRUCTURAL_KINDS:
+                inputs = [*arguments, *keywords.values()]
+                return self.add(name, inputs, [model.TENSOR] * count, at, mark).outputs
+            self.add("prim::RaiseException", [self.constant(str(error))], (), at, mark)
+            return self._placeholders(count, at)
+        upgrader = upgraders.find_upgrader(node.overload, version)
+        if upgrader is None or _divides_by_float(node):
+            return node.outputs
+        inputs = list(node.inputs)
+        node.destroy()
+        return [self.call_function(upgrader, self.function(upgrader.qualified_name), inputs, at)]
+
+    def call_function(
+        self, callee: FunctionDefinition, handle: Value, arguments: list[Value], at: ast.expr | None
+    ) -> Value:
+        inputs = [handle, *self._with_defaults(callee, arguments, at)]
+        return self.add("prim::CallFunction", inputs, [callee.result], at).output
+
+    def call_method(
+        self, name: str, inputs: list[Value], at: ast.expr | None, count: int = 1
+    ) -> Value:
+        """Call a method of `inputs[0]`. `count` is as for an operator."""
+        owner, attributes = inputs[0].type, {"name": name}
+        signatures: Iterable[MethodSignature] = ()
+        if isinstance(owner, InterfaceType):
+            interface = self.table.find_class(owner.name)
+            signatures = () if interface is None else interface.signatures
+        elif isinstance(owner, ClassType) and owner.name.startswith(CUSTOM_CLASSES):
+            if (entry := find_by_name(owner.name)) is not None:
+                signatures = entry.signatures
+            else:
+                self.absent.add(owner.name)
+            if all(signature.name != name for signature in signatures):
+                self.is_unreachable = True
+                guess = model.TENSOR if count == 1 else model.TupleType([model.TENSOR] * count)
+                return self.add("prim::CallMethod", inputs, [guess], at, attributes).output
+        elif isinstance(owner, ClassType):
+            definition = self.table.find_class(owner.name)
+            if definition is not None and (method := definition.methods.get(name)) is not None:
+                inputs = self._with_defaults(method, inputs, at)
+                return self.add("prim::CallMethod", inputs, [method.result], at, attributes).output
+        for signature in signatures:
+            if signature.name == name:
+                result = erase(signature.result)
+                return self.add("prim::CallMethod", inputs, [result], at, attributes).output
+        return self.misfit(f"{owner} has no method {name[:80]!r}", at)[0]
+
+    def _with_defaults(
+        self, callee: FunctionDefinition, arguments: list[Value], at: ast.expr | None
+    ) -> list[Value]:
+        omitted = callee.parameters[len(arguments) :]
+        defaults = [(left.default, left.type) for left in omitted if left.default is not None]
+        if len(arguments) + len(defaults) != len(callee.parameters):
+            expected = f"{len(callee.parameters)} arguments for {callee.name[:80]}"
+            raise self.line.error(f"expected {expected}, got {len(arguments)}", at)
+        return arguments + [self.constant(literal(line, self.table), t) for line, t in defaults]
+
+
+def _divides_by_float(node: Node) -> bool:
+    return node.kind != "aten::full" and node.inputs[1].type is model.FLOAT
+
+
+def known_value(value: Value) -> Any:
+    """Return the value of a constant, and None for anything else."""
+    return constant_value(value) if is_constant(value) else None

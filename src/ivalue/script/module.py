@@ -1,0 +1,314 @@
+"""`ScriptModule`: a module from a TorchScript archive, with its attributes and its methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cmp_to_key
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+from ivalue.errors import (
+    Attribute,
+    ConversionError,
+    Error,
+    KindError,
+    ScriptError,
+    UsageError,
+    brief,
+    printable,
+)
+from ivalue.script import assigning, weights
+from ivalue.script.code import Code
+from ivalue.script.definitions import ClassDefinition, FunctionDefinition
+from ivalue.script.restoring import SAVED_STATE, is_unrestored
+from ivalue.script.trees import Tree
+from ivalue.tensors.basics import is_tensor
+from ivalue.types import model
+from ivalue.types.model import MethodSignature, TupleType
+from ivalue.values.objects import Object
+
+if TYPE_CHECKING:
+    from ivalue.script.methods import ScriptMethod
+
+
+class NoSuchMemberError(UsageError, AttributeError, KeyError, IndexError):  # type: ignore[misc]
+    """An object has no attribute, constant, method or submodule of this name or number."""
+
+
+class ScriptObject(Object):
+    """An instance of a class that an archive defines.
+
+    Attributes, constants, properties and methods read as Python's do. A name that this class
+    uses itself, or that is no identifier, reads as an item: `obj["train"]`.
+    """
+
+    __slots__ = ("_code", "_definition", "_extra_files", "_trainable", "_tree")
+    _code: Code
+    _definition: ClassDefinition
+    _extra_files: dict[str, bytes]
+    _trainable: frozenset[str]
+    """The attributes that required gradients when they were saved."""
+    _tree: Tree | None
+
+    def _empty_like(self) -> Self:
+        make, arguments = self._pickled_shell()
+        empty: Self = make(*arguments)
+        return empty
+
+    def _pickled_shell(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return new_object, (self._code, self._class_type.name, self._trainable, self._extra_files)
+
+    def _signatures(self) -> Iterable[MethodSignature]:
+        return self._definition.signatures
+
+    def _sort_key(self) -> Any:
+        if "__lt__" not in self._definition.methods:
+            return super()._sort_key()
+        return _BY_LESS_THAN(self)
+
+    def _own_tree(self) -> Tree:
+        if self._tree is None:
+            object.__setattr__(self, "_tree", Tree(self))
+        assert self._tree is not None
+        return self._tree
+
+    def _call(
+        self, function: FunctionDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        runtime, tree = self._code.runtime, self._tree or self._own_tree()
+        boundary = runtime.boundary(function)
+        values = boundary.arguments(args, kwargs)
+        if tree.awaited or tree.epoch < 0:
+            tree.prepare(self)  # it may revive constants, which compiled code holds
+        run = runtime.entry(function)
+        if tree.epoch != runtime.epoch or tree.obstacle is not None:
+            tree.prepare(self)
+        try:
+            result = run(self, *values)
+        except Error as error:
+            if tree.obstacle is not None and isinstance(error.__cause__, KeyError):
+                raise tree.obstacle from error
+            raise
+        return boundary.result(result) if boundary.copies_result else result
+
+    def method(self, name: str) -> ScriptMethod:
+        """Return the method of this name."""
+        from ivalue.script.methods import ScriptMethod
+
+        if (function := self._definition.methods.get(name)) is None:
+            listed = ", ".join(self.method_names()[:20]) or "none"
+            raise NoSuchMemberError(f"{self!r} has no method {brief(name)}; it has: {listed}")
+        return ScriptMethod(self, function)
+
+    def method_names(self) -> list[str]:
+        """Return the names of the methods, without those of hooks."""
+        hooks = {*self._definition.pre_hooks, *self._definition.hooks}
+        return [name for name in self._definition.methods if name not in hooks]
+
+    def _member(self, name: str) -> Any:
+        definition = self._definition
+        if name in definition.methods:
+            return self.method(name)
+        if name in definition.constants:
+            return weights.Substitution({}).run(definition.constants[name])
+        if f"__{name}_getter" in definition.methods:
+            return self.method(f"__{name}_getter")()
+        if name in definition.attributes and is_unrestored(self):
+            (tree := self._own_tree()).prepare(self)
+            if name in vars(self):
+                return vars(self)[name]
+            raise NoSuchMemberError(f"{brief(name)} is not restored yet: {tree.obstacle}")
+        raise NoSuchMemberError(f"{self!r} has no attribute or method {brief(name)}")
+
+    def __getattr__(self, name: str) -> Any:
+        # Protocols such as NumPy's and notebooks' must never be answered by a file.
+        is_protocol = name.startswith(("_repr_", "_ipython_")) or name[:2] == name[-2:] == "__"
+        if is_protocol or name in _SLOTS:
+            raise AttributeError(name)
+        return self._member(name)
+
+    def __getitem__(self, name: Any) -> Any:
+        if not isinstance(name, str):
+            raise NoSuchMemberError(f"expected the name of an attribute, got {brief(name)}")
+        return vars(self)[name] if name in vars(self) else self._member(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if f"__{name}_setter" in self._definition.methods:
+            self.method(f"__{name}_setter")(value)
+        elif name not in self._definition.attributes:
+            reason = "is a constant" if name in self._definition.constants else "is no attribute"
+            raise NoSuchMemberError(f"{brief(name)} {reason} of {self!r}")
+        else:
+            try:
+                assigning.assign(self, name, value)
+            except ConversionError as error:
+                raise error.at(Attribute(name)) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise KindError(f"the attributes of {self!r} cannot be deleted")
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.method_names(), *self._definition.constants]
+
+    def __copy__(self) -> Self:
+        copy = self._empty_like()
+        vars(copy).update(vars(self))
+        return copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        copy: Self = assigning.deep_copy(self, memo)
+        return copy
+
+
+class ScriptModule(ScriptObject):
+    """A module that `ivalue.load` read from an archive. Calling it runs `forward`."""
+
+    __slots__ = ()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        definition = self._definition
+        forward = definition.methods.get("forward") or self.method("forward")._function
+        if not (definition.pre_hooks or definition.hooks):
+            return self._call(forward, args, kwargs)
+        inputs = tuple(self._code.runtime.boundary(forward).arguments(args, kwargs))
+        takes_one_tuple = len(inputs) == 1 and isinstance(forward.parameters[1].type, TupleType)
+        for name in definition.pre_hooks:
+            if (changed := self.method(name)(inputs)) is not None:
+                declared = definition.methods[name].result
+                is_whole = isinstance(changed, tuple) and not (
+                    takes_one_tuple and declared is forward.parameters[1].type
+                )
+                inputs = changed if is_whole else (changed,)
+        result = self._call(forward, inputs, {})
+        for name in definition.hooks:
+            changed = self.method(name)(inputs, result)
+            result = result if changed is None else changed
+        return result
+
+    @property
+    def extra_files(self) -> dict[str, bytes]:
+        """The files that were saved beside the module. Changes are kept by `save`."""
+        return self._extra_files
+
+    def train(self, mode: bool = True) -> Self:
+        """Set `training` here and in every submodule."""
+        for _, module in self.named_modules():
+            if module._definition.attributes.get("training") is model.BOOL:
+                module["training"] = mode
+        return self
+
+    def eval(self) -> Self:
+        """Turn `training` off here and in every submodule."""
+        return self.train(False)
+
+    def missing(self) -> list[str]:
+        """Return the operators and custom classes that a call may need and that are not there."""
+        from ivalue.script.needs import needs_of
+
+        return needs_of(self).missing
+
+    def fork(self) -> Self:
+        """Return a module that shares these weights and has its own copy of the state."""
+        forked: Self = assigning.fork(self)
+        return forked
+
+    def named_children(self) -> Iterator[tuple[str, ScriptModule]]:
+        return ((name, held) for name, held in vars(self).items() if isinstance(held, ScriptModule))
+
+    def named_modules(self) -> Iterator[tuple[str, ScriptModule]]:
+        """Yield this module, under the name "", and each one below it once."""
+        seen, pending = set(), [("", self)]
+        while pending:
+            path, module = pending.pop()
+            if id(module) not in seen:
+                seen.add(id(module))
+                yield path, module
+                below = [(_dotted(path, name), child) for name, child in module.named_children()]
+                pending += reversed(below)
+
+    def _named_tensors(self, names: Callable[[ClassDefinition], Iterable[str]]) -> Iterator[Any]:
+        seen = set()
+        for path, module in self.named_modules():
+            for name in names(module._definition):
+                if is_tensor(tensor := vars(module).get(name)) and id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    yield _dotted(path, name), tensor
+
+    def named_parameters(self) -> Iterator[tuple[str, Any]]:
+        return self._named_tensors(lambda definition: definition.parameters)
+
+    def named_buffers(self) -> Iterator[tuple[str, Any]]:
+        return self._named_tensors(lambda definition: definition.buffers)
+
+    def parameters(self) -> Iterator[Any]:
+        return (tensor for _, tensor in self.named_parameters())
+
+    def buffers(self) -> Iterator[Any]:
+        return (tensor for _, tensor in self.named_buffers())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the parameters and buffers by their dotted names. No tensor is copied."""
+        from ivalue.values.flattening import state_dict
+
+        return state_dict(self)
+
+    def load_state_dict(self, tensors: Mapping[str, Any], strict: bool = True) -> None:
+        """Replace parameters and buffers by copies of `tensors`. An error changes nothing.
+
+        Shapes must match, and dtypes are converted. Unless `strict` is false, so must the names.
+        """
+        assigning.load_state_dict(self, tensors, strict)
+
+    def _state_attributes(self) -> Iterable[tuple[str, Any]]:
+        held, definition = vars(self), self._definition
+        names = [SAVED_STATE, *definition.parameters, *definition.buffers]
+        return [*((name, held[name]) for name in names if name in held), *self.named_children()]
+
+    def __getitem__(self, key: Any) -> Any:
+        """Return a member by its name, or a submodule by its position."""
+        if not isinstance(key, int | slice):
+            return super().__getitem__(key)
+        try:
+            return [child for _, child in self.named_children()][key]
+        except IndexError:
+            raise NoSuchMemberError(f"{self!r} has no submodule number {key}") from None
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self.named_children())
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __contains__(self, name: object) -> bool:
+        return name in vars(self)
+
+    def __repr__(self) -> str:
+        return f"<ScriptModule {printable(self._class_type.name[:200])}>"
+
+
+def _dotted(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+_BY_LESS_THAN = cmp_to_key(lambda left, right: -1 if left.method("__lt__")(right) else 1)
+_SLOTS = frozenset(ScriptObject.__slots__) | {"_class_type"}
+
+
+def new_object(
+    code: Code,
+    name: str,
+    trainable: frozenset[str] = frozenset(),
+    extra_files: Mapping[str, bytes] | None = None,
+) -> ScriptObject:
+    """Return an instance, with no attributes yet, of a class that `code` defines."""
+    definition = code.find_class(name)
+    if definition is None:
+        raise ScriptError(f"the class {name} is not defined")
+    made = object.__new__(ScriptModule if definition.is_module else ScriptObject)
+    slots = {"_class_type": definition.class_type, "_code": code, "_definition": definition}
+    slots |= {"_trainable": trainable, "_extra_files": dict(extra_files or {}), "_tree": None}
+    for slot, value in slots.items():
+        object.__setattr__(made, slot, value)
+    return made

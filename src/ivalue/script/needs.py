@@ -1,0 +1,85 @@
+"""What a module needs in order to run, and what running does to it. Nothing runs to find out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ivalue.errors import Error
+from ivalue.ir.operations import is_runnable
+from ivalue.script import weights
+from ivalue.script.definitions import FunctionDefinition
+from ivalue.script.effects import Effects
+from ivalue.script.module import ScriptModule, ScriptObject
+from ivalue.script.restoring import is_absent_instance, is_unrestored
+from ivalue.values.identity_dict import DICTS
+from ivalue.values.registry import find_by_name
+from ivalue.values.structure import reachable
+
+_ONLY_FOR_FILES = ("__getstate__", "__setstate__")
+
+
+class Needs(NamedTuple):
+    operators: list[str]
+    """The overloads that a call may reach, and the operators among them that are not known."""
+    missing: list[str]
+    """Those of them that cannot run on the module's tensors, and the absent custom classes."""
+    changed: list[str]
+    """The dotted names of the attributes that a call may assign, or change in place."""
+    faults: list[str]
+    """Why a method cannot be read, for each such method."""
+
+
+def methods_in(found: Iterable[Any]) -> list[FunctionDefinition]:
+    """Return the methods that a user can call on the objects among `found`."""
+    classes = dict.fromkeys(each._definition for each in found if isinstance(each, ScriptObject))
+    return [
+        method
+        for definition in classes
+        for name, method in definition.methods.items()
+        if name not in _ONLY_FOR_FILES and name != "__init__"
+    ]
+
+
+def needs_of(module: ScriptModule) -> Needs:
+    code = module._code
+    runtime, found = code.runtime, weights.contents([module, code.constants])
+    runtime.notice_registrations()
+    effects, faults = Effects(runtime.callees), []
+
+    def add(functions: Iterable[FunctionDefinition]) -> None:
+        for function in functions:
+            try:
+                effects.add(runtime.graph(function))
+            except Error as error:
+                faults.append(f"{function.qualified_name}: {error}")
+
+    add(methods_in(found))
+    changed = _changed(module, effects)
+    waiting = [each for each in found if isinstance(each, ScriptObject) and is_unrestored(each)]
+    add(dict.fromkeys(each._definition.methods["__setstate__"] for each in waiting))
+    held = reachable([value for value in found if is_absent_instance(value)])
+    classes = effects.custom_classes | {value.name for value in held if is_absent_instance(value)}
+    missing = effects.absent | {name for name in classes if find_by_name(name) is None}
+    missing |= {
+        name for name, node in effects.overloads.items() if not is_runnable(node, code.tensors)
+    }
+    return Needs(sorted({*effects.overloads, *effects.absent}), sorted(missing), changed, faults)
+
+
+def _changed(module: ScriptModule, effects: Effects) -> list[str]:
+    written, resized = effects.written()[0] | effects.assigned, effects.resized()
+    changed_classes = {slot.owner for slot in written | resized}
+
+    def changes(owner: ScriptObject, name: str, value: Any) -> bool:
+        slot = owner._class_type, name
+        if type(value) is ScriptObject and value._class_type in changed_classes:
+            return True
+        return slot in written or (slot in resized and isinstance(value, (*DICTS, list, tuple)))
+
+    return [
+        f"{path}.{name}" if path else name
+        for path, owner in module.named_modules()
+        for name, value in vars(owner).items()
+        if changes(owner, name, value)
+    ]

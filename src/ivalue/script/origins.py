@@ -1,0 +1,56 @@
+"""Lead from a place in an archive's source back to the line that the model's author wrote."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from ivalue.errors import Error
+from ivalue.files.reading import Reading
+from ivalue.files.unpickling.pickles import unpickle
+from ivalue.ir.locations import SourceLine
+from ivalue.script.syntax import SourceFile, decoded
+
+_WITH_STRING_TABLE = "FORMAT_WITH_STRING_TABLE"
+_LONGEST_TEXT = 1 << 24
+
+
+class Origin(NamedTuple):
+    """The location of a node. The debug record is read only when it is described."""
+
+    file: SourceFile
+    offset: int
+
+    def describe(self) -> str:
+        # A damaged debug record must not hide the error that is being reported.
+        with suppress(Error, LookupError, TypeError, ValueError, AttributeError):
+            if (original := self._original()) is not None:
+                return original.describe()
+        line = _line_at(self.file.name, self.file.text, self.offset)
+        return line._replace(text=decoded(line.text)).describe()
+
+    def _original(self) -> SourceLine | None:
+        record = self.file.debug_record
+        ranges, _ = unpickle(record, 0, len(record), Reading())
+        table = None
+        if isinstance(ranges[0], str) and ranges[0] == _WITH_STRING_TABLE:
+            _, table, ranges = ranges
+        (text, name, first_line), start, _ = [
+            entry[1] for entry in ranges if int.__le__(entry[0], self.offset) is True
+        ][-1]
+        if table is not None:
+            if sum(len(table[at]) for at in text) > _LONGEST_TEXT:
+                return None
+            text, name = "".join(table[at] for at in text), table[name]
+        if not (isinstance(text, str) and text and isinstance(name, str | None)):
+            return None
+        if type(start) is not int or type(first_line) is not int:
+            return None
+        offset = len(text.encode()[:start].decode(errors="ignore"))
+        line = _line_at(name or "<string>", text, offset)
+        return line._replace(line=line.line + max(first_line, 1) - 1)
+
+
+def _line_at(name: str, text: str, offset: int) -> SourceLine:
+    start = text.rfind("\n", 0, offset) + 1
+    return SourceLine(name, text.count("\n", 0, start) + 1, text[start:].partition("\n")[0])

@@ -1,0 +1,180 @@
+"""The graphs of an archive and the program that runs them, made as calls come to need them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from ivalue.calls.kernel_table import Function
+from ivalue.calls.registry import schemas_of
+from ivalue.errors import Error, MissingOperatorError, ScriptError, brief
+from ivalue.ir.constants import constant_value, is_constant
+from ivalue.ir.graph import Graph, Node
+from ivalue.ir.linking import Callee, Linker
+from ivalue.ir.program import Program
+from ivalue.script import upgraders, weights
+from ivalue.script.definitions import CUSTOM_CLASSES, FunctionDefinition
+from ivalue.script.effects import Effects, Slot
+from ivalue.script.lowering import lower
+from ivalue.script.methods import Boundary
+from ivalue.types.model import ClassType, InterfaceType, Type
+from ivalue.types.relations import implements
+from ivalue.values.registry import RegisteredClass, find_by_name
+
+if TYPE_CHECKING:
+    from ivalue.script.code import Code
+
+_CONTEXT_METHODS: dict[str, str] = {"prim::Enter": "__enter__", "prim::Exit": "__exit__"}
+
+
+def _registrations(name: str) -> int:
+    """Count what is known under the name of an operator or custom class."""
+    return len(schemas_of(name)) if "::" in name else find_by_name(name) is not None
+
+
+def _custom_class(name: str) -> RegisteredClass:
+    entry = find_by_name(name)
+    if entry is None or entry.form != "custom_class":
+        short = name.removeprefix(CUSTOM_CLASSES)
+        raise MissingOperatorError(
+            f"the class {name} is not known; supply it with @ivalue.custom_class({brief(short)})"
+        )
+    return entry
+
+
+class Runtime(Linker):
+    """Lowers, analyses and compiles the functions of one archive."""
+
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        self.lock = threading.RLock()
+        self.epoch = 0
+        """Grows whenever more attributes turn out to be written."""
+        self.written: set[Slot] = set()
+        self.absent: dict[str, int] = {}
+        self._boundaries: dict[FunctionDefinition, Boundary] = {}
+        self._forget()
+
+    def boundary(self, method: FunctionDefinition) -> Boundary:
+        if method not in self._boundaries:
+            self._boundaries[method] = Boundary(method, self._code.tensors)
+        return self._boundaries[method]
+
+    def _forget(self) -> None:
+        self._graphs: dict[FunctionDefinition, Graph] = {}
+        self._entries: dict[FunctionDefinition, Function] = {}
+        self.effects = Effects(self.callees)
+        self.program = Program(self, self._code.tensors)
+
+    def start_over(self) -> None:
+        """Drop the graphs, since what they were made from has changed."""
+        with self.lock:
+            analysed = list(self._entries)
+            self.absent = {}
+            self._forget()
+            self.analyse(analysed)
+
+    def notice_registrations(self) -> None:
+        """Start over if something that was absent has been supplied since."""
+        if any(_registrations(name) != count for name, count in list(self.absent.items())):
+            self.start_over()
+
+    def graph(self, function: FunctionDefinition) -> Graph:
+        """Return the one graph of a function, which must not be edited."""
+        with self.lock:
+            if function not in self._graphs:
+                self._graphs[function], absent = lower(function)
+                self.absent.update((name, _registrations(name)) for name in absent)
+            return self._graphs[function]
+
+    def entry(self, function: FunctionDefinition) -> Function:
+        """Return the compiled form of a function. Attributes in `written` must be writable."""
+        if self.absent:
+            self.notice_registrations()
+        if (compiled := self._entries.get(function)) is None:
+            with self.lock:
+                self.graph(function)
+                self.analyse([function])
+                compiled = self._entries[function] = self.program.function(self.graph(function))
+        return compiled
+
+    def analyse(self, functions: Iterable[FunctionDefinition]) -> None:
+        """Add what some functions may do to `effects` and `written`."""
+        with self.lock:
+            functions = list(functions)
+            for graph in self.graphs_of(functions):
+                self.effects.add(graph)
+            slots, constants = self.effects.written()
+            if not slots <= self.written:
+                self.written = self.written | slots
+                self.epoch += 1
+            table = self._code.constants
+            aliases = weights.with_aliases(constants, weights.contents(table)) if constants else []
+            if any(map(weights.is_frozen, aliases)):
+                table[:] = weights.Substitution(weights.copies_of(aliases)).run(table)
+                self.start_over()
+                self.analyse(functions)
+
+    def graphs_of(self, functions: Iterable[FunctionDefinition | None]) -> Iterator[Graph]:
+        """Yield the graphs of those that can be lowered. The others raise if they are called."""
+        for function in filter(None, functions):
+            with suppress(Error):
+                yield self.graph(function)
+
+    def callees(self, node: Node) -> Iterable[Graph]:
+        """Return the graphs that a node may call."""
+        if node.has_attribute("Subgraph"):
+            return [node.attribute("Subgraph")]
+        if not node.inputs:
+            return ()
+        subject = node.inputs[0]
+        if node.kind == "prim::CallFunction":
+            is_named = is_constant(subject)
+            return self.graphs_of(
+                [self._find_function(constant_value(subject))] if is_named else []
+            )
+        name, owner = _CONTEXT_METHODS.get(node.kind) or node.attribute("name"), subject.type
+        owners = [owner.name] if isinstance(owner, ClassType) else []
+        if isinstance(owner, InterfaceType):
+            owners = [n for n in self._code.names() if self.implements(ClassType(n), owner)]
+        return self.graphs_of(self._code.find_function(f"{each}.{name}") for each in owners)
+
+    def _find_function(self, name: str) -> FunctionDefinition | None:
+        is_upgrader = name.startswith(upgraders.QUALIFIER)
+        return (upgraders.definitions() if is_upgrader else self._code).find_function(name)
+
+    def method(self, owner: ClassType, name: str) -> Callee:
+        if owner.name.startswith(CUSTOM_CLASSES):
+            from ivalue.calls.custom_classes import custom_methods
+
+            methods = custom_methods(_custom_class(owner.name).cls)
+            if name not in methods:
+                raise MissingOperatorError(f"{owner.name} has no method {brief(name)}")
+            return methods[name]
+        definition = self._code.find_class(owner.name)
+        if definition is None or name not in definition.methods:
+            return super().method(owner, name)
+        return self.graph(definition.methods[name])
+
+    def function(self, name: str) -> Callee:
+        function = self._find_function(name)
+        return super().function(name) if function is None else self.graph(function)
+
+    def create(self, owner: ClassType) -> Any:
+        from ivalue.script.module import new_object
+
+        if owner.name.startswith(CUSTOM_CLASSES):
+            cls = _custom_class(owner.name).cls
+            return cls.__new__(cls)
+        definition = self._code.find_class(owner.name)
+        if definition is None or definition.base is not None:
+            raise ScriptError(f"{owner.name} is not a class that can be constructed")
+        return new_object(self._code, owner.name)
+
+    def implements(self, owner: ClassType, interface: Type) -> bool:
+        definition = self._code.find_class(owner.name)
+        if definition is None or definition.base not in (None, "Module"):
+            return False
+        return isinstance(interface, InterfaceType) and implements(definition.signatures, interface)

@@ -1,0 +1,127 @@
+"""Tell weights from state among the tensors of a module, and copy or replace them.
+
+On NumPy every array is read-only after loading. Before a method runs that may write to one, that
+array and its aliases are replaced by writable copies. So compiled code can trust what is
+read-only, and a method that is never called is never analysed.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ivalue.tensors.bridge import is_torch_tensor
+from ivalue.tensors.info import set_tensor_info, tensor_info
+from ivalue.tensors.packing import pack
+from ivalue.tensors.storage import storage_key, strided_view
+from ivalue.values.identity_dict import DICTS
+from ivalue.values.objects import Object
+from ivalue.values.structure import Rebuilder, children
+from ivalue.values.walker import ATOMS, Visit, Walker, at_once
+
+CONTAINERS = (*DICTS, list, tuple)
+
+
+class _Contents(Walker[None]):
+    def __init__(self, entered: tuple[type, ...]) -> None:
+        super().__init__()
+        self.found: list[Any] = []
+        self._entered = entered
+
+    def visit(self, node: Any) -> Visit[None]:
+        self.found.append(node)
+        if isinstance(node, self._entered):
+            for key, child in children(node) or ():
+                if isinstance(child, self._entered):
+                    yield key, child
+                elif type(child) not in ATOMS:
+                    self.found.append(child)
+
+    def cycle(self, node: Any) -> Visit[None]:
+        return at_once(None)
+
+
+def contents(root: Any, *, enter_objects: bool = True) -> list[Any]:
+    """Return what the model's code can reach from `root`: nothing inside a custom class."""
+    walker = _Contents((*CONTAINERS, Object) if enter_objects else CONTAINERS)
+    walker.run(root)
+    return list({id(node): node for node in walker.found}.values())
+
+
+def is_dense(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return not value.dtype.hasobject
+    return is_torch_tensor(value) and not value.is_meta
+
+
+def freeze(found: Iterable[Any]) -> None:
+    """Make the arrays among `found` read-only."""
+    for value in found:
+        if isinstance(value, np.ndarray):
+            value.flags.writeable = False
+
+
+def is_frozen(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and not value.flags.writeable
+
+
+def held_in(found: Iterable[Any], slots: Container[Any]) -> list[Any]:
+    """Return the attributes in `slots`, which are pairs of class and name, of some objects."""
+    return [
+        value
+        for node in found
+        if isinstance(node, Object)
+        for name, value in vars(node).items()
+        if (node._class_type, name) in slots
+    ]
+
+
+def with_aliases(values: Any, found: Iterable[Any]) -> list[Any]:
+    """Return the tensors among `found` that share a storage with any in `values`."""
+    inside = contents(values, enter_objects=False)
+    keys = {storage_key(tensor) for tensor in inside if is_dense(tensor)}
+    return [t for t in found if is_dense(t) and storage_key(t) in keys] if keys else []
+
+
+def copies_of(tensors: list[Any]) -> dict[int, Any]:
+    """Return a writable copy of each tensor, by its id. Those that overlapped still do."""
+    arrays = [tensor for tensor in tensors if isinstance(tensor, np.ndarray)]
+    others = [tensor for tensor in tensors if is_torch_tensor(tensor)]
+    regions, views = pack(arrays)
+    roots = [np.array(region.data()) for region in regions]
+    made = [
+        strided_view(roots[view.region], array.dtype, view.offset, array.shape, view.strides)
+        for array, view in zip(arrays, views, strict=True)
+    ]
+    for array, copied in zip(arrays, made, strict=True):
+        set_tensor_info(copied, tensor_info(array))
+    made += copy.deepcopy([tensor if tensor.is_leaf else tensor.detach() for tensor in others])
+    return dict(zip(map(id, arrays + others), made, strict=True))
+
+
+class Substitution(Rebuilder):
+    """Copies lists, dicts and tuples, with some of what they hold replaced. Objects stay."""
+
+    def __init__(self, replacements: Mapping[int, Any]) -> None:
+        super().__init__()
+        self._replacements = replacements
+
+    def visit(self, node: Any) -> Visit[Any]:
+        return super().visit(node) if isinstance(node, CONTAINERS) else at_once(self.leaf(node))
+
+    def leaf(self, node: Any) -> Any:
+        return self._replacements.get(id(node), node)
+
+
+def replace(objects: Iterable[Any], replacements: Mapping[int, Any]) -> None:
+    """Put each replacement, given by the id of its original, in the attributes of `objects`."""
+    substitution = Substitution(replacements)
+    for attributes in (vars(node) for node in objects if isinstance(node, Object)):
+        for name, value in attributes.items():
+            if type(value) in ATOMS:
+                continue
+            if any(id(held) in replacements for held in contents(value, enter_objects=False)):
+                attributes[name] = substitution.run(value)
