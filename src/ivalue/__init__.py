@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from ivalue.calls.custom_classes import (
         classes as classes,
         custom_class as custom_class,
+        custom_methods as custom_methods,
         get_custom_class as get_custom_class,
         is_custom_class as is_custom_class,
         make_custom_class as make_custom_class,
     )
     from ivalue.calls.dispatch import call as call, ops as ops
+    from ivalue.calls.overloads import Operator as Operator, Overload as Overload
     from ivalue.calls.python_operators import operator as operator
     from ivalue.calls.schemas import Schema as Schema, parse_schema as parse_schema
     from ivalue.errors import (
@@ -127,10 +129,12 @@ _EXPORTS = {
     "values.objects": ("Capsule", "EnumValue", "Object"),
     "values.registry": ("register",),
     "calls.dispatch": ("call", "ops"),
+    "calls.overloads": ("Operator", "Overload"),
     "calls.python_operators": ("operator",),
     "calls.custom_classes": (
         "classes",
         "custom_class",
+        "custom_methods",
         "get_custom_class",
         "is_custom_class",
         "make_custom_class",

@@ -12,6 +12,7 @@ from ivalue.tensors.devices import Device
 from ivalue.tensors.records import UNDEFINED
 from ivalue.types.kinds import Kind
 from ivalue.values.comparing import hash_payload, is_same, kind_of, payloads_equal
+from ivalue.values.objects import Object
 
 
 @builtin("__is__")
@@ -51,6 +52,12 @@ builtin("prim::type")(operator.attrgetter("type"))
 builtin("prim::index")(operator.attrgetter("index"))
 builtin("eq", "device")(lambda left, right: Device(left) == Device(right))
 builtin("ne", "device")(lambda left, right: Device(left) != Device(right))
+
+# Nothing is profiled, but a model that marks its sections still runs.
+_SECTION = "__torch__.torch.classes.profiler._RecordFunction"
+builtin("profiler::_record_function_enter_new")(lambda name, arguments: Object(_SECTION))
+builtin("profiler::_record_function_enter")(lambda name, arguments: UNDEFINED)
+builtin("profiler::_record_function_exit", "- _RecordFunction")(lambda section: None)
 
 builtin("is_scripting")(lambda: True)
 builtin("_get_tracing_state")(lambda: False)

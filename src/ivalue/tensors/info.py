@@ -38,6 +38,8 @@ class _Entry(weakref.ref[Any]):
 
 # Keyed by id: arrays are not hashable, and comparing tensors is elementwise.
 _table: dict[int, _Entry] = {}
+HAVE_INFO = _table.keys()
+"""The ids of the tensors that have an entry, for testing many at once."""
 
 
 def _forget(entry: _Entry, table: dict[int, _Entry] = _table) -> None:

@@ -10,6 +10,7 @@ from ivalue.values.identity_dict import DICTS
 
 Form = Literal["global", "call", "new"]
 
+_SUBCLASS_REBUILDER = "torch._tensor._rebuild_from_type_v2"
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -110,9 +111,15 @@ CONTENT_FIELDS = (
 """The fields of a Foreign that hold other values, in the order in which a pickle gives them."""
 
 
+def _is_tensor_wrapper(foreign: Foreign) -> bool:
+    """Whether this is a tensor subclass with no data of its own; its state is an argument."""
+    callee = foreign.pickle_callee
+    return callee is not None and callee.name == _SUBCLASS_REBUILDER and len(foreign.args) == 4
+
+
 def attributes_of(foreign: Foreign) -> Mapping[Any, Any]:
     """Return the attributes that the state would have set, from `__dict__` and from slots."""
-    state = foreign.state
+    state = foreign.args[3] if _is_tensor_wrapper(foreign) else foreign.state
     if isinstance(state, DICTS):
         return state
     if type(state) is tuple and len(state) == 2:
@@ -176,6 +183,8 @@ def plain_form(foreign: Foreign) -> Any:
     attributes = attributes_of(foreign)
     if (field := _wrapped_field(foreign)) is not None:
         return attributes[field]
+    if attributes and _is_tensor_wrapper(foreign) and foreign.state is None:
+        return attributes
     arguments: Any = list(foreign.args) or None
     if len(foreign.args) == 1:  # an enum's value, or the data of a subclass of a built-in
         arguments = foreign.args[0]

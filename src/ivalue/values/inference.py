@@ -41,7 +41,7 @@ _HEAVIEST_PART = 4096
 def infer(value: Any) -> Typed:
     """Return the type of `value` and its payload, or raise ConversionError with the path."""
     if isinstance(value, _CONTAINERS):
-        return _Inference(None).infer(value)
+        return Inference(None).infer(value)
     return _leaf(value)
 
 
@@ -50,7 +50,7 @@ def infer_loaded(value: Any, recorded: Mapping[int, Type]) -> Typed:
 
     `recorded` gives, by id, the types that the file records for its lists and dicts.
     """
-    return _Inference(recorded).infer(value)
+    return Inference(recorded).infer(value)
 
 
 def _leaf(value: Any) -> Typed:
@@ -89,7 +89,9 @@ def _common(types: Iterable[Type]) -> Type:
     return common
 
 
-class _Inference(Walker[Typed]):
+class Inference(Walker[Typed]):
+    """The walk behind `infer`. With `recorded` types, it is that behind `infer_loaded`."""
+
     def __init__(self, recorded: Mapping[int, Type] | None) -> None:
         super().__init__()
         self._recorded = recorded

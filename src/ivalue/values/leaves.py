@@ -121,6 +121,8 @@ def _handle_type(value: Any) -> Type | None:
         return value._class_type
     if isinstance(value, EnumValue):
         return value.type
+    if is_torch_instance(value, "ScriptObject"):
+        return ClassType(value._type().qualified_name())
     for matches, found in (
         (is_device, model.DEVICE),
         (is_stream, model.STREAM),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
+from types import FunctionType
 from typing import Any, ClassVar, NoReturn, Self
 
 from ivalue.errors import ConversionError, KindError, brief, printable
@@ -26,6 +27,42 @@ class Box:
         return box
 
 
+class _Fixed:
+    """A member of a class that no attribute of an instance can hide. None stands for absence."""
+
+    def __init__(self, member: Any) -> None:
+        self._member = member
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if self._member is None:
+            raise AttributeError("this object does not support the protocol")
+        return self._member.__get__(instance, owner)
+
+    def __set__(self, instance: object, value: object) -> NoReturn:
+        raise AttributeError("this member cannot be assigned")
+
+
+PROTOCOL_ATTRIBUTES = frozenset(
+    {
+        *("__array__", "__array_interface__", "__array_struct__", "__cuda_array_interface__"),
+        *("__dlpack__", "__torch_function__", "__deepcopy__", "__setstate__", "__getstate__"),
+        *("__reduce__", "__reduce_ex__"),
+    }
+)
+"""What libraries look up on an instance. Set by a file, some would point NumPy at raw memory."""
+
+
+def _fix_members(cls: type) -> None:
+    """Keep the attributes of instances, which a file names, from hiding protocols and hooks."""
+    for name, member in list(vars(cls).items()):
+        is_hook = name[0] == "_" and not name.endswith("__")
+        if isinstance(member, FunctionType) and (is_hook or name in PROTOCOL_ATTRIBUTES):
+            setattr(cls, name, _Fixed(member))
+    if cls.__base__ is object:
+        for name in PROTOCOL_ATTRIBUTES - vars(cls).keys():
+            setattr(cls, name, _Fixed(vars(object).get(name)))
+
+
 class Object:
     """An instance of a TorchScript class: a qualified name and attributes, compared by identity.
 
@@ -39,6 +76,9 @@ class Object:
     def __init__(self, name: str | ClassType, attributes: Mapping[str, Any] | None = None) -> None:
         self._class_type = ClassType(name) if isinstance(name, str) else name
         vars(self).update(attributes or {})
+
+    def __init_subclass__(cls) -> None:
+        _fix_members(cls)
 
     def _empty_like(self) -> Self:
         """Return an object of the same class with no attributes yet."""
@@ -60,6 +100,9 @@ class Object:
 
     def __repr__(self) -> str:
         return f"<{printable(self._class_type.name)} object>"
+
+
+_fix_members(Object)
 
 
 class Capsule:

@@ -36,7 +36,7 @@ from ivalue.types.relations import alternatives, erase
 from ivalue.values.cells import Cell
 from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import DICTS
-from ivalue.values.inference import Typed, _Inference as Inference
+from ivalue.values.inference import Inference, Typed
 from ivalue.values.leaves import INT64, classify, is_device
 from ivalue.values.objects import Box, EnumValue, Object
 from ivalue.values.registry import find_by_class
