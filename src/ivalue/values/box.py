@@ -16,7 +16,6 @@ from ivalue.types.relations import erase, is_subtype
 from ivalue.values import comparing
 from ivalue.values.annotations import to_type
 from ivalue.values.conversion import convert, type_of_converted
-from ivalue.values.copying import deep_copy
 from ivalue.values.inference import infer
 from ivalue.values.objects import Box, Capsule, Object
 from ivalue.values.printing import value_text
@@ -341,12 +340,6 @@ class IValue(Box):
 
     def __copy__(self) -> Self:
         return self.wrap(self._type, self._payload)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self.wrap(self._type, deep_copy(self._payload, memo))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.wrap, (self._type, self._payload)
 
     def __repr__(self) -> str:
         return value_text(self._type, self._payload, literal=True, longest=_LONGEST_REPR)

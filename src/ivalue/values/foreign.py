@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from ivalue.errors import printable
 from ivalue.values.identity_dict import DICTS
+from ivalue.values.portable import Portable
 
 Form = Literal["global", "call", "new"]
 
@@ -14,7 +15,7 @@ _SUBCLASS_REBUILDER = "torch._tensor._rebuild_from_type_v2"
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
-class Foreign:
+class Foreign(Portable):
     """Something that a file names and this program does not have. Nothing is imported or called.
 
     `name` is the qualified name, `args` what it was called with and `state` what was then set on
@@ -95,6 +96,12 @@ class Foreign:
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         return None, {slot: getattr(self, slot) for slot in Foreign.__slots__[1:]}
+
+    def __copy__(self) -> Foreign:
+        made = Foreign(self.name)
+        for slot, value in self.__getstate__()[1].items():
+            setattr(made, slot, value)
+        return made
 
     def __repr__(self) -> str:
         return f"Foreign({printable(self.name[:200])})"

@@ -9,9 +9,10 @@ from typing import Any, ClassVar, NoReturn, Self
 
 from ivalue.errors import ConversionError, KindError, brief, printable
 from ivalue.types.model import ClassType, EnumType, MethodSignature, Type
+from ivalue.values.portable import Portable
 
 
-class Box:
+class Box(Portable):
     """What the converters need to know of `IValue`, which is built on them."""
 
     __slots__ = ("__weakref__", "_payload", "_type")
@@ -58,12 +59,12 @@ def _fix_members(cls: type) -> None:
         is_hook = name[0] == "_" and not name.endswith("__")
         if isinstance(member, FunctionType) and (is_hook or name in PROTOCOL_ATTRIBUTES):
             setattr(cls, name, _Fixed(member))
-    if cls.__base__ is object:
+    if cls.__base__ is Portable:
         for name in PROTOCOL_ATTRIBUTES - vars(cls).keys():
-            setattr(cls, name, _Fixed(vars(object).get(name)))
+            setattr(cls, name, _Fixed(getattr(Portable, name, None)))
 
 
-class Object:
+class Object(Portable):
     """An instance of a TorchScript class: a qualified name and attributes, compared by identity.
 
     Its attributes read and assign as Python's do, and `vars(obj)` is the dict that holds them.
@@ -85,6 +86,15 @@ class Object:
         empty = object.__new__(type(self))
         object.__setattr__(empty, "_class_type", self._class_type)
         return empty
+
+    def __copy__(self) -> Self:
+        made = self._empty_like()
+        vars(made).update(vars(self))
+        return made
+
+    def _pickled_shell(self) -> tuple[Any, ...]:
+        """Return the callable and the arguments that make this object with no attributes yet."""
+        return Object, (self._class_type,)
 
     def _state_attributes(self) -> Iterable[tuple[str, Any]]:
         """Return the attributes that belong in a state dict."""

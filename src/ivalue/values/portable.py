@@ -1,0 +1,25 @@
+"""How our own classes take part in `copy.deepcopy` and `pickle`."""
+
+from __future__ import annotations
+
+from typing import Any, Self, SupportsIndex
+
+
+class Portable:
+    """Hands both jobs to the walker, which keeps `tensor_info` and needs no recursion.
+
+    Its modules are imported on use, because they import the subclasses.
+    """
+
+    __slots__ = ()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        from ivalue.values.copying import deep_copy
+
+        copied: Self = deep_copy(self, memo)
+        return copied
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        from ivalue.values.pickling import reduce_value
+
+        return reduce_value(self)
