@@ -42,6 +42,7 @@ def compile(
             raise BindError(f"{error}\n  in the input %{names[len(converted)]}") from None
         return run(*converted)
 
+    vars(compiled).update(vars(run))
     return compiled
 
 

@@ -153,6 +153,16 @@ def _inline_access(node: Node, operation: Operation) -> Spelling | None:
         # An undefined tensor is None too.
         if not any(member is model.ANY or member.kind is model.TENSOR.kind for member in members):
             return Spelling("{0} is None" if name == "aten::__is__" else "{0} is not None")
+    if name == "aten::size.int":
+        return Spelling("{0}.shape[{1}]")
+    if name == "aten::size":
+        return Spelling("[*{0}.shape]")
+    if name in ("aten::dim", "aten::len.Tensor"):
+        return (
+            Spelling("{h[0]}({0}.shape)", (len,))
+            if name == "aten::dim"
+            else Spelling("{0}.shape[0]")
+        )
     if name == "aten::append.t" and not node.output.use_count:
         return Spelling("{0}.append({1})")
     if name == "aten::_set_item.t" and not node.output.use_count:

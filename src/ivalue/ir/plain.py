@@ -1,0 +1,75 @@
+"""Compile each graph by itself, node by node, when a run first reaches it."""
+
+from __future__ import annotations
+
+from ivalue.calls.kernel_table import Function
+from ivalue.calls.registry import Backend
+from ivalue.ir.budget import Budget
+from ivalue.ir.codegen import generate
+from ivalue.ir.graph import Graph
+from ivalue.ir.linking import Callee, Linker
+from ivalue.ir.operations import Operation
+
+
+def _quantizes(kind: str) -> bool:
+    if kind.startswith("quantized::"):
+        return not any(word in kind for word in ("dynamic", "embedding", "pack"))
+    return kind.startswith(("aten::quantize_per_", "aten::_make_per_"))
+
+
+class PlainCode:
+    """The functions of the graphs that one linker knows."""
+
+    def __init__(self, linker: Linker, tensors: Backend) -> None:
+        self.linker, self.tensors = linker, tensors
+        self._functions: dict[Graph, Function] = {}
+        self._sizes: dict[Graph, int] = {}
+        self.meets_quantized = False
+        """Ordinary operators may get quantized tensors, which takes them time to test for."""
+
+    def checked_size(self, graph: Graph) -> int:
+        """Verify a graph, once, and return how many nodes it has."""
+        if graph not in self._sizes:
+            graph.verify()
+            kinds = [node.kind for node in graph.walk()]
+            self.meets_quantized |= any(map(_quantizes, set(kinds)))
+            self._sizes[graph] = len(kinds)
+        return self._sizes[graph]
+
+    def callable(self, callee: Callee) -> Function:
+        if not isinstance(callee, Graph):
+            return callee
+        if callee not in self._functions:
+            self.checked_size(callee)
+            self._functions[callee] = self._generate(callee)
+        return self._functions[callee]
+
+    def _generate(self, graph: Graph) -> Function:
+        return generate(graph, self)
+
+    def operator(self, operation: Operation) -> Function:
+        if self.meets_quantized and self.tensors == "numpy" and not operation.kernel.takes_torch:
+            from ivalue.kernels.quantized_forms import accepting_quantized
+
+            return (accepting_quantized(operation.schema.full_name) or operation.kernel).run
+        return operation.kernel.run
+
+    def helper(self, function: Function) -> Function:
+        return function
+
+
+class MeteredCode(PlainCode):
+    """Pays for everything that it does out of a budget."""
+
+    def __init__(self, linker: Linker, tensors: Backend, budget: Budget) -> None:
+        super().__init__(linker, tensors)
+        self._budget = budget
+
+    def _generate(self, graph: Graph) -> Function:
+        return generate(graph, self, meter=self._budget.enter_block)
+
+    def operator(self, operation: Operation) -> Function:
+        return self._budget.metered(operation)
+
+    def helper(self, function: Function) -> Function:
+        return self._budget.metered_output(function)

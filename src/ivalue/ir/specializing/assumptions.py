@@ -1,0 +1,143 @@
+"""Take the arguments and attributes of the call at hand as given, and check them in each run.
+
+Objects are told by their class and not their identity, so copies of a model that share its weights
+share its code. What has been seen to vary is no longer taken as given.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ivalue.ir.graph import Value
+from ivalue.ir.specializing.residual import LONGEST_LIST, Residual
+from ivalue.ir.specializing.terms import UNKNOWN, Entry, Layout, Term, is_frozen, key_of
+from ivalue.kernels.packed import Packed
+from ivalue.tensors.basics import is_tensor
+from ivalue.tensors.records import UNDEFINED
+from ivalue.types import model
+from ivalue.types.model import ListType, TupleType, Type
+from ivalue.types.relations import alternatives
+from ivalue.values.objects import Object
+
+Path = tuple[object, ...]
+"""The position of an argument, then the names of attributes and the positions of items."""
+
+_MOST_VALUES = 4
+_LONGEST_ARGUMENT = 16
+
+
+class History:
+    """What the variants of one graph have taken as given."""
+
+    def __init__(self, written: set[str]) -> None:
+        self._seen: dict[tuple[Path, str], set[object]] = {}
+        self.written = written
+        """The names of attributes that some method assigns. Such a one is never a weight."""
+
+    def admits(self, path: Path, aspect: str, observed: object) -> bool:
+        """Note an observation, and say whether there have been few enough to rely on it."""
+        seen = self._seen.setdefault((path, aspect), set())
+        if len(seen) <= _MOST_VALUES:
+            seen.add(observed)
+        return len(seen) <= _MOST_VALUES
+
+
+class Assumptions:
+    """Turns what a call starts with into terms."""
+
+    def __init__(self, residual: Residual, history: History, knows_layouts: bool) -> None:
+        self._residual, self._history, self._knows_layouts = residual, history, knows_layouts
+        self._attributes: dict[tuple[Path, str], Term] = {}
+        self.weights: dict[Path, Any] = {}
+
+    def argument(self, position: int, payload: Any, value: Value) -> Term:
+        return self._assume(payload, value, (position,), is_attribute=False)
+
+    def attribute(self, entry: Entry, name: str, type: Type) -> Term | None:
+        """Return an attribute as it is when the call starts, or None if there is none then."""
+        key = entry.path, name
+        if key not in self._attributes:
+            payload = vars(entry.instance).get(name, UNKNOWN)
+            if payload is UNKNOWN:
+                return None
+            value = self._residual.load("{0}[{h[0]}]", (name,), entry.attributes, type)
+            self._attributes[key] = self._assume(payload, value, (*entry.path, name), True)
+        return self._attributes[key]
+
+    def _assume(self, payload: Any, value: Value, path: Path, is_attribute: bool) -> Term:
+        residual, cls = self._residual, payload.__class__
+        residual.spend(1)
+        if isinstance(payload, Object):
+            return self._object(payload, value, path)
+        if cls is np.ndarray and (term := self._array(payload, value, path, is_attribute)):
+            return term
+        if isinstance(payload, list | tuple):
+            return self._sequence(payload, value, path, is_attribute)
+        if isinstance(payload, Packed) and self._history.admits(path, "id", id(payload)):
+            residual.guard("{0} is not {h[0]}", (payload,), value)
+            self.weights[path] = payload
+            return residual.from_payload(payload, value.type)
+        if payload is None or cls is bool:
+            residual.guard("{0} is not {h[0]}", (payload,), value)
+            return residual.from_payload(payload, value.type)
+        is_option = cls in (int, str) or (cls is float and is_attribute)
+        if is_option and self._history.admits(path, "value", key_of(payload)):
+            # Equal floats may differ in sign, and NaN equals nothing.
+            same = "{0} is not {h[1]}" if cls is float and not payload > 0 else "{0} != {h[1]}"
+            residual.guard("{0}.__class__ is not {h[0]} or " + same, (cls, payload), value)
+            return residual.from_payload(payload, value.type)
+        is_some = is_tensor(payload) and payload is not UNDEFINED and value.type.kind is None
+        if is_some:
+            residual.guard("{0} is None or {0} is {h[0]}", (UNDEFINED,), value)
+        return residual.unknown(value, is_some=is_some)
+
+    def _object(self, instance: Object, value: Value, path: Path) -> Term:
+        cls, class_type = type(instance), instance._class_type
+        if not self._history.admits(path, "class", class_type):
+            return self._residual.unknown(value)
+        mismatch = "{0}.__class__ is not {h[0]} or {0}._class_type is not {h[1]}"
+        self._residual.guard(mismatch, (cls, class_type), value)
+        attributes = self._residual.load("{0}.__dict__", (), value, model.ANY)
+        return Term(class_type, value, entry=Entry(instance, attributes, path))
+
+    def _array(self, array: Any, value: Value, path: Path, is_attribute: bool) -> Term | None:
+        residual, history = self._residual, self._history
+        may_be_weight = is_attribute and history.written.isdisjoint(path) and is_frozen(array)
+        if may_be_weight and residual.tensors == "numpy" and history.admits(path, "id", id(array)):
+            residual.guard("{0} is not {h[0]} or {0}.flags.writeable", (array,), value)
+            self.weights[path] = array
+            return residual.from_payload(array, value.type)
+        layout = Layout.of(array)
+        if not self._knows_layouts or (is_attribute and not history.admits(path, "layout", layout)):
+            return None
+        residual.guard(
+            "{0}.__class__ is not {h[0]} or {0}.shape != {h[1]} or {0}.dtype != {h[2]} "
+            "or {0}.strides != {h[3]}",
+            (np.ndarray, *layout),
+            value,
+        )
+        return residual.unknown(value, layout)
+
+    def _sequence(self, payload: Any, value: Value, path: Path, is_attribute: bool) -> Term:
+        residual, is_list = self._residual, isinstance(payload, list)
+        sort = ListType if is_list else TupleType
+        types = [member for member in alternatives(value.type) if isinstance(member, sort)]
+        parts = types[0].parts * (len(payload) if is_list else 1) if len(types) == 1 else None
+        is_short = len(payload) <= (LONGEST_LIST if is_attribute else _LONGEST_ARGUMENT)
+        if parts is None or len(parts) != len(payload) or not is_short:
+            return residual.unknown(value)
+        if not self._history.admits(path, "length", len(payload)):
+            return residual.unknown(value)
+        mismatch = "{0}.__class__ is not {h[0]} or {h[1]}({0}) != {h[2]}"
+        residual.guard(mismatch, (type(payload), len, len(payload)), value)
+        items = [
+            self._assume(
+                item, residual.load("{0}[{h[0]}]", (at,), value, part), (*path, at), is_attribute
+            )
+            for at, (item, part) in enumerate(zip(payload, parts, strict=True))
+        ]
+        return Term(
+            types[0], value, items=items, content=residual.outside_lists if is_list else None
+        )

@@ -1,0 +1,50 @@
+"""Find the tensors that nothing can see once an operator has read them."""
+
+from __future__ import annotations
+
+import math
+
+from ivalue.ir.graph import Node, Value
+from ivalue.ir.specializing.residual import Residual
+
+
+def dead_operands(residual: Residual) -> dict[Node, Value]:
+    """Return, for each operator that has one, an operand that it may overwrite with its result.
+
+    Only memory that a probed operator made is considered, and only while all that touches it or
+    its views is probed too. So no argument, attribute or returned array is ever overwritten.
+    """
+    buffers: dict[Value, frozenset[Value]] = {}
+    last_users: dict[Value, Node] = {}
+    exposed: set[Value] = set()
+    for node in residual.graph.walk():
+        used = [buffers.get(value, frozenset()) for value in node.inputs]
+        touched = frozenset[Value]().union(*used)
+        last_users.update(dict.fromkeys(touched, node))
+        probe = residual.probes.get(node)
+        if probe is not None:
+            viewed = frozenset[Value]().union(*(used[at] for at in probe.viewed))
+            is_new = not probe.viewed and len(node.outputs) == 1 and node.output in residual.layouts
+            buffers.update(
+                dict.fromkeys(node.outputs, frozenset(node.outputs) if is_new else viewed)
+            )
+        elif node.kind in ("prim::ListConstruct", "prim::ListUnpack"):
+            buffers.update(dict.fromkeys(node.outputs, touched))
+        else:
+            exposed |= touched
+    for value, behind in buffers.items():
+        if any(user.kind == "prim::Return" for user, _ in value.uses):
+            exposed |= behind
+
+    dead: dict[Node, Value] = {}
+    for buffer, node in last_users.items():
+        if buffer in exposed or node.block is not buffer.node.block or len(node.outputs) != 1:
+            continue
+        operands = {value for value in node.inputs if buffer in buffers.get(value, ())}
+        operand, layout = operands.pop(), residual.layouts.get(node.output)
+        if not operands and layout is not None and residual.layouts.get(operand) == layout:
+            # A part of a buffer would keep all of it alive, and NumPy is slow on one element.
+            size = math.prod(layout.shape)
+            if 1 < size == math.prod(residual.layouts[buffer].shape) and len(buffers[operand]) == 1:
+                dead[node] = operand
+    return dead

@@ -1,0 +1,167 @@
+"""Give each operator that is left the quickest call that its known arguments allow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ivalue.calls.kernel_table import Call, Function
+from ivalue.ir.constants import constant_value, is_constant
+from ivalue.ir.graph import Node, Value
+from ivalue.ir.operations import Operation
+from ivalue.ir.specializing.batch_norms import fold_batch_norms
+from ivalue.ir.specializing.buffers import dead_operands
+from ivalue.ir.specializing.operators import named_operation
+from ivalue.ir.specializing.probing import QUERIES, VIEWS, arrays_in, gives_new_tensors
+from ivalue.ir.specializing.residual import Residual
+from ivalue.ir.specializing.terms import UNKNOWN, is_frozen
+from ivalue.ir.spelling import Callees, Spelling, call_of, placeholders
+
+
+def lower(residual: Residual, code: Callees) -> None:
+    """Drop what is not needed, and fill `residual.spellings` for NumPy's kernels."""
+    residual.sweep()
+    if residual.tensors != "numpy":
+        return
+    _restore_views(residual)
+    stages = fold_batch_norms(residual)
+    dead = dead_operands(residual)
+    for node in residual.graph.walk():
+        operation = residual.operations.get(node)
+        if operation is None or operation.kernel.takes_torch:
+            continue
+        # A probe shows that the operands are arrays; else they may need a more general kernel.
+        if node in residual.probes or code.operator(operation) is operation.kernel.run:
+            spelling = _Lowering(residual, node, operation).spell(stages.get(node), dead.get(node))
+            if spelling is not None:
+                residual.spellings[node] = spelling._replace(operation=operation)
+    residual.sweep()
+
+
+def _restore_views(residual: Residual) -> None:
+    """A reshape may stand for a view only where no write could show that it made a copy."""
+    nodes, effects = list(residual.graph.walk()), set(residual.effects)
+    writers = [
+        at for at, node in enumerate(nodes) if node in effects and _may_write(residual, node)
+    ]
+    for at, node in enumerate(nodes):
+        if not writers or not node.has_attribute("instead_of"):
+            continue
+        probe = residual.probes.get(node)
+        is_followed = at < writers[-1] or node.block is not residual.graph
+        if is_followed and not (probe and probe.viewed) and not _is_sole_user(residual, node):
+            strict = residual.operations[node] = named_operation(node.attribute("instead_of"))
+            node.kind, node.overload = type(node.kind)(strict.schema.name), strict.schema.full_name
+
+
+def _may_write(residual: Residual, node: Node) -> bool:
+    operation = residual.operations.get(node)
+    return bool(operation and operation.traits.writes and not operation.kernel.takes_torch)
+
+
+def _is_sole_user(residual: Residual, node: Node) -> bool:
+    """Whether the memory behind a node's first input is new, and reaches nothing else."""
+    while True:
+        source = node.inputs[0]
+        producer, users = source.node, [it for it, _ in source.uses if it.kind not in QUERIES]
+        if users != [node] or producer not in residual.operations:
+            return False
+        if producer.kind not in VIEWS:
+            return gives_new_tensors(residual.operations[producer])
+        node = producer
+
+
+class _Lowering:
+    def __init__(self, residual: Residual, node: Node, operation: Operation) -> None:
+        self._residual, self._node, self._kernel = residual, node, operation.kernel
+        self._name = operation.schema.full_name
+        self._examples: dict[Value, Any] = {}
+
+    def spell(self, stage: Function | None, dead: Value | None) -> Spelling | None:
+        node, kernel, probe = self._node, self._kernel, self._residual.probes.get(self._node)
+        if probe is not None and probe.is_reshape:
+            return self._reshape()
+        # What fails here fails again in the run, which says where.
+        try:
+            stage = stage or self._prepare()
+            if stage is not None:
+                return self._staged(stage)
+            if kernel.shaped is not None and (examples := self._all_examples(node.inputs)):
+                call = kernel.shaped(*examples)
+                if call is not None:
+                    return self._direct(call, dead)
+        except Exception:
+            return None
+        if kernel.takes_out and dead is not None:
+            arguments = f"{placeholders(len(node.inputs))}out={{{node.inputs.index(dead)}}}"
+            return Spelling(f"{{h[0]}}({arguments})", (kernel.run,))
+        return None
+
+    def _reshape(self) -> Spelling:
+        source = self._node.inputs[0]
+        earlier = self._residual.probes.get(source.node)
+        if earlier is not None and earlier.is_reshape:
+            source = source.node.inputs[0]
+        self._node.set_inputs([source])
+        shape = self._residual.layouts[self._node.output].shape
+        sizes = ", ".join(f"{{h[{at}]}}" for at in range(len(shape))) or "()"
+        return Spelling(f"{{0}}.reshape({sizes})", shape)
+
+    def _prepare(self) -> Function | None:
+        prepare, varying = self._kernel.prepare, self._kernel.varying
+        fixed = [value for at, value in enumerate(self._node.inputs) if at not in varying]
+        if prepare is None or not all(map(is_constant, fixed)):
+            return None
+        constants = list(map(constant_value, fixed))
+        if not all(map(_is_fixed, constants)):
+            return None
+        return self._residual.derive(
+            f"{self._name} prepared", constants, lambda: prepare(*constants)
+        )
+
+    def _staged(self, stage: Function) -> Spelling:
+        operands = [self._node.inputs[at] for at in self._kernel.varying]
+        if hasattr(stage, "shaped") and (examples := self._all_examples(operands)):
+            stage = stage.shaped(*examples)
+        self._node.set_inputs(operands)
+        return call_of(stage, len(operands))
+
+    def _all_examples(self, values: Iterable[Value]) -> list[Any] | None:
+        examples = list(map(self._example, values))
+        return None if any(example is UNKNOWN for example in examples) else examples
+
+    def _example(self, value: Value) -> Any:
+        if is_constant(value):
+            return constant_value(value) if _is_fixed(constant_value(value)) else UNKNOWN
+        if value.node.kind == "prim::ListConstruct" and value.use_count == 1:
+            return self._all_examples(value.node.inputs) or UNKNOWN
+        if value not in self._examples and value in self._residual.layouts:
+            self._examples[value] = self._residual.layouts[value].example()
+        return self._examples.get(value, UNKNOWN)
+
+    def _direct(self, call: Call, dead: Value | None) -> Spelling:
+        positions = {id(example): at for at, example in enumerate(self._examples.values())}
+        helpers: list[Any] = [call.function]
+
+        def text_of(argument: Any) -> str:
+            if id(argument) in positions:
+                return f"{{{positions[id(argument)]}}}"
+            if isinstance(argument, list | tuple) and any(id(it) in positions for it in argument):
+                items = "".join(f"{text_of(item)}, " for item in argument)
+                return f"[{items}]" if isinstance(argument, list) else f"({items})"
+            helpers.append(argument)
+            return f"{{h[{len(helpers) - 1}]}}"
+
+        texts = list(map(text_of, call.arguments))
+        if (
+            call.takes_out
+            and dead is not None
+            and any(it is self._examples[dead] for it in call.arguments)
+        ):
+            texts.append(f"out={text_of(self._examples[dead])}")
+        self._node.set_inputs(self._examples)
+        return Spelling(f"{{h[0]}}({', '.join(texts)})", tuple(helpers))
+
+
+def _is_fixed(constant: Any) -> bool:
+    return all(map(is_frozen, arrays_in(constant)))

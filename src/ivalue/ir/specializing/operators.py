@@ -1,0 +1,350 @@
+"""Evaluate an operator as far as its arguments are known, and leave the rest to the run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ivalue.calls.registry import find_schema
+from ivalue.errors import Error
+from ivalue.ir.budget import cost_of
+from ivalue.ir.graph import Node, Value
+from ivalue.ir.operations import Operation, find_operation, is_immutable, operation_of
+from ivalue.ir.specializing import probing
+from ivalue.ir.specializing.attributes import Attributes
+from ivalue.ir.specializing.probing import Probe, arrays_in
+from ivalue.ir.specializing.residual import LONGEST_LIST, Residual
+from ivalue.ir.specializing.terms import UNKNOWN, CannotSpecialize, Layout, LayoutsChange, Term
+from ivalue.types import model
+from ivalue.types.model import ListType, TensorType
+from ivalue.types.relations import alternatives
+
+# These only move items about, so their kernels can as well work on lists of terms.
+_LIST_OPERATORS = frozenset(
+    f"aten::{name}.t"
+    for name in (
+        *("len", "__getitem__", "select", "slice", "add", "add_", "list", "copy", "append"),
+        *("insert", "extend", "pop", "reverse", "clear", "_set_item", "Delete"),
+    )
+) | {"aten::len.any"}
+_DROPOUTS = frozenset(
+    f"aten::{name}dropout{suffix}" for name in ("", "alpha_", "feature_") for suffix in ("", "_")
+)
+_STAND_INS: dict[model.Type, Any] = {model.INT: 0, model.FLOAT: 1.0, model.BOOL: True}
+_FOLDED_ELEMENTS = 1 << 18
+_FOLDED_BYTES = 1 << 26
+
+AS_RESHAPE = {"aten::view": "aten::reshape", "aten::view_as": "aten::reshape_as"}
+"""Kernels here may lay a result out otherwise than torch's, so that only a copy has the shape."""
+
+
+class Operators:
+    def __init__(self, residual: Residual, attributes: Attributes, knows_layouts: bool) -> None:
+        self._residual, self._attributes = residual, attributes
+        self._knows_layouts = knows_layouts
+        self._probes: dict[object, Probe | None] = {}
+        self._bytes_left = _FOLDED_BYTES
+
+    def apply(self, node: Node, terms: list[Term]) -> list[Term]:
+        try:
+            operation = find_operation(node, self._residual.tensors)
+        except Error:
+            return self.call_out(node, terms)
+        if not operation.traits.is_known:
+            return self.call_out(node, terms, operation)
+        name, flag = operation.schema.full_name, operation.traits.is_pure_unless
+        if name in AS_RESHAPE and self._residual.tensors == "numpy":
+            operation = named_operation(AS_RESHAPE[name])
+        is_pure = operation.traits.is_pure or (flag is not None and _is_off(terms[flag]))
+        results = self._simplify(node, operation, terms)
+        if results is None and is_pure:
+            results = self._fold(node, operation, terms)
+        return self._leave(node, operation, terms, is_pure) if results is None else results
+
+    def call_out(
+        self, node: Node, terms: list[Term], operation: Operation | None = None
+    ) -> list[Term]:
+        """Leave to the run a call of Python code, which may do anything with its arguments."""
+        residual = self._residual
+        call = residual.copy(node, map(residual.escaped, terms))
+        call.overload = operation.schema.full_name if operation else node.overload
+        residual.effects.append(call)
+        self.allow_for_python(terms)
+        return [residual.unknown(value) for value in call.outputs]
+
+    def allow_for_python(self, arguments: list[Term]) -> None:
+        """Python code can reach the model's lists and objects only through its arguments."""
+        if not all(is_immutable(it.type) or isinstance(it.type, TensorType) for it in arguments):
+            self._attributes.forget_everything()
+
+    def _simplify(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
+        name, residual = operation.schema.full_name, self._residual
+        if name in _LIST_OPERATORS:
+            return self._rearrange(node, operation, terms)
+        if name in ("aten::__is__", "aten::__isnot__"):
+            first, second = map(_is_none, terms)
+            if None not in (first, second) and (first or second):
+                answer = (first == second) == (name == "aten::__is__")
+                return [residual.from_payload(answer, model.BOOL)]
+        if name == "aten::_unwrap_optional" and terms[0].is_some:
+            return terms
+        if name in _DROPOUTS and terms[2].constant is False:
+            rate = terms[1].constant
+            return terms[:1] if isinstance(rate, float) and 0 <= rate <= 1 else None
+        if operation.schema.name in probing.QUERIES and self._knows_layouts:
+            arguments = [residual.concrete(term, _blank) for term in terms]
+            if any(term.layout for term in terms) and not any(it is UNKNOWN for it in arguments):
+                return self._fold_on(node, operation, terms, arguments)
+        return None
+
+    def _rearrange(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
+        residual, content, items = self._residual, terms[0].content, terms[0].items
+        writes = bool(operation.traits.writes)
+        if content is None or items is None or (writes and content.block is not residual.block):
+            return None
+        copy, arguments = list(items), []
+        for term, argument in zip(terms[1:], operation.schema.arguments[1:], strict=True):
+            if isinstance(argument.type, ListType):
+                arguments.append(UNKNOWN if term.items is None else list(term.items))
+            else:
+                is_item = isinstance(argument.type, model.TypeVariable)
+                arguments.append(term if is_item else term.constant)
+        if any(argument is UNKNOWN for argument in arguments):
+            return None
+        try:
+            result = operation.kernel.run(copy, *arguments)
+        except Exception:
+            return None
+        if max(len(copy), len(result) if isinstance(result, list) else 0) > LONGEST_LIST:
+            return None
+        if writes:
+            added = [
+                residual.new_list(term.type, argument) if isinstance(argument, list) else term
+                for term, argument in zip(terms[1:], arguments, strict=True)
+            ]
+            write = residual.copy(node, map(residual.held, [terms[0], *added]))
+            write.overload = operation.schema.full_name
+            content.writes.append(write)
+            content.held += added
+            items[:] = copy
+        if not node.outputs:
+            return []
+        if result is copy or isinstance(result, Term):
+            return [terms[0] if result is copy else result]
+        make = residual.new_list if isinstance(result, list) else lambda t, n: Term(t, constant=n)
+        return [make(node.output.type, result)]
+
+    def _fold(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
+        residual = self._residual
+        arguments = []
+        for term in terms:
+            arguments.append(residual.concrete(term))
+            if arguments[-1] is UNKNOWN:
+                return None
+        is_about_identity = operation.schema.name in ("aten::__is__", "aten::__isnot__")
+        if is_about_identity or (residual.tensors == "torch" and not operation.kernel.takes_torch):
+            return None
+        cost, read = cost_of(operation), _elements(arguments)
+        try:
+            # What lies outside every branch and loop is about to be computed in any case.
+            is_cheap = (
+                cost(arguments) <= _FOLDED_ELEMENTS + 2 * read
+                if cost
+                else residual.block is residual.graph
+            )
+        except Exception:
+            return None
+        return self._fold_on(node, operation, terms, arguments) if is_cheap else None
+
+    def _fold_on(
+        self, node: Node, operation: Operation, terms: list[Term], arguments: list[Any]
+    ) -> list[Term] | None:
+        residual, run = self._residual, operation.kernel.run
+        types = [value.type for value in node.outputs]
+        try:
+            if all(
+                is_immutable(type) or (isinstance(type, ListType) and is_immutable(type.item))
+                for type in types
+            ):
+                returned = run(*arguments)
+                results = returned if len(types) > 1 else [returned]
+                if any(_is_unfit(result, arguments) for result in results):
+                    return None
+            elif not operation.kernel.takes_torch and operation.schema.name not in probing.QUERIES:
+                return self._fold_tensor(node, operation, terms, arguments)
+            else:
+                return None
+        except CannotSpecialize:
+            raise
+        except Exception:
+            return None
+        return list(map(residual.from_payload, results, types))
+
+    def _fold_tensor(
+        self, node: Node, operation: Operation, terms: list[Term], arguments: list[Any]
+    ) -> list[Term] | None:
+        residual = self._residual
+        if len(node.outputs) != 1 or not isinstance(node.output.type, TensorType):
+            return None
+        read = _elements(arguments)
+
+        def compute() -> Any:
+            array = operation.kernel.run(*arguments)
+            if type(array) is not np.ndarray:
+                return None
+            is_new = array.flags.writeable
+            if is_new and array.size > 2 * read:
+                if array.size > _FOLDED_ELEMENTS or array.nbytes > self._bytes_left:
+                    return None
+                self._bytes_left -= array.nbytes
+            array.flags.writeable = False
+            return array
+
+        array = residual.derive(operation.schema.full_name, arguments, compute)
+        if array is None:
+            return None
+        sources = [
+            source
+            for term in terms
+            for source in term.items or [term]
+            if any(
+                it is array or np.may_share_memory(it, array) for it in arrays_in(source.constant)
+            )
+        ]
+        if sources and sources[0].content is None:
+            return [residual.from_payload(array, model.TENSOR)]  # a view of a weight
+        if sources and (len(sources) > 1 or sources[0] not in terms):
+            return None
+        # The run computes it too, but only if something needs a tensor of its own.
+        inputs = [residual.held(it) if it in sources else residual.read(it) for it in terms]
+        value = self._emit(node, operation, inputs).output
+        content = sources[0].content if sources else residual.new_content()
+        layout = residual.layouts[value] = Layout.of(array)
+        return [Term(value.type, value, constant=array, content=content, layout=layout)]
+
+    def _emit(self, node: Node, operation: Operation, inputs: list[Value]) -> Node:
+        residual = self._residual
+        call = residual.add(operation.schema.name, inputs, [value.type for value in node.outputs])
+        call.overload, residual.operations[call] = operation.schema.full_name, operation
+        if node.kind in AS_RESHAPE and call.kind != node.kind:
+            call.set_attribute("instead_of", str(node.kind))
+        return call
+
+    def _leave(
+        self, node: Node, operation: Operation, terms: list[Term], is_pure: bool
+    ) -> list[Term]:
+        residual, writes = self._residual, operation.traits.writes
+        for at in writes:
+            self._note_write(operation, terms[at])
+        probe = self._probe(operation, terms) if is_pure or writes == (0,) else None
+        if probe is not None and probe.is_identity and is_pure:
+            return terms[:1]
+        gives_numbers = all(is_immutable(value.type) for value in node.outputs)
+        is_query = operation.schema.name in probing.QUERIES
+        only_reads = (
+            is_pure and (gives_numbers or is_query) and not node.kind.startswith("aten::__is")
+        )
+        if operation.kernel.takes_torch and not only_reads:
+            inputs = list(map(residual.escaped, terms))
+        else:
+            is_new = only_reads or (is_pure and probing.gives_new_tensors(operation))
+            inputs = [
+                residual.escaped(term)
+                if at in writes
+                else residual.read(term, at in probe.viewed if probe else not is_new)
+                for at, term in enumerate(terms)
+            ]
+        call = self._emit(node, operation, inputs)
+        if not is_pure:
+            residual.effects.append(call)
+        if probe is None:
+            is_some = is_pure and not operation.kernel.takes_torch
+            return [
+                residual.unknown(it, None, is_some and it.type.kind is not None)
+                for it in call.outputs
+            ]
+        residual.probes[call] = probe
+        return list(map(self._result, call.outputs, probe.layouts))
+
+    def _note_write(self, operation: Operation, target: Term) -> None:
+        residual = self._residual
+        if target.value is None:
+            raise CannotSpecialize("the model writes to a constant")
+        residual.escaped(target)
+        if operation.kernel.takes_torch:
+            if target.content is None or target.content is residual.outside_lists:
+                residual.forget(residual.outside_lists)
+        elif self._knows_layouts and not probing.keeps_layouts(operation):
+            raise LayoutsChange(operation.schema.full_name)
+
+    def _result(self, value: Value, layout: Layout | list[Layout]) -> Term:
+        residual = self._residual
+        if isinstance(layout, Layout):
+            return residual.unknown(value, layout)
+        if len(layout) > LONGEST_LIST:
+            return residual.unknown(value)
+        unpacked = residual.add("prim::ListUnpack", [value], [model.TENSOR] * len(layout))
+        return residual.new_list(value.type, list(map(residual.unknown, unpacked.outputs, layout)))
+
+    def _probe(self, operation: Operation, terms: list[Term]) -> Probe | None:
+        if (
+            not self._knows_layouts
+            or operation.kernel.takes_torch
+            or not probing.can_probe(operation)
+        ):
+            return None
+        # No number affects the layout of a pointwise result, and no index that of a selection.
+        is_select = operation.schema.name == "aten::select" and terms[1].constant is not UNKNOWN
+        ignores_numbers = operation.traits.is_pointwise or is_select
+        guessed = []
+
+        def example(term: Term) -> Any:
+            if term.layout is not None:
+                return term.layout.example()
+            guessed.append(term)
+            return _STAND_INS.get(term.type, UNKNOWN) if ignores_numbers else UNKNOWN
+
+        arguments = [self._residual.concrete(term, example) for term in terms]
+        if any(argument is UNKNOWN for argument in arguments):
+            return None
+        key = operation.schema.full_name, probing.signature_of(arguments)
+        if key not in self._probes:
+            self._probes[key] = probing.probe(operation, arguments)
+        probe = self._probes[key]
+        if probe is not None and guessed:
+            return probe._replace(is_reshape=False, is_identity=False)
+        return probe
+
+
+def named_operation(name: str) -> Operation:
+    schema = find_schema(name)
+    assert schema is not None
+    return operation_of(schema, "numpy")
+
+
+def _blank(term: Term) -> Any:
+    return UNKNOWN if term.layout is None else term.layout.example()
+
+
+def _is_off(flag: Term) -> bool:
+    return isinstance(flag.constant, int | float) and not flag.constant
+
+
+def _is_none(term: Term) -> bool | None:
+    if term.constant is None or term.is_some:
+        return term.constant is None
+    # An undefined tensor is None too.
+    vague = (None, model.NONE.kind, model.TENSOR.kind)
+    return None if any(it.kind in vague for it in alternatives(term.type)) else False
+
+
+def _elements(arguments: list[Any]) -> int:
+    return sum(array.size for argument in arguments for array in arrays_in(argument))
+
+
+def _is_unfit(result: Any, arguments: list[Any]) -> bool:
+    """Whether a result is too long to keep, or is a list whose identity matters."""
+    if isinstance(result, list):
+        return len(result) > LONGEST_LIST or any(result is argument for argument in arguments)
+    return isinstance(result, str) and len(result) > 16 * LONGEST_LIST

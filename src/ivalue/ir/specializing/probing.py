@@ -1,0 +1,152 @@
+"""Learn the layouts and aliasing of an operator's results by running it on zeros.
+
+That is sound only where they do not depend on the data, so only the operators listed here and
+torch's pointwise ones are tried. Nothing is assumed about the results of any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ivalue.ir.budget import cost_of
+from ivalue.ir.operations import Operation
+from ivalue.ir.specializing.terms import Layout
+from ivalue.tensors.bridge import Array
+from ivalue.tensors.storage import address_of
+
+_MOST_ELEMENTS = 1 << 30
+
+
+def _aten(names: str) -> frozenset[str]:
+    return frozenset(name if "::" in name else f"aten::{name}" for name in names.split())
+
+
+QUERIES = _aten(
+    "size dim numel len stride is_contiguous is_floating_point is_complex element_size "
+    "is_same_size _shape_as_tensor prim::dtype prim::device prim::layout prim::is_cuda "
+    "prim::is_cpu prim::is_nested prim::is_sparse prim::is_quantized prim::is_mkldnn "
+    "prim::is_meta prim::is_mps prim::is_xpu prim::requires_grad"
+)
+"""Operators that read a layout and no data."""
+VIEWS = _aten(
+    "view _unsafe_view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute "
+    "transpose t numpy_T mT swapaxes movedim slice select narrow expand expand_as broadcast_to "
+    "contiguous to type_as cpu detach alias prim::data chunk unsafe_chunk split unsafe_split "
+    "split_with_sizes unbind unfold diagonal view_as_real view_as_complex real imag"
+)
+"""Operators that may return their first argument's elements as they lie."""
+_MAY_ALIAS = VIEWS | _aten("einsum meshgrid broadcast_tensors")
+_COMPUTING = _aten(
+    "linear addmm mm bmm baddbmm matmul mv dot outer bilinear quantized::linear_dynamic "
+    "conv1d conv2d conv3d _convolution _convolution_mode convolution conv_transpose1d "
+    "conv_transpose2d conv_transpose3d batch_norm instance_norm layer_norm group_norm rms_norm "
+    "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell "
+    "scaled_dot_product_attention _native_multi_head_attention _transformer_encoder_layer_fwd "
+    "max_pool1d max_pool2d max_pool3d max_pool2d_with_indices avg_pool1d avg_pool2d avg_pool3d "
+    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d "
+    "adaptive_max_pool2d upsample_nearest1d upsample_nearest2d upsample_nearest3d "
+    "upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d grid_sampler "
+    "pixel_shuffle pixel_unshuffle im2col col2im pad constant_pad_nd reflection_pad1d "
+    "reflection_pad2d replication_pad1d replication_pad2d embedding softmax log_softmax "
+    "relu relu6 leaky_relu prelu elu selu celu gelu silu mish glu hardtanh hardswish hardsigmoid "
+    "softplus log_sigmoid threshold rsub floor_divide __and__ __or__ __xor__ __not__ masked_fill "
+    "sum mean prod std var max min amax amin argmax argmin any all norm linalg_norm "
+    "linalg_vector_norm frobenius_norm logsumexp cumsum cumprod topk sort argsort "
+    "cat concat stack hstack vstack repeat tile flip roll tril triu clone copy fill zero "
+    "gather scatter scatter_add index_select index index_put index_add cosine_similarity "
+    "zeros ones full empty zeros_like ones_like full_like empty_like new_zeros new_ones new_full "
+    "new_empty stft fft_fft fft_ifft fft_rfft fft_irfft"
+)
+_DEPEND_ON_DATA = _aten("lstm.data gru.data rnn_tanh.data rnn_relu.data narrow.Tensor where")
+
+
+class Probe(NamedTuple):
+    """For each result its layout, or those of its items, and the arguments that they may view."""
+
+    layouts: list[Layout | list[Layout]]
+    viewed: frozenset[int]
+    is_reshape: bool
+    """The result and the first argument are the same elements, both in C order."""
+    is_identity: bool
+
+
+def _functional_name(operation: Operation) -> str:
+    name = operation.schema.name
+    return name.removesuffix("_") if operation.traits.writes == (0,) else name
+
+
+def _is_listed(operation: Operation, names: frozenset[str]) -> bool:
+    is_excluded = operation.is_users or operation.schema.full_name in _DEPEND_ON_DATA
+    return not is_excluded and (
+        operation.traits.is_pointwise or _functional_name(operation) in names
+    )
+
+
+def keeps_layouts(operation: Operation) -> bool:
+    """Whether an operator that writes to a tensor leaves its shape and strides as they are."""
+    name = _functional_name(operation)
+    if operation.traits.writes != (0,) or name in _MAY_ALIAS:
+        return False
+    return not name.startswith(("aten::resize", "aten::set", "aten::as_strided", "aten::swap"))
+
+
+def gives_new_tensors(operation: Operation) -> bool:
+    """Whether the results of an operator never share memory with its arguments."""
+    has_alias = any(result.alias_sets for result in operation.schema.returns)
+    return not has_alias and _is_listed(operation, _COMPUTING)
+
+
+def can_probe(operation: Operation) -> bool:
+    return _is_listed(operation, _COMPUTING) or _is_listed(operation, _MAY_ALIAS)
+
+
+def arrays_in(value: Any) -> Iterator[Array]:
+    for item in value if isinstance(value, list | tuple) else (value,):
+        if isinstance(item, np.ndarray):
+            yield item
+
+
+def signature_of(value: Any) -> Any:
+    """Return a hashable stand-in for an argument, in which a tensor counts by its layout."""
+    if isinstance(value, list | tuple):
+        return tuple(map(signature_of, value))
+    return Layout.of(value) if isinstance(value, np.ndarray) else (type(value), value)
+
+
+def probe(operation: Operation, arguments: Sequence[Any]) -> Probe | None:
+    """Run an operator on examples. Return None if it fails, or if its data could matter."""
+    name = operation.schema.name
+    if name == "aten::index" and any(it.itemsize == 1 for it in arrays_in(arguments[1])):
+        return None  # a mask
+    try:
+        cost = cost_of(operation)
+        if cost is not None and name != "aten::linear" and cost(arguments) > _MOST_ELEMENTS**2:
+            return None
+        returned = operation.kernel.run(*arguments)
+    except Exception:
+        return None
+    results = list(returned) if len(operation.schema.returns) > 1 else [returned]
+    arrays = [it for result in results for it in (result if type(result) is list else [result])]
+    if not all(type(array) is np.ndarray for array in arrays):
+        return None
+    viewed = frozenset(
+        at
+        for at, argument in enumerate(arguments)
+        for source in arrays_in(argument)
+        if any(array is source or np.may_share_memory(array, source) for array in arrays)
+    )
+    first = arguments[0] if arguments else None
+    starts_alike = (
+        name in VIEWS
+        and type(returned) is type(first) is np.ndarray
+        and viewed == {0}
+        and address_of(returned) == address_of(first)
+        and (returned.size, returned.dtype) == (first.size, first.dtype)
+    )
+    is_reshape = starts_alike and returned.flags.c_contiguous and first.flags.c_contiguous
+    is_identity = returned is first or (starts_alike and Layout.of(returned) == Layout.of(first))
+    layouts = [list(map(Layout.of, it)) if type(it) is list else Layout.of(it) for it in results]
+    return Probe(layouts, viewed, is_reshape, is_identity)

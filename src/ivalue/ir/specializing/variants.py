@@ -1,0 +1,130 @@
+"""Keep the specialised functions of one graph, and build another when none fits a call.
+
+The first call gets a variant that knows the weights and options. Shapes that come again get one
+that knows them too. All of them compute the same bits.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ivalue.calls.kernel_table import Function
+from ivalue.ir.codegen import generate
+from ivalue.ir.graph import Graph
+from ivalue.ir.plain import PlainCode
+from ivalue.ir.specializing.assumptions import Assumptions, History, Path
+from ivalue.ir.specializing.evaluator import Evaluator
+from ivalue.ir.specializing.lowering import lower
+from ivalue.ir.specializing.residual import Derived, Residual
+from ivalue.ir.specializing.terms import UNKNOWN, CannotSpecialize, Layout, LayoutsChange
+from ivalue.tensors.records import QuantizedTensor
+
+_MOST_VARIANTS = 12
+_MOST_SIGNATURES = 1024
+_MOST_BUILDS_WITHOUT_LAYOUTS = 24
+
+
+class Variant(NamedTuple):
+    function: Function
+    """Returns UNKNOWN, having changed nothing, for a call that it does not fit."""
+    knows_layouts: bool
+    weights: dict[Path, Any]
+    derived: Derived
+
+
+class Variants:
+    """Try `shaped` in order, then call `run`. Threads may do both at once."""
+
+    def __init__(self, graph: Graph, code: PlainCode, written: set[str], optimize: bool) -> None:
+        self._graph, self._code, self._history = graph, code, History(written)
+        self._building = threading.RLock()
+        self.variants: tuple[Variant, ...] = ()
+        self.shaped: tuple[Function, ...] = ()
+        self._general: tuple[Function, ...] = ()
+        self._misses: Counter[object] = Counter()
+        self._builds = {False: 0, True: 0}
+        self._may_build = {False: optimize, True: optimize and code.tensors == "numpy"}
+
+    def run(self, arguments: Sequence[Any]) -> Any:
+        """Serve a call that fits none of `shaped`."""
+        if self._may_build[True] and self._has_come_before(arguments):
+            result = self._build_and_run(arguments, knows_layouts=True)
+            if result is not UNKNOWN:
+                return result
+        for function in self._general:
+            if (result := function(*arguments)) is not UNKNOWN:
+                return result
+        result = self._build_and_run(arguments, False) if self._may_build[False] else UNKNOWN
+        return self._code.callable(self._graph)(*arguments) if result is UNKNOWN else result
+
+    def _has_come_before(self, arguments: Sequence[Any]) -> bool:
+        """The more variants have been built, the more often a call must come to earn another."""
+        if len(self._misses) > _MOST_SIGNATURES:
+            self._misses = Counter()
+        signature = _signature(arguments, 3)
+        self._misses[signature] += 1
+        return self._misses[signature] >= 2 << max(0, self._builds[True] - 3)
+
+    def _build_and_run(self, arguments: Sequence[Any], knows_layouts: bool) -> Any:
+        known = self.variants
+        with self._building:
+            if self.variants is not known:  # another thread has just built one
+                built = self.variants[0] if self.variants else None
+            else:
+                built = self._add_variant(arguments, knows_layouts)
+        return UNKNOWN if built is None else built.function(*arguments)
+
+    def _add_variant(self, arguments: Sequence[Any], knows_layouts: bool) -> Variant | None:
+        self._builds[knows_layouts] += 1
+        try:
+            variant = self._specialize(arguments, knows_layouts)
+        except (CannotSpecialize, *_FROM_UNSOUND_GRAPHS) as error:
+            self._may_build[True] = False
+            self._may_build[False] &= knows_layouts or isinstance(error, LayoutsChange)
+            return None
+        self._may_build[False] &= self._builds[False] < _MOST_BUILDS_WITHOUT_LAYOUTS
+        # A variant for weights that have been replaced would only keep them alive.
+        current = [
+            other
+            for other in self.variants
+            if all(variant.weights.get(path, it) is it for path, it in other.weights.items())
+        ]
+        self.variants = variants = (variant, *current[: _MOST_VARIANTS - 1])
+        self.shaped = tuple(it.function for it in variants if it.knows_layouts)
+        self._general = tuple(it.function for it in variants if not it.knows_layouts)
+        return variant
+
+    def _specialize(self, arguments: Sequence[Any], knows_layouts: bool) -> Variant:
+        self._code.meets_quantized |= any(isinstance(it, QuantizedTensor) for it in arguments)
+        residual = Residual(self._code.tensors, [variant.derived for variant in self.variants])
+        assumptions = Assumptions(residual, self._history, knows_layouts)
+        terms = [
+            assumptions.argument(at, argument, residual.graph.add_input(value.type))
+            for at, (argument, value) in enumerate(zip(arguments, self._graph.inputs, strict=True))
+        ]
+        evaluator = Evaluator(self._code, residual, assumptions, knows_layouts)
+        evaluator.evaluate(self._graph, terms)
+        written = self._history.written
+        written.update(filter(None, evaluator.attributes.assigned))
+        if any(not written.isdisjoint(path) for path in assumptions.weights):
+            return self._specialize(arguments, knows_layouts)
+        lower(residual, self._code)
+        function = generate(residual.graph, self._code, residual.spellings)
+        return Variant(function, knows_layouts, assumptions.weights, residual.derived)
+
+
+# A graph can claim any type for a value. Plain code finds that out when it runs, and says where.
+_FROM_UNSOUND_GRAPHS = (TypeError, ValueError, LookupError, RecursionError, MemoryError)
+
+
+def _signature(value: Any, depth: int) -> Any:
+    if type(value) is np.ndarray:
+        return Layout.of(value)
+    if depth and isinstance(value, list | tuple):
+        return tuple([_signature(item, depth - 1) for item in value[:16]])
+    return None
