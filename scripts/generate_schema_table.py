@@ -10,11 +10,24 @@ from torchgen.packaged.autograd import gen_python_functions as bindings
 from ivalue.calls.schema_table import TABLE_PATH, operator_name
 from ivalue.calls.schemas import parse_schema
 
-# Archives of detection models call these, so they are known without torchvision.
-VISION_SCHEMAS = [
+_XNNPACK = "__torch__.torch.classes.xnnpack"
+_CLAMP = "Scalar? output_min=None, Scalar? output_max=None"
+# Archives call these, but they come with torchvision, or with builds of torch for phones.
+OTHER_SCHEMAS = [
     "torchvision::nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor",
     "torchvision::roi_align(Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height,"
     " SymInt pooled_width, int sampling_ratio, bool aligned) -> Tensor",
+    f"prepacked::linear_clamp_prepack(Tensor W, Tensor? B=None, {_CLAMP})"
+    f" -> {_XNNPACK}.LinearOpContext",
+    f"prepacked::linear_clamp_run(Tensor X, {_XNNPACK}.LinearOpContext W_prepack) -> Tensor Y",
+    "prepacked::conv2d_clamp_prepack(Tensor W, Tensor? B, int[2] stride, int[2] padding,"
+    f" int[2] dilation, int groups, {_CLAMP}) -> {_XNNPACK}.Conv2dOpContext",
+    f"prepacked::conv2d_clamp_run(Tensor X, {_XNNPACK}.Conv2dOpContext W_prepack) -> Tensor Y",
+    "prepacked::conv2d_transpose_clamp_prepack(Tensor W, Tensor? B, int[2] stride, int[2] padding,"
+    f" int[2] output_padding, int[2] dilation, int groups, {_CLAMP})"
+    f" -> {_XNNPACK}.TransposeConv2dOpContext",
+    "prepacked::conv2d_transpose_clamp_run(Tensor X,"
+    f" {_XNNPACK}.TransposeConv2dOpContext W_prepack) -> Tensor Y",
 ]
 TAGS = {"pointwise", "nondeterministic_seeded", "inplace_view"}
 OWNERS = {
@@ -55,7 +68,9 @@ def table_text() -> str:
             tags = torch._C._get_operation_overload(name, overload)[2]
             listed = " ".join(sorted(TAGS.intersection(tag.name for tag in tags)))
             lines.append(f"{text}\t{owner}\t{listed}".rstrip())
-    return "\n".join(sorted(lines + VISION_SCHEMAS, key=operator_name)) + "\n"
+    names = set(map(operator_name, lines))
+    lines += [text for text in OTHER_SCHEMAS if operator_name(text) not in names]
+    return "\n".join(sorted(lines, key=operator_name)) + "\n"
 
 
 if __name__ == "__main__":

@@ -55,10 +55,10 @@ def leaves(values: Iterable[Any]) -> list[Any]:
     return found
 
 
-def backends_of(values: Iterable[Any]) -> set[Backend]:
-    """Return the libraries that the tensors among `values` belong to."""
+def backends_of(held: Iterable[Any]) -> set[Backend]:
+    """Return the libraries that the tensors among the leaves of a call belong to."""
     found: set[Backend] = set()
-    for leaf in leaves(values):
+    for leaf in held:
         if isinstance(leaf, np.ndarray | TensorRecord):
             if leaf is not UNDEFINED and not is_wrapped_number(leaf):
                 found.add("numpy")

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
-from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,17 +19,23 @@ from ivalue.tensors.info import tensor_info
 from ivalue.tensors.records import UNDEFINED
 from ivalue.types import model
 from ivalue.types.model import OptionalType, Type
+from ivalue.types.relations import has_variables
 from ivalue.types.schema import FunctionSchema, without_optional
 from ivalue.values.box import IValue
-from ivalue.values.conversion import converter
+from ivalue.values.conversion import converter, type_of_converted
 
 if TYPE_CHECKING:
     from ivalue.calls.schemas import Schema
 
 Converter = Callable[[Any], Any]
 
-ABSENT: Any = object()
-"""Stands for an argument that the call leaves to its default."""
+
+class _Absent:
+    """A class of its own, so that no check of an argument's class lets it through."""
+
+
+ABSENT: Any = _Absent()
+"""Stands for an argument that the call leaves out."""
 
 
 class Binder:
@@ -78,24 +83,18 @@ class Binder:
     @cached_property
     def _boxers(self) -> list[Converter]:
         allowed = self._schema.allows_numbers_as_tensors
-        return [
-            partial(IValue, type=argument.declared_type, numbers_as_tensors=allowed)
-            for argument in self._schema.arguments
-        ]
+        return [boxer(argument.declared_type, allowed) for argument in self._schema.arguments]
 
     def _apply(
         self, converters: list[Converter], for_varargs: Converter, arranged: Sequence[Any]
     ) -> list[Any]:
         results: list[Any] = []
+        arguments = self._schema.arguments
         try:
-            for value, convert in zip(
-                arranged, chain(converters, repeat(for_varargs)), strict=False
-            ):
-                is_absent = value is ABSENT
-                default = self._schema.arguments[len(results)].default if is_absent else None
-                results.append(convert(default if is_absent else value))
+            for at, value in enumerate(arranged):
+                convert = converters[at] if at < len(converters) else for_varargs
+                results.append(convert(arguments[at].default if value is ABSENT else value))
         except ConversionError as error:
-            at = len(results)
             name = self._names[at] if at < len(self._names) else f"argument {at + 1}"
             raise self._error(error.args[0]).at(Attribute(name), *error.path) from None
         return results
@@ -124,6 +123,16 @@ def resolve(
     given = [*map(describe, args[:20]), *(f"{k}={describe(v)}" for k, v in kwargs.items())]
     reasons = "".join("\n  " + str(refusal).replace("\n", "\n  ") for refusal in refusals)
     raise BindError(f"no overload of {schemas[0].name} takes ({', '.join(given)}):{reasons}")
+
+
+@lru_cache(maxsize=1024)
+def boxer(declared: Type, numbers_as_tensors: bool) -> Converter:
+    """Return `IValue(value, declared)` with its type decided."""
+    if declared.kind is None or has_variables(declared):
+        return partial(IValue, type=declared, numbers_as_tensors=numbers_as_tensors)
+    convert = converter(declared, numbers_as_tensors=numbers_as_tensors)
+    fixed = type_of_converted(None, declared)
+    return lambda value: IValue.wrap(fixed, convert(value))
 
 
 def is_wrapped_number(value: object) -> bool:

@@ -7,14 +7,17 @@ a view without saying so, and others say so and return a copy. The memory itself
 from __future__ import annotations
 
 import enum
-import inspect
 from collections.abc import Hashable, Iterable, Sequence
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, Self
+
+import numpy as np
 
 from ivalue.calls.backends import CONTAINERS, leaves
 from ivalue.calls.schemas import Schema
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.records import UNDEFINED
+from ivalue.tensors.storage import storage_key
 from ivalue.types.kinds import Kind
 from ivalue.values.cells import Borrow, Cell, Group, payload_of
 from ivalue.values.comparing import INLINE, alias_keys, kind_of
@@ -23,6 +26,7 @@ from ivalue.values.registry import find_by_class
 from ivalue.values.structure import Rebuilder, children
 from ivalue.values.walker import ATOMS, Visit, Walker, at_once
 
+_NOT_DATA = (type, FunctionType, MethodType, BuiltinFunctionType, ModuleType, enum.Enum, Cell)
 _UNCHANGING = INLINE | {Kind.TUPLE, Kind.COMPLEX, Kind.STRING, Kind.BLOB, Kind.STREAM}
 
 
@@ -32,28 +36,19 @@ class _Memory(Walker[None]):
     The walker keeps what it has seen alive, so the keys hold for as long as it does.
     """
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.keys: set[Hashable] = set()
-        if is_tensor(value):
-            self._tensor = value
-            self._note(value)
-        elif type(value) not in ATOMS:
-            self.run(value)
 
     def cycle(self, node: Any) -> Visit[None]:
         return at_once(None)
 
-    def _note(self, node: Any) -> None:
+    def visit(self, node: Any) -> Visit[None]:
+        if isinstance(node, _NOT_DATA):
+            return
         kind = kind_of(node)
         if kind not in _UNCHANGING and node is not UNDEFINED:
             self.keys.update(alias_keys(kind, node))
-
-    def visit(self, node: Any) -> Visit[None]:
-        is_code = inspect.isroutine(node) or inspect.ismodule(node) or isinstance(node, type)
-        if is_code or isinstance(node, enum.Enum | Cell):
-            return
-        self._note(node)
         # The state of a custom class may be a copy, or leave things out; its attributes do not.
         entries = (
             None if find_by_class(type(node)) and not isinstance(node, tuple) else children(node)
@@ -70,7 +65,7 @@ def _attributes(node: Any) -> Iterable[tuple[object, Any]]:
     for cls in type(node).__mro__:
         if "__slots__" in vars(cls):
             for name, member in vars(cls).items():
-                if inspect.ismemberdescriptor(member):
+                if isinstance(member, MemberDescriptorType):
                     yield name, getattr(node, name, None)
 
 
@@ -90,19 +85,19 @@ def _cells_in(value: Any) -> list[Cell]:
 def _opened(value: Any) -> Any:
     if isinstance(value, Cell):
         return value._content
-    return _Opener().run(value) if _cells_in(value) else value
+    return _Opener().run(value) if isinstance(value, CONTAINERS) and _cells_in(value) else value
 
 
 class CellCall:
     """One call on cells. `args` and `kwargs` hold their values, borrowed for reading."""
 
     def __init__(self, cells: list[Cell], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._cells = cells
+        self._cells = dict.fromkeys(cells)
         self._given = args, kwargs
         self._written: set[Cell] = set()
         self._first_keys: dict[Cell, set[Hashable]] = {}
         self._groups: dict[Hashable, dict[Group, None]] = {}
-        self._memories: list[_Memory] = []
+        self._kept_alive: list[object] = []
 
     def __enter__(self) -> Self:
         self._borrow = Borrow(self._cells)
@@ -133,8 +128,15 @@ class CellCall:
                 self._groups.setdefault(key, {}).update(dict.fromkeys(cell._groups))
 
     def _keys_of(self, value: Any) -> set[Hashable]:
-        self._memories.append(_Memory(value))
-        return self._memories[-1].keys
+        if type(value) in ATOMS:
+            return set()
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            self._kept_alive.append(value)
+            return {storage_key(value)}
+        memory = _Memory()
+        memory.run(value)
+        self._kept_alive.append(memory)
+        return memory.keys
 
     def results(self, result: Any) -> Any:
         """Return what the kernel returned with a cell in place of each result."""

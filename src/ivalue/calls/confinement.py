@@ -5,8 +5,11 @@ from __future__ import annotations
 from ivalue.calls.schema_table import table_schemas
 from ivalue.types.schema import FunctionSchema
 
-# Torch's other namespaces serve its compilers, profiler and process groups.
-_COMPUTING_NAMESPACES = frozenset({"aten", "prim", "quantized", "_quantized", "torchvision"})
+# Torch's other namespaces serve its compilers and its process groups.
+_COMPUTING_NAMESPACES = frozenset(
+    {"aten", "prim", "profiler", "torchvision", "prepacked", "mkldnn_prepacked"}
+    | {"quantized", "_quantized", "quantization", "sparse"}
+)
 _FILES = ("aten::save", "aten::from_file")
 _PYTHON_AND_NETWORK = ("prim::PythonOp", "prim::IgnoredPythonOp", "prim::rpc_")
 # These trust the sizes or indices that they are given, so they can read any memory.

@@ -26,6 +26,7 @@ from ivalue.types.relations import is_subtype
 from ivalue.types.schema import Argument
 from ivalue.values.box import IValue
 from ivalue.values.objects import Box
+from ivalue.values.pickling import install_pickling
 from ivalue.values.registry import RegisteredClass, add_class, find_by_class, find_by_name
 
 C = TypeVar("C", bound=type)
@@ -62,6 +63,8 @@ def custom_class(name: str) -> Callable[[C], C]:
         _check_state_pair(class_type.name, methods)
         add_class(_entry(cls, class_type.name, methods))
         _methods[cls] = MappingProxyType(methods)
+        if "__setstate__" in methods:
+            install_pickling(cls)
         for member_name, member in _members(cls).items():
             if isinstance(member, property) and member.fset is not None:
                 setattr(cls, member_name, member.setter(methods[f"{member_name}_setter"]))
@@ -201,8 +204,9 @@ def make_custom_class(cls: type | str, /, *args: Any, **kwargs: Any) -> IValue:
 def is_custom_class(value: object) -> bool:
     """Whether `value`, plain or an IValue, is an instance of a registered custom class."""
     if isinstance(value, Box):
-        return isinstance(value._type, ClassType) and type(value._payload) in _methods
-    return type(value) in _methods
+        return isinstance(value._type, ClassType) and is_custom_class(value._payload)
+    entry = find_by_class(type(value))
+    return entry is not None and entry.form == "custom_class"
 
 
 class _Classes:

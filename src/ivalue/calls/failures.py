@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from difflib import get_close_matches
-
 from ivalue.errors import Error, MissingOperatorError, OperatorError, brief
 from ivalue.types.schema import FunctionSchema
 
@@ -58,6 +56,8 @@ def operator_error(error: Exception, schema: FunctionSchema) -> Error:
 
 def unknown_operator(name: str, known: list[str]) -> UnknownOperatorError:
     """Build the error for a name that is not among `known`, with the nearest ones that are."""
+    from difflib import get_close_matches
+
     nearest = get_close_matches(name[:200], known, cutoff=0.85)
     hint = f"; did you mean {' or '.join(nearest)}?" if nearest else ""
     return UnknownOperatorError(f"there is no operator {brief(name)}{hint}")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableSequence, Sequence
+import operator
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from ivalue.calls import registry
 from ivalue.calls.backends import CHOICE, backends_of, leaves, split_choice, wrapped_to_torch
-from ivalue.calls.binding import resolve
+from ivalue.calls.binding import ABSENT, Converter, boxer, resolve
 from ivalue.calls.cell_calls import CellCall
 from ivalue.calls.failures import UnknownOperatorError, missing_kernel, unknown_operator
 from ivalue.calls.kernel_table import Function, Kernel
@@ -17,6 +18,7 @@ from ivalue.calls.schema_table import table_schemas
 from ivalue.calls.schemas import Schema
 from ivalue.calls.specializing import Plan, Shape, always_refuses, shape_of, specialize
 from ivalue.errors import BindError, brief, describe
+from ivalue.tensors.records import QuantizedTensor
 from ivalue.types import model
 from ivalue.types.model import Type
 from ivalue.values.box import IValue
@@ -37,7 +39,7 @@ class _Dispatcher:
 
     def __init__(self, own_kernel: Kernel | None = None) -> None:
         self._own_kernel = own_kernel
-        self._shapes: dict[Shape, Function | None] = {}
+        self._shapes: dict[Shape, Function] = {}
         self._calls_of_shape: dict[Shape, int] = {}
         self.__call__ = lambda *args, **kwargs: self._miss(args, kwargs, None)
 
@@ -49,6 +51,8 @@ class _Dispatcher:
         return self._schemas()
 
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: Function | None) -> Any:
+        while args and args[-1] is ABSENT:
+            args = args[:-1]
         shape = shape_of(args, kwargs)
         compiled = self._shapes.get(shape)
         if compiled is None or compiled is tried:
@@ -113,12 +117,15 @@ class _Dispatcher:
 
 
 def _choose_kernel(schema: Schema, values: list[Any], choice: Backend | None) -> Plan:
-    backends = backends_of(values) | ({choice} if choice else set())
+    held = leaves(values)
+    backends = backends_of(held) | ({choice} if choice else set())
     backend: Backend = "torch" if "torch" in backends else "numpy"
-    kernel = registry.find_implementation(schema, backend)
+    kernel = registry.find_eager_implementation(schema, backend)
+    if backend == "numpy" and any(isinstance(leaf, QuantizedTensor) for leaf in held):
+        kernel = registry.find_quantized_form(schema) or kernel
     if kernel is None and not backends and not table_schemas(schema.name):
         backend = "torch"  # only torch knows of this operator
-        kernel = registry.find_implementation(schema, backend)
+        kernel = registry.find_eager_implementation(schema, backend)
     if len(backends) > 1 and not (kernel is not None and kernel.takes_torch):
         other = f'{CHOICE}="{choice}" and tensors of the other library' if choice else "both"
         problem = f"expected either NumPy arrays or torch tensors, got {other}"
@@ -152,7 +159,7 @@ class Overload(_Dispatcher):
     def _schemas(self) -> Sequence[Schema]:
         return (self.schema,)
 
-    def call_boxed(self, stack: MutableSequence[Any], *, tensors: Backend | None = None) -> None:
+    def call_boxed(self, stack: list[Any], *, tensors: Backend | None = None) -> None:
         """Pop one IValue for each argument off `stack`, and push one for each result.
 
         An overload with `...` takes the whole stack. A call that fails leaves the stack as it was.
@@ -166,26 +173,26 @@ class Overload(_Dispatcher):
         values = stack[start:]
         for at in self._fully_typed:
             if type(values[at]) is IValue:
-                values[at] = values[at].payload
-        keywords = schema.arguments[schema.binder.positional_count :]
-        kwargs = {each.name: values.pop(schema.binder.positional_count) for each in keywords}
-        result = self(*values, **kwargs, **({CHOICE: tensors} if tensors else {}))
-        stack[start:] = self._boxed_results(result)
+                values[at] = values[at]._payload
+        kwargs = {CHOICE: tensors} if tensors else {}
+        by_position = schema.binder.positional_count
+        for argument in schema.arguments[by_position:]:
+            kwargs[argument.name] = values.pop(by_position)
+        results = schema.results_in(self(*values, **kwargs))
+        if results and type(results[0]) is Cell:
+            stack[start:] = results
+        else:
+            boxers = self._boxers + [IValue] * (len(results) - len(self._boxers))
+            stack[start:] = list(map(operator.call, boxers, results))
 
     @cached_property
     def _fully_typed(self) -> list[int]:
         """The positions of the arguments whose boxes say nothing that the schema does not."""
         return [at for at, each in enumerate(self.schema.arguments) if _is_concrete(each.type)]
 
-    def _boxed_results(self, result: Any) -> list[Any]:
-        schema = self.schema
-        types = [each.declared_type for each in schema.returns]
-        results = schema.results_in(result)
-        types += [model.ANY] * (len(results) - len(types))
-        return [
-            value if isinstance(value, Cell) else IValue(value, declared, numbers_as_tensors=True)
-            for value, declared in zip(results, types, strict=True)
-        ]
+    @cached_property
+    def _boxers(self) -> list[Converter]:
+        return [boxer(result.declared_type, True) for result in self.schema.returns]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return find_overload, (self.schema.full_name,)

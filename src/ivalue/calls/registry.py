@@ -7,12 +7,14 @@ registry only grows, so whatever a caller has found stays right; only a miss can
 from __future__ import annotations
 
 import threading
+from importlib import import_module
 from typing import Literal
 
 from ivalue.calls.kernel_table import Function, Kernel, find_kernel
 from ivalue.calls.schema_table import operator_name, table_names, table_schemas
 from ivalue.calls.schemas import Schema
 from ivalue.calls.torch_kernels import registered_schemas, torch_kernel
+from ivalue.calls.torch_objects import from_torch_objects, holds_packed
 from ivalue.errors import RegistrationError
 
 Backend = Literal["numpy", "torch"]
@@ -61,10 +63,23 @@ def is_user_kernel(schema: Schema, kernel: Kernel) -> bool:
 
 
 def find_implementation(schema: Schema, tensors: Backend) -> Kernel | None:
-    """Return what runs an overload on NumPy arrays or on torch tensors, if anything does.
+    """Return what runs an overload in a graph, on NumPy arrays or on torch tensors.
 
-    `run` takes every argument by position, converted as `kernel_table` describes.
+    `run` takes every argument by position, converted as `kernel_table` describes. Packed weights
+    come back in our form on both back ends, since a module may keep them and then be saved.
     """
+    kernel = find_eager_implementation(schema, tensors)
+    if (
+        kernel is None
+        or tensors == "numpy"
+        or not any(holds_packed(r.type) for r in schema.returns)
+    ):
+        return kernel
+    return Kernel(lambda *values: from_torch_objects(kernel.run(*values)))
+
+
+def find_eager_implementation(schema: Schema, tensors: Backend) -> Kernel | None:
+    """Like `find_implementation`, but torch's kernels return torch's own objects."""
     user = _user_kernels.get(schema.full_name)
     ours = user or find_kernel(schema.full_name)
     if tensors == "numpy" or (ours is not None and ours.takes_torch):
@@ -72,6 +87,14 @@ def find_implementation(schema: Schema, tensors: Backend) -> Kernel | None:
     if schema not in _torch_kernels and (run := torch_kernel(schema)) is not None:
         _torch_kernels[schema] = Kernel(run)
     return _torch_kernels.get(schema, user)
+
+
+def find_quantized_form(schema: Schema) -> Kernel | None:
+    """Return the NumPy kernel that an overload has for quantized tensors, if it has its own."""
+    # By name, because the kernels stand above this package.
+    forms = import_module("ivalue.kernels.quantized_forms")
+    found: Kernel | None = forms.accepting_quantized(schema.full_name)
+    return found
 
 
 def add_operator(schema: Schema, run: Function) -> None:

@@ -6,6 +6,7 @@ import enum
 import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +17,7 @@ from ivalue.calls.generated import FunctionBuilder
 from ivalue.calls.kernel_table import Function
 from ivalue.calls.schemas import Schema
 from ivalue.calls.specializing import TENSOR_DTYPES
-from ivalue.errors import Attribute, ConversionError, Error, RegistrationError, describe
+from ivalue.errors import Attribute, BindError, ConversionError, Error, RegistrationError, describe
 from ivalue.tensors.bridge import is_torch_tensor, to_torch_constant
 from ivalue.types import model
 from ivalue.types.dtypes import DType, Layout, MemoryFormat, QScheme
@@ -153,9 +154,7 @@ def _adapter(annotation: Any, declared: Type) -> Adapter | None:
     return constant if constant in classes else None
 
 
-def as_kernel(
-    function: Function, schema: Schema, adapters: Mapping[int, Adapter] | None = None
-) -> Function:
+def as_kernel(function: Function, schema: Schema, adapters: Mapping[int, Adapter]) -> Function:
     """Return `function` as a kernel of `schema` that checks what it returns."""
     names = [f"a{at}" for at in range(len(schema.arguments))]
     rest = ["*rest"] * schema.is_vararg
@@ -169,8 +168,9 @@ def as_kernel(
         is_torch_tensor=is_torch_tensor,
     )
     for at, argument in enumerate(schema.arguments):
-        is_object = isinstance(without_optional(argument.type), ClassType)
-        if (adapter := _out_of_capsule if is_object else (adapters or {}).get(at)) is not None:
+        inner = without_optional(argument.type)
+        adapter = partial(_instance_of, inner) if isinstance(inner, ClassType) else adapters.get(at)
+        if adapter is not None:
             code.add(f"if a{at} is not None: a{at} = {code.constant(adapter, 'adapt')}(a{at})")
     passed = [code.passing(schema.arguments, names)] if _takes_keywords(function, schema) else names
     code.add(f"result = function({', '.join(filter(None, passed + rest))})")
@@ -181,12 +181,15 @@ def as_kernel(
     return code.build()
 
 
-def _out_of_capsule(value: Any) -> Any:
-    """An instance of a custom class may come as the Object that `IValue.to_object` gives."""
+def _instance_of(declared: ClassType, value: Any) -> Any:
+    """Return the instance of a registered class, which may come as the Object of its capsule."""
+    entry = find_by_type_name(declared.name)
+    if entry is None or type(value) is entry.cls:
+        return value
     capsule = vars(value).get("capsule") if type(value) is Object else None
-    entry = find_by_type_name(value._class_type.name) if isinstance(capsule, Capsule) else None
-    is_instance = entry is not None and capsule is not None and type(capsule.value) is entry.cls
-    return capsule.value if is_instance and capsule is not None else value
+    if isinstance(capsule, Capsule) and type(capsule.value) is entry.cls:
+        return capsule.value
+    raise BindError(f"expected an instance of {entry.cls.__qualname__}, got {describe(value)}")
 
 
 def _takes_keywords(function: Function, schema: Schema) -> bool:

@@ -34,11 +34,12 @@ from ivalue.values.objects import Box
 from ivalue.values.walker import ATOMS
 
 Shape = tuple[object, ...]
-Miss = Callable[[tuple[Any, ...], dict[str, Any], Function | None], Any]
+Miss = Callable[[tuple[Any, ...], dict[str, Any], Function], Any]
 
 TENSOR_DTYPES = {dtype.numpy for dtype in DType if hasattr(np, dtype.name)}
 """NumPy dtypes that are known to be torch's too. The rarer ones join as calls show them."""
 
+_SEQUENCES = (list, tuple)
 _NUMBERS = (bool, int, float, complex)
 _TENSORLESS = {Kind.INT, Kind.DOUBLE, Kind.COMPLEX, Kind.BOOL, Kind.STRING, Kind.DEVICE}
 # For each class, a value that converts to every type that any value of the class converts to.
@@ -73,10 +74,11 @@ class Plan(NamedTuple):
 
 def shape_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Shape:
     """Return a key that is equal for calls of one shape."""
-    return *kwargs, *[
-        (type(value), type(value[0])) if type(value) in (list, tuple) and value else type(value)
-        for value in ((*args, *kwargs.values()) if kwargs else args)
-    ]
+    values = (*args, *kwargs.values()) if kwargs else args
+    shape: Shape = (*map(type, values), *kwargs)
+    if list in shape or tuple in shape:
+        shape += (*[type(v[0]) if v else None for v in values if type(v) in _SEQUENCES],)
+    return shape
 
 
 def always_refuses(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -132,14 +134,14 @@ def specialize(
     """Return the function for calls shaped like this one, or None if its shape says too little.
 
     `has_rivals` tells that earlier overloads were ruled out by the shape. The function passes a
-    call that does not fit to `miss`, along with itself.
+    call that does not fit to `miss`, along with itself, and with ABSENT for each missing position.
     """
     schema = plan.schema
     values = schema.binder.arrange(args, kwargs)
     if len(values) > len(schema.arguments) or len(args) > schema.binder.positional_count:
         return None
-    compiler = _Compiler(plan, has_rivals, miss)
-    compiler.unpack(len(args), kwargs, choice)
+    compiler = _Compiler(plan, len(args), has_rivals, miss)
+    compiler.unpack(kwargs, choice)
     passed = []
     for at, (argument, value) in enumerate(zip(schema.arguments, values, strict=True)):
         expression = compiler.argument(f"a{at}", argument, value, schema.binder.converters[at])
@@ -150,14 +152,16 @@ def specialize(
 
 
 class _Compiler:
-    _HAND_BACK = "return miss(args, kwargs, call)"
-
-    def __init__(self, plan: Plan, has_rivals: bool, miss: Miss) -> None:
+    def __init__(self, plan: Plan, count: int, has_rivals: bool, miss: Miss) -> None:
         self._plan = plan
+        self._count = count
         self._has_rivals = has_rivals
+        given = [f"a{at}" for at in range(count)]
+        self._hand_back = f"return miss(({', '.join([*given, '*more'])},), kwargs, call)"
         self._code = FunctionBuilder(
             "call",
-            ["*args", "**kwargs"],
+            [*(f"{name}=absent" for name in given), *["/"] * bool(count), "*more", "**kwargs"],
+            absent=ABSENT,
             miss=miss,
             kernel=plan.kernel.run,
             failure=partial(operator_error, schema=plan.schema),
@@ -165,22 +169,19 @@ class _Compiler:
             tensor_dtypes=TENSOR_DTYPES,
             is_wrapped_number=is_wrapped_number,
             ConversionError=ConversionError,
-            refused=_UNKNOWN,
         )
 
     def _require(self, condition: str, indent: str = "") -> None:
-        self._code.add(f"{indent}if not ({condition}): {self._HAND_BACK}")
+        self._code.add(f"{indent}if not ({condition}): {self._hand_back}")
 
-    def unpack(self, count: int, kwargs: Mapping[str, Any], choice: Backend | None) -> None:
-        code = self._code
+    def unpack(self, kwargs: Mapping[str, Any], choice: Backend | None) -> None:
+        code, count = self._code, self._count
         keywords = {*kwargs, CHOICE} if choice else set(kwargs)
         given = f"kwargs.keys() == {code.constant(keywords, 'names')}" if keywords else "not kwargs"
-        self._require(f"len(args) == {count} and {given}")
+        self._require(f"not more and {given}")
         if choice:
             code.add(f"choice = kwargs[{CHOICE!r}]")
             self._require(f"type(choice) is str and choice == {code.constant(choice, 'backend')}")
-        if count:
-            code.add(f"{''.join(f'a{at}, ' for at in range(count))}= args")
         for at, argument in enumerate(self._plan.schema.arguments[count:], count):
             if argument.name in kwargs:
                 code.add(f"a{at} = kwargs[{code.constant(argument.name, 'name')}]")
@@ -211,10 +212,11 @@ class _Compiler:
             if hides_backend or argument.is_mutable:
                 return None
         self._require(self._shape_check(name, value))
-        code.add(f"try: {name} = {code.constant(convert, 'convert')}({name})")
-        code.add(f"except ConversionError: {name} = refused")
-        self._require(f"{name} is not refused")
-        return name
+        converted = f"converted_{name}"
+        code.add(f"try: {converted} = {code.constant(convert, 'convert')}({name})")
+        code.add(f"except ConversionError: {converted} = absent")
+        self._require(f"{converted} is not absent")
+        return converted
 
     def _is_backends_tensor(self, array: Any) -> bool:
         is_taken = self._plan.backend == "numpy" or self._plan.kernel.takes_torch
@@ -244,7 +246,9 @@ class _Compiler:
         cls = type(value)
         if target is model.TENSOR and cls is np.ndarray and find_dtype(value.dtype) is not None:
             TENSOR_DTYPES.add(value.dtype)
-            return f"{self._class_check(name, value)} and {name}.dtype in tensor_dtypes"
+            usual = self._code.constant(value.dtype, "dtype")
+            is_known = f"{name}.dtype is {usual} or {name}.dtype in tensor_dtypes"
+            return f"{self._class_check(name, value)} and ({is_known})"
         if target is model.TENSOR and is_torch_tensor(value):
             return self._class_check(name, value)
         is_number = target is model.SCALAR and cls in _NUMBERS

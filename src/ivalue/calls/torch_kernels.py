@@ -15,6 +15,8 @@ from ivalue.calls.generated import FunctionBuilder
 from ivalue.calls.kernel_table import Function
 from ivalue.calls.schema_table import binding_owner, table_schemas
 from ivalue.calls.schemas import Schema, parse_schema
+from ivalue.calls.torch_objects import holds_packed, to_torch_objects
+from ivalue.errors import OperatorError
 from ivalue.tensors.bridge import loaded_torch, require_torch, to_torch_constant
 from ivalue.tensors.devices import Device, Stream
 from ivalue.tensors.records import UNDEFINED
@@ -25,6 +27,9 @@ from ivalue.types.schema import Argument, without_optional
 
 _TENSOR_LIST = ListType(model.TENSOR)
 _PLAIN_RESULTS = (model.TENSOR, _TENSOR_LIST, model.INT, model.FLOAT, model.BOOL)
+_BUILT_IN = ("aten::", "prim::", "quantized::")
+# The dispatcher cannot convert the `t[]` that these take.
+_FROM_LISTS = {"aten::tensor": "tensor", "aten::as_tensor.list": "as_tensor"}
 _parse_registered = lru_cache(maxsize=4096)(parse_schema)
 
 
@@ -41,7 +46,9 @@ def torch_kernel(schema: Schema) -> Function | None:
     operation = require_torch()._C._get_operation_overload(schema.name, schema.overload_name)
     if operation is None:
         return None
-    if schema.name.startswith("aten::") and schema in table_schemas(schema.name):
+    if schema.full_name in _FROM_LISTS:
+        return _adapt(schema, getattr(require_torch(), _FROM_LISTS[schema.full_name]), None)
+    if schema.name.startswith(_BUILT_IN) and schema in table_schemas(schema.name):
         return _adapt(schema, operation[0], _python_binding(schema))
     return _adapt(schema, _looked_up_on_use(schema), None)
 
@@ -50,11 +57,19 @@ def _looked_up_on_use(schema: Schema) -> Function:
     """A library may withdraw its operators, and a handle kept past that would dangle."""
     namespace, _, name = schema.name.partition("::")
     operators = getattr(require_torch().ops, namespace)
-    overload = schema.overload_name or "default"
-    if hasattr(type(operators), name) or name == "name":
-        find = require_torch()._C._get_operation_overload
-        return lambda *args, **kwargs: find(schema.name, schema.overload_name)[0](*args, **kwargs)
-    return lambda *args, **kwargs: getattr(getattr(operators, name), overload)._op(*args, **kwargs)
+    overload_name = schema.overload_name or "default"
+    last_seen = None
+
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        nonlocal last_seen
+        overload = getattr(getattr(operators, name), overload_name)
+        if overload is not last_seen:
+            if _parse_registered(str(overload._schema)) != schema:
+                raise OperatorError(f"expected {schema} in torch, got {overload._schema}")
+            last_seen = overload
+        return overload._op(*args, **kwargs)
+
+    return dispatch
 
 
 def _python_binding(schema: Schema) -> Function | None:
@@ -97,7 +112,9 @@ def _adapt(schema: Schema, dispatch: Function, binding: Function | None) -> Func
     rest = ["*rest"] * schema.is_vararg
     code = FunctionBuilder("run_in_torch", names + rest, dispatch=dispatch, binding=binding)
     for name, argument in zip(names, arguments, strict=True):
-        if (convert := _TO_TORCH.get(without_optional(argument.declared_type))) is not None:
+        declared = without_optional(argument.declared_type)
+        convert = to_torch_objects if holds_packed(declared) else _TO_TORCH.get(declared)
+        if convert is not None:
             code.add(f"if {name} is not None: {name} = {code.constant(convert, 'convert')}({name})")
     if binding is not None:
         code.add("try:", *(f"    {line}" for line in _binding_calls(code, schema, names)))

@@ -150,11 +150,13 @@ class _SchemaParser(TypeParser):
         if lexer.accept("!"):  # `Tensor!` writes to a set of its own
             fresh = frozenset([f"${self._fresh_sets}"])
             self._fresh_sets += 1
-            return AliasInfo(fresh, fresh, True)
+            return AliasInfo(fresh, frozenset(), True)
         lexer.expect("(")
         before = self._alias_sets()
         is_write = lexer.accept("!")
-        after = self._alias_sets() if lexer.accept("->") else before
+        after = before
+        if lexer.accept("->"):  # torch prints `Tensor!` with nothing after the arrow
+            after = frozenset() if lexer.text == ")" else self._alias_sets()
         lexer.expect(")")
         return AliasInfo(before, after, is_write)
 

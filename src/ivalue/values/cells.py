@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 from ivalue.errors import BorrowError, KindError, UsageError, describe
 from ivalue.values.objects import Box
@@ -210,9 +210,10 @@ class Cell:
             copied._content = copy.deepcopy(content, memo)
         return copied
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickle reads the value after this returns, when the borrow is over, so it gets a copy.
-        return Cell, (copy.deepcopy(self)._content,)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        from ivalue.values.pickling import reduce_value
+
+        return reduce_value(self, protocol)
 
     def __repr__(self) -> str:
         return f"<Cell of {type(payload_of(self._content)).__name__}>"
