@@ -8,7 +8,7 @@ In inference mode torch hands over composite operators whole, as archives call t
 """
 
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -166,9 +166,11 @@ class Mirror(TorchDispatchMode):
             ours = error
         random_state = torch.get_rng_state() if is_seeded(operator) else None
         try:
-            theirs = operator(*args, **kwargs)
+            theirs = run_torch(operator, args, kwargs)
         except Exception as error:
-            problem = None if isinstance(ours, ivalue.Error) else f"accepted: {str(error)[:120]}"
+            # A dtype that torch merely was not built for need not be refused.
+            agrees = isinstance(ours, ivalue.Error) or "not implemented for '" in str(error)
+            problem = None if agrees else f"accepted: {str(error)[:120]}"
             self.outcomes[-1] = Outcome(name, problem, True, call)
             raise
         is_random = random_state is not None and not random_state.equal(torch.get_rng_state())
@@ -207,5 +209,28 @@ class Mirror(TorchDispatchMode):
         return None
 
 
+def run_torch(operator, args, kwargs):
+    """Torch turns lazy conjugation off inside a mode, though its composite operators need it."""
+    keys, allow = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with allow(keys.Conjugate, False), allow(keys.Negative, False):
+        return operator(*args, **kwargs)
+
+
 def is_seeded(operator):
     return torch.Tag.nondeterministic_seeded in operator.tags
+
+
+@contextmanager
+def mirrored(checks_layout=False):
+    """Require that the block's operators all have kernels, and that these do as torch does."""
+    with warnings.catch_warnings(action="ignore"), Mirror(checks_layout) as mirror:
+        yield
+    assert mirror.outcomes
+    assert not mirror.missing
+    assert not mirror.failures, "\n".join(map(str, mirror.failures[:6]))
+
+
+def refusable(function, *args, **kwargs):
+    """Call torch under a mirror, which judges a refusal as it does a result."""
+    with suppress(RuntimeError, TypeError, ValueError, IndexError):
+        function(*args, **kwargs)

@@ -53,7 +53,7 @@ def run_sample(op, sample, mirror, with_forms):
         with mirror:
             attempt(op.inplace_variant, sample, target)
     if op.supports_out:
-        out = tree_map(lambda x: x.new_empty(0) if is_tensor(x) else x, result)
+        out = tree_map(lambda x: torch.empty(0, dtype=x.dtype) if is_tensor(x) else x, result)
         with mirror:
             attempt(op.op, sample, out=tuple(out) if isinstance(out, tuple) else out)
 

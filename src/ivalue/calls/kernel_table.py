@@ -50,10 +50,6 @@ class Kernel(NamedTuple):
 
     It does so only where dtype and shape allow, so callers use what it returns.
     """
-    inline: str | None = None
-    """A Python expression that does the same, such as "{0} + {1}", for generated code."""
-    wraps: bool = False
-    """The result of `inline` must still be wrapped to 64 bits."""
     shaped: Shaper | None = None
     """Takes what `run` takes and returns a quicker call with the same result, or None.
 
@@ -119,17 +115,24 @@ def staged_kernel(*names: str, varying: tuple[int, ...] = (0,)) -> Callable[[F],
     return register
 
 
+def registered_kernel(name: str) -> Kernel | None:
+    """Return the kernel of `name` among those that have been loaded."""
+    return _kernels.get(name)
+
+
 @cache
-def all_kernels() -> dict[str, Kernel]:
-    """Return the table, without derived forms, loading the kernels on first use."""
+def _catalog() -> Any:
     # By name, because the kernels stand above this package and register with it.
-    importlib.import_module("ivalue.kernels.catalog")
+    return importlib.import_module("ivalue.kernels.catalog")
+
+
+def all_kernels() -> dict[str, Kernel]:
+    """Load every family and return the whole table, without the derived forms."""
+    _catalog().load_all()
     return _kernels
 
 
 def find_kernel(name: str) -> Kernel | None:
     """Return the kernel of the overload `name`, if it has one or one can be derived."""
-    found = all_kernels().get(name)
-    if found is None and name.startswith("aten::"):
-        found = importlib.import_module("ivalue.kernels.derived_forms").derive_kernel(name)
+    found: Kernel | None = _catalog().load_kernel(name)
     return found

@@ -1,8 +1,46 @@
-"""Importing this module registers every kernel."""
+"""Load the families of kernels, each when one of its kernels is first asked for.
+
+scripts/generate_kernel_index.py writes the index: on each line a family, then its overloads.
+"""
+
+from __future__ import annotations
 
 import os
+from functools import cache, lru_cache
 from importlib import import_module
 
-for _file in sorted(os.listdir(os.path.dirname(__file__))):
-    if _file.endswith(".py") and _file != "__init__.py":
-        import_module(f"ivalue.kernels.{_file.removesuffix('.py')}")
+from ivalue.calls.kernel_table import Kernel, registered_kernel
+from ivalue.calls.schema_table import operator_name, table_schemas
+
+INDEX_PATH = os.path.join(os.path.dirname(__file__), "catalog.txt")
+
+
+@cache
+def _families() -> dict[str, str]:
+    with open(INDEX_PATH, encoding="utf-8") as index:
+        return {name: family for family, *names in map(str.split, index) for name in names}
+
+
+@cache
+def load_all() -> None:
+    """Register every kernel."""
+    for file in sorted(os.listdir(os.path.dirname(__file__))):
+        if file.endswith(".py") and file != "__init__.py":
+            import_module(f"ivalue.kernels.{file.removesuffix('.py')}")
+
+
+@lru_cache(4096)
+def load_kernel(name: str) -> Kernel | None:
+    """Return the kernel of the overload `name`, registered or derived, if there is one."""
+    if name in _families():
+        import_module(f"ivalue.kernels.{_families()[name]}")
+    elif not table_schemas(operator_name(name)):
+        return None
+    else:
+        from ivalue.kernels.derived_forms import derive_kernel
+
+        if (derived := derive_kernel(name)) is not None:
+            return derived
+    if name not in _families() or registered_kernel(name) is None:
+        load_all()  # the index only saves time: a kernel that is newer is found all the same
+    return registered_kernel(name)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from ivalue.calls.kernel_table import Function, kernel
+from ivalue.calls.kernel_table import Call, Function, kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_kind, require_same_dtype
 from ivalue.kernels.pointwise import aten, binary, nary, register, unary
 from ivalue.kernels.promotion import (
     BOOL,
+    Dtype,
     Operand,
     cast,
     checked_number,
+    integer_range,
     kind_of,
     opmath,
     promoted,
@@ -22,6 +25,8 @@ from ivalue.kernels.promotion import (
     widen,
 )
 from ivalue.tensors.bridge import Array
+
+_SMALL = 2048
 
 for _names, _ufunc, _kinds in (
     ("eq", np.equal, "bifc"),
@@ -75,28 +80,39 @@ register("fmax", binary(np.fmax, "bif"))
 register("fmin", binary(np.fmin, "bif"))
 
 
-@kernel(*aten("clamp clip"), takes_out=True)
-def clamp(x: Array, low: Any, high: Any, out: Any = ...) -> Any:
+@lru_cache(256, typed=True)
+def clamping(source: Dtype, is_small: bool, low: Any, high: Any) -> Function:
+    """Return a function, which takes `out=`, that clamps arrays of dtype `source`."""
     if low is None and high is None:
         raise OperatorError("at least one of min and max must be given")
-    if x.dtype.kind in "iu":
-        low, high = _reachable(x, low, high)
-    if low is not None:
-        x = out = maximum(x, low, out)
-    return x if high is None else minimum(x, high, out)
+    dtype = result_type(np.empty(1, source), *[bound for bound in (low, high) if bound is not None])
+    require_kind(dtype, "bif")
+    work = opmath(dtype)
+    least, greatest = (-np.inf, np.inf) if kind_of(dtype) == "f" else integer_range(dtype)
+    floor = cast(checked_number(least if low is None else low, dtype), work)
+    ceiling = cast(checked_number(greatest if high is None else high, dtype), work)
+
+    def clip(x: Array, out: Any = ...) -> Any:
+        # Against a number `clip` is vectorised and `maximum` is not, but it is slower to start.
+        if is_small and high is None:
+            return np.maximum(x, floor, out=out)
+        return x.clip(floor, ceiling, out)
+
+    return clip if source == work else lambda x, out=...: cast(clip(cast(x, work)), dtype)
 
 
-def _reachable(x: Array, low: Any, high: Any) -> tuple[Any, Any]:
-    """Settle the dtype of an integer tensor's bounds, which must not wrap around."""
-    dtype = result_type(x, *[bound for bound in (low, high) if bound is not None])
-    low, high = (
-        bound if bound is None else checked_number(bound, dtype).item() for bound in (low, high)
-    )
-    return low, high
+def _register_clamp(names: str, bounds: Function) -> Function:
+    def plan(x: Array, *given: Any) -> Function:
+        return clamping(x.dtype, x.size < _SMALL, *bounds(*given))
+
+    return kernel(
+        *aten(names), takes_out=True, shaped=lambda x, *given: Call(plan(x, *given), (x,), True)
+    )(lambda x, *given, out=...: plan(x, *given)(x, out))
 
 
-register("clamp_min", lambda x, low, out=...: clamp(x, low, None, out))
-register("clamp_max", lambda x, high, out=...: clamp(x, None, high, out))
+clamp = _register_clamp("clamp clip", lambda low, high: (low, high))
+_register_clamp("clamp_min", lambda low: (low, None))
+_register_clamp("clamp_max", lambda high: (None, high))
 
 
 @kernel(*aten("clamp.Tensor clip.Tensor"))
@@ -108,6 +124,19 @@ def clamp_between_tensors(x: Array, low: Array | None, high: Array | None) -> An
     return minimum(maximum(x, low), high)
 
 
+def choose(condition: Array, a: Array, b: Array) -> Array:
+    """Return `np.where` for arrays of one dtype, if they are large without branching."""
+    if max(condition.size, a.size, b.size) < 2 * _SMALL or a.itemsize > 4:
+        return np.where(condition, a, b)
+    bits = np.dtype(f"i{a.itemsize}")
+    keeps_a = np.negative(cast(condition, BOOL), dtype=bits, out=...)
+    from_a, from_b = a.view(bits) & keeps_a, b.view(bits) & np.invert(keeps_a, keeps_a)
+    shape = np.broadcast_shapes(from_a.shape, from_b.shape)
+    spare = next((part for part in (from_a, from_b) if part.shape == shape), ...)
+    chosen: Array = np.bitwise_or(from_a, from_b, out=spare)
+    return chosen.view(a.dtype)
+
+
 @kernel(*aten("where.self where.ScalarSelf where.ScalarOther where.Scalar"))
 def where(condition: Array, a: Operand, b: Operand) -> Array:
     if condition.dtype != BOOL and condition.dtype != np.uint8:
@@ -115,7 +144,7 @@ def where(condition: Array, a: Operand, b: Operand) -> Array:
     dtype = result_type(a, b)
     a = cast(a, dtype) if isinstance(a, np.ndarray) else checked_number(a, dtype)
     b = cast(b, dtype) if isinstance(b, np.ndarray) else checked_number(b, dtype)
-    return np.where(condition, a, b)
+    return choose(condition, a, b)
 
 
 _step = nary(lambda x, at_zero: np.where(x == 0, at_zero, x > 0), "bif")

@@ -15,7 +15,14 @@ from ivalue.kernels.checks import (
     require_writable,
     unsupported,
 )
-from ivalue.kernels.memory import CONTIGUOUS, PRESERVE, copy_in_format, has_format, resize
+from ivalue.kernels.memory import (
+    CONTIGUOUS,
+    PRESERVE,
+    copy_in_format,
+    has_format,
+    resize,
+    suggested_format,
+)
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import Dtype, Operand, cast, checked_number, dtype_for
 from ivalue.kernels.views import narrow
@@ -24,7 +31,7 @@ from ivalue.tensors.devices import Device
 from ivalue.types.dtypes import DType
 
 kernel("aten::clone")(copy_in_format)
-kernel("aten::lift_fresh_copy")(lambda x: x.copy("K"))
+kernel("aten::lift_fresh_copy", "aten::_lazy_clone")(lambda x: x.copy("K"))
 kernel("aten::narrow_copy")(lambda *arguments: narrow(*arguments).copy())
 
 
@@ -40,13 +47,15 @@ def contiguous(x: Array, memory_format: int = CONTIGUOUS) -> Array:
 
 def _converted(x: Operand, dtype: Dtype | None, copy: bool, memory_format: int | None) -> Array:
     result = np.asarray(x) if dtype is None else cast(x, dtype)
-    # Torch relays a tensor only to change between channels first and channels last.
-    is_laid_out = memory_format is None or memory_format == PRESERVE
-    if not (is_laid_out or copy or result is not x) and memory_format == CONTIGUOUS:
-        is_laid_out = x.flags.c_contiguous or not (has_format(x, 2) or has_format(x, 3))
-    if (copy and result is x) or not (is_laid_out or has_format(result, memory_format or 0)):
-        return copy_in_format(result, memory_format)
-    return result
+    is_same = result is x
+    if memory_format is None or memory_format == PRESERVE:
+        return copy_in_format(x, None) if copy and is_same else result
+    if is_same:
+        # Torch takes a tensor of any strides for contiguous here, unless it is channels last.
+        stays = not copy and suggested_format(x) == memory_format
+    else:
+        stays = has_format(result, memory_format)
+    return result if stays else copy_in_format(result, memory_format)
 
 
 @kernel("aten::to.dtype", "aten::to.prim_dtype")
@@ -98,12 +107,17 @@ kernel("aten::resize_as_")(lambda x, other, order: resize_in_place(x, other.shap
 kernel("aten::chalf")(lambda x, order: _converted(x, DType.complex32.numpy, False, order))
 
 
+@kernel("aten::to_dense")
+def to_dense(x: Any, code: int | None, masked_grad: bool | None) -> Array:
+    return to_dtype(x if isinstance(x, np.ndarray) else x.to_dense(), code, False, False)
+
+
 def _cast_to(dtype: DType) -> Function:
     return lambda x, non_blocking: cast(x, dtype.numpy)
 
 
-for _code in range(DType.float64.code + 1):
-    kernel(f"aten::_cast_{DType(_code).scalar_name}")(_cast_to(DType(_code)))
+for _dtype in list(DType)[: DType.float64.code + 1]:
+    kernel(f"aten::_cast_{_dtype.scalar_name}")(_cast_to(_dtype))
 
 
 @kernel(*aten("copy_ copy_.Tensor copy_.int copy_.float"))

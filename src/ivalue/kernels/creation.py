@@ -20,14 +20,15 @@ from ivalue.kernels.promotion import (
     FLOAT64,
     INT64,
     Dtype,
+    accumulating_dtype,
     cast,
     checked_number,
     dtype_for,
     floating,
     kind_of,
     result_type,
+    widen,
 )
-from ivalue.kernels.special import scaled_bessel
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import Device
 from ivalue.tensors.storage import strided_view
@@ -157,7 +158,7 @@ def _progression(start: Any, end: Any, step: Any, dtype: Dtype, includes_end: bo
     if type(start) is type(end) is type(step) is int:
         last = end + includes_end * (1 if step > 0 else -1)
         count = len(range(start, last, step))
-        return cast(np.arange(start, start + count * step, step, INT64), dtype)
+        return cast(np.arange(start, start + count * step, step, dtype=INT64), dtype)
     count = int((end - start) / step + 1) if includes_end else math.ceil((end - start) / step)
     if kind_of(dtype) == "i":
         start, step = int(start), int(step)
@@ -216,6 +217,14 @@ def eye(rows: int, columns: int, *options: Any) -> Array:
 kernel("aten::eye")(lambda size, *options: eye(size, size, *options))
 
 
+kernel("aten::_dim_arange")(lambda x, dim: np.arange(x.shape[dim], dtype=INT64))
+
+
+@kernel("aten::vander")
+def vandermonde(x: Array, columns: int | None, is_increasing: bool) -> Array:
+    return np.vander(widen(x), columns, is_increasing).astype(accumulating_dtype(x.dtype, None))
+
+
 def _triangle_indices(is_lower: bool) -> Function:
     def run(rows: int, columns: int, offset: int, *options: Any) -> Array:
         require(min(rows, columns) >= 0, "the numbers of rows and columns must not be negative")
@@ -227,41 +236,3 @@ def _triangle_indices(is_lower: bool) -> Function:
 
 kernel("aten::tril_indices")(_triangle_indices(True))
 kernel("aten::triu_indices")(_triangle_indices(False))
-
-
-def _window(shape: Function, *defaults: float) -> Function:
-    """Make a kernel of a function of the position, from 0 to 1, and of the window's parameters."""
-
-    def run(length: int, *arguments: Any) -> Array:
-        given = arguments[:-4]
-        is_periodic, *parameters = (*given, *(True, *defaults)[len(given) :])
-        dtype = chosen_dtype(FLOAT32, *arguments[-4:])
-        require_kind(dtype, "f")
-        require(length >= 0, f"expected a window length from 0 up, got {length}")
-        if length <= 1:
-            return np.ones(length, dtype)
-        return cast(shape(np.arange(length) / (length - 1 + is_periodic), *parameters), dtype)
-
-    return run
-
-
-def _raised_cosine(at: Array, alpha: float, beta: float) -> Any:
-    return alpha - beta * np.cos(2 * np.pi * at)
-
-
-def _kaiser(at: Array, beta: float) -> Any:
-    beta = abs(beta)
-    x = beta * np.sqrt(abs(1 - (2 * at - 1) ** 2))
-    return scaled_bessel(0, x) / scaled_bessel(0, np.array(beta)) * np.exp(x - beta)
-
-
-kernel(*aten("hann_window hann_window.periodic"))(_window(_raised_cosine, 0.5, 0.5))
-kernel(
-    *aten("hamming_window hamming_window.periodic hamming_window.periodic_alpha"),
-    "aten::hamming_window.periodic_alpha_beta",
-)(_window(_raised_cosine, 0.54, 0.46))
-kernel(*aten("bartlett_window bartlett_window.periodic"))(_window(lambda at: 1 - abs(2 * at - 1)))
-kernel(*aten("blackman_window blackman_window.periodic"))(
-    _window(lambda at: _raised_cosine(at, 0.42, 0.5) + 0.08 * np.cos(4 * np.pi * at))
-)
-kernel(*aten("kaiser_window kaiser_window.periodic kaiser_window.beta"))(_window(_kaiser, 12.0))

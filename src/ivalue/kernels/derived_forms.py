@@ -7,7 +7,6 @@ result of another shape or of a higher kind of dtype, and a target that overlaps
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 from ivalue.calls.kernel_table import Call, Kernel, Shaper, find_kernel
@@ -27,7 +26,6 @@ _CASTING_OUT = frozenset(
 )
 
 
-@lru_cache(4096)
 def derive_kernel(name: str) -> Kernel | None:
     """Return a kernel for the overload `name` if its functional counterpart has one."""
     schemas = table_schemas(name.partition(".")[0])
@@ -44,12 +42,9 @@ def derive_kernel(name: str) -> Kernel | None:
     return _derive_in_place(schema) if written == [schema.arguments[0]] else None
 
 
-def _functional_forms(name: str) -> list[tuple[FunctionSchema, Kernel]]:
-    return [
-        (schema, found)
-        for schema in (*table_schemas(name), *table_schemas(f"{name}_functional"))
-        if not schema.is_mutable and (found := find_kernel(schema.full_name)) is not None
-    ]
+def _functional_forms(name: str) -> list[FunctionSchema]:
+    schemas = (*table_schemas(name), *table_schemas(f"{name}_functional"))
+    return [schema for schema in schemas if not schema.is_mutable]
 
 
 def _types(arguments: Sequence[Argument]) -> list[object]:
@@ -58,9 +53,9 @@ def _types(arguments: Sequence[Argument]) -> list[object]:
 
 def _counterpart(schema: FunctionSchema, name: str) -> Kernel | None:
     """Return the kernel of the functional overload of `name` that takes what `schema` takes."""
-    for functional, base in _functional_forms(name):
+    for functional in _functional_forms(name):
         if _types(functional.arguments) == _types(schema.arguments):
-            return base
+            return find_kernel(functional.full_name)
     return None
 
 
@@ -132,13 +127,14 @@ def _store(result: Array, target: Array) -> None:
 def _derive_out(schema: FunctionSchema, count: int) -> Kernel | None:
     inputs = schema.arguments[:-count]
     given = {argument.name for argument in inputs}
-    for functional, base in _functional_forms(schema.name):
+    for functional in _functional_forms(schema.name):
         shared = [argument for argument in functional.arguments if argument.name in given]
         omitted = [argument for argument in functional.arguments if argument.name not in given]
         if (
             len(functional.returns) == count
             and _types(shared) == _types(inputs)
             and all(argument.is_keyword_only and argument.has_default for argument in omitted)
+            and (base := find_kernel(functional.full_name)) is not None
         ):
             return _with_out(base, functional, [argument.name for argument in inputs])
     return None

@@ -1,4 +1,4 @@
-"""Exponentials, logarithms, trigonometry, rounding, signs and the parts of complex numbers."""
+"""Exponentials, logarithms, trigonometry, rounding and signs."""
 
 from __future__ import annotations
 
@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 
 from ivalue.calls.kernel_table import Function, kernel
-from ivalue.kernels.checks import require, require_kind, require_same_dtype
+from ivalue.kernels.checks import require_kind
 from ivalue.kernels.pointwise import aten, binary, blockwise, nary, register, unary
 from ivalue.kernels.promotion import (
     INT32,
     cast,
-    complex_dtype,
     kind_of,
-    opmath,
     promoted,
     real_dtype,
     widen,
@@ -31,6 +29,18 @@ def _logistic(x: Array, out: Any = ...) -> Any:
     return np.divide(_ONE, result, result)
 
 
+def _log1p(x: Array, out: Any = ...) -> Any:
+    """Correct log(1 + x) for the rounding of the sum: NumPy's log1p is seldom vectorised."""
+    if x.size < 512 or x.dtype != _ONE.dtype:
+        return np.log1p(x, out=out)
+    rounded = x + _ONE
+    error = rounded - _ONE
+    error -= x
+    error /= rounded
+    np.fmin(error, _ONE, error)  # it is NaN where the logarithm is infinite
+    return np.subtract(np.log(rounded, rounded), error, out=out)
+
+
 for _names, _ufunc in {
     "exp": np.exp,
     "exp2 special_exp2": np.exp2,
@@ -38,7 +48,6 @@ for _names, _ufunc in {
     "log": np.log,
     "log2": np.log2,
     "log10": np.log10,
-    "log1p special_log1p": np.log1p,
     "sin": np.sin,
     "cos": np.cos,
     "tan": np.tan,
@@ -55,6 +64,7 @@ for _names, _ufunc in {
     register(_names, unary(_ufunc, to_float=True))
 
 sigmoid = register("sigmoid special_expit", unary(blockwise(_logistic), to_float=True))
+register("log1p special_log1p", unary(blockwise(_log1p), to_float=True))
 register("sinc special_sinc", nary(np.sinc, to_float=True))
 register("deg2rad", unary(np.deg2rad, "f", to_float=True))
 register("rad2deg", unary(np.rad2deg, "f", to_float=True))
@@ -159,36 +169,3 @@ def frexp(x: Array) -> tuple[Array, Array]:
     require_kind(x.dtype, "f")
     mantissa, exponent = np.frexp(widen(x))
     return cast(mantissa, x.dtype), cast(exponent, INT32)
-
-
-@kernel("aten::complex")
-def from_parts(real: Array, imag: Array) -> Array:
-    require_same_dtype(real, imag)
-    require(real.dtype.char in "efd", f"expected half, float or double parts, got {real.dtype}")
-    dtype = complex_dtype(real.dtype)
-    result = np.empty(np.broadcast_shapes(real.shape, imag.shape), opmath(dtype))
-    result.real, result.imag = real, imag
-    return cast(result, dtype)
-
-
-@kernel("aten::polar")
-def polar(length: Array, angle: Array) -> Array:
-    require_same_dtype(length, angle)
-    require(length.dtype.char in "fd", f"expected float or double tensors, got {length.dtype}")
-    return from_parts(np.asarray(length * np.cos(angle)), np.asarray(length * np.sin(angle)))
-
-
-def _angle(x: Array) -> Any:
-    if kind_of(x.dtype) == "c":
-        return np.angle(x)
-    return np.where(np.isnan(x), x, (x < 0) * x.dtype.type(np.pi))
-
-
-register("angle", nary(_angle, to_float=True))
-_conjugate = unary(np.conjugate, "c")
-
-
-@kernel(*aten("conj _conj conj_physical _conj_physical"))
-def conjugate(x: Array) -> Any:
-    """An array has no flag for it, so a complex one is conjugated in a copy."""
-    return _conjugate(x) if kind_of(x.dtype) == "c" else x

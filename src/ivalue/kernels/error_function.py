@@ -20,6 +20,7 @@ _NUMERATOR, _DENOMINATOR = ([np.array(c, FLOAT32) for c in terms] for terms in (
 # The fit has passed 1 by here, so that large arguments give exactly 1.
 _SATURATED = np.float32(4.5)
 _ONE = np.float32(1)
+_WORTH_MANY_PASSES = 160
 _ROOT_HALF = math.sqrt(0.5)
 
 
@@ -38,7 +39,7 @@ def _horner(total: Array, x: Array, coefficients: list[Array]) -> Array:
 
 
 def _erf(x: Array, out: Any = ...) -> Any:
-    if x.dtype != FLOAT32:
+    if x.dtype != FLOAT32 or x.size < _WORTH_MANY_PASSES:
         result = np.empty_like(x) if out is ... else out
         result[...] = each_element(math.erf, x)
         return result

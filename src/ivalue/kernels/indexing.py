@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -81,8 +82,8 @@ def index_select(x: Array, dim: int, index: Array) -> Array:
     return np.ascontiguousarray(x[(_ALL,) * dim + (index.ravel(),)])
 
 
-def element_index(shape: Sequence[int], dim: int, index: Array) -> tuple[Array, ...]:
-    """Return, as NumPy's index, the elements of a tensor that `gather` and `scatter` address."""
+def flat_places(shape: Sequence[int], dim: int, index: Array) -> Array:
+    """Return where, in a contiguous tensor, the elements lie that `gather` and `scatter` mean."""
     if len(shape) != index.ndim or any(
         at != dim and size > shape[at] for at, size in enumerate(index.shape)
     ):
@@ -91,10 +92,18 @@ def element_index(shape: Sequence[int], dim: int, index: Array) -> tuple[Array, 
             f"apart from dimension {dim}"
         )
     require_indices(index, shape[dim])
-    return tuple(
-        index if at == dim else np.arange(size).reshape(-1, *[1] * (index.ndim - at - 1))
-        for at, size in enumerate(index.shape)
+    starts: Any = 0
+    for at, size in enumerate(index.shape):
+        if at != dim and size > 1:
+            step = math.prod(shape[at + 1 :])
+            starts = (
+                starts + np.arange(0, size * step, step)[(...,) + (None,) * (index.ndim - at - 1)]
+            )
+    step = math.prod(shape[dim + 1 :])
+    places: Array = np.add(
+        index if step == 1 else index * np.int64(step), starts, dtype=INT64, order="C"
     )
+    return places
 
 
 @kernel("aten::gather")
@@ -102,9 +111,11 @@ def gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array
     dim = wrap_dim(dim, x.ndim)
     if not index.size:
         return np.zeros(index.shape, x.dtype)
-    x = np.atleast_1d(x)
-    elements = x[element_index(x.shape, dim, np.atleast_1d(index))]
-    return np.ascontiguousarray(elements).reshape(index.shape)
+    places = flat_places(x.shape or (1,), dim, index if index.ndim else index[None])
+    # `take` would first copy all of an array that is not contiguous.
+    is_worth_copying = x.flags.c_contiguous or x.size < 8 * index.size
+    elements = x.take(places) if is_worth_copying else x[np.unravel_index(places, x.shape)]
+    return elements.reshape(index.shape)
 
 
 @kernel("aten::take")
@@ -122,7 +133,7 @@ def take_along_dim(x: Array, index: Array, dim: int | None) -> Array:
 
 
 @kernel("aten::masked_select")
-def masked_select(x: Array, mask: Array) -> Array:
+def masked_select(x: Array, mask: Array) -> Any:
     require_mask(mask)
     x, mask = np.broadcast_arrays(x, mask)
     return x[mask]
@@ -130,12 +141,18 @@ def masked_select(x: Array, mask: Array) -> Array:
 
 @kernel(*aten("nonzero argwhere"))
 def nonzero(x: Array) -> Array:
-    return np.asarray(np.argwhere(cast(x, BOOL)), INT64, order="C")
+    places = cast(x, BOOL).ravel().nonzero()[0]  # NumPy's search is quick only in a vector
+    result = np.empty((len(places), x.ndim), INT64)
+    for dim in range(x.ndim - 1, 0, -1):
+        outer = places // (x.shape[dim] or 1)
+        result[:, dim], places = places - outer * x.shape[dim], outer
+    result[:, :1] = places[:, None]
+    return result
 
 
 @kernel(*aten("nonzero_numpy where"))
 def nonzero_by_dimension(x: Array) -> list[Array]:
-    return [cast(places, INT64) for places in np.atleast_1d(cast(x, BOOL)).nonzero()]
+    return [places.copy() for places in nonzero(np.atleast_1d(x)).T]
 
 
 @kernel("aten::nonzero_static")

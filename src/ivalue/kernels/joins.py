@@ -11,6 +11,7 @@ import numpy as np
 from ivalue.calls.kernel_table import Call, Function, kernel, shaped_kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, wrap_dim
+from ivalue.kernels.memory import CONTIGUOUS, suggested_format
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import INT64, cast, promote_types
 from ivalue.kernels.views import along, meshgrid
@@ -37,11 +38,9 @@ def cat(tensors: list[Array], dim: int) -> Array:
         kept = [tensor for tensor in tensors if tensor.shape != (0,)]
         joined = np.concatenate(kept, dim) if kept else tensors[0].copy()
     # NumPy follows the layout of the inputs, and torch only where all are channels last.
-    return joined if joined.flags.c_contiguous or _are_channels_last(tensors) else joined.copy()
-
-
-def _are_channels_last(tensors: list[Array]) -> bool:
-    return all(x.ndim in (4, 5) and x.strides[1] == min(x.strides) for x in tensors)
+    if joined.flags.c_contiguous or all(suggested_format(x) != CONTIGUOUS for x in tensors):
+        return joined
+    return joined.copy()
 
 
 @shaped_kernel("aten::cat")

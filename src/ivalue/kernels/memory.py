@@ -91,6 +91,16 @@ def has_format(x: Array, memory_format: int) -> bool:
     return len(order) == x.ndim and x.transpose(order).flags.c_contiguous
 
 
+def suggested_format(x: Array) -> int:
+    """Return the memory format that the strides of `x` come closest to."""
+    for memory_format, order in _CHANNELS_LAST.items():
+        if len(order) == x.ndim and not x.flags.c_contiguous:
+            steps = [x.strides[dim] for dim in order if x.shape[dim] > 1]
+            if 0 not in steps and steps == sorted(steps, reverse=True):
+                return memory_format
+    return CONTIGUOUS
+
+
 def zeros_in_order(shape: Sequence[int], dtype: Any, order: Sequence[int]) -> Array:
     """Return zeros whose dimensions lie in memory in `order`, outermost first."""
     return np.zeros([shape[dim] for dim in order], dtype).transpose(np.argsort(order))

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar, cast as assume
 import numpy as np
 
 from ivalue.errors import MissingOperatorError, OperatorError
+from ivalue.kernels.memory import preserved_order
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.info import tensor_info
 from ivalue.types.dtypes import dtype_from_code, find_dtype
@@ -131,9 +132,26 @@ def result_type(*operands: Operand) -> Dtype:
     return found if found.isnative else found.newbyteorder("=")
 
 
+def accumulating_dtype(dtype: Dtype, code: int | None) -> Dtype:
+    """Return the dtype of a sum or product: the one asked for, or int64 for any integers."""
+    if code is not None:
+        return dtype_for(code)
+    return INT64 if kind_of(dtype) in "bi" else dtype
+
+
 def can_cast(source: Dtype, target: Dtype) -> bool:
     """Whether torch lets a result of dtype `source` be written into a tensor of `target`."""
     return _KINDS.index(kind_of(source)) <= _KINDS.index(kind_of(target))
+
+
+@cache
+def _stops(source: Dtype, target: Dtype) -> tuple[Dtype, ...]:
+    """Return the dtypes that torch's cast passes through, where NumPy's direct one would differ."""
+    kinds = kind_of(source) + kind_of(target)
+    stops = (opmath(source),) if kinds[0] == "c" else ()
+    if kinds in ("fi", "ci") and target.itemsize < 4:
+        return (*stops, INT64)  # it wraps around, where a direct cast is undefined
+    return (*stops, opmath(target)) if opmath(target) != target else stops
 
 
 def cast(operand: Operand, dtype: Dtype) -> Array:
@@ -141,16 +159,15 @@ def cast(operand: Operand, dtype: Dtype) -> Array:
     array: Array = np.asarray(operand)
     if array.dtype == dtype:
         return array
-    source, target = kind_of(array.dtype), kind_of(dtype)
-    if source == "c":
-        array = array.astype(opmath(array.dtype), copy=False)
-        if target in "if":
-            array, source = array.real, "f"
-    if source == "f" and target == "i" and dtype.itemsize < 4:
-        array = array.astype(INT64)  # torch wraps, where a direct cast is undefined
-    elif target in "fc" and opmath(dtype) != dtype:
-        array = array.astype(opmath(dtype), copy=False)  # torch rounds through float32
-    return array.astype(dtype)
+    order = preserved_order(array)
+    for stop in _stops(array.dtype, dtype):
+        array = _for_dtype(array, stop).astype(stop, order, copy=False)
+    return _for_dtype(array, dtype).astype(dtype, order)
+
+
+def _for_dtype(array: Array, dtype: Dtype) -> Array:
+    """Drop an imaginary part that `dtype` cannot hold, which NumPy would warn about."""
+    return array.real if array.dtype.kind == "c" and kind_of(dtype) in "if" else array
 
 
 def checked_number(number: Any, dtype: Dtype) -> Array:

@@ -25,7 +25,7 @@ from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import CPU, Device
 from ivalue.tensors.records import MetaTensor, NestedTensor, QuantizedTensor
 from ivalue.tensors.storage import address_of
-from ivalue.types.dtypes import DType, Layout, find_dtype
+from ivalue.types.dtypes import DType, Layout
 
 
 def _dimension(x: Any, dim: int) -> int:
@@ -53,7 +53,7 @@ kernel("aten::stride.int", "aten::sym_stride.int")(
 )
 kernel("aten::storage_offset", "aten::sym_storage_offset")(storage_offset)
 kernel("aten::is_contiguous")(lambda x: has_format(x, CONTIGUOUS))
-kernel("aten::is_contiguous.memory_format")(has_format)
+kernel("aten::is_contiguous.memory_format", "aten::sym_is_contiguous")(has_format)
 kernel("aten::is_non_overlapping_and_dense")(is_dense)
 kernel("aten::is_set_to")(
     lambda x, y: (address_of(x), x.shape, x.strides) == (address_of(y), y.shape, y.strides)
@@ -68,15 +68,14 @@ kernel("aten::is_signed")(lambda x: x.dtype.kind not in "ub")
 
 
 def _code(dtype: Any) -> int:
-    found = find_dtype(dtype)
-    assert found is not None
-    return found.code
+    return dtype_of(np.empty(0, dtype)).code
 
 
-kernel(*aten("result_type.Tensor result_type.Scalar result_type.Scalar_Tensor"))(
-    lambda a, b: _code(result_type(a, b))
-)
-kernel("aten::result_type.Scalar_Scalar")(lambda a, b: _code(result_type(a, b)))
+kernel(
+    *aten(
+        "result_type.Tensor result_type.Scalar result_type.Scalar_Tensor result_type.Scalar_Scalar"
+    )
+)(lambda a, b: _code(result_type(a, b)))
 kernel("aten::promote_types")(lambda a, b: _code(promote_types(dtype_for(a), dtype_for(b))))
 kernel("aten::can_cast")(lambda a, b: can_cast(dtype_for(a), dtype_for(b)))
 
@@ -106,9 +105,11 @@ kernel(*aten("is_conj is_neg is_pinned is_distributed is_inference retains_grad"
 kernel(*aten("is_autocast_enabled is_autocast_cpu_enabled"))(_always(False))
 kernel("aten::is_leaf")(_always(True))
 kernel("aten::get_device")(_always(-1))
-kernel("prim::name")(_always(None))
+kernel("prim::name", "prim::grad")(_always(None))
 kernel("aten::requires_grad_")(lambda x, requires_grad: x)
-kernel("aten::_autocast_to_full_precision")(lambda x, on_cuda, on_cpu: _autocast(x, on_cpu, 6))
+kernel("aten::_autocast_to_full_precision")(
+    lambda x, on_cuda, on_cpu: _autocast(x, on_cpu, DType.float32.code)
+)
 kernel("aten::_autocast_to_reduced_precision")(
     lambda x, on_cuda, on_cpu, cuda_code, cpu_code: _autocast(x, on_cpu, cpu_code)
 )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,10 +19,10 @@ from ivalue.kernels.promotion import (
     FLOAT64,
     INT64,
     Dtype,
+    accumulating_dtype,
     cast,
     dtype_for,
     floating,
-    kind_of,
     opmath,
     real_dtype,
     widen,
@@ -35,50 +36,59 @@ _SHORT = 2048
 _ONES = {dtype: np.ones(_SHORT, dtype) for dtype in (FLOAT32, FLOAT64)}
 
 
-def accumulating_dtype(x: Array, code: int | None) -> Dtype:
-    """Return the dtype of a sum or product: the one asked for, or int64 for any integers."""
-    if code is not None:
-        return dtype_for(code)
-    return INT64 if kind_of(x.dtype) in "bi" else x.dtype
+class _Reduction(NamedTuple):
+    """All that the plan of a sum depends on."""
+
+    shape: tuple[int, ...]
+    dtype: Dtype
+    is_contiguous: bool
+    dims: tuple[int, ...]
+    keepdim: bool
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return reduced_axes(self.dims, len(self.shape))
 
 
-def _count(x: Array, axes: Sequence[int]) -> int:
-    return math.prod([x.shape[axis] for axis in axes])
+def _count(shape: Sequence[int], axes: Sequence[int]) -> int:
+    return math.prod([shape[axis] for axis in axes])
 
 
-def _plan_sum(x: Array, axes: tuple[int, ...], keepdim: bool, dtype: Dtype) -> Function:
-    """Return a function that sums arrays laid out like `x`, giving the dtype's `opmath`."""
-    count, work = _count(x, axes), opmath(dtype)
-    is_rows = x.flags.c_contiguous and min(axes, default=0) == x.ndim - len(axes)
-    if x.dtype != dtype or dtype != work:
-        inner = _plan_sum(np.empty_like(x, work), axes, keepdim, work)
+def _summation(job: _Reduction, dtype: Dtype) -> Function:
+    """Return a function that sums elements as `dtype`, giving that dtype's `opmath`."""
+    shape, axes, keepdim, work = job.shape, job.axes, job.keepdim, opmath(dtype)
+    if job.dtype != dtype or dtype != work:
+        inner = _summation(job._replace(dtype=work), work)
         return lambda x: inner(cast(cast(x, dtype), work))
-    if is_rows and dtype in _ONES and 1 < count <= _SHORT and x.size >= 8 * count:
+    first, last, count = min(axes, default=0), max(axes, default=0), _count(shape, axes)
+    is_block = job.is_contiguous and last - first == len(axes) - 1
+    outer, width = math.prod(shape[:first]), math.prod(shape[last + 1 :])
+    if is_block and dtype in _ONES and 1 < count <= _SHORT and outer * width >= 8:
         # NumPy starts its loop afresh for each row, which BLAS does not.
         ones = _ONES[dtype][:count]
-        shape = x.shape[: -len(axes)] + (1,) * len(axes) * keepdim
-        return lambda x: x.reshape(-1, count).dot(ones).reshape(shape)
-    if dtype == FLOAT32 and count > _SHORT and not is_rows:
-        # NumPy adds pairwise only along the dimension that is innermost in memory.
-        return lambda x: np.add.reduce(x, axes, FLOAT64, out=..., keepdims=keepdim).astype(
-            dtype, order="C"
-        )
-    if x.flags.c_contiguous:
-        return lambda x: np.add.reduce(x, axes, dtype, out=..., keepdims=keepdim)
-    return lambda x: np.asarray(np.add.reduce(x, axes, dtype, out=..., keepdims=keepdim), order="C")
+        kept = shape[:first] + (1,) * len(axes) * keepdim + shape[last + 1 :]
+        if width == 1:
+            return lambda x: x.reshape(outer, count).dot(ones).reshape(kept)
+        return lambda x: (ones @ x.reshape(outer, count, width)).reshape(kept)
+    # NumPy adds pairwise only along the dimension that is innermost in memory.
+    is_lossy = dtype == FLOAT32 and count > _SHORT and not (is_block and width == 1)
+    add = partial(np.add.reduce, axis=axes, dtype=FLOAT64 if is_lossy else dtype, out=...)
+    if job.is_contiguous and not is_lossy:
+        return partial(add, keepdims=keepdim)
+    return lambda x: np.asarray(add(x, keepdims=keepdim), dtype, order="C")
 
 
-def _summation(x: Array, dims: Dims, keepdim: bool, code: int | None) -> Function:
-    dtype = accumulating_dtype(x, code)
-    total = _plan_sum(x, reduced_axes(dims, x.ndim), keepdim, dtype)
+def _plan_sum(job: _Reduction, code: int | None) -> Function:
+    dtype = accumulating_dtype(job.dtype, code)
+    total = _summation(job, dtype)
     return total if opmath(dtype) == dtype else lambda x: cast(total(x), dtype)
 
 
-def _averaging(x: Array, dims: Dims, keepdim: bool, code: int | None) -> Function:
-    dtype, axes = x.dtype if code is None else dtype_for(code), reduced_axes(dims, x.ndim)
+def _plan_mean(job: _Reduction, code: int | None) -> Function:
+    dtype = job.dtype if code is None else dtype_for(code)
     require_kind(dtype, "fc")
-    total = _plan_sum(x, axes, keepdim, opmath(dtype))
-    count = np.array(_count(x, axes), opmath(dtype))
+    total = _summation(job, opmath(dtype))
+    count = np.array(_count(job.shape, job.axes), opmath(dtype))
 
     def mean(x: Array) -> Any:
         result = total(x)
@@ -87,21 +97,25 @@ def _averaging(x: Array, dims: Dims, keepdim: bool, code: int | None) -> Functio
     return mean if opmath(dtype) == dtype else lambda x: cast(mean(x), dtype)
 
 
-def _planned(plan: Function, whole: str, partial: str) -> Function:
+def _planned(make_plan: Function, whole: str, by_dims: str) -> Function:
     """Register a reduction whose plan depends on the layout of its input alone."""
+    recall = lru_cache(512)(lambda code, *job: make_plan(_Reduction(*job), code))
+
+    def plan(x: Array, dims: Dims, keepdim: bool, code: int | None) -> Any:
+        return recall(code, x.shape, x.dtype, x.flags.c_contiguous, tuple(dims or ()), keepdim)
 
     def run(x: Array, dims: Dims, keepdim: bool, code: int | None = None) -> Any:
         return plan(x, dims, keepdim, code)(x)
 
-    kernel(partial, shaped=lambda x, *options: Call(plan(x, *options), (x,)))(run)
+    kernel(by_dims, shaped=lambda x, *options: Call(plan(x, *options), (x,)))(run)
     kernel(whole, shaped=lambda x, code: Call(plan(x, None, False, code), (x,)))(
         lambda x, code: run(x, None, False, code)
     )
     return run
 
 
-total = _planned(_summation, "aten::sum", "aten::sum.dim_IntList")
-mean = _planned(_averaging, "aten::mean", "aten::mean.dim")
+total = _planned(_plan_sum, "aten::sum", "aten::sum.dim_IntList")
+mean = _planned(_plan_mean, "aten::mean", "aten::mean.dim")
 
 
 @kernel("aten::sum_to_size")
@@ -135,7 +149,7 @@ def _reduce(ufunc: np.ufunc, x: Array, axes: tuple[int, ...], keepdim: bool) -> 
 
 @kernel("aten::prod.dim_int")
 def product(x: Array, dim: int | None, keepdim: bool, code: int | None) -> Array:
-    x = cast(x, accumulating_dtype(x, code))
+    x = cast(x, accumulating_dtype(x.dtype, code))
     return _reduce(np.multiply, x, reduced_axes(_listed(dim), x.ndim), keepdim)
 
 
@@ -146,17 +160,23 @@ def _listed(dim: int | Dims) -> Dims:
     return [dim] if isinstance(dim, int) else dim
 
 
-def _extreme(ufunc: np.ufunc) -> Function:
+def _extreme(ufunc: np.ufunc, find: Function) -> Function:
     def run(x: Array, dims: int | Dims = None, keepdim: bool = False) -> Array:
         require_kind(x.dtype, "bif")
-        return _reduce(ufunc, x, reduced_axes(_listed(dims), x.ndim), keepdim)
+        axes = reduced_axes(_listed(dims), x.ndim)
+        if axes == (x.ndim - 1,) and 0 < x.shape[-1] < min(512, x.size // 256):
+            # A search starts on each of many short rows sooner than a reduction does.
+            return picked(x, -1, keepdim, partial(find, axis=-1))[0]
+        return _reduce(ufunc, x, axes, keepdim)
 
     return run
 
 
-amax = kernel("aten::amax", "aten::max")(_extreme(np.maximum))
-amin = kernel("aten::amin", "aten::min")(_extreme(np.minimum))
-kernel("aten::aminmax")(lambda *arguments: (amin(*arguments), amax(*arguments)))
+amax = kernel("aten::amax", "aten::max")(_extreme(np.maximum, np.argmax))
+amin = kernel("aten::amin", "aten::min")(_extreme(np.minimum, np.argmin))
+kernel(*aten("aminmax _aminmax _aminmax.dim"))(
+    lambda *arguments: (amin(*arguments), amax(*arguments))
+)
 
 
 def _register_position(name: str) -> None:
@@ -199,8 +219,8 @@ def _truth(ufunc: np.ufunc) -> Function:
     return run
 
 
-kernel(*aten("all all.dim all.dims"))(_truth(np.logical_and))
-kernel(*aten("any any.dim any.dims"))(_truth(np.logical_or))
+kernel(*aten("all all.dim all.dims _is_all_true"))(_truth(np.logical_and))
+kernel(*aten("any any.dim any.dims _is_any_true"))(_truth(np.logical_or))
 kernel(*aten("count_nonzero count_nonzero.dim_IntList"))(
     lambda x, dims: total(cast(x, BOOL), _listed(dims), False)
 )
@@ -216,7 +236,7 @@ def _moments(x: Array, dims: Dims, correction: Any, keepdim: bool) -> tuple[Any,
     if squares is gaps:
         gaps *= gaps
     variance = total(squares, dims, keepdim)
-    variance /= max(_count(x, axes) - (1 if correction is None else correction), 0)
+    variance /= max(_count(x.shape, axes) - (1 if correction is None else correction), 0)
     return variance, centre.reshape(variance.shape)
 
 

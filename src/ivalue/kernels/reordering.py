@@ -11,6 +11,7 @@ from ivalue.calls.kernel_table import Function, kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_kind, wrap_dim, wrap_dims
 from ivalue.kernels.indexing import require_indices
+from ivalue.kernels.memory import preserved_order
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import BOOL, INT64
 from ivalue.kernels.reductions import total
@@ -53,11 +54,12 @@ def repeat_positions(counts: Array, length: int | None) -> Array:
 @kernel("aten::flip")
 def flip(x: Array, dims: list[int]) -> Array:
     axes = wrap_dims(dims, x.ndim)
-    return x[(*[slice(None, None, -1 if at in axes else 1) for at in range(x.ndim)], ...)].copy("K")
+    steps: list[Any] = [slice(None, None, -1 if at in axes else 1) for at in range(x.ndim)]
+    return x[(*steps, ...)].copy(preserved_order(x))
 
 
-kernel("aten::fliplr")(lambda x: np.fliplr(x).copy("K"))
-kernel("aten::flipud")(lambda x: np.flipud(x).copy("K"))
+kernel("aten::fliplr")(lambda x: np.fliplr(x).copy(preserved_order(x)))
+kernel("aten::flipud")(lambda x: np.flipud(x).copy(preserved_order(x)))
 kernel("aten::rot90")(lambda x, turns, dims: np.rot90(x, turns, dims).copy("K"))
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from ivalue.calls.kernel_table import Function, kernel
 from ivalue.kernels.arithmetic import divide, multiply, plus, subtract
-from ivalue.kernels.checks import require, require_kind, wrap_dim
+from ivalue.kernels.checks import require, require_kind, wrap_dim, wrap_dims
+from ivalue.kernels.elementary import log_add_exp
 from ivalue.kernels.joins import cat
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import (
@@ -18,11 +20,15 @@ from ivalue.kernels.promotion import (
     FLOAT32,
     FLOAT64,
     INT64,
+    accumulating_dtype,
     cast,
+    floating,
+    kind_of,
     opmath,
+    result_type,
     widen,
 )
-from ivalue.kernels.reductions import accumulating_dtype, total
+from ivalue.kernels.reductions import total
 from ivalue.kernels.views import along
 from ivalue.tensors.bridge import Array
 
@@ -32,25 +38,35 @@ _DOUBLED = {FLOAT32: FLOAT64, COMPLEX64: COMPLEX128}
 def _accumulated(ufunc: np.ufunc, x: Array, dim: int) -> Array:
     # Torch's running value is twice as precise as the elements.
     work = _DOUBLED.get(x.dtype) or opmath(x.dtype)
-    running = np.array(x, work, order="C", ndmin=1)
-    ufunc.accumulate(running, wrap_dim(dim, x.ndim), work, running)
+    running, dim = np.array(x, work, order="C", ndmin=1), wrap_dim(dim, x.ndim)
+    if running.size < 256 * running.shape[dim] or dim == running.ndim - 1:
+        ufunc.accumulate(running, dim, work, running)
+    else:  # `accumulate` is not vectorised across the other dimensions
+        for earlier, later in pairwise(running.swapaxes(0, dim)):
+            ufunc(earlier, later, out=later)
     return cast(running, x.dtype).reshape(x.shape)
 
 
 @kernel("aten::cumsum")
 def cumsum(x: Array, dim: int, code: int | None = None) -> Array:
-    return _accumulated(np.add, cast(x, accumulating_dtype(x, code)), dim)
+    return _accumulated(np.add, cast(x, accumulating_dtype(x.dtype, code)), dim)
 
 
 @kernel("aten::cumprod")
 def cumprod(x: Array, dim: int, code: int | None) -> Array:
-    return _accumulated(np.multiply, cast(x, accumulating_dtype(x, code)), dim)
+    return _accumulated(np.multiply, cast(x, accumulating_dtype(x.dtype, code)), dim)
 
 
 @kernel("aten::logcumsumexp")
 def logcumsumexp(x: Array, dim: int) -> Array:
-    require_kind(x.dtype, "f")
-    return _accumulated(np.logaddexp, x, dim)
+    require_kind(x.dtype, "fc")
+    if kind_of(x.dtype) == "f":
+        return _accumulated(np.logaddexp, x, dim)
+    result = x.copy()
+    rows = np.atleast_1d(result).swapaxes(0, wrap_dim(dim, x.ndim))
+    for at in range(1, len(rows)):
+        rows[at] = log_add_exp(rows[at - 1], rows[at])
+    return result
 
 
 def _running_extreme(ufunc: np.ufunc) -> Function:
@@ -112,3 +128,27 @@ def trapezoid(y: Array, spacing: Any, dim: int) -> Any:
 def cumulative_trapezoid(y: Array, spacing: Any, dim: int) -> Any:
     dim = wrap_dim(dim, y.ndim)
     return divide(cumsum(_twice_the_areas(y, spacing, dim), dim), 2.0)
+
+
+def _slope(x: Array, spacing: Any, dim: int, edge_order: Any) -> Array:
+    require_kind(x.dtype, "ifc")
+    dtype = floating(result_type(x, spacing))
+    return cast(np.gradient(widen(cast(x, dtype)), spacing, axis=dim, edge_order=edge_order), dtype)
+
+
+@kernel(
+    *aten("gradient.scalarint gradient.scalararray gradient.scalarrayint gradient.scalarrayarray"),
+    *aten("gradient.tensorarrayint gradient.tensorarray"),
+)
+def gradient(x: Array, spacing: Any, dims: Any, edge_order: int) -> list[Array]:
+    require(edge_order in (1, 2), f"expected an edge_order of 1 or 2, got {edge_order}")
+    require(x.dtype != np.uint8, "differences of uint8 would wrap around")
+    dims = range(x.ndim) if dims is None else [dims] if isinstance(dims, int) else dims
+    if not isinstance(spacing, list):
+        spacing = [1 if spacing is None else spacing] * len(dims)
+    require(len(spacing) == len(dims), "expected one spacing for each dimension")
+    pairs = zip(spacing, wrap_dims(dims, x.ndim), strict=True)
+    return [_slope(x, step, dim, edge_order) for step, dim in pairs]
+
+
+kernel("aten::gradient.array")(lambda x, dims, edge_order: gradient(x, None, dims, edge_order))

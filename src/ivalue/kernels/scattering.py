@@ -14,8 +14,9 @@ from ivalue.calls.kernel_table import Function, kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.arithmetic import multiply
 from ivalue.kernels.checks import require, require_same_dtype, require_writable, wrap_dim
+from ivalue.kernels.comparisons import choose
 from ivalue.kernels.copies import fill_value
-from ivalue.kernels.indexing import element_index, numpy_index, require_indices, require_mask
+from ivalue.kernels.indexing import flat_places, numpy_index, require_indices, require_mask
 from ivalue.kernels.memory import copy_in_format
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import INT64, Operand, cast, checked_number, kind_of, widen
@@ -70,16 +71,10 @@ def index_put_in_place(
     return x
 
 
-@kernel(*aten("masked_fill.Scalar masked_fill.Tensor"), takes_out=True)
-def masked_fill(x: Array, mask: Array, value: Operand, out: Any = ...) -> Array:
+@kernel(*aten("masked_fill.Scalar masked_fill.Tensor"))
+def masked_fill(x: Array, mask: Array, value: Operand) -> Array:
     require_mask(mask)
-    value = fill_value(value, x.dtype)
-    shape = x.shape if mask.shape == x.shape else np.broadcast(x, mask).shape
-    if out is not x or shape != x.shape:
-        source, x = x, np.empty(shape, x.dtype)
-        x[...] = source
-    np.copyto(x, value, where=mask)
-    return x
+    return np.asarray(choose(mask, fill_value(value, x.dtype), x), order="C")
 
 
 @kernel("aten::masked_scatter")
@@ -121,16 +116,16 @@ def scatter(
     if not index.size:
         return
     x, index, source = np.atleast_1d(x, index, source)
-    elements = element_index(x.shape, dim, index)
+    places = flat_places(x.shape, dim, index)
     values = source[tuple(map(slice, index.shape))] if source.ndim == index.ndim else source
     if values.shape != index.shape:
         raise OperatorError(
             f"the index {list(index.shape)} exceeds the source {list(source.shape)}"
         )
     if how is None:
-        x[elements] = values
+        x.put(places, values)
     else:
-        _combine(x, np.ravel_multi_index(elements, x.shape), values, how, includes_self)
+        _combine(x, places, values, how, includes_self)
 
 
 _updating("scatter.src scatter.value")(lambda *arguments: scatter(*arguments, None))

@@ -17,11 +17,11 @@ class _Default:
     is_seeded = False
 
 
-def seeded(seed: int | None) -> np.random.Generator:
+def seeded(seed: int) -> np.random.Generator:
     """Return a new generator. As in torch, a negative seed stands for its 64 bits."""
-    if seed is not None and not (isinstance(seed, int | np.integer) and -(2**63) <= seed < 2**64):
+    if not (isinstance(seed, int | np.integer) and -(2**63) <= seed < 2**64):
         raise UsageError(f"expected a seed of at most 64 bits, got {describe(seed)}")
-    return np.random.default_rng(None if seed is None else int(seed) % 2**64)
+    return np.random.default_rng(int(seed) % 2**64)
 
 
 def manual_seed(seed: int) -> None:
@@ -36,7 +36,7 @@ def generator(given: Any = None) -> np.random.Generator:
     """Return the generator that an operator's `Generator?` argument stands for."""
     if given is None:
         if _Default.source is None:
-            _Default.source = seeded(None)
+            _Default.source = np.random.default_rng()
         return _Default.source
     if not isinstance(given, np.random.Generator):
         raise UsageError(f"expected a numpy.random.Generator for arrays, got {describe(given)}")

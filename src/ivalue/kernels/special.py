@@ -36,7 +36,7 @@ def _digamma(x: Array) -> Any:
     for k, bernoulli in enumerate(_EVEN_BERNOULLI, 1):
         result -= bernoulli / (2 * k) / far ** (2 * k)
     reflected = np.where(_is_pole(x), np.nan, result - np.pi / np.tan(np.pi * np.modf(x)[0]))
-    return np.where(x < 0, reflected, result)
+    return np.select([x < 0, x == 0], [reflected, -1 / x], result)
 
 
 def _zeta(s: Array, q: Array) -> Any:

@@ -12,10 +12,9 @@ import numpy as np
 from ivalue.calls.kernel_table import Function, kernel, staged_kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_kind, wrap_dim, wrap_dims
-from ivalue.kernels.elementary import conjugate
 from ivalue.kernels.memory import restrided, storage_bytes, storage_offset
 from ivalue.kernels.pointwise import aten
-from ivalue.kernels.promotion import complex_dtype, dtype_for, kind_of, real_dtype
+from ivalue.kernels.promotion import dtype_for, kind_of
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.storage import strided_view
 
@@ -50,7 +49,7 @@ def unsqueeze(dim: int) -> Function:
 
 
 @kernel("aten::narrow", "aten::narrow.Tensor")
-def narrow(x: Array, dim: int, start: Any, length: int) -> Array:
+def narrow(x: Array, dim: int, start: Any, length: int) -> Any:
     if type(start) is not int:
         require(not start.ndim and kind_of(start.dtype) == "i", "start must be a single integer")
         start = int(start)
@@ -81,6 +80,7 @@ def view(x: Array, shape: Sequence[int]) -> Array:
 
 kernel("aten::view_as")(lambda x, other: view(x, other.shape))
 kernel("aten::reshape_as")(lambda x, other: x.reshape(other.shape))
+kernel("aten::_reshape_from_tensor")(lambda x, shape: reshape(x, shape.tolist()))
 kernel("aten::ravel")(lambda x: x.ravel())
 kernel(*aten("alias detach"), "prim::data", "aten::data")(lambda x: x[...])
 kernel(*aten("lift lift_fresh resolve_conj resolve_neg"))(lambda x: x)
@@ -153,14 +153,7 @@ def transpose_matrices(x: Array) -> Array:
     return x.mT if x.ndim else x[...]
 
 
-@kernel("aten::matrix_H", "aten::matrix_H.a")
-def conjugate_matrix(x: Array) -> Any:
-    require(x.ndim in (0, 2), f"expected a matrix, got {x.ndim} dimensions")
-    return conjugate(x.T)
-
-
 kernel("aten::numpy_T", "aten::numpy_T.a")(lambda x: x.T)
-kernel(*aten("mH mH.a adjoint"))(lambda x: conjugate(transpose_matrices(x)))
 
 
 @kernel(*aten("movedim.int movedim.intlist moveaxis.int moveaxis.intlist"))
@@ -225,7 +218,7 @@ for _rank in (1, 2, 3):
     _register_at_least(_rank)
 
 
-@kernel("aten::diagonal")
+@kernel("aten::diagonal", "aten::linalg_diagonal")
 def diagonal(x: Array, offset: int, first: int, second: int) -> Array:
     offset = max(-(2**31) + 1, min(offset, 2**31 - 1))
     result = x.diagonal(offset, first, second)
@@ -262,20 +255,3 @@ kernel("aten::_reshape_alias")(as_strided)
 @kernel("aten::view.dtype")
 def reinterpret(x: Array, code: int) -> Array:
     return x.view(dtype_for(code))
-
-
-@kernel("aten::view_as_real")
-def view_as_real(x: Array) -> Array:
-    require_kind(x.dtype, "c")
-    return x[..., None].view(real_dtype(x.dtype))
-
-
-@kernel("aten::view_as_complex")
-def view_as_complex(x: Array) -> Array:
-    require(x.dtype.char in "efd", f"expected half, float or double pairs, got {x.dtype}")
-    require(x.shape[-1:] == (2,), f"expected a last dimension of 2, got shape {list(x.shape)}")
-    return x.view(complex_dtype(x.dtype))[..., 0]
-
-
-kernel("aten::real")(lambda x: view_as_real(x)[..., 0] if kind_of(x.dtype) == "c" else x)
-kernel("aten::imag")(lambda x: view_as_real(x)[..., 1])
