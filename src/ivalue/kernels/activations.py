@@ -16,6 +16,7 @@ import numpy as np
 from ivalue.calls.kernel_table import Call, Function, kernel, staged_kernel
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.checks import require, require_kind, wrap_dim
+from ivalue.kernels.comparisons import clamping
 from ivalue.kernels.error_function import erf
 from ivalue.kernels.layers import Layer, constant, planned
 from ivalue.kernels.pointwise import aten, blockwise
@@ -76,20 +77,14 @@ def _activation(names: str, kinds: str = "f") -> Callable[[Function], Function]:
     return register
 
 
-def _clipper(dtype: Dtype, is_small: bool, low: Any, high: Any = None) -> Function:
-    """Against a number, `clip` is vectorised and `maximum` is not, but `clip` is slow to start."""
-    floor, maximum, minimum = checked_number(low, dtype), np.maximum, np.minimum
-    if high is None and (is_small or dtype.kind != "f"):
-        return lambda x, out=...: maximum(x, floor, out=out)
-    ceiling = checked_number(inf if high is None else high, dtype)
-    if is_small:
-        return lambda x, out=...: minimum(maximum(x, floor, out=out), ceiling, out=out)
-    return lambda x, out=...: x.clip(floor, ceiling, None if out is ... else out)
+relu = _activation("relu", "if")(partial(clamping, low=0, high=None))
+relu6 = _activation("relu6", "if")(partial(clamping, low=0, high=6))
 
 
-relu = _activation("relu", "if")(partial(_clipper, low=0))
-relu6 = _activation("relu6", "if")(partial(_clipper, low=0, high=6))
-hardtanh = _activation("hardtanh", "if")(_clipper)
+@_activation("hardtanh", "if")
+def hardtanh(dtype: Dtype, is_small: bool, low: Any, high: Any) -> Function:
+    bounds = (checked_number(bound, dtype).item() for bound in (low, high))  # it never promotes
+    return clamping(dtype, is_small, *bounds)
 
 
 def _leak(x: Array, slope: Array, is_gentle: bool, out: Any = ...) -> Any:
@@ -143,7 +138,7 @@ def _exponential_unit(
         np.maximum,
     )
     negative_part: Function = np.minimum if is_small else lambda x, top, out: x.clip(-inf, top)
-    positive_part = _clipper(dtype, is_small, 0)
+    positive_part = clamping(dtype, is_small, 0, None)
     is_plain = 0 < alpha <= 1 and scale == rate == 1
 
     def function(x: Array, out: Any = ...) -> Any:
@@ -218,7 +213,7 @@ def glu(x: Array, dim: int) -> Any:
 
 
 def _ramp(dtype: Dtype, is_small: bool) -> Layer:
-    clip, three = _clipper(dtype, is_small, 0, 6), constant(3, dtype)
+    clip, three = clamping(dtype, is_small, 0, 6), constant(3, dtype)
 
     def ramp(x: Array) -> Array:
         shifted: Array = np.add(x, three, out=...)

@@ -13,7 +13,16 @@ from ivalue.calls.kernel_table import kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_kind, require_same_dtype, wrap_dims
 from ivalue.kernels.layers import require_shape
-from ivalue.kernels.promotion import cast, floating, in_opmath, promoted, widen
+from ivalue.kernels.promotion import (
+    INT64,
+    cast,
+    floating,
+    in_opmath,
+    kind_of,
+    promoted,
+    result_type,
+    widen,
+)
 from ivalue.tensors.bridge import Array
 
 _WORTH_PLANNING = 1 << 18
@@ -41,8 +50,12 @@ def einsum(equation: str, operands: list[Array], _path: Sequence[int] | None = N
         if shared - set(output if arrow else ""):  # a contraction is a matrix product in torch
             require_same_dtype(*operands)
         operands = promoted(*operands)
-    result = _sum_dropped_ellipsis(equation.replace(" ", ""), [widen(x) for x in operands])
-    return cast(result, operands[0].dtype)
+    equation, dtype = equation.replace(" ", ""), operands[0].dtype
+    result = _sum_dropped_ellipsis(equation, [widen(x) for x in operands])
+    if len(operands) == 1 and kind_of(dtype) in "bi" and not np.may_share_memory(result, *operands):
+        # What is no view of a single operand is a sum, and torch sums integers in 64 bits.
+        return np.asarray(_sum_dropped_ellipsis(equation, [cast(operands[0], INT64)]))
+    return cast(result, dtype)
 
 
 @kernel("aten::tensordot")
@@ -75,7 +88,8 @@ def inner(first: Array, second: Array) -> Array:
 def covariance(x: Array, correction: int, counts: Array | None, importances: Array | None) -> Array:
     require(x.ndim <= 2, f"expected at most 2 dimensions, got {x.ndim}")
     require_kind(x.dtype, "ifc")
-    rows = widen(cast(np.atleast_2d(x), floating(x.dtype)))
+    dtype = floating(x.dtype) if importances is None else result_type(np.atleast_1d(x), importances)
+    rows = widen(cast(np.atleast_2d(x), floating(dtype)))
     weights = np.ones(rows.shape[1], rows.real.dtype)
     for given, kinds in (counts, "i"), (importances, "f"):
         if given is not None:
@@ -88,7 +102,7 @@ def covariance(x: Array, correction: int, counts: Array | None, importances: Arr
     lost = 1 if importances is None else (weights * widen(importances)).sum() / total
     centred = rows - (rows * weights).sum(1, keepdims=True) / total
     result = centred @ (centred * weights).T.conj() / max(total - correction * lost, 0)
-    return cast(result.squeeze(), floating(x.dtype))
+    return cast(result.squeeze(), dtype)
 
 
 @kernel("aten::corrcoef")

@@ -45,6 +45,18 @@ def _renorm_rows(table: Array, indices: Array, limit: float, order: float) -> Ar
     return table
 
 
+@kernel("aten::one_hot")
+def one_hot(classes: Array, count: int) -> Array:
+    require(classes.dtype == INT64, f"expected classes of dtype int64, got {classes.dtype}")
+    if count == -1 and classes.size:
+        count = int(classes.max()) + 1
+    require(count > 0, "expected a number of classes above zero")
+    check_indices(classes, count)
+    result = np.zeros((*classes.shape, count), INT64)
+    np.put_along_axis(result, classes[..., None], 1, -1)
+    return result
+
+
 def bag_bounds(count: int, offsets: Array, includes_last: bool) -> Array:
     """Return where each bag of `count` indices starts, and then where the last one ends."""
     require_rank(offsets, "offsets", 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from math import ceil, prod
+from math import ceil, floor, log2, prod
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,15 @@ def _taps(
     return (floors.astype(INT64) + offsets).clip(0, size - 1), weights
 
 
+def _in_fixed_point(taps: Taps) -> Taps:
+    """Round weights as torch does for bytes: to the most binary places that fit 16 bits."""
+    places, weights = taps
+    if weights is None:
+        return taps
+    unit = 2.0 ** min(floor(log2(32767.5 / weights.max())), 22)
+    return places, np.trunc(weights * unit + np.copysign(0.5, weights)) / unit
+
+
 def _resize_along(x: Array, axis: int, taps: Taps) -> Array:
     places, weights = taps
     result = x.take(places[0], axis, None, "wrap")
@@ -94,7 +103,7 @@ def _resize(
     is_nearest, is_bytes = mode.startswith("nearest"), x.dtype == np.uint8
     if not is_bytes and not (is_nearest and x.dtype.kind == "i"):
         require_kind(x.dtype, "f")
-    dtype = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
+    dtype = FLOAT64 if x.dtype == FLOAT64 or (is_bytes and not is_nearest) else FLOAT32
     passes = [
         (axis, _taps(mode, size, outputs, aligned, factor, dtype))
         for axis, (size, outputs, factor) in enumerate(
@@ -102,6 +111,8 @@ def _resize(
         )
         if size != outputs or (factor not in (None, 1) and mode in ("cubic", "nearest-exact"))
     ]
+    if is_bytes:
+        passes = [(axis, _in_fixed_point(taps)) for axis, taps in passes]
     planes = x.reshape(-1, *x.shape[2:])
     result = np.empty((len(planes), *sizes), x.dtype)
     for piece in tiles(planes.shape[:1], 2 * CACHED_ELEMENTS // prod(sizes)):

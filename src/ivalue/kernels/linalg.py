@@ -170,6 +170,10 @@ def lu_solve(lu: Array, pivots: Array, b: Array, left: bool, conjugated: bool) -
     return solve_triangular(lu, halfway, True, True, False)
 
 
+kernel("aten::_lu_with_info")(lu_factor_with_status)
+kernel("aten::lu_solve")(lambda b, lu, pivots: lu_solve(lu, pivots, b, True, False))
+
+
 @kernel("aten::linalg_solve_ex")
 def _solve_with_status(a: Array, b: Array, left: bool, check_errors: bool) -> tuple[Array, Array]:
     lu, pivots, status = lu_factor_with_status(matrices(a, square=True), True, check_errors)

@@ -11,6 +11,7 @@ from ivalue.calls.kernel_table import kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.activations import log_sigmoid
 from ivalue.kernels.checks import require, require_kind, require_same_dtype
+from ivalue.kernels.embeddings import embedding, one_hot
 from ivalue.kernels.layers import require_rank, require_shape
 from ivalue.kernels.norms import pairwise_distance
 from ivalue.kernels.promotion import (
@@ -218,3 +219,60 @@ def cross_entropy(
     (scores, weights), (shares, _) = _classes_last(logarithms, weight), _classes_last(target, None)
     shares = shares * (1 - smoothing) + smoothing / len(weights)
     return _reduce(-(scores * shares) @ weights, reduction, result_type(x, target))
+
+
+@kernel("aten::multi_margin_loss")
+@in_opmath
+def multi_margin_loss(
+    x: Array, target: Array, power: Any, margin: Any, weight: Array | None, reduction: int
+) -> Array:
+    require(power in (1, 2), f"expected p of 1 or 2, got {power}")
+    require(x.ndim <= 2 and target.ndim <= 1, "expected rows of scores and a class for each")
+    scores, weights = _classes_last(np.atleast_2d(x), None if weight is None else weight.ravel())
+    classes = np.atleast_1d(target)
+    require_shape(classes, "a target", scores.shape[:1])
+    is_right = one_hot(classes, len(weights)).astype(bool)
+    shortfalls = np.maximum(margin - scores[is_right][:, None] + scores, 0) ** power
+    losses = np.where(is_right, 0, shortfalls).mean(1) * weights[classes]
+    return _reduce(losses.reshape(target.shape), reduction, x.dtype)
+
+
+def _alignment_cost(logarithms: Array, labels: Array, blank: int) -> Any:
+    """Return minus the log-probability of all paths through the steps that spell `labels`."""
+    path = np.full(2 * len(labels) + 1, blank)
+    path[1::2] = labels
+    may_skip = np.where(path != np.roll(path, 2), 0, -np.inf)
+    reached = np.full(len(path) + 2, -np.inf)
+    reached[2] = 0
+    for step in embedding(logarithms.T, path).T:
+        arriving = np.logaddexp(reached[1:-1], reached[:-2] + may_skip)
+        reached[2:] = np.logaddexp(reached[2:], arriving) + step
+    return -np.logaddexp(*reached[-2:])
+
+
+@kernel("aten::ctc_loss.IntList", "aten::ctc_loss.Tensor")
+def ctc_loss(
+    x: Array,
+    targets: Array,
+    steps: Any,
+    lengths: Any,
+    blank: int,
+    reduction: int,
+    zero_infinity: bool,
+) -> Array:
+    require_kind(x.dtype, "f")
+    require_rank(x, "log-probabilities", 2, 3)
+    sequences = x[None] if x.ndim == 2 else x.swapaxes(0, 1)
+    steps, lengths = np.ravel(steps), np.ravel(lengths)
+    rows = targets if targets.ndim == 2 else np.split(targets, lengths.cumsum()[:-1])
+    costs = np.empty(len(sequences))
+    for at, (sequence, row, count, length) in enumerate(
+        zip(sequences, rows, steps, lengths, strict=True)
+    ):
+        require(0 <= count <= len(x) and 0 <= length <= len(row), "a length is out of range")
+        costs[at] = _alignment_cost(widen(sequence[:count]), row[:length], blank)
+    if zero_infinity:
+        costs[costs == np.inf] = 0
+    if reduction == _MEAN:
+        costs /= np.maximum(lengths, 1)
+    return _reduce(costs.reshape(x.shape[1:-1]), reduction, x.dtype)

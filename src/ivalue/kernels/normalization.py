@@ -231,8 +231,6 @@ def _with_own_statistics(
 ) -> Layer:
     def run(x: Array) -> Array:
         planes = _by_channel(x, weight, bias, mean, variance)
-        if not x.size:
-            return x.copy()
         batch, channels, places = planes.shape
         if across_batch:
             planes = planes.swapaxes(0, 1).reshape(1, channels, -1)
@@ -263,7 +261,7 @@ def _channel_norm(across_batch: bool) -> Callable[..., Layer]:
             layer = _with_own_statistics(across_batch, *parameters, momentum, eps)
         else:
             layer = _with_running_statistics(*parameters, eps)
-        return _normalizer(layer, *parameters)
+        return _normalizer(lambda x: layer(x) if x.size else x.copy(), *parameters)
 
     return prepare
 

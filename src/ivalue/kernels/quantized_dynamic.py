@@ -129,7 +129,7 @@ def _split_cells(_cell: Cell, params: list[Any], _biases: bool, count: int) -> l
 
 
 def _prepare_cell(cell: Cell, w_ih: Any, w_hh: Any, *_packed_biases: Array) -> Callable[..., Any]:
-    return single_step(cell, _cell_weights(w_ih, w_hh, False))
+    return single_step(cell, _cell_weights(w_ih, w_hh, reduce_range=True))
 
 
 for _name, _cell in CELLS.items():

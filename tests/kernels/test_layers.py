@@ -1,0 +1,245 @@
+"""Layers on the sizes, layouts and values that `op_db`'s small samples never reach."""
+
+import contextlib
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import ivalue
+from ivalue.calls.kernel_table import find_kernel
+from tests.kernels.mirror import Mirror
+
+aten = torch.ops.aten
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture
+def mirror():
+    """Repeats each operator of the test on our kernels, which must agree with torch's."""
+    torch.manual_seed(0)
+    with Mirror() as active:
+        yield active
+    assert not active.failures
+    assert not active.missing
+    assert sum(not outcome.is_refusal for outcome in active.outcomes) > len(active.outcomes) / 2
+
+
+def noise(*shape, scale=1):
+    rng = np.random.default_rng(shape)
+    return torch.from_numpy(rng.standard_normal(shape, np.float32) * np.float32(scale))
+
+
+def may_refuse():
+    return contextlib.suppress(RuntimeError)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_convolutions_of_random_geometry(mirror, rank, transposed):
+    pick = random.Random(rank).choice
+
+    def each(*choices):
+        return [pick(choices) for _ in range(rank)]
+
+    for _ in range(60):
+        groups, inputs, outputs = pick([1, 1, 2, 24]), pick([1, 1, 3, 12]), pick([1, 1, 2, 20])
+        sizes = [(1, 5, 40, 3000), (1, 7, 14, 45), (2, 5, 11)][rank - 1]
+        x = noise(pick([1, 2, 9] if groups > 2 else [1, 2, 19]), groups * inputs, *each(*sizes))
+        sides = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
+        weight, bias = noise(*sides, *each(1, 2, 3, 3)), pick([None, noise(groups * outputs)])
+        stride, padding = pick([[1] * rank, each(1, 2, 3)]), each(0, 1, 1, 2)
+        if transposed:
+            padding = [
+                min(pad, (size - 1) // 2) for pad, size in zip(padding, x.shape[2:], strict=True)
+            ]
+        extra = [pick(range(step)) * transposed for step in stride]
+        if x.numel() * outputs < 1e6:
+            x = pick([x, x.transpose(1, -1).contiguous().transpose(1, -1)])
+            with may_refuse():
+                aten.convolution(
+                    x, weight, bias, stride, padding, each(1, 1, 2), transposed, extra, groups
+                )
+
+
+def test_pointwise_and_long_transposed_convolutions(mirror):
+    for batch, size in (1, 3), (1, 40), (9, 3), (9, 12):
+        functional.conv2d(noise(batch, 48, size, size), noise(40, 48, 1, 1), noise(40))
+    functional.conv_transpose1d(noise(2, 5, 30), noise(5, 1, 100), stride=16, padding=7)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_pools_of_random_geometry(mirror, rank):
+    pick = random.Random(rank).choice
+    for _ in range(40):
+        x = noise(2, pick([1, 40]), *[pick([3, 8, 13, 60 // rank]) for _ in range(rank)]).round()
+        x = pick([x, x.masked_fill(x > 1, torch.nan)])
+        size, stride, padding, outputs = (
+            [pick(choices) for _ in range(rank)]
+            for choices in ([2, 3, 3, 8], [1, 2, 3], [0, 1], [1, 2, 5])
+        )
+        options, ceil = (size, stride, padding), pick([False, True])
+        getattr(aten, f"adaptive_avg_pool{rank}d")(x, outputs)
+        getattr(aten, f"adaptive_max_pool{rank}d")(x, outputs)
+        with may_refuse():
+            getattr(aten, f"max_pool{rank}d")(x, *options, [1], ceil)
+            getattr(aten, f"max_pool{rank}d_with_indices")(x, *options, [pick([1, 2])], ceil)
+            if all(n >= k for n, k in zip(x.shape[2:], size, strict=True)):
+                getattr(aten, f"avg_pool{rank}d")(x, *options, ceil, pick([False, True]))
+
+
+ACTIVATIONS = """relu relu6 hardtanh leaky_relu elu selu celu silu gelu mish hardswish hardsigmoid
+softplus logsigmoid softshrink hardshrink"""
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS.split())
+def test_activation_over_its_whole_range(name):
+    magnitudes = torch.cat([torch.linspace(0, 12, 40_000), torch.logspace(-30, 30, 500)])
+    x = torch.cat([magnitudes, -magnitudes, torch.tensor([torch.nan])])
+    expected = getattr(functional, name)(x.double())
+    overload = name.replace("logsigmoid", "log_sigmoid")
+    for part in slice(None), slice(None, None, 41):
+        got = ivalue.call(f"aten::{overload}", x.numpy()[part])
+        np.testing.assert_allclose(got, expected[part], rtol=1e-6, atol=4e-7)
+
+
+def test_prelu_with_any_slopes(mirror):
+    for slopes in [0.25], [0.0], [0.5, 1.0, 0.1], [-0.5, 0.0, 2.0]:
+        functional.prelu(noise(2, 3, 12_000), torch.tensor(slopes))
+
+
+@pytest.mark.parametrize("offset", [0, -200, 200])
+def test_softmax_of_large_and_masked_scores(mirror, offset):
+    x = noise(700, 3, 50, scale=8) + offset
+    x[1, :, ::2] = x[2] = -torch.inf
+    for dim in range(3):
+        x.softmax(dim), x.log_softmax(dim), aten._safe_softmax(x, dim)
+
+
+def test_norms_of_large_inputs_far_from_zero(mirror):
+    x = noise(3, 8, 70, 130) + 30
+    functional.layer_norm(x, [130], noise(130), noise(130))
+    functional.layer_norm(x.mT, [8, 130, 70])
+    functional.group_norm(x, 2, noise(8), noise(8))
+    functional.instance_norm(x, noise(8), noise(8).abs(), noise(8), noise(8))
+    functional.batch_norm(x, noise(8), noise(8).abs(), training=True)
+    aten._weight_norm(x, noise(3, 1, 1, 1), 0)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(20, 20), (300, 600), (600, 300)])
+def test_attention_in_tiles(mirror, queries, keys):
+    query, key, value = noise(2, 3, queries, 8, scale=9), noise(2, 3, keys, 8), noise(2, 3, keys, 5)
+    mask = noise(2, 1, queries, keys) > 0
+    mask[0, 0, 3] = False
+    for options in (
+        {},
+        {"is_causal": True},
+        {"attn_mask": mask},
+        {"attn_mask": noise(queries, keys)},
+    ):
+        functional.scaled_dot_product_attention(query, key, value, **options)
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_fused_attention_with_each_kind_of_mask(mirror, need_weights):
+    x, weights = noise(2, 5, 8), (noise(24, 8), noise(24), noise(8, 8), noise(8))
+    future, padding = torch.ones(5, 5).triu(1) > 0, torch.arange(5) >= torch.tensor([[5], [3]])
+    merged = (future | padding[:, None, None]).expand(2, 2, 5, 5)
+    for mask, kind in (None, None), (future, 0), (padding, 1), (merged, 2), (merged * -1e9, 2):
+        aten._native_multi_head_attention(
+            x, x, x, 8, 2, *weights, mask, need_weights, kind == 1, kind
+        )
+
+
+@pytest.mark.parametrize(
+    ("layer", "options"),
+    [
+        (nn.LSTM, {"bidirectional": True, "batch_first": True}),
+        (nn.LSTM, {"proj_size": 2, "bias": False}),
+        (nn.GRU, {"bidirectional": True}),
+        (nn.RNN, {"nonlinearity": "relu", "bias": False}),
+        (nn.RNN, {"bidirectional": True}),
+    ],
+)
+def test_recurrent_layers_on_padded_and_packed_sequences(mirror, layer, options):
+    module = layer(4, 5, num_layers=2, dropout=0.5, **options).eval()
+    module(noise(6, 3, 4), module(noise(6, 3, 4))[1])
+    packed = nn.utils.rnn.pack_sequence([noise(n, 4) for n in (2, 6, 1, 6)], enforce_sorted=False)
+    nn.utils.rnn.pad_packed_sequence(module(packed, module(packed)[1])[0], total_length=8)
+
+
+@pytest.mark.parametrize("layer", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_recurrent_cells(mirror, layer, dtype):
+    cell, x = layer(4, 5, dtype=dtype), noise(3, 4).to(dtype)
+    state = cell(x, cell(x))
+    with pytest.raises(RuntimeError):
+        cell(x[:1], state)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic", "area"])
+def test_interpolation_by_sizes_and_factors(mirror, mode):
+    x = noise(2, 3, 37, 61)
+    targets = [
+        {"size": (100, 23)},
+        {"size": (37, 1)},
+        *({"scale_factor": f} for f in (0.3, 1.01, 1.7, 3)),
+    ]
+    for target in targets:
+        functional.interpolate(x, mode=mode, **target)
+        if mode.startswith("bi"):
+            functional.interpolate(x, mode=mode, align_corners=True, **target)
+            functional.interpolate(x, mode=mode, antialias=True, **target)
+
+
+@pytest.mark.parametrize(
+    ("size", "factor", "mode", "aligned"),
+    [
+        (7, None, "nearest", None),
+        (None, [1.5, 2.0], "bilinear", True),
+        ([2, 3], None, "area", None),
+    ],
+)
+def test_interpolation_as_older_archives_call_it(size, factor, mode, aligned):
+    x = noise(1, 2, 5, 6)
+    got = ivalue.call("aten::__interpolate", x.numpy(), size, factor, mode, aligned)
+    np.testing.assert_allclose(
+        got, functional.interpolate(x, size, factor, mode, aligned), atol=1e-6
+    )
+
+
+def test_fold_and_spectrogram_round_trips(mirror):
+    x, window = noise(2, 3, 9, 11), torch.from_numpy(np.hanning(400).astype("f"))
+    functional.fold(functional.unfold(x, (2, 3), 2, 1, (1, 2)), (9, 11), (2, 3), 2, 1, (1, 2))
+    spectra = torch.stft(noise(2, 4000), 512, 160, 400, window, return_complex=True)
+    torch.istft(spectra, 512, 160, 400, window, length=4100)
+    torch.stft(noise(4000), 64, window=noise(64), center=False, return_complex=False)
+
+
+@pytest.mark.parametrize("name", ["dropout", "feature_dropout", "alpha_dropout"])
+def test_dropout_in_training_keeps_the_mean(name):
+    ivalue.manual_seed(0)
+    x = noise(200, 200, 2).numpy() + (name != "alpha_dropout")
+    dropped = ivalue.call(f"aten::{name}", x, 0.25, True)
+    values, counts = np.unique(dropped, return_counts=True)
+    assert counts.max() / x.size == pytest.approx(0.25, abs=0.01), values[counts.argmax()]
+    assert dropped.mean() == pytest.approx(x.mean(), abs=0.02)
+
+
+def test_a_token_outside_the_table_is_an_index_error():
+    for token in -1, 3:
+        with pytest.raises(IndexError, match=f"index {token} is outside a table of 3 rows"):
+            ivalue.call("aten::embedding", np.ones((3, 2), "f"), np.array([0, token]))
+
+
+def test_a_prepared_layer_serves_threads_and_refuses_other_dtypes():
+    layer = find_kernel("aten::conv2d").prepare(noise(4, 3, 3, 3).numpy(), None, [1], [1], [1], 1)
+    inputs = [noise(1, 3, size, size).numpy() for size in range(3, 60)]
+    with ThreadPoolExecutor(4) as pool:
+        assert ivalue.diff(list(pool.map(layer, inputs)), list(map(layer, inputs))) == []
+    with pytest.raises(ivalue.Error, match="dtype float32, got float64"):
+        layer(inputs[-1].astype(float))
