@@ -45,7 +45,8 @@ if TYPE_CHECKING:
     from ivalue.formats.loading import load as load, torch_load as torch_load
     from ivalue.formats.saving import save as save
     from ivalue.kernels.seeding import manual_seed as manual_seed
-    from ivalue.script.module import ScriptModule as ScriptModule
+    from ivalue.script.methods import ScriptMethod as ScriptMethod
+    from ivalue.script.module import ScriptModule as ScriptModule, ScriptObject as ScriptObject
     from ivalue.tensors.basics import Tensor as Tensor
     from ivalue.tensors.devices import Device as Device, Size as Size, Stream as Stream
     from ivalue.tensors.info import TensorInfo as TensorInfo, tensor_info as tensor_info
@@ -141,7 +142,8 @@ _EXPORTS = {
     ),
     "kernels.seeding": ("manual_seed",),
     "wire.codec": ("decode", "dumps", "encode", "loads"),
-    "script.module": ("ScriptModule",),
+    "script.methods": ("ScriptMethod",),
+    "script.module": ("ScriptModule", "ScriptObject"),
     "formats.loading": ("load", "torch_load"),
     "formats.saving": ("save",),
 }

@@ -82,7 +82,7 @@ builtin("__lshift__", "int")(lambda number, count: wrap_int64(number << (count &
 builtin("__rshift__", "int")(lambda number, count: number >> (count & 63))
 
 _divide = builtin("div", "int float complex -")(_like_c(operator.truediv, np.divide))
-_power = _like_c(math.pow, np.power)
+_power = builtin("pow", "Scalar_Scalar")(_like_c(math.pow, np.power))
 _fmod = builtin("fmod", f"{_REALS} -")(_like_c(math.fmod, np.fmod))
 
 
@@ -112,16 +112,16 @@ def _divide_toward_zero(a: int, b: int) -> int:
 
 @builtin("divmod", _REALS)
 def _divmod(a: Any, b: Any) -> tuple[Any, Any]:
-    if not b:
-        raise OperatorError("ZeroDivisionError: division or modulo by zero")
-    quotient = _floor_divide(a, b)
-    return quotient, a % b if isinstance(quotient, int) else a - quotient * b
+    quotient, remainder = divmod(a, b)
+    return wrap_int64(quotient) if isinstance(quotient, int) else quotient, remainder
 
 
-@builtin("pow", f"{_REALS} {_COMPLEX} Scalar_Scalar")
+@builtin("pow", f"{_REALS} {_COMPLEX}")
 def _pow(base: Any, exponent: Any) -> Any:
     if isinstance(base, complex) or isinstance(exponent, complex):
         return _like_c(operator.pow, np.power)(complex(base), exponent)
+    if not base and exponent < 0:
+        raise OperatorError("0.0 cannot be raised to a negative power")
     return _power(base, exponent)
 
 

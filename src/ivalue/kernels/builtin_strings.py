@@ -111,7 +111,8 @@ def _format(template: str, *values: Any) -> str:
 
 @builtin("percentFormat")
 def _percent_format(template: str, *values: Any) -> str:
-    pending = list(reversed(values))
+    is_packed = len(values) == 1 and isinstance(values[0], tuple)  # as archives spell several
+    pending = list(reversed(values[0] if is_packed else values))
 
     def fill(match: re.Match[str]) -> str:
         code = match[1]

@@ -1,1 +1,42 @@
 """Types, dtypes, symbols and schemas. This package knows nothing of values."""
+
+from ivalue.types.model import (
+    AwaitType,
+    ClassType,
+    DictType,
+    EnumType,
+    FutureType,
+    InterfaceType,
+    ListType,
+    MethodSignature,
+    OptionalType,
+    PrimitiveType,
+    TensorType,
+    TupleType,
+    Type,
+    TypeVariable,
+    UnionType,
+)
+from ivalue.types.relations import is_subtype, optional, unify, union
+
+__all__ = [
+    "AwaitType",
+    "ClassType",
+    "DictType",
+    "EnumType",
+    "FutureType",
+    "InterfaceType",
+    "ListType",
+    "MethodSignature",
+    "OptionalType",
+    "PrimitiveType",
+    "TensorType",
+    "TupleType",
+    "Type",
+    "TypeVariable",
+    "UnionType",
+    "is_subtype",
+    "optional",
+    "unify",
+    "union",
+]

@@ -6,6 +6,7 @@ is, never copies a tensor, and loses nothing: 1.5 is not an int, and neither 2 n
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
@@ -14,9 +15,9 @@ import numpy as np
 
 from ivalue.errors import ConversionError, describe
 from ivalue.tensors.basics import is_tensor, wrap_number
-from ivalue.tensors.bridge import as_constant, is_torch_tensor
+from ivalue.tensors.bridge import as_constant, to_numpy
 from ivalue.tensors.devices import Device
-from ivalue.tensors.records import UNDEFINED
+from ivalue.tensors.records import UNDEFINED, as_record
 from ivalue.types import model
 from ivalue.types.dtypes import find_dtype
 from ivalue.types.kinds import Kind
@@ -149,12 +150,14 @@ def _to_tensor_or_wrapped(value: Any, memo: _Memo) -> Any:
     return _REFUSED if type(number) is int and number not in INT_PAYLOADS else wrap_number(number)
 
 
+def _is_dense(value: Any) -> bool:
+    return is_tensor(value) and as_record(value) is None
+
+
 def _number_in(value: Any) -> Any:
     """Return the number that a Python or NumPy scalar, or a tensor of one element, holds."""
-    if isinstance(value, np.ndarray):
-        return python_number(value.flat[0]) if value.size == 1 else None
-    if is_torch_tensor(value):
-        return value.item() if value.numel() == 1 and not value.is_meta else None
+    if _is_dense(value):
+        return python_number(value.item()) if math.prod(value.shape) == 1 else None
     return python_number(value)
 
 
@@ -305,8 +308,8 @@ def _list_attempt(target: ListType, convert_item: _Convert) -> _Convert:
     def attempt(value: Any, memo: _Memo) -> Any:
         if isinstance(value, tuple | range | set | frozenset):
             value = list(value)
-        elif holds_numbers and is_tensor(value) and len(value.shape) == 1:
-            value = value.tolist() if is_torch_tensor(value) else list(value)
+        elif holds_numbers and _is_dense(value) and value.ndim == 1:
+            value = list(to_numpy(value))
         elif not isinstance(value, list):
             if repeated is None or type(python_number(value)) is not repeated:
                 return _REFUSED

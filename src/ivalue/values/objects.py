@@ -54,10 +54,10 @@ PROTOCOL_ATTRIBUTES = frozenset(
 
 
 def _fix_members(cls: type) -> None:
-    """Keep the attributes of instances, which a file names, from hiding protocols and hooks."""
+    """Keep the attributes of instances, which a file names, from hiding protocols and methods."""
     for name, member in list(vars(cls).items()):
-        is_hook = name[0] == "_" and not name.endswith("__")
-        if isinstance(member, FunctionType) and (is_hook or name in PROTOCOL_ATTRIBUTES):
+        is_method = not name.endswith("__")
+        if isinstance(member, FunctionType) and (is_method or name in PROTOCOL_ATTRIBUTES):
             setattr(cls, name, _Fixed(member))
     if cls.__base__ is Portable:
         for name in PROTOCOL_ATTRIBUTES - vars(cls).keys():

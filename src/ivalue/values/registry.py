@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from ivalue.errors import ConversionError, RegistrationError, brief, describe
 from ivalue.types.model import MethodSignature
+from ivalue.values.objects import PROTOCOL_ATTRIBUTES
 
 C = TypeVar("C", bound=type)
 Form = Literal["dataclass", "enum", "named_tuple", "custom_class"]
@@ -83,6 +84,11 @@ def register(cls: Any = None, name: str | None = None) -> Any:
     return cls
 
 
+def is_harmless_attribute(cls: type, name: object) -> bool:
+    """Whether a file may set `name` on an instance: it hides no method and answers no protocol."""
+    return isinstance(name, str) and name not in PROTOCOL_ATTRIBUTES and not hasattr(cls, name)
+
+
 def _describe_class(cls: Any, name: str) -> RegisteredClass:
     if issubclass(cls, enum.Enum):
         return _enum_entry(cls, name)
@@ -136,8 +142,8 @@ def _dataclass_entry(cls: Any, name: str) -> RegisteredClass:
         for key, value in state.items():
             if key in fields:
                 object.__setattr__(instance, key, value)
-            elif isinstance(key, str) and hasattr(instance, "__dict__") and not hasattr(cls, key):
-                vars(instance)[key] = value  # what __post_init__ added; it may hide no method
+            elif hasattr(instance, "__dict__") and is_harmless_attribute(cls, key):
+                vars(instance)[key] = value  # what __post_init__ added
             else:
                 raise ConversionError(f"{name} has no field {brief(key)}")
         for key, field in fields.items():

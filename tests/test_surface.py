@@ -1,0 +1,36 @@
+"""The public names, and what importing them costs."""
+
+import ast
+import builtins
+from pathlib import Path
+
+import ivalue
+from tests.processes import run_without_torch
+
+
+def test_the_type_checker_sees_exactly_the_exported_names():
+    tree = ast.parse(Path(ivalue.__file__).read_text(encoding="utf-8"))
+    aliases = [node.asname for node in ast.walk(tree) if isinstance(node, ast.alias)]
+    assert sorted(filter(None, aliases)) == ivalue.__all__
+
+
+def test_every_name_loads_without_torch_or_slow_imports():
+    run_without_torch(
+        "import ivalue\n"
+        "assert 'numpy' not in sys.modules\n"
+        "for name in ivalue.__all__: getattr(ivalue, name)\n"
+        "assert not {'ml_dtypes', 'tqdm', 'argparse'} & sys.modules.keys()"
+    )
+
+
+def test_every_error_is_also_a_built_in_one():
+    errors = [getattr(ivalue, name) for name in ivalue.__all__ if name.endswith("Error")]
+    for error in errors:
+        expected = {base for base in error.__mro__ if hasattr(builtins, base.__name__)}
+        assert issubclass(error, ivalue.Error)
+        assert error is ivalue.Error or expected > set(Exception.__mro__)
+
+
+def test_errors_keep_text_from_a_file_harmless():
+    error = ivalue.FormatError("bad \x1b[2J\u202e").at("k\x07").within("a\rb")
+    assert str(error) == "bad \\x1b[2J\\u202e at ['k\\x07']\n  in a\\rb"
