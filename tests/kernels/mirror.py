@@ -175,7 +175,7 @@ class Mirror(TorchDispatchMode):
             raise
         is_random = random_state is not None and not random_state.equal(torch.get_rng_state())
         if isinstance(ours, ivalue.Error):
-            problem = f"raised: {ours.args[0] if ours.args else ours!r}"
+            problem = f"raised: {ours}"
         else:
             our_inputs = tree_leaves((our_args, our_kwargs))
             with np.errstate(all="ignore"):

@@ -77,8 +77,9 @@ def run_entry(op, dtypes=DTYPES, samples=0, checks_layout=False):
 def unexplained(failures):
     def is_known(outcome):
         name = outcome.overload.removeprefix("aten::").partition(".")[0].removesuffix("_")
+        known = latitude.KNOWN_DIFFERENCES.get(name, ())
         return any(
-            outcome.problem.startswith(start) for start in latitude.KNOWN_DIFFERENCES.get(name, ())
+            outcome.problem.startswith(start) and word in outcome.call for start, word in known
         )
 
     return list(itertools.filterfalse(is_known, failures))

@@ -116,6 +116,9 @@ def test_arrays_in_the_other_byte_order_give_the_same_answers():
         ("aten::div_.Tensor", (np.float32([3, 7, 9]),)),
         ("aten::pow.Tensor_Scalar", (-0.5,)),
         ("aten::gt.Scalar", (0.5,)),
+        ("aten::mul_.Tensor", (np.array([True, False, True]),)),
+        ("aten::clamp_", (0.25, 0.5)),
+        ("aten::expand", ([2, -1, 3], False)),
         ("aten::sigmoid_", ()),
         ("aten::mean.dim", ([-1], True, None)),
     ],
@@ -130,4 +133,6 @@ def test_a_shaped_call_gives_the_bits_of_the_plain_kernel(name, others):
 
 
 def test_a_zero_dimensional_example_is_not_taken_for_a_constant():
-    assert find_kernel("aten::mul.Tensor").shaped(np.ones(3, np.float32), np.zeros(())) is None
+    example = np.zeros(())
+    call = find_kernel("aten::mul.Tensor").shaped(np.ones(3, np.float32), example)
+    assert call.arguments[1] is example

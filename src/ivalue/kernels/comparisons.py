@@ -106,7 +106,9 @@ def _register_clamp(names: str, bounds: Function) -> Function:
         return clamping(x.dtype, x.size < _SMALL, *bounds(*given))
 
     return kernel(
-        *aten(names), takes_out=True, shaped=lambda x, *given: Call(plan(x, *given), (x,), True)
+        *aten(names),
+        takes_out=True,
+        shaped=lambda x, *given: Call(plan(x, *given), (x,), x.dtype.char in "fd"),
     )(lambda x, *given, out=...: plan(x, *given)(x, out))
 
 

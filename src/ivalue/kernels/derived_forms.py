@@ -14,16 +14,16 @@ from ivalue.calls.schema_table import table_schemas, tags_of
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require_no_partial_overlap, require_writable
 from ivalue.kernels.memory import adopt_layout, resize
+from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import can_cast, cast
 from ivalue.tensors.bridge import Array, array_dtype
 from ivalue.types.model import TENSOR
 from ivalue.types.schema import Argument, FunctionSchema
 
 # These write into an `out` of any dtype that can hold the result, as pointwise operators do.
-_CASTING_OUT = frozenset(
-    f"aten::{name}"
-    for name in ("cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "diff")
-)
+_CASTING_OUT = frozenset(aten("cat concat concatenate stack hstack vstack dstack diff"))
+# These accumulate in the dtype of their `out`, as factories make that dtype.
+_ACCUMULATING = frozenset(aten("sum nansum mean nanmean prod cumsum cumprod"))
 
 
 def derive_kernel(name: str) -> Kernel | None:
@@ -104,11 +104,11 @@ def _shaped_in_place(shaped: Shaper) -> Shaper:
         call = shaped(target, *others)
         if call is None or not call.takes_out or not any(x is target for x in call.arguments):
             return None
+        require_writable(target)
         function = call.function
         result = function(*call.arguments)
         if (result.shape, result.dtype) != (target.shape, target.dtype):
             return None
-        require_writable(target)
         return Call(lambda out, *operands: function(*operands, out=out), (target, *call.arguments))
 
     return plan
@@ -147,10 +147,14 @@ def _with_out(base: Kernel, functional: FunctionSchema, names: list[str]) -> Ker
         each.name: each.default if each.has_default else None for each in functional.arguments
     }
 
+    takes_dtype = "dtype" in defaults and ("dtype" not in names or functional.name in _ACCUMULATING)
+    if takes_dtype:
+        defaults["dtype"] = None
+
     def run(*arguments: Any) -> Any:
         inputs, targets = arguments[: len(names)], arguments[len(names) :]
         values = defaults | dict(zip(names, inputs, strict=True))
-        if "dtype" in values and ("dtype" not in names or values["dtype"] is None):
+        if takes_dtype and values["dtype"] is None:
             values["dtype"] = array_dtype(targets[0]).code
         for target in targets:
             require_writable(target)

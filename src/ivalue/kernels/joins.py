@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,6 +16,8 @@ from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import INT64, cast, promote_types
 from ivalue.kernels.views import along, meshgrid
 from ivalue.tensors.bridge import Array
+
+Bounds = Iterable[int | None]
 
 
 def _in_one_dtype(tensors: list[Array]) -> list[Array]:
@@ -93,9 +95,29 @@ def cartesian_product(tensors: list[Array]) -> Array:
     return stack([grid.ravel() for grid in meshgrid(tensors)], 1)
 
 
-def _between(x: Array, dim: int, bounds: Iterable[int | None]) -> list[Array]:
-    before = along(dim % x.ndim, None)[:-2]
-    return [x[(*before, slice(start, end))] for start, end in pairwise(bounds)]
+def _splitting(names: str) -> Callable[[Function], Function]:
+    """Register a kernel that cuts where a function of the length, and of its option, says."""
+
+    def register(find_bounds: Function) -> Function:
+        def plan(x: Array, option: Any, dim: int) -> list[Any]:
+            bounds = find_bounds(_length(x, dim), option)
+            before = (slice(None),) * (dim % x.ndim)
+            return [(*before, slice(start, end)) for start, end in pairwise(bounds)]
+
+        def shaped(x: Array, option: Any, dim: int) -> Call | None:
+            is_known = not isinstance(option, np.ndarray)
+            return Call(_pieces, (x, plan(x, option, dim))) if is_known else None
+
+        def run(x: Array, option: Any, dim: int) -> list[Array]:
+            return _pieces(x, plan(x, option, dim))
+
+        return kernel(*aten(names), shaped=shaped)(run)
+
+    return register
+
+
+def _pieces(x: Array, indices: list[Any]) -> list[Array]:
+    return [x[index] for index in indices]
 
 
 def _length(x: Array, dim: int) -> int:
@@ -105,45 +127,43 @@ def _length(x: Array, dim: int) -> int:
     return size
 
 
-@kernel(*aten("split.Tensor unsafe_split.Tensor"))
-def split(x: Array, size: int, dim: int) -> list[Array]:
-    length = _length(x, dim)
+def _equal_bounds(length: int, size: int) -> Bounds:
     if size < 0 or (length and not size):
         raise OperatorError(f"cannot split {length} elements into pieces of {size}")
-    return _between(x, dim, range(0, length + size, size) if length else (0, 0))
+    return range(0, length + size, size) if length else (0, 0)
 
 
-@kernel(*aten("split split.sizes split_with_sizes unsafe_split_with_sizes"))
-def split_with_sizes(x: Array, sizes: list[int], dim: int) -> list[Array]:
-    length = _length(x, dim)
+_splitting("split.Tensor unsafe_split.Tensor")(_equal_bounds)
+
+
+@_splitting("split split.sizes split_with_sizes unsafe_split_with_sizes")
+def split_with_sizes(length: int, sizes: list[int]) -> Bounds:
     if sum(sizes) != length or min(sizes, default=0) < 0:
         raise OperatorError(f"cannot split {length} elements into pieces of {sizes}")
-    return _between(x, dim, accumulate(sizes, initial=0))
+    return accumulate(sizes, initial=0)
 
 
-@kernel(*aten("chunk unsafe_chunk"))
-def chunk(x: Array, count: int, dim: int) -> list[Array]:
+@_splitting("chunk unsafe_chunk")
+def chunk(length: int, count: int) -> Bounds:
     if count <= 0:
         raise OperatorError(f"expected a positive number of chunks, got {count}")
-    length = _length(x, dim)
-    return split(x, -(-length // count), dim) if length else _between(x, dim, [0] * (count + 1))
+    return _equal_bounds(length, -(-length // count)) if length else [0] * (count + 1)
 
 
-@kernel(*aten("tensor_split.sections tensor_split.indices tensor_split.tensor_indices_or_sections"))
-def tensor_split(x: Array, cuts: Any, dim: int) -> list[Array]:
-    length = _length(x, dim)
+@_splitting("tensor_split.sections tensor_split.indices tensor_split.tensor_indices_or_sections")
+def tensor_split(length: int, cuts: Any) -> Bounds:
     if isinstance(cuts, np.ndarray):
         require(cuts.dtype == INT64 and cuts.ndim <= 1, "expected an int64 number or vector")
         cuts = cuts.tolist()
     if not isinstance(cuts, int):
-        return _between(x, dim, [0, *cuts, None])
+        return [0, *cuts, None]
     require(cuts > 0, f"expected a positive number of sections, got {cuts}")
     size, longer = divmod(length, cuts)
-    return _between(x, dim, [at * size + min(at, longer) for at in range(cuts + 1)])
+    return [at * size + min(at, longer) for at in range(cuts + 1)]
 
 
 def _split_along(dim: int, least_rank: int) -> Function:
-    def run(x: Array, cuts: Any) -> list[Array]:
+    def run(x: Array, cuts: Any) -> Any:
         require(x.ndim >= least_rank, f"expected at least {least_rank} dimensions, got {x.ndim}")
         axis = min(dim, x.ndim - 1)
         if isinstance(cuts, int) and (not cuts or x.shape[axis] % cuts):

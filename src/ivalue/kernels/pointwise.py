@@ -61,7 +61,11 @@ def _shaper(function: Function, kinds: str, to_float: bool) -> Shaper:
             each if type(each) is ndarray and each.flags.writeable else cast(each, dtype)
             for each in operands
         )
-        return Call(function, arrays, True) if all(x.dtype == dtype for x in arrays) else None
+        if all(x.dtype == dtype for x in arrays):
+            return Call(function, arrays, True)
+        return Call(
+            lambda *xs, out=...: function(*[cast(x, dtype) for x in xs], out=out), arrays, True
+        )
 
     return shaped
 

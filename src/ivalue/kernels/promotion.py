@@ -173,12 +173,14 @@ def _for_dtype(array: Array, dtype: Dtype) -> Array:
 def checked_number(number: Any, dtype: Dtype) -> Array:
     """Return a number as a zero-dimensional array, refusing one that `dtype` cannot hold."""
     kind = kind_of(dtype)
-    fits = kind in "bc" or not number.imag
+    if kind == "f" and dtype.itemsize >= 4 and type(number) is not complex and abs(number) < 1e38:
+        return np.array(number, dtype)
+    converted, fits = cast(number, dtype), kind in "bc" or not number.imag
     if kind == "i":
         low, high = integer_range(dtype)
+        # A negative integer may wrap around into an unsigned dtype.
         fits = fits and (low or -high * isinstance(number, int)) <= number.real <= high
-    converted = cast(number, dtype)
-    if kind in "fc" and abs(number) > 65504 and abs(number) != np.inf:
+    elif kind in "fc" and 65504 < abs(number) < np.inf:
         fits = fits and bool(np.isfinite(converted))
     if not fits:
         raise OperatorError(f"the value {number} cannot be converted to {dtype} without overflow")

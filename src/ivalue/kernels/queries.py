@@ -33,6 +33,12 @@ def _dimension(x: Any, dim: int) -> int:
     return wrap_dim(dim, len(x.shape))
 
 
+@kernel("aten::dim")
+def rank(x: Any) -> Any:
+    # The shape of a nested tensor only counts its members.
+    return 1 + x.parts[0].shape[1] if type(x) is NestedTensor else len(x.shape)
+
+
 @kernel("aten::size.int", "aten::sym_size.int")
 def size(x: Any, dim: int) -> Any:
     try:
@@ -42,7 +48,6 @@ def size(x: Any, dim: int) -> Any:
 
 
 kernel("aten::size", "aten::sym_size")(lambda x: list(x.shape))
-kernel("aten::dim")(lambda x: len(x.shape))
 kernel("aten::numel", "aten::sym_numel")(lambda x: math.prod(x.shape))
 kernel("aten::len.Tensor")(lambda x: size(x, 0))
 kernel("aten::_shape_as_tensor")(lambda x: np.array(x.shape, INT64))

@@ -104,7 +104,7 @@ def _register_median(name: str, skips_nan: bool) -> None:
     def choose(rows: Array) -> Array:
         numbers = (rows == rows).sum(-1, keepdims=True)
         # The first NaN stands right after the numbers.
-        middle = np.maximum(numbers - 1, 0) // 2
+        middle = (np.where(numbers, numbers, rows.shape[-1]) - 1) // 2
         rank = middle if skips_nan else np.where(numbers < rows.shape[-1], numbers, middle)
         return _taken(_order(rows), rank)[:, 0]
 

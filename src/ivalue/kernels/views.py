@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.calls.kernel_table import Function, kernel, staged_kernel
+from ivalue.calls.kernel_table import Call, Function, kernel, shaped_kernel, staged_kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_kind, wrap_dim, wrap_dims
-from ivalue.kernels.memory import restrided, storage_bytes, storage_offset
+from ivalue.kernels.memory import element_strides, restrided, storage_bytes, storage_offset
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import dtype_for, kind_of
 from ivalue.tensors.bridge import Array
@@ -61,21 +61,21 @@ def narrow(x: Array, dim: int, start: Any, length: int) -> Any:
 
 
 @kernel("aten::reshape")
-def reshape(x: Array, shape: Sequence[int]) -> Array:
+def reshape(x: Array, shape: Sequence[int], copy: bool | None = None) -> Array:
     if shape and min(shape) < -1:  # NumPy would infer any negative size
         raise OperatorError(f"the shape {list(shape)} has a negative size")
-    return x.reshape(shape)
+    return x.reshape(shape) if copy is None else x.reshape(shape, copy=copy)
 
 
 @kernel("aten::view", "aten::_unsafe_view")
 def view(x: Array, shape: Sequence[int]) -> Array:
-    result = reshape(x, shape)
-    if not x.flags.c_contiguous and not np.may_share_memory(x, result):
+    try:
+        return reshape(x, shape, False)
+    except ValueError as error:
         raise OperatorError(
-            f"a tensor of shape {list(x.shape)} with these strides cannot be viewed as "
-            f"{list(shape)}; use reshape"
-        )
-    return result
+            f"cannot view the shape {list(x.shape)} with strides {element_strides(x)} as "
+            f"{list(shape)}: {error}"
+        ) from None
 
 
 kernel("aten::view_as")(lambda x, other: view(x, other.shape))
@@ -238,6 +238,19 @@ def unfold(x: Array, dim: int, size: int, step: int) -> Array:
     shape[dim] = (length - size) // step + 1
     strides[dim] *= min(step, length)
     return restrided(x, shape, strides)
+
+
+def _replay_layout(name: str, run: Function) -> None:
+    """These views start where their input does, so a shape and strides say it all."""
+
+    @shaped_kernel(name)
+    def shaped(x: Array, *options: Any) -> Call:
+        result = run(x, *options)
+        return Call(restrided, (x, result.shape, result.strides))
+
+
+_replay_layout("aten::expand", expand)
+_replay_layout("aten::unfold", unfold)
 
 
 @kernel("aten::as_strided")
