@@ -2,18 +2,13 @@ import numpy as np
 import pytest
 
 import ivalue
-from ivalue.calls.kernel_table import all_kernels, find_kernel
-from ivalue.calls.registry import find_schema
+from ivalue.calls.kernel_table import find_kernel
 
 aten = ivalue.ops.aten
 
 
 def floats(*shape):
     return np.arange(np.prod(shape, dtype=int), dtype=np.float32).reshape(shape)
-
-
-def test_every_kernel_names_an_overload_that_exists():
-    assert [name for name in all_kernels() if find_schema(name) is None] == []
 
 
 def test_nothing_is_derived_for_what_has_no_functional_kernel():

@@ -16,7 +16,8 @@ INDEX_PATH = os.path.join(os.path.dirname(__file__), "catalog.txt")
 
 
 @cache
-def _families() -> dict[str, str]:
+def families() -> dict[str, str]:
+    """Return the family of each overload in the index."""
     with open(INDEX_PATH, encoding="utf-8") as index:
         return {name: family for family, *names in map(str.split, index) for name in names}
 
@@ -32,8 +33,8 @@ def load_all() -> None:
 @lru_cache(4096)
 def load_kernel(name: str) -> Kernel | None:
     """Return the kernel of the overload `name`, registered or derived, if there is one."""
-    if name in _families():
-        import_module(f"ivalue.kernels.{_families()[name]}")
+    if name in families():
+        import_module(f"ivalue.kernels.{families()[name]}")
     elif not table_schemas(operator_name(name)):
         return None
     else:
@@ -41,6 +42,6 @@ def load_kernel(name: str) -> Kernel | None:
 
         if (derived := derive_kernel(name)) is not None:
             return derived
-    if name not in _families() or registered_kernel(name) is None:
+    if name not in families() or registered_kernel(name) is None:
         load_all()  # the index only saves time: a kernel that is newer is found all the same
     return registered_kernel(name)
