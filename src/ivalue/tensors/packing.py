@@ -78,10 +78,11 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-def entangled(arrays: Sequence[Array]) -> set[int]:
+def entangled(arrays: Sequence[Array], sources: Sequence[Any] = ()) -> set[int]:
     """Return the positions of the arrays whose range of addresses meets that of another.
 
     Each of the rest shares no memory, so if it is contiguous it can be written as it is.
+    `sources` may give the torch tensor that each array views in place, which knows its address.
     """
     # Asking for an address is slow, and needless if each array has a different owner.
     owners = set()
@@ -99,8 +100,8 @@ def entangled(arrays: Sequence[Array]) -> set[int]:
     spans = []
     for at, array in enumerate(arrays):
         if array.flags.forc:
-            base: Any = array.base
-            start = base.data_ptr() if type(base) is torch_tensor else address_of(array)
+            source: Any = sources[at] if sources else array.base
+            start = source.data_ptr() if type(source) is torch_tensor else address_of(array)
             spans.append((start, start + array.nbytes, at))
         else:
             spans.append((*byte_bounds(array), at))

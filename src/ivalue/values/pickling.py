@@ -20,7 +20,6 @@ from ivalue.tensors.bridge import (
     Array,
     array_dtype,
     as_constant,
-    host_arrays,
     is_torch_instance,
     is_torch_tensor,
     require_torch,
@@ -29,7 +28,9 @@ from ivalue.tensors.bridge import (
 )
 from ivalue.tensors.devices import Device, Size
 from ivalue.tensors.info import PLAIN, TensorInfo, tensor_info
+from ivalue.tensors.lending import LARGE_BYTES, arrays_of, lend
 from ivalue.tensors.packing import pack
+from ivalue.tensors.peeking import peek
 from ivalue.tensors.placing import with_info
 from ivalue.tensors.records import UNDEFINED, TensorRecord, as_record
 from ivalue.tensors.storage import address_of, strided_view
@@ -180,6 +181,8 @@ class _Preparer(Rebuilder):
     def _instance(self, node: Any) -> Visit[Any]:
         stand_in = self.remember(node, _StandIn())
         self._has_state |= not isinstance(node, Foreign)
+        state: Any
+        fill: Any
         if isinstance(node, Object):
             shell, state, fill = node._pickled_shell(), dict(vars(node)), _set_attributes
         elif isinstance(node, Foreign):
@@ -203,22 +206,30 @@ class _Preparer(Rebuilder):
         return _StandIn(with_info, (stand_ins[0], info._replace(attributes=attributes)))
 
     def _place_tensors(self) -> None:
-        arrays = host_arrays([dense.tensor for dense in self._dense])
+        arrays = arrays_of(
+            [dense.tensor for dense in self._dense], lend if self._has_buffers else peek
+        )
         regions, views = pack(arrays)
         roots = [_StandIn() for _ in regions]
-        written, of_torch = set(), set()
+        written: set[int] = set()
+        of_torch: set[int] = set()
         for (_, stand_in, is_torch), array, view in zip(self._dense, arrays, views, strict=True):
             layout = array_dtype(array).name, view.offset, array.shape, view.strides
-            stand_in.recipe = _view, (roots[view.region], *layout, is_torch, array.flags.writeable)
-            if array.flags.writeable:
+            stand_in.recipe = (
+                _view,
+                (roots[view.region], *layout, is_torch, is_torch or array.flags.writeable),
+            )
+            if is_torch or array.flags.writeable:
                 (of_torch if is_torch else written).add(view.region)
         for at, (root, region) in enumerate(zip(roots, regions, strict=True)):
             # Pickle reads the bytes later, when a cell is no longer borrowed.
-            data = region.data().copy() if self._has_cells else region.data()
+            # Nor may the memory of a small torch tensor be kept.
+            must_copy = self._has_cells or (at in of_torch and region.nbytes < LARGE_BYTES)
+            data = region.data().copy() if must_copy else region.data()
             # As with NumPy's own pickles, a plain array stays over a read-only buffer, uncopied.
             may_freeze = self._has_buffers and data.flags.writeable and not self._has_state
             must_write = at in of_torch or (at in written and not may_freeze)
-            buffer = pickle.PickleBuffer(data) if self._has_buffers else data.tobytes()
+            buffer = pickle.PickleBuffer(data.data) if self._has_buffers else data.tobytes()
             root.recipe = _root, (buffer, must_write)
 
 

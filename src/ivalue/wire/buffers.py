@@ -12,23 +12,24 @@ from functools import cache
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy import ndarray
 
 from ivalue import limits
 from ivalue.errors import WireError, brief
 from ivalue.tensors.bridge import Array, require_torch, to_torch
+from ivalue.tensors.lending import LARGE_BYTES
 from ivalue.tensors.packing import entangled, pack
 from ivalue.tensors.storage import address_of, strided_view
 from ivalue.types.dtypes import DType, find_dtype
-from ivalue.wire.header import Frame
+from ivalue.wire.header import Frame, write_header
 
 Library: TypeAlias = Literal["numpy", "torch"]
 Flavor: TypeAlias = Literal["numpy", "torch", "raw"]
 """What the sender held. A raw array is no tensor, so it arrives as NumPy's whatever is asked."""
 
-LARGE_BYTES = 1 << 16
-"""Below this, two copies cost less than a frame does in a transport."""
-
 _POOL_ALIGNMENT = 16
+_SLACK = _POOL_ALIGNMENT - 1
+_NO_NAME: Any = object()
 _PADDING = [bytes(size) for size in range(_POOL_ALIGNMENT)]
 _SAMPLES, _EDGE_BYTES = 128, 64
 
@@ -40,51 +41,58 @@ def element_name(flavor: Flavor, dtype: np.dtype[Any]) -> str | None:
     return None if found is None else f"{flavor}.{found.name}"
 
 
-def write_buffers(arrays: list[Array], names: list[Any]) -> tuple[list[Frame], list[Any]]:
-    """Return the buffers for `arrays`, and the four tables of the header that describe them."""
+def write_frames(
+    arrays: list[Array], names: list[Any], records: list[bytes], sources: Sequence[Any] = ()
+) -> list[Frame]:
+    """Return the frames of a message with these records, and arrays with these element names."""
     entries: list[Any] = []
     pieces: list[Any] = []
     views: list[int] = []
-    shared = entangled(arrays)
+    shared = entangled(arrays, sources)
     for at, array in enumerate(arrays):
+        entries.append((names[at], array.shape))
         size = array.nbytes
         if size < LARGE_BYTES and array.flags.c_contiguous and at not in shared:
-            entries.append((names[at], array.shape))
             pieces.append(array)
             if size % _POOL_ALIGNMENT:
                 pieces.append(_PADDING[-size % _POOL_ALIGNMENT])
         else:
-            entries.append(None)
             views.append(at)
+    if not views:
+        pool = b"".join(pieces)
+        header = write_header(((len(pool),) if pool else (), (), (), entries, records))
+        return [header, pool] if pool else [header]
 
-    buffers: list[Frame] = []
-    blocks: list[int | None] = []
-    if views:
-        regions, places = pack([_flipped(arrays[at], arrays[at].strides) for at in views])
-        for at, (block, offset, strides) in zip(views, places, strict=True):
-            signed = zip(strides, arrays[at].strides, strict=True)
-            steps = [-step if old < 0 else step for step, old in signed]
-            entries[at] = names[at], arrays[at].shape, block, offset, steps
-        pooled: list[Any] = []
-        for region in regions:
-            if region.nbytes < LARGE_BYTES:
-                blocks.append(region.nbytes)
-                pooled += region.data(), _PADDING[-region.nbytes % _POOL_ALIGNMENT]
-            else:
-                blocks.append(None)
-                buffers.append(region.data().data)
-        pieces[:0] = pooled
-    if pool := b"".join(pieces):
+    buffers, blocks, pooled = _place_views(arrays, views, entries)
+    if pool := b"".join(pooled + pieces):
         buffers.append(pool)
     sizes = list(map(len, buffers))
-    marks = list(map(_mark, buffers)) if views and len(set(sizes)) < len(sizes) else []
-    return buffers, [sizes, marks, blocks, entries]
+    marks = list(map(_mark, buffers)) if len(set(sizes)) < len(sizes) else []
+    return [write_header((sizes, marks, blocks, entries, records)), *buffers]
+
+
+def _place_views(
+    arrays: list[Array], views: list[int], entries: list[Any]
+) -> tuple[list[Frame], list[int | None], list[Any]]:
+    """Complete the entries at `views`. Return the large blocks, the table of all, and the rest."""
+    regions, places = pack([_flipped(arrays[at], arrays[at].strides) for at in views])
+    for at, (block, offset, strides) in zip(views, places, strict=True):
+        signed = zip(strides, arrays[at].strides, strict=True)
+        entries[at] += block, offset, [-step if old < 0 else step for step, old in signed]
+    large: list[Frame] = []
+    pooled: list[Any] = []
+    for region in regions:
+        if region.nbytes < LARGE_BYTES:
+            pooled += region.data(), _PADDING[-region.nbytes % _POOL_ALIGNMENT]
+        else:
+            large.append(region.data().data)
+    return large, [each.nbytes if each.nbytes < LARGE_BYTES else None for each in regions], pooled
 
 
 def _flipped(array: Array, strides: Sequence[int]) -> Array:
     """Reverse each dimension whose stride in `strides` is negative."""
     axes = [axis for axis, step in enumerate(strides) if step < 0]
-    return np.flip(array, axes) if axes else array
+    return np.flip(array, tuple(axes)) if axes else array
 
 
 def _mark(buffer: Frame) -> int:
@@ -149,13 +157,16 @@ def read_arrays(
         _prepare_blocks(blocks, entries, library, writable)
     (pool,) = buffers or (b"",)
     tensors = []
+    name = _NO_NAME
     for entry in entries:
-        dtype, as_torch = _element(entry[0], library)
+        if entry[0] != name:  # neighbours mostly have one dtype
+            name = entry[0]
+            dtype, as_torch = _element(name, library)
         if len(entry) == 2:
-            array = np.ndarray(entry[1], dtype, pool, used).copy()
-            used += array.nbytes + _POOL_ALIGNMENT - 1 & -_POOL_ALIGNMENT
+            array = ndarray(entry[1], dtype, pool, used).copy()
+            used += (array.nbytes + _SLACK) & ~_SLACK
         else:
-            array = _view(blocks, dtype, *entry[1:], forwards=as_torch is not None)
+            array = _view(blocks, dtype, entry, forwards=as_torch is not None)
         tensors.append(array if as_torch is None else as_torch(array))
     if used != len(pool):
         raise WireError(f"expected {used} bytes of small tensors, got {len(pool)}")
@@ -173,8 +184,8 @@ def _read_blocks(
             blocks.append(np.frombuffer(buffers[taken], np.uint8))
             taken += 1
         else:
-            blocks.append(np.ndarray((size,), np.uint8, buffers[-1] if size else b"", used).copy())
-            used += len(blocks[-1]) + _POOL_ALIGNMENT - 1 & -_POOL_ALIGNMENT
+            blocks.append(ndarray((size,), np.uint8, buffers[-1] if size else b"", used).copy())
+            used += (len(blocks[-1]) + _SLACK) & ~_SLACK
     return blocks, buffers[taken:], used
 
 
@@ -193,15 +204,8 @@ def _prepare_blocks(
                 blocks[entry[2]] = block.copy()
 
 
-def _view(
-    blocks: list[Array],
-    dtype: np.dtype[Any],
-    shape: list[int],
-    block: int,
-    offset: int,
-    strides: list[int],
-    forwards: bool,
-) -> Array:
+def _view(blocks: list[Array], dtype: np.dtype[Any], entry: list[Any], forwards: bool) -> Array:
+    _, shape, block, offset, strides = entry
     array = strided_view(blocks[block], dtype, offset, shape, list(map(abs, strides)))
     flipped = _flipped(array, strides)
     if flipped is array or not forwards:

@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ivalue import limits
-from ivalue.errors import UsageError, WireError, describe
-from ivalue.values.annotations import to_type
+from ivalue.errors import UsageError, WireError, brief, describe
+from ivalue.tensors.lending import lend
 from ivalue.wire.buffers import Library
-from ivalue.wire.checking import TypeChecker
 from ivalue.wire.decoding import read_value
 from ivalue.wire.encoding import with_frames
 from ivalue.wire.header import Frame, read_header
 
 ALIGNMENT = 64
 """In the bytes of `dumps`, each frame starts at a multiple of this."""
+
+_ONE_FRAME = (bytes, bytearray, memoryview, str)
 
 
 def encode(value: Any) -> list[Frame]:
@@ -24,7 +27,7 @@ def encode(value: Any) -> list[Frame]:
     Large tensors are shared, not copied, so leave them unchanged until the frames are sent.
     A part that cannot be sent raises UnsupportedValueError with its path.
     """
-    return with_frames(value, list)
+    return with_frames(value, list, lend)
 
 
 def decode(
@@ -40,16 +43,17 @@ def decode(
     frame. Where that is read-only, so is an array, unless `writable` asks for a copy; a torch
     tensor is then always a copy. `expect` is a type that the value must have.
     """
-    if isinstance(frames, bytes | bytearray | memoryview | str) or not hasattr(frames, "__iter__"):
+    if type(frames) is not list and (isinstance(frames, _ONE_FRAME) or not np.iterable(frames)):
         raise UsageError(f"expected a list of frames, got {describe(frames)}; `loads` takes bytes")
     views = [frame if type(frame) is bytes else _bytes_of(frame) for frame in frames]
     if not views:
         raise WireError("a frame is missing: expected a header, got no frames")
     bounds = limits.current()
-    size, tables = read_header(views[0], bounds)
-    if size != len(views[0]):
-        raise WireError(f"the header is too long: expected {size} bytes, got {len(views[0])}")
-    return _value(size, tables, views[1:], tensors, expect, writable, bounds)
+    header = views.pop(0)
+    size, tables = read_header(header, bounds)
+    if size != len(header):
+        raise WireError(f"the header is too long: expected {size} bytes, got {len(header)}")
+    return read_value(size, tables, views, tensors, expect, writable, bounds)
 
 
 def dumps(value: Any) -> bytes:
@@ -71,15 +75,14 @@ def loads(
     if end != len(view):
         problem = "cut short" if end > len(view) else "followed by other bytes"
         raise WireError(f"the message is {problem}: expected {end} bytes, got {len(view)}")
-    return _value(size, tables, buffers, tensors, expect, writable, bounds)
+    return read_value(size, tables, buffers, tensors, expect, writable, bounds)
 
 
 def buffer_sizes(tables: list[Any]) -> list[int]:
     """Return the size of each frame that follows the header with these tables."""
     sizes: list[int] = tables[0]
-    for size in sizes:
-        if type(size) is not int or size <= 0:
-            raise WireError(f"the header is damaged: expected a size, got {describe(size)}")
+    if type(sizes) is not list or not all(type(size) is int and size > 0 for size in sizes):
+        raise WireError(f"the header is damaged: expected the sizes of frames, got {brief(sizes)}")
     return sizes
 
 
@@ -96,20 +99,3 @@ def _bytes_of(frame: Any) -> memoryview:
         return memoryview(frame).cast("B")
     except (TypeError, ValueError):
         raise UsageError(f"expected contiguous bytes, got {describe(frame)}") from None
-
-
-def _value(
-    size: int,
-    tables: list[Any],
-    buffers: Sequence[Frame],
-    tensors: Library | None,
-    expect: Any,
-    writable: bool,
-    bounds: limits.Limits,
-) -> Any:
-    if tensors not in (None, "numpy", "torch"):
-        raise UsageError(f'expected tensors="numpy" or "torch", got {describe(tensors)}')
-    value = read_value(size, tables, buffers, tensors, writable, bounds)
-    if expect is not None:
-        TypeChecker().check(value, to_type(expect))
-    return value

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any
 
-import ormsgpack
+from ormsgpack import unpackb
 
-from ivalue.errors import Error, WireError, brief
+from ivalue.errors import Error, UsageError, WireError, brief, describe
 from ivalue.limits import Limits
+from ivalue.values.annotations import to_type
 from ivalue.wire.buffers import Library, check_buffers, read_arrays
+from ivalue.wire.checking import TypeChecker
 from ivalue.wire.forms import FORMS, Receiver
 from ivalue.wire.header import ARRAY_REFERENCE, RECORD_REFERENCE, Frame
+
+_FLAT = frozenset({NoneType, bool, int, float, str, bytes})
+_from_bytes = int.from_bytes
 
 
 def read_value(
@@ -20,67 +26,80 @@ def read_value(
     tables: list[Any],
     buffers: Sequence[Frame],
     library: Library | None,
+    expect: Any,
     writable: bool,
     bounds: Limits,
 ) -> Any:
-    """Return the value of the last record."""
+    """Return the value of the last record. The options are those of `decode`."""
+    if library not in (None, "numpy", "torch"):
+        raise UsageError(f'expected tensors="numpy" or "torch", got {describe(library)}')
     sizes, marks, blocks, entries, records = tables
     values: list[Any] = []
-    place = "its table of arrays"
+    receiver = None
     try:
         check_buffers(buffers, sizes, marks)
-        targets = {
-            RECORD_REFERENCE: values,
-            ARRAY_REFERENCE: read_arrays(buffers, blocks, entries, library, writable),
-        }
+        arrays = read_arrays(buffers, blocks, entries, library, writable)
+        targets = {RECORD_REFERENCE: values, ARRAY_REFERENCE: arrays}
+        references = 0
 
         def resolve(sort: int, number: bytes) -> Any:
-            return targets[sort][int.from_bytes(number)]
+            nonlocal references
+            references += 1
+            return targets[sort][_from_bytes(number)]
 
-        receiver = Receiver(library, header_bytes + sum(sizes))
+        receiver = Receiver(library, header_bytes, sizes)
         # Each level takes at least a byte, so a short header cannot nest too deeply.
-        depths: dict[int, int] | None = {} if header_bytes > bounds.depth else None
-        place = "record {}"
+        depths = _Depths(bounds) if header_bytes > bounds.depth else None
         for data in records:
-            record = ormsgpack.unpackb(data, ext_hook=resolve)
-            if type(record) is not list or (form := FORMS.get(record[0])) is None:
+            references = 0
+            record = unpackb(data, ext_hook=resolve)
+            if type(record) is not list or (read := FORMS.get(record[0])) is None:
                 raise WireError(f"record {len(values)} has no known tag: {brief(record)}")
-            depth = 0 if depths is None else _depth(record, depths, bounds)
-            values.append(form.read(receiver, record))
-            if depths is not None and type(values[-1]) not in _FLAT:
-                depths[id(values[-1])] = depth
-        return values[-1]
+            value = read(receiver, record)
+            if depths is not None:
+                depths.add(value, record, references > 0)
+            values.append(value)
+        value = values[-1]
     except (Error, MemoryError):
         raise
     except Exception as error:  # whatever a constructor raises on the wrong arguments
-        problem = str(error)[:200] if isinstance(error, ValueError) else brief(error.args)
-        if problem == "ext_hook failed":
-            problem = "it refers to nothing that comes before it"
-        where = place.format(len(values))
-        raise WireError(
-            f"the message is damaged in {where}: {type(error).__name__}: {problem}"
-        ) from error
+        place = "its tables" if receiver is None else f"record {len(values)}"
+        raise WireError(f"the message is damaged in {place}: {_problem(error)}") from error
+    if expect is not None:
+        TypeChecker().check(value, to_type(expect))
+    return value
 
 
-_FLAT = frozenset({type(None), bool, int, float, str, bytes})
+def _problem(error: Exception) -> str:
+    if error.args == ("ext_hook failed",):
+        return "it refers to nothing that comes before it"
+    return f"{type(error).__name__}: {', '.join(map(brief, error.args[:2]))}"
 
 
-def _depth(record: list[Any], depths: dict[int, int], bounds: Limits) -> int:
-    """Return how deeply a record nests, given the depths, by id, of those that it refers to."""
-    # The record "value" is no level of its own.
-    deepest = reached = -1 if record[0] == "value" else 0
-    level = [record]
-    while level:
-        reached += 1
-        # The collector lists the items of many lists and dicts far faster than a loop can.
-        nested = [item for item in gc.get_referents(*level) if type(item) not in _FLAT]
-        level = []
-        for item in nested:
-            if (known := depths.get(id(item))) is not None:
-                deepest = max(deepest, reached + known)
-            elif type(item) is list or type(item) is dict:
-                level.append(item)
-    depth = max(deepest, reached)
-    if depth > bounds.depth + 1:
-        raise bounds.exceeded("depth", "the nesting of the message")
-    return depth
+class _Depths:
+    """How deeply the value of each record nests."""
+
+    def __init__(self, bounds: Limits) -> None:
+        self._bounds = bounds
+        self._by_id: dict[int, int] = {}
+
+    def add(self, value: Any, record: list[Any], has_references: bool) -> None:
+        """Measure the record that gave `value`, and raise LimitError if it is too deep."""
+        deepest = reached = -1 if record[0] == "value" else 0  # which is no level of its own
+        level: list[Any] = [record]
+        while level:
+            reached += 1
+            # The collector lists the items of many lists and dicts far faster than a loop can.
+            level = gc.get_referents(*level)
+            if has_references:
+                nested, level = [item for item in level if type(item) not in _FLAT], []
+                for item in nested:
+                    if (known := self._by_id.get(id(item))) is not None:
+                        deepest = max(deepest, reached + known)
+                    elif type(item) is list or type(item) is dict:
+                        level.append(item)
+        deepest = max(deepest, reached - (not has_references))
+        if deepest > self._bounds.depth + 1:
+            raise self._bounds.exceeded("depth", "the nesting of the message")
+        if type(value) not in _FLAT:
+            self._by_id[id(value)] = deepest

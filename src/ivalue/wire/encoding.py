@@ -7,28 +7,32 @@ it. Anything else is first taken apart, by the walker, into records that are suc
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import cache, lru_cache
-from operator import attrgetter
+from functools import lru_cache
 from types import NoneType
 from typing import Any, TypeVar
 
 import numpy as np
 import ormsgpack
+from numpy import ndarray
+from ormsgpack import packb
 
 from ivalue import limits
 from ivalue.errors import Attribute
-from ivalue.tensors.bridge import Array, from_torch_constant, host_arrays, to_numpy
-from ivalue.tensors.info import _table
+from ivalue.tensors.bridge import Array, from_torch_constant, loaded_torch
+from ivalue.tensors.info import HAVE_INFO
+from ivalue.tensors.lending import arrays_of
+from ivalue.tensors.peeking import peek
 from ivalue.values.cells import Cell
 from ivalue.values.walker import SAME_PLACE, Visit, Walker
-from ivalue.wire.buffers import element_name, write_buffers
+from ivalue.wire.buffers import element_name, write_frames
 from ivalue.wire.forms import Elements, Parts, take_apart
 from ivalue.wire.forms.builtin import is_unicode
-from ivalue.wire.header import ARRAY_REFERENCE, RECORD_REFERENCE, Frame, write_header
+from ivalue.wire.header import ARRAY_REFERENCE, RECORD_REFERENCE, Frame
 
 R = TypeVar("R")
+_View = Callable[[Any], Array]
 
 _EXACT_CLASSES_ONLY = (
     ormsgpack.OPT_PASSTHROUGH_BIG_INT
@@ -40,8 +44,9 @@ _EXACT_CLASSES_ONLY = (
     | ormsgpack.OPT_PASSTHROUGH_UUID
 )
 _NUMBERS = frozenset({NoneType, bool, int, float})
+_STRINGS = frozenset({str, bytes})
+_VISIT = object()
 _NATIVE_INTEGERS = range(-(2**63), 2**64)
-_DEEPEST_TREE = 64
 # A longer string is sent once however often it occurs.
 _LONGEST_INLINE = 1024
 
@@ -56,43 +61,43 @@ def _record_reference(number: int) -> ormsgpack.Ext:
     return ormsgpack.Ext(RECORD_REFERENCE, number.to_bytes(4))
 
 
-def with_frames(value: Any, use: Callable[[list[Frame]], R]) -> R:
-    """Return `use(frames of value)`. The cells in `value` are borrowed until it returns."""
-    frames = _tree_frames(value)
+def with_frames(value: Any, use: Callable[[list[Frame]], R], view: _View = peek) -> R:
+    """Return `use(frames of value)`. The cells in `value` are borrowed until it returns.
+
+    `view` makes arrays of torch's tensors. Those of the default must not outlive the call.
+    """
+    frames = _tree_frames(value, view)
     if frames is not None:
         return use(frames)
     with ExitStack() as borrows:
-        return use(_Disassembly(borrows).frames(value))
+        return use(_Disassembly(borrows, view).frames(value))
 
 
-def _frames(records: list[bytes], arrays: list[Array], names: list[Any]) -> list[Frame]:
-    buffers, tables = write_buffers(arrays, names)
-    return [write_header([*tables, records]), *buffers]
+def _survey(root: Any, tensors: list[Any], tuples: list[Any]) -> dict[int, Any] | None:
+    """Collect the tensors and tuples of a plain tree, and return the tensors' references by id.
 
-
-def _survey(root: Any) -> tuple[dict[int, Any], list[tuple[Any, ...]]] | None:
-    """Return the tensors, by id, and the tuples of a plain tree; None if `root` is anything else.
-
-    MessagePack would not notice a part that occurs twice, and would write a bytearray as bytes.
+    Return None for anything else. MessagePack itself would not notice a part that occurs twice,
+    and would write a bytearray as bytes.
     """
     torch_tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-    tensors, tuples = {}, []
+    seen: dict[int, Any] = {}
     keys: set[Any] = set()
-    seen = set()
-    level = [root]
-    for _ in range(min(limits.current().depth, _DEEPEST_TREE)):
+    level, levels_left = [root], limits.current().depth
+    while level:
         below: list[Any] = []
         for item in level:
             cls = type(item)
-            if cls in _NUMBERS or ((cls is str or cls is bytes) and len(item) <= _LONGEST_INLINE):
+            if cls in _NUMBERS or (cls in _STRINGS and len(item) <= _LONGEST_INLINE):
                 continue
             identity = id(item)
-            if cls is np.ndarray or cls is torch_tensor:
-                tensors[identity] = item
+            if cls is ndarray or cls is torch_tensor:
+                if identity not in seen:
+                    seen[identity] = _array_reference(len(tensors))
+                    tensors.append(item)
                 continue
-            if identity in seen:
+            if identity in seen or not levels_left:
                 return None
-            seen.add(identity)
+            seen[identity] = None
             if cls is dict:
                 keys.update(item)
                 below += item.values()
@@ -103,102 +108,115 @@ def _survey(root: Any) -> tuple[dict[int, Any], list[tuple[Any, ...]]] | None:
                 tuples.append(item)
             elif cls is not str:
                 return None
-        if _NUMBERS.issuperset(map(type, below)):
-            for key in keys:
-                if type(key) is not str or len(key) > _LONGEST_INLINE:
-                    return None
-            return tensors, tuples
-        level = below
-    return None
+        level = [] if len(below) > 16 and _NUMBERS.issuperset(map(type, below)) else below
+        levels_left -= 1
+    for key in keys:
+        if type(key) is not str or len(key) > _LONGEST_INLINE:
+            return None
+    return seen
 
 
-@cache
-def _viewer(torch_dtype: Any) -> Callable[[Any], Array] | None:
-    """Return what views a dense CPU tensor as an array, and raises for any other."""
-    dtype = from_torch_constant(torch_dtype)
-    if dtype.category == "quantized":
-        return None
-    return sys.modules["torch"].Tensor.numpy if hasattr(np, dtype.name) else to_numpy
+@lru_cache(maxsize=256, typed=True)
+def _plain_name(host_dtype: Any) -> str | None:
+    """Return the name of the elements of a NumPy or torch dtype, if the array table has one."""
+    if isinstance(host_dtype, np.dtype):
+        return element_name("numpy", host_dtype)
+    dtype = from_torch_constant(host_dtype)
+    return None if dtype.category == "quantized" else element_name("torch", dtype.numpy)
 
 
-def _plain_arrays(tensors: Iterable[Any]) -> tuple[list[Array], list[str]] | None:
+def _as_arrays(tensors: list[Any], view: _View) -> tuple[list[Array], list[str]] | None:
     """Return each tensor's array and element name; None if one is more than its elements."""
     arrays, names = [], []
+    dtype = name = None
     for tensor in tensors:
-        if type(tensor) is np.ndarray:
-            array, name = tensor, element_name("numpy", tensor.dtype)
-        else:
-            view = _viewer(tensor.dtype)
-            if view is None or tensor.requires_grad or not tensor.is_cpu or tensor.__dict__:
+        if tensor.dtype is not dtype:  # neighbours mostly have one dtype
+            dtype = tensor.dtype
+            name = _plain_name(dtype)
+        if name is None or id(tensor) in HAVE_INFO:
+            return None
+        if type(tensor) is not ndarray:
+            if tensor.requires_grad or tensor.__dict__ or not tensor.is_cpu:
                 return None
             try:
-                array = view(tensor)
-            except (TypeError, RuntimeError):  # it is sparse, nested, or lazily conjugated
+                if not tensor.untyped_storage().nbytes():  # it is empty, or its storage was freed
+                    return None
+                tensor = view(tensor)
+            except (TypeError, RuntimeError, BufferError):  # it is sparse or nested
                 return None
-            name = element_name("torch", array.dtype)
-        if name is None:
-            return None
-        arrays.append(array)
+        arrays.append(tensor)
         names.append(name)
     return arrays, names
 
 
-def _tree_frames(root: Any) -> list[Frame] | None:
+def _tree_frames(root: Any, view: _View) -> list[Frame] | None:
     """Return the frames of a plain tree, or None if `root` has to be taken apart."""
-    if (found := _survey(root)) is None:
+    tensors: list[Any] = []
+    tuples: list[Any] = []
+    references = _survey(root, tensors, tuples)
+    if references is None or (plain := _as_arrays(tensors, view)) is None:
         return None
-    tensors, tuples = found
-    if not _table.keys().isdisjoint(tensors) or (plain := _plain_arrays(tensors.values())) is None:
-        return None
-    references = dict(zip(tensors, map(_array_reference, range(len(tensors))), strict=True))
 
-    def refer(item: object) -> ormsgpack.Ext:
+    def refer(item: object) -> Any:
         return references[id(item)]
 
     records: list[bytes] = []
     try:
-        for items in reversed(tuples):
+        while tuples:  # the inner ones first
+            items = tuples.pop()
             references[id(items)] = _record_reference(len(records))
-            records.append(ormsgpack.packb(["tuple", *items], refer, _EXACT_CLASSES_ONLY))
+            records.append(packb(["tuple", *items], refer, _EXACT_CLASSES_ONLY))
         if type(root) is not tuple:
-            records.append(ormsgpack.packb(["value", root], refer, _EXACT_CLASSES_ONLY))
-    except ormsgpack.MsgpackEncodeError:  # an integer is too wide, or a string is not Unicode
+            records.append(packb(["value", root], refer, _EXACT_CLASSES_ONLY))
+    except TypeError:  # it nests too deeply, an integer is too wide, or a string is not Unicode
         return None
-    return _frames(records, *plain)
-
-
-def _is_inline(item: Any) -> bool:
-    cls = type(item)
-    if cls is str:
-        return len(item) <= _LONGEST_INLINE and (item.isascii() or is_unicode(item))
-    if cls is int:
-        return item in _NATIVE_INTEGERS
-    return cls in _NUMBERS or (cls is bytes and len(item) <= _LONGEST_INLINE)
+    return write_frames(*plain, records, tensors)
 
 
 class _Disassembly(Walker[ormsgpack.Ext]):
     """Gives each object in a value a record, after those of its parts, or a place as an array."""
 
-    def __init__(self, borrows: ExitStack) -> None:
+    def __init__(self, borrows: ExitStack, view: _View) -> None:
         super().__init__()
-        self._borrows = borrows
+        self._borrows, self._view = borrows, view
         self._records: list[bytes] = []
         self._elements: list[Elements] = []
         self._groups: dict[object, int] = {}
+        self._tensor_classes = ndarray, getattr(loaded_torch(), "Tensor", None)
+        self._plain_tensors: dict[int, tuple[ormsgpack.Ext, Any]] = {}
 
     def frames(self, root: Any) -> list[Frame]:
-        if _is_inline(root):
-            self._record(["value", root])
-        else:
-            self._record(["value", self.run(root)])
-        arrays = host_arrays(list(map(attrgetter("tensor"), self._elements)))
+        field = self._field(root)
+        self._records.append(packb(["value", self.run(root) if field is _VISIT else field]))
+        arrays = arrays_of([elements.tensor for elements in self._elements], self._view)
         pairs = zip(self._elements, arrays, strict=True)
         names = [element_name(elements.flavor, array.dtype) for elements, array in pairs]
-        return _frames(self._records, arrays, names)
+        return write_frames(arrays, names, self._records)
 
-    def _record(self, fields: list[Any]) -> ormsgpack.Ext:
-        self._records.append(ormsgpack.packb(fields))
-        return _record_reference(len(self._records) - 1)
+    def _field(self, item: Any) -> Any:
+        """Return what stands for `item` in a record, or `_VISIT` if it has to be taken apart."""
+        cls = type(item)
+        if cls is str:
+            fits = len(item) <= _LONGEST_INLINE and (item.isascii() or is_unicode(item))
+        elif cls in self._tensor_classes:
+            return self._plain_tensor(item)
+        elif cls is int:
+            fits = item in _NATIVE_INTEGERS
+        else:
+            fits = cls in _NUMBERS or (cls is bytes and len(item) <= _LONGEST_INLINE)
+        return item if fits else _VISIT
+
+    def _plain_tensor(self, tensor: Any) -> Any:
+        if id(tensor) not in self._plain_tensors:
+            if (plain := _as_arrays([tensor], self._view)) is None:
+                return _VISIT
+            elements = Elements(plain[0][0], "numpy" if type(tensor) is ndarray else "torch")
+            self._plain_tensors[id(tensor)] = self._array(elements), tensor
+        return self._plain_tensors[id(tensor)][0]
+
+    def _array(self, elements: Elements) -> ormsgpack.Ext:
+        self._elements.append(elements)
+        return _array_reference(len(self._elements) - 1)
 
     def _take_cell(self, cell: Cell) -> Parts:
         content = self._borrows.enter_context(cell.borrow_content())
@@ -208,15 +226,20 @@ class _Disassembly(Walker[ormsgpack.Ext]):
     def visit(self, node: Any) -> Visit[ormsgpack.Ext]:
         parts = self._take_cell(node) if isinstance(node, Cell) else take_apart(node)
         if isinstance(parts, Elements):
-            self._elements.append(parts)
-            return _array_reference(len(self._elements) - 1)
+            return self._array(parts)
         record: list[Any] = [parts.tag]
-        for field in parts.fields:
-            record.append(field if _is_inline(field) else (yield SAME_PLACE, field))
-        for key, item in parts.items:
-            record.append(item if _is_inline(item) else (yield key, item))
-        for key, item in parts.entries:
-            sent = str(key) if type(key) is Attribute else key
-            record.append(sent if _is_inline(sent) else (yield key, sent))
-            record.append(item if _is_inline(item) else (yield key, item))
-        return self._record(record)
+        for key, item in _in_order(parts):
+            field = self._field(item)
+            record.append((yield key, item) if field is _VISIT else field)
+        self._records.append(packb(record))
+        return _record_reference(len(self._records) - 1)
+
+
+def _in_order(parts: Parts) -> Iterator[tuple[object, Any]]:
+    """Yield each field of a record, with the key that names it in a path."""
+    for field in parts.fields:
+        yield SAME_PLACE, field
+    yield from parts.items
+    for key, item in parts.entries:
+        yield key, str(key) if type(key) is Attribute else key
+        yield key, item

@@ -20,19 +20,20 @@ RECORD_REFERENCE, ARRAY_REFERENCE = 0, 1
 """The MessagePack extension types whose data is the number of a record, or of an array."""
 
 # In the host's byte order, as tensor data is: hosts that differ in it refuse each other's version.
-PREAMBLE = struct.Struct("=4sIQ")
+_PREAMBLE = struct.Struct("=4sIQ")
+_PREAMBLE_BYTES = _PREAMBLE.size
 
 
-def write_header(tables: list[Any]) -> bytes:
+def write_header(tables: tuple[Any, ...]) -> bytes:
     body = ormsgpack.packb(tables)
-    return PREAMBLE.pack(MAGIC, VERSION, len(body)) + body
+    return _PREAMBLE.pack(MAGIC, VERSION, len(body)) + body
 
 
 def read_header(data: Frame, bounds: Limits) -> tuple[int, list[Any]]:
     """Return the size and the tables of the header that `data` starts with."""
-    if len(data) < PREAMBLE.size:
+    if len(data) < _PREAMBLE_BYTES:
         raise WireError(f"expected the header of a message, got only {len(data)} bytes")
-    magic, version, size = PREAMBLE.unpack_from(data)
+    magic, version, size = _PREAMBLE.unpack_from(data)
     if magic != MAGIC:
         raise WireError(
             f"expected the header of a message, got bytes that start with {magic!r}: "
@@ -44,13 +45,13 @@ def read_header(data: Frame, bounds: Limits) -> tuple[int, list[Any]]:
         )
     if size > bounds.header_bytes:
         raise bounds.exceeded("header_bytes", f"a message header of {size} bytes")
-    end = PREAMBLE.size + size
+    end = _PREAMBLE_BYTES + size
     if end > len(data):
         raise WireError(f"the header is short: expected {end} bytes, got {len(data)}")
     try:
-        tables = ormsgpack.unpackb(data[PREAMBLE.size : end])
+        tables = ormsgpack.unpackb(data[_PREAMBLE_BYTES:end])
     except ValueError as error:
         raise WireError(f"the header is damaged: {error}") from None
-    if type(tables) is not list or list(map(type, tables)) != [list] * 5:
+    if type(tables) is not list or len(tables) != 5:
         raise WireError("the header is damaged: expected five tables")
     return end, tables

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ivalue.wire.buffers import LARGE_BYTES
+from ivalue.tensors.lending import LARGE_BYTES
 from ivalue.wire.codec import decode
 from ivalue.wire.encoding import with_frames
 from ivalue.wire.header import Frame
@@ -22,7 +22,7 @@ def send(socket: Any, value: Any, *, prefix: Sequence[bytes] = (), flags: int = 
     more = flags | zmq.SNDMORE.value
 
     def send_frames(frames: list[Frame]) -> None:
-        *first, last = *prefix, *frames
+        *first, last = [*prefix, *frames]
         for frame in first:
             socket.send(frame, more, not _is_large_bytes(frame))
         socket.send(last, flags, not _is_large_bytes(last))

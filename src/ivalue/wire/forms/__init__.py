@@ -19,9 +19,9 @@ __all__ = ["FORMS", "Elements", "Parts", "Receiver", "standard", "take_apart"]
 
 def take_apart(value: Any) -> Parts | Elements:
     """Return what to send for `value`, or raise UnsupportedValueError."""
+    if isinstance(value, (Parts, Elements)):
+        return value
     cls = type(value)
-    if cls is Parts or cls is Elements:
-        return value  # type: ignore[no-any-return]
     if (entry := find_by_class(cls)) is not None:
         return objects.take_instance(value, entry)
     if (take := TAKERS.get(class_name(cls))) is not None:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ivalue import limits
-from ivalue.errors import Attribute, UnsupportedValueError, WireError, brief, describe
+from ivalue.errors import UnsupportedValueError, WireError, brief, describe
 from ivalue.tensors.bridge import Array
+from ivalue.tensors.lending import LARGE_BYTES
 from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import IdentityDict
-from ivalue.wire.buffers import LARGE_BYTES
 from ivalue.wire.forms.table import (
     OPTIONAL_DICT,
     OPTIONAL_INT,
@@ -20,7 +20,7 @@ from ivalue.wire.forms.table import (
     Parts,
     Receiver,
     builds,
-    named_pairs,
+    harmless,
     takes,
 )
 
@@ -169,10 +169,7 @@ def _take_ordered_dict(mapping: OrderedDict[Any, Any]) -> Parts:
 @builds("ordered_dict", OPTIONAL_DICT, ...)
 def _ordered_dict(receiver: Receiver, attributes: dict[Any, Any] | None, rest: list[Any]) -> Any:
     mapping = _filled(receiver, OrderedDict(), rest)
-    for name, value in (attributes or {}).items():
-        if hasattr(OrderedDict, name):
-            raise WireError(f"the attribute {brief(name)} would hide a method of OrderedDict")
-        vars(mapping)[name] = value
+    vars(mapping).update(harmless(attributes or {}, OrderedDict))
     return mapping
 
 
@@ -232,17 +229,3 @@ def _take_ellipsis(_: object) -> Parts:
 @builds("ellipsis")
 def _ellipsis(receiver: Receiver) -> Any:
     return ...
-
-
-def attribute_entries(holder: object) -> list[tuple[object, Any]]:
-    """Return the attributes of `holder` as the entries of a record."""
-    for name in vars(holder):
-        if not isinstance(name, str):
-            raise UnsupportedValueError(f"the attribute name {brief(name)} cannot be sent")
-    return [(Attribute(name), value) for name, value in vars(holder).items()]
-
-
-def with_attributes(holder: Any, rest: list[Any]) -> Any:
-    """Set alternating names and values on `holder`, and return it."""
-    vars(holder).update(named_pairs(rest))
-    return holder

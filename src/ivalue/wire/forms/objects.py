@@ -7,7 +7,7 @@ from collections import defaultdict
 from types import NoneType
 from typing import Any
 
-from ivalue.errors import Attribute, RegistrationError, WireError, brief, describe
+from ivalue.errors import Attribute, WireError, brief, describe
 from ivalue.types.model import EnumType, Type
 from ivalue.types.parsing import parse_type
 from ivalue.values.box import IValue
@@ -19,21 +19,18 @@ from ivalue.values.objects import EnumValue, Object, make_named_tuple
 from ivalue.values.registry import RegisteredClass, find_by_name, find_by_type_name, type_name
 from ivalue.values.walker import SAME_PLACE
 from ivalue.wire.checking import TypeChecker
-from ivalue.wire.forms.builtin import attribute_entries, with_attributes
 from ivalue.wire.forms.table import (
     OPTIONAL_DICT,
     OPTIONAL_STR,
     Parts,
     Receiver,
+    attribute_entries,
     builds,
+    harmless,
     named_pairs,
     refusal,
     takes,
 )
-
-
-class UnknownClassError(WireError, RegistrationError):
-    """A message holds an object of a class that this program has not registered."""
 
 
 def take_type(described: Type) -> Parts:
@@ -108,7 +105,9 @@ def take_object(instance: Object) -> Parts:
 
 @builds("object", str, ...)
 def _object(receiver: Receiver, name: str, rest: list[Any]) -> Any:
-    return with_attributes(Object(name), rest)
+    if (entry := find_by_name(name)) is not None and entry.form == "custom_class":
+        raise WireError(f"expected the state of the custom class {name}, got bare attributes")
+    return Object(name, named_pairs(rest))
 
 
 def take_instance(instance: Any, entry: RegisteredClass) -> Parts:
@@ -126,7 +125,7 @@ def take_instance(instance: Any, entry: RegisteredClass) -> Parts:
 def _registered(name: str, *forms: str) -> RegisteredClass:
     entry = find_by_name(name)
     if entry is None:
-        raise UnknownClassError(
+        raise WireError(
             f"the message holds an object of the class {brief(name)}, which is not registered "
             "here (see ivalue.register and ivalue.custom_class)"
         )
@@ -137,7 +136,7 @@ def _registered(name: str, *forms: str) -> RegisteredClass:
 
 @builds("dataclass", str, ...)
 def _dataclass(receiver: Receiver, name: str, rest: list[Any]) -> Any:
-    return _registered(name, "dataclass").from_state(named_pairs(rest))
+    return _registered(name, "dataclass").from_state(harmless(named_pairs(rest)))
 
 
 @builds("instance", str, object)

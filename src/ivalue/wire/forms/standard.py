@@ -9,10 +9,24 @@ from typing import Any
 
 from ivalue import limits
 from ivalue.errors import WireError, brief
-from ivalue.wire.forms.builtin import attribute_entries, with_attributes
-from ivalue.wire.forms.table import OPTIONAL_STR, Parts, Receiver, builds, refusal, takes
+from ivalue.wire.forms.table import (
+    OPTIONAL_STR,
+    Parts,
+    Receiver,
+    attribute_entries,
+    builds,
+    harmless,
+    named_pairs,
+    refusal,
+    takes,
+)
 
 _ZONE = (datetime.tzinfo, NoneType)
+
+
+def _with_attributes(holder: Any, rest: list[Any]) -> Any:
+    vars(holder).update(harmless(named_pairs(rest), type(holder)))
+    return holder
 
 
 @takes(SimpleNamespace)
@@ -22,7 +36,7 @@ def _take_simple_namespace(holder: Any) -> Parts:
 
 @builds("simple_namespace", ...)
 def _simple_namespace(receiver: Receiver, rest: list[Any]) -> Any:
-    return with_attributes(SimpleNamespace(), rest)
+    return _with_attributes(SimpleNamespace(), rest)
 
 
 @takes("argparse.Namespace")
@@ -34,7 +48,7 @@ def _take_namespace(holder: Any) -> Parts:
 def _namespace(receiver: Receiver, rest: list[Any]) -> Any:
     from argparse import Namespace
 
-    return with_attributes(Namespace(), rest)
+    return _with_attributes(Namespace(), rest)
 
 
 @takes(*(f"pathlib.{pure}{system}Path" for pure in ("", "Pure") for system in ("Posix", "Windows")))

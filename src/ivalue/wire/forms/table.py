@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache
 from types import NoneType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ivalue import limits
-from ivalue.errors import UnsupportedValueError, WireError, describe, printable
+from ivalue.errors import Attribute, UnsupportedValueError, WireError, brief, describe, printable
 from ivalue.values.keys import KeyGuard
+from ivalue.values.objects import PROTOCOL_ATTRIBUTES
 from ivalue.wire.buffers import Flavor, Library
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -46,8 +47,9 @@ class Receiver:
 
     _allocated = 0
 
-    def __init__(self, library: Library | None, message_bytes: int) -> None:
-        self._library, self._message_bytes = library, message_bytes
+    def __init__(self, library: Library | None, header_bytes: int, sizes: list[int]) -> None:
+        self._library = library
+        self._message_bytes = sum(sizes, header_bytes)
 
     @cached_property
     def budget(self) -> KeyGuard:
@@ -78,39 +80,13 @@ class Receiver:
         return keys
 
 
-class Form(NamedTuple):
-    """One tag. `build` gets the receiver, the fields, and the list of the rest if there is one."""
-
-    build: Callable[..., Any]
-    fields: tuple[Any, ...]
-    """The class or classes of each field; `object` for one that is kept without being read."""
-    has_rest: bool
-
-    def read(self, receiver: Receiver, record: list[Any]) -> Any:
-        """Check the fields that follow the tag of `record`, and return its value."""
-        count = len(self.fields)
-        if not count and self.has_rest:
-            return self.build(receiver, record[1:])
-        if len(record) <= count or (len(record) > count + 1 and not self.has_rest):
-            raise WireError(f"expected {count} fields, got {len(record) - 1}")
-        fields = record[1 : count + 1]
-        for field, expected in zip(fields, self.fields, strict=True):
-            if expected is not object:
-                if not isinstance(field, expected):
-                    classes = expected if isinstance(expected, tuple) else (expected,)
-                    names = " or ".join(cls.__name__ for cls in classes)
-                    raise WireError(f"expected a field of class {names}, got {describe(field)}")
-                receiver.spend_on(field)
-        if self.has_rest:
-            fields.append(record[count + 1 :])
-        return self.build(receiver, *fields)
-
-
-FORMS: dict[str, Form] = {}
+FORMS: dict[str, Callable[[Receiver, list[Any]], Any]] = {}
+"""By tag, what returns the value of a record."""
 TAKERS: dict[str, Callable[[Any], Parts]] = {}
 """By the name that `class_name` gives, so that no module has to be imported to be looked up."""
 
 
+@lru_cache(maxsize=256)
 def class_name(cls: type) -> str:
     """Name a class by its top package, which stays put when Python moves its private modules."""
     return f"{cls.__module__.partition('.')[0]}.{cls.__qualname__}"
@@ -126,12 +102,31 @@ def takes(*classes: str | type) -> Callable[[F], F]:
     return register
 
 
-def builds(tag: str, *fields: Any) -> Callable[[F], F]:
-    """Register the builder of a tag. A last field of `...` stands for any number more."""
+def builds(tag: str, *classes: Any) -> Callable[[F], F]:
+    """Register the builder of a tag, which is given the receiver and the checked fields.
+
+    Each of `classes` is the class or classes of one field: `object` for a field that is kept
+    without being read, and a last `...` for any number more, which the builder gets as one list.
+    """
+    has_rest = ... in classes
+    count = len(classes) - has_rest
+    checks = [(at, cls) for at, cls in enumerate(classes[:count], 1) if cls is not object]
 
     def register(build: F) -> F:
-        has_rest = ... in fields
-        FORMS[tag] = Form(build, fields[:-1] if has_rest else fields, has_rest)
+        def read(receiver: Receiver, record: list[Any]) -> Any:
+            if len(record) <= count or (len(record) > count + 1 and not has_rest):
+                raise WireError(f"expected {count} fields in a {tag}, got {len(record) - 1}")
+            for at, expected in checks:
+                if not isinstance(record[at], expected):
+                    raise WireError(f"field {at} of a {tag} cannot be {describe(record[at])}")
+                receiver.spend_on(record[at])
+            if not has_rest:
+                return build(receiver, *record[1:])
+            if not count:
+                return build(receiver, record[1:])
+            return build(receiver, *record[1 : count + 1], record[count + 1 :])
+
+        FORMS[tag] = read
         return build
 
     return register
@@ -149,3 +144,19 @@ def named_pairs(rest: list[Any]) -> dict[str, Any]:
     if not {str}.issuperset(map(type, names)):
         raise WireError("expected names, each followed by a value")
     return dict(zip(names, rest[1::2], strict=True))
+
+
+def harmless(attributes: Mapping[Any, Any], cls: type | None = None) -> Mapping[Any, Any]:
+    """Return `attributes`, unless one would answer for a protocol or hide a member of `cls`."""
+    for name in attributes:
+        if name in PROTOCOL_ATTRIBUTES or (cls is not None and hasattr(cls, name)):
+            raise WireError(f"the attribute {brief(name)} would hide a method")
+    return attributes
+
+
+def attribute_entries(holder: object) -> list[tuple[object, Any]]:
+    """Return the attributes of `holder` as the entries of a record."""
+    for name in vars(holder):
+        if not isinstance(name, str):
+            raise UnsupportedValueError(f"the attribute name {brief(name)} cannot be sent")
+    return [(Attribute(name), value) for name, value in vars(holder).items()]

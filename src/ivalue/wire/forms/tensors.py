@@ -41,6 +41,8 @@ from ivalue.wire.forms.table import (
     Parts,
     Receiver,
     builds,
+    harmless,
+    refusal,
     takes,
 )
 
@@ -56,10 +58,24 @@ def _is_torch(value: object) -> bool:
     return type(value).__module__.startswith("torch")
 
 
+def _has_no_elements(tensor: Any) -> bool:
+    """Whether this is a lazy parameter, a wrapper of other tensors, or has a freed storage."""
+    if not is_torch_tensor(tensor):
+        return False
+    torch = require_torch()
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or torch.nn.parameter.is_lazy(tensor):
+        return True
+    is_dense = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
+    return bool(is_dense and tensor.numel() and not tensor.untyped_storage().nbytes())
+
+
 def take_tensor(tensor: Any) -> Parts | Elements:
     """Take apart any array, torch tensor or record."""
     if tensor is UNDEFINED:
         return Parts("undefined")
+    if _has_no_elements(tensor):
+        raise refusal(tensor, ": it holds no elements of its own")
     info = full_info(tensor)
     flavor: Flavor = "torch" if is_torch_tensor(tensor) else "numpy"
     bare: Parts | Elements
@@ -84,6 +100,7 @@ def _tensor_info(receiver: Receiver, tensor: Any, *fields: Any) -> Any:
     info = TensorInfo(
         is_parameter, requires_grad, Device(device), is_numpy_array, is_wrapped_number, *python
     )
+    harmless(info.attributes or {})
     return with_info(tensor, info)
 
 

@@ -1,0 +1,25 @@
+"""View torch tensors as arrays for a buffer that may outlive the call that makes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ivalue.tensors.bridge import Array, host_arrays, to_numpy
+from ivalue.tensors.peeking import peek
+
+LARGE_BYTES = 1 << 16
+"""Below this, copying a tensor twice costs less than giving it a buffer of its own."""
+
+
+def lend(tensor: Any) -> Array:
+    """Return a CPU tensor as an array, of which a run of `LARGE_BYTES` or more may be kept.
+
+    Keeping memory safely means that torch never resizes it again, which a small storage is spared.
+    """
+    return peek(tensor) if tensor.untyped_storage().nbytes() < LARGE_BYTES else to_numpy(tensor)
+
+
+def arrays_of(tensors: Sequence[Any], view: Callable[[Any], Array]) -> list[Array]:
+    """Return dense tensors as arrays, by way of `view` for torch's on the CPU."""
+    return host_arrays([view(each) if getattr(each, "is_cpu", False) else each for each in tensors])

@@ -1,0 +1,207 @@
+"""A damaged or hostile message gets a quick error that names the cause."""
+
+import contextlib
+import random
+import sys
+
+import numpy as np
+import pytest
+
+import ivalue
+from ivalue import LimitError, UsageError, WireError, limits
+from tests.wire.messages import message, record, tensor
+from tests.wire.samples import assert_same, samples
+
+
+@pytest.fixture
+def frames():
+    large = np.random.default_rng(0).random((3, 10_000))
+    return ivalue.encode([large[0], large[1], large[2, 1:], np.ones(2)])
+
+
+def test_a_message_written_from_the_specification():
+    pool = bytes(range(8)).ljust(16, b"\0") + np.float32([1, 2, 3, 4]).tobytes()
+    frames = message(
+        ["tuple", tensor(0), tensor(1)],
+        ["value", {"pair": record(0)}],
+        arrays=[["numpy.float32", [2, 2]], ["numpy.uint8", [3], 0, 1, [-2]]],
+        blocks=[8],
+        buffers=[pool],
+    )
+    expected = {"pair": (np.float32([[1, 2], [3, 4]]), np.uint8([5, 3, 1]))}
+    assert_same(ivalue.decode(frames), expected)
+
+
+@pytest.mark.parametrize(
+    ("damage", "problem"),
+    [
+        (lambda f: [], "a frame is missing"),
+        (lambda f: f[:-1], "a frame is missing: expected 5 frames, got 4"),
+        (lambda f: f[1:], "expected the header of a message"),
+        (lambda f: [*f, b""], "there is an extra frame"),
+        (lambda f: [f[0], f[1][:-1], *f[2:]], "too short: expected 80000 bytes in frame 1"),
+        (lambda f: [*f[:-1], f[-1] + b"x"], "too long"),
+        (lambda f: [f[0][:-1], *f[1:]], "the header is short"),
+        (lambda f: [f[0] + b"x", *f[1:]], "the header is too long"),
+        (lambda f: [f[1], f[0], *f[2:]], "out of order"),
+        (lambda f: [f[0], f[3], f[2], f[1], f[4]], "out of order"),
+        (lambda f: [f[0], f[2], f[1], *f[3:]], "out of order: frame 1 holds frame 2"),
+        (lambda f: [f[0], f[1], f[1], *f[3:]], "out of order: frame 2 holds frame 1"),
+    ],
+)
+def test_wrong_frames(frames, damage, problem):
+    with pytest.raises(WireError, match=problem):
+        ivalue.decode(damage(frames))
+
+
+def test_a_change_to_a_shared_tensor_is_not_taken_for_a_swap():
+    tensors = [np.zeros(10_000), np.ones(10_000)]
+    frames = ivalue.encode(tensors)
+    tensors[0][:] = 5
+    assert ivalue.decode(frames)[0][0] == 5
+
+
+def test_bytes_of_the_wrong_length():
+    data = ivalue.dumps(np.ones(2))
+    with pytest.raises(WireError, match="cut short"):
+        ivalue.loads(data[:-1])
+    with pytest.raises(WireError, match="followed by other bytes"):
+        ivalue.loads(data + data)
+
+
+def test_wrong_arguments(frames):
+    for wrong in b"bytes", None, ["text"]:
+        with pytest.raises(UsageError):
+            ivalue.decode(wrong)
+    with pytest.raises(UsageError, match="tensors="):
+        ivalue.decode(frames, tensors="jax")
+
+
+def test_a_newer_version():
+    with pytest.raises(WireError, match="format version 2, and this release reads version 1"):
+        ivalue.decode(message(["value", 1], version=2))
+
+
+@pytest.mark.parametrize("tag", ["instance", "dataclass", "member"])
+def test_an_unknown_class_is_named_and_never_imported(tag):
+    fields = {"instance": [None], "dataclass": [], "member": ["A", None]}[tag]
+    with pytest.raises(WireError, match=r"'this\.Thing', which is not registered"):
+        ivalue.decode(message([tag, "this.Thing", *fields]))
+    assert "this" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("records", "problem"),
+    [
+        ([], "damaged"),
+        ([["exec", "x"]], "no known tag"),
+        ([["value", record(0)]], "refers to nothing that comes before it"),
+        ([["value", tensor(0)]], "refers to nothing"),
+        ([["complex", 1.0]], "expected 2 fields in a complex, got 1"),
+        ([["range", 1, "2", 3]], "field 2 of a range cannot be str '2'"),
+        ([["dict", 1]], "damaged in record 0"),
+        ([["dict", [], 1]], "unhashable"),
+        ([["class", "eval"]], "built-in class"),
+        ([["zone", "../../etc/passwd"]], "no time zone"),
+        ([["ordered_dict", {"items": 1}]], "would hide a method"),
+        ([["namespace", "__array_interface__", {}]], "would hide a method"),
+        ([["dataclass", "wire.Batch", "__array_interface__", {}]], "would hide a method"),
+        ([["default_dict", "print"]], "factory"),
+        ([["type", "List[int]"], ["ivalue", record(0), [1, "a"]]], r"got str 'a' at \[1\]"),
+        ([["type", "Any"], ["ivalue", record(0), 1]], "no value has exactly the type"),
+        ([["object", "__torch__.torch.classes.wire.Stack"]], "expected the state"),
+        ([["instance", "wire.Color", [1]]], "another sort of class"),
+        ([["instance", "__torch__.torch.classes.wire.Stack", [1]]], "expected Tensor"),
+        ([["numpy_dtype", "|O"], ["structured_array", record(0), [-1]]], "expected a shape"),
+        ([["bit_generator", {"bit_generator": "MT19937", "state": {"pos": 10**6}}, None]], "pos"),
+    ],
+)
+def test_malformed_records(records, problem):
+    with pytest.raises(ivalue.Error, match=problem):
+        ivalue.decode(message(*records))
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        ["numpy.float32", [5]],
+        ["numpy.float32", [2**62, 2**62]],
+        ["numpy.object", [2]],
+        ["numpy.uint8", [16], 0, 1, [1]],
+        ["numpy.uint8", [2], 0, -1, [1]],
+        ["numpy.uint8", [3], 0, 0, [2**63 - 1]],
+        ["numpy.uint8", [2], 0, 0, [-16]],
+        ["numpy.uint8", [1], 7, 0, [1]],
+    ],
+)
+def test_no_tensor_reaches_outside_its_bytes(entry):
+    blocks = [16] if len(entry) > 2 else []
+    frames = message(["value", tensor(0)], arrays=[entry], blocks=blocks, buffers=[bytes(16)])
+    with pytest.raises((WireError, ivalue.FormatError)):
+        ivalue.decode(frames)
+
+
+def test_bytes_never_become_pointers():
+    records = ["numpy_dtype", "|O"], ["array", False, record(0), tensor(0)]
+    with pytest.raises(WireError, match="plain data"):
+        ivalue.decode(message(*records, arrays=[["raw.uint8", [2, 8]]], buffers=[b"A" * 16]))
+
+
+def doubled(tag, times):
+    return [[tag, 0], *([tag, record(at), record(at)] for at in range(times))]
+
+
+def hostile_messages():
+    expanded = {
+        "arrays": [["raw.uint8", [2**40], 0, 0, [0]]],
+        "blocks": [1],
+        "buffers": [bytes(16)],
+    }
+    colliding = [["int", (n * (2**61 - 1)).to_bytes(12, "big")] for n in range(9, 3000)]
+    dtypes = [
+        ["structured_dtype", 1, False, "a", record(n), 0, "b", record(n), 0] for n in range(50)
+    ]
+    types = [["type", f"List[Union[int, __torch__.C{n}]]"] for n in range(300)]
+    boxes = [["ivalue", record(n), record(300)] for n in range(300)]
+    return {
+        "deep records": message(["list"], *(["list", record(at)] for at in range(100_000))),
+        "deep arrays": message(b"\x92\xa5value" + b"\x91" * 1010 + b"\x00"),
+        "shared key": message(*doubled("tuple", 100), ["set", record(100)]),
+        "colliding keys": message(*colliding, ["set", *map(record, range(len(colliding)))]),
+        "wide integer": message(["int", b"\x01" * 2000]),
+        "expanded bytes": message(["bytes", tensor(0)], **expanded),
+        "huge table": message(["numpy_dtype", "|O"], ["object_array", record(0), [2**40]]),
+        "shared dtype": message(["numpy_dtype", "uint8"], *dtypes),
+        "copied text": message(["value", "a/" * 50_000], *[["path", record(0), False, True]] * 99),
+        "rechecked list": message(*types, ["value", [0] * 20_000], *boxes),
+    }
+
+
+@pytest.mark.parametrize("frames", [pytest.param(m, id=n) for n, m in hostile_messages().items()])
+def test_a_small_message_cannot_ask_for_much_work(frames):
+    with pytest.raises(LimitError):
+        ivalue.decode(frames)
+
+
+def test_the_limits_can_be_changed():
+    data = ivalue.dumps({"a": [([[[1]]],)]})
+    with limits.override(depth=6):
+        assert ivalue.loads(data) == {"a": [([[[1]]],)]}
+    with limits.override(depth=3), pytest.raises(LimitError, match="depth=3"):
+        ivalue.loads(data)
+    with limits.override(header_bytes=10), pytest.raises(LimitError, match="header_bytes"):
+        ivalue.loads(data)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", samples())
+def test_cuts_and_flipped_bits_raise_only_our_errors(name):
+    data, chance = ivalue.dumps(samples()[name]), random.Random(name)
+    for _ in range(10):
+        with pytest.raises(WireError):
+            ivalue.loads(data[: chance.randrange(len(data))])
+    for _ in range(60):
+        damaged = bytearray(data)
+        damaged[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
+        with contextlib.suppress(ivalue.Error):
+            ivalue.loads(damaged, tensors=chance.choice([None, "torch"]))

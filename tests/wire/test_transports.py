@@ -1,0 +1,116 @@
+"""The sending helpers, between the two ends of sockets and pipes made here."""
+
+import multiprocessing
+import socket
+import threading
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import zmq
+
+import ivalue
+from ivalue.wire import connections, distributed, zeromq
+from tests.wire.samples import assert_same, samples
+
+
+@pytest.fixture
+def context():
+    context = zmq.Context()
+    yield context
+    context.destroy(linger=0)
+
+
+def zeromq_pair(context, address="inproc://test"):
+    sender, receiver = context.socket(zmq.PAIR), context.socket(zmq.PAIR)
+    sender.bind(address)
+    receiver.connect(sender.last_endpoint)
+    return sender, receiver
+
+
+@pytest.mark.parametrize("address", ["inproc://test", "tcp://127.0.0.1:*"])
+def test_zeromq_tensors_may_change_once_sent(context, address):
+    sender, receiver = zeromq_pair(context, address)
+    large = torch.ones(1 << 20)
+    zeromq.send(sender, [samples(), large, np.ones(1 << 20)])
+    large.zero_()
+    values, tensor, array = zeromq.recv(receiver)
+    assert_same(values, samples())
+    assert tensor.all() and array.flags.writeable
+
+
+def test_zeromq_sends_nothing_of_a_refused_value(context):
+    sender, receiver = zeromq_pair(context)
+    with pytest.raises(ivalue.UnsupportedValueError):
+        zeromq.send(sender, [np.ones(2), object()], prefix=[b"topic"])
+    sender.send_multipart([b"not", b"ours"])
+    zeromq.send(sender, 1, prefix=[b"topic"])
+    with pytest.raises(ivalue.WireError):
+        zeromq.recv(receiver)
+    assert zeromq.recv_with_prefix(receiver) == ([b"topic"], 1)
+
+
+def test_zeromq_subscribers_share_no_memory(context):
+    publisher = context.socket(zmq.XPUB)
+    publisher.set(zmq.XPUB_VERBOSE, 1)
+    publisher.bind("inproc://test")
+    subscribers = [context.socket(zmq.SUB) for _ in range(2)]
+    for subscriber in subscribers:
+        subscriber.connect("inproc://test")
+        subscriber.subscribe(b"")
+        publisher.recv()
+    zeromq.send(publisher, np.ones(1 << 16))
+    assert not np.shares_memory(*map(zeromq.recv, subscribers))
+
+
+def test_a_cell_is_borrowed_until_it_has_been_sent():
+    cell = ivalue.Cell(np.ones(1 << 20))
+    ours, theirs = multiprocessing.Pipe()
+    sender = threading.Thread(target=connections.send, args=(ours, cell))
+    sender.start()
+    assert theirs.poll(60) and cell.try_borrow_mut() is None
+    with connections.recv(theirs).borrow_mut() as array:
+        assert array.all() and array.flags.writeable
+    sender.join()
+    assert cell.try_borrow_mut() is not None
+
+
+def test_a_connection_tells_its_end_from_a_cut_message():
+    ours, theirs = multiprocessing.Pipe()
+    connections.send(ours, samples())
+    ours.send_bytes(ivalue.encode(np.ones(2))[0])
+    ours.close()
+    assert_same(connections.recv(theirs), samples())
+    with pytest.raises(ivalue.WireError, match="middle of a message"):
+        connections.recv(theirs)
+    with pytest.raises(EOFError):
+        connections.recv(theirs)
+
+
+def values_of_many_sizes():
+    yield from (None, samples(), [np.arange(1 << 16), np.arange(1 << 16) + 1, np.ones(1)])
+    yield from (np.ones(size, np.uint8) for size in range(3990, 4060, 16))
+
+
+def exchange_over_gloo(rank, meeting_point):
+    dist.init_process_group("gloo", init_method=meeting_point, rank=rank, world_size=2)
+    for value in values_of_many_sizes():
+        assert_same(distributed.broadcast(value if rank else "ignored", src=1), value)
+        if rank:
+            assert_same(distributed.recv(0, tag=3), value)
+        else:
+            distributed.send(value, 1, tag=3)
+    for dtype in torch.bfloat16, torch.uint16, torch.complex64, torch.float8_e5m2:
+        tensor = torch.ones(1 << 16, dtype=dtype)
+        arrived = distributed.broadcast(tensor, src=0)
+        assert arrived.dtype is dtype
+        assert torch.equal(arrived.view(torch.uint8), tensor.view(torch.uint8))
+    dist.destroy_process_group()
+
+
+def test_gloo_carries_any_value(tmp_path, monkeypatch, request):
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
+    monkeypatch.syspath_prepend(request.config.rootpath)
+    torch.multiprocessing.spawn(exchange_over_gloo, ((tmp_path / "group").as_uri(),), 2)
