@@ -10,18 +10,18 @@ import operator
 import re
 from typing import Any
 
-import numpy as np
-
 from ivalue.calls.kernel_table import Function
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.builtin_numbers import builtin
 from ivalue.tensors.basics import is_tensor
-from ivalue.tensors.bridge import to_numpy
+from ivalue.tensors.bridge import Array
+from ivalue.tensors.peeking import peek
 from ivalue.tensors.records import as_record
 from ivalue.types.model import ANY
 from ivalue.values.printing import value_text
 
 _LONGEST_TEXT = 1 << 24
+_MOST_ELEMENTS = 1000
 
 
 def _encoded(value: Any) -> Any:
@@ -93,11 +93,21 @@ builtin("oct")(oct)
 builtin("hex")(hex)
 
 
+def _tensor_text(array: Array) -> str:
+    """Lay a tensor out much as libtorch does: its rows, then its dtype and shape."""
+    spell = "{:.5g}".format if array.dtype.kind in "fc" else str
+    items = list(map(spell, array.flat[:_MOST_ELEMENTS].tolist()))
+    width = array.shape[-1] if array.ndim and items else 1
+    rows = [" ".join(items[at : at + width]) for at in range(0, len(items), width)]
+    rows += ["..."] * (array.size > _MOST_ELEMENTS)
+    return "\n".join([*rows, f"[ {array.dtype}{list(array.shape)} ]"])
+
+
 @builtin("str")
 def display_text(value: Any) -> str:
-    """Spell a value as TorchScript's `str` and `print` do. A tensor is laid out as by NumPy."""
+    """Spell a value as TorchScript's `str` and `print` do."""
     if is_tensor(value) and as_record(value) is None:
-        return np.array2string(to_numpy(value))
+        return _tensor_text(peek(value))
     return value_text(ANY, value, literal=False, longest=_LONGEST_TEXT)
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ivalue.tensors.bridge import array_dtype, from_torch_constant, is_torch_tensor, require_torch
+from ivalue.tensors.bridge import array_dtype, from_torch_constant, loaded_torch, require_torch
 from ivalue.tensors.info import TensorInfo, set_tensor_info, tensor_info
 from ivalue.tensors.records import UNDEFINED, TensorRecord
 from ivalue.types.dtypes import DType, find_dtype
@@ -20,7 +21,13 @@ def is_tensor(value: object) -> bool:
         # A masked array is more than its data.
         is_plain = type(value) is np.ndarray or not hasattr(value, "mask")
         return is_plain and find_dtype(value.dtype) is not None
-    return isinstance(value, TensorRecord) or is_torch_tensor(value)
+    return _is_tensor_class(type(value))
+
+
+@lru_cache(maxsize=1024)
+def _is_tensor_class(cls: type) -> bool:
+    # No class can derive from torch's before torch is loaded, so the answer never changes.
+    return issubclass(cls, (TensorRecord, getattr(loaded_torch(), "Tensor", TensorRecord)))
 
 
 if TYPE_CHECKING:

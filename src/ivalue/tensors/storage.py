@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -91,6 +92,18 @@ def storage_key(value: Any) -> Hashable:
     return (str(value.device), value.data_ptr())
 
 
+@lru_cache(maxsize=1024)
+def _byte_layout(
+    shape: tuple[int, ...], strides: tuple[int, ...], size: int
+) -> tuple[int, tuple[int, ...]]:
+    """Return how many bytes a view spans, and its strides in bytes. A file has few layouts."""
+    if len(shape) > 64 or min(shape + strides, default=0) < 0:
+        raise ValueError("a size or stride is negative, or there are more than 64")
+    # Python's integers cannot overflow, which NumPy's own check of the bounds can.
+    last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else (last + 1) * size, tuple(step * size for step in strides)
+
+
 def strided_view(
     root: Array, dtype: np.dtype[Any], offset: int, shape: Sequence[int], strides: Sequence[int]
 ) -> Array:
@@ -100,19 +113,11 @@ def strided_view(
     """
     size = dtype.itemsize
     try:
-        # Python's integers cannot overflow, which NumPy's own check of the bounds can.
-        last = offset
-        for length, stride in zip(shape, strides, strict=True):
-            if length < 0 or stride < 0:
-                raise ValueError("a size or stride is negative")
-            last += (length - 1) * stride
-        if offset < 0:
-            raise ValueError("the offset is negative")
-        if 0 in shape:
-            offset = 0  # torch lets an empty tensor start anywhere
-        elif (last + 1) * size > root.nbytes:
-            raise ValueError(f"it reaches byte {brief((last + 1) * size)}")
-        return np.ndarray(shape, dtype, root, offset * size, [step * size for step in strides])
+        reach, steps = _byte_layout(tuple(shape), tuple(strides), size)
+        start = offset * size if reach else 0  # torch lets an empty tensor start anywhere
+        if offset < 0 or start + reach > root.nbytes:
+            raise ValueError(f"it would end at byte {brief(offset * size + reach)}")
+        return np.ndarray(shape, dtype, root, start, steps)
     except (TypeError, ValueError, OverflowError) as error:
         raise FormatError(
             f"a view of shape {brief(shape)}, strides {brief(strides)} and offset {brief(offset)} "

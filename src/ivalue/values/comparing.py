@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import KindError
-from ivalue.tensors.bridge import is_torch_tensor, to_numpy
+from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.tensors.devices import Device, Stream
+from ivalue.tensors.peeking import peek
 from ivalue.tensors.records import UNDEFINED, TensorRecord, as_record
 from ivalue.tensors.storage import storage_key
 from ivalue.types.kinds import Kind
@@ -69,7 +70,7 @@ def elementwise_equal(left: Any, right: Any) -> Any:
     try:
         if all(map(is_torch_tensor, dense)):
             return dense[0] == dense[1]
-        return np.equal(to_numpy(dense[0]), to_numpy(dense[1]), out=...)
+        return np.equal(peek(dense[0]), peek(dense[1]), out=...)
     except (ValueError, TypeError, RuntimeError) as error:
         raise KindError(f"these tensors cannot be compared: {error}") from None
 

@@ -7,7 +7,7 @@ is, never copies a tensor, and loses nothing: 1.5 is not an int, and neither 2 n
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -15,8 +15,9 @@ import numpy as np
 
 from ivalue.errors import ConversionError, describe
 from ivalue.tensors.basics import is_tensor, wrap_number
-from ivalue.tensors.bridge import as_constant, to_numpy
+from ivalue.tensors.bridge import as_constant
 from ivalue.tensors.devices import Device
+from ivalue.tensors.peeking import peek
 from ivalue.tensors.records import UNDEFINED, as_record
 from ivalue.types import model
 from ivalue.types.dtypes import find_dtype
@@ -38,10 +39,10 @@ from ivalue.types.relations import erase, has_variables, is_subtype
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.inference import dict_like, infer
 from ivalue.values.leaves import (
-    ATOM_TYPES,
     INT64,
     INT_PAYLOADS,
     classify,
+    common_types,
     enum_type,
     is_device,
     python_number,
@@ -55,7 +56,6 @@ _Convert = Callable[[Any, _Memo], Any]
 
 _REFUSED: Any = object()
 _REPEATABLE: dict[Type, type] = {model.INT: int, model.FLOAT: float}
-_ITEM_CLASSES = {found: cls for cls, found in ATOM_TYPES.items() if cls is not int}
 
 
 def convert(value: Any, target: Type, *, numbers_as_tensors: bool = False) -> Any:
@@ -130,7 +130,7 @@ def _attempt_for(target: Type, numbers_as_tensors: bool) -> _Convert:
         case TupleType():
             return _tuple_attempt(target, parts)
         case DictType():
-            return _dict_attempt(*parts)
+            return _dict_attempt(target, *parts)
     if target is model.SCALAR:
         return _to_scalar
     if target is model.OPAQUE:
@@ -299,24 +299,34 @@ def _each(
     return payloads if changed else None
 
 
+def _all_fit(values: Collection[Any], wanted: Type) -> bool:
+    """Whether it is plain from their classes that all `values` are of `wanted` as they stand."""
+    if not isinstance(wanted, TupleType):
+        return common_types(values) in ([wanted], [])
+    return (
+        wanted.name is None
+        and set(map(type, values)) == {tuple}
+        and set(map(len, values)) == {len(wanted.items)}
+        and not any(part.parts for part in wanted.items)
+        and all(map(_all_fit, zip(*values, strict=True), wanted.items))
+    )
+
+
 def _list_attempt(target: ListType, convert_item: _Convert) -> _Convert:
     item = erase(target.item)
     holds_numbers = item in (model.INT, model.FLOAT, model.COMPLEX, model.BOOL, model.SCALAR)
-    exact = {int if item is model.INT else _ITEM_CLASSES.get(item)}
     repeated = None if target.size is None else _REPEATABLE.get(item)
 
     def attempt(value: Any, memo: _Memo) -> Any:
         if isinstance(value, tuple | range | set | frozenset):
             value = list(value)
         elif holds_numbers and _is_dense(value) and value.ndim == 1:
-            value = list(to_numpy(value))
+            value = list(peek(value))
         elif not isinstance(value, list):
             if repeated is None or type(python_number(value)) is not repeated:
                 return _REFUSED
             return [convert_item(value, memo)] * (target.size or 0)
-        if set(map(type, value)) == exact and (
-            item is not model.INT or (min(value) in INT64 and max(value) in INT64)
-        ):
+        if _all_fit(value, item):
             return value
         if item is model.TENSOR:  # None is an undefined tensor only on its own
             for at, tensor in enumerate(value):
@@ -347,12 +357,14 @@ def _tuple_attempt(target: TupleType, parts: list[_Convert]) -> _Convert:
     return attempt
 
 
-def _dict_attempt(convert_key: _Convert, convert_value: _Convert) -> _Convert:
+def _dict_attempt(target: DictType, convert_key: _Convert, convert_value: _Convert) -> _Convert:
     def attempt(value: Any, memo: _Memo) -> Any:
         if not isinstance(value, DICTS):
             if not isinstance(value, Mapping):
                 return _REFUSED
             value = dict(value)
+        if _all_fit(value.keys(), target.key) and _all_fit(value.values(), target.value):
+            return value
         keys = _each(value, value, [convert_key] * len(value), memo)
         values = _each(value, value.values(), [convert_value] * len(value), memo)
         if keys is None and values is None:

@@ -53,10 +53,11 @@ class _Flattener(Walker[_Named]):
         super().__init__()
         self._repeats = 0
         self._read = self._spelled = 0
+        self._limits = limits.current()
 
     def revisit(self, node: Any, result: _Named) -> _Named:
         self._repeats += len(result)
-        limits.current().check("repeats", self._repeats, "the number of paths to shared tensors")
+        self._limits.check("repeats", self._repeats, "the number of paths to shared tensors")
         return result
 
     def cycle(self, node: Any) -> Visit[_Named]:
@@ -82,7 +83,7 @@ class _Flattener(Walker[_Named]):
         """Bound the text that long or deep paths add to many names."""
         self._read += 8
         self._spelled += (len(step) + 64) * uses
-        limits.current().check_inflation(self._read, self._spelled, "the text of the tensor names")
+        self._limits.check_inflation(self._read, self._spelled, "the text of the tensor names")
 
 
 def _is_defined(value: Any) -> bool:

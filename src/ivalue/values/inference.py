@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from ivalue import limits
@@ -26,21 +27,25 @@ from ivalue.types.model import (
 )
 from ivalue.types.relations import has_variables, substitute, unify
 from ivalue.values.identity_dict import DICTS
-from ivalue.values.leaves import ATOM_TYPES, INT_PAYLOADS, classify
+from ivalue.values.leaves import classify, common_types
 from ivalue.values.objects import Box, fields_of, tuple_like
 from ivalue.values.registry import type_name
 from ivalue.values.walker import Visit, Walker, at_once
 
 Typed = tuple[Type, Any]
 
-_CONTAINERS = (list, tuple, *DICTS)
 _EMPTY = TypeVariable("item of an empty container")
 _HEAVIEST_PART = 4096
 
 
+@lru_cache(maxsize=1024)
+def _is_container(cls: type) -> bool:
+    return issubclass(cls, (list, tuple, *DICTS))
+
+
 def infer(value: Any) -> Typed:
     """Return the type of `value` and its payload, or raise ConversionError with the path."""
-    if isinstance(value, _CONTAINERS):
+    if _is_container(type(value)):
         return Inference(None).infer(value)
     return _leaf(value)
 
@@ -79,8 +84,8 @@ def _filled(partial: Type, sibling: Type) -> Type:
 
 
 def _common(types: Iterable[Type]) -> Type:
-    common: Type = _EMPTY
-    for item in types:
+    common, *others = dict.fromkeys(types) or [_EMPTY]
+    for item in others:
         if has_variables(common) or has_variables(item):
             common, item = _filled(common, item), _filled(item, common)
         common = unify(common, item) or ANY
@@ -112,15 +117,12 @@ class Inference(Walker[Typed]):
         return typed or (OPAQUE, value)
 
     def _items(self, keys: Iterable[Any], items: Collection[Any]) -> Visit[Any]:
-        """Return the type of each item, or of each class of atoms, and the payloads if changed."""
-        classes = set(map(type, items))
-        if classes <= ATOM_TYPES.keys() and not isinstance(items, tuple):
-            integers = items if classes == {int} else [n for n in items if type(n) is int]
-            if not integers or (min(integers) in INT_PAYLOADS and max(integers) in INT_PAYLOADS):
-                return [ATOM_TYPES[cls] for cls in classes], None
+        """Return the type of each item, or of each class of them, and the payloads if changed."""
+        if not isinstance(items, tuple) and (common := common_types(items)) is not None:
+            return common, None
         types, payloads, changed = [], [], False
         for key, item in zip(keys, items, strict=False):
-            if isinstance(item, _CONTAINERS):
+            if _is_container(type(item)):
                 found, payload = yield key, item
             else:
                 try:
@@ -136,19 +138,19 @@ class Inference(Walker[Typed]):
     def visit(self, node: Any) -> Visit[Typed]:
         if self._recorded and id(node) in self._recorded:
             return self._recorded[id(node)], node
-        if not isinstance(node, _CONTAINERS):
+        if not _is_container(type(node)):
             return self._leaf(node)
         self._met_empty |= not node
         if isinstance(node, DICTS):
             key_types, keys = yield from self._items(node, node.keys())
             value_types, values = yield from self._items(node, node.values())
-            found = DictType(*(_common(dict.fromkeys(part)) for part in (key_types, value_types)))
+            found = DictType(*(_common(part) for part in (key_types, value_types)))
             if keys is None and values is None:
                 return found, node
             return found, dict_like(node, zip(keys or node, values or node.values(), strict=True))
         types, items = yield from self._items(range(len(node)), node)
         if isinstance(node, list):
-            return ListType(_common(dict.fromkeys(types))), items or node
+            return ListType(_common(types)), items or node
         fields = fields_of(node)
         name = None if fields is None else type_name(type(node))
         return TupleType(types, name, fields), tuple_like(node, items) if items else node

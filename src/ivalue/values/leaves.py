@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 import sys
+from collections.abc import Collection
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from ivalue.tensors.bridge import as_constant, is_torch_instance
 from ivalue.tensors.devices import Device, Stream
 from ivalue.tensors.storage import is_storage
 from ivalue.types import model
+from ivalue.types.dtypes import find_dtype
 from ivalue.types.model import ClassType, EnumType, FutureType, Type
 from ivalue.values.foreign import Foreign
 from ivalue.values.objects import Capsule, EnumValue, Object
@@ -114,6 +117,29 @@ def classify(value: Any) -> tuple[Type, Any] | None:
         return model.BYTES, bytes(value)
     found = _handle_type(value)
     return None if found is None else (found, value)
+
+
+def common_types(values: Collection[Any]) -> list[Type] | None:
+    """Return the types among `values`, if all are numbers, strings or tensors as they stand.
+
+    It decides by class, at a small part of the cost of `classify` on each.
+    """
+    found = []
+    classes = set(map(type, values))
+    for cls in classes:
+        if cls is not int and cls in ATOM_TYPES:
+            found.append(ATOM_TYPES[cls])
+            continue
+        members = values if len(classes) == 1 else [v for v in values if type(v) is cls]
+        if cls is int and min(members) in INT64 and max(members) in INT64:
+            found.append(model.INT)
+        elif (
+            cls is np.ndarray and all(map(find_dtype, set(map(attrgetter("dtype"), members))))
+        ) or (not issubclass(cls, np.ndarray) and is_tensor(next(iter(members)))):
+            found.append(model.TENSOR)
+        else:
+            return None
+    return found
 
 
 def _handle_type(value: Any) -> Type | None:
