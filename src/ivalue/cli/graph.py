@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError("the output would replace the archive")
     loaded = read_any(options.file, Reading(Access.SKIPPED))
     owner, name = find_owner(loaded, options.file, options.method)
-    method = owner.method(name)
+    method = owner.get_method(name)
     if options.code:
         text = method.code
     else:

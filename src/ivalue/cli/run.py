@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
     owner, name = find_owner(module, options.file, options.method)
     if options.eval:
         module.eval()
-    method = owner.method(name)
+    method = owner.get_method(name)
     types = {argument.name: argument.type for argument in method.schema.arguments[1:]}
     by_position = iter(types.values())
     args, kwargs = [], {}

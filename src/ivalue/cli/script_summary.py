@@ -33,7 +33,7 @@ def summarize(archive: Archive, reading: Reading) -> tuple[ScriptModule, dict[st
 
 def _signature(module: ScriptModule, name: str) -> str:
     try:
-        return module.method(name).signature
+        return module.get_method(name).signature
     except Error:  # it is listed among the unreadable ones, with the reason
         return f"{name}(...)"
 

@@ -15,6 +15,7 @@ from ivalue.script import upgraders
 from ivalue.script.definitions import CUSTOM_CLASSES, FunctionDefinition
 from ivalue.script.literals import literal
 from ivalue.script.origins import Origin
+from ivalue.script.packed_methods import packed_method
 from ivalue.types import model
 from ivalue.types.model import ClassType, InterfaceType, MethodSignature, Type
 from ivalue.types.relations import erase
@@ -44,7 +45,9 @@ class Emitter:
         self.is_unreachable = False
 
     def origin(self, at: ast.expr | None) -> Origin:
-        return Origin(self.line.file, self.line.offset + (0 if at is None else at.col_offset))
+        # The start of a call may belong to its first operand, but its last bracket is its own.
+        last = len(self.line.text) if at is None else at.end_col_offset or 1
+        return Origin(self.line.file, self.line.offset + last - 1)
 
     def add(
         self,
@@ -131,7 +134,9 @@ class Emitter:
             interface = self.table.find_class(owner.name)
             signatures = () if interface is None else interface.signatures
         elif isinstance(owner, ClassType) and owner.name.startswith(CUSTOM_CLASSES):
-            if (entry := find_by_name(owner.name)) is not None:
+            if (packed := packed_method(owner.name, name)) is not None:
+                signatures = [MethodSignature(name, (), packed.result)]
+            elif (entry := find_by_name(owner.name)) is not None:
                 signatures = entry.signatures
             else:
                 self.absent.add(owner.name)
@@ -162,7 +167,7 @@ class Emitter:
 
 
 def _divides_by_float(node: Node) -> bool:
-    return node.kind != "aten::full" and node.inputs[1].type is model.FLOAT
+    return node.kind in ("aten::div", "aten::div_") and node.inputs[1].type is model.FLOAT
 
 
 def known_value(value: Value) -> Any:

@@ -166,7 +166,7 @@ class ScriptMethod:
         return self.owner._call(self._function, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.owner.method, (self.name,)
+        return self.owner.get_method, (self.name,)
 
     def __repr__(self) -> str:
         return f"<method {printable(self._function.qualified_name)}>"

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from ivalue.script.methods import ScriptMethod
 
 
-class NoSuchMemberError(UsageError, AttributeError, KeyError, IndexError):  # type: ignore[misc]
+class NoSuchMemberError(UsageError, AttributeError, KeyError, IndexError):
     """An object has no attribute, constant, method or submodule of this name or number."""
 
 
@@ -63,7 +63,7 @@ class ScriptObject(Object):
     def _sort_key(self) -> Any:
         if "__lt__" not in self._definition.methods:
             return super()._sort_key()
-        return _BY_LESS_THAN(self)
+        return cmp_to_key(_compare)(self)
 
     def _own_tree(self) -> Tree:
         if self._tree is None:
@@ -90,7 +90,7 @@ class ScriptObject(Object):
             raise
         return boundary.result(result) if boundary.copies_result else result
 
-    def method(self, name: str) -> ScriptMethod:
+    def get_method(self, name: str) -> ScriptMethod:
         """Return the method of this name."""
         from ivalue.script.methods import ScriptMethod
 
@@ -107,11 +107,11 @@ class ScriptObject(Object):
     def _member(self, name: str) -> Any:
         definition = self._definition
         if name in definition.methods:
-            return self.method(name)
+            return self.get_method(name)
         if name in definition.constants:
             return weights.Substitution({}).run(definition.constants[name])
         if f"__{name}_getter" in definition.methods:
-            return self.method(f"__{name}_getter")()
+            return self.get_method(f"__{name}_getter")()
         if name in definition.attributes and is_unrestored(self):
             (tree := self._own_tree()).prepare(self)
             if name in vars(self):
@@ -133,7 +133,7 @@ class ScriptObject(Object):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if f"__{name}_setter" in self._definition.methods:
-            self.method(f"__{name}_setter")(value)
+            self.get_method(f"__{name}_setter")(value)
         elif name not in self._definition.attributes:
             reason = "is a constant" if name in self._definition.constants else "is no attribute"
             raise NoSuchMemberError(f"{brief(name)} {reason} of {self!r}")
@@ -152,11 +152,6 @@ class ScriptObject(Object):
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self.method_names(), *self._definition.constants]
 
-    def __copy__(self) -> Self:
-        copy = self._empty_like()
-        vars(copy).update(vars(self))
-        return copy
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         copy: Self = assigning.deep_copy(self, memo)
         return copy
@@ -169,13 +164,13 @@ class ScriptModule(ScriptObject):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         definition = self._definition
-        forward = definition.methods.get("forward") or self.method("forward")._function
+        forward = definition.methods.get("forward") or self.get_method("forward")._function
         if not (definition.pre_hooks or definition.hooks):
             return self._call(forward, args, kwargs)
         inputs = tuple(self._code.runtime.boundary(forward).arguments(args, kwargs))
         takes_one_tuple = len(inputs) == 1 and isinstance(forward.parameters[1].type, TupleType)
         for name in definition.pre_hooks:
-            if (changed := self.method(name)(inputs)) is not None:
+            if (changed := self.get_method(name)(inputs)) is not None:
                 declared = definition.methods[name].result
                 is_whole = isinstance(changed, tuple) and not (
                     takes_one_tuple and declared is forward.parameters[1].type
@@ -183,7 +178,7 @@ class ScriptModule(ScriptObject):
                 inputs = changed if is_whole else (changed,)
         result = self._call(forward, inputs, {})
         for name in definition.hooks:
-            changed = self.method(name)(inputs, result)
+            changed = self.get_method(name)(inputs, result)
             result = result if changed is None else changed
         return result
 
@@ -292,7 +287,10 @@ def _dotted(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-_BY_LESS_THAN = cmp_to_key(lambda left, right: -1 if left.method("__lt__")(right) else 1)
+def _compare(left: ScriptObject, right: ScriptObject) -> int:
+    return -1 if left.get_method("__lt__")(right) else 1
+
+
 _SLOTS = frozenset(ScriptObject.__slots__) | {"_class_type"}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ from ivalue.ir.locations import SourceLine
 from ivalue.script.syntax import SourceFile, decoded
 
 _WITH_STRING_TABLE = "FORMAT_WITH_STRING_TABLE"
-_LONGEST_TEXT = 1 << 24
+_LONGEST_TEXT, _LONGEST_TRACE = 1 << 24, 1 << 14
+# For a traced node the text is the Python stack of the time, innermost frame first.
+_TRACED_FRAME = re.compile(r"^(\S.*)\((\d{1,9})\): (\S+)$", re.MULTILINE)
 
 
 class Origin(NamedTuple):
@@ -46,6 +49,9 @@ class Origin(NamedTuple):
             return None
         if type(start) is not int or type(first_line) is not int:
             return None
+        if frames := _TRACED_FRAME.findall(text[:_LONGEST_TRACE]):
+            path, number, function = next((f for f in frames if "/torch/" not in f[0]), frames[0])
+            return SourceLine(path, int(number), f"(traced in {function})")
         offset = len(text.encode()[:start].decode(errors="ignore"))
         line = _line_at(name or "<string>", text, offset)
         return line._replace(line=line.line + max(first_line, 1) - 1)

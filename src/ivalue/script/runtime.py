@@ -19,6 +19,7 @@ from ivalue.script.definitions import CUSTOM_CLASSES, FunctionDefinition
 from ivalue.script.effects import Effects, Slot
 from ivalue.script.lowering import lower
 from ivalue.script.methods import Boundary
+from ivalue.script.packed_methods import packed_method
 from ivalue.types.model import ClassType, InterfaceType, Type
 from ivalue.types.relations import implements
 from ivalue.values.registry import RegisteredClass, find_by_name
@@ -42,6 +43,17 @@ def _custom_class(name: str) -> RegisteredClass:
             f"the class {name} is not known; supply it with @ivalue.custom_class({brief(short)})"
         )
     return entry
+
+
+def _custom_method(class_name: str, name: str) -> Function:
+    from ivalue.calls.custom_classes import custom_methods
+
+    if (packed := packed_method(class_name, name)) is not None:
+        return packed.run
+    entry = _custom_class(class_name)
+    if all(signature.name != name for signature in entry.signatures):
+        raise MissingOperatorError(f"{class_name} has no method {brief(name)}")
+    return custom_methods(entry.cls)[name]
 
 
 class Runtime(Linker):
@@ -147,12 +159,7 @@ class Runtime(Linker):
 
     def method(self, owner: ClassType, name: str) -> Callee:
         if owner.name.startswith(CUSTOM_CLASSES):
-            from ivalue.calls.custom_classes import custom_methods
-
-            methods = custom_methods(_custom_class(owner.name).cls)
-            if name not in methods:
-                raise MissingOperatorError(f"{owner.name} has no method {brief(name)}")
-            return methods[name]
+            return _custom_method(owner.name, name)
         definition = self._code.find_class(owner.name)
         if definition is None or name not in definition.methods:
             return super().method(owner, name)
@@ -166,7 +173,7 @@ class Runtime(Linker):
         from ivalue.script.module import new_object
 
         if owner.name.startswith(CUSTOM_CLASSES):
-            cls = _custom_class(owner.name).cls
+            cls: Any = _custom_class(owner.name).cls
             return cls.__new__(cls)
         definition = self._code.find_class(owner.name)
         if definition is None or definition.base is not None:

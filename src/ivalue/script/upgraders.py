@@ -12,12 +12,13 @@ from ivalue.script.definitions import Definitions, FunctionDefinition
 from ivalue.script.syntax import SourceFile
 
 QUALIFIER = "__upgraders__"
-CURRENT_VERSION = 10
 
 DEFAULT_STEPS = 100
 STEPS_REQUIRED_SINCE = {"aten::linspace": 8, "aten::logspace": 9}
 
 _TRUE_DIVISION_SINCE, _FULL_INFERS_DTYPE_SINCE = 4, 5
+# Torch began to refuse stft without return_complex, and raised no version for that.
+_ANY_VERSION = 11
 
 _DIVISION = """
 def {name}(self: Tensor, other: {other}{out_parameter}) -> Tensor:
@@ -38,6 +39,26 @@ pin_memory=pin_memory)
 pin_memory=pin_memory)
   return filled
 """
+_STFT_OPTIONS = "n_fft, hop_length, win_length, window, normalized, onesided"
+_STFT = f"""
+def stft(self: Tensor, n_fft: int, hop_length: Optional[int], win_length: Optional[int],
+    window: Optional[Tensor], normalized: bool, onesided: Optional[bool],
+    return_complex: Optional[bool], align_to_window: Optional[bool]) -> Tensor:
+  if torch.__is__(return_complex, None):
+    if torch.__is__(window, None):
+      is_complex = torch.is_complex(self)
+    else:
+      has_complex_window = torch.is_complex(unchecked_cast(Tensor, window))
+      is_complex = torch.__or__(torch.is_complex(self), has_complex_window)
+    spectrum = torch.stft(self, {_STFT_OPTIONS}, True, align_to_window)
+    if is_complex:
+      result = spectrum
+    else:
+      result = torch.view_as_real(spectrum)
+  else:
+    result = torch.stft(self, {_STFT_OPTIONS}, return_complex, align_to_window)
+  return result
+"""
 
 # By overload: the version that changed it, and the function that does what it did before.
 _UPGRADERS = {
@@ -47,6 +68,7 @@ _UPGRADERS = {
     "aten::div_.Scalar": (_TRUE_DIVISION_SINCE, "div__scalar"),
     "aten::div.out": (_TRUE_DIVISION_SINCE, "div_out"),
     "aten::full": (_FULL_INFERS_DTYPE_SINCE, "full"),
+    "aten::stft": (_ANY_VERSION, "stft"),
 }
 
 
@@ -70,8 +92,8 @@ def _division(operator: str, form: str) -> str:
 def definitions() -> Definitions:
     """Return the upgraders, which are written in the language of current archives."""
     forms = [(operator, form) for operator in ("div", "div_") for form in ("tensor", "scalar")]
-    text = "".join(_division(*form) for form in [*forms, ("div", "out")]) + _FULL
-    return Definitions({QUALIFIER: SourceFile("<upgraders>", text)}, CURRENT_VERSION)
+    text = "".join(_division(*form) for form in [*forms, ("div", "out")]) + _FULL + _STFT
+    return Definitions({QUALIFIER: SourceFile("<upgraders>", text)}, _ANY_VERSION)
 
 
 def find_upgrader(overload: str | None, version: int) -> FunctionDefinition | None:

@@ -1,0 +1,116 @@
+"""Archives of older versions keep the meaning that they had."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import ivalue
+from tests.script.handwritten import forward_of, zipped
+from tests.script.oracle import check, saved, torch_load
+
+SAMPLES = sorted(Path(torch.__file__).parent.glob("bin/upgrader_models/*.ptl"))
+INTEGERS = torch.tensor([7, -7, 9]), torch.tensor([2, 2, -4])
+FLOATS = tuple(tensor.float() for tensor in INTEGERS)
+
+
+@pytest.mark.parametrize("path", SAMPLES, ids=lambda path: path.stem)
+def test_the_samples_of_division_in_the_wheel(path):
+    types = [str(each.type) for each in ivalue.load(path).forward.schema.arguments[1:]]
+    calls = [
+        [{"int": -2, "float": 2.5}.get(name, pair[at % 2]) for at, name in enumerate(types)]
+        for pair in (INTEGERS, FLOATS, (FLOATS[0], INTEGERS[1]))
+    ]
+    check(path.read_bytes(), *calls)
+
+
+@pytest.mark.parametrize("version", [3, 4, 5, 8, 9, 10])
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "torch.div(a, b)",
+        "torch.div(a, 2)",
+        "torch.div(a, torch.item(torch.select(b, 0, 0)))",
+        "torch.div_(torch.clone(torch.to(a, 6)), b)",
+        'torch.div(a, b, rounding_mode="floor")',
+        "torch.full([2], 3, dtype=None, layout=None, device=None, pin_memory=None)",
+        "torch.full([2], 3, dtype=3)",
+        "torch.gelu(torch.to(a, 6))",
+    ],
+)
+def test_each_version_means_what_it_means_to_torch(expression, version):
+    data = forward_of("a: Tensor, b: Tensor) -> Tensor", f"return {expression}", version=version)
+    check(data, INTEGERS, FLOATS)
+
+
+@pytest.mark.parametrize("steps", ["", ", None", ", 3"])
+@pytest.mark.parametrize("name", ["linspace", "logspace"])
+def test_steps_had_a_default(name, steps):
+    data = forward_of("a: float) -> Tensor", f"return torch.{name}(0, a{steps})", version=7)
+    expected = getattr(torch, name)(0, 2, 3 if "3" in steps else 100)
+    assert ivalue.diff(ivalue.load(data)(2.0), expected, rtol=1e-5) == []
+
+
+def test_stft_gave_pairs_of_reals_by_default():
+    data = forward_of("x: Tensor) -> Tensor", "return torch.stft(x, 4, 2, 4, None, False, True)")
+    x = torch.arange(10.0)
+    spectrum = torch.stft(x, 4, 2, window=torch.ones(4), center=False, return_complex=True)
+    assert ivalue.diff(ivalue.load(data)(x), torch.view_as_real(spectrum), atol=1e-5) == []
+
+
+def test_saving_keeps_the_version():
+    data = forward_of("a: Tensor, b: Tensor) -> Tensor", "return torch.div(a, b)", version=3)
+    assert torch_load(saved(ivalue.load(data)))(*INTEGERS).tolist() == [3, -3, -2]
+
+
+def _model_json(**changes):
+    weight = {"dims": ["2", "2"], "strides": ["1", "2"], "dataType": "FLOAT", "requiresGrad": True}
+    bias = {"dims": ["2"], "strides": ["1"], "offset": "4", "dataType": "FLOAT"}
+    layer = {
+        "name": "0",
+        "parameters": [
+            {"name": "weight", "tensorId": "0", "isBuffer": False},
+            {"name": "shift", "tensorId": "1", "isBuffer": True},
+        ],
+    }
+    main = {
+        "name": "net",
+        "submodules": [layer],
+        "attributes": [{"name": "sizes", "type": "List[int]", "id": "0"}],
+        "torchscriptArena": {"key": "code/net.py"},
+    }
+    tensors = [entry | {"data": {"key": "tensors/0"}} for entry in (weight, bias | changes)]
+    source = """op_version_set = 0
+def forward(self,
+    x: Tensor) -> Tensor:
+  _0 = getattr(self, "0")
+  y = torch.addmm(_0.shift, x, _0.weight, beta=1, alpha=1)
+  return torch.view(torch.add(y, CONSTANTS.c1, alpha=1), self.sizes)
+"""
+    return zipped(
+        {
+            "version": "1\n",
+            "model.json": json.dumps({"mainModule": main, "tensors": tensors}),
+            "code/net.py": source,
+            "attributes.pkl": pickle.dumps(([2, 1],), 2),
+            "tensors/0": np.arange(6, dtype="<f4").tobytes(),
+        }
+    )
+
+
+@pytest.mark.parametrize("tensors", ["numpy", "torch"])
+def test_model_json(tensors):
+    module = ivalue.load(_model_json(), tensors=tensors)
+    weights = {name: tensor.tolist() for name, tensor in module.state_dict().items()}
+    assert weights == {"0.weight": [[0, 2], [1, 3]], "0.shift": [4, 5]}
+    assert module(np.ones((1, 2), "float32")).tolist() == [[9], [15]]
+    assert torch_load(saved(module))(torch.ones(1, 2)).tolist() == [[9], [15]]
+
+
+@pytest.mark.parametrize("change", [{"offset": "5"}, {"dims": None}, {"dataType": "STRING"}])
+def test_a_damaged_model_json_is_refused(change):
+    with pytest.raises(ivalue.FormatError, match=r"does not fit|model.json is damaged"):
+        ivalue.load(_model_json(**change))
