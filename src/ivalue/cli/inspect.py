@@ -122,7 +122,11 @@ def _details(row: Row) -> str:
     if "items" in row:
         is_cut = len(row["items"]) < row["length"]
         items = ", ".join([*map(_spell, row["items"]), *["..."] * is_cut])
-        return row["type"] + f" of {row['length']:,}" * is_cut + f" [{items}]"
+        return (
+            f"{row['type']} of {row['length']:,} [{items}]"
+            if is_cut
+            else f"{row['type']} [{items}]"
+        )
     if "length" in row:
         return f"{row['type']} of {row['length']:,}"
     if row["type"] == "None" or not row.keys() & {"text", "value"}:

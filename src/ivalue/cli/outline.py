@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -77,7 +77,7 @@ def _content(value: Any) -> tuple[Any, list[_Entry] | None]:
     return value, []
 
 
-def _likeness(key: Any, value: Any) -> Hashable:
+def _likeness(key: Any, value: Any) -> tuple[Any, ...]:
     """What the members of one run have in common: all but the numbers in their names."""
     name = _NUMBERS.sub("#", key[:_SHORT_TEXT]) if isinstance(key, str) else None
     if type(value) is np.ndarray:
@@ -88,7 +88,7 @@ def _likeness(key: Any, value: Any) -> Hashable:
 def _folded(entries: list[_Entry]) -> Iterator[tuple[int, _Entry] | list[_Entry]]:
     """Yield each entry to show with its position, and each stretch to hide as a list."""
     likenesses = [_likeness(*entry) for entry in entries]
-    totals, met, shown = Counter(likenesses), Counter[Hashable](), 0
+    totals, met, shown = Counter(likenesses), Counter[Any](), 0
     hidden: list[_Entry] = []
     for position, (entry, likeness) in enumerate(zip(entries, likenesses, strict=True)):
         met[likeness] += 1
@@ -153,7 +153,8 @@ class Outline(Walker[None]):
         if entries is None:
             self._describe_leaf(content, row)
             return None
-        if isinstance(content, (*DICTS, *_SEQUENCES)):
+        is_attributes = isinstance(value, Foreign) and content is value.state
+        if isinstance(content, (*DICTS, *_SEQUENCES)) and not is_attributes:
             row["length"] = len(entries)
         return row, entries
 

@@ -15,7 +15,7 @@ from ivalue.files.source import Source
 from ivalue.files.storages import StoredData, byte_count, id_text, storage_dtype
 from ivalue.files.unpickling.pickles import unpickle
 from ivalue.files.zip_directory import STORED, Record, read_directory
-from ivalue.files.zip_records import RecordReader, is_short
+from ivalue.files.zip_records import RecordReader
 from ivalue.tensors.bridge import Array
 
 _MAIN_RECORDS = (b"data.pkl", b"model.json")
@@ -31,20 +31,23 @@ class Archive:
         everything = self.directory.records
         inflated = sum(record.size for record in everything)
         limits.current().check_inflation(source.size, inflated, "the content of the archive")
-        self.root = root = _find_root(everything)
+        paths = [record.name.replace(b"\\", b"/") for record in everything]  # as Windows zips them
+        if len(set(paths)) < len(paths):
+            last = dict(zip(paths, everything, strict=True))
+            repeated = next(
+                r for path, r in zip(paths, everything, strict=True) if last[path] is not r
+            )
+            raise repeated.damaged("occurs twice, so readers may disagree on it")
+        self.root = root = _find_root(paths)
         self.records = {
-            record.name[len(root) :].decode(errors="surrogateescape"): record
-            for record in everything
-            if record.name.startswith(root)
+            path[len(root) :].decode("utf-8", "surrogateescape"): record
+            for path, record in zip(paths, everything, strict=True)
+            if path.startswith(root)
         }
-        if len({record.name for record in everything}) < len(everything):
-            raise _find_repeated(everything).damaged("occurs twice, so readers may disagree on it")
         self.used: dict[str, Array | None] = {}
         """The records read so far, with the bytes of those that are storages."""
-        for name, record in self.records.items():
-            # One flipped bit in a name could otherwise hide a record that changes the meaning.
-            if not name.startswith("data/"):
-                self.reader.data_offset(record)
+        # One flipped bit in a name could otherwise hide a record that changes the meaning.
+        self.reader.data_offsets([r for name, r in self.records.items() if name[:5] != "data/"])
         self.byteorder = self._setting("byteorder", "little")
         if self.byteorder not in ("little", "big"):
             raise FormatError(f"expected the byte order little or big, got {brief(self.byteorder)}")
@@ -74,7 +77,7 @@ class Archive:
         record = self._record(name)
         limits.current().check("header_bytes", record.size, f"the record {brief(name)}")
         self.used.setdefault(name)
-        return self.reader.read(record).tobytes()
+        return self.reader.read([record])[record].tobytes()
 
     def _setting(self, name: str, default: str) -> str:
         return self.read(name)[:32].decode("latin-1").strip() if name in self else default
@@ -87,43 +90,39 @@ class Archive:
             )
         return int(text)
 
-    def _must_read(self, reading: Reading) -> Callable[[Record], bool]:
+    def _roots(self, records: list[Record], reading: Reading) -> dict[Record, Array]:
+        source, self.reader.progress = self.source, reading.progress
         if reading.access is Access.SKIPPED:
-            return lambda record: False
-        if reading.access.maps and self.source.is_mappable:
-            return lambda record: record.method != STORED
-        return lambda record: True
+            # Nothing touches these pages, so where they lie does not matter.
+            return {
+                r: source.mapped(r.offset, r.size, writable=False)
+                if r.method == STORED
+                else np.frombuffer(bytes(r.size), np.uint8)
+                for r in records
+            }
+        if not (reading.access.maps and source.is_mappable):
+            return self.reader.read(records)
+        stored = [record for record in records if record.method == STORED]
+        if reading.access is Access.MAPPED_CHECKED:
+            self.reader.check(stored)
+        return self.reader.read([record for record in records if record.method != STORED]) | {
+            record: source.mapped(offset, record.size, writable=True)
+            for record, offset in zip(stored, self.reader.data_offsets(stored), strict=True)
+        }
 
     def storage_reader(self, folder: str, reading: Reading) -> Callable[[str], Array]:
         """Return a function that gives the bytes of a record in `folder`, as `reading` wants them.
 
-        The long records that must be read are all read now, so that threads can share the work.
+        The records are all read now, so that threads can share the work.
         """
-        must_read, self.reader.progress = self._must_read(reading), reading.progress
-        inside = {name: r for name, r in self.records.items() if name.startswith(folder + "/")}
-        if reading.access is Access.MAPPED_CHECKED:
-            self.reader.check([record for record in inside.values() if not must_read(record)])
-        long = {name: r for name, r in inside.items() if not is_short(r) and must_read(r)}
-        self.used.update(zip(long, self.reader.read_long(list(long.values())), strict=True))
+        prefix, records, used = folder + "/", self.records, self.used
+        roots = self._roots([r for name, r in records.items() if name.startswith(prefix)], reading)
 
         def root_of(name: str) -> Array:
-            root = self.used.get(name)
-            if root is None:
-                record = self._record(name)
-                root = (
-                    self.reader.read(record) if must_read(record) else self._unread(record, reading)
-                )
-                self.used[name] = root
+            root = used[name] = roots[records.get(name) or self._record(name)]
             return root
 
         return root_of
-
-    def _unread(self, record: Record, reading: Reading) -> Array:
-        if reading.access.maps:
-            return self.source.mapped(self.reader.data_offset(record), record.size, writable=True)
-        if record.method == STORED:
-            return self.source.mapped(record.offset, record.size, writable=False)
-        return np.frombuffer(bytes(record.size), np.uint8)  # its pages are never touched
 
     def unpickle(
         self, name: str, reading: Reading, resolve: Callable[[str], Maker | None] | None = None
@@ -133,24 +132,25 @@ class Archive:
         `resolve` is asked first for each name that starts with `__torch__`.
         """
         data = self.read(f"{name}.pkl")
-        root_of = self.storage_reader(name, reading)
+        # torch 1.4 kept its storages in another folder.
+        is_early = name == "data" and not any(n.startswith("data/") for n in self.records)
+        folder = (
+            "tensors" if is_early and any(n.startswith("tensors/") for n in self.records) else name
+        )
+        root_of = self.storage_reader(folder, reading)
         storages: dict[str, StoredData] = {}
 
         def storage(saved_id: Any) -> StoredData:
-            if (
-                type(saved_id) is not tuple
-                or len(saved_id) != 5
-                or id_text(saved_id[0]) != "storage"
-            ):
+            if type(saved_id) is not tuple or len(saved_id) != 5:
                 raise FormatError(f"expected a reference to a storage, got {describe(saved_id)}")
             _, storage_class, key, location, count = saved_id
-            dtype, key = storage_dtype(storage_class), id_text(key)
+            dtype, key = storage_dtype(storage_class), key if type(key) is str else id_text(key)
             known = storages.get(key)
             if known is not None and known.dtype is dtype:
                 return known
-            root = root_of(f"{name}/{key}")
+            root = root_of(f"{folder}/{key}")
             if len(root) < byte_count(dtype, count):
-                raise self.records[f"{name}/{key}"].damaged(
+                raise self.records[f"{folder}/{key}"].damaged(
                     f"is damaged: it has {len(root)} bytes, expected {byte_count(dtype, count)}"
                 )
             byteorder = self.byteorder if known is None else sys.byteorder
@@ -167,18 +167,13 @@ class Archive:
         return value
 
 
-def _find_repeated(records: list[Record]) -> Record:
-    last = {record.name: record for record in records}
-    return next(record for record in records if last[record.name] is not record)
-
-
-def _find_root(records: list[Record]) -> bytes:
+def _find_root(paths: list[bytes]) -> bytes:
     """Return the folder of the main record: the outermost, and of those the first."""
-    mains = [record.name for record in records if record.name.endswith(_MAIN_RECORDS)]
+    mains = [path for path in paths if path.endswith(_MAIN_RECORDS)]
     mains = [name for name in mains if name.rpartition(b"/")[2] in _MAIN_RECORDS]
     if not mains:
         from ivalue.files.misfits import describe_other_zip
 
-        raise FormatError(describe_other_zip([record.name for record in records]))
+        raise FormatError(describe_other_zip(paths))
     folder, slash, _ = min(mains, key=lambda name: name.count(b"/")).rpartition(b"/")
     return folder + slash

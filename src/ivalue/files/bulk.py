@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +19,11 @@ _CHUNK = 256 << 10  # still in the processor's cache when its CRC is taken
 _PIECE = 16 << 20
 _BYTES_PER_THREAD = 2 << 20
 _MOST_THREADS = 8
-_LEAST_FOR_THREADS = 32 << 10
-_READ_AHEAD = 256 << 10
+_WORTH_SKIPPING = 8 << 10
+
+BYTE = np.dtype(np.uint8)
+LONG_RUN = 32 << 10
+"""From this size on, a run is worth its own system call and a place in `read_runs`."""
 
 
 class Run(NamedTuple):
@@ -28,11 +32,6 @@ class Run(NamedTuple):
     offset: int
     size: int
     target: Array | None
-
-
-def is_long(size: int) -> bool:
-    """Whether a run is worth its own system call, and a place in `read_runs`."""
-    return size >= _LEAST_FOR_THREADS
 
 
 def in_parallel(work: Callable[[int], None], count: int, nbytes: int) -> None:
@@ -93,40 +92,37 @@ def read_runs(
     return crcs
 
 
-class Window:
-    """Serves many short reads, made mostly in order, from few long ones."""
+def gathered(source: Source, spans: Sequence[tuple[int, int]]) -> Iterator[tuple[bytes, int]]:
+    """Yield a buffer that holds each `(start, end)`, and where in the source that buffer starts.
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._data, self._start, self._end = b"", 0, 0
-
-    def view(self, offset: int, count: int) -> tuple[bytes, int]:
-        """Return a buffer that holds these bytes, and where in it they start."""
-        if not self._start <= offset <= self._end - count:
-            self._source.require(offset, count)
-            follows = (
-                0 <= offset - self._end < _LEAST_FOR_THREADS or self._start <= offset < self._end
-            )
-            self._data = self._source.peek(offset, max(count, _READ_AHEAD) if follows else count)
-            self._start, self._end = offset, offset + len(self._data)
-        return self._data, offset - self._start
+    The spans are short and in order. Those that lie close together are read in one call.
+    """
+    base = reached = count = 0
+    for start, end in spans:
+        if count and (start > reached + _WORTH_SKIPPING or start > base + _CHUNK):
+            yield from repeat((source.read(base, reached - base), base), count)
+            count = 0
+        if not count:
+            base = start
+        reached, count = end, count + 1
+    yield from repeat((source.read(base, reached - base), base), count)
 
 
 def unchecked_roots(
     source: Source, spans: Sequence[tuple[int, int]], reading: Reading
 ) -> list[Array]:
-    """Return one array of bytes for each `(offset, size)`, for a format that has no CRCs."""
+    """Return one array of bytes for each `(offset, size)`, which are in order and fit."""
     if reading.access is Access.SKIPPED or (reading.access.maps and source.is_mappable):
         writable = reading.access.maps
         return [source.mapped(offset, size, writable=writable) for offset, size in spans]
-    window, roots, runs = Window(source), [], []
-    for offset, size in spans:
-        if is_long(size):
-            source.require(offset, size)
-            roots.append(np.empty(size, np.uint8))
-            runs.append(Run(offset, size, roots[-1]))
+    short = [(start, start + size) for start, size in spans if size < LONG_RUN]
+    buffers, roots, runs = gathered(source, short), [], []
+    for start, size in spans:
+        if size < LONG_RUN:
+            data, base = next(buffers)
+            roots.append(np.frombuffer(data, BYTE, size, start - base).copy())
         else:
-            data, at = window.view(offset, size)
-            roots.append(np.frombuffer(data, np.uint8, size, at).copy())
+            roots.append(np.empty(size, BYTE))
+            runs.append(Run(start, size, roots[-1]))
     read_runs(source, runs, checksum=False)
     return roots

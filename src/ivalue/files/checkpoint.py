@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ivalue.errors import FormatError
@@ -15,6 +17,7 @@ from ivalue.files.zip_directory import LOCAL_SIGNATURE
 ScriptReader = Callable[[Archive, Reading], Any]
 
 _HEAD = 512
+_DATA_PER_STEP = 64  # a zip's pickle earns for itself; its data needs a little, for sparse indices
 
 
 def format_of(head: bytes) -> str | None:
@@ -41,10 +44,25 @@ def read_file(given: Readable, reading: Reading) -> Any:
         return read_source(source, reading)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A load makes many containers and no garbage cycles, so collecting meanwhile is wasted."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_collector_paused()
 def read_source(source: Source, reading: Reading, read_script: ScriptReader = _no_scripts) -> Any:
     """Return the value that `source` holds. A TorchScript archive goes to `read_script`."""
     head = source.peek(0, _HEAD)
     found = format_of(head)
+    reading.budget.earn(source.size // _DATA_PER_STEP if found == "zip" else source.size)
     if found == "zip":
         return _read_archive(Archive(source), reading, read_script)
     reading.formats[found or "pickle"] = None
@@ -63,10 +81,10 @@ def read_source(source: Source, reading: Reading, read_script: ScriptReader = _n
     else:
         value, end = _read_unmarked(source, head, reading)
     _check_rest(source, end, found or "pickle", reading)
-    if reading.audit is not None and reading.audit.asks_safe_mode:
-        from ivalue.files.safe_mode import refusal_of_stream
+    if reading.audit is not None:
+        from ivalue.files.stream_audit import audit_stream
 
-        reading.audit.note_refusal(refusal_of_stream(source, found or "pickle"))
+        audit_stream(source, found or "pickle", reading, reading.audit)
     return value
 
 
@@ -107,7 +125,7 @@ def _check_rest(source: Source, end: int, format: str, reading: Reading) -> None
     if end == source.size:
         return
     following = format_of(source.peek(end, _HEAD))
-    if source.may_continue and following is not None:
+    if source.may_continue and (following is not None or format == "legacy"):
         source.consumed = end
     elif following is not None:
         raise FormatError("the file is several archives joined end to end; expected one")

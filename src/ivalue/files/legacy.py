@@ -8,11 +8,11 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ivalue.errors import FormatError, brief, describe
-from ivalue.files.bulk import Window, unchecked_roots
+from ivalue.files.bulk import gathered, unchecked_roots
 from ivalue.files.reading import Reading
 from ivalue.files.source import Source, source_in_memory
 from ivalue.files.storages import StoredData, byte_count, id_text, storage_dtype
-from ivalue.files.unpickling.pickles import read_table_row, skim, unpickle
+from ivalue.files.unpickling.pickles import read_table_row, skim, unpickle_next
 from ivalue.tensors.bridge import Array
 from ivalue.types.dtypes import DType
 from ivalue.values.foreign import Foreign
@@ -59,15 +59,15 @@ class PickleStream:
 
     def _run(self, run: Any, *arguments: Any) -> Any:
         start, end = self._base + self.position, self._base + self.source.size
-        value, stop = run(self._data, start, end, *arguments)
+        value, stop = run(self._data, start, end, self.reading, *arguments)
         self.position = stop - self._base
         return value
 
     def value(self, *persistent: Any) -> Any:
-        return self._run(unpickle, self.reading, *persistent)
+        return self._run(unpickle_next, *persistent)
 
     def table_row(self) -> Any:
-        return self._run(read_table_row, self.reading)
+        return self._run(read_table_row)
 
     def skim(self, persistent: Any) -> None:
         self._run(skim, persistent)
@@ -89,7 +89,7 @@ class _Storages:
 
     def _read_all(self) -> dict[str, Array]:
         """Find the data. Only the pickle says how wide each storage's elements are, so skim it."""
-        stream, references = PickleStream(self._source, self._reading), {}
+        stream, references = PickleStream(self._source, self._reading), dict[str, _Reference]()
 
         def note(saved_id: Any) -> Any:
             reference = _reference(saved_id)
@@ -103,18 +103,20 @@ class _Storages:
         keys = read_keys(stream)
         if sorted(keys) != sorted(references):
             raise FormatError("the file is damaged: its storages are not those that its value uses")
-        window, spans, at = Window(self._source), [], stream.position
+        spans, at = [], stream.position
         for key in keys:
-            reference = references[key]
-            self._source.require(at, _COUNT_BYTES + reference.size, f"the storage {brief(key)}")
-            data, first = window.view(at, _COUNT_BYTES)
-            count = int.from_bytes(data[first : first + _COUNT_BYTES], "little")
-            if count * byte_count(reference.dtype, 1) != reference.size:
+            size = references[key].size
+            if at + _COUNT_BYTES + size > self._source.size:
+                self._source.require(at, _COUNT_BYTES + size, f"the storage {brief(key)}")
+            spans.append((at + _COUNT_BYTES, size))
+            at += _COUNT_BYTES + size
+        counts = gathered(self._source, [(start - _COUNT_BYTES, start) for start, _ in spans])
+        for key, (start, size), (data, base) in zip(keys, spans, counts, strict=True):
+            count = int.from_bytes(data[start - base - _COUNT_BYTES : start - base], "little")
+            if count * byte_count(references[key].dtype, 1) != size:
                 raise FormatError(
                     f"the storage {brief(key)} is damaged: it has two different sizes"
                 )
-            spans.append((at + _COUNT_BYTES, reference.size))
-            at += _COUNT_BYTES + reference.size
         self.end = at
         return dict(zip(keys, unchecked_roots(self._source, spans, self._reading), strict=True))
 
@@ -172,4 +174,5 @@ def read_embedded_storage(data: bytes, reading: Reading) -> StoredData:
     stream.value(lambda saved_id: found.append(storages(saved_id)))
     if len(found) != 1 or type(found[0]) is not StoredData:
         raise FormatError("expected the bytes of one storage")
+    reading.budget.spend(len(data) - len(found[0].root))  # its pickles may be run many times
     return found[0]

@@ -5,11 +5,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
-from ivalue.errors import ConversionError, FormatError, UsageError, describe
+from ivalue.errors import ConversionError, FormatError, UsageError, brief, describe
 from ivalue.tensors.bridge import Array, require_torch, to_torch
 from ivalue.tensors.devices import CPU, Device
+from ivalue.tensors.info import PLAIN, TensorInfo
+from ivalue.values.keys import KeyGuard
 
 
 class Access(Enum):
@@ -78,11 +81,15 @@ class Reading:
             raise UsageError(f"tensors must be 'numpy' or 'torch', got {describe(tensors)}")
         self.access, self.tensors, self.encoding, self.audit = access, tensors, encoding, audit
         self.device = _checked_device(device, tensors)
+        if self.device is not None and self.device.type == "meta" and access is Access.OWNED:
+            self.access = Access.MAPPED  # no data is wanted
         self.torch: Any = require_torch() if tensors == "torch" else None
         self.place = place if self.device is None else self._to_device
         """Moves an untyped torch storage, given its saved location. None leaves it on the CPU."""
         self.progress = progress
         """Is given each count of bytes that has been checked, from any thread."""
+        self.budget = KeyGuard()
+        self._is_placed = place is not None
         self._is_embedded = False
         self.formats: dict[str, None] = {}
         """Of the files read: zip, torchscript, legacy, tar, safetensors or pickle."""
@@ -101,6 +108,10 @@ class Reading:
         inner._is_embedded = True
         return inner
 
+    def info_for(self, location: str, requires_grad: bool = False) -> TensorInfo:
+        """Return the facts about a tensor from `location`. One that was placed anew forgets it."""
+        return _plain_info("cpu" if self._is_placed else location, requires_grad)
+
     def _to_device(self, storage: Any, location: str) -> Any:
         return move_storage(storage, str(self.device))
 
@@ -116,6 +127,17 @@ class Reading:
         return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+@lru_cache(maxsize=256)
+def _plain_info(location: str, requires_grad: bool) -> TensorInfo:
+    try:
+        device = Device(location)
+    except ConversionError:  # a backend that is not part of torch
+        device = Device("privateuseone")
+    if device == CPU and not requires_grad:
+        return PLAIN
+    return TensorInfo(requires_grad=requires_grad, device=device)
+
+
 def move_storage(storage: Any, location: str) -> Any:
     """Return an untyped CPU storage on the device `location`."""
     if location.partition(":")[0] == "cpu":
@@ -123,7 +145,7 @@ def move_storage(storage: Any, location: str) -> Any:
     try:
         return require_torch().serialization.default_restore_location(storage, location)
     except (RuntimeError, AssertionError, ValueError) as error:
-        raise UsageError(f"cannot put a tensor on {describe(location)}: {error}") from None
+        raise UsageError(f"cannot put a tensor on {brief(location)}: {error}") from None
 
 
 def _checked_device(device: object, tensors: str) -> Device | None:

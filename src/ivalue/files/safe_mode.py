@@ -12,58 +12,12 @@ from ivalue.files.archive import Archive
 from ivalue.files.source import Source
 from ivalue.types.dtypes import DType, QScheme
 
-_INSTRUCTIONS = frozenset(
-    [
-        "APPEND",
-        "APPENDS",
-        "BINFLOAT",
-        "BINGET",
-        "BININT",
-        "BININT1",
-        "BININT2",
-        "BINPERSID",
-        "BINPUT",
-        "BINUNICODE",
-        "BUILD",
-        "EMPTY_DICT",
-        "EMPTY_LIST",
-        "EMPTY_SET",
-        "EMPTY_TUPLE",
-        "GLOBAL",
-        "LONG1",
-        "LONG_BINGET",
-        "LONG_BINPUT",
-        "MARK",
-        "NEWFALSE",
-        "NEWOBJ",
-        "NEWTRUE",
-        "NONE",
-        "PROTO",
-        "REDUCE",
-        "SETITEM",
-        "SETITEMS",
-        "SHORT_BINSTRING",
-        "STOP",
-        "TUPLE",
-        "TUPLE1",
-        "TUPLE2",
-        "TUPLE3",
-    ]
+_INSTRUCTIONS = "aeGhJKMQqXb}]\x8f)c\x8ajr(\x89\x81\x88N\x80RsuU.t\x85\x86\x87"
+_REBUILT = (
+    "parameter parameter_with_state qtensor tensor tensor_v2 tensor_v3 sparse_tensor "
+    "meta_tensor_no_storage nested_tensor wrapper_subclass device_tensor_from_numpy "
+    "device_tensor_from_cpu_tensor"
 )
-_REBUILT = [
-    "parameter",
-    "parameter_with_state",
-    "qtensor",
-    "tensor",
-    "tensor_v2",
-    "tensor_v3",
-    "sparse_tensor",
-    "meta_tensor_no_storage",
-    "nested_tensor",
-    "wrapper_subclass",
-    "device_tensor_from_numpy",
-    "device_tensor_from_cpu_tensor",
-]
 _TYPED = [dtype for dtype in DType if dtype.storage_class is not None]
 _NAMES = frozenset(
     {
@@ -92,7 +46,7 @@ def _refusal_of_pickle(file: Any) -> str | None:
     argument: Any
     try:
         for instruction, argument, _ in pickletools.genops(file):
-            if instruction.name not in _INSTRUCTIONS:
+            if instruction.code not in _INSTRUCTIONS:
                 return f"it uses the pickle instruction {instruction.name}"
             if instruction.name == "SHORT_BINSTRING":
                 argument.encode("latin-1").decode()
@@ -121,7 +75,8 @@ def refusal_of_archive(archive: Archive) -> str | None:
     """Return why a zip archive would be refused, or None."""
     if archive.is_script:
         return "it is a TorchScript archive"
-    if archive.root.count(b"/") != 1 or len(archive.records) < len(archive.directory.records):
+    is_inside = all(record.name.startswith(archive.root) for record in archive.directory.records)
+    if archive.root.count(b"/") != 1 or not is_inside:
         return "its records are not all in one folder"
     if "version" not in archive and ".data/version" not in archive:
         return "it has no record 'version'"

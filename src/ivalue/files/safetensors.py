@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-import math
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from ivalue import limits
 from ivalue.errors import Error, FormatError, brief, describe
@@ -16,17 +17,13 @@ from ivalue.types.dtypes import DType, numpy_dtype
 
 _DTYPES = {dtype.safetensors_name: dtype for dtype in DType if dtype.safetensors_name}
 _LENGTH_BYTES = 8
-_ONLY_INTS = frozenset({int})
+
+_Entry = tuple[int, int, np.dtype[Any], list[int]]
 
 
-class _Entry(NamedTuple):
-    start: int
-    end: int
-    dtype: DType
-    shape: list[int]
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _table(pairs: Any) -> dict[str, Any]:
+    if type(pairs) is not tuple:
+        raise FormatError(f"expected a JSON object, got {describe(pairs)}")
     table = dict(pairs)
     if len(table) < len(pairs):
         raise FormatError("the safetensors header has a name twice")
@@ -34,70 +31,83 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _read_header(source: Source) -> tuple[dict[str, Any], int]:
+    """Return the header, whose inner objects are still tuples of pairs, and where it ends."""
     size = int.from_bytes(source.read(0, _LENGTH_BYTES), "little")
     source.require(_LENGTH_BYTES, size, "its header")
     limits.current().check("header_bytes", size, "the safetensors header")
     try:
-        header = json.loads(source.read(_LENGTH_BYTES, size).decode(), object_pairs_hook=_unique)
+        pairs = json.loads(source.read(_LENGTH_BYTES, size).decode(), object_pairs_hook=tuple)
     except (ValueError, RecursionError) as error:
         raise FormatError(f"the safetensors header is damaged: {error}") from None
-    return header, _LENGTH_BYTES + size
+    return _table(pairs), _LENGTH_BYTES + size
 
 
-def _entry(fields: Any) -> _Entry:
+def _entry(pairs: Any) -> _Entry:
+    """Return where a tensor's data starts and ends, its dtype and its shape."""
+    fields, count = _table(pairs), 1
     try:
         name, shape, (start, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
         dtype = _DTYPES.get(name)
-        is_valid = type(shape) is list and _ONLY_INTS.issuperset(map(type, (start, end, *shape)))
+        if (
+            type(start) is not int
+            or type(end) is not int
+            or type(shape) is not list
+            or len(shape) > 64
+        ):
+            raise TypeError
+        for length in shape:
+            if type(length) is not int or length < 0:
+                raise TypeError
+            count *= length
     except (KeyError, TypeError, ValueError):
-        is_valid = False
-    if not is_valid or len(shape) > 64 or (shape and min(shape) < 0):
-        raise FormatError(f"expected a dtype, a shape and two offsets, got {describe(fields)}")
+        raise FormatError(
+            f"expected a dtype, a shape and two offsets, got {brief(fields)}"
+        ) from None
     if dtype is None:
         raise FormatError(f"expected a dtype that torch has, got {brief(name)}")
-    if dtype is DType.float4_e2m1fn_x2:  # the header counts halves of bytes, and torch pairs
+    if name == "F4":  # the header counts halves of bytes, and torch counts pairs of them
         if not shape or shape[-1] % 2:
             raise FormatError(f"expected an even last dimension for F4, got {brief(shape)}")
-        shape = [*shape[:-1], shape[-1] // 2]
-    if math.prod(shape) * dtype.itemsize != end - start:
+        shape, count = [*shape[:-1], shape[-1] // 2], count // 2
+    if count * dtype.itemsize != end - start:
         raise FormatError(f"{brief(end - start)} bytes do not hold {dtype} of shape {brief(shape)}")
-    return _Entry(start, end, dtype, shape)
+    return start, end, numpy_dtype(dtype), shape
 
 
-def _shaped(root: Array, entry: _Entry) -> Array:
-    try:
-        return root.view(numpy_dtype(entry.dtype)).reshape(entry.shape)
-    except (ValueError, OverflowError):
-        raise FormatError(f"no array can have the shape {brief(entry.shape)}") from None
+def _read_metadata(pairs: Any) -> dict[str, str]:
+    metadata = {} if pairs is None else _table(pairs)
+    if not all(type(text) is str for text in metadata.values()):
+        raise FormatError(f"expected metadata that maps text to text, got {brief(metadata)}")
+    return metadata
 
 
 def read_safetensors(source: Source, reading: Reading) -> tuple[dict[str, Any], int]:
     """Return the tensors by name, in the order of the header, and where their data ends."""
     header, base = _read_header(source)
-    metadata = header.pop("__metadata__", None) or {}
-    if type(metadata) is not dict or not all(type(text) is str for text in metadata.values()):
-        raise FormatError(f"expected metadata that maps text to text, got {describe(metadata)}")
-    reading.metadata |= metadata
-    entries: dict[str, _Entry] = {}
-    reached = 0
+    reading.metadata |= _read_metadata(header.pop("__metadata__", None))
+    placed, spans, reached = [], [], 0
     try:
-        for name, fields in header.items():
-            entries[name] = _entry(fields)
-        order = sorted(entries, key=lambda name: entries[name][:2])
-        for name in order:
-            start, end, _, _ = entries[name]
+        for name, pairs in header.items():
+            placed.append((name, _entry(pairs)))
+        placed.sort(key=lambda item: item[1][:2])
+        for name, (start, end, _, _) in placed:  # noqa: B007 - an error is given the name
             if start != reached:
-                raise FormatError(
-                    f"the file is damaged: data starts at {brief(start)}, expected {reached}"
-                )
+                problem = f"data starts at {brief(start)}, expected {reached}"
+                raise FormatError(f"the file is damaged: {problem}")
             source.require(base + start, end - start, "a tensor")
+            spans.append((base + start, end - start))
             reached = end
+        roots = unchecked_roots(source, spans, reading)
+        for (name, (_, _, dtype, shape)), root in zip(placed, roots, strict=True):
+            header[name] = reading.adopt(_shaped(root, dtype, shape))
     except Error as error:
         error.at(name)
         raise
-    spans = [
-        (base + entries[name].start, entries[name].end - entries[name].start) for name in order
-    ]
-    roots = dict(zip(order, unchecked_roots(source, spans, reading), strict=True))
-    tensors = {name: reading.adopt(_shaped(roots[name], entry)) for name, entry in entries.items()}
-    return tensors, base + reached
+    return header, base + reached
+
+
+def _shaped(root: Array, dtype: np.dtype[Any], shape: list[int]) -> Array:
+    try:
+        return np.ndarray(shape, dtype, root)
+    except (ValueError, OverflowError):
+        raise FormatError(f"no array can have the shape {brief(shape)}") from None

@@ -22,6 +22,7 @@ Buffer: TypeAlias = bytes | mmap.mmap
 
 # Without this flag Linux refuses a copy-on-write mapping that is larger than memory.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000) if sys.platform == "linux" else 0
+_LONGEST_CALL = 1 << 30  # systems read less than was asked for from about 2 GiB
 
 
 class _Memory:
@@ -50,6 +51,8 @@ class _Disk:
         self._mappings: dict[bool, mmap.mmap] = {}
 
     def read(self, offset: int, count: int) -> bytes:
+        if hasattr(os, "pread") and count < _LONGEST_CALL:
+            return os.pread(self._descriptor, count, offset)
         with self._lock:
             self._file.seek(offset)
             data: bytes = self._file.read(count)
@@ -163,6 +166,8 @@ def _from_file(file: Any, cleanup: ExitStack) -> Source:
         source = Source(_Disk(file), start, max(file.seek(0, os.SEEK_END) - start, 0), name)
     else:
         source = source_in_memory(bytes(file.read()), name)
+    if start and not source.size:
+        raise UsageError(f"{name} is open at its end; call seek(0) first")
     if is_seekable:
         source.may_continue = True
         cleanup.callback(lambda: file.seek(start + source.consumed))

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import sys
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from ivalue.errors import ConversionError, FormatError, brief, describe
+from ivalue.errors import FormatError, brief, describe
 from ivalue.files.reading import Access, Reading
 from ivalue.tensors.bridge import Array, to_torch, to_torch_constant
-from ivalue.tensors.devices import CPU, Device
-from ivalue.tensors.info import PLAIN, TensorInfo
 from ivalue.tensors.storage import Storage, strided_view
 from ivalue.types.dtypes import DType, numpy_dtype
 from ivalue.values.foreign import Foreign
@@ -28,8 +25,8 @@ STORAGE_CLASSES: dict[str, DType | None] = {
     for name in ("UntypedStorage", "_UntypedStorage")
 )
 
-_ONLY_INTS = frozenset({int})
 _SEQUENCES = (tuple, list)
+_LONGEST_ID = 1024
 
 
 def storage_dtype(storage_class: Any) -> DType | None:
@@ -48,26 +45,12 @@ def byte_count(dtype: DType | None, count: Any) -> int:
 
 
 def id_text(value: Any) -> str:
-    """Return a key or a location of a storage as text."""
-    if type(value) is str:
-        return value
-    if type(value) is bytes:
-        return value.decode("latin-1")
+    """Return a short name, such as the key or the location of a storage, as text."""
+    if type(value) in (str, bytes) and len(value) <= _LONGEST_ID:
+        return value if type(value) is str else str(value, "latin-1")
     if type(value) is int and value.bit_length() <= 64:
         return str(value)
-    raise FormatError(f"expected the key or the device of a storage, got {describe(value)}")
-
-
-@lru_cache(maxsize=256)
-def saved_info(location: str, requires_grad: bool = False) -> TensorInfo:
-    """Return the facts about a plain tensor that was saved from `location`."""
-    try:
-        device = Device(location)
-    except ConversionError:  # a backend that is not part of torch
-        device = Device("privateuseone")
-    if device == CPU and not requires_grad:
-        return PLAIN
-    return TensorInfo(requires_grad=requires_grad, device=device)
+    raise FormatError(f"expected a short name, got {describe(value)}")
 
 
 class StoredData:
@@ -101,43 +84,51 @@ class StoredData:
         root = strided_view(self.root, self.root.dtype, start, (size,), (1,))
         part = StoredData(root, self.dtype, self.location, reading, sys.byteorder)
         if reading.torch is not None:
-            part._placed = self._torch_storage(reading)[start : start + size]
+            part._placed = self._torch_storage(reading, byte_count(self.dtype, 1))[
+                start : start + size
+            ]
         return part
 
-    def array(self, dtype: DType, offset: Any, shape: Any, strides: Any) -> Array:
-        """Return a checked view. The numbers may be anything that a pickle can hold."""
-        if not (
-            isinstance(shape, _SEQUENCES)
-            and isinstance(strides, _SEQUENCES)
-            and _ONLY_INTS.issuperset(map(type, (offset, *shape, *strides)))
-        ):
-            raise FormatError(
-                "expected whole numbers for the offset, shape and strides of a tensor, "
-                f"got {brief(offset)}, {brief(shape)} and {brief(strides)}"
-            )
+    def tensor(self, reading: Reading, dtype: DType, offset: Any, shape: Any, strides: Any) -> Any:
+        """Return a checked view, of the kind and on the device that `reading` asks for.
+
+        The numbers may be anything that a pickle can hold.
+        """
+        are_sequences = isinstance(shape, _SEQUENCES) and isinstance(strides, _SEQUENCES)
+        for number in (offset, *shape, *strides) if are_sequences else (None,):
+            if type(number) is not int:
+                raise FormatError(
+                    "expected whole numbers for the offset, shape and strides of a tensor, "
+                    f"got {brief(offset)}, {brief(shape)} and {brief(strides)}"
+                )
         if self._is_swapped:  # an untyped storage learns the width of its elements only now
             self._swap(dtype)
-        return strided_view(self.root, numpy_dtype(dtype), offset, shape, strides)
-
-    def tensor(self, reading: Reading, dtype: DType, offset: Any, shape: Any, strides: Any) -> Any:
-        """Like `array`, but of the kind and on the device that `reading` asks for."""
-        array = self.array(dtype, offset, shape, strides)
+        array = strided_view(self.root, numpy_dtype(dtype), offset, shape, strides)
         if reading.torch is None:
             return array
+        is_whole = array.nbytes == len(self.root) > 0 and array.flags.c_contiguous
+        if self._placed is None and is_whole:  # the one tensor brings the storage with it
+            tensor = to_torch(array)
+            if self._place(tensor, reading) is tensor.untyped_storage():
+                return tensor
         storage = self._torch_storage(reading, dtype.itemsize)
         empty = reading.torch.empty(0, dtype=to_torch_constant(dtype), device=storage.device)
         # torch would try to grow the storage to reach the start of an empty tensor.
         start = offset if array.size or offset * dtype.itemsize <= len(self.root) else 0
         return empty.set_(storage, start, shape, strides)
 
-    def _torch_storage(self, reading: Reading, alignment: int = 1) -> Any:
-        if self._placed is None:
-            if self.root.base is not None and self.root.ctypes.data % alignment:
-                self.root = self.root.copy()  # torch's kernels may fault on what is not aligned
-            self._placed = to_torch(self.root).untyped_storage()
-            if reading.place is not None:
-                self._placed = reading.place(self._placed, self.location)
+    def _place(self, whole: Any, reading: Reading) -> Any:
+        self._placed = whole.untyped_storage()
+        if reading.place is not None:
+            self._placed = reading.place(self._placed, self.location)
         return self._placed
+
+    def _torch_storage(self, reading: Reading, alignment: int) -> Any:
+        if self._placed is not None:
+            return self._placed
+        # Some formats leave mapped data unaligned, on which torch's kernels may fault.
+        is_aligned = self.root.base is None or not self.root.ctypes.data % alignment
+        return self._place(to_torch(self.root if is_aligned else self.root.copy()), reading)
 
     def with_bits_applied(self, dtype: DType, conjugate: bool, negate: bool) -> Array:
         """Return a copy of the bytes as a tensor with these bits set reads them."""
@@ -158,8 +149,8 @@ class StoredData:
     def as_value(self, reading: Reading) -> Any:
         """Return what stands for this storage where the file holds it outside any tensor."""
         if reading.torch is None:
-            return Storage(self.root, self.dtype, saved_info(self.location).device)
-        untyped = self._torch_storage(reading, 1 if self.dtype is None else self.dtype.itemsize)
+            return Storage(self.root, self.dtype, reading.info_for(self.location).device)
+        untyped = self._torch_storage(reading, byte_count(self.dtype, 1))
         if self.dtype is None:
             return untyped
         dtype = to_torch_constant(self.dtype)

@@ -11,7 +11,7 @@ from ivalue.files.bulk import unchecked_roots
 from ivalue.files.legacy import PickleStream
 from ivalue.files.reading import Reading
 from ivalue.files.source import Source
-from ivalue.files.storages import StoredData, byte_count, id_text, saved_info, storage_dtype
+from ivalue.files.storages import StoredData, byte_count, id_text, storage_dtype
 from ivalue.tensors.placing import with_info
 from ivalue.types.dtypes import DType
 from ivalue.values.foreign import Foreign
@@ -103,7 +103,7 @@ def _read_tensors(stream: PickleStream, storages: dict[str, Any]) -> dict[str, A
         *sizes, offset = struct.unpack(f"<{2 * rank + 1}q", stream.take(8 * (2 * rank + 1)))
         dtype = storage.dtype or DType.uint8
         tensor = storage.tensor(reading, dtype, offset, sizes[:rank], sizes[rank:])
-        tensors[id_text(key)] = with_info(tensor, saved_info(storage.location))
+        tensors[id_text(key)] = with_info(tensor, reading.info_for(storage.location))
     return tensors
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 from ivalue.errors import ConversionError, FormatError, ParseError, brief
@@ -15,20 +14,22 @@ from ivalue.values.inference import infer_loaded
 
 def typed_value(value: Any, tags: list[tuple[Any, str]]) -> IValue:
     """Return `value` as an IValue. A recorded type that its content contradicts is an error."""
-    parse = cache(parse_type)
+    by_text: dict[str, list[Any]] = {}
+    for container, text in tags:
+        by_text.setdefault(text, []).append(container)
     recorded: dict[int, Type] = {}
-    for container, text in {id(tag[0]): tag for tag in tags}.values():
+    for text, containers in by_text.items():
         try:
-            declared = parse(text)
-            if (
-                isinstance(declared, ListType | DictType)
-                and convert(container, declared) is container
-            ):
-                recorded[id(container)] = declared
+            declared = parse_type(text)
+            checked = convert(containers, ListType(declared))  # what they share is checked once
         except (ParseError, ConversionError) as error:
             # Classes and named tuples lose their types in a pickle, so theirs is left to inference.
-            if "__torch__" not in text:
-                raise FormatError(
-                    f"a value recorded as {brief(text)} is not one: {error}"
-                ) from None
+            if "__torch__" in text:
+                continue
+            raise FormatError(
+                f"a value recorded as {brief(text)} is not one: {error.args[0]}"
+            ) from None
+        if isinstance(declared, ListType | DictType):
+            pairs = zip(containers, checked, strict=True)
+            recorded |= {id(given): declared for given, same in pairs if given is same}
     return IValue.wrap(*infer_loaded(value, recorded))

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from typing import Any
 
-from ivalue.errors import FormatError
 from ivalue.files.archive import Archive
 from ivalue.files.reading import Audit, Reading
 from ivalue.files.unpickling.pickles import unpickle
 from ivalue.files.zip_directory import Record
-from ivalue.files.zip_records import check_crc
 
 _SETTINGS = (".format_version", ".storage_alignment", ".data/serialization_id", "version")
 _LONGEST_SETTING = 64
 _LONGEST_DESCRIPTOR = 24  # the CRC and sizes that may trail a record
-_CODE = ("code/", "bytecode", "model.json", "tensors/", "callstack_debug_map.pkl", "mobile_debug")
+_CODE = (
+    *("code/", "traced_inputs", "bytecode", "callstack_debug_map.pkl", "mobile_debug"),
+    *("model.json", "libs.py", "tensors/"),  # before torch 1.3
+)
 
 
 def read_script_as_data(archive: Archive, reading: Reading) -> Any:
     """Run the pickles of a TorchScript archive with its classes left foreign."""
     values = {
         name: archive.unpickle(name, reading)
-        for name in ("constants", "data", "traced_inputs")
+        for name in ("constants", "data")
         if f"{name}.pkl" in archive
     }
     if "attributes.pkl" in archive:
@@ -48,19 +49,16 @@ def audit_archive(archive: Archive, audit: Audit) -> None:
     if archive.is_script:
         audit.model_code.append("TorchScript source")
     gaps = records[0].offset + archive.directory.spare_bytes
-    for record, crc in zip(records, archive.reader.crcs(records), strict=True):
-        name = names.get(record)
-        try:
-            check_crc(record, crc)
-        except FormatError as error:
-            audit.damaged.append((str(error), archive.used.get(name or "")))
+    for record, fault in archive.reader.faults(records).items():
+        audit.damaged.append((str(fault), archive.used.get(names.get(record, ""))))
+    for record, offset in zip(records, archive.reader.data_offsets(records), strict=True):
         audit.checked_records += record.crc != 0
-        audit.unchecked_records += record.crc == 0 and crc != 0
-        if not _is_explained(archive, name, record):
+        audit.unchecked_records += record.crc == 0 and record.size > 0
+        if not _is_explained(archive, names.get(record), record):
             audit.note_unexplained(
                 f"in the member {record.name.decode(errors='replace')}", record.size
             )
-        gap = record.limit - archive.reader.data_offset(record) - record.stored_size
+        gap = record.limit - offset - record.stored_size
         gaps += gap if gap > _LONGEST_DESCRIPTOR else 0
     audit.note_unexplained("outside the records", gaps)
     if audit.asks_safe_mode:

@@ -16,6 +16,7 @@ from ivalue.errors import FormatError, brief
 from ivalue.files.source import Source
 
 LOCAL_SIGNATURE = b"PK\x03\x04"
+LOCAL_HEADER = struct.Struct("<4s22xHH")
 STORED, DEFLATED = 0, 8
 
 _END = struct.Struct("<4s6xHIIH")
@@ -102,13 +103,13 @@ def read_directory(source: Source) -> Directory:
     records.sort(key=attrgetter("offset"))
     for record, following in pairwise([*records, Record(b"", STORED, 0, 0, 0, start)]):
         record.limit = following.offset
-        if record.offset + record.stored_size >= record.limit:
+        if record.offset + LOCAL_HEADER.size + len(record.name) + record.stored_size > record.limit:
             raise record.damaged("overlaps the next part of the archive")
     return Directory(records, start, spare + comments)
 
 
 def _parse_entries(data: bytes) -> tuple[list[Record], int]:
-    records, at, end, comments = [], 0, len(data), 0
+    records, at, end, comments = list[Record](), 0, len(data), 0
     unpack, fixed = _ENTRY.unpack_from, _ENTRY.size
     try:
         while at < end:

@@ -2,103 +2,101 @@
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from isal import isal_zlib
+from isal import igzip_lib, isal_zlib
 
-from ivalue.files.bulk import Run, Window, in_parallel, is_long, read_runs
+from ivalue.errors import FormatError
+from ivalue.files.bulk import BYTE, LONG_RUN, Run, gathered, in_parallel, read_runs
 from ivalue.files.source import Source
-from ivalue.files.zip_directory import DEFLATED, LOCAL_SIGNATURE, STORED, Record
+from ivalue.files.zip_directory import DEFLATED, LOCAL_HEADER, LOCAL_SIGNATURE, STORED, Record
 from ivalue.tensors.bridge import Array
 
-_LOCAL = struct.Struct("<4s22xHH")
 _INFLATE_STEP = 1 << 20
 
 
-def is_short(record: Record) -> bool:
-    return record.method == STORED and not is_long(record.size)
-
-
-def check_crc(record: Record, crc: int) -> None:
+def _crc_fault(record: Record, crc: int) -> FormatError | None:
     # torch writes zero where it is told not to compute CRCs.
-    if crc != record.crc and record.crc:
-        raise record.damaged(f"is damaged: its CRC is {crc:08x}, expected {record.crc:08x}")
+    if crc == record.crc or not record.crc:
+        return None
+    return record.damaged(f"is damaged: its CRC is {crc:08x}, expected {record.crc:08x}")
 
 
 class RecordReader:
     """Reads records of one source."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._window = source, Window(source)
+        self._source = source
         self.progress: Callable[[int], object] = lambda count: None
 
-    @staticmethod
-    def _header_length(record: Record, data: bytes, at: int) -> int:
-        """Check the local header at `at` against the directory, and return its length."""
-        signature, named, extra = _LOCAL.unpack_from(data, at)
-        length: int = _LOCAL.size + named + extra
-        is_same = named == len(record.name) and data.startswith(record.name, at + _LOCAL.size)
-        if signature != LOCAL_SIGNATURE or not is_same:
-            raise record.damaged("is damaged: its header does not match the zip directory")
-        if record.offset + length + record.stored_size > record.limit:
-            raise record.damaged("overlaps the next part of the archive")
-        return length
+    def _located(
+        self, records: Sequence[Record], spans: list[tuple[int, int]]
+    ) -> Iterator[tuple[Record, bytes, int, int]]:
+        """Read the span of each record, and check the local header with which it starts.
 
-    def data_offset(self, record: Record) -> int:
-        """Return where the stored bytes of `record` start."""
-        count = _LOCAL.size + len(record.name)
-        if is_short(record):
-            data, at = self._window.view(record.offset, count)
-        else:
-            data, at = self._source.read(record.offset, count), 0
-        return record.offset + self._header_length(record, data, at)
+        Yield the record, a buffer, where that starts, and where the record's data starts.
+        """
+        unpack, fixed = LOCAL_HEADER.unpack_from, LOCAL_HEADER.size
+        for record, (data, base) in zip(records, gathered(self._source, spans), strict=True):
+            at = record.offset - base
+            signature, named, extra = unpack(data, at)
+            if signature != LOCAL_SIGNATURE or data[at + fixed : at + fixed + named] != record.name:
+                raise record.damaged("is damaged: its header does not match the zip directory")
+            start = record.offset + fixed + named + extra
+            if start + record.stored_size > record.limit:
+                raise record.damaged("overlaps the next part of the archive")
+            yield record, data, base, start
 
-    def read(self, record: Record) -> Array:
-        """Return the checked content of one record, in memory of its own."""
-        if not is_short(record):
-            return self.read_long([record])[0]
-        data, at = self._window.view(self.data_offset(record), record.size)
-        content = np.frombuffer(data, np.uint8, record.size, at).copy()
-        check_crc(record, isal_zlib.crc32(content))  # type: ignore[arg-type]
-        return content
+    def data_offsets(self, records: Sequence[Record]) -> list[int]:
+        """Return where the stored bytes of each record start. Records come in the file's order."""
+        spans = [(r.offset, r.offset + LOCAL_HEADER.size + len(r.name) + 1) for r in records]
+        return [start for _, _, _, start in self._located(records, spans)]
 
-    def read_long(self, records: Sequence[Record]) -> list[Array]:
-        """Like `read` for each record, on several threads."""
-        contents = [np.empty(record.size, np.uint8) for record in records]
-        self.check(records, contents)
-        return contents
+    def read(self, records: Sequence[Record]) -> dict[Record, Array]:
+        """Return the checked content of each record, in memory of its own."""
+        short = [r for r in records if r.method == STORED and r.limit - r.offset < LONG_RUN]
+        contents, crc32 = {}, isal_zlib.crc32
+        for record, data, base, start in self._located(short, [(r.offset, r.limit) for r in short]):
+            content = data[start - base : start - base + record.size]
+            if (crc := crc32(content)) != record.crc and (fault := _crc_fault(record, crc)):
+                raise fault
+            contents[record] = np.frombuffer(content, BYTE).copy()
+        long = {r: np.empty(r.size, BYTE) for r in records if r not in contents}
+        self.check(list(long), list(long.values()))
+        return contents | long
 
     def check(self, records: Sequence[Record], targets: Sequence[Array] | None = None) -> None:
         """Raise unless each record has its CRC."""
-        for record, crc in zip(records, self.crcs(records, targets), strict=True):
-            check_crc(record, crc)
+        for fault in self.faults(records, targets).values():
+            raise fault
 
-    def crcs(
-        self,
-        records: Sequence[Record],
-        targets: Sequence[Array] | None = None,
-    ) -> list[int]:
-        """Return the CRC that each record really has, and fill the `targets` if there are any."""
+    def faults(
+        self, records: Sequence[Record], targets: Sequence[Array] | None = None
+    ) -> dict[Record, FormatError]:
+        """Go through the content of the records, fill any `targets`, and return what is wrong."""
+        kept: Sequence[Array | None] = targets or [None] * len(records)
+        places = zip(self.data_offsets(records), kept, strict=True)
         runs = [
-            Run(self.data_offset(record), record.stored_size, target)
-            for record, target in zip(records, targets or [None] * len(records), strict=True)
+            Run(at, r.stored_size, target) for r, (at, target) in zip(records, places, strict=True)
         ]
         stored = [at for at, record in enumerate(records) if record.method == STORED]
         packed = [at for at, record in enumerate(records) if record.method != STORED]
         found = read_runs(
             self._source, [runs[at] for at in stored], checksum=True, progress=self.progress
         )
-        crcs = dict(zip(stored, found, strict=True))
+        faults = {at: _crc_fault(records[at], crc) for at, crc in zip(stored, found, strict=True)}
 
         def inflate(number: int) -> None:
             at = packed[number]
-            crcs[at] = self._inflate(records[at], runs[at])
+            try:
+                faults[at] = _crc_fault(records[at], self._inflate(records[at], runs[at]))
+            except FormatError as fault:
+                faults[at] = fault
             self.progress(runs[at].size)
 
         in_parallel(inflate, len(packed), sum(records[at].size for at in packed))
-        return [crcs[at] for at in range(len(records))]
+        return {record: fault for at, record in enumerate(records) if (fault := faults[at])}
 
     def _inflate(self, record: Record, run: Run) -> int:
         if record.method != DEFLATED:
@@ -111,7 +109,7 @@ class RecordReader:
             while not inflater.eof:
                 try:
                     chunk = inflater.decompress(pending, _INFLATE_STEP)
-                except isal_zlib.error as error:
+                except igzip_lib.IsalError as error:
                     raise record.damaged(f"is damaged: {error}") from None
                 if filled + len(chunk) > record.size:
                     raise record.damaged(f"is damaged: it inflates past its {record.size} bytes")

@@ -61,7 +61,7 @@ def torch_load(
             raise UsageError(
                 f"expected the name of an encoding, got {describe(encoding)}"
             ) from None
-    access = Access.MAPPED if mmap else Access.OWNED
+    access = Access.MAPPED if mmap or str(map_location) == "meta" else Access.OWNED
     reading = Reading(access, "torch", place=_placement(map_location), encoding=encoding)
     value = read_any(f, reading)
     if reading.foreign_names and not allow_foreign:
@@ -81,7 +81,10 @@ def _placement(map_location: Any) -> Callable[[Any, str], Any]:
     if callable(map_location):
 
         def place(storage: Any, saved: str) -> Any:
-            moved = map_location(storage, saved)
+            try:
+                moved = map_location(storage, saved)
+            except Exception as error:  # it would otherwise be reported as damage to the file
+                raise UsageError(f"map_location failed for {brief(saved)}: {error}") from error
             return move_storage(storage, saved) if moved is None else moved
 
         return place

@@ -28,7 +28,7 @@ def with_info(tensor: Any, info: TensorInfo) -> Any:
         except RuntimeError as error:
             raise ConversionError(str(error)) from None
         for name, value in (info.attributes or {}).items():
-            if not hasattr(type(tensor), name):
+            if not (name.startswith("__") or hasattr(type(tensor), name)):
                 vars(tensor)[name] = value
     set_tensor_info(tensor, info)
     return tensor

@@ -11,6 +11,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ivalue import limits
+from ivalue.values.objects import Box
 from ivalue.values.registry import find_by_class
 
 _STEPS_PER_BYTE = 2
@@ -25,8 +26,13 @@ class KeyGuard:
 
     def __init__(self, size: int = 0) -> None:
         self._limits = limits.current()
-        self._left = self._limits.repeats + _STEPS_PER_BYTE * size
+        self._left = self._limits.repeats
         self._hashes: Counter[str] = Counter()
+        self.earn(size)
+
+    def earn(self, size: int) -> None:
+        """Allow for `size` more bytes of input."""
+        self._left += _STEPS_PER_BYTE * size
 
     def spend(self, steps: int) -> None:
         """Pay for copying `steps` items."""
@@ -78,11 +84,15 @@ class KeyGuard:
 def _hashed_parts(node: Any) -> Collection[Any]:
     if isinstance(node, tuple | frozenset):
         return node
+    if isinstance(node, slice):  # hashable from Python 3.12
+        return node.start, node.stop, node.step
+    if isinstance(node, Box):
+        return (node._payload,)
     entry = find_by_class(type(node))
     if (
         entry is not None
         and entry.form == "dataclass"
-        and type(node).__hash__ is not object.__hash__
+        and entry.cls.__hash__ is not object.__hash__
     ):
         return list(entry.get_state(node).values())
     return ()

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple, TypeAlias
 from ivalue import limits
 from ivalue.errors import ConversionError, Error, FormatError, brief, describe
 from ivalue.files.reading import Reading
+from ivalue.files.storages import id_text
 from ivalue.values.foreign import Foreign, Form
 from ivalue.values.identity_dict import IdentityDict
-from ivalue.values.keys import KeyGuard
+from ivalue.values.objects import PROTOCOL_ATTRIBUTES
 
 Rule: TypeAlias = Callable[..., Any]
 """Is given the builder and the arguments of a call. Returns NotImplemented to leave it foreign."""
@@ -25,7 +26,7 @@ Rule: TypeAlias = Callable[..., Any]
 _DICTS = (dict, OrderedDict, defaultdict, Counter)
 _CONTAINERS = (*_DICTS, list, tuple, set, frozenset, deque, IdentityDict, Foreign)
 _BAD_ARGUMENTS = (TypeError, ValueError, ArithmeticError, LookupError, RuntimeError, AttributeError)
-_LONGEST_NAME = 4096
+_LONGEST_NAME, _FEW = 4096, 8
 
 
 class Constant(NamedTuple):
@@ -57,11 +58,10 @@ class Builder:
     def __init__(
         self,
         reading: Reading,
-        budget: KeyGuard,
         meaning_of: Callable[[str], Rule | Constant | None],
         persistent: Callable[[Any], Any],
     ) -> None:
-        self.reading, self.budget, self.persistent = reading, budget, persistent
+        self.reading, self.budget, self.persistent = reading, reading.budget, persistent
         self.protocol = 0
         self.memo: list[Any] = []
         self.replaced: dict[int, tuple[Any, Any]] = {}
@@ -107,7 +107,9 @@ class Builder:
             if len(module) + len(name) > _LONGEST_NAME:
                 raise FormatError(f"the name {brief(module + name)} is too long to be a global")
             self.budget.spend_bytes(len(module) + len(name))
-            self._globals[module, name] = self._new_global(module, f"{module}.{name}")
+            self._globals[module, name] = self._new_global(
+                module, f"{module}.{name}" if module else name
+            )
         return self._globals[module, name]
 
     def _new_global(self, module: str, qualified: str) -> Any:
@@ -127,6 +129,8 @@ class Builder:
             arguments = (arguments,)  # C++ writes the value of an enum bare
         rule = self._rules.get(id(callee))
         if rule is not None:
+            if len(arguments) > _FEW:
+                self.budget.spend(len(arguments))
             try:
                 made = rule(self, *arguments)
             except _BAD_ARGUMENTS as error:
@@ -171,6 +175,7 @@ class Builder:
         waiting = self.unfinished.pop(id(target), None)
         if waiting is not None:
             name = target.name if type(target) is Foreign else type(target).__name__
+            self.budget.spend(len(state) if type(state) in (tuple, list, dict) else 0)
             try:
                 made = waiting[1](self, target, state)
             except _BAD_ARGUMENTS as error:
@@ -180,7 +185,7 @@ class Builder:
             self.reading.foreign_names[name] = None
         if type(target) in (OrderedDict, Counter):
             self.set_attributes(target, state)
-        elif _is_instance(target) and target.state is None:
+        elif _is_instance(target):
             target.state = state
         elif type(target) is not IdentityDict:
             raise FormatError(f"the pickle sets the state of {describe(target)}, which takes none")
@@ -188,14 +193,17 @@ class Builder:
 
     def set_attributes(self, target: Any, state: Any) -> None:
         """Fill the `__dict__` of a harmless object, hiding nothing that its class defines."""
-        if type(state) is not dict:
+        if _is_instance(state):  # a subclass of dict can serve as a __dict__
+            state = state.pickle_entries or {}
+        if not isinstance(state, dict):
             raise FormatError(
                 f"expected the attributes of {describe(target)}, got {describe(state)}"
             )
         self.budget.spend(len(state))
+        self.budget.check_all(state, target)
         for key, value in state.items():
-            name = key.decode("latin-1") if type(key) is bytes else key
-            if type(name) is not str or callable(getattr(type(target), name, None)):
+            name = id_text(key) if type(key) is bytes else key
+            if type(name) is str and _is_reserved(type(target), name):
                 raise FormatError(f"{describe(target)} cannot have the attribute {brief(name)}")
             vars(target)[name] = value
 
@@ -266,6 +274,10 @@ class Builder:
         except _BAD_ARGUMENTS as error:
             raise _refusal("set", error) from None
         return target
+
+
+def _is_reserved(cls: type, name: str) -> bool:
+    return name in PROTOCOL_ATTRIBUTES or callable(getattr(cls, name, None))
 
 
 def _is_instance(value: Any) -> bool:

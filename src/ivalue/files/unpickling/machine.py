@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ivalue import limits
-from ivalue.errors import FormatError, brief
+from ivalue.errors import FormatError, LimitError, brief
 from ivalue.files.source import Buffer
 from ivalue.files.unpickling.builder import Builder
 
@@ -30,10 +30,6 @@ _read_double = struct.Struct(">d").unpack_from
 _UNSET = object()
 _LONGEST_LINE_OF_DIGITS = 4000
 _LONG_TEXT = 128
-
-
-class CutOffError(FormatError):
-    """The bytes end before the pickle does."""
 
 
 class Machine:
@@ -72,7 +68,7 @@ class Machine:
             return self._damaged("an instruction runs past the end of its frame")
         if self._bound < self._last:
             return limits.current().exceeded("header_bytes", "the pickle")
-        return CutOffError(f"the pickle is cut off after {self._last - self._start} bytes")
+        return FormatError(f"the pickle is cut off after {self._last - self._start} bytes")
 
     def _run_frame(self) -> bool:
         """Run to the end of the frame, and return whether the pickle stopped.
@@ -84,7 +80,9 @@ class Machine:
         stack, outer, memo, builder = self._stack, self._outer, self._memo, self._builder
         value: Any
         try:
-            while at < end:
+            while True:  # Python 3.11 never specialises a first call that loops on a condition
+                if at >= end:
+                    return False
                 code = data[at]
                 if code == _LONG_BINPUT:
                     (index,) = _read_uint(data, at + 1)
@@ -101,9 +99,6 @@ class Machine:
                         raise IndexError
                     stack.append(value)
                     at += 2
-                elif code == _BINFLOAT:
-                    stack += _read_double(data, at + 1)
-                    at += 9
                 elif code in _TEXTS:
                     if code == _BINUNICODE:
                         first = at + 5
@@ -112,18 +107,12 @@ class Machine:
                         first = at + 2
                         at = first + data[at + 1]
                     if at > end:
-                        break
+                        return False
                     try:
                         value = data[first:at].decode()
                     except UnicodeDecodeError:
                         value = _odd_text(data[first:at])
                     stack.append(value if at - first < _LONG_TEXT else self._shared(value))
-                elif code == _BININT:
-                    stack += _read_int(data, at + 1)
-                    at += 5
-                elif code == _BININT2:
-                    stack.append(data[at + 1] + data[at + 2] * 256)
-                    at += 3
                 elif code == _MARK:
                     outer.append(stack)
                     stack = []
@@ -137,21 +126,30 @@ class Machine:
                     value = stack.pop()
                     stack[-1] = builder.call(stack[-1], value, "call")
                     at += 1
-                elif code == _MEMOIZE and not self._memo_has_gaps:
-                    memo.append(stack[-1])
-                    at += 1
                 elif code == _TUPLE2:
                     value = stack.pop()
                     stack[-1] = (stack[-1], value)
                     at += 1
-                elif code == _TUPLE1:
-                    stack[-1] = (stack[-1],)
+                elif code in _CONSTANTS:
+                    stack.append(_CONSTANTS[code])
+                    at += 1
+                elif code == _BINFLOAT:
+                    stack += _read_double(data, at + 1)
+                    at += 9
+                elif code == _BININT2:
+                    stack.append(data[at + 1] + data[at + 2] * 256)
+                    at += 3
+                elif code == _BININT:
+                    stack += _read_int(data, at + 1)
+                    at += 5
+                elif code == _MEMOIZE and not self._memo_has_gaps:
+                    memo.append(stack[-1])
                     at += 1
                 elif code == _BINPERSID:
                     stack[-1] = builder.persistent(stack[-1])
                     at += 1
-                elif code in _CONSTANTS:
-                    stack.append(_CONSTANTS[code])
+                elif code == _TUPLE1:
+                    stack[-1] = (stack[-1],)
                     at += 1
                 elif code == _LONG_BINGET:
                     if (value := memo[_read_uint(data, at + 1)[0]]) is _UNSET:
@@ -181,7 +179,6 @@ class Machine:
                         raise self._damaged(f"{code:#04x} is no instruction here")
                     _OTHERS[code](self)
                     stack, at, end = self._stack, self.position, self._end
-            return False
         finally:
             self._stack, self.position = stack, at
 
@@ -230,6 +227,8 @@ class Machine:
         line = self._line()
         try:
             return parse(line)
+        except LimitError:
+            raise
         except ValueError:
             raise self._damaged(f"cannot read the text {brief(line)}") from None
 
@@ -323,10 +322,14 @@ def _decimal(line: bytes) -> int:
     return _checked_int(int(line.removesuffix(b"L"), 0))
 
 
+def _escaped(line: bytes) -> str:
+    return codecs.raw_unicode_escape_decode(line)[0]
+
+
 def _quoted(line: bytes) -> bytes:
     if len(line) < 2 or line[0] != line[-1] or line[0] not in b"'\"":
         raise ValueError
-    return codecs.escape_decode(line[1:-1])[0]  # type: ignore[return-value]
+    return codecs.escape_decode(line[1:-1])[0]
 
 
 _CONSTANTS = {_NONE: None, _NEWTRUE: True, _NEWFALSE: False, _EMPTY_TUPLE: ()}
@@ -347,7 +350,7 @@ _INSTRUCTIONS: dict[bytes, Callable[[Machine], object]] = {
     b"S": lambda m: m._push_old_text(m._parsed_line(_quoted)),  # STRING
     b"U": lambda m: m._push_old_text(m._sized(1)),  # SHORT_BINSTRING
     b"T": lambda m: m._push_old_text(m._sized(4)),  # BINSTRING
-    b"V": lambda m: m._push_text(m._parsed_line(lambda t: t.decode("raw-unicode-escape"))),
+    b"V": lambda m: m._push_text(m._parsed_line(_escaped)),
     b"\x8d": lambda m: m._push_text(_odd_text(m._sized(8))),  # BINUNICODE8
     b"C": lambda m: m._push_text(m._sized(1)),  # SHORT_BINBYTES
     b"B": lambda m: m._push_text(m._sized(4)),  # BINBYTES

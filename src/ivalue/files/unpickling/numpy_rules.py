@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.files.storages import id_text
 from ivalue.files.unpickling.builder import Builder, Rule, expect, name_of, only_named
 from ivalue.tensors.info import TensorInfo, set_tensor_info
 from ivalue.types.dtypes import DType
@@ -30,11 +31,6 @@ _EXTRA_FLOATS = {
 }
 
 
-def _text(value: Any) -> str:
-    text: str = value.decode("ascii") if type(value) is bytes else expect(value, str)
-    return text
-
-
 def _shape(value: Any) -> tuple[int, ...]:
     if len(expect(value, tuple)) > 64 or any(expect(size, int) < 0 for size in value):
         raise ValueError("its shape is not one")
@@ -49,17 +45,18 @@ def _finish_dtype(builder: Builder, stand_in: Any, state: Any) -> Any:
     code = stand_in.args[0]
     if (extra := _EXTRA_FLOATS.get(name_of(code) or "")) is not None:
         return extra.numpy
-    if type(code) not in (str, bytes) or not _TYPE_CODE.fullmatch(code := _text(code)):
+    if type(code) not in (str, bytes) or not _TYPE_CODE.fullmatch(code := id_text(code)):
         return NotImplemented
     _, order, repeated, names, fields, size, *rest = expect(state, tuple)
     if repeated is not None or names is not None:
         return _compound_dtype(builder, repeated, names, fields, size)
     if code[0] in "mM":
         unit, count, *_ = expect(expect(rest[2], tuple)[1], tuple)
-        if not _text(unit).isalpha() or not 0 < expect(count, int) < 2**31:
+        if not id_text(unit).isalpha() or not 0 < expect(count, int) < 2**31:
             raise ValueError("its unit of time is not one")
-        code += "" if _text(unit) == "generic" else f"[{count}{_text(unit)}]"
-    return np.dtype("O" if code[0] == "O" else code).newbyteorder(_text(order))
+        code += "" if id_text(unit) == "generic" else f"[{count}{id_text(unit)}]"
+    dtype = np.dtype("O" if code[0] == "O" else code)
+    return dtype.newbyteorder(">" if id_text(order) == ">" else "<")
 
 
 def _levels(dtype: np.dtype[Any], builder: Builder) -> int:
@@ -114,7 +111,7 @@ def _elements(builder: Builder, data: Any, dtype: np.dtype[Any], count: int) -> 
 def _array(
     builder: Builder, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None
 ) -> Any:
-    if not isinstance(dtype, np.dtype):
+    if not isinstance(dtype, np.dtype) or not dtype.itemsize:
         return NotImplemented
     flat = _elements(builder, data, dtype, math.prod(_shape(shape)))
     if axes is None:
@@ -163,7 +160,7 @@ def _set_random_state(builder: Builder, made: Any, state: Any) -> Any:
 def _bit_generator(builder: Builder, kind: Any) -> Any:
     if isinstance(kind, np.random.BitGenerator):
         return kind
-    name = (name_of(kind) or _text(kind)).rpartition(".")[2]
+    name = (name_of(kind) or id_text(kind)).rpartition(".")[2]
     builder.budget.spend(LARGEST_POOL)
     return new_bit_generator(name) if name in BIT_GENERATORS else NotImplemented
 
@@ -213,4 +210,5 @@ _RULES: dict[str, Rule] = {
 
 
 def meaning_of(name: str) -> Rule | None:
-    return _RULES.get(name.replace("numpy._core.", "numpy.core.", 1))
+    name = name.replace("numpy._core.", "numpy.core.", 1)
+    return _RULES.get(name.replace("._multiarray_umath.", ".multiarray.", 1))

@@ -13,7 +13,6 @@ from ivalue.files.unpickling import python_rules, registered_rules, torch_rules
 from ivalue.files.unpickling.builder import Builder, Constant, Rule
 from ivalue.files.unpickling.machine import Machine
 from ivalue.files.unpickling.settling import settle
-from ivalue.values.keys import KeyGuard
 
 Resolver = Callable[[str], Maker | None]
 
@@ -49,29 +48,37 @@ def unpickle(
     persistent: Callable[[Any], Any] = _no_storages,
     resolve: Resolver | None = None,
 ) -> tuple[Any, int]:
-    """Return the value of the pickle at `start`, and where it ends."""
-    builder = _builder(reading, end - start, persistent, resolve)
+    """Return the value of the pickle that fills `data[start:end]`, and where it really ends."""
+    reading.budget.earn(end - start)
+    return unpickle_next(data, start, end, reading, persistent, resolve)
+
+
+def unpickle_next(
+    data: Buffer,
+    start: int,
+    end: int,
+    reading: Reading,
+    persistent: Callable[[Any], Any] = _no_storages,
+    resolve: Resolver | None = None,
+) -> tuple[Any, int]:
+    """Like `unpickle`, for one of several pickles, whose bytes the budget has earned already."""
+    builder = Builder(reading, partial(_meaning, reading, resolve), persistent)
     machine = Machine(data, start, end, builder)
     return settle(machine.run(), builder), machine.position
 
 
-def _builder(
-    reading: Reading, size: int, persistent: Callable[[Any], Any], resolve: Resolver | None = None
-) -> Builder:
-    return Builder(reading, KeyGuard(size), partial(_meaning, reading, resolve), persistent)
-
-
 def read_table_row(data: Buffer, start: int, end: int, reading: Reading) -> tuple[Any, int]:
-    """Like `unpickle`, for a pickle that frames a value: its bare classes are not foreign."""
-    machine = Machine(data, start, end, _builder(reading, end - start, _no_storages))
+    """Like `unpickle_next`, for a pickle that frames a value: its bare classes are not foreign."""
+    builder = Builder(reading, partial(_meaning, reading, None), _no_storages)
+    machine = Machine(data, start, end, builder)
     return machine.run(), machine.position
 
 
 def skim(
-    data: Buffer, start: int, end: int, persistent: Callable[[Any], Any] = _no_storages
+    data: Buffer, start: int, end: int, reading: Reading, persistent: Callable[[Any], Any]
 ) -> tuple[Any, int]:
-    """Like `unpickle`, but make nothing that has a name: to learn where a pickle ends."""
-    machine = Machine(
-        data, start, end, Builder(Reading(), KeyGuard(end - start), {}.get, persistent)
-    )
+    """Like `unpickle_next`, but make nothing that has a name: to learn where a pickle ends."""
+    scratch = Reading()
+    scratch.budget = reading.budget
+    machine = Machine(data, start, end, Builder(scratch, lambda name: None, persistent))
     return machine.run(), machine.position

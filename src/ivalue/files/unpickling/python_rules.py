@@ -9,6 +9,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from ivalue.files.storages import id_text
 from ivalue.files.unpickling.builder import Builder, Constant, Rule, expect, name_of, only_named
 from ivalue.files.unpickling.registered_rules import get_attribute
 from ivalue.values.identity_dict import IdentityDict
@@ -19,9 +20,11 @@ _FACTORIES = {
 }
 
 
+def _ordered_dict(builder: Builder, *entries: Any) -> Any:
+    return _mapping(OrderedDict, builder, *entries) if entries else OrderedDict()
+
+
 def _mapping(cls: type, builder: Builder, entries: Any = ()) -> Any:
-    if type(entries) is tuple and not entries:
-        return cls()
     if type(entries) in (dict, IdentityDict):
         entries = list(entries.items())
     items: list[Any] = []
@@ -178,6 +181,13 @@ def _packed_array(builder: Builder, cls: Any, code: Any, machine_format: Any, da
     )
 
 
+def _builtin_class(builder: Builder, name: Any) -> Any:
+    """dill, which some libraries save with, spells the built-in classes as calls."""
+    short = id_text(name).removesuffix("Type").lower()
+    is_known = short != "getattr" and f"builtins.{short}" in MEANINGS
+    return builder.find("builtins", short) if is_known else NotImplemented
+
+
 def _made_from_state(name: str, finish: Rule, form: Any, builder: Builder) -> Any:
     return builder.stand_in(name, (), finish, form)
 
@@ -195,10 +205,11 @@ MEANINGS: dict[str, Rule | Constant] = {
     "builtins.set": partial(_set, set),
     "builtins.frozenset": partial(_set, frozenset),
     "builtins.getattr": get_attribute,
+    "dill._dill._load_type": _builtin_class,
     "_codecs.encode": _encode,
     "copyreg._reconstructor": _reconstruct,
     "copyreg.__newobj__": lambda builder, cls, *arguments: builder.new(cls, arguments),
-    "collections.OrderedDict": partial(_mapping, OrderedDict),
+    "collections.OrderedDict": _ordered_dict,
     "collections.Counter": partial(_mapping, Counter),
     "collections.defaultdict": _default_dict,
     "collections.deque": _deque,

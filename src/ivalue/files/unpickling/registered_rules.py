@@ -26,17 +26,7 @@ def make_with(maker: Maker, builder: Builder, *arguments: Any) -> Any:
     builder.holders.add(type(made))
     if build is None:
         return made
-
-    def finish(builder: Builder, made: Any, state: Any) -> Any:
-        _pay_for(state, builder)
-        return build(made, state)
-
-    return builder.await_state(made, finish)
-
-
-def _pay_for(state: Any, builder: Builder) -> None:
-    if type(state) in (dict, list, tuple):
-        builder.budget.spend(len(state))
+    return builder.await_state(made, lambda builder, made, state: build(made, state))
 
 
 def _make_registered(entry: RegisteredClass, builder: Builder, *arguments: Any) -> Any:
@@ -53,18 +43,16 @@ def _make_registered(entry: RegisteredClass, builder: Builder, *arguments: Any) 
         return NotImplemented
     if entry.set_state is None:
         return builder.stand_in(entry.name, (), partial(_from_state, entry), "new")
-    made = entry.cls.__new__(entry.cls)
+    made = object.__new__(entry.cls)
     return builder.await_state(made, partial(_set_state, entry), required=True)
 
 
 def _from_state(entry: RegisteredClass, builder: Builder, stand_in: Any, state: Any) -> Any:
-    _pay_for(state, builder)
     return entry.from_state(state)
 
 
 def _set_state(entry: RegisteredClass, builder: Builder, made: Any, state: Any) -> Any:
     assert entry.set_state is not None
-    _pay_for(state, builder)
     entry.set_state(made, state)
     return made
 
@@ -81,7 +69,8 @@ def _finish_script_object(builder: Builder, stand_in: Any, state: Any) -> Any:
         builder.reading.foreign_names[name] = None
         return NotImplemented
     builder.holders.add(entry.cls)
-    return _from_state(entry, builder, stand_in, inner)
+    builder.budget.spend(len(inner) if type(inner) in (tuple, list, dict) else 0)
+    return entry.from_state(inner)
 
 
 def get_attribute(builder: Builder, *arguments: Any) -> Any:

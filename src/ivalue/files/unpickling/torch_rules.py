@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.errors import ConversionError
 from ivalue.files.reading import Access, Reading
-from ivalue.files.storages import STORAGE_CLASSES, StoredData, id_text, saved_info
+from ivalue.files.storages import STORAGE_CLASSES, StoredData, id_text
 from ivalue.files.unpickling.builder import Builder, Constant, Rule, expect, name_of, only_named
 from ivalue.files.unpickling.registered_rules import script_object
 from ivalue.tensors.basics import dtype_of, is_tensor
@@ -80,12 +81,25 @@ def _dense(
         elif (conjugate or negate) and reading.access is not Access.SKIPPED:
             root = storage.with_bits_applied(dtype, conjugate, negate)
             tensor = strided_view(root, tensor.dtype, offset, shape, strides)
-    is_marked = requires_grad is not False and _is_true(requires_grad)
-    return with_info(tensor, saved_info(storage.location, is_marked))
+    if requires_grad is False and storage.location == "cpu":
+        return tensor
+    return with_info(tensor, reading.info_for(storage.location, _is_true(requires_grad)))
 
 
 def _dense_v3(builder: Builder, *arguments: Any) -> Any:
-    return _dense(builder, *arguments[:6], *arguments[7:], dtype=_constant(arguments[6], DType))
+    *view, dtype, bits = arguments if len(arguments) == 8 else (*arguments, None)
+    storage, offset, shape, strides, requires_grad, hooks = view
+    return _dense(
+        builder,
+        storage,
+        offset,
+        shape,
+        strides,
+        requires_grad,
+        hooks,
+        bits,
+        _constant(dtype, DType),
+    )
 
 
 def _finished(builder: Builder, record: TensorRecord, location: str, requires_grad: Any) -> Any:
@@ -95,7 +109,7 @@ def _finished(builder: Builder, record: TensorRecord, location: str, requires_gr
         for part in record.parts[:-1]:  # torch's form is checked against these, or copies them
             builder.budget.spend(min(part.numel(), 2**62) // 1024)
         tensor = record.to_torch()
-    return with_info(tensor, saved_info(location, _is_true(requires_grad)))
+    return with_info(tensor, reading.info_for(location, _is_true(requires_grad)))
 
 
 def _around(builder: Builder, record: TensorRecord, requires_grad: Any = None) -> Any:
@@ -148,7 +162,7 @@ def _channel_values(builder: Builder, values: Any) -> Any:
 def _quantized(builder: Builder, storage: Any, offset: Any, shape: Any, *arguments: Any) -> Any:
     strides, mapping, requires_grad, _ = arguments
     dtype = expect(expect(storage, StoredData).dtype, DType)
-    scheme, scale, zero_point, *axis = expect(mapping, tuple)
+    scheme, scale, zero_point, *axis = builder.items(mapping)
     if _constant(scheme, QScheme) is not QScheme.per_tensor_affine:
         scale, zero_point = _channel_values(builder, scale), _channel_values(builder, zero_point)
         expect(axis[0], int)
@@ -158,7 +172,7 @@ def _quantized(builder: Builder, storage: Any, offset: Any, shape: Any, *argumen
         view = (-(-count // _PACKED_PER_BYTE[dtype]),), (1,)
         builder.budget.spend(count // 1024)
     integers = storage.tensor(builder.reading, DType[dtype.numpy.name], offset, *view)
-    record = QuantizedTensor(integers, dtype, scale, zero_point, *axis[:1], shape=shape)
+    record = QuantizedTensor(integers, dtype, scale, zero_point, axis[0] if axis else None, shape)
     return _finished(builder, record, storage.location, requires_grad)
 
 
@@ -180,7 +194,7 @@ def _from_device(builder: Builder, data: Any, dtype: Any, device: Any, requires_
         with np.errstate(all="ignore"):
             data = expect(data, np.ndarray).astype(dtype.numpy)
     tensor = reading.adopt(data.view(), location) if type(data) is np.ndarray else _alias(data)
-    return with_info(tensor, saved_info(location, _is_true(requires_grad)))
+    return with_info(tensor, reading.info_for(location, _is_true(requires_grad)))
 
 
 def _variable(builder: Builder, data: Any, requires_grad: Any, is_parameter: bool) -> Any:
@@ -218,6 +232,7 @@ def _from_type(rebuilder: str, builder: Builder, *arguments: Any) -> Any:
     name = name_of(cls)
     if name is None or name_of(function) not in _DATA_RULES:
         # A wrapper subclass has no elements of its own: its state holds the real tensors.
+        builder.foreign(function, (), "call")  # notes its name, since torch would call it
         made = builder.foreign(cls, arguments, "call")
         made.pickle_callee = builder.find("torch._tensor", rebuilder)
         return made
@@ -273,12 +288,14 @@ def _size(builder: Builder, lengths: Any = ()) -> Any:
 
 
 def _device(builder: Builder, kind: Any, index: Any = None) -> Any:
-    device, torch = Device(id_text(kind), index), builder.reading.torch
-    if torch is None:
-        return device
+    torch = builder.reading.torch
     try:
-        return torch.device(str(device))
-    except RuntimeError:  # a backend whose package is not loaded
+        device = Device(id_text(kind), index)
+    except ConversionError:  # a backend that is not part of torch
+        return NotImplemented
+    try:
+        return device if torch is None else torch.device(str(device))
+    except RuntimeError:  # its package is not loaded
         return device
 
 

@@ -1,0 +1,93 @@
+"""Loading, beside torch's default `torch.load` and the safetensors library."""
+
+import random
+
+import safetensors.numpy
+import safetensors.torch
+import torch
+
+import ivalue
+from benchmarks.harness import Row, compare, new_process, peak_bytes
+
+OURS = "import sys, ivalue; value = ivalue.load(sys.argv[1])"
+THEIRS = "import sys, torch; value = torch.load(sys.argv[1])"
+TIMED = "import sys, time, {0}; load = {0}.load; start = time.perf_counter()\n" + (
+    "value = load(sys.argv[1]); print(time.perf_counter() - start)"
+)
+
+
+def layers(count, width):
+    """Return weights in the proportions of a transformer: 48 `width**2` bytes a layer."""
+    shapes = {"qkv": (3, 1), "out": (1, 1), "up": (4, 1), "down": (1, 4)}
+    weights = {}
+    for layer in range(count):
+        for name, (rows, columns) in shapes.items():
+            weights[f"layers.{layer}.{name}.weight"] = torch.rand(rows * width, columns * width)
+            weights[f"layers.{layer}.{name}.bias"] = torch.rand(rows * width)
+    return weights
+
+
+def small_tensors(count=5000):
+    return {f"block.{n}.weight": torch.rand(4 + n % 5, 8) for n in range(count)}
+
+
+def plain_values():
+    chance = random.Random(0)
+    return {
+        "losses": [chance.random() for _ in range(400_000)],
+        "ids": [chance.randrange(100_000) for _ in range(300_000)],
+        "vocabulary": {f"token{n}": n for n in range(150_000)},
+    }
+
+
+def beside_torch(case, path, target=None, **options):
+    return compare(
+        case,
+        lambda: ivalue.load(path, **options),
+        "torch.load",
+        lambda: torch.load(path, mmap=options.get("mmap")),
+        target,
+    )
+
+
+def small_rows(path):
+    torch.save(layers(4, 228), path)
+    ours, theirs = new_process(OURS, path), new_process(THEIRS, path)
+    yield compare("new process to a loaded 10 MB checkpoint", ours, "torch", theirs, 10, rounds=5)
+    weights = small_tensors()
+    torch.save(weights, path)
+    yield beside_torch("5,000 small tensors", path, 6)
+    yield beside_torch("5,000 small tensors, as torch tensors", path, tensors="torch")
+    torch.save(weights, path, _use_new_zipfile_serialization=False)
+    yield beside_torch("5,000 small tensors, legacy format", path)
+    safetensors.torch.save_file(weights, path)
+    yield beside_safetensors("5,000 small tensors, safetensors", path)
+    torch.save(plain_values(), path)
+    yield beside_torch("a million numbers and strings", path, 2)
+
+
+def beside_safetensors(case, path):
+    ours, theirs = lambda: ivalue.load(path), lambda: safetensors.numpy.load_file(path)
+    return compare(case, ours, "safetensors", theirs)
+
+
+def large_rows(path):
+    weights = layers(20, 1024)
+    torch.save(weights, path)
+    runs = [new_process(TIMED.format(module), path) for module in ("ivalue", "torch")]
+    samples = [[float(run()) for run in runs] for _ in range(5)]
+    ours, theirs = (sorted(column)[2] for column in zip(*samples, strict=True))
+    yield Row(
+        "1 GB, owned and CRC-checked: the call in a new process", ours, "torch.load", theirs, 1.3
+    )
+    floor = peak_bytes("import ivalue; ivalue.load") + path.stat().st_size
+    peak = peak_bytes(OURS, path)
+    yield Row("1 GB, peak memory", peak, "the file and the interpreter", floor, 1 / 1.1, "B")
+    yield beside_torch("1 GB, mmap=True", path, 4, mmap=True)
+    safetensors.torch.save_file(weights, path)
+    yield beside_safetensors("1 GB, safetensors", path)
+
+
+def run(scratch):
+    yield from small_rows(scratch / "small")
+    yield from large_rows(scratch / "large")
