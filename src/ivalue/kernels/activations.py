@@ -139,13 +139,14 @@ def _exponential_unit(
     )
     negative_part: Function = np.minimum if is_small else lambda x, top, out: x.clip(-inf, top)
     positive_part = clamping(dtype, is_small, 0, None)
+    is_single = dtype == FLOAT32
     is_plain = 0 < alpha <= 1 and scale == rate == 1
 
     def function(x: Array, out: Any = ...) -> Any:
         curve = negative_part(x, zero, out=...)
         if rate != 1:
             curve *= rate
-        if dtype is FLOAT32:  # expm1 takes ten times as long, to gain less than 1e-7
+        if is_single:  # expm1 takes ten times as long, to gain less than 1e-7
             exp(curve, curve)
             curve -= one
         else:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 
 from ivalue.calls.kernel_table import kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_kind, require_same_dtype
 from ivalue.kernels.dropout import dropout
-from ivalue.kernels.layers import CACHED_ELEMENTS, tiles
+from ivalue.kernels.layers import CACHED_ELEMENTS, constant, tiles
 from ivalue.kernels.promotion import BOOL, FLOAT32, Dtype, in_opmath
 from ivalue.kernels.softmax import exponentiate
+from ivalue.kernels.windows import make_window, patches
 from ivalue.tensors.bridge import Array
 
+Index = tuple[slice, ...]
 _FEWEST_QUERIES = 128
 """Fewer rows at a time make the products slow."""
 
@@ -33,6 +37,30 @@ def attention_weights(
     return weights, exponentiate(scores, -1, weights, masked_is_zero=masked_is_zero)
 
 
+def _causal_mask(span: range, keys: int, dtype: Dtype) -> Array:
+    """Return the mask of the queries in `span`. Each of its rows is the last one, shifted."""
+    line = additive_mask(np.arange(keys + len(span) - 1) < span.stop, dtype)
+    mask = patches(make_window([len(span)], [1], [0], [1]), line, (keys,))[::-1]
+    return mask.copy() if mask.size <= CACHED_ELEMENTS // 8 else mask
+
+
+@lru_cache(maxsize=32)
+def _tiling(
+    shape: tuple[int, ...], keys: int, is_causal: bool, dtype: Dtype
+) -> list[tuple[Index, Index, Array | None]]:
+    """Return each tile's index among the queries and among the keys, and its causal mask."""
+    pieces = list(tiles(shape, max(2 * CACHED_ELEMENTS // keys, _FEWEST_QUERIES)))
+    if not is_causal:
+        return [(piece, piece[:-1], None) for piece in pieces]
+    spans = [range(shape[-1])[piece[-1]] for piece in pieces]
+    masks = {span: _causal_mask(span, min(span.stop, keys), dtype) for span in set(spans)}
+    # Keys past a tile's last query are masked for all of it, so they are left out.
+    return [
+        (piece, (*piece[:-1], slice(span.stop)), masks[span])
+        for piece, span in zip(pieces, spans, strict=True)
+    ]
+
+
 def attend(
     query: Array,
     key: Array,
@@ -48,28 +76,20 @@ def attend(
 
     The tensors have the same leading dimensions. `mask` is added to the scores.
     """
-    *lead, queries, _ = query.shape
-    keys = key.shape[-2]
-    result = np.empty_like(query, shape=(*lead, queries, value.shape[-1]))
+    shape, keys = query.shape[:-1], key.shape[-2]
+    result = np.empty_like(query, shape=(*shape, value.shape[-1]))
     if not (keys and result.size):
         return np.zeros_like(result)
-    if mask is not None:
-        mask = np.broadcast_to(mask, (*lead, queries, keys))
-    rows = max(2 * CACHED_ELEMENTS // keys, _FEWEST_QUERIES)
-    causal = None
-    for piece in tiles((*lead, queries), rows):
-        span, seen = range(queries)[piece[-1]], slice(None)
-        if is_causal:
-            seen = slice(span.stop)  # later keys are masked for the whole tile
-            if causal is None or len(span) < queries:
-                allowed = np.tri(len(span), min(span.stop, keys), span.start, BOOL)
-                causal = additive_mask(allowed, query.dtype)
-        bias = causal if mask is None else mask[piece]
-        sources = (*piece[:-1], seen)
-        weights, totals = attention_weights(
-            query[piece] * scale, key[sources], bias, masked_is_zero
-        )
-        np.divide(dropout(weights, rate, True) @ value[sources], totals, result[piece])
+    tiling, factor = _tiling(shape, keys, is_causal, query.dtype), constant(scale, query.dtype)
+    is_tiled = len(tiling) > 1
+    if mask is not None and is_tiled:
+        mask = np.broadcast_to(mask, (*shape, keys))
+    for piece, seen, causal in tiling:
+        bias = causal if mask is None else mask[piece] if is_tiled else mask
+        weights, totals = attention_weights(query[piece] * factor, key[seen], bias, masked_is_zero)
+        if rate:
+            weights = dropout(weights, rate, True)
+        np.divide(weights @ value[seen], totals, result[piece])
     return result
 
 

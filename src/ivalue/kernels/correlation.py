@@ -77,10 +77,12 @@ def _pointwise(filters: Filters, result_shape: Sizes) -> Layer:
     matrices, batch = filters.matrices, result_shape[0]
     groups, _, depth = matrices.shape
     finish = _add_bias(filters, result_shape)
-    if batch == groups == 1 and prod(result_shape) <= CACHED_ELEMENTS:
-        multiply = matrices[0].dot  # starts sooner than matmul, but clears its result first
-        return lambda x: finish(multiply(x.reshape(depth, -1)))
-    return lambda x: finish(matrices @ np.ascontiguousarray(x).reshape(batch, groups, depth, -1))
+    multiply: Callable[[Array, Array], Array] = np.multiply if depth == 1 else np.matmul
+    shape: Sizes = (batch, groups, depth, -1)
+    if batch == groups == 1 and depth > 1 and prod(result_shape) <= CACHED_ELEMENTS:
+        # dot starts sooner than matmul, but clears its result first.
+        multiply, matrices, shape = np.ndarray.dot, matrices[0], (depth, -1)
+    return lambda x: finish(multiply(matrices, np.ascontiguousarray(x).reshape(shape)))
 
 
 @lru_cache(maxsize=64)
@@ -170,27 +172,32 @@ def _block_convolver(
     if len(counts) > 1 and prod(window.stride) == 1 and 0 < surplus * (outputs + 8) < 200:
         computed = (*counts[:-1], padded_extent[-1])
         padded_extent = (padded_extent[0] + 1, *padded_extent[1:])
-    is_padded, interior = padded_extent != extent, (..., *window.interior(extent), slice(None))
     row = prod(computed[1:]) * samples
     columns = max(_BLOCK_ELEMENTS // depth, _BLOCK_COLUMNS if outputs > 8 else 1)
     group_pieces = [index for (index,) in tiles((groups,), columns // (row * counts[0]))]
     row_pieces = [index for (index,) in tiles(counts[:1], columns // row)]
     patch = (slice(None),) * (2 + len(counts))
-    is_direct = samples == 1 and computed == counts
-    kept = (..., slice(counts[-1]), slice(None))
+    interior, kept = (..., *window.interior(extent), slice(None)), np.s_[..., : counts[-1], :]
+    is_direct, is_padded = samples == 1 and computed == counts, padded_extent != extent
 
     def convolve(source: Array, target: Array) -> None:
+        if is_padded or samples > 1:
+            shape = group_pieces[0].stop, source.shape[1], *padded_extent, source.shape[-1]
+            padded = np.zeros(shape, source.dtype)  # each block of groups overwrites its inside
+            inside = padded[interior]
+        else:
+            padded, inside = np.ascontiguousarray(source), None
+        view = patches(window, padded, computed, trailing=1)
         for group in group_pieces:
-            padded = part = source[group]
-            if is_padded:
-                padded = np.zeros((*part.shape[:2], *padded_extent, part.shape[-1]), part.dtype)
-                padded[interior] = part
-            view = patches(window, np.ascontiguousarray(padded), computed, trailing=1)
+            weights = matrices[group]
+            count = len(weights)
+            if inside is not None:
+                inside[:count] = source[group]
+            windows = view[group] if inside is None else view[:count]
             for rows in row_pieces:
-                block = np.ascontiguousarray(view[*patch, rows])
-                into, count = target[group, :, rows], len(block)
+                block, into = windows[*patch, rows].copy(), target[group, :, rows]
                 out = into.reshape(count, outputs, -1) if is_direct else None
-                product = np.matmul(matrices[group], block.reshape(count, depth, -1), out)
+                product = np.matmul(weights, block.reshape(count, depth, -1), out)
                 if bias is not None:
                     product += bias[group]
                 if not is_direct:

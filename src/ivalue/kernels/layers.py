@@ -19,6 +19,10 @@ CACHED_ELEMENTS = 1 << 15
 """How many elements several passes can work on without leaving a core's own cache."""
 _REMEMBERED_SHAPES = 16
 
+# Until glibc has seen a large block freed, it hands each layer's memory back to the system, and
+# the next layer pays a fifth of its time to fault it in again. This block is never touched.
+np.empty(30 << 20, np.uint8)
+
 
 def dtype_mismatch(expected: Dtype, got: Dtype) -> OperatorError:
     """Build the error for an input whose dtype is not that of the layer's weights."""
@@ -68,9 +72,14 @@ def with_shaped(shaped: Callable[..., Callable[..., Any]]) -> Callable[..., Any]
 @lru_cache(maxsize=256)
 def constant(value: float, dtype: Dtype, shape: tuple[int, ...] = ()) -> Array:
     """Return a read-only array filled with `value`. Ufuncs take it faster than a number."""
-    array = np.full(shape, value, dtype)
+    array = np.full(shape, value, dtype.type)
     array.flags.writeable = False
     return array
+
+
+def extremes(x: Array) -> tuple[float, float]:
+    """Return the least and the greatest element, or NaN. `min` and `max` are slower to start."""
+    return x.item(x.argmin()), x.item(x.argmax())
 
 
 def tiles(shape: Sequence[int], cells: int) -> Iterator[tuple[slice, ...]]:

@@ -17,9 +17,10 @@ from ivalue.kernels.layers import (
     dtype_mismatch,
     require_shape,
     tiles,
+    with_shaped,
 )
 from ivalue.kernels.norms import vector_norm
-from ivalue.kernels.promotion import FLOAT32, Dtype, cast, in_opmath, opmath, widen
+from ivalue.kernels.promotion import Dtype, cast, in_opmath, opmath, widen
 from ivalue.tensors.bridge import Array
 
 Maybe = Array | None
@@ -31,20 +32,18 @@ def _parameter_dtype(*parameters: Maybe) -> Dtype | None:
     return dtypes[0] if dtypes else None
 
 
-def _normalizer(layer: Layer, *parameters: Maybe) -> Layer:
+def _normalizer(plan: Callable[[Array], Layer], *parameters: Maybe) -> Layer:
     """Guard a layer that computes in float32 or more. Narrow inputs may meet float32 weights."""
     dtype = _parameter_dtype(*parameters)
-    is_single = dtype is None or dtype == FLOAT32
 
-    def run(x: Array) -> Array:
-        if is_single and x.dtype is FLOAT32:
-            return layer(x)
+    def shaped(x: Array) -> Layer:
         require_kind(x.dtype, "f")
         if dtype is not None and dtype not in (x.dtype, opmath(x.dtype)):
             raise dtype_mismatch(dtype, x.dtype)
-        return cast(layer(widen(x)), x.dtype)
+        layer = plan(x)
+        return layer if opmath(x.dtype) == x.dtype else lambda x: cast(layer(widen(x)), x.dtype)
 
-    return run
+    return with_shaped(shaped)
 
 
 def _flat(parameter: Maybe) -> Maybe:
@@ -56,12 +55,12 @@ def _centre(rows: Array, out: Maybe = None) -> tuple[Array, Array, Array]:
     size = rows.shape[1]
     count = constant(size, rows.dtype)
     is_short = size <= 8192
-    means = rows.dot(constant(1, rows.dtype, (size,))) if is_short else rows.sum(1)
+    means = rows.dot(constant(1, rows.dtype, (size, 1))) if is_short else rows.sum(1, keepdims=True)
     means /= count
-    centred = np.subtract(rows, means[:, None], out, order="C")
-    variances = np.vecdot(centred, centred) if is_short else np.square(centred).sum(1)
+    centred = np.subtract(rows, means, out, order="C")
+    variances = (np.vecdot(centred, centred) if is_short else np.square(centred).sum(1))[:, None]
     variances /= count
-    return centred, means[:, None], variances[:, None]
+    return centred, means, variances
 
 
 def _scale_and_shift(values: Array, weight: Maybe, bias: Maybe) -> Array:
@@ -87,22 +86,24 @@ def layer_norm(
     require_shape(bias, "a bias", shape)
     scale, shift = _flat(weight), _flat(bias)
 
-    def normalize(rows: Array, out: Maybe) -> Array:
+    def normalize(rows: Array, out: Maybe = None) -> Array:
         centred, _, spread = _centre(rows, out)
         spread += constant(eps, rows.dtype)
         centred /= np.sqrt(spread, spread)
         return _scale_and_shift(centred, scale, shift)
 
-    def run(x: Array) -> Array:
-        rows = _rows(x, shape)
-        if x.size <= 2 * CACHED_ELEMENTS:
-            return normalize(rows, None).reshape(x.shape)
-        result = np.empty(rows.shape, x.dtype)
+    def normalize_tiles(rows: Array) -> Array:
+        result = np.empty(rows.shape, rows.dtype)
         for piece in tiles(rows.shape[:1], 2 * CACHED_ELEMENTS // rows.shape[1]):
             normalize(rows[piece], result[piece])
-        return result.reshape(x.shape)
+        return result
 
-    return _normalizer(run, weight, bias)
+    def plan(x: Array) -> Layer:
+        full, flat = x.shape, _rows(x, shape).shape
+        on_rows: Layer = normalize if x.size <= 2 * CACHED_ELEMENTS else normalize_tiles
+        return lambda x: on_rows(x.reshape(flat)).reshape(full)
+
+    return _normalizer(plan, weight, bias)
 
 
 def _statistics(rows: Array, eps: float, shape: Sequence[int], dtype: Dtype) -> tuple[Array, Array]:
@@ -174,7 +175,7 @@ def group_norm(groups: int, weight: Maybe, bias: Maybe, eps: float, _cudnn: bool
         require(groups > 0 and not x.shape[1] % groups, f"the channels have no {groups} groups")
         return _normalize_groups(planes, groups, weight, bias, eps)[0].reshape(x.shape)
 
-    return _normalizer(run, weight, bias)
+    return _normalizer(lambda _: run, weight, bias)
 
 
 @kernel("aten::native_group_norm")
@@ -261,7 +262,7 @@ def _channel_norm(across_batch: bool) -> Callable[..., Layer]:
             layer = _with_own_statistics(across_batch, *parameters, momentum, eps)
         else:
             layer = _with_running_statistics(*parameters, eps)
-        return _normalizer(lambda x: layer(x) if x.size else x.copy(), *parameters)
+        return _normalizer(lambda x: layer if x.size else np.copy, *parameters)
 
     return prepare
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.calls.kernel_table import kernel
+from ivalue.calls.kernel_table import Call, kernel
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.checks import require
-from ivalue.kernels.layers import require_rank
+from ivalue.kernels.layers import Layer
 from ivalue.kernels.promotion import checked_number
 from ivalue.tensors.bridge import Array
 
@@ -69,51 +69,66 @@ Rule = Callable[[Array, int, int, int], Array]
 _RULES: dict[str, Rule] = {"reflect": _reflect, "replicate": _replicate, "circular": _wrap}
 
 
+def _as_slice(places: Array) -> slice:
+    """Return the slice of places that rise, fall or stay the same."""
+    first, last = int(places[0]), int(places[-1])
+    return slice(first, last + 1) if first <= last else slice(first, last - 1 if last else None, -1)
+
+
+def _cropper(rule: Rule, sides: list[tuple[int, int, int]]) -> Layer:
+    """With negative padding, the edges to repeat may lie in what is cut off."""
+    is_left = all(sum(side) >= (rule is not _wrap) for side in sides)
+    require(is_left, "the padding leaves nothing")
+    places = [rule(np.arange(-side[0], side[1] + side[2]), *side) for side in reversed(sides)]
+    index = (..., *np.ix_(*places))
+    return lambda x: np.ascontiguousarray(x[index])
+
+
 @lru_cache(maxsize=256)
-def _edge_moves(rule: Rule, shape: Shape, amounts: Shape) -> list[tuple[int, Array, Array]]:
-    """For each padded axis, return the padding's places and the places that they repeat."""
-    moves = []
-    for back, (before, size, after) in enumerate(_sides(shape, amounts), 1):
-        places = np.r_[-before:0, size : size + after]
-        moves.append((-back, places + before, rule(places, before, size, after) + before))
-    return moves
-
-
-def _pad_edges(rule: Rule, x: Array, amounts: Sequence[int]) -> Array:
-    if not all(x.shape[1:]):
-        raise OperatorError(f"only the batch may be empty, got shape {list(x.shape)}")
-    if min(amounts) < 0:
-        for back, (before, size, after) in enumerate(_sides(x.shape, tuple(amounts)), 1):
-            require(before + size + after >= (rule is not _wrap), "the padding leaves nothing")
-            x = x.take(rule(np.arange(-before, size + after), before, size, after), -back)
-        return x
-    shape, _, target = _placement(x.shape, tuple(amounts))
-    result = np.empty(shape, x.dtype)
-    result[target] = x
-    for axis, places, sources in _edge_moves(rule, x.shape, tuple(amounts)):
-        result[..., places, *[slice(None)] * (-1 - axis)] = result.take(sources, axis)
-    return result
-
-
-def _pad_batch(rule: Rule, rank: int | None, x: Array, amounts: Sequence[int]) -> Array:
-    padded = len(amounts) // 2
-    if not 1 <= padded <= 3 or rank not in (None, padded):
-        raise OperatorError(f"cannot pad {rank or '1 to 3'} dimensions by {brief(amounts)}")
-    require_rank(x, "an input", padded + 1, padded + 2)
-    return _pad_edges(rule, x, amounts)
-
-
-@kernel("aten::pad")
-def pad(x: Array, amounts: Sequence[int], mode: str, value: float | None = None) -> Array:
-    if mode == "constant":
-        return pad_constant(x, amounts, value)
+def _edge_padder(mode: str, shape: Shape, amounts: Shape) -> Layer:
     if mode not in _RULES:
         raise OperatorError(f"expected the mode constant, {', '.join(_RULES)}; got {brief(mode)}")
+    rule, sides = _RULES[mode], _sides(shape, amounts)
+    if not (1 <= len(sides) <= 3 and 1 <= len(shape) - len(sides) <= 2 and all(shape[1:])):
+        raise OperatorError(f"cannot pad shape {list(shape)} by {list(amounts)} in the mode {mode}")
+    if min(amounts) < 0:
+        return _cropper(rule, sides)
+    padded_shape, _, target = _placement(shape, amounts)
+    moves = []
+    for back, (before, size, after) in enumerate(sides):
+        for places in filter(len, (np.arange(-before, 0), np.arange(size, size + after))):
+            pair = places, rule(places, before, size, after)
+            moves.append([(..., _as_slice(each + before), *[slice(None)] * back) for each in pair])
+
+    def run(x: Array) -> Array:
+        result = np.empty(padded_shape, x.dtype)
+        result[target] = x
+        for edge, source in moves:
+            result[edge] = result[source]
+        return result
+
+    return run
+
+
+def _shaped_pad(x: Array, amounts: Sequence[int], mode: str, value: float | None = None) -> Call:
+    if mode == "constant":
+        return Call(partial(pad_constant, amounts=tuple(amounts), value=value), (x,))
     require(not value, "only constant padding takes a value")
-    return _pad_batch(_RULES[mode], None, x, amounts)
+    return Call(_edge_padder(mode, x.shape, tuple(amounts)), (x,))
 
 
-kernel("aten::_pad_circular")(partial(_pad_batch, _wrap, None))
+@kernel("aten::pad", shaped=_shaped_pad)
+def pad(x: Array, amounts: Sequence[int], mode: str, value: float | None = None) -> Any:
+    return _shaped_pad(x, amounts, mode, value).function(x)
+
+
+def _pad_rank(mode: str, rank: int, x: Array, amounts: Sequence[int]) -> Array:
+    if len(amounts) != 2 * rank:
+        raise OperatorError(f"expected {2 * rank} amounts of padding, got {brief(amounts)}")
+    return _edge_padder(mode, x.shape, tuple(amounts))(x)
+
+
+kernel("aten::_pad_circular")(partial(pad, mode="circular"))
 for _rank in (1, 2, 3):
-    kernel(f"aten::reflection_pad{_rank}d")(partial(_pad_batch, _reflect, _rank))
-    kernel(f"aten::replication_pad{_rank}d")(partial(_pad_batch, _replicate, _rank))
+    kernel(f"aten::reflection_pad{_rank}d")(partial(_pad_rank, "reflect", _rank))
+    kernel(f"aten::replication_pad{_rank}d")(partial(_pad_rank, "replicate", _rank))

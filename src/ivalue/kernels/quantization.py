@@ -10,7 +10,7 @@ import numpy as np
 from ivalue.calls.kernel_table import kernel
 from ivalue.errors import OperatorError, describe
 from ivalue.kernels.checks import require, require_kind, unsupported, wrap_dim
-from ivalue.kernels.layers import require_shape
+from ivalue.kernels.layers import extremes, require_shape
 from ivalue.kernels.promotion import FLOAT32, INT64, cast, integer_range, kind_of, widen
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.records import QuantizedTensor
@@ -95,10 +95,8 @@ def _quantize_per_channel(
 
 def choose_mapping(x: Array, least: int, most: int) -> tuple[float, int]:
     """Return the scale and the zero point with which torch spans `x` from `least` to `most`."""
-    low, high = (
-        float(np.minimum.reduce(x, None, initial=0)),
-        float(np.maximum.reduce(x, None, initial=0)),
-    )
+    low, high = extremes(x) if x.size else (0, 0)
+    low, high = min(low, 0), max(high, 0)
     if not high - low < np.inf:
         raise OperatorError("cannot choose a scale for a tensor that holds NaN or infinity")
     exact = (high - low) / (most - least)

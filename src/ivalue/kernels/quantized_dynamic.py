@@ -36,7 +36,7 @@ def integer_matrix(packed: PackedLinear) -> tuple[Array, Array]:
     weight = quantized(packed.state[0])
     require(len(weight.shape) == 2 and not weight.axis, "expected a matrix, quantized by rows")
     require_shape(packed.bias(), "a bias", weight.shape[:1])
-    return centred(weight).T, np.asarray(weight.scale, FLOAT32)
+    return centred(weight).T, np.asarray(weight.scale, FLOAT32)[()]
 
 
 def _half_weight(weight: Array) -> Array:
@@ -48,21 +48,21 @@ def _prepare_linear(packed: PackedLinear, reduce_range: bool) -> Layer:
     if not isinstance(weight, QuantizedTensor):
         return linear(_half_weight(weight), bias)
     matrix, weight_scales = packed.prepared(integer_matrix)
-    most = 127 if reduce_range else 255
+    most, single, one = 127 if reduce_range else 255, np.float32, np.float32(1)
 
     def plan(shape: tuple[int, ...]) -> Layer:
         multiply = plan_affine(matrix, None, shape)
 
         def run(x: Array) -> Array:
             exact, zero_point = choose_mapping(x, 0, most)
-            scale = np.float32(exact)
-            units = x * (1 / scale)
+            scale, zero = single(exact), np.array(zero_point, FLOAT32)
+            units = x * (one / scale)
             # Torch rounds after adding the zero point, and can overshoot only at the top.
-            units += zero_point
+            units += zero
             np.rint(units, units)
             if not reduce_range:
                 units.clip(0, most, units)
-            units -= zero_point
+            units -= zero
             result = multiply(units)
             result *= weight_scales * scale
             if bias is not None:
@@ -74,14 +74,14 @@ def _prepare_linear(packed: PackedLinear, reduce_range: bool) -> Layer:
     return planned(FLOAT32, plan)
 
 
-@kernel("quantized::linear_dynamic", "quantized::linear_dynamic_fp16")
-def linear_dynamic(x: Array, packed: PackedLinear, reduce_range: bool = False) -> Array:
-    return packed.prepared(_prepare_linear, reduce_range)(x)
+@staged_kernel("quantized::linear_dynamic", "quantized::linear_dynamic_fp16")
+def linear_dynamic(packed: PackedLinear, reduce_range: bool = False) -> Layer:
+    return packed.prepared(_prepare_linear, reduce_range)
 
 
 @kernel("quantized::linear_relu_dynamic", "quantized::linear_relu_dynamic_fp16")
 def _linear_relu_dynamic(x: Array, packed: PackedLinear, reduce_range: bool = False) -> Any:
-    result = linear_dynamic(x, packed, reduce_range)
+    result = linear_dynamic(packed, reduce_range)(x)
     return relu(result, out=result)
 
 
@@ -113,7 +113,7 @@ def _pack_half_cell(w_ih: Any, w_hh: Any) -> PackedCell:
 
 
 def _cell_weights(w_ih: PackedLinear, w_hh: PackedLinear, reduce_range: bool) -> CellWeights:
-    from_input, from_hidden = (w.prepared(_prepare_linear, reduce_range) for w in (w_ih, w_hh))
+    from_input, from_hidden = (linear_dynamic(w, reduce_range) for w in (w_ih, w_hh))
     return CellWeights(FLOAT32, w_ih.state[0].shape[0], lambda _: from_input, lambda _: from_hidden)
 
 

@@ -10,18 +10,18 @@ import numpy as np
 
 from ivalue.calls.kernel_table import kernel
 from ivalue.kernels.checks import require, require_kind, wrap_dim
-from ivalue.kernels.layers import CACHED_ELEMENTS, constant, tiles
+from ivalue.kernels.layers import CACHED_ELEMENTS, constant, extremes, tiles
 from ivalue.kernels.promotion import cast, dtype_for, widen
 from ivalue.tensors.bridge import Array
 
 
 def _total(values: Array, axis: int) -> Array:
     """Sum along `axis`, keeping it. BLAS adds short rows several times faster than `sum`."""
-    size = values.shape[-1]
-    if axis != -1 or size > 4096:
+    shape = values.shape
+    if axis != -1 or shape[-1] > 4096:
         return np.asarray(values.sum(axis, keepdims=True))
-    ones = constant(1, values.dtype, (size,))
-    return np.asarray(values.reshape(-1, size).dot(ones).reshape(*values.shape[:-1], 1))
+    totals: Array = values.reshape(-1, shape[-1]).dot(constant(1, values.dtype, shape[-1:]))
+    return totals.reshape(*shape[:-1], 1)
 
 
 def exponentiate(scores: Array, axis: int, out: Array, *, masked_is_zero: bool = False) -> Array:
@@ -31,7 +31,8 @@ def exponentiate(scores: Array, axis: int, out: Array, *, masked_is_zero: bool =
     """
     totals = _total(np.exp(scores, out), axis)
     # Only scores that come near overflow or underflow need the costly shift by their maximum.
-    if totals.min() > 1e-6 and totals.max() < 1e24:
+    least, greatest = extremes(totals)
+    if least > 1e-6 and greatest < 1e24:
         return totals
     peaks = scores.max(axis, keepdims=True)
     is_masked = (peaks == -np.inf) & masked_is_zero
