@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from ivalue.tensors.bridge import array_dtype, from_torch_constant, loaded_torch, require_torch
 from ivalue.tensors.info import TensorInfo, set_tensor_info, tensor_info
 from ivalue.tensors.records import UNDEFINED, TensorRecord
+from ivalue.types.caching import per_class
 from ivalue.types.dtypes import DType, find_dtype
 
 _WRAPPED_NUMBER = TensorInfo(is_wrapped_number=True)
@@ -21,11 +21,12 @@ def is_tensor(value: object) -> bool:
         # A masked array is more than its data.
         is_plain = type(value) is np.ndarray or not hasattr(value, "mask")
         return is_plain and find_dtype(value.dtype) is not None
-    return _is_tensor_class(type(value))
+    return is_tensor_class(type(value))
 
 
-@lru_cache(maxsize=1024)
-def _is_tensor_class(cls: type) -> bool:
+@per_class
+def is_tensor_class(cls: type) -> bool:
+    """Whether every instance of `cls` is a tensor, which for arrays depends on the dtype."""
     # No class can derive from torch's before torch is loaded, so the answer never changes.
     return issubclass(cls, (TensorRecord, getattr(loaded_torch(), "Tensor", TensorRecord)))
 

@@ -17,6 +17,7 @@ from ivalue.values import comparing
 from ivalue.values.annotations import to_type
 from ivalue.values.conversion import convert, type_of_converted
 from ivalue.values.inference import infer
+from ivalue.values.leaves import own_type
 from ivalue.values.objects import Box, Capsule, Object
 from ivalue.values.printing import value_text
 from ivalue.values.registry import find_by_class
@@ -47,6 +48,9 @@ class IValue(Box):
     def __new__(
         cls, value: Any = None, type: Any = None, *, numbers_as_tensors: bool = False
     ) -> Self:
+        found = own_type(value)
+        if found is not None and (type is None or type is found):
+            return cls.wrap(found, value)
         if type is None:
             return cls.wrap(*infer(value))
         declared = to_type(type)

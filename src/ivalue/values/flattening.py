@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from ivalue import limits
@@ -37,9 +38,11 @@ def state_entries(node: Any) -> Entries | None:
     """Like `children`, but a module has only what belongs in its state dict."""
     if isinstance(node, Object):
         return node._state_attributes()
-    torch = loaded_torch()
-    is_live = torch is not None and isinstance(node, torch.nn.Module)
-    attributes = vars(node) if is_live else attributes_of(node) if isinstance(node, Foreign) else {}
+    attributes: Mapping[Any, Any] = {}
+    if isinstance(node, Foreign):
+        attributes = attributes_of(node)
+    elif (torch := loaded_torch()) is not None and isinstance(node, torch.nn.Module):
+        attributes = vars(node)
     if not is_module(attributes):
         return children(node)
     transient = attributes.get("_non_persistent_buffers_set")
@@ -70,7 +73,11 @@ class _Flattener(Walker[_Named]):
         for position, (key, child) in enumerate(state_entries(node) or ()):
             if type(child) in ATOMS:
                 continue
-            inner = [(None, child)] if _is_defined(child) else (yield key, child)
+            if type(key) is str and child is not UNDEFINED and is_tensor(child):
+                named.append((key, child))
+                self._read += 8
+                continue
+            inner = yield key, child
             if key is SAME_PLACE:
                 named += inner
             elif inner:
@@ -84,10 +91,6 @@ class _Flattener(Walker[_Named]):
         self._read += 8
         self._spelled += (len(step) + 64) * uses
         self._limits.check_inflation(self._read, self._spelled, "the text of the tensor names")
-
-
-def _is_defined(value: Any) -> bool:
-    return is_tensor(value) and value is not UNDEFINED
 
 
 def step_text(key: Any, position: int) -> str:

@@ -138,7 +138,7 @@ def attributes_of(foreign: Foreign) -> Mapping[Any, Any]:
 
 def is_module(attributes: Mapping[Any, Any]) -> bool:
     """Whether these are the attributes of an `nn.Module`."""
-    return all(isinstance(attributes.get(table), DICTS) for table in _MODULE_TABLES)
+    return all(map(isinstance, map(attributes.get, _MODULE_TABLES), (DICTS,) * 3))
 
 
 def _wrapped_field(foreign: Foreign) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABCMeta
 from collections.abc import Hashable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -21,7 +22,12 @@ def _slot(key: Any) -> Hashable:
     return slot
 
 
-class IdentityDict(MutableMapping[Any, Any]):
+class _Concrete(ABCMeta):
+    # Walks ask every node whether it is an IdentityDict, and the check of an ABC runs in Python.
+    __instancecheck__ = type.__instancecheck__
+
+
+class IdentityDict(MutableMapping[Any, Any], metaclass=_Concrete):
     """An ordered mapping that compares tensor keys by identity, and other keys as dict does."""
 
     __slots__ = ("__weakref__", "_entries")

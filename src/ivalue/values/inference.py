@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Iterable, Mapping
-from functools import lru_cache
 from typing import Any
 
 from ivalue import limits
 from ivalue.errors import ConversionError, describe
 from ivalue.tensors.bridge import as_constant
+from ivalue.types.caching import per_class
 from ivalue.types.model import (
     ANY,
     OPAQUE,
@@ -38,7 +38,7 @@ _EMPTY = TypeVariable("item of an empty container")
 _HEAVIEST_PART = 4096
 
 
-@lru_cache(maxsize=1024)
+@per_class
 def _is_container(cls: type) -> bool:
     return issubclass(cls, (list, tuple, *DICTS))
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 import enum
 import sys
 from collections.abc import Collection
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from ivalue.errors import ConversionError
-from ivalue.tensors.basics import is_tensor
+from ivalue.tensors.basics import is_tensor, is_tensor_class
 from ivalue.tensors.bridge import as_constant, is_torch_instance
 from ivalue.tensors.devices import Device, Stream
 from ivalue.tensors.storage import is_storage
 from ivalue.types import model
+from ivalue.types.caching import per_class
 from ivalue.types.dtypes import find_dtype
 from ivalue.types.model import ClassType, EnumType, FutureType, Type
 from ivalue.values.foreign import Foreign
@@ -97,9 +97,11 @@ def classify(value: Any) -> tuple[Type, Any] | None:
     The payload is `value` itself, except that numbers and strings become Python's own and torch's
     numbered constants become their numbers.
     """
+    if (found := own_type(value)) is not None:
+        return found, value
     cls = type(value)
-    if (atom := ATOM_TYPES.get(cls)) is not None:
-        return model.OPAQUE if cls is int and value not in INT_PAYLOADS else atom, value
+    if cls is int:
+        return model.INT if value in INT_PAYLOADS else model.OPAQUE, value
     if is_tensor(value):
         return model.TENSOR, value
     if (constant := as_constant(value)) is not None:
@@ -119,27 +121,33 @@ def classify(value: Any) -> tuple[Type, Any] | None:
     return None if found is None else (found, value)
 
 
-def common_types(values: Collection[Any]) -> list[Type] | None:
-    """Return the types among `values`, if all are numbers, strings or tensors as they stand.
+@per_class
+def _type_of_all(cls: type) -> Type | None:
+    """Return the type that every instance of `cls` has as it stands, if there is one."""
+    return model.TENSOR if is_tensor_class(cls) else None if cls is int else ATOM_TYPES.get(cls)
 
-    It decides by class, at a small part of the cost of `classify` on each.
-    """
-    found = []
+
+def own_type(value: Any) -> Type | None:
+    """Return the type of a plain number, string or tensor: the common case of `classify`."""
+    cls = type(value)
+    if cls is int:
+        return model.INT if -(2**63) <= value < 2**63 else None
+    if cls is np.ndarray:
+        return None if find_dtype(value.dtype) is None else model.TENSOR
+    return _type_of_all(cls)
+
+
+def common_types(values: Collection[Any]) -> list[Type] | None:
+    """Return the types among `values` if each has an `own_type`, asking only a few of them."""
     classes = set(map(type, values))
-    for cls in classes:
-        if cls is not int and cls in ATOM_TYPES:
-            found.append(ATOM_TYPES[cls])
-            continue
-        members = values if len(classes) == 1 else [v for v in values if type(v) is cls]
-        if cls is int and min(members) in INT64 and max(members) in INT64:
-            found.append(model.INT)
-        elif (
-            cls is np.ndarray and all(map(find_dtype, set(map(attrgetter("dtype"), members))))
-        ) or (not issubclass(cls, np.ndarray) and is_tensor(next(iter(members)))):
-            found.append(model.TENSOR)
+    found = [_type_of_all(cls) for cls in classes - {int, np.ndarray}]
+    for cls in classes & {int, np.ndarray}:
+        members: Any = values if len(classes) == 1 else [v for v in values if type(v) is cls]
+        if cls is int:
+            found += own_type(min(members)), own_type(max(members))
         else:
-            return None
-    return found
+            found += map(own_type, {array.dtype: array for array in members}.values())
+    return None if None in found else list(dict.fromkeys(filter(None, found)))
 
 
 def _handle_type(value: Any) -> Type | None:
