@@ -27,7 +27,8 @@ _STEPS_PER_KERNEL = 64
 _BYTES_PER_ELEMENT = 8
 _PASSES_OVER_THE_FILE = 16
 # Python objects are slower to visit than the elements of an array.
-_ELEMENTS_PER_ITEM = 16
+_ELEMENTS_PER_ITEM = 32
+_LONGEST_INSPECTED = 16
 
 _Cost = Callable[[Sequence[Any]], float]
 
@@ -48,7 +49,14 @@ def _size(value: Any) -> int:
 
 
 def _linear(arguments: Sequence[Any]) -> float:
-    return sum(_size(leaf) for argument in arguments for leaf in _leaves(argument))
+    total = 0
+    for argument in arguments:
+        is_long = isinstance(argument, list) and len(argument) > _LONGEST_INSPECTED
+        if is_long and set(map(type, argument)) <= {int, float, bool}:
+            total += _size(argument)
+        else:
+            total += sum(map(_size, _leaves(argument)))
+    return total
 
 
 def _nested(arguments: Sequence[Any]) -> float:

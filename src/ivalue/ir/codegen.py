@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import heapq
 import math
+import re
 from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
@@ -22,7 +23,8 @@ from ivalue.ir.int_ranges import HIGHEST, LOWEST, find_overflows
 from ivalue.ir.literals import Elided
 from ivalue.ir.operations import is_immutable
 from ivalue.ir.schedule import Schedule
-from ivalue.ir.spelling import ENTERED, UNPACKING, Callees, Spelling, spell
+from ivalue.ir.spelling import ENTERED, UNPACKING, Callees, spell
+from ivalue.ir.templates import Spelling
 from ivalue.kernels.builtin_numbers import wrap_int64
 from ivalue.types import model
 from ivalue.values.objects import Box
@@ -31,6 +33,8 @@ SOURCE = "source"
 """The global of a generated function that holds its source."""
 
 _DEEPEST_BLOCK = 12
+# Python refuses `1.shape`, and warns of `None[0]` and `1 is None`.
+_NO_PLACE_FOR_LITERALS = re.compile(r"[0-9]\}[\[.]| is ")
 _UNSPELLED = ("prim::Constant", "prim::If", "prim::Loop")
 
 
@@ -79,8 +83,9 @@ class _Generator:
         self._replaced: dict[str, Value] = {}
         """The carried value that each variable of a loop holds while the body starts."""
         self._numbers = count()
-        self._namespace: dict[str, Any] = {"__builtins__": {}, "range": range}
+        self._namespace: dict[str, Any] = {"__name__": __name__}
         self._helper_names: dict[int, str] = {}
+        self._literals: dict[str, str] = {}
         self._lines: list[str] = []
         self._sites: list[Site | None] = []
         self._outlined: list[tuple[str, Block, list[str]]] = []
@@ -110,11 +115,19 @@ class _Generator:
         self._sites.append(node and Site(node.kind, node.location, spelling and spelling.operation))
 
     def _helper(self, helper: Any) -> str:
-        if helper is None or type(helper) is bool:
-            return repr(helper)
-        if type(helper) is int or (type(helper) is float and math.isfinite(helper)):
+        """Return a literal for a number, and a name for anything else."""
+        if (
+            helper is None
+            or type(helper) in (bool, int)
+            or (type(helper) is float and math.isfinite(helper))
+        ):
             text = repr(helper)
-            return f"({text})" if text[0] == "-" else text
+            text = f"({text})" if text[0] == "-" else text
+            self._literals[text] = self._global(helper)
+            return text
+        return self._global(helper)
+
+    def _global(self, helper: Any) -> str:
         name = self._helper_names.get(id(helper))
         if name is None:
             name = self._helper_names[id(helper)] = f"h{next(self._numbers)}"
@@ -179,7 +192,11 @@ class _Generator:
     def _statement(self, node: Node, level: int) -> None:
         spelling, outputs = self._spellings[node], node.outputs
         operands = [self._texts[value] for value in node.inputs]
-        text = spelling.text.format(*operands, h=[self._helper(it) for it in spelling.helpers])
+        refer = self._helper
+        if _NO_PLACE_FOR_LITERALS.search(spelling.text):
+            refer = self._global
+            operands = [self._literals.get(text, text) for text in operands]
+        text = spelling.text.format(*operands, h=list(map(refer, spelling.helpers)))
         if outputs and outputs[0] in self._overflows:
             text = self._wrapped(text, outputs[0])
         if node in self._schedule.nested:
@@ -195,7 +212,7 @@ class _Generator:
             return
         self._line(level, f"try: {assigned}{text}", node)
         instead = f"{self._helper(spelling.fallback)}({', '.join(operands)})"
-        self._line(level, f"except {self._helper(_ARITHMETIC_ERRORS)}: {assigned}{instead}", node)
+        self._line(level, f"except {self._helper(_REFUSALS)}: {assigned}{instead}", node)
 
     def _wrapped(self, text: str, value: Value) -> str:
         low, high = self._overflows[value]
@@ -305,7 +322,7 @@ class _Generator:
         return f"{name}({', '.join(parameters)})"
 
 
-_ARITHMETIC_ERRORS = (ValueError, ArithmeticError)
+_REFUSALS = (TypeError, ValueError, ArithmeticError)
 
 
 def _is_arithmetic(node: Node) -> bool:

@@ -70,6 +70,10 @@ def _blend(a: Interval, b: Interval) -> Interval:
     return Interval(0, 2**bits - 1) if min(a.low, b.low) >= 0 else _ANY
 
 
+_COUNTS = {
+    "aten::dim": Interval(0, 1024),
+    **dict.fromkeys(["aten::len", "aten::size", "aten::numel"], Interval(0, HIGHEST)),
+}
 _SUMS = ("aten::add.int", "aten::sub.int")
 _MODULAR: dict[str, Callable[..., Interval]] = {
     "aten::add.int": _add,
@@ -210,6 +214,8 @@ class _Analysis:
                 self._drifts[value] = one[0], _join(one[1], other[1])
         elif node.kind == "prim::Loop":
             interval = self._of(node.blocks[0].param_node.output_at(value.offset + 1))
+        elif node.kind in _COUNTS:
+            interval = _COUNTS[node.kind]
         elif (overload := self._inlined.get(node)) is not None:
             operands = list(map(self._of, node.inputs))
             interval = _RULES[overload](*operands) if overload in _RULES else self._unruled(node)

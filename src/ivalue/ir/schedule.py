@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 
 from ivalue.ir.graph import Block, Graph, Node, Value
-from ivalue.ir.spelling import Spelling
+from ivalue.ir.templates import Spelling
 
 _DEEPEST_EXPRESSION = 12
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from ivalue.calls.kernel_table import Function
 from ivalue.calls.registry import Backend, find_schema
@@ -19,6 +19,8 @@ from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Graph, Node, Value
 from ivalue.ir.linking import Callee, Linker
 from ivalue.ir.operations import Operation, find_operation, operation_of
+from ivalue.ir.templates import Spelling, call_of, placeholders
+from ivalue.ir.torch_spelling import spell_for_torch
 from ivalue.kernels import builtin_numbers
 from ivalue.types import model
 from ivalue.types.relations import alternatives
@@ -26,19 +28,6 @@ from ivalue.values.identity_dict import IdentityDict
 
 ENTERED = "entered"
 """The local variable that lists the `with` statements under way."""
-
-
-class Spelling(NamedTuple):
-    """Python for one node. In the text, `{0}` is its first input and `{h[0]}` its first helper."""
-
-    text: str
-    helpers: tuple[Any, ...] = ()
-    is_statement: bool = False
-    is_total: bool = False
-    """It cannot fail and works on numbers alone, so it may be evaluated later than it stands."""
-    fallback: Function | None = None
-    """What to call with the inputs instead, where the expression raises an arithmetic error."""
-    operation: Operation | None = None
 
 
 class Callees(Protocol):
@@ -90,14 +79,9 @@ _MATH = {
 _NUMBERS = (model.INT, model.FLOAT, model.BOOL)
 
 
-def placeholders(count: int, start: int = 0) -> str:
-    """Return `{0}, {1}, ` and so on, with a comma after each."""
-    return "".join(f"{{{at}}}, " for at in range(start, count))
-
-
-def call_of(function: Function, count: int, start: int = 0) -> Spelling:
-    """Spell a call of `function` with the inputs from `start` to `count`."""
-    return Spelling(f"{{h[0]}}({placeholders(count, start)[:-2]})", (function,))
+def uninitialized(type: model.Type) -> Any:
+    """Return what stands for a value that is never read. A range check may still meet an int."""
+    return 0 if type is model.INT else None
 
 
 def spell(node: Node, callees: Callees) -> Spelling:
@@ -114,6 +98,8 @@ def spell(node: Node, callees: Callees) -> Spelling:
     function, spelling = callees.operator(operation), None
     if function is operation.kernel.run and not operation.is_users:
         spelling = _inline(node, operation) or _inline_access(node, operation)
+        if spelling is None and callees.tensors == "torch":
+            spelling = spell_for_torch(node, operation)
     return (spelling or call_of(function, count))._replace(operation=operation)
 
 
@@ -129,6 +115,12 @@ def _inline(node: Node, operation: Operation) -> Spelling | None:
         return None
     if len(node.outputs) != 1 or node.output.type not in _NUMBERS:
         return None
+    if (
+        node.kind == "aten::__derive_index"
+        and is_constant(inputs[2])
+        and constant_value(inputs[2]) == 1
+    ):
+        return Spelling("{1} + {0}", is_total=True)
     function = builtin_numbers.WRAPPING.get(run, run)
     if text := _TOTAL.get(function) or _BY_OVERLOAD.get(operation.schema.full_name):
         return Spelling(text, is_total=True)
@@ -258,7 +250,6 @@ _FIXED = {
     **dict.fromkeys([*CASTS, "prim::ListUnpack", "prim::TupleUnpack"], Spelling("{0}")),
     **dict.fromkeys(["aten::wait", "prim::awaitable_wait"], Spelling("{0}.result()")),
     "prim::TupleIndex": Spelling("{0}[{1}]"),
-    "prim::Uninitialized": Spelling("None"),
     "prim::ModuleContainerIndex": call_of(runtime.container_item, 2),
     "prim::Exit": Spelling(f"{{h[0]}}({ENTERED})", (runtime.leave,)),
     "prim::awaitable_nowait": Spelling(
@@ -274,6 +265,7 @@ _STRUCTURAL: dict[str, _Speller] = {
         (runtime.attributes_of, node.attribute("name")),
         is_statement=True,
     ),
+    "prim::Uninitialized": lambda node, _: Spelling("{h[0]}", (uninitialized(node.output.type),)),
     "prim::CallMethod": _call_method,
     "prim::CallFunction": _call_function,
     "prim::CreateObject": _with_helpers(

@@ -104,7 +104,8 @@ class Assumptions:
 
     def _array(self, array: Any, value: Value, path: Path, is_attribute: bool) -> Term | None:
         residual, history = self._residual, self._history
-        may_be_weight = is_attribute and history.written.isdisjoint(path) and is_frozen(array)
+        is_state = not array.size or not history.written.isdisjoint(path)
+        may_be_weight = is_attribute and not is_state and is_frozen(array)
         if may_be_weight and residual.tensors == "numpy" and history.admits(path, "id", id(array)):
             residual.guard("{0} is not {h[0]} or {0}.flags.writeable", (array,), value)
             self.weights[path] = array

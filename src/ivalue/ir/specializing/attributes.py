@@ -6,7 +6,7 @@ from ivalue.ir.graph import Node
 from ivalue.ir.specializing.assumptions import Assumptions
 from ivalue.ir.specializing.residual import Residual
 from ivalue.ir.specializing.terms import Term
-from ivalue.ir.spelling import Spelling
+from ivalue.ir.templates import Spelling
 from ivalue.types.model import ClassType
 
 Slots = dict[tuple[Term, str], Term]

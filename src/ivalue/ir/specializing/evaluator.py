@@ -20,7 +20,8 @@ from ivalue.ir.specializing.attributes import Attributes
 from ivalue.ir.specializing.operators import Operators
 from ivalue.ir.specializing.residual import LONGEST_LIST, Residual
 from ivalue.ir.specializing.terms import UNKNOWN, CannotSpecialize, LayoutsChange, Term, key_of
-from ivalue.ir.spelling import CASTS, ENTERED, Spelling, call_of
+from ivalue.ir.spelling import CASTS, ENTERED, uninitialized
+from ivalue.ir.templates import Spelling, call_of
 from ivalue.ir.verifier import STRUCTURAL_KINDS
 from ivalue.types import model
 from ivalue.types.relations import erase, is_subtype
@@ -328,7 +329,9 @@ _HANDLERS: dict[str, Callable[[Any, Node, list[Term]], list[Term]]] = {
     "prim::TupleIndex": Evaluator._tuple_index,
     "prim::ModuleContainerIndex": Evaluator._container_item,
     "prim::isinstance": Evaluator._is_instance,
-    "prim::Uninitialized": lambda self, node, inputs: [_NONE],
+    "prim::Uninitialized": lambda self, node, inputs: [
+        Term(node.output.type, constant=uninitialized(node.output.type))
+    ],
     "prim::fork": Evaluator._fork,
     "aten::wait": Evaluator._wait,
     "prim::awaitable_wait": Evaluator._run_unseen,

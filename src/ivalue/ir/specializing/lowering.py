@@ -9,33 +9,63 @@ from ivalue.calls.kernel_table import Call, Function
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Node, Value
 from ivalue.ir.operations import Operation
+from ivalue.ir.plain import PlainCode
 from ivalue.ir.specializing.batch_norms import fold_batch_norms
 from ivalue.ir.specializing.buffers import dead_operands
+from ivalue.ir.specializing.indexing import merge_subscripts
 from ivalue.ir.specializing.operators import named_operation
 from ivalue.ir.specializing.probing import QUERIES, VIEWS, arrays_in, gives_new_tensors
 from ivalue.ir.specializing.residual import Residual
 from ivalue.ir.specializing.terms import UNKNOWN, is_frozen
-from ivalue.ir.spelling import Callees, Spelling, call_of, placeholders
+from ivalue.ir.templates import Spelling, call_of, placeholders
+from ivalue.types.symbols import Symbol
+
+_ACTIVATIONS = ("aten::relu", "aten::elu", "aten::leaky_relu")
+_LAYERS = ("aten::linear", "aten::conv", "aten::_convolution", "aten::batch_norm")
 
 
-def lower(residual: Residual, code: Callees) -> None:
-    """Drop what is not needed, and fill `residual.spellings` for NumPy's kernels."""
+def lower(residual: Residual, code: PlainCode) -> None:
+    """Drop what is not needed, and fill `residual.spellings`."""
     residual.sweep()
-    if residual.tensors != "numpy":
-        return
+    if residual.tensors == "numpy":
+        _lower_to_kernels(residual, code)
+    else:
+        merge_subscripts(residual)
+        _activate_in_place(residual)
+    residual.sweep()
+
+
+def _activate_in_place(residual: Residual) -> None:
+    """Autograd allows this, since none of these layers keeps its own result for the way back."""
+    for node in residual.graph.walk():
+        if node.overload not in _ACTIVATIONS or node not in residual.operations:
+            continue
+        source, *options = node.inputs
+        is_dead = source.use_count == 1 and source.node.block is node.block
+        is_increasing = all(is_constant(it) and constant_value(it) > 0 for it in options)
+        if is_dead and is_increasing and source.node.kind.startswith(_LAYERS):
+            _replace_operation(residual, node, f"{node.overload}_")
+
+
+def _replace_operation(residual: Residual, node: Node, overload: str) -> None:
+    operation = residual.operations[node] = named_operation(overload, residual.tensors)
+    node.kind, node.overload = Symbol(operation.schema.name), overload
+
+
+def _lower_to_kernels(residual: Residual, code: PlainCode) -> None:
     _restore_views(residual)
     stages = fold_batch_norms(residual)
     dead = dead_operands(residual)
+    subscripts = set() if code.meets_quantized else merge_subscripts(residual)
     for node in residual.graph.walk():
         operation = residual.operations.get(node)
-        if operation is None or operation.kernel.takes_torch:
+        if operation is None or operation.kernel.takes_torch or node in subscripts:
             continue
         # A probe shows that the operands are arrays; else they may need a more general kernel.
         if node in residual.probes or code.operator(operation) is operation.kernel.run:
             spelling = _Lowering(residual, node, operation).spell(stages.get(node), dead.get(node))
             if spelling is not None:
                 residual.spellings[node] = spelling._replace(operation=operation)
-    residual.sweep()
 
 
 def _restore_views(residual: Residual) -> None:
@@ -50,8 +80,7 @@ def _restore_views(residual: Residual) -> None:
         probe = residual.probes.get(node)
         is_followed = at < writers[-1] or node.block is not residual.graph
         if is_followed and not (probe and probe.viewed) and not _is_sole_user(residual, node):
-            strict = residual.operations[node] = named_operation(node.attribute("instead_of"))
-            node.kind, node.overload = type(node.kind)(strict.schema.name), strict.schema.full_name
+            _replace_operation(residual, node, node.attribute("instead_of"))
 
 
 def _may_write(residual: Residual, node: Node) -> bool:
@@ -100,7 +129,7 @@ class _Lowering:
     def _reshape(self) -> Spelling:
         source = self._node.inputs[0]
         earlier = self._residual.probes.get(source.node)
-        if earlier is not None and earlier.is_reshape:
+        if earlier is not None and earlier.is_reshape and len(source.node.inputs) == 1:
             source = source.node.inputs[0]
         self._node.set_inputs([source])
         shape = self._residual.layouts[self._node.output].shape

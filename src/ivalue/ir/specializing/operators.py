@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.calls.registry import find_schema
+from ivalue.calls.registry import Backend, find_schema
 from ivalue.errors import Error
 from ivalue.ir.budget import cost_of
+from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Node, Value
 from ivalue.ir.operations import Operation, find_operation, is_immutable, operation_of
 from ivalue.ir.specializing import probing
@@ -87,6 +88,15 @@ class Operators:
             if None not in (first, second) and (first or second):
                 answer = (first == second) == (name == "aten::__is__")
                 return [residual.from_payload(answer, model.BOOL)]
+        if name in ("aten::Int.Tensor", "aten::IntImplicit", "aten::ScalarImplicit"):
+            # Traced models carry each size in a tensor of its own.
+            made = terms[0].value.node if terms[0].value and not terms[0].has_escaped else None
+            is_size = made and made.kind == "prim::NumToTensor" and made.inputs[0].type is model.INT
+            if made and is_size and made.block is residual.block:
+                number = made.inputs[0]
+                if is_constant(number):
+                    return [residual.from_payload(constant_value(number), model.INT)]
+                return [residual.unknown(number)]
         if name == "aten::_unwrap_optional" and terms[0].is_some:
             return terms
         if name in _DROPOUTS and terms[2].constant is False:
@@ -317,10 +327,10 @@ class Operators:
         return probe
 
 
-def named_operation(name: str) -> Operation:
+def named_operation(name: str, tensors: Backend = "numpy") -> Operation:
     schema = find_schema(name)
     assert schema is not None
-    return operation_of(schema, "numpy")
+    return operation_of(schema, tensors)
 
 
 def _blank(term: Term) -> Any:

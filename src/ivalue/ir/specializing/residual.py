@@ -24,7 +24,7 @@ from ivalue.ir.specializing.terms import (
     is_frozen,
     key_of,
 )
-from ivalue.ir.spelling import Spelling
+from ivalue.ir.templates import Spelling
 from ivalue.types import model
 from ivalue.types.model import ListType, TupleType, Type
 from ivalue.types.relations import alternatives

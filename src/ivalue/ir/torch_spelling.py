@@ -1,0 +1,172 @@
+"""Spell operators as the cheapest call that torch offers from Python.
+
+On small tensors most of an operator's time goes into parsing its arguments. So defaults are left
+out, numbers become tensors ahead of time, and Tensor's own methods stand in for the dispatcher.
+"""
+
+from __future__ import annotations
+
+from functools import cache, partial
+from typing import Any
+
+from ivalue.calls.kernel_table import Function
+from ivalue.calls.torch_kernels import python_binding as python_binding
+from ivalue.ir.constants import constant_value, is_constant
+from ivalue.ir.graph import Node, Value
+from ivalue.ir.operations import Operation
+from ivalue.ir.templates import Spelling, call_of
+from ivalue.tensors.bridge import from_torch_constant, require_torch, to_torch_constant
+from ivalue.tensors.devices import Device
+from ivalue.types import model
+from ivalue.types.dtypes import DType, dtype_from_code
+from ivalue.types.schema import without_optional
+
+_ARITHMETIC = ("add", "sub", "mul", "div")
+_WITH_NUMBER = {
+    f"aten::{name}.Scalar": name
+    for name in (*_ARITHMETIC, *(f"{name}_" for name in _ARITHMETIC), "lt", "le", "gt", "ge")
+}
+_NEED_CONVERSION = (
+    model.SCALAR_TYPE,
+    model.LAYOUT,
+    model.MEMORY_FORMAT,
+    model.DEVICE,
+    model.STREAM,
+)
+_LARGEST_SINGLE = 1e38
+
+_code = cache(lambda dtype: from_torch_constant(dtype).code)
+_dtype = cache(lambda code: None if code is None else to_torch_constant(dtype_from_code(code)))
+_our_device = cache(Device)
+_their_device = cache(lambda device: device and require_torch().device(str(device)))
+
+
+def spell_for_torch(node: Node, operation: Operation) -> Spelling | None:
+    """Return a quicker spelling than a call of the operation's kernel, if these inputs have one."""
+    name, inputs = operation.schema.full_name, node.inputs
+    if name in _WITH_NUMBER and all(_is(alpha, 1) for alpha in inputs[2:]):
+        return _with_number(_WITH_NUMBER[name], inputs[1])
+    if name == "prim::NumToTensor.Scalar" and inputs[0].type is model.INT:
+        torch = require_torch()
+        return Spelling("{h[0]}({0}, dtype={h[1]})", (torch.scalar_tensor, torch.int64))
+    if name == "aten::slice.Tensor" and is_constant(inputs[1]) and is_constant(inputs[4]):
+        at, step = constant_value(inputs[1]), constant_value(inputs[4])
+        if type(at) is type(step) is int and -16 < at < 0 < step:
+            return Spelling("{0}[..., {2}:{3}:{4}" + ", :" * (-1 - at) + "]")
+    if (
+        name == "aten::to.dtype"
+        and _is_dtype(inputs[1])
+        and all(map(_is, inputs[3:], (False, None)))
+    ):
+        helpers = require_torch()._C.TensorBase.to, _dtype(constant_value(inputs[1]))
+        return Spelling("{0} if {0}.dtype is {h[1]} else {h[0]}({0}, {h[1]}, {2})", helpers)
+    if name == "aten::index.Tensor":
+        return call_of(partial(_index, operation.kernel.run), 2)
+    if name in _methods():
+        constants, spelling = _methods()[name]
+        return spelling if all(_is(inputs[at], it) for at, it in constants.items()) else None
+    return _by_binding(inputs, operation)
+
+
+def _is(value: Value, wanted: Any) -> bool:
+    return is_constant(value) and type(it := constant_value(value)) is type(wanted) and it == wanted
+
+
+def _is_dtype(value: Value) -> bool:
+    return is_constant(value) and any(constant_value(value) == dtype.code for dtype in DType)
+
+
+def _with_number(name: str, operand: Value) -> Spelling:
+    torch = require_torch()
+    method = getattr(torch._C.TensorBase, name)
+    number = constant_value(operand) if is_constant(operand) else None
+    if type(number) not in (int, float) or not abs(number or 0) < 2**24:
+        return call_of(method, 2)
+    with torch.inference_mode(False):
+        single = torch.scalar_tensor(number, dtype=torch.float32, device="cpu")
+    text = "{h[0]}({0}, {h[1]} if {0}.dtype is {h[2]} else {1})"
+    return Spelling(text, (method, single, torch.float32))
+
+
+def _by_binding(inputs: tuple[Value, ...], operation: Operation) -> Spelling | None:
+    schema = operation.schema
+    if not operation.traits.is_known or [it.type for it in schema.returns] != [model.TENSOR]:
+        return None
+    binding, arguments = python_binding(schema), list(schema.arguments)
+    while arguments and arguments[-1].has_default:
+        value, default = inputs[len(arguments) - 1], arguments[-1].default
+        is_unit = schema.name.startswith("aten::elu") and _is(value, 1.0)
+        if not (_is(value, default) or is_unit):
+            break
+        arguments.pop()
+    if binding is None or any(
+        it.is_keyword_only or without_optional(it.declared_type) in _NEED_CONVERSION
+        for it in arguments
+    ):
+        return None
+    if operation.traits.is_pointwise and [it.name for it in arguments] in (
+        ["self"],
+        ["self", "other"],
+    ):
+        binding = getattr(require_torch()._C.TensorBase, schema.name.partition("::")[2], binding)
+    return call_of(binding, len(arguments))._replace(fallback=operation.kernel.run)
+
+
+@cache
+def _methods() -> dict[str, tuple[dict[int, Any], Spelling]]:
+    """For overloads without a binding: the constants that some inputs must be, and a spelling."""
+    torch = require_torch()
+    tensor = torch._C.TensorBase
+    converters = tensor.to, _dtype, _their_device
+    to_device = Spelling("{h[0]}({0}, {h[2]}({1}), {h[1]}({2}), {3}, {4})", converters)
+    return {
+        "prim::dtype": ({}, Spelling("{h[0]}({0}.dtype)", (_code,))),
+        "prim::device": ({}, Spelling("{h[0]}({0}.device)", (_our_device,))),
+        "prim::is_cuda": ({}, Spelling("{0}.is_cuda")),
+        "prim::is_nested": ({}, Spelling("{0}.is_nested")),
+        "prim::requires_grad": ({}, Spelling("{0}.requires_grad")),
+        "aten::is_grad_enabled": ({}, call_of(torch.is_grad_enabled, 0)),
+        "aten::set_grad_enabled": ({}, call_of(torch._C._set_grad_enabled, 1)),
+        "aten::numel": ({}, call_of(tensor.numel, 1)),
+        "aten::item": ({}, call_of(tensor.item, 1)),
+        "aten::Bool.Tensor": ({}, call_of(tensor.is_nonzero, 1)),
+        "aten::Int.Tensor": ({}, call_of(_number_reader(int), 1)),
+        "aten::Float.Tensor": ({}, call_of(_number_reader(float), 1)),
+        "aten::copy_": ({}, call_of(tensor.copy_, 3)),
+        "aten::contiguous": ({1: 0}, call_of(tensor.contiguous, 1)),
+        "aten::to.dtype": ({4: None}, Spelling("{h[0]}({0}, {h[1]}({1}), {2}, {3})", converters)),
+        "aten::to.device": ({5: None}, to_device),
+        "aten::to.prim_Device": ({}, to_device),
+        "aten::tensor.float": ({3: False}, call_of(_tensor_maker("float"), 3)),
+        "aten::tensor.int": ({3: False}, call_of(_tensor_maker("int"), 3)),
+    }
+
+
+def _index(dispatch: Function, tensor: Any, indices: list[Any]) -> Any:
+    # A subscript takes an index without dimensions for a number, and then gives a view.
+    if not indices or not all(index is not None and index.ndim for index in indices):
+        return dispatch(tensor, indices)
+    return tensor[tuple(indices)]
+
+
+def _number_reader(wanted: type) -> Function:
+    torch = require_torch()
+    item, operator = torch._C.TensorBase.item, getattr(torch.ops.aten, wanted.__name__.title())
+
+    def read(tensor: Any) -> Any:
+        number = item(tensor)
+        return wanted(number) if type(number) in (wanted, int) else operator.Tensor(tensor)
+
+    return read
+
+
+def _tensor_maker(overload: str) -> Function:
+    torch = require_torch()
+    largest = {DType.float32.code: _LARGEST_SINGLE, DType.int64.code: 2**62 * (overload == "int")}
+
+    def make(number: float, code: int | None, device: Device | None) -> Any:
+        is_exact = code is not None and abs(number) < largest.get(code, 0)
+        function = torch.scalar_tensor if is_exact else getattr(torch.ops.aten.tensor, overload)
+        return function(number, dtype=_dtype(code), device=_their_device(device))
+
+    return make
