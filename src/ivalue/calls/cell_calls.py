@@ -150,8 +150,9 @@ class CellCall:
     def _follow_changes(self, cell: Cell) -> None:
         """After `set_` or `append`, a cell holds memory that it did not hold before."""
         for key in self._keys_of(payload_of(cell._content)) - self._first_keys[cell]:
-            for group in self._groups.setdefault(key, dict.fromkeys(cell._groups)):
+            for group in self._groups.get(key, ()):
                 cell._groups[0].merge(group)
+            self._groups.setdefault(key, dict.fromkeys(cell._groups))
 
     def _groups_of(self, value: Any) -> dict[Group, None]:
         fresh = {Group(): None}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from functools import wraps
 from types import MappingProxyType
 from typing import Annotated, Any, TypeVar
 
@@ -67,10 +68,27 @@ def custom_class(name: str) -> Callable[[C], C]:
             install_pickling(cls)
         for member_name, member in _members(cls).items():
             if isinstance(member, property) and member.fset is not None:
-                setattr(cls, member_name, member.setter(methods[f"{member_name}_setter"]))
+                setattr(
+                    cls,
+                    member_name,
+                    member.setter(_checked_setter(methods[f"{member_name}_setter"])),
+                )
         return cls
 
     return register
+
+
+def _checked_setter(method: Overload) -> Function:
+    """Check the value alone, since the instance may be of a subclass that is not registered."""
+    schema, setter = method.schema, method.__wrapped__
+    bind_value = Schema(schema.name, "", schema.arguments[1:], schema.returns).bind
+
+    @wraps(setter)
+    def checked(instance: Any, value: Any) -> None:
+        bind_value(value)
+        setter(instance, value)
+
+    return checked
 
 
 def _members(cls: type) -> dict[str, Any]:
@@ -89,8 +107,7 @@ def _functions(cls: type) -> Iterator[tuple[str, Function, bool]]:
         if isinstance(member, property):
             for role, function in ("getter", member.fget), ("setter", member.fset):
                 if function is not None:
-                    # A registered base class has the checked form of its setter.
-                    yield f"{name}_{role}", getattr(function, "_function", function), True
+                    yield f"{name}_{role}", function, True
         elif isinstance(member, staticmethod | classmethod):
             yield name, getattr(cls, name), False
         elif inspect.isfunction(member):
@@ -113,7 +130,7 @@ def _infer_methods(cls: type, class_type: ClassType, scope: dict[str, Any]) -> d
         schema = Schema(name, "", tuple(signature.arguments), (Argument("_0", result),))
         kernel = Kernel(as_kernel(function, schema, signature.adapters), takes_torch=True)
         methods[name] = Overload(schema, kernel)
-        vars(methods[name])["_function"] = function
+        methods[name].stand_for(function)
     return methods
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ivalue.errors import Error, MissingOperatorError, OperatorError, brief
+from ivalue.tensors.records import TensorRecord
 from ivalue.types.schema import FunctionSchema
 
 
@@ -47,7 +48,9 @@ _BY_BUILT_IN: dict[type[Exception], type[OperatorError]] = {
 
 def operator_error(error: Exception, schema: FunctionSchema) -> Error:
     """Return what a kernel raised as one of our errors that is still the built-in that it was."""
-    if not isinstance(error, Error):
+    if isinstance(error, AttributeError) and isinstance(error.obj, TensorRecord):
+        error = MissingOperatorError(f"expected a dense tensor, got {error.obj!r}")
+    elif not isinstance(error, Error):
         matching = (ours for built_in, ours in _BY_BUILT_IN.items() if isinstance(error, built_in))
         cause, error = error, next(matching, OperatorError)(str(error) or type(error).__name__)
         error.__cause__ = cause

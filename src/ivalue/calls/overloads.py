@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, update_wrapper
 from typing import Any
 
 from ivalue.calls import registry
@@ -152,12 +152,18 @@ def _run(plan: Plan, values: list[Any], args: Sequence[Any], kwargs: dict[str, A
 class Overload(_Dispatcher):
     """One overload of an operator, or one method of a custom class. Call it as a function."""
 
+    __wrapped__: Function
+
     def __init__(self, schema: Schema, own_kernel: Kernel | None = None) -> None:
         super().__init__(own_kernel)
         self.schema = schema
 
     def _schemas(self) -> Sequence[Schema]:
         return (self.schema,)
+
+    def stand_for(self, function: Function) -> None:
+        """Take the name and the documentation of the Python function that implements this."""
+        update_wrapper(self, function, updated=())
 
     def call_boxed(self, stack: list[Any], *, tensors: Backend | None = None) -> None:
         """Pop one IValue for each argument off `stack`, and push one for each result.

@@ -52,7 +52,7 @@ def operator(declaration: str, *, mutates: Collection[str] = ()) -> Callable[[Fu
             schema, adapters = given, {}
         add_operator(schema, as_kernel(function, schema, adapters))
         overload = find_overload(full_name)
-        vars(overload).update(__wrapped__=function, __doc__=function.__doc__)
+        overload.stand_for(function)
         return overload
 
     return register

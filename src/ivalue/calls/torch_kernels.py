@@ -46,10 +46,14 @@ def torch_kernel(schema: Schema) -> Function | None:
     operation = require_torch()._C._get_operation_overload(schema.name, schema.overload_name)
     if operation is None:
         return None
+    is_in_table = schema in table_schemas(schema.name)
+    # The interpreter's operators with `...` trust a count that they pop off its stack.
+    if is_in_table and (schema.is_vararg or schema.is_varret):
+        return None
     if schema.full_name in _FROM_LISTS:
         return _adapt(schema, getattr(require_torch(), _FROM_LISTS[schema.full_name]), None)
-    if schema.name.startswith(_BUILT_IN) and schema in table_schemas(schema.name):
-        return _adapt(schema, operation[0], _python_binding(schema))
+    if is_in_table and schema.name.startswith(_BUILT_IN):
+        return _adapt(schema, operation[0], python_binding(schema))
     return _adapt(schema, _looked_up_on_use(schema), None)
 
 
@@ -72,7 +76,8 @@ def _looked_up_on_use(schema: Schema) -> Function:
     return dispatch
 
 
-def _python_binding(schema: Schema) -> Function | None:
+def python_binding(schema: Schema) -> Function | None:
+    """Return the function or method that torch generated from an overload, if it acts the same."""
     owner = getattr(require_torch()._C, binding_owner(schema.full_name), None)
     # A binding reads dtype=None as its default, where the dispatcher reads it as float32.
     has_own_dtype = any(

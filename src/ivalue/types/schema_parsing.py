@@ -62,9 +62,9 @@ def read_schema(text: str, cls: type[S], resolve: Resolver | None = None) -> S:
 class _SchemaParser(TypeParser):
     def __init__(self, lexer: Lexer, resolve: Resolver | None) -> None:
         super().__init__(lexer, resolve)
-        self._alias: AliasInfo | None = None
-        self._item_alias: AliasInfo | None = None
-        self._fresh_sets = 0
+        self._aliases: list[AliasInfo] = []
+        self._item_aliases: list[AliasInfo] = []
+        self._fresh_sets = self._repeated_items = 0
 
     def schema(self, cls: type[S]) -> S:
         lexer = self.lexer
@@ -128,11 +128,11 @@ class _SchemaParser(TypeParser):
         return Argument(name, declared, alias=alias, item_alias=item_alias)
 
     def _annotated_type(self) -> tuple[Type, AliasInfo | None, AliasInfo | None]:
-        self._alias = self._item_alias = None
+        self._aliases, self._item_aliases = [], []
         declared = self.parse()
         if isinstance(without_optional(declared), ListType):
-            return declared, self._alias, self._item_alias
-        return declared, _merge(self._alias, self._item_alias), None
+            return declared, _merge(self._aliases), _merge(self._item_aliases)
+        return declared, _merge(self._aliases + self._item_aliases), None
 
     def _tensor(self, dtype: DType | None) -> Type:
         # Here parentheses after a tensor hold alias sets, never sizes.
@@ -141,9 +141,10 @@ class _SchemaParser(TypeParser):
     def after_part(self, parsed: Type) -> None:
         if isinstance(parsed, ListType):
             # All that was annotated so far lies inside this list.
-            self._alias, self._item_alias = None, _merge(self._item_alias, self._alias)
+            self._item_aliases += self._aliases
+            self._aliases = []
         if self.lexer.text in ("(", "!"):
-            self._alias = _merge(self._alias, self._alias_info())
+            self._aliases.append(self._alias_info())
 
     def _alias_info(self) -> AliasInfo:
         lexer = self.lexer
@@ -173,10 +174,19 @@ class _SchemaParser(TypeParser):
 
     def _default(self, declared: Type) -> Any:
         start = self.lexer.start
-        default = _fit(self._constant(1), declared)
+        default = _fit(self._repeated(self._constant(1), without_optional(declared)), declared)
         if default is _UNFIT:
             raise self.lexer.error(f"expected a default of type {declared.schema_str}", start)
         return default
+
+    def _repeated(self, constant: Any, declared: Type) -> Any:
+        """Spell out the one number that stands for all the items of an `int[2]`."""
+        size = declared.size if isinstance(declared, ListType) else None
+        if size is None or constant is None or isinstance(constant, tuple):
+            return constant
+        self._repeated_items += size
+        limits.current().check("repeats", self._repeated_items, "the items of repeated defaults")
+        return (constant,) * size
 
     def _constant(self, depth: int) -> Any:
         lexer = self.lexer
@@ -215,11 +225,12 @@ class _SchemaParser(TypeParser):
         return int(sign + digits)
 
 
-def _merge(left: AliasInfo | None, right: AliasInfo | None) -> AliasInfo | None:
-    if left is None or right is None:
-        return left or right
-    is_write = left.is_write or right.is_write
-    return AliasInfo(left.before | right.before, left.after | right.after, is_write)
+def _merge(infos: list[AliasInfo]) -> AliasInfo | None:
+    """Make one annotation of all those inside a tuple, a dict or a nested list."""
+    if len(infos) < 2:
+        return infos[0] if infos else None
+    before, after, writes = zip(*infos, strict=True)
+    return AliasInfo(frozenset().union(*before), frozenset().union(*after), any(writes))
 
 
 def _fit(constant: Any, declared: Type) -> Any:
@@ -241,11 +252,7 @@ def _fit(constant: Any, declared: Type) -> Any:
 
 def _fit_items(constant: Any, declared: ListType | TupleType) -> Any:
     if not isinstance(constant, tuple):
-        # Only numbers repeat: a list of sized lists would grow exponentially.
-        if isinstance(declared, TupleType) or declared.size is None or declared.item.parts:
-            return _UNFIT
-        item = _fit(constant, declared.item)
-        return item if item is _UNFIT else (item,) * declared.size
+        return _UNFIT
     parts = declared.parts * (len(constant) if isinstance(declared, ListType) else 1)
     items = tuple(map(_fit, constant, parts))
     return _UNFIT if len(parts) != len(constant) or _UNFIT in items else items
