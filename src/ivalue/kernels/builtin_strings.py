@@ -135,7 +135,7 @@ def _percent_format(template: str, *values: Any) -> str:
             return display_text(value)
         if not code or code not in "dieEfFc":
             raise OperatorError(f"the specifier %{code} is not supported in format strings")
-        return str(f"%{code}" % value)
+        return str(operator.mod("%" + code, value))
 
     text = re.sub(r"%(.?)", fill, template, flags=re.DOTALL)
     if pending:

@@ -55,6 +55,8 @@ _Memo = dict[tuple[int, Type], Any]
 _Convert = Callable[[Any, _Memo], Any]
 
 _REFUSED: Any = object()
+_FEW = 6
+"""Up to this many items, converting each is quicker than asking about them all."""
 _REPEATABLE: dict[Type, type] = {model.INT: int, model.FLOAT: float}
 
 
@@ -326,7 +328,7 @@ def _list_attempt(target: ListType, convert_item: _Convert) -> _Convert:
             if repeated is None or type(python_number(value)) is not repeated:
                 return _REFUSED
             return [convert_item(value, memo)] * (target.size or 0)
-        if _all_fit(value, item):
+        if len(value) > _FEW and _all_fit(value, item):
             return value
         if item is model.TENSOR:  # None is an undefined tensor only on its own
             for at, tensor in enumerate(value):
