@@ -1,0 +1,137 @@
+"""Saving, converting and comparing, beside torch and safetensors. Every file written is new."""
+
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+import ivalue
+from benchmarks.harness import Row, compare, new_process, seconds
+
+COMMAND = "import sys; from ivalue.cli import main; sys.exit(main())"
+TORCH_CONVERT = """
+import sys, safetensors.torch, torch
+state = torch.load(sys.argv[1], mmap=True)
+if len(sys.argv) > 3:
+    state = {name: tensor.to(getattr(torch, sys.argv[3])) for name, tensor in state.items()}
+safetensors.torch.save_file(state, sys.argv[2])
+"""
+TORCH_DIFF = """
+import sys, safetensors.torch, torch
+left, right = torch.load(sys.argv[1], mmap=True), safetensors.torch.load_file(sys.argv[2])
+assert left.keys() == right.keys() and all(torch.equal(left[name], right[name]) for name in left)
+"""
+
+
+def weights(count, *shape):
+    return {f"layers.{n}.weight": torch.randn(shape) for n in range(count)}
+
+
+def as_arrays(state):
+    return {name: tensor.numpy().copy() for name, tensor in state.items()}
+
+
+def raw_write(state, path):
+    with open(path, "wb") as file:
+        for tensor in state.values():
+            file.write(tensor.numpy())
+
+
+def peak_anonymous_bytes(code, *arguments):
+    """Sample the memory of a new interpreter that no file backs (Linux)."""
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    peak = 0
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text().partition("RssAnon:")[2]
+            peak = max(peak, int(status.split()[0]) * 1024 if status else 0)
+            time.sleep(0.005)
+    assert process.returncode == 0
+    return peak
+
+
+def saving(scratch):
+    path, flat = scratch / "new.pt", scratch / "new.safetensors"
+
+    def row(case, value, peer, theirs, target=None, to=path, **options):
+        fresh = partial(to.unlink, missing_ok=True)
+        ours = partial(ivalue.save, value, to, **options)
+        return compare(f"save {case}", ours, peer, theirs, target, before=fresh)
+
+    small = weights(5000, 16, 16)
+    by_torch = partial(torch.save, small, path)
+    yield row("5,000 small arrays", as_arrays(small), "torch.save", by_torch, 2.5)
+    yield row("5,000 small torch tensors", small, "torch.save", by_torch, 2.5)
+    yield row("5,000 small tensors for libtorch", small, "torch.save", by_torch, format="libtorch")
+    by_library = partial(safetensors.torch.save_file, small, flat)
+    yield row("5,000 small tensors as safetensors", small, "safetensors", by_library, to=flat)
+    plain = [{"step": n, "loss": n / 7, "name": f"run{n}", "ids": [n, -n]} for n in range(100_000)]
+    yield row("100,000 small dicts", plain, "torch.save", partial(torch.save, plain, path))
+    numbers = [n / 7 for n in range(1_000_000)]
+    yield row("a million floats", numbers, "torch.save", partial(torch.save, numbers, path))
+
+    large = weights(60, 2048, 2048)
+    ours, by_torch, raw = seconds(
+        partial(ivalue.save, large, path),
+        partial(torch.save, large, path),
+        partial(raw_write, large, path),
+        before=partial(path.unlink, missing_ok=True),
+        rounds=5,
+    )
+    yield Row("save 1 GB", ours, "torch.save", by_torch, 1)
+    yield Row("save 1 GB", ours, "a raw write", raw, round(1 / 1.2, 2))
+    path.unlink()
+
+
+def commands(scratch):
+    source, output = scratch / "source.pt", scratch / "converted.safetensors"
+    fresh = partial(output.unlink, missing_ok=True)
+    for label, state in (("10 MB", weights(40, 256, 256)), ("1 GB", weights(60, 2048, 2048))):
+        torch.save(state, source)
+        for dtype in ("float16", "bfloat16", None):
+            options, cast = (["--dtype", dtype], [dtype]) if dtype else ([], [])
+            yield compare(
+                f"convert {label} to {dtype or 'safetensors'}, new process",
+                new_process(COMMAND, "convert", source, output, *options),
+                "torch and safetensors",
+                new_process(TORCH_CONVERT, source, output, *cast),
+                before=fresh,
+                rounds=3,
+            )
+        ours = new_process(COMMAND, "diff", source, output)
+        theirs = new_process(TORCH_DIFF, source, output)
+        yield compare(f"diff {label}, new process", ours, "torch.equal", theirs, rounds=3)
+
+
+def memory(scratch):
+    source, output = scratch / "source.pt", scratch / "converted.safetensors"
+    source.unlink(missing_ok=True)
+    torch.save({name: torch.ones(16384, 16384) for name in "abcd"}, source)
+    for options in ([], ["--dtype", "bfloat16"]):
+        output.unlink(missing_ok=True)
+        peak = peak_anonymous_bytes(COMMAND, "convert", source, output, *options)
+        case = f"anonymous memory to convert 4 GB{', cast' if options else ''}"
+        yield Row(case, peak, "the bound", 500e6, 1, "B")
+
+
+def comparing():
+    for label, state in (
+        ("5,000 small", weights(5000, 16, 16)),
+        ("20 large", weights(20, 1024, 1024)),
+    ):
+        other = {name: tensor + 1e-6 for name, tensor in state.items()}
+        ours = partial(ivalue.diff, state, other, atol=1e-5)
+        theirs = partial(torch.testing.assert_close, state, other, rtol=0, atol=1e-5)
+        yield compare(f"diff {label} tensors with a tolerance", ours, "assert_close", theirs)
+
+
+def run(scratch):
+    yield from saving(scratch)
+    yield from comparing()
+    yield from commands(scratch)
+    if sys.platform == "linux":
+        yield from memory(scratch)

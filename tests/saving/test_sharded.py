@@ -1,0 +1,198 @@
+"""Checkpoints in several files."""
+
+import json
+import os
+import pickle
+import shutil
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import ivalue
+from tests.processes import cli_without_torch
+from tests.saving import two_ranks
+from tests.saving.support import command
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs links and pipes")
+STATE = {"b": torch.ones(2), "a": torch.zeros(3), "c": torch.arange(2)}
+WEIGHT_MAP = {"b": "one.safetensors", "a": "two.bin", "c": "one.safetensors"}
+
+
+@pytest.fixture
+def index(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    safetensors.torch.save_file({"b": STATE["b"], "c": STATE["c"]}, folder / "one.safetensors")
+    torch.save({"a": STATE["a"]}, folder / "two.bin")
+    return listing(folder / "model.safetensors.index.json", WEIGHT_MAP)
+
+
+def listing(path, weight_map):
+    path.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    return path
+
+
+@pytest.mark.parametrize("options", [{}, {"mmap": True}, {"tensors": "torch"}])
+def test_an_index_or_its_folder_loads_as_one_dict(index, options):
+    for path in (index, index.parent):
+        loaded = ivalue.load(path, **options)
+        assert ivalue.diff(loaded, STATE) == [] and list(loaded) == list(STATE)
+        assert isinstance(loaded["b"], torch.Tensor) == ("tensors" in options)
+
+
+def test_a_tensor_that_the_index_forgot_is_not_dropped(index):
+    listing(index, {"a": "./two.bin", "b": "one.safetensors"})
+    assert ivalue.diff(ivalue.load(index), STATE) == []
+
+
+def test_a_missing_shard(index):
+    (index.parent / "two.bin").unlink()
+    with pytest.raises(ivalue.MissingFileError, match=r"'two\.bin' is missing"):
+        ivalue.load(index)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"weight_map": {"z": "two.bin"}}', "'two.bin' lacks 'z'"),
+        ('{"weight_map": {"a": "two.bin", "a": "one.safetensors"}}', "'a' twice"),
+        ('{"weight_map": {"a": 3}}', "the name of a shard"),
+        ('{"weight_map": {"a": "."}}', "not a regular file"),
+        ('{"weight_map": {"a": "model.safetensors.index.json"}}', "JSON"),
+        ('{"weight_map": {"a": "two.bin"', "not valid JSON"),
+        ('{"weight_map": ' + "[" * 100_000, "not valid JSON"),
+        ('{"architectures": []}', 'no "weight_map"'),
+    ],
+    ids=range(8),
+)
+def test_a_bad_index_is_named(index, text, message):
+    index.write_text(text)
+    with pytest.raises(ivalue.FormatError, match=message):
+        ivalue.load(index)
+
+
+def test_no_name_leads_out_of_the_folder(index, tmp_path):
+    outside = shutil.copy(index.parent / "two.bin", tmp_path)
+    for name in ("../two.bin", "..\\two.bin", str(outside), "C:two.bin", "two.bin\0"):
+        with pytest.raises(ivalue.FormatError, match="inside the folder"):
+            ivalue.load(listing(index, {"a": name}))
+
+
+@posix
+def test_links_may_not_lead_out_but_the_cache_of_the_hub_loads(index, tmp_path):
+    (snapshot := tmp_path / "snapshots" / "main").mkdir(parents=True)
+    for blob in index.parent.iterdir():
+        (snapshot / blob.name).symlink_to(blob)
+    assert ivalue.diff(ivalue.load(snapshot / index.name), STATE) == []
+    (snapshot / index.name).unlink()
+    with pytest.raises(ivalue.FormatError, match="leads out of the folder"):
+        ivalue.load(listing(snapshot / index.name, WEIGHT_MAP))
+    os.mkfifo(index.parent / "pipe")
+    with pytest.raises(ivalue.FormatError, match="not a regular file"):
+        ivalue.load(listing(index, {"a": "pipe"}))
+
+
+def test_a_folder_of_something_else(index):
+    shutil.copy(index, index.with_name("other.index.json"))
+    with pytest.raises(ivalue.FormatError, match="several indexes"):
+        ivalue.load(index.parent)
+    with pytest.raises(ivalue.FormatError, match=r"a folder that holds \['model'\]"):
+        ivalue.load(index.parent.parent)
+
+
+@pytest.fixture(scope="module")
+def saved_by_two_ranks(tmp_path_factory):
+    if not torch.distributed.is_available():
+        pytest.skip("this torch has no torch.distributed")
+    folder = tmp_path_factory.mktemp("distributed") / "checkpoint"
+    loopback = next(name for _, name in socket.if_nameindex() if name.lower().startswith("lo"))
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback}
+    script = [sys.executable, two_ranks.__file__]
+    ranks = [subprocess.Popen([*script, rank, folder], env=environment) for rank in "01"]
+    try:
+        assert [rank.wait(200) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return folder
+
+
+@pytest.fixture
+def folder(saved_by_two_ranks, tmp_path):
+    return shutil.copytree(saved_by_two_ranks, tmp_path / "checkpoint")
+
+
+@pytest.mark.parametrize("options", [{}, {"mmap": True}, {"tensors": "torch"}])
+def test_a_distributed_checkpoint_loads_whole_and_nested(folder, options):
+    loaded = ivalue.load(folder, **options)
+    assert ivalue.diff(loaded, two_ranks.state()) == []
+    kinds = set(map(type, ivalue.state_dict(loaded).values()))
+    assert kinds == {torch.Tensor if "tensors" in options else np.ndarray}
+    assert ivalue.torch_load(folder)["step"] == 7
+
+
+def test_every_command_takes_both_kinds(folder, index, tmp_path, capsys):
+    assert cli_without_torch("convert", folder, tmp_path / "whole.pt").returncode == 0
+    assert ivalue.diff(torch.load(tmp_path / "whole.pt"), two_ranks.state()) == []
+    assert command(capsys, "diff", folder, tmp_path / "whole.pt") == (0, "")
+    assert command(capsys, "convert", index, tmp_path / "whole.safetensors")[0] == 0
+    assert command(capsys, "diff", index, tmp_path / "whole.safetensors")[0] == 0
+    for path in (folder, index):
+        assert command(capsys, "verify", path)[0] == 0
+        assert command(capsys, "inspect", path)[0] == 0
+    assert "rows.weight" in command(capsys, "inspect", folder)[1]
+
+
+def test_files_of_a_distributed_checkpoint_that_are_cut_off_or_missing(folder):
+    data = folder / "__1_0.distcp"
+    data.write_bytes(data.read_bytes()[:-1])
+    with pytest.raises(ivalue.FormatError, match=r"'__1_0\.distcp' is cut off"):
+        ivalue.load(folder)
+    data.unlink()
+    with pytest.raises(ivalue.MissingFileError, match=r"__1_0\.distcp"):
+        ivalue.load(folder)
+    (folder / ".metadata").unlink()
+    with pytest.raises(ivalue.FormatError, match=r"has no \.metadata"):
+        ivalue.load(folder)
+
+
+def overlap(metadata, tensor, place):
+    moved = next(key for key, info in metadata.storage_data.items() if info is place)
+    tensor.chunks[1].offsets = torch.Size([2, 0])
+    metadata.storage_data[type(moved)(moved.fqn, [2, 0])] = metadata.storage_data.pop(moved)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (
+            lambda whole, tensor, place: tensor.chunks.pop(),
+            "a chunk is missing: they hold 21 of 35",
+        ),
+        (overlap, "overlaps one, and one is missing"),
+        (lambda whole, tensor, place: whole.storage_data.clear(), "no place for"),
+        (lambda whole, tensor, place: setattr(tensor, "size", (4, 7)), "outside the shape"),
+        (lambda whole, tensor, place: setattr(tensor, "size", (2**40, 7)), "inflation"),
+        (lambda whole, tensor, place: setattr(tensor.properties, "dtype", torch.int32), "of int32"),
+        (lambda whole, tensor, place: setattr(place, "relative_path", "../x"), "inside the folder"),
+        (lambda whole, tensor, place: setattr(place, "offset", place.offset + 1), "shares bytes"),
+        (lambda whole, tensor, place: setattr(place, "transform_descriptors", ["z"]), "extensions"),
+        (lambda whole, tensor, place: whole.planner_data.update(step=("model",)), "one place"),
+        (lambda whole, tensor, place: whole.planner_data.update(step=("x", 2**40)), "repeats"),
+    ],
+    ids=range(11),
+)
+def test_metadata_that_does_not_describe_whole_tensors(folder, edit, message):
+    metadata = pickle.loads((folder / ".metadata").read_bytes())  # written by this test
+    tensor = metadata.state_dict_metadata["model.rows.weight"]
+    index = next(
+        i for i in metadata.storage_data if (i.fqn, i.offset) == ("model.rows.weight", (3, 0))
+    )
+    edit(metadata, tensor, metadata.storage_data[index])
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    with pytest.raises(ivalue.Error, match=message):
+        ivalue.load(folder)
