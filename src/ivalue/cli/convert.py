@@ -74,9 +74,7 @@ def run(options: argparse.Namespace) -> int:
         with byte_progress(
             destination.name, sum(plan.nbytes for plan in plans.values())
         ) as advance:
-            write_all(plans, advance)
-    if destination not in plans:  # transformers would read it in place of the shards
-        destination.unlink(missing_ok=True)
+            write_all(plans, destination, advance)
     for line in (*_omission_lines(conversion.omissions), *conversion.notes):
         print(printable(line))
     for path in plans:

@@ -20,7 +20,7 @@ from ivalue.tensors.info import TensorInfo, set_tensor_info, tensor_info
 from ivalue.tensors.records import TensorRecord
 from ivalue.tensors.storage import Storage
 from ivalue.types.dtypes import DType, Layout, QScheme
-from ivalue.values.differences import random_state
+from ivalue.values.differences import PathBudget, random_state
 from ivalue.values.flattening import PlainRebuilder, state_entries, step_text
 from ivalue.values.foreign import Foreign, attributes_of, is_module
 from ivalue.values.leaves import python_number
@@ -29,6 +29,7 @@ from ivalue.values.structure import is_namespace, is_object_array
 from ivalue.values.walker import ATOMS, SAME_PLACE, Visit
 
 _NOT_STATE = "not in the module's state dict"
+_TABLES = ("_parameters", "_buffers", "_modules")
 _ITEM_BYTES = 64  # about what a Python object in a list takes
 
 
@@ -48,16 +49,24 @@ def is_any_module(value: Any) -> bool:
     )
 
 
+def code_of(module: Any) -> dict[str, Any]:
+    """Return what a script module has besides attributes. A frozen one's weights are constants."""
+    constants = list(module._code.constants)
+    return {"code": module.sources, "constants": constants, "extra_files": module.extra_files}
+
+
 class _Cleaner(PlainRebuilder):
     def __init__(self, base: Path) -> None:
         super().__init__()
         self.omissions: list[Omission] = []
-        self._base = base
-        self._modules: set[int] = set()
+        self._base, self._paths = base, PathBudget()
+        self._has_code = False
+        self._met: set[int] = set()
         self._repeats = self._read = self._spelled = 0
 
     def _omit(self, value: Any, reason: str, *steps: object) -> None:
-        self.omissions.append(Omission((*self._base, *self.path, *steps), reason, value))
+        path = self._paths.charge((*self._base, *self.path, *steps))
+        self.omissions.append(Omission(path, reason, value))
 
     def visit(self, node: Any) -> Visit[Any]:
         if is_any_module(node):
@@ -110,7 +119,7 @@ class _Cleaner(PlainRebuilder):
     def _module(self, module: Any) -> Visit[Any]:
         state: dict[str, Any] = self.remember(module, OrderedDict())
         entries = list(state_entries(module) or ())
-        self._omit_the_rest(module, {key for key, _ in entries})
+        self._omit_the_rest(module, {key for key, _ in entries if isinstance(key, str)})
         for position, (key, child) in enumerate(entries):
             if child is None:
                 continue
@@ -127,32 +136,37 @@ class _Cleaner(PlainRebuilder):
 
     def _charge(self, child: Any, step: str, state: Mapping[str, Any]) -> None:
         """Bound the names that come from modules that are shared or nested deeply."""
-        if id(child) in self._modules:
-            self._repeats += len(state)
-            limits.current().check(
-                "repeats", self._repeats, "the number of paths to shared modules"
-            )
-        self._modules.add(id(child))
+        self._count_if_shared(child, len(state))
         self._read += _ITEM_BYTES * (len(state) > 0)
         self._spelled += sum(map(len, state)) + (len(step) + _ITEM_BYTES) * len(state)
         limits.current().check_inflation(self._read, self._spelled, "the text of the tensor names")
 
+    def _count_if_shared(self, part: Any, entries: int) -> None:
+        if id(part) in self._met:
+            self._repeats += entries
+            limits.current().check("repeats", self._repeats, "the entries of shared modules")
+        self._met.add(id(part))
+
     def _omit_the_rest(self, module: Any, kept: set[object]) -> None:
         if isinstance(module, Foreign):
-            attributes = dict(attributes_of(module))
-            attributes |= attributes.pop("_buffers")
-            del attributes["_parameters"], attributes["_modules"]
+            named = attributes_of(module)
+            for table in (module.state, *(named[name] for name in _TABLES)):
+                self._count_if_shared(table, len(table))
+            attributes = [e for e in named.items() if type(e[0]) is str and e[0] not in _TABLES]
+            attributes += named["_buffers"].items()
         else:
-            attributes = vars(module)
-            if not self.path:
-                self._omit(None, "the code of the script module, and the constants in it")
+            attributes = list(vars(module).items())
+            if not self._has_code:
+                self._has_code = True
+                self._omit(code_of(module), "the code of the script module, with its constants")
         settings = {}
-        for name, value in attributes.items():
-            is_empty = value is None or (isinstance(value, dict | set) and not value)
-            if type(value) in ATOMS and not is_empty:
+        for name, value in attributes:
+            if value is None or (isinstance(value, dict | set) and not value):
+                continue
+            if type(name) is str and type(value) in ATOMS:
                 settings[name] = value
-            elif name not in kept and not is_empty:
-                self._omit(value, _NOT_STATE, Attribute(name) if isinstance(name, str) else name)
+            elif type(name) is str and name not in kept:
+                self._omit(value, _NOT_STATE, Attribute(name))
         if settings:
             self._omit(settings, "the settings of a module")
 

@@ -77,7 +77,7 @@ class Conversion:
                         settings.format,
                         metadata=metadata,
                         floats=settings.floats,
-                        dense=True,
+                        adapt=True,
                     )
                 )
                 for path, value in values.items()
@@ -164,9 +164,15 @@ class _Counted(NamedTuple):
         self.advance(len(data))
 
 
-def write_all(plans: Mapping[Path, Plan], advance: Callable[[int], object]) -> None:
+def write_all(
+    plans: Mapping[Path, Plan], destination: Path, advance: Callable[[int], object]
+) -> None:
     """Write every file, or leave everything as it was. `advance` hears of each piece written."""
-    with Replacement() as files:
+    # transformers would read an old whole file in place of the new shards.
+    is_superseded = destination not in plans and destination.exists()
+    with Replacement(always_sync=is_superseded) as files:
         for path, plan in plans.items():
             with files.create(path) as stream:
                 plan.write(_Counted(stream, advance))
+    if is_superseded:
+        destination.unlink()

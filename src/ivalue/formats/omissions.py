@@ -69,7 +69,8 @@ def omissions_json(omissions: Iterable[Omission]) -> bytes:
 
 class _Spelled(NamedTuple):
     value: Any
-    path: Path
+    path: tuple[Path, Path]
+    """The path of the omission, and that inside it."""
     is_flat: bool
 
 
@@ -90,13 +91,13 @@ class _JsonSpeller(Walker[_Spelled]):
         if result.is_flat:
             self._charge(result.value, len(repr(result.value)))
             return result
-        return result._replace(value={"same_as": dotted(result.path)})
+        return result._replace(value={"same_as": dotted(sum(result.path, ()))})
 
     def cycle(self, node: Any) -> Visit[_Spelled]:
-        return at_once(_Spelled("<a value around this one>", (), is_flat=True))
+        return at_once(_Spelled("<a value around this one>", ((), ()), is_flat=True))
 
     def visit(self, node: Any) -> Visit[_Spelled]:
-        path = self._base + self.path
+        path = self._base, self.path
         entries = children(node)
         if entries is None:
             return _Spelled(self._leaf(node), path, is_flat=True)

@@ -12,6 +12,7 @@ from ivalue.files.writing.safetensors_writer import dense_dtype, why_unwritable
 from ivalue.formats.omissions import Omission, Path, TensorFinder, dotted
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.records import NestedTensor, QuantizedTensor, SparseTensor
+from ivalue.values.differences import PathBudget
 from ivalue.values.flattening import state_dict, state_entries, step_text
 from ivalue.values.identity_dict import DICTS, IdentityDict
 from ivalue.values.structure import children
@@ -80,7 +81,7 @@ class _RestFinder(Walker[bool]):
         super().__init__()
         self.omissions: list[Omission] = []
         self._base = base
-        self._tensors = TensorFinder()
+        self._tensors, self._paths = TensorFinder(), PathBudget()
 
     def cycle(self, node: Any) -> Visit[bool]:
         return at_once(False)
@@ -96,9 +97,9 @@ class _RestFinder(Walker[bool]):
                 rest.append((key, "not a tensor", child))
             if isinstance(node, IdentityDict) and self._tensors.run(key):
                 rest.append((key, "the key of a dict", key))
-        if found or (not self.path and isinstance(node, DICTS)):
-            path = self._base + self.path
-            self.omissions += [Omission((*path, key), why, part) for key, why, part in rest]
+        if rest and (found or (len(self._keys) == 1 and isinstance(node, DICTS))):
+            path, charge = self._base + self.path, self._paths.charge
+            self.omissions += [Omission(charge((*path, key)), why, part) for key, why, part in rest]
         return found
 
 

@@ -95,11 +95,12 @@ def planned(
     keep_foreign: bool = False,
     metadata: Mapping[str, str] | None = None,
     floats: DType | None = None,
-    dense: bool = False,
+    adapt: bool = False,
 ) -> Iterator[Plan]:
     """Check `value` and give the plan of its file. Cells stay borrowed until the block ends.
 
-    Floats are cast to `floats`. With `dense`, safetensors takes sparse and quantized tensors too.
+    Floats are cast to `floats`. With `adapt`, what the format's safe readers cannot take is given
+    its nearest form: sparse and quantized tensors dense, and the widest integers text.
     """
     if metadata and format != "safetensors":
         raise UsageError(f"only safetensors has metadata; the format here is {format}")
@@ -107,12 +108,12 @@ def planned(
         content = _content(value, borrows)
         if format == "safetensors":
             tensors = _named_tensors(content, borrows)
-            file = SafetensorsFile(tensors, metadata, floats, dense)
+            file = SafetensorsFile(tensors, metadata, floats, dense=adapt)
             yield Plan(file.nbytes, file.write)
         elif is_script_module(content):
             yield Plan(0, partial(_write_module, content, keep_foreign))
         else:
-            dialect = TorchPickler if format == "torch" else LibtorchPickler
+            dialect = partial(TorchPickler, adapt=adapt) if format == "torch" else LibtorchPickler
             with dialect(keep_foreign=keep_foreign, floats=floats) as pickler:
                 pickled = pickler.dump(value)
                 yield Plan(pickled.nbytes, partial(_write_archive, pickled))

@@ -10,7 +10,7 @@ import cmath
 import enum
 import math
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,8 +19,9 @@ from ivalue import limits
 from ivalue.errors import Attribute, UsageError, brief, describe, format_path, printable
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.blocks import ExpansionBudget
-from ivalue.tensors.bridge import as_constant, to_numpy
+from ivalue.tensors.bridge import as_constant
 from ivalue.tensors.devices import Device, Stream
+from ivalue.tensors.peeking import peek
 from ivalue.tensors.records import QuantizedTensor, SparseTensor, TensorRecord, as_record
 from ivalue.tensors.storage import Storage, as_storage, is_storage
 from ivalue.types.dtypes import TorchConstant
@@ -35,6 +36,8 @@ from ivalue.values.tensor_differences import INEXACT, Mismatch, compare_elements
 from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 
 _MOST_REPEATED = 10_000
+_USUAL_DEPTH = 24
+_OWN_SPELLING = (np.ndarray, list, tuple, dict)
 _ABSENT: Any = object()
 _Pairs = Iterable[tuple[object, Any, Any]]
 
@@ -57,17 +60,38 @@ class Difference(NamedTuple):
         return f"<Difference {self}>"
 
 
-def diff(left: Any, right: Any, *, rtol: float = 0.0, atol: float = 0.0) -> list[Difference]:
+def diff(
+    left: Any,
+    right: Any,
+    *,
+    rtol: float = 0.0,
+    atol: float = 0.0,
+    progress: Callable[[int], object] | None = None,
+) -> list[Difference]:
     """Return the differences of two value trees, each with its path; empty if there are none.
 
     Floats agree where `abs(left - right) <= atol + rtol * abs(right)`. With a tolerance, float
     tensors are compared by value whatever their precision. Integers must always be equal.
+    `progress` is called with the size in bytes of each tensor of `left` that has been compared.
     """
     if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
         raise UsageError(f"tolerances must be finite and not negative, got {rtol} and {atol}")
-    comparison = _Comparison(rtol, atol)
+    comparison = _Comparison(rtol, atol, progress)
     comparison.run((left, right))
     return comparison.found
+
+
+class PathBudget:
+    """Bounds the memory and time that many long paths take to spell out."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+
+    def charge(self, path: tuple[object, ...]) -> tuple[object, ...]:
+        if len(path) > _USUAL_DEPTH:
+            self._steps += len(path) // _USUAL_DEPTH
+            limits.current().check("repeats", self._steps, "the length of the paths to report")
+        return path
 
 
 def _summary(value: Any) -> str:
@@ -87,10 +111,10 @@ def _summary(value: Any) -> str:
 
 def _canonical(value: Any) -> Any:
     """Return one spelling of what NumPy, torch and this library each spell their own way."""
-    if type(value) in ATOMS or isinstance(value, (np.ndarray, list, tuple, *DICTS)):
+    if type(value) in ATOMS or isinstance(value, _OWN_SPELLING):
         return value
     if is_tensor(value):
-        return as_record(value) or to_numpy(value)
+        return as_record(value) or peek(value)
     if (number := python_number(value)) is not None:
         return number
     if isinstance(value, str | bytes):
@@ -102,7 +126,7 @@ def _canonical(value: Any) -> Any:
     return as_storage(value) if is_storage(value) else as_constant(value) or value
 
 
-def _sort(value: Any) -> Hashable:
+def _sort(value: Any) -> object:
     """Return what two values must have in common for their contents to be compared."""
     for family in (DICTS, list, tuple, np.ndarray):
         if isinstance(value, family):
@@ -154,7 +178,7 @@ def _content(value: Any) -> Iterable[tuple[object, Any]] | None:
         named = {name: getattr(value, name, None) for name in value.__dataclass_fields__}
     elif (state := random_state(value)) is not None:
         named = {"state": state}
-    elif type(value).__eq__ is object.__eq__:  # such as a live module
+    elif not any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1]):  # a live module, say
         try:
             return [(Attribute("state"), value.__reduce_ex__(2)[1:3])]
         except (TypeError, RuntimeError):
@@ -215,8 +239,9 @@ class _Span(NamedTuple):
 class _Comparison(Walker[_Span | None]):
     """Walks pairs, and collects their differences in `found`."""
 
-    def __init__(self, rtol: float, atol: float) -> None:
+    def __init__(self, rtol: float, atol: float, progress: Callable[[int], object] | None) -> None:
         super().__init__()
+        self._progress, self._paths = progress, PathBudget()
         self.found: list[Difference] = []
         self._rtol, self._atol = rtol, atol
         self._budget = ExpansionBudget("the size of the views to compare")
@@ -269,7 +294,7 @@ class _Comparison(Walker[_Span | None]):
         self.found.append(Difference(self._path_to(key), kind, *fields))
 
     def _path_to(self, key: object) -> tuple[object, ...]:
-        return self.path if key is SAME_PLACE else (*self.path, key)
+        return self._paths.charge(self.path if key is SAME_PLACE else (*self.path, key))
 
     def _repeat(self, key: object, left: Any, right: Any, span: _Span) -> None:
         """Report a shared part under another path: in full at first, later by reference."""
@@ -304,12 +329,12 @@ class _Comparison(Walker[_Span | None]):
             ours, theirs = (s._payload if isinstance(s, Box) else s for s in (left, right))
             return [(SAME_PLACE, ours, theirs)]
         ours, theirs = _canonical(left), _canonical(right)
+        if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
+            return self._arrays(left, right, ours, theirs)
         if _sort(ours) != _sort(theirs):
             return self._changed(left, right)
         if type(ours) in ATOMS:
             return [(SAME_PLACE, ours, theirs)]
-        if isinstance(ours, np.ndarray):
-            return self._arrays(left, right, ours, theirs)
         if isinstance(ours, set | frozenset):
             return _matched(_members(ours), _members(theirs))
         if isinstance(ours, list | tuple | deque):
@@ -346,6 +371,8 @@ class _Comparison(Walker[_Span | None]):
             same = ours.tobytes() == theirs.tobytes() or np.array_equal(ours, theirs)
             return () if same else self._changed(left, right, "elements differ")
         mismatch = compare_elements(ours, theirs, self._rtol, self._atol, self._budget)
+        if self._progress is not None:
+            self._progress(ours.nbytes)
         details = [*self._dtype_change(ours, theirs), *_mismatch_text(mismatch, ours.size)]
         return self._changed(left, right, ", ".join(details), mismatch.error) if details else ()
 

@@ -11,6 +11,7 @@ from ivalue.tensors.blocks import ExpansionBudget, blocks
 from ivalue.tensors.bridge import Array, array_dtype
 
 INEXACT = ("float", "complex")
+_MARGIN = 0.9999
 
 
 class Mismatch(NamedTuple):
@@ -37,7 +38,7 @@ def compare_elements(
         left, right = left.transpose(order), right.transpose(order)
     count, largest = 0, 0.0
     for ours, theirs in zip(blocks(left), blocks(right), strict=True):
-        if not _same_bits(ours, theirs):
+        if not (_same_bits(ours, theirs) or _clearly_close(ours, theirs, rtol, atol)):
             errors = _errors(ours.reshape(-1), theirs.reshape(-1), rtol, atol)
             count += errors.size
             largest = max(largest, float(errors.max(initial=0)))
@@ -53,31 +54,37 @@ def _same_bits(left: Array, right: Array) -> bool:
     return bool((left.view(bits) == right.view(bits)).all())
 
 
+def _clearly_close(left: Array, right: Array, rtol: float, atol: float) -> bool:
+    """Whether the floats agree by a margin that rounding in their own precision cannot upset."""
+    if not (rtol or atol) or left.dtype.char not in "fd" or right.dtype != left.dtype:
+        return False
+    with np.errstate(all="ignore"):
+        allowed = atol * _MARGIN + np.abs(right) * (rtol * _MARGIN) if rtol else atol * _MARGIN
+        return bool((np.abs(left - right) < allowed).all())
+
+
 def _errors(left: Array, right: Array, rtol: float, atol: float) -> Array:
     """Return the absolute error of each element that differs."""
     categories = {array_dtype(side).category for side in (left, right)}
     left, right = (
         side[side.dtype.names[0]] if side.dtype.names else side for side in (left, right)
     )
-    errors: Array
     if categories.isdisjoint(INEXACT):
         differs = left != right
         left, right = left[differs], right[differs]
         # Subtracting in unsigned integers is exact where float64 would round.
         ours, theirs = left.astype(np.uint64), right.astype(np.uint64)
-        errors = np.where(left > right, ours - theirs, theirs - ours)
-        return errors
+        return np.asarray(np.where(left > right, ours - theirs, theirs - ours))
     wide = np.complex128 if "complex" in categories else np.float64
     with np.errstate(all="ignore"):
         left, right = left.astype(wide), right.astype(wide)
-        errors = np.abs(left - right)
+        errors: Array = np.abs(left - right)
         if not math.isfinite(errors.max()):
             special = ~np.isfinite(errors)
             same = _equal(left.real, right.real) & _equal(left.imag, right.imag)
             errors[special] = np.where(same[special], 0, np.inf)
             right[special] = 0
-        errors = errors[errors > (atol + rtol * np.abs(right) if rtol else atol)]
-    return errors
+        return np.compress(errors > (atol + rtol * np.abs(right) if rtol else atol), errors)
 
 
 def _equal(left: Array, right: Array) -> Array:

@@ -28,6 +28,8 @@ from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.bridge import Array
 
 METADATA = ".metadata"
+_Wanted = tuple[Any, Piece, Chunk | None]
+"""The name of an entry (None for a spare piece), where a piece lies, and which chunk it is."""
 
 
 def load_distributed(path: Path, reading: Reading) -> dict[str, Any]:
@@ -64,13 +66,15 @@ def load_distributed(path: Path, reading: Reading) -> dict[str, Any]:
 
 def _pieces_by_file(
     contents: Contents, folder: Folder, reading: Reading
-) -> dict[Path, list[tuple[str, Piece, Chunk | None]]]:
+) -> dict[Path, list[_Wanted]]:
     """Check that all the data is there before any is read, and say where it lies."""
-    by_file: dict[Path, list[tuple[str, Piece, Chunk | None]]] = {}
+    by_file: dict[Path, list[_Wanted]] = {}
     for name, entry in contents.entries.items():
         held = [(entry, None)] if isinstance(entry, Piece) else [(c.piece, c) for c in entry.chunks]
         for piece, chunk in held:
             by_file.setdefault(folder.find(piece.file), []).append((name, piece, chunk))
+    for piece in contents.spare if reading.audit is not None else ():
+        by_file.setdefault(folder.find(piece.file), []).append((None, piece, None))
     stored = 0
     for file, wanted in by_file.items():
         wanted.sort(key=lambda entry: entry[1].offset)

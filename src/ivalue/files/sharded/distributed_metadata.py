@@ -66,6 +66,8 @@ class Contents(NamedTuple):
     entries: dict[str, SplitTensor | Piece]
     paths: Mapping[str, Any]
     """Where each entry stood in the nested state that was saved."""
+    spare: list[Piece]
+    """What adds nothing to any entry, such as a chunk with no elements."""
 
 
 def parse_metadata(metadata: Any) -> Contents:
@@ -87,7 +89,7 @@ def parse_metadata(metadata: Any) -> Contents:
         except Error as error:
             raise error.at(name) from None
     paths = fields.get("planner_data")
-    return Contents(entries, paths if isinstance(paths, dict) else {})
+    return Contents(entries, paths if isinstance(paths, dict) else {}, list(pieces.values()))
 
 
 def _fields(value: Any, class_name: str) -> Mapping[Any, Any]:
@@ -144,7 +146,6 @@ def _tensor(name: str, fields: Mapping[Any, Any], pieces: dict[Any, Piece]) -> S
     for box in (_fields(each, "ChunkStorageMetadata") for each in listed):
         start, size = _sizes(box.get("offsets")), _sizes(box.get("sizes"))
         if 0 in size:  # a rank may have none of an unevenly split tensor
-            pieces.pop((name, start), None)
             continue
         if not len(start) == len(size) == len(shape) or any(
             first + count > whole for first, count, whole in zip(start, size, shape, strict=True)

@@ -15,7 +15,6 @@ from pickle import (
     MARK,
     NEWOBJ,
     REDUCE,
-    SETITEMS,
     TUPLE,
     TUPLE1,
     TUPLE2,
@@ -25,6 +24,7 @@ from typing import Any
 from ivalue.errors import Attribute, ConversionError, UnsupportedValueError, brief, describe
 from ivalue.files.writing.opcodes import BOOLS, encode_int, encode_ints
 from ivalue.files.writing.pickler import Pickler, foreign_custom_class, require_data
+from ivalue.files.writing.tensor_calls import no_hooks
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.devices import Device
 from ivalue.tensors.info import tensor_info
@@ -142,6 +142,7 @@ class LibtorchPickler(Pickler):
             yield from self._tuple(self._typed(enumerate(node), types or repeat(ANY)), len(node))
         else:
             yield from self._leaf(node)
+        self._declared = declared  # after a key, it is still wanted for the value
         return self._store()
 
     def _type_of(self, node: Any, sort: type[Type], declared: Type) -> Any:
@@ -172,10 +173,7 @@ class LibtorchPickler(Pickler):
         self._emit(self._tag(declared))
 
     def _entries(self, node: Any, value_type: Type) -> Visit[Any]:
-        self._emit(MARK)
-        flat = ((key, part) for key, value in node.items() for part in (key, value))
-        yield from self._each(self._typed(flat, repeat(value_type)))
-        self._emit(SETITEMS)
+        return self._assign(self._typed(node.items(), repeat(value_type)))
 
     def _tensor(self, tensor: Any) -> Visit[Any]:
         require_data(tensor)
@@ -192,7 +190,7 @@ class LibtorchPickler(Pickler):
             self._emit(encode_int(record.layout.code) + encode_ints(record.shape))
             self._emit(BOOLS[info.requires_grad])
             yield from self._each((SAME_PLACE, part) for part in record.parts)
-            self._emit(self._no_hooks() + TUPLE)
+            self._emit(no_hooks(self._memo) + TUPLE)
         else:
             raise UnsupportedValueError(f"libtorch cannot read {record!r}")
         self._emit(REDUCE)
@@ -201,8 +199,8 @@ class LibtorchPickler(Pickler):
         entry = find_by_class(type(node))
         if entry is not None and entry.form == "custom_class":
             state = entry.get_state(node)
-            declared = next(each.result for each in entry.signatures if each.name == "__getstate__")
-            return self._object(entry.name, Box.wrap(declared, state))
+            results = {each.name: each.result for each in entry.signatures}
+            return self._object(entry.name, Box.wrap(results.get("__getstate__", ANY), state))
         if isinstance(node, Foreign):
             self._allow_foreign(node.name)
             if (custom := foreign_custom_class(node)) is not None:

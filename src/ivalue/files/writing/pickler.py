@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
-from pickle import BINPERSID, EMPTY_TUPLE, MARK, NONE, PROTO, REDUCE, STOP, TUPLE, TUPLE2
+import gc
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pickle import MARK, NONE, PROTO, REDUCE, SETITEMS, STOP, TUPLE, TUPLE2
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
+
 from ivalue import limits
-from ivalue.errors import Error, ForeignError, UnsupportedValueError, brief
+from ivalue.errors import Attribute, Error, ForeignError, UnsupportedValueError, brief
 from ivalue.files.writing.chunks import cast_dtype
 from ivalue.files.writing.opcodes import (
     BOOLS,
     Memo,
     encode_float,
     encode_int,
-    encode_ints,
-    encode_text,
     tuple_brackets,
 )
 from ivalue.files.writing.storages import StorageRecord, Use, place
+from ivalue.files.writing.tensor_calls import TensorCalls, no_hooks
 from ivalue.files.writing.zip_writer import ZipWriter
 from ivalue.tensors.basics import dtype_of
-from ivalue.tensors.bridge import is_torch_tensor, loaded_torch
-from ivalue.tensors.info import TensorInfo, tensor_info
-from ivalue.tensors.packing import View, contiguous_strides
-from ivalue.tensors.records import QuantizedTensor
-from ivalue.types.dtypes import DType
+from ivalue.tensors.bridge import from_torch_constant, is_torch_tensor, loaded_torch
+from ivalue.tensors.devices import CPU
+from ivalue.tensors.info import HAVE_INFO, TensorInfo, tensor_info
+from ivalue.tensors.records import QuantizedTensor, as_record
+from ivalue.types.dtypes import DType, find_dtype
 from ivalue.values.cells import Cell
 from ivalue.values.foreign import Foreign
 from ivalue.values.walker import SAME_PLACE, Visit, Walker
@@ -49,15 +51,6 @@ class Pickled(NamedTuple):
             archive.add_chunks(f"{name}/{record.key}", record.nbytes, record.chunks())
 
 
-class _Gap(NamedTuple):
-    """A part of the pickle that can be written only when the storages are laid out."""
-
-    position: int
-    shape: tuple[int, ...]
-    requires_grad: bool
-    between: bytes
-
-
 class Pickler(Walker[bytes]):
     """Turns one value into a pickle. A visit's result is the instruction that recalls the node.
 
@@ -74,9 +67,9 @@ class Pickler(Walker[bytes]):
         self._parts = [PROTO + b"\2"]
         self._emit = self._parts.append
         self._memo = Memo()
-        self._uses: list[Use] = []
-        self._gaps: list[_Gap] = []
+        self._gaps: dict[int, Use] = {}
         self._borrows = ExitStack()
+        self._tensor_classes = np.ndarray, getattr(loaded_torch(), "Tensor", None)
         self._atoms: dict[type, Callable[[Any], bytes]] = {
             type(None): lambda _: NONE,
             bool: BOOLS.__getitem__,
@@ -91,12 +84,16 @@ class Pickler(Walker[bytes]):
 
     def __exit__(self, *failure: object) -> None:
         self._borrows.close()
+        self._atoms.clear()  # its methods would keep this pickler, and so the value, alive
 
     def dump(self, value: Any) -> Pickled:
         """Pickle `value`. Whatever cannot be written is refused here, with its path."""
-        self.run(value)
-        self._emit(STOP)
-        storages = self._fill_gaps()
+        with _collector_paused():
+            self.run(value)
+            self._emit(STOP)
+            storages = self._fill_gaps()
+            self._seen.clear()
+            self._gaps.clear()
         size = sum(map(len, self._parts))
         limits.current().check("header_bytes", size, "all but the tensors of the value")
         return Pickled(b"".join(self._parts), storages)
@@ -128,6 +125,48 @@ class Pickler(Walker[bytes]):
             except Error as error:
                 raise error.at(key) from None
 
+    def _assign(self, entries: Iterable[tuple[Any, Any]]) -> Visit[Any]:
+        """Set entries of the mapping that was just written."""
+        emit, atoms, known = self._emit, self._atoms, self._memo.known
+        emit(MARK)
+        for key, child in entries:
+            if type(key) is str or type(key) is Attribute:
+                emit(known.get(key) or self._memo.text(key))
+            else:
+                yield from self._each([(key, key)])
+            encode = atoms.get(type(child))
+            if encode is None:
+                if not self._bare_tensor(child):
+                    yield key, child
+                continue
+            try:
+                emit(encode(child))
+            except Error as error:
+                raise error.at(key) from None
+        emit(SETITEMS)
+
+    def _bare_tensor(self, tensor: Any) -> bool:
+        """Write a dense tensor that has nothing but its elements, if that is what this is.
+
+        State dicts hold thousands of those, and a visit would cost more than all else does.
+        """
+        cls, identity = type(tensor), id(tensor)
+        if cls not in self._tensor_classes or identity in HAVE_INFO or identity in self._seen:
+            return False
+        if cls is np.ndarray:
+            dtype = find_dtype(tensor.dtype)
+        elif tensor.is_cpu and not (tensor.requires_grad or tensor.__dict__ or as_record(tensor)):
+            dtype = from_torch_constant(tensor.dtype)
+        else:
+            return False
+        if dtype is None or self._floats is not None:
+            return False
+        put, recall = self._memo.reserve()
+        self._seen[identity] = recall, tensor
+        self._gaps[len(self._parts)] = Use("tensor", tensor, dtype, CPU, tensor.shape)
+        self._parts += b"", REDUCE + put
+        return True
+
     def _tuple(self, entries: Iterable[tuple[object, Any]], length: int) -> Visit[Any]:
         opening, closing = tuple_brackets(length)
         self._emit(opening)
@@ -147,11 +186,9 @@ class Pickler(Walker[bytes]):
                 "ivalue.to_plain(value), or pass keep_foreign=True for a source that you trust,"
             )
 
-    def _leave_gap(
-        self, use: Use, shape: Any = (), requires_grad: bool = False, between: bytes = b""
-    ) -> None:
-        self._uses.append(use)
-        self._gaps.append(_Gap(len(self._parts), tuple(shape), requires_grad, between))
+    def _leave_gap(self, use: Use) -> None:
+        """Keep a place for what can be written only when the storages are laid out."""
+        self._gaps[len(self._parts)] = use
         self._emit(b"")
 
     def _dense(
@@ -159,14 +196,24 @@ class Pickler(Walker[bytes]):
     ) -> None:
         """Write the function that rebuilds a dense tensor, then `between`, then its arguments."""
         dtype = dtype_of(tensor)
-        cast = None if cast_dtype(dtype, floats) is dtype else floats
-        use = Use(tensor, dtype, info.device, "tensor", cast)
-        self._leave_gap(use, tensor.shape, info.requires_grad, between)
+        cast = floats and (None if cast_dtype(dtype, floats) is dtype else floats)
+        self._leave_gap(
+            Use(
+                "tensor",
+                tensor,
+                dtype,
+                info.device,
+                tensor.shape,
+                info.requires_grad,
+                cast,
+                between,
+            )
+        )
 
     def _quantized(self, tensor: QuantizedTensor, info: TensorInfo, between: bytes = b"") -> None:
         """Like `_dense`, for a quantized tensor."""
         self._emit(self._memo.name("torch._utils", "_rebuild_qtensor") + between + MARK)
-        self._leave_gap(Use(tensor.int_repr, tensor.dtype, info.device, "quantized"), tensor.shape)
+        self._leave_gap(Use("quantized", tensor.int_repr, tensor.dtype, info.device, tensor.shape))
         self._emit(MARK + self._memo.name("torch", tensor.qscheme.name))
         if tensor.axis is None:
             self._emit(encode_float(tensor.scale) + encode_int(tensor.zero_point))
@@ -175,75 +222,32 @@ class Pickler(Walker[bytes]):
                 self._dense(table, tensor_info(table))
                 self._emit(REDUCE)
             self._emit(encode_int(tensor.axis))
-        self._emit(TUPLE + BOOLS[False] + self._no_hooks() + TUPLE)
-
-    def _no_hooks(self) -> bytes:
-        return self._memo.name("collections", "OrderedDict") + EMPTY_TUPLE + REDUCE
-
-    def _fill_gaps(self) -> list[StorageRecord]:
-        # A gap must not recall what the pickle stores only after it.
-        self._memo.known.clear()
-        placements = place(self._uses, mix_dtypes=self.mixes_dtypes)
-        for use, gap, (record, view) in zip(self._uses, self._gaps, placements, strict=True):
-            if use.role == "tensor":
-                filling = self._rebuild_call(use, gap, record, view)
-            else:
-                filling = self._storage_reference(record)
-                if use.role == "quantized":
-                    # Integers of less than a byte are packed flat, and so have no strides.
-                    is_packed = tuple(use.data.shape) != gap.shape
-                    strides = contiguous_strides(gap.shape) if is_packed else view.strides
-                    filling += _geometry(view.offset, gap.shape, strides)
-            self._parts[gap.position] = filling
-        return list(dict.fromkeys(record for record, _ in placements))
-
-    def _rebuild_call(self, use: Use, gap: _Gap, record: StorageRecord, view: View) -> bytes:
-        assert use.dtype is not None
-        name, dtype = self._memo.name, use.cast or use.dtype
-        is_typed = dtype is record.dtype and self._storage_class(dtype) is not None
-        return b"".join(
-            (
-                name("torch._utils", "_rebuild_tensor_v2" if is_typed else "_rebuild_tensor_v3"),
-                gap.between,
-                MARK,
-                self._storage_reference(record),
-                _geometry(view.offset, gap.shape, view.strides),
-                BOOLS[gap.requires_grad],
-                self._no_hooks(),
-                b"" if is_typed else name("torch", dtype.name),
-                TUPLE,
-            )
-        )
+        self._emit(TUPLE + BOOLS[False] + no_hooks(self._memo) + TUPLE)
 
     def _storage_class(self, dtype: DType) -> str | None:
         """Name the class of storages of `dtype`; None where they are untyped."""
         raise NotImplementedError
 
-    def _storage_reference(self, record: StorageRecord) -> bytes:
-        memo = self._memo
-        if (known := memo.known.get(record)) is not None:
-            return known
-        typed = record.dtype and self._storage_class(record.dtype)
-        count = record.nbytes // record.dtype.itemsize if typed and record.dtype else record.nbytes
-        reference = b"".join(
-            (
-                MARK,
-                memo.text("storage"),
-                memo.name("torch", typed)
-                if typed
-                else memo.name("torch.storage", "UntypedStorage"),
-                encode_text(record.key),
-                memo.text(str(record.device)),
-                encode_int(count),
-                TUPLE + BINPERSID,
-            )
-        )
-        # libtorch shares a storage only through the memo.
-        return memo.define(record, reference) if record.users > 1 else reference
+    def _fill_gaps(self) -> list[StorageRecord]:
+        # A gap must not recall what the pickle stores only after it.
+        self._memo.known.clear()
+        calls, uses = TensorCalls(self._memo, self._storage_class), list(self._gaps.values())
+        fillings = map(calls.encode, uses, *place(uses, mix_dtypes=self.mixes_dtypes))
+        for position, filling in zip(self._gaps, fillings, strict=True):
+            self._parts[position] = filling
+        return calls.records
 
 
-def _geometry(offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
-    return encode_int(offset) + encode_ints(shape) + encode_ints(strides)
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Spare the cycle collector the bookkeeping of a pickle, which would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def foreign_custom_class(foreign: Foreign) -> tuple[str, Any] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import stat
 from collections.abc import Iterator
@@ -22,7 +23,8 @@ class Replacement:
     file open or mapped keeps its contents.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, always_sync: bool = False) -> None:
+        self._always_sync = always_sync
         self._pending: list[tuple[str, str]] = []
 
     def __enter__(self) -> Self:
@@ -54,9 +56,10 @@ class Replacement:
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
         with self._open_partial(path, 0o666 if old is None else 0o600) as stream:
             yield stream
+            stream.flush()
             if old is not None:
-                stream.flush()
                 _take_access(stream.name, old)
+            if old is not None or self._always_sync:
                 os.fsync(stream.fileno())
 
     def _open_partial(self, path: AnyPath, mode: int) -> BinaryIO:
@@ -67,7 +70,7 @@ class Replacement:
         partial = os.path.join(folder, f".{name[:40]}.{os.urandom(6).hex()}.partial")
         self._pending.append((partial, target))
         try:
-            return open(partial, "xb", _BUFFER_BYTES, opener=lambda *how: os.open(*how, mode))
+            return open(partial, "xb", _BUFFER_BYTES, opener=functools.partial(os.open, mode=mode))
         except OSError as error:
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 

@@ -13,7 +13,7 @@ from ivalue.files.writing.pickler import require_data
 from ivalue.files.writing.zip_writer import Sink
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.blocks import ExpansionBudget
-from ivalue.tensors.bridge import to_numpy
+from ivalue.tensors.peeking import peek
 from ivalue.tensors.records import QuantizedTensor, SparseTensor, TensorRecord, as_record
 from ivalue.types.dtypes import DType
 
@@ -85,7 +85,7 @@ class SafetensorsFile:
         sink.write(self._header)
         for name, _ in self._order:
             tensor = self._tensors[name]
-            array = tensor.to_dense() if isinstance(tensor, TensorRecord) else to_numpy(tensor)
+            array = tensor.to_dense() if isinstance(tensor, TensorRecord) else peek(tensor)
             for chunk in chunks(array, self._floats):
                 sink.write(chunk)
 

@@ -2,108 +2,127 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
 
 from ivalue.files.writing.chunks import chunks
-from ivalue.tensors.bridge import Array, host_arrays
+from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import Device
-from ivalue.tensors.packing import Region, View, pack
+from ivalue.tensors.packing import Region, View, contiguous_strides, entangled, pack
+from ivalue.tensors.peeking import peek_all
 from ivalue.types.dtypes import DType
 
+_BYTE = np.dtype(np.uint8)
+_CHUNK_BYTES = 1 << 20  # still in the cache between its checksum and its write
 
-class Use(NamedTuple):
+
+@dataclass(slots=True, eq=False)
+class Use:
     """One place in a pickle that refers to a storage."""
 
+    role: Literal["tensor", "quantized", "storage"]
     data: Any
     """A dense array or torch tensor."""
     dtype: DType | None
     """None for an untyped storage."""
     device: Device
-    role: Literal["tensor", "quantized", "storage"]
+    shape: tuple[int, ...] = ()
+    requires_grad: bool = False
     cast: DType | None = None
     """The other float dtype that a tensor is to be written in."""
+    between: bytes = b""
+    """What the pickle has between the function that rebuilds a tensor and its arguments."""
 
 
 class StorageRecord:
     """One storage, as it goes into an archive. Its bytes are gathered only when asked for."""
 
-    __slots__ = ("_cast_from", "_region", "device", "dtype", "key", "nbytes", "users")
+    __slots__ = ("_cast_from", "_region", "device", "dtype", "is_shared", "key", "nbytes")
 
-    def __init__(
-        self, region: Region, dtype: DType | None, device: Device, cast: DType | None = None
-    ) -> None:
-        self._region, self._cast_from = region, cast and dtype
-        self.dtype, self.device, self.nbytes = cast or dtype, device, region.nbytes
-        self.key, self.users = "", 0
-        if cast is not None and dtype is not None:
-            self.nbytes = region.nbytes // dtype.itemsize * cast.itemsize
+    def __init__(self, region: Region | Array, use: Use) -> None:
+        self._region, self.nbytes = region, region.nbytes
+        self.dtype, self.device, self.key, self.is_shared = use.dtype, use.device, "", False
+        self._cast_from: DType | None = None
+        if use.cast is not None and use.dtype is not None:
+            self._cast_from, self.dtype = use.dtype, use.cast
+            self.nbytes = region.nbytes // use.dtype.itemsize * use.cast.itemsize
 
     def chunks(self) -> Iterable[Array]:
-        data = self._region.data()
-        if self._cast_from is None:
-            return _megabytes(data)
-        return chunks(data.view(self._cast_from.numpy), self.dtype)
+        region = self._region
+        data = region.data() if isinstance(region, Region) else np.frombuffer(region, _BYTE)
+        if self._cast_from is not None:
+            return chunks(data.view(self._cast_from.numpy), self.dtype)
+        if self.nbytes <= _CHUNK_BYTES:
+            return (data,)
+        return (data[at : at + _CHUNK_BYTES] for at in range(0, self.nbytes, _CHUNK_BYTES))
 
 
-def _megabytes(data: Array) -> Iterable[Array]:
-    """Cut bytes so that each piece is still in the cache between its checksum and its write."""
-    step = 1 << 20
-    return (data,) if len(data) <= step else (data[n : n + step] for n in range(0, len(data), step))
+Placements = tuple[list[StorageRecord], list[View]]
 
 
-Placement = tuple[StorageRecord, View]
-
-
-def place(uses: Sequence[Use], *, mix_dtypes: bool) -> list[Placement]:
-    """Return the storage of each use, and its place there. Storages are keyed by first use.
+def place(uses: Sequence[Use], *, mix_dtypes: bool) -> Placements:
+    """Return the storage of each use, and its place there.
 
     With `mix_dtypes`, tensors that read the same bytes as different dtypes share one storage,
     whose own dtype may then be None.
     """
-    arrays = host_arrays([use.data for use in uses])
+    tensors = [use.data for use in uses]
+    arrays = peek_all(tensors)
+    sharing = entangled(arrays, tensors)
+    records: list[Any] = [None] * len(uses)
+    views: list[Any] = [None] * len(uses)
     groups: dict[object, list[int]] = {}
-    for at, use in enumerate(uses):
-        is_apart = use.cast is not None or not mix_dtypes
-        groups.setdefault((use.dtype, use.cast) if is_apart else None, []).append(at)
-    placements: list[Any] = [None] * len(uses)
+    for at, (use, array) in enumerate(zip(uses, arrays, strict=True)):
+        view = _whole_view(array.shape, array.strides, array.dtype)
+        if view is not None and at not in sharing:
+            records[at], views[at] = StorageRecord(array, use), view
+        else:
+            is_apart = use.cast is not None or not mix_dtypes
+            groups.setdefault((use.dtype, use.cast) if is_apart else None, []).append(at)
     for group in groups.values():
         placed = _place_together([uses[at] for at in group], [arrays[at] for at in group])
-        for at, placement in zip(group, placed, strict=True):
-            placements[at] = placement
-    count = 0
-    for record, _ in placements:
-        if not record.users:
-            record.key, count = str(count), count + 1
-        record.users += 1
-    return placements
+        for at, record, view in zip(group, *placed, strict=True):
+            records[at], views[at] = record, view
+    return records, views
 
 
-def _place_together(uses: list[Use], arrays: list[Array]) -> Iterator[Placement]:
+@lru_cache(maxsize=1024)
+def _whole_view(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> View | None:
+    """Return the view of an array that can be written as it is; None if it needs packing."""
+    plain = contiguous_strides(shape)
+    is_plain = dtype.isnative and strides == tuple(step * dtype.itemsize for step in plain)
+    return View(0, 0, plain) if is_plain else None
+
+
+def _place_together(uses: Sequence[Use], arrays: list[Array]) -> Placements:
     regions, views = pack(arrays)
-    records: list[Any] = [None] * len(regions)
     # A quantized tensor and a bare storage take their dtype from the record, so they choose it.
-    chosen: set[int] = set()
-    for use, array, view in zip(uses, arrays, views, strict=True):
-        at = view.region
+    chosen: dict[int, StorageRecord] = {}
+    for at, use in enumerate(uses):
         if use.role != "tensor":
-            if at not in chosen and _fits(use, array, regions[at]):
-                records[at] = StorageRecord(regions[at], use.dtype, use.device)
-                chosen.add(at)
-        elif records[at] is None:
-            records[at] = StorageRecord(regions[at], use.dtype, use.device, use.cast)
-        elif records[at].dtype is not (use.cast or use.dtype) and at not in chosen:
-            records[at].dtype = None
-    for use, array, view in zip(uses, arrays, views, strict=True):
-        record = records[view.region]
-        if use.role != "tensor" and not (
-            view.region in chosen
-            and record.dtype is use.dtype
-            and _fits(use, array, regions[view.region])
-        ):
-            (region,), (view,) = pack([array])
-            record = StorageRecord(region, use.dtype, use.device)
-        yield record, view
+            number = views[at].region
+            taken = chosen.get(number)
+            if not _fits(use, arrays[at], regions[number]) or (taken and taken.dtype != use.dtype):
+                (region,), (view,) = pack([arrays[at]])
+                views[at] = view._replace(region=(number := len(regions)))
+                regions.append(region)
+            chosen.setdefault(number, StorageRecord(regions[number], use))
+    by_region = dict(chosen)
+    records = []
+    for use, (number, _, _) in zip(uses, views, strict=True):
+        record = by_region.get(number)
+        if record is None:
+            record = by_region[number] = StorageRecord(regions[number], use)
+        else:
+            record.is_shared = True
+            if record.dtype is not (use.cast or use.dtype) and number not in chosen:
+                record.dtype = None
+        records.append(record)
+    return records, views
 
 
 def _fits(use: Use, array: Array, region: Region) -> bool:

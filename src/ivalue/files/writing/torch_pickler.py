@@ -13,7 +13,6 @@ from pickle import (
     NEWOBJ,
     NEWOBJ_EX,
     REDUCE,
-    SETITEMS,
     TUPLE,
     TUPLE2,
 )
@@ -23,9 +22,17 @@ import numpy as np
 
 from ivalue.errors import Attribute, UnsupportedValueError, describe
 from ivalue.files.writing.chunks import cast_dtype
-from ivalue.files.writing.opcodes import BOOLS, encode_int, encode_name, encode_text, encode_tuple
+from ivalue.files.writing.opcodes import (
+    BOOLS,
+    encode_in_bulk,
+    encode_int,
+    encode_name,
+    encode_text,
+    encode_tuple,
+)
 from ivalue.files.writing.pickler import Pickler, foreign_custom_class, require_data
 from ivalue.files.writing.storages import Use
+from ivalue.files.writing.tensor_calls import no_hooks
 from ivalue.files.writing.well_known import (
     FACTORIES,
     Name,
@@ -57,7 +64,9 @@ from ivalue.values.registry import RegisteredClass, find_by_class
 from ivalue.values.structure import children, is_namespace
 from ivalue.values.walker import SAME_PLACE, Visit, at_once
 
-_SMALL_TUPLE = 8
+_WITHOUT_TORCH = (np.ndarray, TensorRecord)
+_SMALL_TUPLE, _LONG = 8, 32
+_WIDEST_SAFE_INT = 255 * 8 - 1
 
 
 class TorchPickler(Pickler):
@@ -65,13 +74,19 @@ class TorchPickler(Pickler):
 
     mixes_dtypes = True
 
-    def __init__(self, *, keep_foreign: bool = False, floats: DType | None = None) -> None:
+    def __init__(
+        self, *, keep_foreign: bool = False, floats: DType | None = None, adapt: bool = False
+    ) -> None:
+        """With `adapt`, an integer too wide for safe mode is written as its digits."""
         super().__init__(keep_foreign, floats)
+        self._adapt = adapt
         self._atoms.update({int: self._int, bytes: self._bytes, Name: self._name})
 
     def _int(self, number: int) -> bytes:
         if number.bit_length() <= 64:
             return encode_int(number)
+        if self._adapt and number.bit_length() > _WIDEST_SAFE_INT:
+            return self._memo.text(str(number))
         return self._memo.known.get(number) or self._memo.define(number, encode_int(number))
 
     def _bytes(self, data: bytes) -> bytes:
@@ -95,14 +110,12 @@ class TorchPickler(Pickler):
 
     def visit(self, node: Any) -> Visit[bytes]:
         cls = type(node)
+        if cls is list or cls is dict:
+            return self._container(node)
         if is_tensor(node):
             return self._tensor(node)
         if (entry := find_by_class(cls)) is not None:
             return self._made(node, _registered_recipe(node, entry))
-        if isinstance(node, list):
-            return self._list(node)
-        if cls in DICTS:
-            return self._dict(node)
         if isinstance(node, Size) or is_torch_instance(node, "Size"):
             return self._made(node, Recipe(Name("torch", "Size"), (tuple(node),)))
         if isinstance(node, tuple):
@@ -120,8 +133,8 @@ class TorchPickler(Pickler):
             return self._in_place_of(plain)
         if (recipe := self._recipe_of(node)) is not None:
             return self._made(node, recipe)
-        if isinstance(node, DICTS):
-            return self._dict(node)
+        if isinstance(node, (list, *DICTS)):
+            return self._container(node)
         can_register = isinstance(node, enum.Enum) or hasattr(node, "__dataclass_fields__")
         advice = "save its state_dict()" if hasattr(type(node), "state_dict") else "save its data"
         advice = "ivalue.register lets its class through" if can_register else advice
@@ -205,35 +218,21 @@ class TorchPickler(Pickler):
             self._emit(BUILD)
         return recall
 
-    def _list(self, node: list[Any]) -> Visit[bytes]:
-        self._emit(EMPTY_LIST)
-        recall = self.remember(node, self._store())
-        if node:
-            yield from self._append(node)
+    def _container(self, node: Any) -> Visit[bytes]:
+        is_list = isinstance(node, list)
+        put, recall = self._memo.reserve()
+        self._emit((EMPTY_LIST if is_list else EMPTY_DICT) + put)
+        self.remember(node, recall)
+        if len(node) > _LONG and type(node) in (list, dict) and (bulk := encode_in_bulk(node)):
+            self._emit(bulk)
+        elif node:
+            yield from self._append(node) if is_list else self._assign(node.items())
         return recall
 
     def _append(self, items: Iterable[Any]) -> Visit[Any]:
         self._emit(MARK)
         yield from self._each(enumerate(items))
         self._emit(APPENDS)
-
-    def _dict(self, node: Any) -> Visit[bytes]:
-        self._emit(EMPTY_DICT)
-        recall = self.remember(node, self._store())
-        if node:
-            yield from self._assign(node.items())
-        return recall
-
-    def _assign(
-        self, entries: Iterable[tuple[Any, Any]], as_attributes: bool = False
-    ) -> Visit[Any]:
-        self._emit(MARK)
-        yield from self._each(
-            (Attribute(key) if as_attributes else key, part)
-            for key, value in entries
-            for part in (key, value)
-        )
-        self._emit(SETITEMS)
 
     def _whole_tuple(self, node: tuple[Any, ...]) -> Visit[bytes]:
         yield from self._tuple(children(node) or (), len(node))
@@ -244,13 +243,13 @@ class TorchPickler(Pickler):
 
     def _storage(self, node: Any) -> Visit[bytes]:
         storage = as_storage(node)
-        self._leave_gap(Use(storage.data, storage.dtype, storage.device, "storage"))
+        self._leave_gap(Use("storage", storage.data, storage.dtype, storage.device))
         return at_once(self._store())
 
     def _tensor(self, tensor: Any) -> Visit[bytes]:
         info = tensor_info(tensor)
         attributes = info.attributes
-        if not isinstance(tensor, np.ndarray | TensorRecord):
+        if not isinstance(tensor, _WITHOUT_TORCH):
             require_data(tensor)
             attributes = {**attributes, **vars(tensor)} if attributes else vars(tensor)
         elif info.is_numpy_array:
@@ -266,7 +265,7 @@ class TorchPickler(Pickler):
             rebuild = "_rebuild_parameter_with_state" if attributes else "_rebuild_parameter"
             self._emit(self._memo.name("torch._utils", rebuild) + MARK)
             yield from self._rebuild(tensor, info._replace(requires_grad=False))
-            self._emit(REDUCE + BOOLS[info.requires_grad] + self._no_hooks())
+            self._emit(REDUCE + BOOLS[info.requires_grad] + no_hooks(self._memo))
             if attributes:
                 yield from self._attributes(attributes)
             self._emit(TUPLE)
@@ -277,7 +276,7 @@ class TorchPickler(Pickler):
 
     def _attributes(self, attributes: Any) -> Visit[Any]:
         self._emit(EMPTY_DICT)
-        return self._assign(attributes.items(), as_attributes=True)
+        return self._assign(_attribute_entries(attributes.items()))
 
     def _rebuild(self, tensor: Any, info: TensorInfo, between: bytes = b"") -> Iterable[Any]:
         """Write the function that rebuilds `tensor`, then `between`, then its arguments."""
@@ -304,6 +303,10 @@ class TorchPickler(Pickler):
         dtype = cast_dtype(record.dtype, self._floats)
         arguments = (dtype, record.shape, record.strides, info.requires_grad)
         return "_rebuild_meta_tensor_no_storage", arguments
+
+
+def _attribute_entries(pairs: Iterable[tuple[Any, Any]]) -> Iterable[tuple[Any, Any]]:
+    return ((Attribute(name) if type(name) is str else name, value) for name, value in pairs)
 
 
 def _script_object(name: str, state: Any) -> Recipe:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, Protocol
 
 from isal.isal_zlib import crc32
@@ -13,7 +14,7 @@ from ivalue.errors import UnsupportedValueError, brief
 ALIGNMENT = 64
 
 _LOCAL = struct.Struct("<4s5H3L2H")
-_CENTRAL = struct.Struct("<4s6H3L5H2L")
+_CENTRAL = struct.Struct("<16s3L2H10xL")
 _DESCRIPTOR = struct.Struct("<4s3L")
 _WIDE_DESCRIPTOR = struct.Struct("<4sL2Q")
 _WIDE_END = struct.Struct("<4sQ2H2L4Q")
@@ -24,7 +25,21 @@ _FLAGS = 0x808
 _VERSION, _WIDE_VERSION = 20, 45
 _DATE = 0x21  # 1980-01-01, so that equal values give equal bytes
 _FULL_16, _FULL_32 = 0xFFFF, 0xFFFFFFFF
-_PADDINGS = [b"FB" + struct.pack("<H", size) + b"Z" * size for size in range(ALIGNMENT)]
+_ENTRY, _WIDE_ENTRY = (
+    struct.pack("<4s6H", b"PK\1\2", version, version, _FLAGS, 0, 0, _DATE)
+    for version in (_VERSION, _WIDE_VERSION)
+)
+
+
+@lru_cache(maxsize=1024)
+def _local_header(name_length: int, misalignment: int, is_wide: bool) -> tuple[bytes, bytes]:
+    """Return what goes before and after the name of a record, so that its data is aligned."""
+    extra = struct.pack("<2H2Q", 1, 16, 0, 0) if is_wide else b""
+    padding = -(misalignment + _LOCAL.size + name_length + len(extra) + 4) % ALIGNMENT
+    extra += struct.pack("<2sH", b"FB", padding) + b"Z" * padding
+    version = _WIDE_VERSION if is_wide else _VERSION
+    fixed = _LOCAL.pack(b"PK\3\4", version, _FLAGS, 0, 0, _DATE, 0, 0, 0, name_length, len(extra))
+    return fixed, extra
 
 
 class Sink(Protocol):
@@ -51,29 +66,24 @@ class ZipWriter:
         path = (self._folder + name).encode()
         if len(path) > _FULL_16:
             raise UnsupportedValueError(f"the name of a record is too long: {brief(name)}")
-        write, offset = self._write, self._offset
+        write, offset, length = self._write, self._offset, len(path)
         is_wide = size >= _FULL_32 or offset >= _FULL_32
-        version, short_size = (_WIDE_VERSION, _FULL_32) if is_wide else (_VERSION, size)
-        extra = struct.pack("<2H2Q", 1, 16, 0, 0) if is_wide else b""
-        extra += _PADDINGS[-(offset + _LOCAL.size + len(path) + len(extra) + 4) % ALIGNMENT]
-        header = _LOCAL.pack(
-            b"PK\3\4", version, _FLAGS, 0, 0, _DATE, 0, 0, 0, len(path), len(extra)
-        ) + (path + extra)
-        write(header)
+        fixed, extra = _local_header(length, offset % ALIGNMENT, is_wide)
+        write(header := fixed + path + extra)
         crc = 0
         for chunk in chunks:
             crc = crc32(chunk, crc)
             write(chunk)
-        trailer = (_WIDE_DESCRIPTOR if is_wide else _DESCRIPTOR).pack(b"PK\7\10", crc, size, size)
+        if is_wide:
+            trailer = _WIDE_DESCRIPTOR.pack(b"PK\7\10", crc, size, size)
+            entry = _CENTRAL.pack(_WIDE_ENTRY, crc, _FULL_32, _FULL_32, length, 28, _FULL_32)
+            path += struct.pack("<2H3Q", 1, 24, size, size, offset)
+        else:
+            trailer = _DESCRIPTOR.pack(b"PK\7\10", crc, size, size)
+            entry = _CENTRAL.pack(_ENTRY, crc, size, size, length, 0, offset)
         write(trailer)
         self._offset = offset + len(header) + size + len(trailer)
-
-        extra = struct.pack("<2H3Q", 1, 24, size, size, offset) if is_wide else b""
-        entry = _CENTRAL.pack(
-            b"PK\1\2", version, version, _FLAGS, 0, 0, _DATE, crc, short_size, short_size,
-            len(path), len(extra), 0, 0, 0, 0, _FULL_32 if is_wide else offset,
-        )  # fmt: skip
-        self._directory.append(entry + path + extra)
+        self._directory.append(entry + path)
 
     def finish(self) -> None:
         """Write the central directory."""

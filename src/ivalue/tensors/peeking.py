@@ -1,0 +1,64 @@
+"""Read torch tensors as arrays without leaving a mark on them.
+
+`Tensor.numpy()` forbids resizing the storage for good, which breaks quantization observers and
+sharded training that go on after a save. DLPack does not, so these arrays must not be kept.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ivalue.errors import UnsupportedValueError
+from ivalue.tensors.bridge import Array, from_torch_constant, host_arrays, loaded_torch
+
+
+class _Exporter:
+    """Hands NumPy a capsule, without the checks in Python that `Tensor.__dlpack__` makes."""
+
+    __slots__ = ("tensor",)
+    tensor: Any
+
+    def __dlpack__(self, **options: object) -> Any:
+        return sys.modules["torch"].to_dlpack(self.tensor)
+
+
+@cache
+def _disguise(torch_dtype: Any) -> tuple[Any, np.dtype[Any]] | None:
+    """Return the integers as which a dtype that NumPy lacks is passed, and its dtype here."""
+    dtype = from_torch_constant(torch_dtype)
+    if hasattr(np, dtype.name):
+        return None
+    return getattr(loaded_torch(), f"uint{dtype.itemsize * 8}"), dtype.numpy
+
+
+def peek(tensor: Any) -> Array:
+    """Return a dense tensor as an array that is good until the tensor is resized."""
+    if isinstance(tensor, np.ndarray):
+        return tensor
+    if not tensor.is_cpu:
+        tensor = tensor.detach().cpu()
+    offset = tensor.storage_offset()
+    if tensor.data_ptr() <= (offset and offset * tensor.itemsize) and tensor.numel():
+        raise UnsupportedValueError(
+            f"a tensor of shape {list(tensor.shape)} has no memory behind it: its storage was freed"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    disguise = _disguise(tensor.dtype)
+    if disguise is not None:
+        tensor = tensor.detach().view(disguise[0])
+    exporter: Any = _Exporter()
+    exporter.tensor = tensor
+    array: Array = np.from_dlpack(exporter)
+    return array if disguise is None else array.view(disguise[1])
+
+
+def peek_all(tensors: Sequence[Any]) -> list[Array]:
+    """Like `peek` for each. Views of one storage on an accelerator still overlap."""
+    on_host = [peek(each) if getattr(each, "is_cpu", False) else each for each in tensors]
+    return on_host if set(map(type, on_host)) == {np.ndarray} else host_arrays(on_host)
