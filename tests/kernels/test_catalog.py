@@ -5,13 +5,13 @@ from pathlib import Path
 from ivalue.calls.kernel_table import all_kernels
 from ivalue.calls.registry import find_schema
 from ivalue.kernels.catalog import INDEX_PATH
+from tests.processes import run_without_torch
 
 GENERATOR = Path(__file__).parents[2] / "scripts" / "generate_kernel_index.py"
 
 
 def printed_by(code):
-    command = [sys.executable, "-c", code]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
+    return run_without_torch(code).stdout.split()
 
 
 def test_every_kernel_names_an_overload_that_exists():
@@ -30,7 +30,7 @@ def test_a_call_loads_only_the_family_that_it_needs():
         "print(*sys.modules)"
     )
     assert "ivalue.kernels.arithmetic" in loaded
-    assert not {"ivalue.kernels.sorting", "numpy.random", "ml_dtypes", "torch"} & set(loaded)
+    assert not {"ivalue.kernels.sorting", "numpy.random", "ml_dtypes"} & set(loaded)
 
 
 def test_loading_every_family_imports_nothing_heavy():
@@ -38,4 +38,4 @@ def test_loading_every_family_imports_nothing_heavy():
         "import sys; from ivalue.calls.kernel_table import all_kernels; all_kernels(); "
         "print(*sys.modules)"
     )
-    assert not {"numpy.random", "ml_dtypes", "torch"} & set(loaded)
+    assert not {"numpy.random", "ml_dtypes"} & set(loaded)

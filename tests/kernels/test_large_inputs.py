@@ -62,4 +62,18 @@ def test_selection_by_large_masks_and_indices():
         torch.where(mask, x, 0.5), torch.where(mask[0], x[:1], x), x[mask], x[rows], x.clamp(-1, 1)
         x.gather(1, places), x.scatter_add(1, places, x), x.index_add(0, rows, x[rows])
         x.clamp(min=0), x.clamp(max=0), x.clamp(1, -1), x.clamp(torch.nan, 1)
-        x.permute(1, 2, 0).contiguous(), x.mT.reshape(-1), torch.stack([x, x], -1)
+
+
+@pytest.mark.parametrize("shape", [(3, 20_000), (300, 256), (300, 250), (900, 70)])
+def test_transposed_copies(shape):
+    x = torch.randn(shape).T
+    with mirrored(checks_layout=True):
+        x.contiguous(), x.reshape(-1), x.flatten()
+
+
+def test_long_vectors_of_special_values():
+    x = torch.tensor([-2, -1, -1e-9, 0, 1e-9, 1e-3, 7, 1e30, torch.inf, torch.nan]).repeat(100)
+    expected = torch.log1p(x).numpy()
+    np.testing.assert_allclose(aten.log1p(x.numpy()), expected, rtol=1e-6)
+    with mirrored():
+        x.erf(), x.sigmoid(), x.reshape(-1, 2).amax(-1), x.nonzero()

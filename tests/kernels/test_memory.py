@@ -109,3 +109,14 @@ def test_other_devices_and_layouts_are_refused():
         aten.zeros([1], device="cuda")
     with pytest.raises(ivalue.MissingOperatorError, match="sparse_coo"):
         aten.zeros([1], layout=ivalue.Layout.sparse_coo)
+
+
+@pytest.mark.parametrize("record", [ivalue.UNDEFINED, ivalue.MetaTensor(ivalue.DType.int8, [], [])])
+def test_a_tensor_that_is_no_array_is_never_wrapped_in_one(record):
+    x = np.ones(1)
+    calls = [aten.atleast_2d, aten._to_copy, aten.ravel, aten.clone, aten.exp, aten.zeros_like]
+    calls += [lambda y: aten.copy(y, x), lambda y: aten.hstack([y]), lambda y: aten.fliplr(y)]
+    calls += [lambda y: aten.vstack([y]), lambda y: aten.resize_as_(y, y), lambda y: aten.add(x, y)]
+    for call in calls:
+        with pytest.raises(ivalue.OperatorError):
+            call(record)

@@ -132,6 +132,14 @@ def test_a_shaped_call_gives_the_bits_of_the_plain_kernel(name, others):
     assert (result.dtype, result.tobytes()) == (expected.dtype, expected.tobytes())
 
 
+@pytest.mark.parametrize("name", ["aten::cat", "aten::stack"])
+def test_a_shaped_join_gives_what_the_plain_kernel_does(name):
+    entry, parts = find_kernel(name), list(np.arange(12, dtype=np.float32).reshape(2, 2, 3))
+    call, expected = entry.shaped(parts, 0), entry.run(parts, 0)
+    result = call.function(*call.arguments)
+    assert (result.strides, result.tolist()) == (expected.strides, expected.tolist())
+
+
 def test_a_zero_dimensional_example_is_not_taken_for_a_constant():
     example = np.zeros(())
     call = find_kernel("aten::mul.Tensor").shaped(np.ones(3, np.float32), example)

@@ -18,27 +18,29 @@ from ivalue.kernels.checks import (
 from ivalue.kernels.memory import (
     CONTIGUOUS,
     PRESERVE,
+    blank_like,
+    contiguous_copy,
     copy_in_format,
     has_format,
     resize,
     suggested_format,
 )
 from ivalue.kernels.pointwise import aten
-from ivalue.kernels.promotion import Dtype, Operand, cast, checked_number, dtype_for
+from ivalue.kernels.promotion import Dtype, Operand, cast, checked_number, dtype_for, result_type
 from ivalue.kernels.views import narrow
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import Device
 from ivalue.types.dtypes import DType
 
 kernel("aten::clone")(copy_in_format)
-kernel("aten::lift_fresh_copy", "aten::_lazy_clone")(lambda x: x.copy("K"))
+kernel("aten::lift_fresh_copy", "aten::_lazy_clone")(lambda x: copy_in_format(x, None))
 kernel("aten::narrow_copy")(lambda *arguments: narrow(*arguments).copy())
 
 
 @kernel("aten::contiguous")
 def contiguous(x: Array, memory_format: int = CONTIGUOUS) -> Array:
     if memory_format == CONTIGUOUS:
-        return x if x.flags.c_contiguous else x.copy()
+        return x if x.flags.c_contiguous else contiguous_copy(x)
     if has_format(x, memory_format):
         return x
     require(memory_format != PRESERVE, "contiguous needs a definite memory format")
@@ -46,7 +48,9 @@ def contiguous(x: Array, memory_format: int = CONTIGUOUS) -> Array:
 
 
 def _converted(x: Operand, dtype: Dtype | None, copy: bool, memory_format: int | None) -> Array:
-    result = np.asarray(x) if dtype is None else cast(x, dtype)
+    if dtype is None:
+        dtype = x.dtype if type(x) is np.ndarray else result_type(x)
+    result = cast(x, dtype)
     is_same = result is x
     if memory_format is None or memory_format == PRESERVE:
         return copy_in_format(x, None) if copy and is_same else result
@@ -131,7 +135,7 @@ def copy_into(target: Array, source: Operand, non_blocking: bool = False) -> Arr
     return target
 
 
-kernel("aten::copy")(lambda x, source, non_blocking: copy_into(np.empty_like(x), source))
+kernel("aten::copy")(lambda x, source, non_blocking: copy_into(blank_like(x), source))
 
 
 def fill_value(value: Operand, dtype: Dtype) -> Array:
@@ -144,7 +148,7 @@ def fill_value(value: Operand, dtype: Dtype) -> Array:
 
 @kernel("aten::fill.Scalar", "aten::fill.Tensor", takes_out=True)
 def fill(x: Array, value: Operand, out: Any = ...) -> Array:
-    result = x if out is x else np.empty_like(x)
+    result = x if out is x else blank_like(x)
     is_tensor = isinstance(value, np.ndarray) and not value.ndim
     result[...] = cast(value, x.dtype) if is_tensor else fill_value(value, x.dtype)
     return result

@@ -14,7 +14,9 @@ from ivalue.tensors.bridge import Array
 Distinct = tuple[Array, Array, Array]
 
 
-def _distinct(x: Array, dim: int | None, sorts: bool) -> Distinct:
+def _distinct(
+    x: Array, dim: int | None, sorts: bool, with_inverse: bool = True, with_counts: bool = True
+) -> Distinct:
     """Return the distinct elements (or slices along `dim`), the inverse, and the counts."""
     require_kind(x.dtype, "bif")
     if dim is None:
@@ -24,39 +26,36 @@ def _distinct(x: Array, dim: int | None, sorts: bool) -> Distinct:
         axis = wrap_dim(dim, x.ndim)
         items, shape = x, (x.shape[axis],)
         require(x.size or (x.shape.count(0) == 1 and not shape[0]), "cannot compare empty slices")
-    count = items.shape[axis]
+    count, counts = items.shape[axis], np.zeros(0, INT64)
+    inverse = np.zeros(shape if with_inverse else 0, INT64)
     if not count:
-        return items.copy(), np.zeros(shape, INT64), np.zeros(0, INT64)
-    keys = np.moveaxis(widen(items), axis, 0).reshape(count, -1)
-    order = np.arange(count)
+        return items.copy(), inverse, counts
+    keys = widen(items if dim is None else np.moveaxis(items, axis, 0).reshape(count, -1))
     if sorts:
-        order = keys[:, 0].argsort() if dim is None else np.lexsort(keys.T[::-1])
-        keys = keys[order]
-    is_first = np.ones(count, bool)
-    is_first[1:] = (keys[1:] != keys[:-1]).any(1)
-    starts, inverse = is_first.nonzero()[0], np.empty(count, INT64)
-    inverse[order] = is_first.cumsum() - 1
-    return items.take(order[starts], axis), inverse.reshape(shape), np.diff(starts, append=count)
-
-
-def _as_asked(found: Distinct, with_inverse: bool, with_counts: bool) -> Distinct:
-    values, inverse, counts = found
-    return (
-        values,
-        inverse if with_inverse else np.zeros(0, INT64),
-        counts if with_counts else np.zeros(0, INT64),
-    )
+        order = keys.argsort() if dim is None else np.lexsort(keys.T[::-1])
+    else:
+        order = np.arange(count)
+    keys = keys[order]
+    # One flag for the start of each run, and one for the end of the last.
+    is_edge, differs = np.ones(count + 1, bool), keys[1:] != keys[:-1]
+    is_edge[1:-1] = differs if dim is None else differs.any(1)
+    edges = is_edge.nonzero()[0]
+    if with_inverse:
+        inverse.reshape(-1)[order] = is_edge[:-1].cumsum() - 1
+    if with_counts:
+        counts = edges[1:] - edges[:-1]
+    return items.take(order[edges[:-1]], axis), inverse, counts
 
 
 @kernel("aten::_unique2")
 def unique(x: Array, is_sorted: bool, with_inverse: bool, with_counts: bool) -> Distinct:
-    return _as_asked(_distinct(x, None, True), with_inverse, with_counts)
+    return _distinct(x, None, True, with_inverse, with_counts)
 
 
 @kernel("aten::unique_consecutive")
 def unique_consecutive(x: Array, with_inverse: bool, with_counts: bool, dim: Any) -> Distinct:
     if dim is None or (dim == 0 and x.ndim == 1):
-        return _as_asked(_distinct(x, None, False), with_inverse, with_counts)
+        return _distinct(x, None, False, with_inverse, with_counts)
     return _distinct(x, dim, False)
 
 

@@ -15,6 +15,7 @@ from ivalue.kernels.memory import PRESERVE, memory_order, preserved_order, zeros
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import (
     BOOL,
+    COMPLEX64,
     COMPLEX128,
     FLOAT32,
     FLOAT64,
@@ -122,6 +123,7 @@ kernel("aten::scalar_tensor")(
     lambda value, *options: checked_number(value, chosen_dtype(FLOAT32, *options))
 )
 
+_DEFAULTS = {"b": BOOL, "i": INT64, "f": FLOAT32, "c": COMPLEX64}
 _NUMBER_TYPES = ("bool", "int", "float", "complex")
 
 
@@ -130,17 +132,13 @@ _NUMBER_TYPES = ("bool", "int", "float", "complex")
     *[f"aten::{name}.{number}" for name in ("tensor", "as_tensor") for number in _NUMBER_TYPES],
 )
 def from_numbers(data: Any, code: int | None, device: Any, requires_grad: bool = False) -> Array:
+    first = data
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
     array = np.array(data)
-    if array.dtype.kind not in "bifc" or isinstance(next(iter(_innermost(data)), 0), np.ndarray):
+    if array.dtype.kind not in _DEFAULTS or isinstance(first, np.ndarray):
         raise OperatorError("expected a number, or lists of numbers that nest evenly")
-    default = result_type(array.dtype.type(0).item())
-    return cast(array, chosen_dtype(default, code, None, device))
-
-
-def _innermost(data: Any) -> Sequence[Any]:
-    while isinstance(data, list | tuple) and data and isinstance(data[0], list | tuple):
-        data = data[0]
-    return data if isinstance(data, list | tuple) else ()
+    return cast(array, chosen_dtype(_DEFAULTS[array.dtype.kind], code, None, device))
 
 
 kernel("aten::as_tensor")(

@@ -8,6 +8,7 @@ import numpy as np
 
 from ivalue.calls.kernel_table import Function, kernel
 from ivalue.kernels.checks import require_kind
+from ivalue.kernels.memory import copy_in_format
 from ivalue.kernels.pointwise import aten, binary, blockwise, nary, register, unary
 from ivalue.kernels.promotion import (
     INT32,
@@ -122,7 +123,9 @@ def nextafter(x: Array, towards: Array) -> Array:
 
 def _rounding(function: Function) -> Function:
     on_floats = unary(function, "f")
-    return lambda x, out=...: x.copy("K") if kind_of(x.dtype) == "i" else on_floats(x, out)
+    return lambda x, out=...: (
+        copy_in_format(x, None) if kind_of(x.dtype) == "i" else on_floats(x, out)
+    )
 
 
 register("floor", _rounding(np.floor))
@@ -157,11 +160,12 @@ register("sgn", nary(_sign))
 @kernel("aten::nan_to_num")
 def nan_to_num(x: Array, nan: float | None, high: float | None, low: float | None) -> Array:
     if kind_of(x.dtype) in "bi":
-        return x.copy("K")
+        return copy_in_format(x, None)
     part = real_dtype(x.dtype)
     largest = float(np.nextafter(cast(np.inf, part), cast(0, part)))
     high, low = largest if high is None else high, -largest if low is None else low
-    return cast(np.nan_to_num(widen(x), nan=nan or 0.0, posinf=high, neginf=low), x.dtype)
+    result = copy_in_format(widen(x), None)
+    return cast(np.nan_to_num(result, False, nan or 0.0, high, low), x.dtype)
 
 
 @kernel("aten::frexp.Tensor")

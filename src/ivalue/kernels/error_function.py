@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.kernels.memory import blank_like
 from ivalue.kernels.pointwise import blockwise, nary, register, unary
-from ivalue.kernels.promotion import FLOAT32, FLOAT64
+from ivalue.kernels.promotion import FLOAT32, FLOAT64, cast
 from ivalue.tensors.bridge import Array
 
 # erf(x) = x P(x²) / Q(x²): a minimax fit on [0, 3.92], within four float32 ulps as evaluated.
@@ -40,10 +41,10 @@ def _horner(total: Array, x: Array, coefficients: list[Array]) -> Array:
 
 def _erf(x: Array, out: Any = ...) -> Any:
     if x.dtype != FLOAT32 or x.size < _WORTH_MANY_PASSES:
-        result = np.empty_like(x) if out is ... else out
+        result = blank_like(x) if out is ... else out
         result[...] = each_element(math.erf, x)
         return result
-    result = x.clip(-_SATURATED, _SATURATED, np.empty_like(x) if out is ... else out)
+    result = x.clip(-_SATURATED, _SATURATED, blank_like(x) if out is ... else out)
     square = np.multiply(result, result, out=...)
     scratch = np.multiply(square, _NUMERATOR[0], out=...)
     result *= _horner(scratch, square, _NUMERATOR[1:])
@@ -60,7 +61,7 @@ def register_in_double(names: str, function: Callable[..., Any]) -> None:
     """Register a function of float64 arrays for real operands of any dtype."""
     register(
         names,
-        nary(lambda *xs: function(*[x.astype(FLOAT64) for x in xs]), "f", to_float=True),
+        nary(lambda *xs: function(*[cast(x, FLOAT64) for x in xs]), "f", to_float=True),
     )
 
 

@@ -14,7 +14,7 @@ from ivalue.kernels.checks import require, wrap_dim
 from ivalue.kernels.memory import CONTIGUOUS, suggested_format
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import INT64, cast, promote_types
-from ivalue.kernels.views import along, meshgrid
+from ivalue.kernels.views import along, at_least, meshgrid
 from ivalue.tensors.bridge import Array
 
 Bounds = Iterable[int | None]
@@ -59,14 +59,22 @@ def stack(tensors: list[Array], dim: int) -> Array:
     return np.ascontiguousarray(cat([tensor[new_dimension] for tensor in tensors], dim))
 
 
+@shaped_kernel("aten::stack")
+def _shaped_stack(tensors: list[Array], dim: int) -> Call | None:
+    """Alike tensors stack along the first dimension as the rows of a nested list do."""
+    is_alike = all(x.dtype == tensors[0].dtype and x.flags.c_contiguous for x in tensors)
+    is_first = not wrap_dim(dim, stack(tensors, dim).ndim)
+    return Call(np.array, (tensors,)) if is_alike and is_first else None
+
+
 @kernel("aten::hstack")
 def stack_horizontally(tensors: list[Array]) -> Array:
-    lifted = [np.atleast_1d(tensor) for tensor in tensors]
+    lifted = [at_least(tensor, 1) for tensor in tensors]
     return cat(lifted, int(bool(lifted) and lifted[0].ndim > 1))
 
 
-kernel(*aten("vstack row_stack"))(lambda tensors: cat([np.atleast_2d(x) for x in tensors], 0))
-kernel("aten::dstack")(lambda tensors: cat([np.atleast_3d(x) for x in tensors], 2))
+kernel(*aten("vstack row_stack"))(lambda tensors: cat([at_least(x, 2) for x in tensors], 0))
+kernel("aten::dstack")(lambda tensors: cat([at_least(x, 3) for x in tensors], 2))
 kernel("aten::column_stack")(
     lambda tensors: cat([x if x.ndim > 1 else x.reshape(x.size, 1) for x in tensors], 1)
 )

@@ -16,6 +16,7 @@ from ivalue.types.dtypes import MemoryFormat
 
 CONTIGUOUS = MemoryFormat.contiguous_format.code
 PRESERVE = MemoryFormat.preserve_format.code
+_LARGE = 1 << 15
 _CHANNELS_LAST = {
     MemoryFormat.channels_last.code: (0, 2, 3, 1),
     MemoryFormat.channels_last_3d.code: (0, 2, 3, 4, 1),
@@ -106,14 +107,33 @@ def zeros_in_order(shape: Sequence[int], dtype: Any, order: Sequence[int]) -> Ar
     return np.zeros([shape[dim] for dim in order], dtype).transpose(np.argsort(order))
 
 
+def contiguous_copy(x: Array) -> Array:
+    """Return `x.copy()`, made in slabs where NumPy's own order of work would be slow."""
+    if x.size < _LARGE or x.strides[-1] == x.itemsize or x.size < 64 * x.shape[-1]:
+        return x.copy()
+    length, step = x.shape[-1], x.strides[-1]
+    # NumPy pays for each short row, and reads far apart evict one another from the cache, the
+    # sooner the rounder their distance.
+    width = 1 if length <= 4 else length if step < 512 else 128 if step % 512 else 16
+    result = np.empty(x.shape, x.dtype)
+    for start in range(0, length, width):
+        result[..., start : start + width] = x[..., start : start + width]
+    return result
+
+
 def copy_in_format(x: Array, memory_format: int | None) -> Array:
     """Return a copy laid out as `memory_format` says. None keeps the order of `x`."""
     if memory_format is None or memory_format == PRESERVE:
         return x.copy(preserved_order(x))
     if memory_format == CONTIGUOUS:
-        return x.copy()
+        return contiguous_copy(x)
     order = memory_order(memory_format, x.ndim)
-    return x.transpose(order).copy().transpose(np.argsort(order))
+    return contiguous_copy(x.transpose(order)).transpose(np.argsort(order))
+
+
+def blank_like(x: Array) -> Array:
+    """Return an uninitialised array laid out as a copy of `x` would be, to be filled at once."""
+    return np.empty_like(x, order=preserved_order(x))
 
 
 def preserved_order(x: Array) -> Any:
@@ -141,9 +161,10 @@ def adopt_layout(array: Array, view: Array) -> Array:
 
 def resize(array: Array, shape: Sequence[int]) -> Array:
     """Change the shape of `array` itself. It can grow only from empty, when nothing views it."""
+    is_contiguous = array.flags.c_contiguous
     if array.shape == tuple(shape):
         return array
-    if array.flags.c_contiguous and array.size == np.prod(shape):
+    if is_contiguous and array.size == np.prod(shape):
         return adopt_layout(array, array.reshape(shape))
     if array.size or not array.flags.owndata:
         raise MissingOperatorError(

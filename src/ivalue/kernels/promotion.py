@@ -58,7 +58,7 @@ def opmath(dtype: Dtype) -> Dtype:
     kind = kind_of(dtype)
     if kind == "f" and dtype.itemsize < 4:
         return FLOAT32
-    return COMPLEX64 if kind == "c" and dtype.itemsize < 8 else dtype.newbyteorder("=")
+    return COMPLEX64 if kind == "c" and dtype.itemsize < 8 else np.dtype(dtype.type)
 
 
 @cache
@@ -129,7 +129,7 @@ def result_type(*operands: Operand) -> Dtype:
             rank, dtype = 1, operand.dtype
         ranks[rank] = dtype if ranks[rank] is None else promote_types(ranks[rank], dtype)
     found: Dtype = _outrank(ranks[0], _outrank(ranks[1], ranks[2]))
-    return found if found.isnative else found.newbyteorder("=")
+    return found if found.isnative else np.dtype(found.type)
 
 
 def accumulating_dtype(dtype: Dtype, code: int | None) -> Dtype:
@@ -201,7 +201,7 @@ def promoted(*operands: Operand) -> list[Array]:
 
 def widen(array: Array) -> Array:
     """Return a half, bfloat16 or float8 array as float32, and any other as it is."""
-    return array if array.dtype is FLOAT32 else array.astype(opmath(array.dtype), copy=False)
+    return array if array.dtype is FLOAT32 else cast(array, opmath(array.dtype))
 
 
 def in_opmath(function: F) -> F:

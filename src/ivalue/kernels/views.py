@@ -12,7 +12,13 @@ import numpy as np
 from ivalue.calls.kernel_table import Call, Function, kernel, shaped_kernel, staged_kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_kind, wrap_dim, wrap_dims
-from ivalue.kernels.memory import element_strides, restrided, storage_bytes, storage_offset
+from ivalue.kernels.memory import (
+    contiguous_copy,
+    element_strides,
+    restrided,
+    storage_bytes,
+    storage_offset,
+)
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import dtype_for, kind_of
 from ivalue.tensors.bridge import Array
@@ -60,17 +66,24 @@ def narrow(x: Array, dim: int, start: Any, length: int) -> Any:
     return x[along(dim, slice(start, start + length))]
 
 
-@kernel("aten::reshape")
-def reshape(x: Array, shape: Sequence[int], copy: bool | None = None) -> Array:
+def _viewed(x: Array, shape: Sequence[int]) -> Array:
     if shape and min(shape) < -1:  # NumPy would infer any negative size
         raise OperatorError(f"the shape {list(shape)} has a negative size")
-    return x.reshape(shape) if copy is None else x.reshape(shape, copy=copy)
+    return x.reshape(shape, copy=False)
+
+
+@kernel("aten::reshape")
+def reshape(x: Array, shape: Sequence[int]) -> Array:
+    try:
+        return _viewed(x, shape)
+    except ValueError:
+        return contiguous_copy(x).reshape(shape)
 
 
 @kernel("aten::view", "aten::_unsafe_view")
 def view(x: Array, shape: Sequence[int]) -> Array:
     try:
-        return reshape(x, shape, False)
+        return _viewed(x, shape)
     except ValueError as error:
         raise OperatorError(
             f"cannot view the shape {list(x.shape)} with strides {element_strides(x)} as "
@@ -79,7 +92,7 @@ def view(x: Array, shape: Sequence[int]) -> Array:
 
 
 kernel("aten::view_as")(lambda x, other: view(x, other.shape))
-kernel("aten::reshape_as")(lambda x, other: x.reshape(other.shape))
+kernel("aten::reshape_as")(lambda x, other: reshape(x, other.shape))
 kernel("aten::_reshape_from_tensor")(lambda x, shape: reshape(x, shape.tolist()))
 kernel("aten::ravel")(lambda x: x.ravel())
 kernel(*aten("alias detach"), "prim::data", "aten::data")(lambda x: x[...])
@@ -98,7 +111,7 @@ def flatten(x: Array, first: int, last: int) -> Array:
     first, last = wrap_dim(first, len(shape)), wrap_dim(last, len(shape)) + 1
     if first >= last:
         raise OperatorError("start_dim cannot come after end_dim")
-    return x.reshape((*shape[:first], math.prod(shape[first:last]), *shape[last:]))
+    return reshape(x, (*shape[:first], math.prod(shape[first:last]), *shape[last:]))
 
 
 @kernel("aten::unflatten.int")
@@ -181,7 +194,7 @@ def expand(x: Array, sizes: Sequence[int], implicit: bool = False) -> Array:
 
 
 kernel("aten::broadcast_to")(expand)
-kernel("aten::expand_as")(lambda x, other: expand(x, other.shape))
+expand_as = kernel("aten::expand_as")(lambda x, other: expand(x, other.shape))
 
 
 @kernel("aten::broadcast_tensors")
@@ -208,10 +221,13 @@ def meshgrid(tensors: list[Array], indexing: str = "ij") -> list[Array]:
     )
 
 
+def at_least(x: Array, rank: int) -> Any:
+    return x if x.ndim >= rank else getattr(np, f"atleast_{rank}d")(x)
+
+
 def _register_at_least(rank: int) -> None:
-    lift = getattr(np, f"atleast_{rank}d")
-    kernel(f"aten::atleast_{rank}d")(lift)
-    kernel(f"aten::atleast_{rank}d.Sequence")(lambda tensors: list(map(lift, tensors)))
+    kernel(f"aten::atleast_{rank}d")(lambda x: at_least(x, rank))
+    kernel(f"aten::atleast_{rank}d.Sequence")(lambda xs: [at_least(x, rank) for x in xs])
 
 
 for _rank in (1, 2, 3):
@@ -250,6 +266,7 @@ def _replay_layout(name: str, run: Function) -> None:
 
 
 _replay_layout("aten::expand", expand)
+_replay_layout("aten::expand_as", expand_as)
 _replay_layout("aten::unfold", unfold)
 
 
