@@ -43,7 +43,7 @@ def test_a_wider_result_of_the_same_kind_is_rounded_into_place():
         (lambda: floats(3), lambda x: aten.add_(aten.expand(x, [2, 3]), 1), "expanded"),
         (lambda: floats(3), lambda x: aten.zero_(np.broadcast_to(x, 3)), "read-only"),
         (lambda: floats(3), lambda x: aten.add.out(floats(4), 1, out=x), "cannot be resized"),
-        (lambda: floats(3), lambda x: aten.sort.values(x, values=x, indices=x), "dtype int64"),
+        (lambda: floats(3), lambda x: aten.sort.values(-x, values=x, indices=x), "dtype int64"),
     ],
 )
 def test_a_refused_write_changes_nothing(make, call, message):

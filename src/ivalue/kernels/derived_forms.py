@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ivalue.calls.kernel_table import Call, Kernel, Shaper, find_kernel
-from ivalue.calls.schema_table import table_schemas, tags_of
+from ivalue.calls.schema_table import operator_name, table_schemas, tags_of
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require_no_partial_overlap, require_writable
 from ivalue.kernels.memory import adopt_layout, resize
@@ -28,7 +28,7 @@ _ACCUMULATING = frozenset(aten("sum nansum mean nanmean prod cumsum cumprod"))
 
 def derive_kernel(name: str) -> Kernel | None:
     """Return a kernel for the overload `name` if its functional counterpart has one."""
-    schemas = table_schemas(name.partition(".")[0])
+    schemas = table_schemas(operator_name(name))
     schema = next((schema for schema in schemas if schema.full_name == name), None)
     if schema is None:
         return None
@@ -119,9 +119,13 @@ def _store(result: Array, target: Array) -> None:
         raise OperatorError(
             f"cannot write a result of shape {list(result.shape)} into {list(target.shape)}"
         )
+    _require_castable(result, target)
+    target[...] = cast(result, target.dtype)
+
+
+def _require_castable(result: Array, target: Array) -> None:
     if not can_cast(result.dtype, target.dtype):
         raise OperatorError(f"cannot write a result of dtype {result.dtype} into {target.dtype}")
-    target[...] = cast(result, target.dtype)
 
 
 def _derive_out(schema: FunctionSchema, count: int) -> Kernel | None:
@@ -146,7 +150,6 @@ def _with_out(base: Kernel, functional: FunctionSchema, names: list[str]) -> Ker
     defaults = {
         each.name: each.default if each.has_default else None for each in functional.arguments
     }
-
     takes_dtype = "dtype" in defaults and ("dtype" not in names or functional.name in _ACCUMULATING)
     if takes_dtype:
         defaults["dtype"] = None
@@ -162,10 +165,14 @@ def _with_out(base: Kernel, functional: FunctionSchema, names: list[str]) -> Ker
                 require_no_partial_overlap(target, source)
         results = base.run(*values.values())
         results = results if len(targets) > 1 else [results]
-        for result, target in zip(results, targets, strict=True):
+        pairs = list(zip(results, targets, strict=True))
+        for result, target in pairs:
             if not casts and result.dtype != target.dtype:
                 raise OperatorError(f"expected an out of dtype {result.dtype}, got {target.dtype}")
+            _require_castable(result, target)
+        for result, target in pairs:
             resize(target, result.shape)
+        for result, target in pairs:
             _store(result, target)
         return targets if len(targets) > 1 else targets[0]
 

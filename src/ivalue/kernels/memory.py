@@ -16,7 +16,8 @@ from ivalue.types.dtypes import MemoryFormat
 
 CONTIGUOUS = MemoryFormat.contiguous_format.code
 PRESERVE = MemoryFormat.preserve_format.code
-_LARGE = 1 << 15
+LARGE = 1 << 15
+"""From this many elements on, the order in which a copy is made matters."""
 _CHANNELS_LAST = {
     MemoryFormat.channels_last.code: (0, 2, 3, 1),
     MemoryFormat.channels_last_3d.code: (0, 2, 3, 4, 1),
@@ -109,7 +110,7 @@ def zeros_in_order(shape: Sequence[int], dtype: Any, order: Sequence[int]) -> Ar
 
 def contiguous_copy(x: Array) -> Array:
     """Return `x.copy()`, made in slabs where NumPy's own order of work would be slow."""
-    if x.size < _LARGE or x.strides[-1] == x.itemsize or x.size < 64 * x.shape[-1]:
+    if x.size < LARGE or x.strides[-1] == x.itemsize or x.size < 64 * x.shape[-1]:
         return x.copy()
     length, step = x.shape[-1], x.strides[-1]
     # NumPy pays for each short row, and reads far apart evict one another from the cache, the

@@ -13,6 +13,7 @@ from ivalue.calls.kernel_table import Call, Function, kernel, shaped_kernel, sta
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_kind, wrap_dim, wrap_dims
 from ivalue.kernels.memory import (
+    LARGE,
     contiguous_copy,
     element_strides,
     restrided,
@@ -66,16 +67,16 @@ def narrow(x: Array, dim: int, start: Any, length: int) -> Any:
     return x[along(dim, slice(start, start + length))]
 
 
-def _viewed(x: Array, shape: Sequence[int]) -> Array:
+def _reshaped(x: Array, shape: Sequence[int], copy: bool | None) -> Array:
     if shape and min(shape) < -1:  # NumPy would infer any negative size
         raise OperatorError(f"the shape {list(shape)} has a negative size")
-    return x.reshape(shape, copy=False)
+    return x.reshape(shape, copy=copy)
 
 
 @kernel("aten::reshape")
 def reshape(x: Array, shape: Sequence[int]) -> Array:
     try:
-        return _viewed(x, shape)
+        return _reshaped(x, shape, None if x.size < LARGE else False)
     except ValueError:
         return contiguous_copy(x).reshape(shape)
 
@@ -83,7 +84,7 @@ def reshape(x: Array, shape: Sequence[int]) -> Array:
 @kernel("aten::view", "aten::_unsafe_view")
 def view(x: Array, shape: Sequence[int]) -> Array:
     try:
-        return _viewed(x, shape)
+        return _reshaped(x, shape, False)
     except ValueError as error:
         raise OperatorError(
             f"cannot view the shape {list(x.shape)} with strides {element_strides(x)} as "
