@@ -10,20 +10,19 @@ from ivalue.calls.kernel_table import kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_kind, require_same_dtype
 from ivalue.kernels.dropout import dropout
-from ivalue.kernels.layers import CACHED_ELEMENTS, constant, tiles
+from ivalue.kernels.layers import CACHED_ELEMENTS, Index, constant, tiles
 from ivalue.kernels.promotion import BOOL, FLOAT32, Dtype, in_opmath
 from ivalue.kernels.softmax import exponentiate
 from ivalue.kernels.windows import make_window, patches
 from ivalue.tensors.bridge import Array
 
-Index = tuple[slice, ...]
 _FEWEST_QUERIES = 128
 """Fewer rows at a time make the products slow."""
 
 
 def additive_mask(is_allowed: Array, dtype: Dtype) -> Array:
     """Return 0 where attention is allowed and -inf elsewhere."""
-    return np.where(is_allowed, dtype.type(0), dtype.type(-np.inf))
+    return np.where(is_allowed, constant(0, dtype), constant(-np.inf, dtype))
 
 
 def attention_weights(

@@ -52,7 +52,11 @@ def einsum(equation: str, operands: list[Array], _path: Sequence[int] | None = N
         operands = promoted(*operands)
     equation, dtype = equation.replace(" ", ""), operands[0].dtype
     result = _sum_dropped_ellipsis(equation, [widen(x) for x in operands])
-    if len(operands) == 1 and kind_of(dtype) in "bi" and not np.may_share_memory(result, *operands):
+    if (
+        len(operands) == 1
+        and kind_of(dtype) in "bi"
+        and not np.may_share_memory(result, operands[0])
+    ):
         # What is no view of a single operand is a sum, and torch sums integers in 64 bits.
         return np.asarray(_sum_dropped_ellipsis(equation, [cast(operands[0], INT64)]))
     return cast(result, dtype)

@@ -8,17 +8,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import lru_cache
 from math import prod
+from operator import methodcaller
 from typing import NamedTuple
 
 import numpy as np
 
-from ivalue.kernels.layers import CACHED_ELEMENTS, Layer, constant, tiles
+from ivalue.kernels.layers import CACHED_ELEMENTS, Index, Layer, constant, spread, tiles
 from ivalue.kernels.windows import Sizes, Window, pad_for, patches, positions
 from ivalue.tensors.bridge import Array
 
 _GATHERED_ELEMENTS = 1 << 14
-_BLOCK_ELEMENTS = 3 * CACHED_ELEMENTS
-_BLOCK_COLUMNS = 768
+_BLOCK_ELEMENTS = 6 * CACHED_ELEMENTS
+_BLOCK_COLUMNS = 512
 """BLAS repacks the weights for each product, which this many columns pay for."""
 
 
@@ -49,25 +50,15 @@ def plan(filters: Filters, shape: Sizes) -> Layer:
     return _blocked(filters, shape, result_shape)
 
 
-def _spread_bias(filters: Filters, shape: Sizes) -> Array | None:
-    if filters.bias is None:
-        return None
-    bias = filters.bias.reshape(-1, *[1] * (len(shape) - 2))
-    if prod(shape) > CACHED_ELEMENTS:
-        return bias
-    spread = np.empty(shape, bias.dtype)  # adding equal shapes is several times faster
-    spread[...] = bias
-    return spread
-
-
 def _add_bias(filters: Filters, shape: Sizes) -> Layer:
     """Return a function that gives a product its `shape` and adds the bias in place."""
-    bias = _spread_bias(filters, shape)
+    if filters.bias is None:
+        return methodcaller("reshape", shape)
+    bias = spread(filters.bias.reshape(-1, *[1] * (len(shape) - 2)), shape)
 
     def finish(product: Array) -> Array:
         result = product.reshape(shape)
-        if bias is not None:
-            result += bias
+        result += bias
         return result
 
     return finish
@@ -118,9 +109,7 @@ def _gathered_depthwise(filters: Filters, shape: Sizes, result_shape: Sizes) -> 
     """With one filter a group, a call of BLAS for each group would cost more than its work."""
     groups, _, depth = filters.matrices.shape
     indices = _gather_indices(filters.window, shape, groups, (2, 0, 1, 3))
-    weights = np.empty(indices.shape, filters.matrices.dtype)
-    weights[...] = filters.matrices.T[:, :, :, None]
-    weights = weights.reshape(depth, -1)
+    weights = np.broadcast_to(filters.matrices.T[..., None], indices.shape).reshape(depth, -1)
     gather = _gatherer(filters, indices.reshape(depth, -1))
     add_up, finish = constant(1, weights.dtype, (depth,)).dot, _add_bias(filters, result_shape)
 
@@ -141,7 +130,7 @@ def _blocked(filters: Filters, shape: Sizes, result_shape: Sizes) -> Layer:
     groups, outputs, depth = filters.matrices.shape
     batch, counts = shape[0], result_shape[2:]
     places = prod(counts)
-    together = min(batch, max(2048 // places, 2 * _BLOCK_ELEMENTS // (groups * depth * places)))
+    together = min(batch, max(2048 // places, _BLOCK_ELEMENTS // (groups * depth * places)))
     if together < 8 and places >= 32:
         together = 1
     pieces = [index for (index,) in tiles((batch,), together)]
@@ -177,7 +166,8 @@ def _block_convolver(
     group_pieces = [index for (index,) in tiles((groups,), columns // (row * counts[0]))]
     row_pieces = [index for (index,) in tiles(counts[:1], columns // row)]
     patch = (slice(None),) * (2 + len(counts))
-    interior, kept = (..., *window.interior(extent), slice(None)), np.s_[..., : counts[-1], :]
+    interior: Index = (*window.interior(extent), slice(None))
+    kept = np.s_[..., : counts[-1], :]
     is_direct, is_padded = samples == 1 and computed == counts, padded_extent != extent
 
     def convolve(source: Array, target: Array) -> None:

@@ -18,7 +18,12 @@ from ivalue.kernels.windows import add_patches, make_window, patches, positions
 from ivalue.tensors.bridge import Array
 
 Ints = Sequence[int] | None
-_OPPOSITE = {None: "forward", "backward": "forward", "forward": "backward", "ortho": "ortho"}
+_OPPOSITE: dict[str | None, Any] = {
+    None: "forward",
+    "backward": "forward",
+    "forward": "backward",
+    "ortho": "ortho",
+}
 
 
 def _transformable(x: Array) -> Array:

@@ -83,7 +83,7 @@ def _in_fixed_point(taps: Taps) -> Taps:
 
 def _resize_along(x: Array, axis: int, taps: Taps) -> Array:
     places, weights = taps
-    result = x.take(places[0], axis, None, "wrap")
+    result: Array = x.take(places[0], axis, None, "wrap")
     if weights is not None:
         weights = weights.reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
         result *= weights[0]
@@ -180,10 +180,8 @@ def interpolate(
     """`functional.interpolate`, which older archives call as one operator."""
     require_rank(x, "an input", 3, 4, 5)
     rank = x.ndim - 2
-    sizes, factors = (
-        [each] * rank if isinstance(each, int | float) else each for each in (size, factor)
-    )
-    sizes = _scaled_sizes(x, sizes, factors)
+    factors = [factor] * rank if isinstance(factor, int | float) else factor
+    sizes = _scaled_sizes(x, [size] * rank if isinstance(size, int) else size, factors)
     if mode in ("nearest", "nearest-exact", "area"):
         require(aligned is None and not antialias, f"the mode {mode} takes no further options")
     elif mode == _LINEAR_NAMES[rank - 1] or (mode in ("bicubic", "lanczos") and rank == 2):
@@ -194,7 +192,7 @@ def interpolate(
     else:
         raise OperatorError(f"there is no mode {brief(mode)} for an input of {x.ndim} dimensions")
     if mode == "area":
-        return adaptive_avg_pool(rank, x, sizes)
+        return adaptive_avg_pool(rank, sizes)(x)
     return _resize(
         mode, x, sizes, bool(aligned), [None] * rank if recompute or not factors else factors
     )

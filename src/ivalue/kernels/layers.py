@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ from ivalue.kernels.promotion import Dtype, opmath
 from ivalue.tensors.bridge import Array
 
 Layer: TypeAlias = Callable[[Array], Array]
+Index: TypeAlias = tuple[Any, ...]
 
 CACHED_ELEMENTS = 1 << 15
 """How many elements several passes can work on without leaving a core's own cache."""
@@ -75,6 +77,15 @@ def constant(value: float, dtype: Dtype, shape: tuple[int, ...] = ()) -> Array:
     array = np.full(shape, value, dtype.type)
     array.flags.writeable = False
     return array
+
+
+def spread(operand: Array, shape: tuple[int, ...]) -> Array:
+    """Broadcast an operand ahead of time to a small `shape`: equal shapes combine much faster."""
+    if prod(shape) > CACHED_ELEMENTS // 2:
+        return operand
+    full = np.empty(shape, operand.dtype)
+    full[...] = operand
+    return full
 
 
 def extremes(x: Array) -> tuple[float, float]:

@@ -18,7 +18,8 @@ from ivalue.tensors.bridge import Array
 def _prepare(packed: Packed) -> Layer:
     *options, low, high = packed.state
     if isinstance(packed, MobileTransposedConv):
-        layer = convolve_transposed(*options[:5], options[6], options[5])
+        options[5:] = options[6], options[5]  # the operator takes its groups before its dilation
+        layer = convolve_transposed(*options)
     else:
         layer = convolve(*options) if isinstance(packed, MobileConv) else linear(*options)
     if low is None and high is None:

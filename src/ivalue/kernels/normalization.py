@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from math import prod
 
 import numpy as np
@@ -16,6 +17,7 @@ from ivalue.kernels.layers import (
     constant,
     dtype_mismatch,
     require_shape,
+    spread,
     tiles,
     with_shaped,
 )
@@ -50,17 +52,21 @@ def _flat(parameter: Maybe) -> Maybe:
     return None if parameter is None else widen(parameter).reshape(-1)
 
 
-def _centre(rows: Array, out: Maybe = None) -> tuple[Array, Array, Array]:
-    """Return the rows less their means, then the means and the variances as columns."""
-    size = rows.shape[1]
-    count = constant(size, rows.dtype)
-    is_short = size <= 8192
-    means = rows.dot(constant(1, rows.dtype, (size, 1))) if is_short else rows.sum(1, keepdims=True)
-    means /= count
-    centred = np.subtract(rows, means, out, order="C")
-    variances = (np.vecdot(centred, centred) if is_short else np.square(centred).sum(1))[:, None]
-    variances /= count
-    return centred, means, variances
+@lru_cache(maxsize=64)
+def _centring(size: int, dtype: Dtype) -> Callable[[Array, Maybe], tuple[Array, Array, Array]]:
+    """Return a function from rows to the rows less their means, the means and the variances."""
+    count, is_short = constant(size, dtype), size <= 8192  # BLAS adds long rows less exactly
+    ones = constant(1, dtype, (size * is_short, 1))
+
+    def centre(rows: Array, out: Maybe) -> tuple[Array, Array, Array]:
+        means = rows.dot(ones) if is_short else rows.sum(1, keepdims=True)
+        means /= count
+        centred = np.subtract(rows, means, out, order="C")
+        squares = np.vecdot(centred, centred) if is_short else np.square(centred).sum(1)
+        squares /= count
+        return centred, means, squares[:, None]
+
+    return centre
 
 
 def _scale_and_shift(values: Array, weight: Maybe, bias: Maybe) -> Array:
@@ -84,31 +90,37 @@ def layer_norm(
     shape = tuple(normalized_shape)
     require_shape(weight, "a weight", shape)
     require_shape(bias, "a bias", shape)
-    scale, shift = _flat(weight), _flat(bias)
-
-    def normalize(rows: Array, out: Maybe = None) -> Array:
-        centred, _, spread = _centre(rows, out)
-        spread += constant(eps, rows.dtype)
-        centred /= np.sqrt(spread, spread)
-        return _scale_and_shift(centred, scale, shift)
-
-    def normalize_tiles(rows: Array) -> Array:
-        result = np.empty(rows.shape, rows.dtype)
-        for piece in tiles(rows.shape[:1], 2 * CACHED_ELEMENTS // rows.shape[1]):
-            normalize(rows[piece], result[piece])
-        return result
 
     def plan(x: Array) -> Layer:
-        full, flat = x.shape, _rows(x, shape).shape
-        on_rows: Layer = normalize if x.size <= 2 * CACHED_ELEMENTS else normalize_tiles
-        return lambda x: on_rows(x.reshape(flat)).reshape(full)
+        full, (count, size), dtype = x.shape, _rows(x, shape).shape, opmath(x.dtype)
+        is_tiled = x.size > 2 * CACHED_ELEMENTS
+        scale, shift = (
+            each if each is None else spread(each, (count, size))
+            for each in map(_flat, (weight, bias))
+        )
+        centre, offset = _centring(size, dtype), constant(eps, dtype)
+
+        def normalize(rows: Array, out: Maybe = None) -> Array:
+            centred, _, deviations = centre(rows, out)
+            deviations += offset
+            centred /= np.sqrt(deviations, deviations)
+            return _scale_and_shift(centred, scale, shift)
+
+        def normalize_tiles(rows: Array) -> Array:
+            result = np.empty(rows.shape, dtype)
+            for piece in tiles((count,), 2 * CACHED_ELEMENTS // size):
+                normalize(rows[piece], result[piece])
+            return result
+
+        on_rows: Layer = normalize_tiles if is_tiled else normalize
+        return lambda x: on_rows(x.reshape(count, size)).reshape(full)
 
     return _normalizer(plan, weight, bias)
 
 
 def _statistics(rows: Array, eps: float, shape: Sequence[int], dtype: Dtype) -> tuple[Array, Array]:
     """Return the means and the inverse deviations, as the native operators report them."""
-    _, means, variances = _centre(widen(rows))
+    _, means, variances = _centring(rows.shape[1], opmath(rows.dtype))(widen(rows), None)
     return cast(means.reshape(shape), dtype), cast((variances + eps).reshape(shape) ** -0.5, dtype)
 
 
@@ -160,8 +172,9 @@ def _normalize_groups(
     rows = planes.reshape(batch * groups, size * places)
     result = np.empty(rows.shape, planes.dtype)
     means, variances = np.empty((2, len(rows), 1), planes.dtype)
+    centre = _centring(size * places, planes.dtype)
     for piece in tiles(rows.shape[:1], 2 * CACHED_ELEMENTS // (rows.shape[1] or 1)):
-        _, means[piece], variances[piece] = _centre(rows[piece], result[piece])
+        _, means[piece], variances[piece] = centre(rows[piece], result[piece])
     scale = ((variances + eps) ** -0.5).repeat(size).reshape(batch, channels, 1)
     scale = _scale_and_shift(scale, _column(weight), None)
     result = _scale_and_shift(result.reshape(planes.shape), scale, _column(bias))
@@ -204,21 +217,21 @@ def _track(running: Maybe, observed: Array, momentum: float) -> None:
 
 def _with_running_statistics(
     weight: Maybe, bias: Maybe, mean: Maybe, variance: Maybe, eps: float
-) -> Layer:
+) -> Callable[[Array], Layer]:
     if mean is None or variance is None:
         raise OperatorError("running_mean and running_var are needed in evaluation mode")
     for parameter in weight, bias, variance:
         require(parameter is None or parameter.size == mean.size, "the parameters differ in size")
     scale = _scale_and_shift(1 / np.sqrt(widen(variance) + eps), _flat(weight), None)
-    shift = _scale_and_shift(-widen(mean), scale, _flat(bias))[:, None]
-    scale = scale[:, None]
+    shift = _scale_and_shift(-widen(mean), scale, _flat(bias))
 
-    def run(x: Array) -> Array:
-        result: Array = np.multiply(_by_channel(x, scale), scale, order="C")
-        result += shift
-        return result.reshape(x.shape)
+    def plan(x: Array) -> Layer:
+        _by_channel(x, scale)
+        along = (-1, *[1] * (x.ndim - 2))
+        factor, term = (spread(each.reshape(along), x.shape) for each in (scale, shift))
+        return lambda x: _scale_and_shift(np.multiply(x, factor, order="C"), None, term)
 
-    return run
+    return plan
 
 
 def _with_own_statistics(
@@ -258,10 +271,10 @@ def _channel_norm(across_batch: bool) -> Callable[..., Layer]:
         _cudnn: bool = False,
     ) -> Layer:
         parameters = weight, bias, mean, variance
-        if training:
-            layer = _with_own_statistics(across_batch, *parameters, momentum, eps)
-        else:
-            layer = _with_running_statistics(*parameters, eps)
+        if not training:
+            plan = _with_running_statistics(*parameters, eps)
+            return _normalizer(lambda x: plan(x) if x.size else np.copy, *parameters)
+        layer = _with_own_statistics(across_batch, *parameters, momentum, eps)
         return _normalizer(lambda x: layer if x.size else np.copy, *parameters)
 
     return prepare
@@ -301,7 +314,9 @@ def norm_except_dim(x: Array, power: int, dim: int) -> Array:
     if dim == -1:
         return vector_norm(x, power, None, False)
     kept = wrap_dim(dim, x.ndim)
-    return vector_norm(x[None], power, [at for at in range(x.ndim + 1) if at != kept + 1], True)[0]
+    return vector_norm(
+        x[None], power, [at for at in range(x.ndim + 1) if at != kept + 1], True
+    ).squeeze(0)
 
 
 @kernel("aten::_weight_norm")

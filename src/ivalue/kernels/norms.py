@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from math import inf, prod
 from typing import Any
 
 import numpy as np
 
-from ivalue.calls.kernel_table import kernel
+from ivalue.calls.kernel_table import Call, kernel
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.checks import (
     reduced_axes,
@@ -18,12 +19,15 @@ from ivalue.kernels.checks import (
     wrap_dim,
     wrap_dims,
 )
-from ivalue.kernels.layers import CACHED_ELEMENTS, require_rank, tiles
+from ivalue.kernels.layers import CACHED_ELEMENTS, Layer, require_rank, tiles
+from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import (
+    Dtype,
     cast,
     dtype_for,
     in_opmath,
     kind_of,
+    opmath,
     promote_types,
     promoted,
     real_dtype,
@@ -34,19 +38,21 @@ from ivalue.tensors.bridge import Array
 Dims = Sequence[int] | None
 
 
-def _as_requested(x: Array, code: int | None) -> Array:
+def _requested_dtype(x: Array, code: int | None) -> Dtype:
     require_kind(x.dtype, "fc")
     if code is None:
-        return x
+        return x.dtype
     dtype = dtype_for(code)
     if kind_of(dtype) != kind_of(x.dtype) or promote_types(x.dtype, dtype) != dtype:
         raise OperatorError(f"cannot take the norm of a {x.dtype} tensor as {dtype}")
-    return cast(x, dtype)
+    return dtype
 
 
-def _reduce(x: Array, order: float, axes: tuple[int, ...]) -> Any:
-    if order == 2 and axes == (x.ndim - 1,) and x.shape[-1] <= 8192:
-        return np.sqrt(np.vecdot(x, x, keepdims=True).real)
+def _row_lengths(x: Array) -> Any:
+    return np.sqrt(np.vecdot(x, x).real)[..., None]
+
+
+def _reduce(order: float, axes: tuple[int, ...], x: Array) -> Any:
     sizes = np.abs(x, out=...)
     if order == 0:
         return (sizes != 0).sum(axes, sizes.dtype, keepdims=True)
@@ -56,26 +62,34 @@ def _reduce(x: Array, order: float, axes: tuple[int, ...]) -> Any:
     return sizes.sum(axes, keepdims=True) ** (1 / order)
 
 
-@kernel("aten::linalg_vector_norm")
-def vector_norm(x: Array, order: Any, dims: Dims, keepdim: bool, dtype: int | None = None) -> Array:
-    x = _as_requested(x, dtype)
-    axes = reduced_axes(dims, x.ndim)
+def _shaped_norm(
+    x: Array, order: Any, dims: Dims = None, keepdim: bool = False, code: int | None = None
+) -> Call:
+    dtype, axes = _requested_dtype(x, code), reduced_axes(dims, x.ndim)
+    order, wide = 2 if order is None else order, opmath(dtype)
     if not x.size and (order < 0 or order == inf) and not all(x.shape[axis] for axis in axes):
         raise OperatorError(f"the norm of order {order} of an empty dimension has no value")
-    result = cast(_reduce(widen(x), order, axes), real_dtype(x.dtype))
-    return result if keepdim else result.squeeze(axes)
+    is_by_rows = order == 2 and axes == (x.ndim - 1,) and x.shape[-1] <= 8192
+    reduce: Layer = _row_lengths if is_by_rows else partial(_reduce, order, axes)
+    if keepdim and axes and x.dtype == wide:
+        return Call(reduce, (x,))
+    dropped = () if keepdim else axes
+    return Call(lambda x: cast(reduce(cast(x, wide)), real_dtype(dtype)).squeeze(dropped), (x,))
 
 
-@kernel("aten::norm.Scalar", "aten::norm.ScalarOpt_dim", "aten::norm.ScalarOpt_dim_dtype")
-def norm(
-    x: Array, order: Any, dims: Dims = None, keepdim: bool = False, dtype: int | None = None
-) -> Array:
-    return vector_norm(x, 2 if order is None else order, dims, keepdim, dtype)
+@kernel(
+    *aten("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype"),
+    shaped=_shaped_norm,
+)
+def vector_norm(x: Array, *options: Any) -> Array:
+    """Take the norm, given its order, and then dimensions, `keepdim` and a dtype if need be."""
+    result: Array = _shaped_norm(x, *options).function(x)
+    return result
 
 
 @kernel("aten::norm.ScalarOpt_dtype")
 def _norm_as(x: Array, order: Any, dtype: int) -> Array:
-    return norm(x, order, None, False, dtype)
+    return vector_norm(x, order, None, False, dtype)
 
 
 @kernel("aten::frobenius_norm.dim")
@@ -89,7 +103,7 @@ def matrix_norm(
     x: Array, order: Any, dims: Sequence[int], keepdim: bool, dtype: int | None = None
 ) -> Array:
     require(x.ndim >= 2 and len(dims) == 2, "expected the two dimensions of a matrix")
-    x, axes = _as_requested(x, dtype), wrap_dims(dims, x.ndim)
+    x, axes = cast(x, _requested_dtype(x, dtype)), wrap_dims(dims, x.ndim)
     if order == "fro":
         return vector_norm(x, 2, axes, keepdim)
     if order in (1, -1, inf, -inf):
@@ -123,7 +137,7 @@ def linalg_norm(x: Array, order: Any, dims: Dims, keepdim: bool, dtype: int | No
         require(count in (1, 2), f"expected a vector or a matrix, got {count} dimensions")
     if isinstance(order, str) or (order is not None and count == 2):
         return matrix_norm(x, order, dims or (0, 1), keepdim, dtype)
-    return norm(x, order, dims, keepdim, dtype)
+    return vector_norm(x, order, dims, keepdim, dtype)
 
 
 @kernel("aten::renorm")
@@ -136,16 +150,20 @@ def renorm(x: Array, order: Any, dim: int, limit: Any) -> Array:
     return np.asarray(x * np.where(lengths > limit, limit / (lengths + 1e-7), 1))
 
 
+def _difference(first: Array, second: Array) -> Array:
+    return np.asarray(np.subtract(*promoted(first, second)))
+
+
 @kernel("aten::dist")
 def dist(first: Array, second: Array, order: Any) -> Array:
-    return vector_norm(np.subtract(*promoted(first, second), out=...), order, None, False)
+    return vector_norm(_difference(first, second), order, None, False)
 
 
 @kernel("aten::pairwise_distance")
 def pairwise_distance(
     first: Array, second: Array, order: float, eps: float, keepdim: bool
 ) -> Array:
-    differences, offset = promoted(np.subtract(*promoted(first, second), out=...), eps)
+    differences, offset = promoted(_difference(first, second), eps)
     return vector_norm(np.add(differences, offset, out=...), order, [-1], keepdim)
 
 

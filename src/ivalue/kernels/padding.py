@@ -11,12 +11,11 @@ import numpy as np
 from ivalue.calls.kernel_table import Call, kernel
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.checks import require
-from ivalue.kernels.layers import Layer
+from ivalue.kernels.layers import Index, Layer
 from ivalue.kernels.promotion import checked_number
 from ivalue.tensors.bridge import Array
 
 Shape = tuple[int, ...]
-Index = tuple[Any, ...]
 
 
 def _sides(shape: Shape, amounts: Shape) -> list[tuple[int, int, int]]:
@@ -56,7 +55,7 @@ def _reflect(places: Array, before: int, size: int, after: int) -> Array:
 
 
 def _replicate(places: Array, before: int, size: int, after: int) -> Array:
-    return places.clip(0, size - 1)
+    return np.asarray(places.clip(0, size - 1))
 
 
 def _wrap(places: Array, before: int, size: int, after: int) -> Array:
@@ -80,7 +79,7 @@ def _cropper(rule: Rule, sides: list[tuple[int, int, int]]) -> Layer:
     is_left = all(sum(side) >= (rule is not _wrap) for side in sides)
     require(is_left, "the padding leaves nothing")
     places = [rule(np.arange(-side[0], side[1] + side[2]), *side) for side in reversed(sides)]
-    index = (..., *np.ix_(*places))
+    index: Index = (..., *np.ix_(*places))
     return lambda x: np.ascontiguousarray(x[index])
 
 
@@ -94,7 +93,7 @@ def _edge_padder(mode: str, shape: Shape, amounts: Shape) -> Layer:
     if min(amounts) < 0:
         return _cropper(rule, sides)
     padded_shape, _, target = _placement(shape, amounts)
-    moves = []
+    moves: list[list[Index]] = []
     for back, (before, size, after) in enumerate(sides):
         for places in filter(len, (np.arange(-before, 0), np.arange(size, size + after))):
             pair = places, rule(places, before, size, after)

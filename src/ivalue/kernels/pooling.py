@@ -18,14 +18,16 @@ from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_kind
 from ivalue.kernels.layers import (
     CACHED_ELEMENTS,
+    Index,
     Layer,
     constant,
     per_dimension,
     require_rank,
     require_shape,
     tiles,
+    with_shaped,
 )
-from ivalue.kernels.promotion import INT64, cast, integer_range, kind_of, widen
+from ivalue.kernels.promotion import INT64, cast, in_opmath, integer_range, kind_of, opmath, widen
 from ivalue.kernels.windows import make_window
 from ivalue.tensors.bridge import Array
 
@@ -83,7 +85,7 @@ def _extent(x: Array, rank: int) -> tuple[int, ...]:
     require_rank(x, "an input", rank + 1, rank + 2)
     if not all(x.shape[-rank:]):
         raise OperatorError(f"cannot pool over an empty dimension of shape {list(x.shape)}")
-    return x.shape[-rank:]
+    return tuple(x.shape[-rank:])
 
 
 def _fixed_axes(
@@ -107,7 +109,8 @@ def _adaptive_axes(rank: int, x: Array, sizes: Ints) -> list[_Axis]:
 
 
 def _pool_along(combine: np.ufunc, x: Array, dim: int, axis: _Axis) -> Array:
-    lead, outputs = (slice(None),) * dim, len(axis.places)
+    lead: Index = (slice(None),) * dim
+    outputs = len(axis.places)
     shape = (*x.shape[:dim], outputs, *x.shape[dim + 1 :])
     if not axis.taps or len(axis.taps) > 4 * outputs:
         result = np.empty(shape, x.dtype)
@@ -126,37 +129,47 @@ def _pool_along(combine: np.ufunc, x: Array, dim: int, axis: _Axis) -> Array:
     return result
 
 
-def _pool(combine: np.ufunc, x: Array, axes: list[_Axis]) -> Array:
+def _plan_pool(combine: np.ufunc, x: Array, axes: list[_Axis]) -> Layer:
+    """Return the function that combines each window of inputs like `x`, once they are widened."""
     require_kind(x.dtype, "if")
-    lead, extent = x.shape[: -len(axes)], x.shape[-len(axes) :]
-    sizes = [len(axis.places) for axis in axes]
-    planes = widen(x).reshape(-1, *extent)
-    if prod(sizes) == 1 and prod(axis.counts[0] for axis in axes) == prod(extent):
-        rows = planes.reshape(-1, prod(extent))
-        if combine is np.add and rows.shape[1] <= 4096:
-            return np.asarray(
-                rows.dot(constant(1, rows.dtype, rows.shape[1:])).reshape(*lead, *sizes)
-            )
-        return np.asarray(combine.reduce(rows, 1, rows.dtype).reshape(*lead, *sizes))
-    result = np.empty((len(planes), *sizes), planes.dtype)
-    for piece in tiles(planes.shape[:1], 2 * CACHED_ELEMENTS // prod(extent)):
-        part = planes[piece]
-        for dim, axis in enumerate(axes, 1):
-            part = _pool_along(combine, part, dim, axis)
-        result[piece] = part
-    return result.reshape(*lead, *sizes)
+    extent, sizes = x.shape[-len(axes) :], [len(axis.places) for axis in axes]
+    shape, area = (*x.shape[: -len(axes)], *sizes), prod(extent)
+    if prod(sizes) == 1 and prod(axis.counts[0] for axis in axes) == area:
+        if combine is np.add and area <= 4096:
+            ones = constant(1, opmath(x.dtype), (area,))
+            return lambda x: x.reshape(-1, area).dot(ones).reshape(shape)
+        return lambda x: combine.reduce(x.reshape(-1, area), 1, x.dtype).reshape(shape)
+    pieces = list(tiles((x.size // area,), 4 * CACHED_ELEMENTS // area))
+
+    def run(x: Array) -> Array:
+        planes = x.reshape(-1, *extent)
+        result = np.empty((len(planes), *sizes), x.dtype)
+        for piece in pieces:
+            part = planes[piece]
+            for dim, axis in enumerate(axes, 1):
+                part = _pool_along(combine, part, dim, axis)
+            result[piece] = part
+        return result.reshape(shape)
+
+    return run
 
 
-def _average(x: Array, axes: list[_Axis], with_padding: bool, divisor: int | None) -> Array:
-    require(kind_of(x.dtype) == "f" or x.dtype == INT64, f"cannot average dtype {x.dtype}")
+def _plan_average(x: Array, axes: list[_Axis], with_padding: bool, divisor: int | None) -> Layer:
+    is_integer = x.dtype == INT64
+    require(is_integer or kind_of(x.dtype) == "f", f"cannot average dtype {x.dtype}")
     require(divisor != 0, "the divisor must not be zero")
-    totals = _pool(np.add, x, axes)
     counts = [axis.padded_counts if with_padding else axis.counts for axis in axes]
-    divisors = cast(divisor or reduce(np.multiply.outer, counts), totals.dtype)
-    if x.dtype == INT64:
-        return np.asarray((totals - np.fmod(totals, divisors)) // divisors)
-    totals /= divisors
-    return cast(totals, x.dtype)
+    divisors = cast(divisor or reduce(np.multiply.outer, counts), opmath(x.dtype))
+    add_up = _plan_pool(np.add, x, axes)
+
+    def run(x: Array) -> Array:
+        totals = add_up(x)
+        if is_integer:
+            return np.asarray((totals - np.fmod(totals, divisors)) // divisors)
+        totals /= divisors
+        return totals
+
+    return in_opmath(run)
 
 
 def _maxima_with_indices(x: Array, axes: list[_Axis]) -> tuple[Array, Array]:
@@ -181,7 +194,7 @@ def _maxima_with_indices(x: Array, axes: list[_Axis]) -> tuple[Array, Array]:
 def max_pool(rank: int, *options: Any) -> Layer:
     """Prepare pooling from a kernel size, a stride, a padding, a dilation and `ceil_mode`."""
     axes = _fixed_axes(rank, *options)
-    return lambda x: cast(_pool(np.maximum, x, axes(x)), x.dtype)
+    return with_shaped(lambda x: in_opmath(_plan_pool(np.maximum, x, axes(x))))
 
 
 def _max_pool_with_indices(rank: int, *options: Any) -> Callable[[Array], tuple[Array, Array]]:
@@ -200,13 +213,17 @@ def avg_pool(
 ) -> Layer:
     """Prepare average pooling over the last `rank` dimensions."""
     axes = _fixed_axes(rank, size, stride, padding, (1,), ceil)
-    return lambda x: _average(x, axes(x), with_padding, divisor)
+    return with_shaped(lambda x: _plan_average(x, axes(x), with_padding, divisor))
 
 
-def adaptive_avg_pool(rank: int, x: Array, sizes: Ints) -> Array:
-    """Average the last `rank` dimensions down, or up, to `sizes`."""
-    require_kind(x.dtype, "f")
-    return _average(x, _adaptive_axes(rank, x, sizes), False, None)
+def adaptive_avg_pool(rank: int, sizes: Ints) -> Layer:
+    """Prepare averaging the last `rank` dimensions down, or up, to `sizes`."""
+
+    def plan(x: Array) -> Layer:
+        require_kind(x.dtype, "f")
+        return _plan_average(x, _adaptive_axes(rank, x, sizes), False, None)
+
+    return with_shaped(plan)
 
 
 def _adaptive_max_pool(rank: int, x: Array, sizes: Ints) -> tuple[Array, Array]:
@@ -231,8 +248,8 @@ for _rank in (1, 2, 3):
     staged_kernel(f"aten::max_pool{_rank}d")(partial(max_pool, _rank))
     staged_kernel(f"aten::max_pool{_rank}d_with_indices")(partial(_max_pool_with_indices, _rank))
     staged_kernel(f"aten::avg_pool{_rank}d")(partial(avg_pool, _rank))
-    kernel(f"aten::adaptive_avg_pool{_rank}d")(partial(adaptive_avg_pool, _rank))
+    staged_kernel(f"aten::adaptive_avg_pool{_rank}d")(partial(adaptive_avg_pool, _rank))
     kernel(f"aten::adaptive_max_pool{_rank}d")(partial(_adaptive_max_pool, _rank))
 for _rank in (2, 3):
-    kernel(f"aten::_adaptive_avg_pool{_rank}d")(partial(adaptive_avg_pool, _rank))
+    staged_kernel(f"aten::_adaptive_avg_pool{_rank}d")(partial(adaptive_avg_pool, _rank))
     kernel(f"aten::max_unpool{_rank}d")(partial(_max_unpool, _rank))

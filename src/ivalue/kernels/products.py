@@ -12,7 +12,14 @@ import numpy as np
 from ivalue.calls.kernel_table import kernel, staged_kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_kind, require_same_dtype, wrap_dim
-from ivalue.kernels.layers import CACHED_ELEMENTS, Layer, planned, require_rank, require_shape
+from ivalue.kernels.layers import (
+    CACHED_ELEMENTS,
+    Layer,
+    planned,
+    require_rank,
+    require_shape,
+    spread,
+)
 from ivalue.kernels.promotion import cast, in_opmath, kind_of, promoted, widen
 from ivalue.tensors.bridge import Array
 
@@ -31,7 +38,7 @@ def plan_affine(matrix: Array, bias: Array | None, shape: tuple[int, ...]) -> La
     multiply: Callable[[Array, Array], Array] = np.ndarray.dot if is_small else np.matmul
     if bias is None:
         return lambda x: multiply(x, matrix)
-    shift = bias[None] if len(shape) == 2 else bias
+    shift = spread(bias, (*shape[:-1], outputs))
 
     def run(x: Array) -> Array:
         result = multiply(x, matrix)
@@ -202,7 +209,7 @@ def vecdot(first: Array, second: Array, dim: int) -> Array:
     require_kind(first.dtype, "fc")
     require_same_dtype(first, second)
     first, second = np.broadcast_arrays(np.atleast_1d(first), second)
-    return np.asarray(np.vecdot(first, second, axis=wrap_dim(dim, first.ndim)))
+    return np.asarray(np.vecdot(np.moveaxis(first, dim, -1), np.moveaxis(second, dim, -1)))
 
 
 @kernel("aten::linalg_multi_dot")

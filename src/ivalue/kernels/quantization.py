@@ -65,7 +65,7 @@ def rounded(
 
 
 def _in_units(x: Array, scale: Any) -> Array:
-    return np.multiply(x, 1 / np.asarray(scale, FLOAT32), out=...)
+    return np.asarray(x * (1 / np.asarray(scale, FLOAT32)))
 
 
 def quantize(x: Array, scale: float, zero_point: int, dtype: DType) -> QuantizedTensor:

@@ -31,15 +31,20 @@ from ivalue.tensors.bridge import Array
 Results = tuple[Array, ...]
 
 
-def _sweep(step: Step, gates: Array, spans: Sequence[slice], state: State, out: Array) -> State:
-    """Run one direction of one layer, writing each step's hidden state into `out`."""
+def _sweep(
+    steps: dict[int, Step], gates: Array, spans: Sequence[slice], state: State, out: Array
+) -> State:
+    """Run one direction of one layer, writing each step's hidden state into `out`.
+
+    `steps` has a step for each number of live sequences.
+    """
     batch = len(state[0])
     for span in spans:
         live = span.stop - span.start
         if live == batch:
-            state = after = step(gates[span], state)
+            state = after = steps[live](gates[span], state)
         else:
-            after = step(gates[span], [part[:live] for part in state])
+            after = steps[live](gates[span], [part[:live] for part in state])
             state = [
                 np.concatenate((new, old[live:])) for new, old in zip(after, state, strict=True)
             ]
@@ -66,20 +71,23 @@ class Stack:
             check_state(self.cell, weights, x, state, (len(self.weights), sizes[0]))
             direction = at % self.directions
             shape = count, features if at < self.directions else width * self.directions
-            step = self.cell.plan_step(weights, weights.from_hidden((sizes[0], width)))
+            steps = {
+                live: self.cell.plan_step(weights, weights.from_hidden((live, width)))
+                for live in set(sizes)
+            }
             columns = np.s_[:, direction * width : (direction + 1) * width]
             order = spans[::-1] if direction else spans
-            layers.append((at, direction, weights.from_input(shape), step, order, columns))
+            layers.append((at, direction, weights.from_input(shape), steps, order, columns))
         out_shape, rate = (count, width * self.directions), self.rate
 
         def run(out: Array, state: State) -> Results:
             finals = [np.empty(part.shape, part.dtype) for part in state]
-            for at, direction, from_input, step, order, columns in layers:
+            for at, direction, from_input, steps, order, columns in layers:
                 if not direction:
                     rows = dropout(out, rate, True) if at and rate else out
                     out = np.empty(out_shape, rows.dtype)
                 first = [part[at] for part in state]
-                last = _sweep(step, from_input(rows), order, first, out[columns])
+                last = _sweep(steps, from_input(rows), order, first, out[columns])
                 for final, part in zip(finals, last, strict=False):
                     final[at] = part
             return out, *finals

@@ -8,10 +8,11 @@ from math import prod
 
 import numpy as np
 
-from ivalue.calls.kernel_table import kernel
+from ivalue.calls.kernel_table import Call, Function, kernel
 from ivalue.kernels.checks import require, require_kind, wrap_dim
 from ivalue.kernels.layers import CACHED_ELEMENTS, constant, extremes, tiles
-from ivalue.kernels.promotion import cast, dtype_for, widen
+from ivalue.kernels.pointwise import aten
+from ivalue.kernels.promotion import cast, dtype_for, opmath, widen
 from ivalue.tensors.bridge import Array
 
 
@@ -32,7 +33,7 @@ def exponentiate(scores: Array, axis: int, out: Array, *, masked_is_zero: bool =
     totals = _total(np.exp(scores, out), axis)
     # Only scores that come near overflow or underflow need the costly shift by their maximum.
     least, greatest = extremes(totals)
-    if least > 1e-6 and greatest < 1e24:
+    if least > 1e-18 and greatest < 1e18:
         return totals
     peaks = scores.max(axis, keepdims=True)
     is_masked = (peaks == -np.inf) & masked_is_zero
@@ -51,29 +52,36 @@ def _log_softmax(scores: Array, axis: int, out: Array) -> None:
     out -= np.log(_total(np.exp(out), axis))
 
 
-def _along(fill: Callable[..., None], x: Array, dim: int, dtype: int | None = None) -> Array:
-    if dtype is not None:
-        x = cast(x, dtype_for(dtype))
-    require_kind(x.dtype, "f")
-    axis, wide = wrap_dim(dim, x.ndim), widen(x)
-    result = np.empty(x.shape, wide.dtype)
-    if x.size:
-        lines, inner = prod(x.shape[:axis]), prod(x.shape[axis + 1 :])
-        shape, axis = ((lines, -1), -1) if inner == 1 else ((lines, -1, inner), 1)
-        scores, out = wide.reshape(shape), result.reshape(shape)
-        if x.size <= 2 * CACHED_ELEMENTS:
-            fill(scores, axis, out)
-        else:
-            for piece in tiles((lines,), 2 * CACHED_ELEMENTS * lines // x.size):
-                fill(scores[piece], axis, out[piece])
-    return result if wide is x else result.astype(x.dtype)
+def _shaped(fill: Function, x: Array, dim: int, code: int | None = None) -> Call:
+    dtype = x.dtype if code is None else dtype_for(code)
+    require_kind(dtype, "f")
+    full, at, wide = x.shape, wrap_dim(dim, x.ndim), opmath(dtype)
+    lines, inner = prod(full[:at]), prod(full[at + 1 :])
+    shape, axis = ((lines, -1), -1) if inner == 1 else ((lines, -1, inner), 1)
+    if not x.size:
+        return Call(lambda x: x.astype(dtype), (x,))
+    pieces = list(tiles((lines,), 2 * CACHED_ELEMENTS * lines // x.size))
+
+    def run(x: Array) -> Array:
+        scores = x.reshape(shape)
+        out = np.empty(scores.shape, wide)
+        for piece in pieces:
+            fill(scores[piece], axis, out[piece])
+        return out.reshape(full)
+
+    return Call(
+        run if x.dtype == dtype == wide else lambda x: cast(run(widen(cast(x, dtype))), dtype), (x,)
+    )
 
 
-softmax = kernel("aten::softmax.int", "aten::special_softmax")(partial(_along, _softmax))
-log_softmax = kernel("aten::log_softmax.int", "aten::special_log_softmax")(
-    partial(_along, _log_softmax)
-)
-kernel("aten::_safe_softmax")(partial(_along, partial(_softmax, masked_is_zero=True)))
+def _register(names: str, fill: Function) -> Callable[..., Array]:
+    register = kernel(*aten(names), shaped=partial(_shaped, fill))
+    return register(lambda x, *options: _shaped(fill, x, *options).function(x))
+
+
+softmax = _register("softmax.int special_softmax", _softmax)
+log_softmax = _register("log_softmax.int special_log_softmax", _log_softmax)
+_register("_safe_softmax", partial(_softmax, masked_is_zero=True))
 
 
 def _native(function: Callable[..., Array], x: Array, dim: int, half_to_float: bool) -> Array:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ivalue.errors import OperatorError
-from ivalue.kernels.layers import per_dimension
+from ivalue.kernels.layers import Index, per_dimension
 from ivalue.tensors.bridge import Array
 
 Sizes = tuple[int, ...]
@@ -32,9 +32,9 @@ class Window(NamedTuple):
     def padded(self, extent: Sizes) -> Sizes:
         return tuple(map(sum, zip(self.before, extent, self.after, strict=True)))
 
-    def interior(self, extent: Sizes) -> tuple[slice, ...]:
-        """Where the tensor lies inside its padding."""
-        return tuple(slice(at, at + n) for at, n in zip(self.before, extent, strict=True))
+    def interior(self, extent: Sizes) -> Index:
+        """Index where the tensor lies inside its padding."""
+        return ..., *(slice(at, at + n) for at, n in zip(self.before, extent, strict=True))
 
 
 def make_window(
@@ -76,7 +76,7 @@ def pad_for(window: Window, x: Array, fill: float = 0) -> Array:
     if not any(window.before + window.after):
         return np.ascontiguousarray(x)
     padded = np.full(lead + window.padded(extent), fill, x.dtype)
-    padded[..., *window.interior(extent)] = x
+    padded[window.interior(extent)] = x
     return padded
 
 
@@ -113,4 +113,4 @@ def add_patches(window: Window, values: Array, extent: Sizes) -> Array:
             index = (..., *tap, slice(first, first + run), *rest)
             target = targets[index]
             target += values[index]
-    return np.ascontiguousarray(canvas[..., *window.interior(extent)])
+    return np.ascontiguousarray(canvas[window.interior(extent)])
