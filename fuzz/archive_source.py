@@ -5,8 +5,8 @@ from contextlib import suppress
 import numpy as np
 
 import ivalue
+from ivalue.script.boundary import schema_of
 from ivalue.script.code import Code
-from ivalue.script.methods import schema_of
 from ivalue.script.syntax import SourceFile
 
 _CONTROL = rb"""

@@ -6,8 +6,8 @@ import textwrap
 import zipfile
 
 
-def zipped(records):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+def zipped(records, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", compression) as archive:
         for name, content in records.items():
             archive.writestr(f"model/{name}", content)
     return buffer.getvalue()

@@ -2,13 +2,11 @@
 
 import io
 import warnings
-import zipfile
 
 import numpy as np
 import torch
 
 import ivalue
-from ivalue.script.weights import contents
 
 BACK_ENDS = ("numpy", "torch")
 
@@ -34,16 +32,6 @@ def torch_load(data, **options):
 def saved(module):
     ivalue.save(module, buffer := io.BytesIO())
     return buffer.getvalue()
-
-
-def edited(data, edit):
-    """Return an archive in which each record has become `edit(name, content)`, unless None."""
-    result = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(data)) as source, zipfile.ZipFile(result, "w") as target:
-        for name in source.namelist():
-            if (content := edit(name.partition("/")[2], source.read(name))) is not None:
-                target.writestr(name, content)
-    return result.getvalue()
 
 
 def converted(value, tensors):
@@ -113,7 +101,3 @@ def _outcomes(module, method, calls):
         except (RuntimeError, IndexError, KeyError, torch.jit.Error) as error:
             outcomes.append(error)
     return outcomes
-
-
-def arrays_in(module):
-    return [value for value in contents(module) if isinstance(value, np.ndarray)]

@@ -1,6 +1,8 @@
 """Archives that are damaged or hostile get a clear error, and nothing else happens."""
 
+import io
 import random
+import zipfile
 
 import numpy as np
 import pytest
@@ -90,6 +92,7 @@ def test_loading_is_bounded(lines):
         (["return " + "[" * 5000 + "]" * 5000], "malformed statement"),
         (["return " + "-" * 100_000 + "1"], "nests too deeply"),
         (["return (x)" + "[0]" * 2000], "nests too deeply"),
+        (["x = (x, x)"] * 60 + ["return x"], "this type has more than"),
         (["a, b, = (x, x, x)", "return a"], "expected 2 values"),
         (["return annotate(Lost, x)"], "unknown type 'Lost'"),
         (["return (self).forward()"], "expected 2 arguments"),
@@ -110,6 +113,14 @@ def test_the_limits_on_source_hold():
         ivalue.load(data)(False)
     with ivalue.limits.override(source_bytes=1000), pytest.raises(ivalue.LimitError):
         ivalue.load(data)
+
+
+def test_a_small_file_cannot_hold_a_vast_source():
+    data = forward_of("x: int) -> int", *["x = torch.neg(x)"] * 100_000, "return x")
+    with zipfile.ZipFile(io.BytesIO(data)) as source:
+        records = {name.partition("/")[2]: source.read(name) for name in source.namelist()}
+    with pytest.raises(ivalue.LimitError, match="inflation"):
+        ivalue.load(zipped(records, zipfile.ZIP_DEFLATED))
 
 
 @pytest.mark.parametrize(

@@ -28,28 +28,36 @@ _PACKED_WEIGHTS = tuple(
 )
 
 
-def _held_form(value: Any, tensors: str) -> Any:
+def _held_form(value: Any, tensors: str, *, is_state: bool = False) -> Any:
     """Return a tensor as a module holds it. An array is copied, so nothing else can change it."""
-    from ivalue.script.methods import for_numpy, for_torch
+    from ivalue.script.boundary import for_numpy, for_torch
 
     if tensors == "torch":
         return for_torch(value)
     value = for_numpy(value.detach() if is_torch_tensor(value) else value)
     if isinstance(value, np.ndarray):
         value = np.array(value, value.dtype.newbyteorder("="))
-        value.flags.writeable = False
+        value.flags.writeable = is_state
     return value
+
+
+def _is_known_state(target: ScriptObject, name: str) -> bool:
+    if target._tree is None or not target._tree.ready:
+        return False
+    runtime, slot = target._code.runtime, (target._class_type, name)
+    return slot in runtime.written or slot in runtime.effects.assigned
 
 
 def assign(target: ScriptObject, name: str, value: Any) -> None:
     """Set an attribute to a value of its type."""
-    from ivalue.script.methods import adapted
-
     value, attributes = convert(value, target._definition.attributes[name]), vars(target)
     if type(value) in ATOMS:
         attributes[name] = value
         return
-    value = adapted(value, lambda leaf: _held_form(leaf, target._code.tensors))
+    from ivalue.script.boundary import adapted
+
+    is_state = _is_known_state(target, name)
+    value = adapted(value, lambda leaf: _held_form(leaf, target._code.tensors, is_state=is_state))
     objects = [held for held in weights.contents(value) if isinstance(held, Object)]
     for held in objects:
         code = getattr(held, "_code", None)
@@ -61,9 +69,7 @@ def assign(target: ScriptObject, name: str, value: Any) -> None:
             if isinstance(listed, list):
                 listed[:] = [value if item is old else item for item in listed]
     attributes[name] = value
-    tree = target._tree
-    has_run = tree is not None and tree.epoch >= 0
-    if has_run and (objects or (target._class_type, name) in target._code.runtime.written):
+    if objects or not is_state:
         target._own_tree().epoch = -1
 
 

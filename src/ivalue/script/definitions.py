@@ -24,6 +24,8 @@ from ivalue.types.model import (
 )
 from ivalue.types.parsing import parse_type
 from ivalue.types.relations import erase
+from ivalue.values.foreign import Foreign
+from ivalue.values.inference import infer
 from ivalue.values.leaves import ATOM_TYPES
 from ivalue.values.objects import EnumValue
 
@@ -38,6 +40,7 @@ _ODDLY_NAMED = re.compile(r'__annotations__\["(?P<name>[^"]*+)"\] = (?P<type>.+)
 _QUOTED = re.compile(r'"([^"]*+)"')
 _LISTS = ("__parameters__", "__buffers__", "__forward_pre_hooks__", "__forward_hooks__")
 _BASES = (None, "Module", "NamedTuple", "Enum", "Interface", "ModuleInterface")
+_HEAVIEST_TYPE = 4096
 _FAMILIES = {"list": model.ANY_LIST, "tuple": model.ANY_TUPLE}
 
 # Before packed weights had classes of their own, archives declared them as tensors.
@@ -45,6 +48,13 @@ _PACKED_AS_TENSOR = re.compile(
     r"__torch__\.torch\.nn\.(?:intrinsic\.)?quantized\.(?:dynamic\.)?modules\.\w+\."
     r"(?:___torch_mangle_\d+\.)?(?:Linear|LinearPackedParams|Conv(?:ReLU)?([23]d))"
 )
+
+
+def of_sane_size(made: Type, line: Line) -> Type:
+    """Return a type, unless it repeats its parts so often that no walk over it would end."""
+    if made.weight > _HEAVIEST_TYPE + len(made.parts):
+        raise line.error(f"this type has more than {_HEAVIEST_TYPE} parts")
+    return made
 
 
 class Parameter(NamedTuple):
@@ -93,6 +103,11 @@ class FunctionDefinition:
     @property
     def result(self) -> Type:
         return self._signature[1]
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        given = [(name, line) for name, _, line in self.parameters if line is not None]
+        return {name: literal(line, self.table) for name, line in given}
 
     @property
     def method_signature(self) -> MethodSignature:
@@ -174,7 +189,8 @@ class ClassDefinition:
             return self.class_type
         with self.table.defining(self.name, self.section.header):
             if self.base == "NamedTuple":
-                return TupleType(self.attributes.values(), self.name, self.attributes)
+                made = TupleType(self.attributes.values(), self.name, self.attributes)
+                return of_sane_size(made, self.section.header)
             return InterfaceType(self.name, self.signatures)
 
     @cached_property
@@ -195,6 +211,7 @@ class Definitions:
         self._classes: dict[str, ClassDefinition] = {}
         self._functions: dict[str, FunctionDefinition] = {}
         self._types: dict[str, Type] = dict(_FAMILIES)
+        self._constant_types: dict[int, tuple[Type, Any]] = {}
         self._open = _OpenDefinitions()
 
     def _outline(self, qualifier: str) -> dict[str, Section]:
@@ -259,6 +276,16 @@ class Definitions:
             if not self._open.names:
                 self._types[line.text] = known
         return known
+
+    def type_of(self, constant: Any) -> Type:
+        """Return the type of a constant. A large one may be named many times."""
+        if (atom := ATOM_TYPES.get(type(constant))) is not None:
+            return atom
+        if id(constant) not in self._constant_types:
+            is_object = isinstance(constant, Foreign)
+            found = ClassType(constant.name) if is_object else erase(infer(constant)[0])
+            self._constant_types[id(constant)] = found, constant
+        return self._constant_types[id(constant)][0]
 
     def defining(self, name: str, header: Line) -> _OpenDefinitions:
         """Return a context in which `name` is being defined, and so may not be needed."""

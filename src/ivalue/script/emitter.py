@@ -13,15 +13,11 @@ from ivalue.ir.overloads import add_call
 from ivalue.ir.verifier import STRUCTURAL_KINDS
 from ivalue.script import upgraders
 from ivalue.script.definitions import CUSTOM_CLASSES, FunctionDefinition
-from ivalue.script.literals import literal
 from ivalue.script.origins import Origin
 from ivalue.script.packed_methods import packed_method
 from ivalue.types import model
 from ivalue.types.model import ClassType, InterfaceType, MethodSignature, Type
 from ivalue.types.relations import erase
-from ivalue.values.foreign import Foreign
-from ivalue.values.inference import infer
-from ivalue.values.leaves import ATOM_TYPES
 from ivalue.values.registry import find_by_name
 
 ABSENT = "absent"
@@ -43,6 +39,13 @@ class Emitter:
         self.absent: set[str] = set()
         """The operators and custom classes that are called and not known."""
         self.is_unreachable = False
+        self._allowance = function.section.end - function.section.header.offset
+
+    def charge(self, values: int) -> None:
+        """Count values that the source does not spell out, so that work stays in step with it."""
+        self._allowance -= values
+        if self._allowance < 0:
+            raise self.line.error("this function implies far more values than it names")
 
     def origin(self, at: ast.expr | None) -> Origin:
         # The start of a call may belong to its first operand, but its last bracket is its own.
@@ -60,10 +63,7 @@ class Emitter:
         return self.block.add(kind, inputs, types, attributes, location=self.origin(at))
 
     def constant(self, value: Any, type: Type | None = None) -> Value:
-        if type is None:
-            is_object = isinstance(value, Foreign)
-            type = ClassType(value.name) if is_object else ATOM_TYPES.get(value.__class__)
-        return add_constant(self.block, value, type or erase(infer(value)[0]))
+        return add_constant(self.block, value, type or self.table.type_of(value))
 
     def function(self, name: str) -> Value:
         return self.add("prim::Constant", (), [model.FUNCTION], None, {"name": name}).output
@@ -159,11 +159,12 @@ class Emitter:
         self, callee: FunctionDefinition, arguments: list[Value], at: ast.expr | None
     ) -> list[Value]:
         omitted = callee.parameters[len(arguments) :]
-        defaults = [(left.default, left.type) for left in omitted if left.default is not None]
-        if len(arguments) + len(defaults) != len(callee.parameters):
+        too_many = len(arguments) > len(callee.parameters)
+        if too_many or any(parameter.default is None for parameter in omitted):
             expected = f"{len(callee.parameters)} arguments for {callee.name[:80]}"
             raise self.line.error(f"expected {expected}, got {len(arguments)}", at)
-        return arguments + [self.constant(literal(line, self.table), t) for line, t in defaults]
+        self.charge(len(omitted))
+        return arguments + [self.constant(callee.defaults[name], t) for name, t, _ in omitted]
 
 
 def _divides_by_float(node: Node) -> bool:

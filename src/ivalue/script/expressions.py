@@ -8,7 +8,7 @@ from functools import reduce
 
 from ivalue.errors import ConversionError
 from ivalue.ir.graph import Graph, Value
-from ivalue.script.definitions import FunctionDefinition
+from ivalue.script.definitions import FunctionDefinition, of_sane_size
 from ivalue.script.emitter import Emitter, known_value
 from ivalue.script.literals import NOT_CONSTANT, named_constant, scalar
 from ivalue.tensors.devices import Device
@@ -50,7 +50,8 @@ _DEFERRING: dict[str, tuple[str, type[FutureType | AwaitType]]] = {
 
 def common_type(types: Sequence[Type]) -> Type:
     """Return the type of a mix of values, as in a list or after a branch."""
-    return reduce(lambda left, right: unify(left, right) or union(left, right), types)
+    distinct = dict.fromkeys(types)
+    return reduce(lambda left, right: unify(left, right) or union(left, right), distinct)
 
 
 def _operator_name(spelled: str) -> str | None:
@@ -139,10 +140,10 @@ class Expressions(Emitter):
 
     @staticmethod
     def _item_type(values: Sequence[Value], default: Type = model.TENSOR) -> Type:
-        return common_type(list(dict.fromkeys(value.type for value in values)) or [default])
+        return common_type([value.type for value in values] or [default])
 
     def _tuple(self, values: Sequence[Value], at: ast.expr, named: Type | None = None) -> Value:
-        made = named or TupleType(value.type for value in values)
+        made = named or of_sane_size(TupleType(value.type for value in values), self.line)
         if len(made.parts) != len(values):
             raise self.line.error(f"expected {len(made.parts)} fields, got {len(values)}", at)
         return self.add("prim::TupleConstruct", values, [made], at).output
@@ -154,7 +155,8 @@ class Expressions(Emitter):
                 raise self.line.error("expected a key", item)
             flat += self.value(key), self.value(item, declared and declared.parts[1])
         if declared is None:
-            declared = DictType(self._item_type(flat[::2], model.STR), self._item_type(flat[1::2]))
+            parts = self._item_type(flat[::2], model.STR), self._item_type(flat[1::2])
+            declared = of_sane_size(DictType(*parts), self.line)
         return self.add("prim::DictConstruct", flat, [declared], node).output
 
     def _subscript(self, node: ast.Subscript, hint: Type | None) -> Value:

@@ -10,13 +10,12 @@ import json
 import textwrap
 from typing import Any
 
-from ivalue import limits
 from ivalue.errors import Error, FormatError, brief
 from ivalue.files.archive import Archive
 from ivalue.files.reading import Reading
 from ivalue.files.storages import StoredData
 from ivalue.files.unpickling.pickles import unpickle
-from ivalue.script.loading import Builder, read_source, read_sources
+from ivalue.script.loading import Builder, check_source_size, read_source, read_sources
 from ivalue.script.syntax import SourceFile
 from ivalue.tensors.info import TensorInfo
 from ivalue.tensors.placing import with_info
@@ -149,7 +148,7 @@ class _Modules(Walker[int]):
         if key is None:
             return ""
         self._source_bytes += self._archive.size_of(key)
-        limits.current().check("source_bytes", self._source_bytes, "the source in the archive")
+        check_source_size(self._source_bytes, self._archive)
         text = read_source(self._archive, key).text
         return "".join(("\n" + text).partition("\ndef ")[1:]).strip("\n") + "\n"
 

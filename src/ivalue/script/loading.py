@@ -23,6 +23,7 @@ from ivalue.values.walker import ATOMS
 
 DEBUG_SUFFIX = ".debug_pkl"
 EXTRA_FOLDER = "extra/"
+_SOURCE_FLOOR_BYTES = 1 << 18
 
 
 def load_module(archive: Archive, reading: Reading, *, run_code: bool = True) -> ScriptModule:
@@ -52,8 +53,17 @@ def read_sources(archive: Archive, folder: str) -> dict[str, SourceFile]:
     """Return the source files in a folder, by the qualifier of what they define."""
     names = [name for name in archive.names if name.startswith(folder) and name.endswith(".py")]
     size = sum(map(archive.size_of, names))
-    limits.current().check("source_bytes", size, "the source in the archive")
+    check_source_size(size, archive)
     return {name[len(folder) : -3].replace("/", "."): read_source(archive, name) for name in names}
+
+
+def check_source_size(size: int, archive: Archive) -> None:
+    """Raise LimitError unless an archive may hold `size` bytes of source."""
+    bounds = limits.current()
+    bounds.check("source_bytes", size, "the source in the archive")
+    # A byte of source takes far longer to read than one of data, and compresses about tenfold.
+    if size > max(archive.source.size * bounds.inflation // 4, _SOURCE_FLOOR_BYTES):
+        raise bounds.exceeded("inflation", f"the source, {size} bytes from {archive.source.size},")
 
 
 def read_source(archive: Archive, name: str) -> SourceFile:

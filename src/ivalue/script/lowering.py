@@ -220,7 +220,8 @@ class _Lowering(Expressions, Walker[None]):
             scopes.append(scope)
         trusted = [scope for scope in scopes if not scope.is_unreachable]
         self.is_unreachable = not trusted
-        for name in scopes[0].after | scopes[1].after:
+        self.charge(len(assigned := scopes[0].after | scopes[1].after))
+        for name in assigned:
             earlier = self.names.get(name)
             values = {scope: value for scope in scopes if (value := scope.after.get(name, earlier))}
             if len(values) == 2:
@@ -240,6 +241,7 @@ class _Lowering(Expressions, Walker[None]):
             limits = [self.constant(_FOREVER), self._condition(self._part(header, 1))]
         assigned = self._assigned_in(statement)
         carried = sorted(name for name in assigned if name in self.names)
+        self.charge(len(carried))
         types = [self._declared.get(name) or self.names[name].type for name in carried]
         first = [self._fitted(self.names[name], t) for name, t in zip(carried, types, strict=True)]
         node = self.add("prim::Loop", [*limits, *first], types, None)
@@ -270,6 +272,7 @@ class _Lowering(Expressions, Walker[None]):
                         names |= self._assigned[id(inner)]
                     elif found := _ASSIGNED.match(inner.line.text):
                         names.update(found[1].replace(",", " ").split())
+                self.charge(len(names) // 4)
         return self._assigned[id(loop)]
 
     def _closure(self, name: str, body: list[Statement]) -> Visit[None]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cmp_to_key
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
+from ivalue import limits
 from ivalue.errors import (
     Attribute,
     ConversionError,
-    Error,
     KindError,
     ScriptError,
     UsageError,
@@ -18,16 +18,15 @@ from ivalue.errors import (
 )
 from ivalue.script import assigning, weights
 from ivalue.script.code import Code
-from ivalue.script.definitions import ClassDefinition, FunctionDefinition
+from ivalue.script.definitions import ClassDefinition
+from ivalue.script.methods import ScriptMethod
 from ivalue.script.restoring import SAVED_STATE, is_unrestored
-from ivalue.script.trees import Tree
+from ivalue.script.syntax import decoded
+from ivalue.script.trees import Tree, call
 from ivalue.tensors.basics import is_tensor
 from ivalue.types import model
 from ivalue.types.model import MethodSignature, TupleType
 from ivalue.values.objects import Object
-
-if TYPE_CHECKING:
-    from ivalue.script.methods import ScriptMethod
 
 
 class NoSuchMemberError(UsageError, AttributeError, KeyError, IndexError):
@@ -71,29 +70,8 @@ class ScriptObject(Object):
         assert self._tree is not None
         return self._tree
 
-    def _call(
-        self, function: FunctionDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        runtime, tree = self._code.runtime, self._tree or self._own_tree()
-        boundary = runtime.boundary(function)
-        values = boundary.arguments(args, kwargs)
-        if tree.awaited or tree.epoch < 0:
-            tree.prepare(self)  # it may revive constants, which compiled code holds
-        run = runtime.entry(function)
-        if tree.epoch != runtime.epoch or tree.obstacle is not None:
-            tree.prepare(self)
-        try:
-            result = run(self, *values)
-        except Error as error:
-            if tree.obstacle is not None and isinstance(error.__cause__, KeyError):
-                raise tree.obstacle from error
-            raise
-        return boundary.result(result) if boundary.copies_result else result
-
     def get_method(self, name: str) -> ScriptMethod:
         """Return the method of this name."""
-        from ivalue.script.methods import ScriptMethod
-
         if (function := self._definition.methods.get(name)) is None:
             listed = ", ".join(self.method_names()[:20]) or "none"
             raise NoSuchMemberError(f"{self!r} has no method {brief(name)}; it has: {listed}")
@@ -124,7 +102,8 @@ class ScriptObject(Object):
         is_protocol = name.startswith(("_repr_", "_ipython_")) or name[:2] == name[-2:] == "__"
         if is_protocol or name in _SLOTS:
             raise AttributeError(name)
-        return self._member(name)
+        function = self._definition.methods.get(name)
+        return self._member(name) if function is None else ScriptMethod(self, function)
 
     def __getitem__(self, name: Any) -> Any:
         if not isinstance(name, str):
@@ -166,7 +145,7 @@ class ScriptModule(ScriptObject):
         definition = self._definition
         forward = definition.methods.get("forward") or self.get_method("forward")._function
         if not (definition.pre_hooks or definition.hooks):
-            return self._call(forward, args, kwargs)
+            return call(self, forward, args, kwargs)
         inputs = tuple(self._code.runtime.boundary(forward).arguments(args, kwargs))
         takes_one_tuple = len(inputs) == 1 and isinstance(forward.parameters[1].type, TupleType)
         for name in definition.pre_hooks:
@@ -176,7 +155,7 @@ class ScriptModule(ScriptObject):
                     takes_one_tuple and declared is forward.parameters[1].type
                 )
                 inputs = changed if is_whole else (changed,)
-        result = self._call(forward, inputs, {})
+        result = call(self, forward, inputs, {})
         for name in definition.hooks:
             changed = self.get_method(name)(inputs, result)
             result = result if changed is None else changed
@@ -186,6 +165,11 @@ class ScriptModule(ScriptObject):
     def extra_files(self) -> dict[str, bytes]:
         """The files that were saved beside the module. Changes are kept by `save`."""
         return self._extra_files
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """The text of each source file in the archive, by the qualifier of what it defines."""
+        return {name: decoded(file.text) for name, file in self._code.files.items()}
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` here and in every submodule."""
@@ -214,12 +198,14 @@ class ScriptModule(ScriptObject):
 
     def named_modules(self) -> Iterator[tuple[str, ScriptModule]]:
         """Yield this module, under the name "", and each one below it once."""
-        seen, pending = set(), [("", self)]
+        seen, pending, spelled = set(), [("", self)], 0
         while pending:
             path, module = pending.pop()
             if id(module) not in seen:
                 seen.add(id(module))
                 yield path, module
+                spelled += len(path) * len(vars(module))
+                limits.current().check_inflation(len(seen) * 64, spelled, "the text of the paths")
                 below = [(_dotted(path, name), child) for name, child in module.named_children()]
                 pending += reversed(below)
 

@@ -8,17 +8,17 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ivalue.calls.kernel_table import Function
-from ivalue.calls.registry import schemas_of
+from ivalue.calls.registry import revision, schemas_of
 from ivalue.errors import Error, MissingOperatorError, ScriptError, brief
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Graph, Node
 from ivalue.ir.linking import Callee, Linker
 from ivalue.ir.program import Program
 from ivalue.script import upgraders, weights
+from ivalue.script.boundary import Boundary
 from ivalue.script.definitions import CUSTOM_CLASSES, FunctionDefinition
 from ivalue.script.effects import Effects, Slot
 from ivalue.script.lowering import lower
-from ivalue.script.methods import Boundary
 from ivalue.script.packed_methods import packed_method
 from ivalue.types.model import ClassType, InterfaceType, Type
 from ivalue.types.relations import implements
@@ -63,9 +63,11 @@ class Runtime(Linker):
         self._code = code
         self.lock = threading.RLock()
         self.epoch = 0
-        """Grows whenever more attributes turn out to be written."""
+        """Grows whenever more attributes turn out to be written, or compiled code is dropped."""
         self.written: set[Slot] = set()
         self.absent: dict[str, int] = {}
+        self._revision = revision()
+        self._implementers: dict[InterfaceType, list[str]] = {}
         self._boundaries: dict[FunctionDefinition, Boundary] = {}
         self._forget()
 
@@ -85,6 +87,7 @@ class Runtime(Linker):
         with self.lock:
             analysed = list(self._entries)
             self.absent = {}
+            self.epoch += 1
             self._forget()
             self.analyse(analysed)
 
@@ -92,6 +95,9 @@ class Runtime(Linker):
         """Start over if something that was absent has been supplied since."""
         if any(_registrations(name) != count for name, count in list(self.absent.items())):
             self.start_over()
+        if self._revision != revision():  # a __setstate__ may have been waiting for a kernel
+            self._revision = revision()
+            self.epoch += 1
 
     def graph(self, function: FunctionDefinition) -> Graph:
         """Return the one graph of a function, which must not be edited."""
@@ -103,8 +109,7 @@ class Runtime(Linker):
 
     def entry(self, function: FunctionDefinition) -> Function:
         """Return the compiled form of a function. Attributes in `written` must be writable."""
-        if self.absent:
-            self.notice_registrations()
+        self.notice_registrations()
         if (compiled := self._entries.get(function)) is None:
             with self.lock:
                 self.graph(function)
@@ -150,7 +155,10 @@ class Runtime(Linker):
         name, owner = _CONTEXT_METHODS.get(node.kind) or node.attribute("name"), subject.type
         owners = [owner.name] if isinstance(owner, ClassType) else []
         if isinstance(owner, InterfaceType):
-            owners = [n for n in self._code.names() if self.implements(ClassType(n), owner)]
+            if owner not in self._implementers:
+                classes = map(ClassType, self._code.names())
+                self._implementers[owner] = [c.name for c in classes if self.implements(c, owner)]
+            owners = self._implementers[owner]
         return self.graphs_of(self._code.find_function(f"{each}.{name}") for each in owners)
 
     def _find_function(self, name: str) -> FunctionDefinition | None:

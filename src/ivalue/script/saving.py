@@ -70,7 +70,7 @@ class _States:
             declared = definition.methods["__setstate__"].parameters[-1].type
             return self._boxed(declared, attributes[SAVED_STATE])
         if (getter := definition.methods.get("__getstate__")) is not None:
-            return self._boxed(getter.result, instance._call(getter, (), {}))
+            return self._boxed(getter.result, instance.get_method("__getstate__")())
         if lacking := [name for name in definition.attributes if name not in attributes]:
             raise UnsupportedValueError(f"{instance!r} was never given its {lacking[0]!r}")
         types = definition.attributes.items()

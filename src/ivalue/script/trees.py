@@ -5,12 +5,30 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from ivalue.errors import MissingOperatorError
+from ivalue.errors import MissingOperatorError, ScriptError
 from ivalue.script import restoring, weights
 from ivalue.values.registry import find_by_name
 
 if TYPE_CHECKING:
+    from ivalue.calls.kernel_table import Function
+    from ivalue.script.definitions import FunctionDefinition
     from ivalue.script.module import ScriptObject
+
+
+def call(
+    owner: ScriptObject, method: FunctionDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Run a method on arguments from the caller."""
+    tree, runtime = owner._tree or owner._own_tree(), owner._code.runtime
+    ready = tree.ready.get(method) if tree.epoch == runtime.epoch else None
+    arguments, run, result = ready or tree.entry(owner, method)
+    values = arguments(args, kwargs)
+    try:
+        return result(run(owner, *values))
+    except ScriptError as error:
+        if tree.obstacle is not None and isinstance(error.__cause__, KeyError):
+            raise tree.obstacle from error  # it is why the attribute is not there
+        raise
 
 
 class Tree:
@@ -20,6 +38,8 @@ class Tree:
         self._root = weakref.ref(root)
         self.epoch = -1
         """The epoch of the runtime that the tree is ready for."""
+        self.ready: dict[FunctionDefinition, tuple[Function, Function, Function]] = {}
+        """The methods that need no preparing in this epoch, as `entry` returns them."""
         self.awaited: set[str] = set()
         """The custom classes of which it holds instances that could not be made."""
         self.obstacle: MissingOperatorError | None = None
@@ -29,18 +49,38 @@ class Tree:
         root = self._root()
         return member if root is None else root
 
-    def prepare(self, member: ScriptObject) -> None:
-        """Finish what loading had to leave, and make writable what calls may write."""
+    def entry(
+        self, member: ScriptObject, method: FunctionDefinition
+    ) -> tuple[Function, Function, Function]:
+        """Return what converts a method's arguments, what runs it and what converts its result."""
         runtime = member._code.runtime
-        is_complete = self.obstacle is None and not any(map(find_by_name, self.awaited))
-        if is_complete and self.epoch == runtime.epoch:
-            return
         with runtime.lock:
+            boundary = runtime.boundary(method)
+            run = runtime.entry(method)
+            while self.prepare(member):
+                run = runtime.entry(method)
+            entry = boundary.arguments, run, boundary.result
+            if not (runtime.absent or self.awaited or self.obstacle):
+                self.ready[method] = entry
+            return entry
+
+    def prepare(self, member: ScriptObject) -> bool:
+        """Finish what loading had to leave, and make writable what calls may write.
+
+        Returns whether that made compiled code out of date.
+        """
+        runtime = member._code.runtime
+        runtime.notice_registrations()
+        if self.epoch == runtime.epoch and not any(map(find_by_name, self.awaited)):
+            return False
+        with runtime.lock:
+            before, self.ready = runtime.epoch, {}
             found = self._completed(member)
             written = weights.with_aliases(weights.held_in(found, runtime.written), found)
             if any(map(weights.is_frozen, written)):
                 weights.replace(found, weights.copies_of(written))
             self.epoch = runtime.epoch
+            return runtime.epoch != before
 
     def _completed(self, member: ScriptObject) -> list[Any]:
         code = member._code
