@@ -1,7 +1,7 @@
 """Typed SSA graphs: build, parse, print, rewrite and run them."""
 
 from ivalue.ir.attributes import AttributeKind
-from ivalue.ir.compiling import compile
+from ivalue.ir.compiling import compile, source_of
 from ivalue.ir.constants import add_constant, constant_value, is_constant
 from ivalue.ir.drawing import to_dot
 from ivalue.ir.graph import Block, Graph, Node, Use, Value
@@ -33,6 +33,7 @@ __all__ = [
     "node_schema",
     "parse",
     "remove_dead_code",
+    "source_of",
     "to_dot",
     "verify",
 ]

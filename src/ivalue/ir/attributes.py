@@ -48,7 +48,9 @@ _HOLDS: dict[AttributeKind, Callable[[Any], bool]] = {
     AttributeKind.GRAPH: lambda value: isinstance(value, GraphBase),
     AttributeKind.TENSOR: is_tensor,
 }
-_LIST_OF = {kind: AttributeKind(kind + "s") for kind in _HOLDS if kind != AttributeKind.IVALUE}
+_LIST_OF: dict[AttributeKind, AttributeKind] = {
+    kind: AttributeKind(kind + "s") for kind in _HOLDS if kind != AttributeKind.IVALUE
+}
 
 
 def attribute_kind(name: str, value: Any, wanted: AttributeKind | None = None) -> AttributeKind:

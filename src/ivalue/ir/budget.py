@@ -94,7 +94,7 @@ def _shape_at(position: int) -> _Cost:
 
 def _range(arguments: Sequence[Any]) -> float:
     # Start, end and step stand in front of the four options of a tensor.
-    numbers = [abs(number) for number in arguments[:-4]]
+    numbers: list[float] = [abs(number) for number in arguments[:-4]]
     return 2 * max(numbers) / (min(1, numbers[2]) or 1 if len(numbers) > 2 else 1)
 
 

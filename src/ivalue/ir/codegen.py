@@ -33,6 +33,9 @@ SOURCE = "source"
 """The global of a generated function that holds its source."""
 
 _DEEPEST_BLOCK = 12
+# Python compares ints of one digit several times faster than longer ones.
+_SMALL = 2**30 - 1
+_VARIABLE = re.compile(r"v[0-9]+")
 # Python refuses `1.shape`, and warns of `None[0]` and `1 is None`.
 _NO_PLACE_FOR_LITERALS = re.compile(r"[0-9]\}[\[.]| is ")
 _UNSPELLED = ("prim::Constant", "prim::If", "prim::Loop")
@@ -112,7 +115,8 @@ class _Generator:
     def _line(self, level: int, text: str, node: Node | None = None) -> None:
         self._lines.append("    " * level + text)
         spelling = self._spellings.get(node) if node else None
-        self._sites.append(node and Site(node.kind, node.location, spelling and spelling.operation))
+        operation = spelling.operation if spelling else None
+        self._sites.append(Site(node.kind, node.location, operation) if node else None)
 
     def _helper(self, helper: Any) -> str:
         """Return a literal for a number, and a name for anything else."""
@@ -216,10 +220,10 @@ class _Generator:
 
     def _wrapped(self, text: str, value: Value) -> str:
         low, high = self._overflows[value]
-        test = (
-            f"{f'{LOWEST} <= ' * (low < LOWEST)}(w := {text}){f' <= {HIGHEST}' * (high > HIGHEST)}"
-        )
-        return f"w if {test} else {self._helper(wrap_int64)}(w)"
+        below, above = low < LOWEST, high > HIGHEST
+        small = f"{f'-{_SMALL} <= ' * below}(w := {text}){f' <= {_SMALL}' * above}"
+        large = f"{f'{LOWEST} <= ' * below}w{f' <= {HIGHEST}' * above}"
+        return f"w if {small} or {large} else {self._helper(wrap_int64)}(w)"
 
     def _branch(self, node: Node, level: int) -> None:
         targets = [self._variable(value) for value in node.outputs]
@@ -236,7 +240,7 @@ class _Generator:
         for target, carried in zip(targets, body.inputs[1:], strict=True):
             self._texts[carried], self._replaced[target] = target, carried
             self._variables.add(carried)
-        self._assign(level, targets, initial)
+        self._assign(level, self._moves(targets, initial))
         if not _is_true(first_test):
             self._line(level, f"if {self._texts[first_test]}:", node)
             level += 1
@@ -263,13 +267,14 @@ class _Generator:
         else:
             self._share_variables(block, targets[loops:], outputs[loops:])
             held = self._statements(block, level)
-            pairs = zip(targets[loops:], outputs[loops:], strict=True)
-            if test and all(self._texts[value] == target for target, value in pairs):
+            moves = self._moves(targets[loops:], outputs[loops:])
+            if test and moves.keys().isdisjoint(_VARIABLE.findall(self._texts[outputs[0]])):
                 test = self._texts[outputs[0]]
-            else:
-                skipped = loops and test is None
-                self._assign(level, targets[skipped:], outputs[skipped:])
-            if leftovers := [value for value in held if self._texts[value] not in set(targets)]:
+            elif test:
+                moves = {test: self._texts[outputs[0]], **moves}
+            self._assign(level, moves)
+            assigned = set(targets)
+            if leftovers := [value for value in held if self._texts[value] not in assigned]:
                 self._line(level, f"del {self._listed(leftovers)}")
         if test:
             self._line(level, f"if not {test}: break")
@@ -291,13 +296,18 @@ class _Generator:
             if is_free and node.kind != "prim::Constant" and node not in schedule.nested:
                 self._texts[value] = target
 
-    def _assign(self, level: int, targets: Sequence[str], values: Sequence[Value]) -> None:
-        moves = {
-            target: self._texts[value]
-            for target, value in zip(targets, values, strict=True)
-            if target != self._texts[value]
-        }
-        if moves:
+    def _moves(self, targets: Sequence[str], values: Sequence[Value]) -> dict[str, str]:
+        pairs = zip(targets, (self._texts[value] for value in values), strict=True)
+        return {target: text for target, text in pairs if target != text}
+
+    def _assign(self, level: int, moves: dict[str, str]) -> None:
+        """Assign all at once, or one by one, which is quicker, where that comes to the same."""
+        order = {target: at for at, target in enumerate(moves)}
+        reads = enumerate(map(_VARIABLE.findall, moves.values()))
+        if all(order.get(name, at) >= at for at, names in reads for name in names):
+            for target, text in moves.items():
+                self._line(level, f"{target} = {text}")
+        else:
             self._line(level, f"{', '.join(moves)} = {', '.join(moves.values())}")
 
     def _outline(self, block: Block) -> str:

@@ -6,11 +6,13 @@ from typing import Any
 
 from ivalue.calls.kernel_table import Function
 from ivalue.calls.registry import Backend
-from ivalue.errors import BindError, ConversionError, GraphError, describe
+from ivalue.errors import BindError, ConversionError, UsageError, describe
+from ivalue.ir.codegen import SOURCE
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Linker
 from ivalue.ir.program import Program
 from ivalue.ir.runtime import adapted_tensors
+from ivalue.ir.verifier import verify
 from ivalue.types import model
 from ivalue.types.relations import erase
 from ivalue.values.conversion import converter
@@ -24,9 +26,7 @@ def compile(
     Several outputs come as a tuple. Later edits of `graph` do not affect the function. `linker`
     supplies the methods and functions that the graph calls.
     """
-    if not isinstance(graph, Graph):
-        raise GraphError(f"expected a Graph, got {describe(graph)}")
-    graph.verify()
+    verify(graph)
     run = Program(linker, tensors, optimize=optimize).function(graph.clone())
     names = [value.name or str(value.offset) for value in graph.inputs]
     converters = [_converter(erase(value.type), tensors) for value in graph.inputs]
@@ -44,6 +44,15 @@ def compile(
 
     vars(compiled).update(vars(run))
     return compiled
+
+
+def source_of(function: Function) -> str:
+    """Return the Python source that `compile` has generated most recently for its `function`."""
+    variants = getattr(function, "variants", None)
+    if variants is None:
+        raise UsageError(f"expected a function that ir.compile returned, got {describe(function)}")
+    source: str = variants.newest().__globals__[SOURCE]
+    return source
 
 
 def _converter(type: model.Type, tensors: Backend) -> Function:

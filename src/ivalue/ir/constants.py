@@ -25,7 +25,7 @@ def constant_node(value: Any, type: Type | None = None) -> Node:
         return node.set_attribute("value", str(value))
     is_bool_alone = isinstance(value, bool) and plain is not model.BOOL
     if isinstance(value, int | float | complex | str) and not is_bool_alone:
-        return node.set_attribute("value", int(value) if plain is model.BOOL else value)
+        return node.set_attribute("value", int(bool(value)) if plain is model.BOOL else value)
     if isinstance(plain, model.TensorType):
         return node.set_attribute("value", value)
     from ivalue.values.box import IValue

@@ -53,7 +53,7 @@ def _message(error: Exception, site: Site | None) -> str:
     if isinstance(error, KeyError) and error.args:
         is_attribute = site is not None and site.kind == "prim::GetAttr"
         text = f"{'no such attribute' if is_attribute else 'KeyError'}: {brief(error.args[0])}"
-    elif isinstance(error, Error | RuntimeError):
+    elif isinstance(error, Error) or type(error) is RuntimeError:
         text = str(error)
     else:
         text = f"{type(error).__name__}: {error}"

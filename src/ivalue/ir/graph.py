@@ -235,7 +235,7 @@ class Node:
             while owner is not None:
                 if owner is self:
                     raise GraphError(f"{self.kind} cannot be moved into its own block")
-                owner = owner._link and owner._link.block.owner
+                owner = owner._link.block.owner if owner._link else None
         if successor is not self._link:
             self._unlink()
             self._link = _Link(successor.block, self, successor)
@@ -390,6 +390,11 @@ class Graph(Block, GraphBase):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
         return self.clone()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from ivalue.ir.pickling import flattened, rebuilt
+
+        return rebuilt, (flattened(self),)
 
     def verify(self) -> None:
         """Raise GraphError unless the graph is well formed."""

@@ -18,6 +18,7 @@ LOWEST, HIGHEST = -(2**63), 2**63 - 1
 # No loop gets further than this: it would take months at the speed of an empty one.
 _MOST_ITERATIONS = 2**50
 _WIDEST_UNWRAPPED = 2**256
+_ROUNDS = 4
 
 
 class Interval(NamedTuple):
@@ -107,12 +108,14 @@ def find_overflows(graph: Graph, inlined: Mapping[Node, str]) -> dict[Value, Int
     if not any(node.output.type is model.INT for node in inlined):
         return {}
     analysis = _Analysis(inlined)
-    for node in graph.walk():
-        if node.kind == "prim::Loop":
-            analysis.find_accumulators(node)
-    # The second round starts each loop from what the first learned of its body's outputs.
-    for _ in range(2):
+    loops = graph.find_all("prim::Loop")
+    for loop in loops:
+        analysis.find_accumulators(loop)
+    # Each round starts the loops from what the one before learned of their bodies' outputs.
+    for _ in range(_ROUNDS):
         analysis.run(graph)
+        if not analysis.overflows or not loops:
+            break
     return analysis.overflows
 
 
@@ -190,6 +193,7 @@ class _Analysis:
     def _enter_loop(self, loop: Node) -> None:
         body = loop.blocks[0]
         trips = max(1, min(self._of(loop.inputs[0]).high, _MOST_ITERATIONS))
+        limits = self._upper_limits(body.outputs[0])
         self._intervals[body.inputs[0]] = Interval(0, trips - 1)
         for first, carried, last in zip(
             loop.inputs[2:], body.inputs[1:], body.outputs[1:], strict=True
@@ -199,8 +203,19 @@ class _Analysis:
             if base is carried:
                 drifted = _add(self._of(first), _multiply(drift, Interval(0, trips)))
                 interval = drifted if drifted.fits else interval
+            if last in limits:
+                high = max(self._of(first).high, self._of(limits[last]).high)
+                interval = Interval(interval.low, min(interval.high, high))
             self._intervals[carried] = _UNBOUNDED if carried in self._accumulating else interval
             self._drifts[carried] = carried, Interval(0, 0)
+
+    def _upper_limits(self, condition: Value) -> dict[Value, Value]:
+        """Return the ints that cannot exceed another while `condition` holds, with that other."""
+        test = condition.node
+        is_both = self._inlined.get(test) == "aten::__and__.bool"
+        tests = [value.node for value in test.inputs] if is_both else [test]
+        is_limit = ("aten::lt.int", "aten::le.int")
+        return {it.input(0): it.input(1) for it in tests if self._inlined.get(it) in is_limit}
 
     def _define(self, value: Value) -> None:
         node, interval = value.node, _ANY

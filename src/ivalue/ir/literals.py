@@ -36,7 +36,7 @@ _LONGEST_LITERAL = 100_000
 _DTYPES = {dtype.scalar_name: dtype for dtype in DType}
 _REAL = r"(?:[0-9]+\.?[0-9]*(?:[eE][-+]?[0-9]+)?|inf|nan)"
 _NUMBER = re.compile(rf"(-?{_REAL})(?:([-+]{_REAL})?(j))?(?![\w.])")
-_ELIDED = re.compile(r"\[?<(?:Tensors?|Graphs?)>\]?|object\([^()\n]{0,200}\)|<[\w. ]{1,200}>")
+_ELIDED = re.compile(r"\[<Tensors>\]|object\([^()\n]{0,200}\)|<[\w. ]{1,200}>")
 _SCALAR_TENSOR = re.compile(r"\{([^{}\n:]{1,80})\}")
 _DENSE_TENSOR = re.compile(
     r"([^\[\]\n\"%]{0,2000}+)\[ \w*?([A-Z][a-z]\w*)Type\{([0-9,]{0,200})\} \]"
@@ -68,6 +68,8 @@ def _spelled_out(printed: Type) -> Type:
             return TypeVariable(printed.exact_str)
         case EnumType(name):
             return TypeVariable(f"Enum<{name_text(name)}>")
+        case model.FutureType(item) | model.AwaitType(item):
+            return TypeVariable(f"{printed.spelling}[{type_text(item)}]")
         case model.UnionType(members):
             return TypeVariable(f"Union({', '.join(map(type_text, members))})")
     return printed.with_parts([_spelled_out(part) for part in printed.parts])
@@ -150,9 +152,15 @@ def _tensor_text(tensor: Any) -> str:
     if dtype.category not in ("bool", "int", "float"):
         return "<Tensor>"
     array = to_numpy(tensor)
-    items = [repr(float(x) if dtype.category == "float" else int(x)) for x in array.flat]
+    items = [
+        repr(float(x) if dtype.category == "float" else int(x)).removesuffix(".0")
+        for x in array.flat
+    ]
     if not array.ndim:
-        return f"{{{items[0]}}}"
+        # The dtype of a bare number is read from its spelling.
+        return (
+            f"{{{items[0]}{'.0' * (dtype.category == 'float' and items[0].lstrip('-').isdigit())}}}"
+        )
     sizes = ",".join(map(str, array.shape))
     return "".join(f" {item} " for item in items) + f"[ CPU{dtype.scalar_name}Type{{{sizes}}} ]"
 

@@ -24,7 +24,7 @@ from ivalue.types.schema import Argument, FunctionSchema, without_optional
 
 # Source cannot tell a dtype from an int, so torch never picks this one for `x.view(1)`.
 _NEVER_FROM_SOURCE = "aten::view.dtype"
-_CONVERSIONS = {
+_CONVERSIONS: dict[tuple[Type, Type], str] = {
     (model.TENSOR, model.FLOAT): "aten::FloatImplicit",
     (model.TENSOR, model.COMPLEX): "aten::ComplexImplicit",
     (model.TENSOR, model.INT): "aten::IntImplicit",

@@ -17,7 +17,7 @@ from ivalue.ir.operations import Operation, Traits, find_operation, is_immutable
 from ivalue.ir.overloads import node_schema
 from ivalue.ir.runtime import quietly
 from ivalue.ir.spelling import CASTS
-from ivalue.ir.verifier import STRUCTURAL_KINDS
+from ivalue.ir.verifier import STRUCTURAL_KINDS, verify
 from ivalue.types import model
 
 _CONSTRUCTS = ("prim::TupleConstruct", "prim::ListConstruct")
@@ -35,7 +35,7 @@ def inline(graph: Graph, linker: Linker) -> Graph:
     A call through an interface, or of a Python function, stays. Raises LimitError, leaving a valid
     graph, where the copies would add more than `limits.repeats` nodes, as recursion would.
     """
-    graph.verify()
+    verify(graph)
     bounds, added = limits.current(), 0
     pending = [node for node in graph.walk() if node.kind.startswith("prim::Call")]
     sizes: dict[Graph, int] = {}
@@ -78,7 +78,7 @@ def fold_constants(graph: Graph) -> Graph:
     Only immutable results become constants, so no tensor or list is ever shared between calls.
     An operator that fails, or whose result would be large, is left for the run.
     """
-    graph.verify()
+    verify(graph)
     for block in _blocks_in_order(graph):
         for node in block.nodes():
             _fold(node)
@@ -158,7 +158,7 @@ def remove_dead_code(graph: Graph) -> Graph:
 
     Calls, writes, random draws and operators that nothing is known of always stay.
     """
-    graph.verify()
+    verify(graph)
     sweep(graph, {node for node in graph.walk() if not node.blocks and _has_effects(node)})
     return graph
 

@@ -38,7 +38,7 @@ Entered = list[tuple[Callable[..., Any], Any]]
 attributes_of: Callable[[Any], dict[str, Any]] = vars(Object)["__dict__"].__get__
 """Like `vars`, but refuses all except an Object, whatever type a graph claims for it."""
 
-_LIST_CATEGORIES = {model.INT: "int", model.FLOAT: "float", model.BOOL: "bool"}
+_LIST_CATEGORIES: dict[Type, str] = {model.INT: "int", model.FLOAT: "float", model.BOOL: "bool"}
 
 
 # Ufuncs buffer broadcast and strided operands in pieces of this size, which fit the first cache.

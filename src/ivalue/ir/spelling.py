@@ -130,7 +130,7 @@ def _inline(node: Node, operation: Operation) -> Spelling | None:
     if run in builtin_numbers.DIVIDING:
         return Spelling("{0} / {1}", is_total=has_divisor, fallback=None if has_divisor else run)
     if run is float or run is bool:
-        return call_of(run, 1)._replace(is_total=True)
+        return Spelling("{0} * 1.0" if run is float else "{0} != 0", is_total=True)
     if operation.schema.name in _MATH and node.output.type is model.FLOAT:
         return call_of(_MATH[operation.schema.name], len(inputs))._replace(fallback=run)
     return None

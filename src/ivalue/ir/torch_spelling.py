@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 from ivalue.calls.kernel_table import Function
-from ivalue.calls.torch_kernels import python_binding as python_binding
+from ivalue.calls.torch_kernels import python_binding
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Node, Value
 from ivalue.ir.operations import Operation

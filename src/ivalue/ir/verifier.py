@@ -6,10 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ivalue import limits
-from ivalue.errors import GraphError
+from ivalue.errors import Error, GraphError, describe
 from ivalue.ir.attributes import AttributeKind
+from ivalue.ir.constants import constant_value
 from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.literals import Elided
 from ivalue.types import model
+from ivalue.types.kinds import Kind
 from ivalue.types.model import Type
 from ivalue.types.relations import erase, is_subtype
 
@@ -24,6 +27,12 @@ class _Form(NamedTuple):
     blocks: int = 0
 
 
+_CLASSES: dict[Kind | None, type] = {
+    Kind.INT: int,
+    Kind.DOUBLE: float,
+    Kind.BOOL: bool,
+    Kind.STRING: str,
+}
 _NAME = (("name", AttributeKind.STRING),)
 _SUBGRAPH = (("Subgraph", AttributeKind.GRAPH),)
 _FORMS = {
@@ -69,6 +78,9 @@ STRUCTURAL_KINDS = frozenset(_FORMS)
 
 def verify(graph: Graph) -> None:
     """Raise GraphError for the first fault in `graph` or in the graphs of its attributes."""
+    if not isinstance(graph, Graph):
+        what = repr(graph) if isinstance(graph, Block) else describe(graph)
+        raise GraphError(f"expected a Graph, got {what}")
     graphs = [(graph, 0)]
     for current, depth in graphs:
         limits.current().check("depth", depth, "the nesting of subgraphs")
@@ -140,6 +152,8 @@ def _types(values: Sequence[Value]) -> list[Type]:
 def _check_types(node: Node) -> None:
     outputs = _types(node.outputs)
     match node.kind:
+        case "prim::Constant":
+            _check_constant(node)
         case "prim::If":
             _check_flow(node, "the condition", node.inputs, [model.BOOL])
             for block in node.blocks:
@@ -162,6 +176,17 @@ def _check_types(node: Node) -> None:
             raise _fault(node, "expected a value for each key")
         case "prim::fork" | "prim::awaitable":
             _check_flow(node, "the inputs", node.inputs, _types(node.attribute("Subgraph").inputs))
+
+
+def _check_constant(node: Node) -> None:
+    """The compiler computes with numbers and strings, so those must be what they claim to be."""
+    try:
+        payload, wanted = constant_value(node.output), node.output.type
+    except Error as error:
+        raise _fault(node, str(error)) from None
+    cls = _CLASSES.get(wanted.kind)
+    if cls and not isinstance(payload, cls | Elided):
+        raise _fault(node, f"expected a value of type {wanted}, got {describe(payload)}")
 
 
 def _check_flow(node: Node, what: str, values: Sequence[Value], expected: Sequence[Type]) -> None:

@@ -86,7 +86,7 @@ class Assumptions:
         if is_option and self._history.admits(path, "value", key_of(payload)):
             # Equal floats may differ in sign, and NaN equals nothing.
             same = "{0} is not {h[1]}" if cls is float and not payload > 0 else "{0} != {h[1]}"
-            residual.guard("{0}.__class__ is not {h[0]} or " + same, (cls, payload), value)
+            residual.guard("type({0}) is not {h[0]} or " + same, (cls, payload), value)
             return residual.from_payload(payload, value.type)
         is_some = is_tensor(payload) and payload is not UNDEFINED and value.type.kind is None
         if is_some:
@@ -97,7 +97,7 @@ class Assumptions:
         cls, class_type = type(instance), instance._class_type
         if not self._history.admits(path, "class", class_type):
             return self._residual.unknown(value)
-        mismatch = "{0}.__class__ is not {h[0]} or {0}._class_type is not {h[1]}"
+        mismatch = "type({0}) is not {h[0]} or {0}._class_type is not {h[1]}"
         self._residual.guard(mismatch, (cls, class_type), value)
         attributes = self._residual.load("{0}.__dict__", (), value, model.ANY)
         return Term(class_type, value, entry=Entry(instance, attributes, path))
@@ -114,7 +114,7 @@ class Assumptions:
         if not self._knows_layouts or (is_attribute and not history.admits(path, "layout", layout)):
             return None
         residual.guard(
-            "{0}.__class__ is not {h[0]} or {0}.shape != {h[1]} or {0}.dtype != {h[2]} "
+            "type({0}) is not {h[0]} or {0}.shape != {h[1]} or {0}.dtype != {h[2]} "
             "or {0}.strides != {h[3]}",
             (np.ndarray, *layout),
             value,
@@ -131,8 +131,8 @@ class Assumptions:
             return residual.unknown(value)
         if not self._history.admits(path, "length", len(payload)):
             return residual.unknown(value)
-        mismatch = "{0}.__class__ is not {h[0]} or {h[1]}({0}) != {h[2]}"
-        residual.guard(mismatch, (type(payload), len, len(payload)), value)
+        mismatch = "type({0}) is not {h[0]} or len({0}) != {h[1]}"
+        residual.guard(mismatch, (type(payload), len(payload)), value)
         items = [
             self._assume(
                 item, residual.load("{0}[{h[0]}]", (at,), value, part), (*path, at), is_attribute

@@ -140,10 +140,9 @@ class Operators:
             items[:] = copy
         if not node.outputs:
             return []
-        if result is copy or isinstance(result, Term):
-            return [terms[0] if result is copy else result]
-        make = residual.new_list if isinstance(result, list) else lambda t, n: Term(t, constant=n)
-        return [make(node.output.type, result)]
+        if isinstance(result, list):
+            return [terms[0] if result is copy else residual.new_list(node.output.type, result)]
+        return [result if isinstance(result, Term) else residual.from_payload(result, model.INT)]
 
     def _fold(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
         residual = self._residual

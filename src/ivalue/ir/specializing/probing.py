@@ -138,7 +138,7 @@ def probe(operation: Operation, arguments: Sequence[Any]) -> Probe | None:
         for source in arrays_in(argument)
         if any(array is source or np.may_share_memory(array, source) for array in arrays)
     )
-    first = arguments[0] if arguments else None
+    first: Any = arguments[0] if arguments else None
     starts_alike = (
         name in VIEWS
         and type(returned) is type(first) is np.ndarray

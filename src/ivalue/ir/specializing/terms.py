@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,4 +114,4 @@ def key_of(payload: Any) -> Any:
         return type(payload), *map(key_of, payload)
     if isinstance(payload, float | complex):
         return repr(payload)  # keeps the zeros apart, and NaN equal to itself
-    return (type(payload), payload) if type(payload).__hash__ else id(payload)
+    return (type(payload), payload) if isinstance(payload, Hashable) else id(payload)

@@ -62,6 +62,9 @@ class Variants:
         result = self._build_and_run(arguments, False) if self._may_build[False] else UNKNOWN
         return self._code.callable(self._graph)(*arguments) if result is UNKNOWN else result
 
+    def newest(self) -> Function:
+        return self.variants[0].function if self.variants else self._code.callable(self._graph)
+
     def _has_come_before(self, arguments: Sequence[Any]) -> bool:
         """The more variants have been built, the more often a call must come to earn another."""
         if len(self._misses) > _MOST_SIGNATURES:

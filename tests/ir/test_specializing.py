@@ -1,0 +1,157 @@
+"""Specialising a model on its weights, options and shapes changes no result."""
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import ivalue
+from ivalue import ir
+from tests.ir.oracle import assert_same
+from tests.ir.programs import sample
+
+
+def exported(module, tensors="numpy"):
+    theirs, buffer = torch.jit.script(module.eval()), io.BytesIO()
+    torch.jit.save(theirs, buffer)
+    return ivalue.load(buffer.getvalue(), tensors=tensors), theirs
+
+
+def network():
+    torch.manual_seed(0)
+    norm = nn.BatchNorm1d(4)
+    for statistic in norm.running_mean, norm.running_var, norm.weight.data, norm.bias.data:
+        statistic.uniform_(0.5, 2)
+    return nn.Sequential(
+        nn.Conv1d(3, 4, 3), norm, nn.ReLU(), nn.Dropout(), nn.Linear(4, 2), nn.ELU()
+    )
+
+
+def test_every_call_gives_the_same_bits_in_a_new_array():
+    ours, theirs = exported(network())
+    for batch in 1, 2, 1, 3:
+        x = sample(batch, 3, 6).numpy()
+        results = [ours(x) for _ in range(4)]
+        assert_same(results[0], theirs(sample(batch, 3, 6)))
+        assert all(np.array_equal(result, results[0]) for result in results)
+        assert not np.may_share_memory(*results[-2:])
+        assert np.array_equal(x, sample(batch, 3, 6))
+
+
+def test_a_folded_batch_norm_still_follows_torch_without_a_batch_dimension():
+    ours, theirs = exported(network())
+    for _ in range(3):
+        assert_same(ours(sample(3, 6).numpy()), theirs(sample(3, 6)))
+
+
+def test_an_assigned_weight_or_mode_takes_effect_at_the_next_call():
+    ours, theirs = exported(network()[:3])
+    x = sample(2, 3, 6)
+    for step in range(8):
+        for _ in range(3):
+            assert_same(ours(x.numpy()), theirs(x))
+        layer, name = [("0", "weight"), ("1", "running_var")][step % 4 == 3]
+        changed = getattr(getattr(theirs, layer), name).detach().mul_(1.5)
+        setattr(getattr(ours, layer), name, changed.numpy().copy())
+    ours.train(), theirs.train()
+    for _ in range(3):
+        assert_same(ours(x.numpy()), theirs(x))
+    assert_same(ours.eval()(x.numpy()), theirs.eval()(x))
+
+
+def test_threads_share_a_model_while_it_is_being_specialised():
+    ours, theirs = exported(network())
+    inputs = [sample(1 + at % 3, 3, 6) + at for at in range(60)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(ours, [x.numpy() for x in inputs]))
+    assert_same(results, [theirs(x) for x in inputs])
+
+
+def test_gradients_flow_through_activations_that_run_in_place():
+    ours, theirs = exported(network(), "torch")
+    mine, other = sample(2, 3, 6).requires_grad_(), sample(2, 3, 6).requires_grad_()
+    ours(mine).sum().backward()
+    theirs(other).sum().backward()
+    assert_same(mine.grad, other.grad)
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def forward(self):
+        self.count += 1
+        return self.count
+
+
+class Stateful(nn.Module):
+    history: list[int]
+
+    def __init__(self):
+        super().__init__()
+        self.first = self.second = Counter()
+        self.cache, self.scale, self.history = torch.zeros(1, 2), 1.0, [0]
+
+    def forward(self, x, repeats: int):
+        before, length = self.second.count, len(self.history)
+        seen = [before]
+        for _ in range(repeats):
+            seen.append(self.second.count + len(self.history))
+            if bool(x.sum() > 0):
+                self.first()
+            self.history.append(self.first.count)
+        old = self.cache
+        self.cache = torch.cat([old, (x * self.scale).relu()])
+        with torch.no_grad():
+            self.scale = -self.scale
+        return old + 1, self.cache.sum(0), seen, length, self.second.count
+
+
+@pytest.mark.parametrize("tensors", ["numpy", "torch"])
+def test_state_that_keeps_changing_is_followed(tensors):
+    ours, theirs = exported(Stateful(), tensors)
+    for step in range(24):
+        x, repeats = sample(1, 2) + step % 3, [2, 2, 100, 0, step][step % 5]
+        assert_same(ours(x if tensors == "torch" else x.numpy(), repeats), theirs(x, repeats))
+
+
+def test_what_is_known_ahead_is_gone_from_the_code():
+    def function(x):
+        rows = x.view(x.size(0) * x.size(1), -1).contiguous()
+        if rows.dim() != 2:
+            raise ValueError("expected a matrix")
+        return (rows * torch.arange(4.0).exp()).tanh()
+
+    compiled = ir.compile(ir.parse(str(torch.jit.script(function).graph)))
+    for _ in range(2):
+        assert_same(compiled(sample(2, 3, 4).numpy()), function(sample(2, 3, 4)))
+    steps = [line for line in ir.source_of(compiled).splitlines() if " = " in line]
+    assert len(steps) == 3
+    assert "reshape(" in steps[0] and "out=" in steps[2]
+
+
+def test_a_shape_that_changes_in_place_is_not_taken_as_known():
+    def function(x):
+        y = x + 1
+        alias = y
+        y.unsqueeze_(0)
+        return alias.dim(), alias[0] * 2
+
+    compiled = ir.compile(ir.parse(str(torch.jit.script(function).graph)))
+    for _ in range(3):
+        assert_same(compiled(sample(3).numpy()), function(sample(3)))
+
+
+def test_a_write_never_goes_to_a_copy_that_stood_in_for_a_view():
+    def function(x):
+        x.t().view(-1).zero_()
+        return x
+
+    compiled = ir.compile(ir.parse(str(torch.jit.script(function).graph)))
+    for _ in range(3):
+        with pytest.raises(ivalue.ScriptError, match="aten::view"):
+            compiled(np.ones((2, 3)))
