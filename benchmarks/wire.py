@@ -94,50 +94,59 @@ def join_group(rank, scratch):
 
 
 def acknowledge(port, scratch):
-    """Decode each message in the way that is named before it, and acknowledge it."""
+    """Decode each run of messages in the way that is named before it, then answer."""
     join_group(1, scratch)
     with zmq.Context() as context, context.socket(zmq.PAIR) as peer:
         peer.connect(f"tcp://127.0.0.1:{port}")
-        while (how := peer.recv()) != b"done":
-            zeromq.recv(peer) if how == b"ours" else peer.recv_pyobj()
+        receivers = {
+            "ours over ZeroMQ": partial(zeromq.recv, peer),
+            "send_pyobj": peer.recv_pyobj,
+            "ours over gloo": partial(distributed.recv, 0),
+            "send_object_list": partial(dist.recv_object_list, [None], 0),
+        }
+        for way, count in iter(peer.recv_json, None):
+            for _ in range(count):
+                receivers[way]()
             peer.send(b"")
-    how = torch.zeros(1)
-    while dist.recv(how, 0) == 0 and (choice := how.item()):
-        distributed.recv(0) if choice == 1 else dist.recv_object_list([None], 0)
-        dist.send(how, 0)
     dist.destroy_process_group()
 
 
-def over_zeromq(peer, is_ours, value):
-    peer.send(b"ours" if is_ours else b"theirs", zmq.SNDMORE)
-    zeromq.send(peer, value) if is_ours else peer.send_pyobj(value, protocol=5)
+def deliver(peer, way, send, value, count):
+    peer.send_json([way, count])
+    for _ in range(count):
+        send(value)
     peer.recv()
 
 
-def over_gloo(how, value):
-    dist.send(how, 1)
-    distributed.send(value, 1) if how.item() == 1 else dist.send_object_list([value], 1)
-    dist.recv(how, 1)
-
-
 def end_to_end(scratch):
-    values = messages(as_torch)
     with zmq.Context() as context, context.socket(zmq.PAIR) as peer:
         port = peer.bind_to_random_port("tcp://127.0.0.1")
         spawn = multiprocessing.get_context("spawn")
         receiver = spawn.Process(target=acknowledge, args=(port, scratch), daemon=True)
         receiver.start()
         join_group(0, scratch)
-        for name, value in values.items():
-            ours, theirs = (partial(over_zeromq, peer, is_ours, value) for is_ours in (True, False))
-            yield compare(f"Send {name} over ZeroMQ", ours, "send_pyobj", theirs, 3)
-        peer.send(b"done")
-    for name, value in values.items():
-        ours, theirs = (partial(over_gloo, torch.tensor([how]), value) for how in (1.0, 2.0))
-        yield compare(f"Send {name} over gloo", ours, "send_object_list", theirs, 3)
-    dist.send(torch.zeros(1), 1)
+        transports = [
+            (
+                "ZeroMQ",
+                partial(zeromq.send, peer),
+                "send_pyobj",
+                partial(peer.send_pyobj, protocol=5),
+            ),
+            ("gloo", partial(distributed.send, dst=1), "send_object_list", send_object),
+        ]
+        for transport, send, way, their_send in transports:
+            for (name, value), count in zip(messages(as_torch).items(), (20, 1, 1), strict=True):
+                ours = partial(deliver, peer, f"ours over {transport}", send, value, count)
+                theirs = partial(deliver, peer, way, their_send, value, count)
+                row = compare(f"Send {name} over {transport}", ours, way, theirs, 3)
+                yield row._replace(ours=row.ours / count, theirs=row.theirs / count)
+        peer.send_json(None)
+        receiver.join()
     dist.destroy_process_group()
-    receiver.join()
+
+
+def send_object(value):
+    dist.send_object_list([value], 1)
 
 
 def run(scratch):

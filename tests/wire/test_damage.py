@@ -5,6 +5,7 @@ import random
 import sys
 
 import numpy as np
+import ormsgpack
 import pytest
 
 import ivalue
@@ -105,7 +106,7 @@ def test_an_unknown_class_is_named_and_never_imported(tag):
         ([["zone", "../../etc/passwd"]], "no time zone"),
         ([["ordered_dict", {"items": 1}]], "would hide a method"),
         ([["namespace", "__array_interface__", {}]], "would hide a method"),
-        ([["dataclass", "wire.Batch", "__array_interface__", {}]], "would hide a method"),
+        ([["dataclass", "wire.Batch", "__array_interface__", {}]], "no field"),
         ([["default_dict", "print"]], "factory"),
         ([["type", "List[int]"], ["ivalue", record(0), [1, "a"]]], r"got str 'a' at \[1\]"),
         ([["type", "Any"], ["ivalue", record(0), 1]], "no value has exactly the type"),
@@ -126,6 +127,7 @@ def test_malformed_records(records, problem):
     [
         ["numpy.float32", [5]],
         ["numpy.float32", [2**62, 2**62]],
+        ["numpy.uint8", [2**63 - 1]],
         ["numpy.object", [2]],
         ["numpy.uint8", [16], 0, 1, [1]],
         ["numpy.uint8", [2], 0, -1, [1]],
@@ -205,3 +207,26 @@ def test_cuts_and_flipped_bits_raise_only_our_errors(name):
         damaged[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
         with contextlib.suppress(ivalue.Error):
             ivalue.loads(damaged, tensors=chance.choice([None, "torch"]))
+
+
+def with_wrong_fields(frames, chance):
+    """Return the message with a few fields replaced by others, or by extreme values."""
+    _, _, blocks, arrays, packed = ormsgpack.unpackb(frames[0][16:])
+    records = [ormsgpack.unpackb(each, ext_hook=ormsgpack.Ext) for each in packed]
+    extremes = [None, True, 0, -1, 1, 2**63 - 1, 1.5, "", b"", [], [0], [-1], [2**40, 2**40], {}]
+    for _ in range(chance.randint(1, 3)):
+        row, other = chance.choice(records + arrays), chance.choice(records + arrays)
+        earlier = record(chance.randrange(len(records))), tensor(chance.randrange(len(arrays) + 1))
+        choices = [chance.choice(extremes), chance.choice(other), *earlier]
+        row[chance.randrange(len(row))] = chance.choice(choices)
+    return message(*records, arrays=arrays, blocks=blocks, buffers=frames[1:])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", samples())
+def test_wrong_fields_raise_only_our_errors(name):
+    frames, chance = ivalue.encode(samples()[name]), random.Random(name)
+    for _ in range(40):
+        with contextlib.suppress(ivalue.Error):
+            damaged = with_wrong_fields(frames, chance)
+            ivalue.dumps(ivalue.decode(damaged, tensors=chance.choice([None, "torch"])))

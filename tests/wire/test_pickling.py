@@ -51,7 +51,7 @@ def test_views_are_trimmed_and_out_of_band(hold, content):
     assert torch.equal(row, matrix[1]) and torch.equal(arrived_bits, bits)
     assert np.array_equal(column, matrix[3:, 0])
     row[500] = -1
-    assert tail[0] == -1
+    assert tail[0] == -1 and IValue(row).is_alias_of(IValue(tail))
     assert np.frombuffer(buffers[0], np.float32)[500] == 1500
 
 

@@ -10,6 +10,7 @@ import torch
 import ivalue
 from ivalue import DType
 from ivalue.tensors.bridge import to_numpy, to_torch_constant
+from ivalue.tensors.info import TensorInfo, set_tensor_info
 from tests.processes import run_without_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -90,6 +91,7 @@ def test_overlapping_views_still_overlap(make, size):
     head[-2] = 7
     assert tail[0] == twin[-2] == 7
     assert not base.any()
+    assert ivalue.IValue(head).is_alias_of(ivalue.IValue(tail))
 
 
 def test_a_reversed_view_still_overlaps():
@@ -191,9 +193,12 @@ def test_torchs_storages_and_generators():
     assert torch.rand(1, generator=twin) == torch.rand(1, generator=generator)
 
 
-def test_what_was_a_numpy_array_in_a_file_stays_one():
-    from ivalue.tensors.info import TensorInfo, set_tensor_info
+def test_a_storage_that_is_part_of_a_tensor_keeps_its_size():
+    whole = np.arange(4, dtype=np.uint8)
+    assert sent([whole, ivalue.Storage(whole[2:])], tensors="torch")[1].tolist() == [2, 3]
 
+
+def test_what_was_a_numpy_array_in_a_file_stays_one():
     array = np.ones(2)
     set_tensor_info(array, TensorInfo(is_numpy_array=True))
     arrived = sent([array, np.array(["a"]), np.ones(2, ">f4")], tensors="torch")

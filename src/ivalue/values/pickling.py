@@ -28,7 +28,7 @@ from ivalue.tensors.bridge import (
 )
 from ivalue.tensors.devices import Device, Size
 from ivalue.tensors.info import PLAIN, TensorInfo, tensor_info
-from ivalue.tensors.lending import LARGE_BYTES, arrays_of, lend
+from ivalue.tensors.lending import LARGE_BYTES, arrays_of, lend, torch_view
 from ivalue.tensors.packing import pack
 from ivalue.tensors.peeking import peek
 from ivalue.tensors.placing import with_info
@@ -211,19 +211,19 @@ class _Preparer(Rebuilder):
         )
         regions, views = pack(arrays)
         roots = [_StandIn() for _ in regions]
+        torch_roots = [_StandIn(_as_torch, (root,)) for root in roots]
         written: set[int] = set()
         of_torch: set[int] = set()
         for (_, stand_in, is_torch), array, view in zip(self._dense, arrays, views, strict=True):
             layout = array_dtype(array).name, view.offset, array.shape, view.strides
-            stand_in.recipe = (
-                _view,
-                (roots[view.region], *layout, is_torch, is_torch or array.flags.writeable),
-            )
-            if is_torch or array.flags.writeable:
+            whole = torch_roots[view.region] if is_torch else None
+            is_writable = is_torch or array.flags.writeable
+            stand_in.recipe = _view, (roots[view.region], whole, is_writable, *layout)
+            if is_writable:
                 (of_torch if is_torch else written).add(view.region)
         for at, (root, region) in enumerate(zip(roots, regions, strict=True)):
-            # Pickle reads the bytes later, when a cell is no longer borrowed.
-            # Nor may the memory of a small torch tensor be kept.
+            # Pickle reads the bytes later, when a cell is no longer borrowed and a small torch
+            # tensor may have been resized.
             must_copy = self._has_cells or (at in of_torch and region.nbytes < LARGE_BYTES)
             data = region.data().copy() if must_copy else region.data()
             # As with NumPy's own pickles, a plain array stays over a read-only buffer, uncopied.
@@ -259,15 +259,16 @@ def _set_state(instance: Any, state: tuple[Any]) -> None:
 
 def _root(buffer: Any, must_write: bool) -> Array:
     root = np.frombuffer(memoryview(buffer), np.uint8)
-    is_unfit = (must_write and not root.flags.writeable) or address_of(root) % 8
+    is_unfit = (must_write and not root.flags.writeable) or address_of(root) % (
+        16 if must_write else 8
+    )
     return root.copy() if is_unfit else root
 
 
-def _view(root: Array, dtype: str, *layout: Any) -> Any:
-    offset, shape, strides, is_torch, is_writable = layout
-    array = strided_view(root, DType[dtype].numpy, offset, shape, strides)
-    if is_torch:
-        return _as_torch(array)
+def _view(root: Array, torch_root: Any, is_writable: bool, dtype: str, *layout: Any) -> Any:
+    array = strided_view(root, DType[dtype].numpy, *layout)
+    if is_torch_tensor(torch_root):
+        return torch_view(torch_root, array, layout[0])
     array.flags.writeable &= is_writable
     return array
 

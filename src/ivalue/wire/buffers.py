@@ -17,7 +17,7 @@ from numpy import ndarray
 from ivalue import limits
 from ivalue.errors import WireError, brief
 from ivalue.tensors.bridge import Array, require_torch, to_torch
-from ivalue.tensors.lending import LARGE_BYTES
+from ivalue.tensors.lending import LARGE_BYTES, torch_view
 from ivalue.tensors.packing import entangled, pack
 from ivalue.tensors.storage import address_of, strided_view
 from ivalue.types.dtypes import DType, find_dtype
@@ -150,26 +150,29 @@ def read_arrays(
     writable: bool,
 ) -> list[Any]:
     """Return the tensors of the array table. `writable` copies read-only buffers."""
-    blocks: list[Array] = []
+    blocks: Any = None
     used = 0
     if block_sizes:
-        blocks, buffers, used = _read_blocks(buffers, block_sizes)
-        _prepare_blocks(blocks, entries, library, writable)
+        roots, buffers, used = _read_blocks(buffers, block_sizes)
+        _prepare_blocks(roots, entries, library, writable)
+        blocks = _Blocks(roots)
     (pool,) = buffers or (b"",)
-    tensors = []
+    pool_bytes, tensors = len(pool), []
     name = _NO_NAME
     for entry in entries:
         if entry[0] != name:  # neighbours mostly have one dtype
             name = entry[0]
             dtype, as_torch = _element(name, library)
         if len(entry) == 2:
-            array = ndarray(entry[1], dtype, pool, used).copy()
+            array = ndarray(entry[1], dtype, pool, used)
             used += (array.nbytes + _SLACK) & ~_SLACK
+            if used > pool_bytes:  # NumPy's own check can overflow
+                break
+            tensors.append(array.copy() if as_torch is None else as_torch(array.copy()))
         else:
-            array = _view(blocks, dtype, entry, forwards=as_torch is not None)
-        tensors.append(array if as_torch is None else as_torch(array))
-    if used != len(pool):
-        raise WireError(f"expected {used} bytes of small tensors, got {len(pool)}")
+            tensors.append(blocks.view(dtype, entry, as_torch is not None))
+    if used != pool_bytes:
+        raise WireError(f"expected {used} bytes of small tensors, got {pool_bytes}")
     return tensors
 
 
@@ -184,8 +187,9 @@ def _read_blocks(
             blocks.append(np.frombuffer(buffers[taken], np.uint8))
             taken += 1
         else:
-            blocks.append(ndarray((size,), np.uint8, buffers[-1] if size else b"", used).copy())
-            used += (len(blocks[-1]) + _SLACK) & ~_SLACK
+            pool = np.frombuffer(buffers[-1] if size else b"", np.uint8)
+            blocks.append(strided_view(pool, pool.dtype, used, (size,), (1,)).copy())
+            used += (size + _SLACK) & ~_SLACK
     return blocks, buffers[taken:], used
 
 
@@ -204,11 +208,24 @@ def _prepare_blocks(
                 blocks[entry[2]] = block.copy()
 
 
-def _view(blocks: list[Array], dtype: np.dtype[Any], entry: list[Any], forwards: bool) -> Array:
-    _, shape, block, offset, strides = entry
-    array = strided_view(blocks[block], dtype, offset, shape, list(map(abs, strides)))
-    flipped = _flipped(array, strides)
-    if flipped is array or not forwards:
-        return flipped
-    limits.current().check_inflation(len(blocks[block]), array.nbytes, "a reversed view")
-    return flipped.copy()
+class _Blocks:
+    """Cuts views from the blocks of one message."""
+
+    def __init__(self, roots: list[Array]) -> None:
+        self._roots = roots
+        self._torch_roots: dict[int, Any] = {}
+        self._stored, self._copied = sum(map(len, roots)), 0
+
+    def view(self, dtype: np.dtype[Any], entry: list[Any], as_torch: bool) -> Any:
+        _, shape, block, offset, strides = entry
+        array = strided_view(self._roots[block], dtype, offset, shape, list(map(abs, strides)))
+        flipped = _flipped(array, strides)
+        if not as_torch:
+            return flipped
+        if flipped is not array:  # torch has no negative strides
+            self._copied += array.nbytes
+            limits.current().check_inflation(self._stored, self._copied, "a reversed view")
+            return to_torch(flipped.copy())
+        if block not in self._torch_roots:
+            self._torch_roots[block] = require_torch().from_numpy(self._roots[block])
+        return torch_view(self._torch_roots[block], array, offset)

@@ -8,10 +8,14 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from ivalue import limits
 from ivalue.tensors.bridge import require_torch
+from ivalue.tensors.storage import address_of
 from ivalue.wire.codec import buffer_sizes, decode
 from ivalue.wire.connections import new_buffer
 from ivalue.wire.encoding import with_frames
@@ -53,9 +57,12 @@ def broadcast(value: Any, src: int, *, group: Any = None, **options: Any) -> Any
 
 
 def _as_tensor(buffer: Any) -> Any:
-    torch = require_torch()
-    writable = bytearray(buffer) if memoryview(buffer).readonly else buffer
-    return torch.frombuffer(writable, dtype=torch.uint8)
+    """View a buffer that the caller keeps alive. It may be read-only if it is only to be sent."""
+    array = np.frombuffer(buffer, np.uint8)
+    if not array.flags.writeable:  # which torch would warn of
+        interface = array.__array_interface__ | {"data": (address_of(array), False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface))
+    return require_torch().from_numpy(array)
 
 
 def _send_frames(transfer: _Transfer, frames: list[Frame]) -> None:

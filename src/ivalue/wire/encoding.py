@@ -139,10 +139,8 @@ def _as_arrays(tensors: list[Any], view: _View) -> tuple[list[Array], list[str]]
             if tensor.requires_grad or tensor.__dict__ or not tensor.is_cpu:
                 return None
             try:
-                if not tensor.untyped_storage().nbytes():  # it is empty, or its storage was freed
-                    return None
                 tensor = view(tensor)
-            except (TypeError, RuntimeError, BufferError):  # it is sparse or nested
+            except (TypeError, RuntimeError, BufferError):  # it is sparse, nested or freed
                 return None
         arrays.append(tensor)
         names.append(name)

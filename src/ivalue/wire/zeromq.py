@@ -22,10 +22,9 @@ def send(socket: Any, value: Any, *, prefix: Sequence[bytes] = (), flags: int = 
     more = flags | zmq.SNDMORE.value
 
     def send_frames(frames: list[Frame]) -> None:
-        *first, last = [*prefix, *frames]
-        for frame in first:
+        for frame in [*prefix, *frames[:-1]]:
             socket.send(frame, more, not _is_large_bytes(frame))
-        socket.send(last, flags, not _is_large_bytes(last))
+        socket.send(frames[-1], flags, not _is_large_bytes(frames[-1]))
 
     with_frames(value, send_frames)
 

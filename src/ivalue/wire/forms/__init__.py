@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def take_apart(value: Any) -> Parts | Elements:
     raise refusal(value, " (ivalue.register and ivalue.custom_class let a class through)")
 
 
-_BY_BASE: list[tuple[type, Any]] = [
+_BY_BASE: list[tuple[type, Callable[[Any], Parts]]] = [
     (np.generic, numpy_values.take_scalar),
     (np.dtype, numpy_values.take_dtype),
     (Object, objects.take_object),

@@ -26,7 +26,6 @@ from ivalue.wire.forms.table import (
     Receiver,
     attribute_entries,
     builds,
-    harmless,
     named_pairs,
     refusal,
     takes,
@@ -136,7 +135,7 @@ def _registered(name: str, *forms: str) -> RegisteredClass:
 
 @builds("dataclass", str, ...)
 def _dataclass(receiver: Receiver, name: str, rest: list[Any]) -> Any:
-    return _registered(name, "dataclass").from_state(harmless(named_pairs(rest)))
+    return _registered(name, "dataclass").from_state(named_pairs(rest))
 
 
 @builds("instance", str, object)

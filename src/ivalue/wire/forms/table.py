@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from types import NoneType
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,8 +11,9 @@ import numpy as np
 
 from ivalue import limits
 from ivalue.errors import Attribute, UnsupportedValueError, WireError, brief, describe, printable
+from ivalue.types.caching import per_class
 from ivalue.values.keys import KeyGuard
-from ivalue.values.objects import PROTOCOL_ATTRIBUTES
+from ivalue.values.registry import is_harmless_attribute
 from ivalue.wire.buffers import Flavor, Library
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -86,7 +87,7 @@ TAKERS: dict[str, Callable[[Any], Parts]] = {}
 """By the name that `class_name` gives, so that no module has to be imported to be looked up."""
 
 
-@lru_cache(maxsize=256)
+@per_class
 def class_name(cls: type) -> str:
     """Name a class by its top package, which stays put when Python moves its private modules."""
     return f"{cls.__module__.partition('.')[0]}.{cls.__qualname__}"
@@ -146,10 +147,10 @@ def named_pairs(rest: list[Any]) -> dict[str, Any]:
     return dict(zip(names, rest[1::2], strict=True))
 
 
-def harmless(attributes: Mapping[Any, Any], cls: type | None = None) -> Mapping[Any, Any]:
+def harmless(attributes: Mapping[Any, Any], cls: type) -> Mapping[Any, Any]:
     """Return `attributes`, unless one would answer for a protocol or hide a member of `cls`."""
     for name in attributes:
-        if name in PROTOCOL_ATTRIBUTES or (cls is not None and hasattr(cls, name)):
+        if not is_harmless_attribute(cls, name):
             raise WireError(f"the attribute {brief(name)} would hide a method")
     return attributes
 

@@ -13,6 +13,7 @@ from ivalue.tensors.bridge import (
     is_torch_tensor,
     require_torch,
     to_numpy,
+    to_torch,
     to_torch_constant,
 )
 from ivalue.tensors.devices import Device, Size, Stream
@@ -41,7 +42,6 @@ from ivalue.wire.forms.table import (
     Parts,
     Receiver,
     builds,
-    harmless,
     refusal,
     takes,
 )
@@ -100,7 +100,6 @@ def _tensor_info(receiver: Receiver, tensor: Any, *fields: Any) -> Any:
     info = TensorInfo(
         is_parameter, requires_grad, Device(device), is_numpy_array, is_wrapped_number, *python
     )
-    harmless(info.attributes or {})
     return with_info(tensor, info)
 
 
@@ -181,7 +180,8 @@ def _storage(receiver: Receiver, name: str | None, device: str, data: Any) -> An
         raise WireError("expected the bytes of a storage in one run")
     if array is data:
         return Storage(array, dtype, Device(device))
-    untyped = data.untyped_storage()
+    is_whole = data.untyped_storage().nbytes() == len(array)
+    untyped = (data if is_whole else to_torch(array)).untyped_storage()
     if dtype is None:
         return untyped
     typed = require_torch().storage.TypedStorage
