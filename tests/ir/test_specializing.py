@@ -62,6 +62,14 @@ def test_an_assigned_weight_or_mode_takes_effect_at_the_next_call():
     assert_same(ours.eval()(x.numpy()), theirs.eval()(x))
 
 
+def test_running_statistics_may_be_written_between_calls():
+    ours, theirs = exported(network()[:2])
+    x = sample(2, 3, 6)
+    for _ in range(3):
+        for mode in False, False, False, True:
+            assert_same(ours.train(mode)(x.numpy()), theirs.train(mode)(x))
+
+
 def test_threads_share_a_model_while_it_is_being_specialised():
     ours, theirs = exported(network())
     inputs = [sample(1 + at % 3, 3, 6) + at for at in range(60)]

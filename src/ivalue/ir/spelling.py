@@ -22,7 +22,9 @@ from ivalue.ir.operations import Operation, find_operation, operation_of
 from ivalue.ir.templates import Spelling, call_of, placeholders
 from ivalue.ir.torch_spelling import spell_for_torch
 from ivalue.kernels import builtin_numbers
+from ivalue.tensors.records import UNDEFINED
 from ivalue.types import model
+from ivalue.types.kinds import Kind
 from ivalue.types.relations import alternatives
 from ivalue.values.identity_dict import IdentityDict
 
@@ -140,11 +142,8 @@ def _inline_access(node: Node, operation: Operation) -> Spelling | None:
     if operation.kernel.run is operator.getitem:
         return Spelling("{0}[{1}]")
     name = operation.schema.full_name
-    if name in ("aten::__is__", "aten::__isnot__") and node.inputs[1].type is model.NONE:
-        members = alternatives(node.inputs[0].type)
-        # An undefined tensor is None too.
-        if not any(member is model.ANY or member.kind is model.TENSOR.kind for member in members):
-            return Spelling("{0} is None" if name == "aten::__is__" else "{0} is not None")
+    if name in ("aten::__is__", "aten::__isnot__"):
+        return _identity_test(node, negated=name == "aten::__isnot__")
     if name == "aten::size.int":
         return Spelling("{0}.shape[{1}]")
     if name == "aten::size":
@@ -160,6 +159,19 @@ def _inline_access(node: Node, operation: Operation) -> Spelling | None:
     if name == "aten::_set_item.t" and not node.output.use_count:
         return Spelling("{0}[{1}] = {2}", is_statement=True)
     return None
+
+
+def _identity_test(node: Node, negated: bool) -> Spelling | None:
+    first, second = (value.type for value in node.inputs)
+    if isinstance(first, model.TensorType) and isinstance(second, model.TensorType):
+        text = "{0} is {1}"
+    elif second is not model.NONE:
+        return None
+    elif any(member.kind in (None, Kind.TENSOR) for member in alternatives(first)):
+        text = "{0} is None or {0} is {h[0]}"  # an undefined tensor is None too
+    else:
+        text = "{0} is None"
+    return Spelling(f"not ({text})" if negated else text, (UNDEFINED,))
 
 
 def _on_first_call(find: Callable[[], Callee], callees: Callees) -> Function:

@@ -126,6 +126,7 @@ def _methods() -> dict[str, tuple[dict[int, Any], Spelling]]:
         "prim::is_nested": ({}, Spelling("{0}.is_nested")),
         "prim::requires_grad": ({}, Spelling("{0}.requires_grad")),
         "aten::is_grad_enabled": ({}, call_of(torch.is_grad_enabled, 0)),
+        "aten::is_autocast_enabled": ({}, call_of(torch.is_autocast_enabled, 0)),
         "aten::set_grad_enabled": ({}, call_of(torch._C._set_grad_enabled, 1)),
         "aten::numel": ({}, call_of(tensor.numel, 1)),
         "aten::item": ({}, call_of(tensor.item, 1)),

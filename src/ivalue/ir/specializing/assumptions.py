@@ -50,6 +50,7 @@ class Assumptions:
     def __init__(self, residual: Residual, history: History, knows_layouts: bool) -> None:
         self._residual, self._history, self._knows_layouts = residual, history, knows_layouts
         self._attributes: dict[tuple[Path, str], Term] = {}
+        self._arrays: dict[Value, tuple[Any, Path]] = {}
         self.weights: dict[Path, Any] = {}
 
     def argument(self, position: int, payload: Any, value: Value) -> Term:
@@ -65,6 +66,26 @@ class Assumptions:
             value = self._residual.load("{0}[{h[0]}]", (name,), entry.attributes, type)
             self._attributes[key] = self._assume(payload, value, (*entry.path, name), True)
         return self._attributes[key]
+
+    def snapshot(self, value: Value) -> Any:
+        """Return a frozen copy of an array attribute that could be written, or UNKNOWN.
+
+        Each run compares the data, so this suits small arrays only.
+        """
+        array, path = self._arrays.get(value, (None, ()))
+        if array is None or not self._history.admits(path, "data", hash(data := array.tobytes())):
+            return UNKNOWN
+        shape, dtype = array.shape, array.dtype
+        self._residual.guard(
+            "type({0}) is not {h[0]} or {0}.shape != {h[1]} or {0}.dtype != {h[2]} "
+            "or {0}.tobytes() != {h[3]}",
+            (np.ndarray, shape, dtype, data),
+            value,
+        )
+        copy = self.weights[path] = self._residual.derive(
+            "snapshot", [shape, dtype, data], lambda: np.frombuffer(data, dtype).reshape(shape)
+        )
+        return copy
 
     def _assume(self, payload: Any, value: Value, path: Path, is_attribute: bool) -> Term:
         residual, cls = self._residual, payload.__class__
@@ -110,6 +131,8 @@ class Assumptions:
             residual.guard("{0} is not {h[0]} or {0}.flags.writeable", (array,), value)
             self.weights[path] = array
             return residual.from_payload(array, value.type)
+        if is_attribute:
+            self._arrays[value] = array, path
         layout = Layout.of(array)
         if not self._knows_layouts or (is_attribute and not history.admits(path, "layout", layout)):
             return None

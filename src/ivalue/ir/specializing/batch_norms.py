@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ivalue.calls.kernel_table import Function
 from ivalue.ir.constants import constant_value, is_constant
-from ivalue.ir.graph import Node
+from ivalue.ir.graph import Node, Value
 from ivalue.ir.specializing.residual import Residual
-from ivalue.ir.specializing.terms import is_frozen
+from ivalue.ir.specializing.terms import UNKNOWN, is_frozen
+from ivalue.types.model import TENSOR
 
 _CONVOLUTIONS = frozenset(
     f"aten::{name}" for name in ("conv1d", "conv2d", "conv3d", "_convolution", "convolution")
 )
 _SHAPE_QUERIES = ("aten::dim", "aten::size")
+
+
+def fix_statistics(residual: Residual, snapshot: Callable[[Value], Any]) -> None:
+    """Take running statistics as constants, though training would write to them.
+
+    Only for a run that writes to no tensor but its own.
+    """
+    effects = set(residual.effects)
+    for norm in residual.graph.find_all("aten::batch_norm"):
+        for at in () if norm in effects or norm not in residual.operations else (3, 4):
+            if (copy := snapshot(norm.input(at))) is not UNKNOWN:
+                norm.replace_input(at, residual.constant(copy, TENSOR))
 
 
 def fold_batch_norms(residual: Residual) -> dict[Node, Function]:

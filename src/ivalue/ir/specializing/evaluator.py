@@ -231,6 +231,7 @@ class Evaluator:
         call = residual.spelled(
             call_of(callee, len(arguments)), map(residual.escaped, arguments), *types
         )
+        call.kind = node.kind
         residual.effects.append(call)
         self._operators.allow_for_python(inputs[1:])
         return [residual.unknown(value) for value in call.outputs]

@@ -85,8 +85,9 @@ class Operators:
             return self._rearrange(node, operation, terms)
         if name in ("aten::__is__", "aten::__isnot__"):
             first, second = map(_is_none, terms)
-            if None not in (first, second) and (first or second):
-                answer = (first == second) == (name == "aten::__is__")
+            is_itself = terms[0] is terms[1] and isinstance(terms[0].type, TensorType)
+            if is_itself or (None not in (first, second) and (first or second)):
+                answer = (is_itself or first == second) == (name == "aten::__is__")
                 return [residual.from_payload(answer, model.BOOL)]
         if name in ("aten::Int.Tensor", "aten::IntImplicit", "aten::ScalarImplicit"):
             # Traced models carry each size in a tensor of its own.

@@ -71,6 +71,7 @@ class Probe(NamedTuple):
     is_reshape: bool
     """The result and the first argument are the same elements, both in C order."""
     is_identity: bool
+    """The result is the first argument itself."""
 
 
 def _functional_name(operation: Operation) -> str:
@@ -147,6 +148,5 @@ def probe(operation: Operation, arguments: Sequence[Any]) -> Probe | None:
         and (returned.size, returned.dtype) == (first.size, first.dtype)
     )
     is_reshape = starts_alike and returned.flags.c_contiguous and first.flags.c_contiguous
-    is_identity = returned is first or (starts_alike and Layout.of(returned) == Layout.of(first))
     layouts = [list(map(Layout.of, it)) if type(it) is list else Layout.of(it) for it in results]
-    return Probe(layouts, viewed, is_reshape, is_identity)
+    return Probe(layouts, viewed, is_reshape, returned is first)

@@ -35,6 +35,8 @@ T = TypeVar("T")
 Derived = dict[object, tuple[Any, Any]]
 """What was worked out from constants, each with the constants that its key refers to."""
 
+BOOKKEEPING = "ivalue::spelled"
+"""The kind of the nodes that exist only as their spelling."""
 LONGEST_LIST = 256
 _STEPS = 60_000
 
@@ -59,7 +61,7 @@ class Residual:
         self._guards: list[Node] = []
         self._contents: list[Content] = []
         self._constants: dict[object, Value] = {}
-        self._end_of_checks = self.graph.add("prim::Uninitialized", (), (model.NONE,))
+        self._end_of_checks = self.graph.add("prim::Constant", (), (model.NONE,))
         self.outside_lists = Content(None, next(self._serials))
         """The lists that the call starts with. Any two may be one, so they share one claim."""
         self.oldest_forgotten = float("inf")
@@ -99,7 +101,7 @@ class Residual:
         return copy
 
     def spelled(self, spelling: Spelling, inputs: Iterable[Value], *types: Type) -> Node:
-        node = self.add("ivalue::spelled", inputs, types)
+        node = self.add(BOOKKEEPING, inputs, types)
         self.spellings[node] = spelling
         return node
 
@@ -216,6 +218,11 @@ class Residual:
         self._contents = [content for content in self._contents if content.block not in blocks]
         self.spend(len(self._contents) // 32)
 
+    def live_effects(self) -> list[Node]:
+        effects = set(self.effects)
+        return [node for node in self.graph.walk() if node in effects]
+
     def sweep(self) -> None:
         writes = [node for it in self._contents if not it.is_known for node in it.writes]
-        sweep(self.graph, {*self._guards, *self.effects}.union(writes))
+        sweep(self.graph, {self._end_of_checks, *self._guards, *self.effects, *writes})
+        self._constants = {}

@@ -116,7 +116,7 @@ class Variants:
         written.update(filter(None, evaluator.attributes.assigned))
         if any(not written.isdisjoint(path) for path in assumptions.weights):
             return self._specialize(arguments, knows_layouts)
-        lower(residual, self._code)
+        lower(residual, self._code, assumptions)
         function = generate(residual.graph, self._code, residual.spellings)
         return Variant(function, knows_layouts, assumptions.weights, residual.derived)
 
