@@ -93,7 +93,8 @@ def _by_binding(inputs: tuple[Value, ...], operation: Operation) -> Spelling | N
     if not operation.traits.is_known or [it.type for it in schema.returns] != [model.TENSOR]:
         return None
     binding, arguments = python_binding(schema), list(schema.arguments)
-    while arguments and arguments[-1].has_default:
+    # The bindings of the losses read their own default for `reduction` as "none".
+    while arguments and arguments[-1].has_default and arguments[-1].name != "reduction":
         value, default = inputs[len(arguments) - 1], arguments[-1].default
         is_unit = schema.name.startswith("aten::elu") and _is(value, 1.0)
         if not (_is(value, default) or is_unit):
