@@ -51,7 +51,7 @@ def test_convolutions_of_random_geometry(mirror, rank, transposed):
         sizes = [(1, 5, 40, 3000), (1, 7, 14, 45), (2, 5, 11)][rank - 1]
         x = noise(pick([1, 2, 9] if groups > 2 else [1, 2, 19]), groups * inputs, *each(*sizes))
         sides = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
-        weight, bias = noise(*sides, *each(1, 2, 3, 3)), pick([None, noise(groups * outputs)])
+        weight, bias = noise(*sides, *each(1, 2, 3, 3, 5)), pick([None, noise(groups * outputs)])
         stride, padding = pick([[1] * rank, each(1, 2, 3)]), each(0, 1, 1, 2)
         if transposed:
             padding = [

@@ -18,7 +18,7 @@ from ivalue.errors import OperatorError, brief
 from ivalue.kernels.checks import require, require_kind, wrap_dim
 from ivalue.kernels.comparisons import clamping
 from ivalue.kernels.error_function import erf
-from ivalue.kernels.layers import Layer, constant, planned
+from ivalue.kernels.layers import Layer, constant, planned_for
 from ivalue.kernels.pointwise import aten, blockwise
 from ivalue.kernels.promotion import (
     FLOAT32,
@@ -115,7 +115,7 @@ def prelu(weight: Array) -> Layer:
             _leak, slope=slopes.reshape(-1, *[1] * (len(shape) - 2)), is_gentle=is_gentle
         )
 
-    return planned(weight.dtype, plan)
+    return planned_for(weight.dtype, plan)
 
 
 @kernel("aten::rrelu")

@@ -12,7 +12,14 @@ from ivalue.calls.kernel_table import staged_kernel
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.checks import require, require_kind, require_same_dtype
 from ivalue.kernels.correlation import Filters, plan
-from ivalue.kernels.layers import Layer, per_dimension, planned, require_rank, require_shape, tiles
+from ivalue.kernels.layers import (
+    Layer,
+    per_dimension,
+    planned_for,
+    require_rank,
+    require_shape,
+    tiles,
+)
 from ivalue.kernels.promotion import widen
 from ivalue.kernels.windows import Sizes, Window, add_patches, make_window
 from ivalue.tensors.bridge import Array
@@ -34,7 +41,7 @@ def _planned(weight: Array, channels: int, plan_batch: Callable[[Sizes], Layer])
         require(all(shape[2:]) or not shape[0] * channels, "only an input's batch may be empty")
         return plan_batch(shape)
 
-    return planned(weight.dtype, check_and_plan)
+    return planned_for(weight.dtype, check_and_plan)
 
 
 def _check_weights(weight: Array, bias: Array | None, groups: int) -> None:

@@ -19,6 +19,8 @@ from ivalue.tensors.bridge import Array
 
 _GATHERED_ELEMENTS = 1 << 14
 _BLOCK_ELEMENTS = 6 * CACHED_ELEMENTS
+_FEW_OUTPUTS = 8
+"""Up to this many in a group, moving the data costs more than multiplying it."""
 _BLOCK_COLUMNS = 512
 """BLAS repacks the weights for each product, which this many columns pay for."""
 
@@ -31,6 +33,18 @@ class Filters(NamedTuple):
     bias: Array | None
     """Of shape `(groups, outputs of a group, 1)`."""
     window: Window
+
+
+class _Product(NamedTuple):
+    """A way to turn a block of patches into `(groups, outputs of a group, places)`."""
+
+    window: Window
+    """Of the patches that it reads."""
+    overhang: int
+    """How many more rows of patches it reads than it gives."""
+    held: int
+    """How many elements it holds for each place and group."""
+    multiply: Callable[[slice, Array, Array | None], Array]
 
 
 def plan(filters: Filters, shape: Sizes) -> Layer:
@@ -130,22 +144,60 @@ def _blocked(filters: Filters, shape: Sizes, result_shape: Sizes) -> Layer:
     groups, outputs, depth = filters.matrices.shape
     batch, counts = shape[0], result_shape[2:]
     places = prod(counts)
-    together = min(batch, max(2048 // places, _BLOCK_ELEMENTS // (groups * depth * places)))
+    columns = _BLOCK_COLUMNS * (4 if outputs > _FEW_OUTPUTS else 1)
+    together = min(batch, max(columns // places, _BLOCK_ELEMENTS // (groups * depth * places)))
     if together < 8 and places >= 32:
         together = 1
-    pieces = [index for (index,) in tiles((batch,), together)]
-    convolve = _block_convolver(filters, shape[2:], counts, pieces[0].stop)
+    pieces = [(piece, len(range(batch)[piece])) for (piece,) in tiles((batch,), together)]
+    sizes = {samples for _, samples in pieces}
+    convolvers = {n: _block_convolver(filters, shape[2:], counts, n) for n in sizes}
     batch_last = (*range(1, len(shape) + 1), 0)
 
     def run(x: Array) -> Array:
         result = np.empty(result_shape, x.dtype)
         sources = x.reshape(batch, groups, -1, *shape[2:]).transpose(batch_last)
         targets = result.reshape(batch, groups, outputs, *counts).transpose(batch_last)
-        for piece in pieces:
-            convolve(sources[..., piece], targets[..., piece])
+        for piece, samples in pieces:
+            convolvers[samples](sources[..., piece], targets[..., piece])
         return result
 
     return run
+
+
+def _patch_product(filters: Filters) -> _Product:
+    """Copy whole patches into columns, and multiply them by the weights."""
+    matrices, _, window = filters
+
+    def multiply(group: slice, view: Array, out: Array | None) -> Array:
+        columns = view.copy().reshape(len(view), matrices.shape[2], -1)
+        product: Array = np.matmul(matrices[group], columns, out)
+        return product
+
+    return _Product(window, 0, matrices.shape[2], multiply)
+
+
+def _row_product(filters: Filters, row: int) -> _Product:
+    """Copy one row of each patch, multiply it by every row of the filters, and add the results.
+
+    With few outputs a group, that moves far less than copying whole patches does.
+    """
+    matrices, _, window = filters
+    (groups, outputs, depth), height = matrices.shape, window.size[0]
+    by_row = matrices.reshape(groups, outputs, -1, height, prod(window.size[1:])).swapaxes(2, 3)
+    by_row = by_row.reshape(groups, outputs * height, -1)
+    ones, overhang = constant(1, matrices.dtype, (height,)), window.reach[0] - 1
+
+    def multiply(group: slice, view: Array, out: Array | None) -> Array:
+        terms = by_row[group] @ view.copy().reshape(len(view), depth // height, -1)
+        between_groups, between_terms, step = terms.strides
+        shape = len(view), outputs, height, terms.shape[2] - overhang * row
+        lower = between_terms + window.dilation[0] * row * step
+        strides = between_groups, height * between_terms, lower, step
+        product: Array = np.matmul(ones, np.ndarray(shape, terms.dtype, terms, 0, strides), out)
+        return product
+
+    flat = window._replace(size=(1, *window.size[1:]))
+    return _Product(flat, overhang, depth // height + outputs * height, multiply)
 
 
 def _block_convolver(
@@ -161,36 +213,51 @@ def _block_convolver(
     if len(counts) > 1 and prod(window.stride) == 1 and 0 < surplus * (outputs + 8) < 200:
         computed = (*counts[:-1], padded_extent[-1])
         padded_extent = (padded_extent[0] + 1, *padded_extent[1:])
-    row = prod(computed[1:]) * samples
-    columns = max(_BLOCK_ELEMENTS // depth, _BLOCK_COLUMNS if outputs > 8 else 1)
+    row, height = prod(computed[1:]) * samples, window.size[0]
+    by_rows = (
+        window.stride[0] == 1
+        and window.reach[0] <= counts[0]
+        and outputs <= _FEW_OUTPUTS
+        and depth * (height - 1) > 2 * outputs * height**2
+    )
+    copied, overhang, held, multiply = (
+        _row_product(filters, row) if by_rows else _patch_product(filters)
+    )
+    columns = max(
+        _BLOCK_ELEMENTS // held, _BLOCK_COLUMNS * (outputs > _FEW_OUTPUTS), 4 * overhang * row
+    )
     group_pieces = [index for (index,) in tiles((groups,), columns // (row * counts[0]))]
-    row_pieces = [index for (index,) in tiles(counts[:1], columns // row)]
     patch = (slice(None),) * (2 + len(counts))
+    row_pieces = [
+        (rows, (*patch, slice(rows.start, rows.stop + overhang)))
+        for (rows,) in tiles(counts[:1], columns // row)
+    ]
+    viewed = (computed[0] + overhang, *computed[1:])
     interior: Index = (*window.interior(extent), slice(None))
-    kept = np.s_[..., : counts[-1], :]
+    kept, unflattened = np.s_[..., : counts[-1], :], (outputs, -1, *computed[1:], samples)
     is_direct, is_padded = samples == 1 and computed == counts, padded_extent != extent
 
     def convolve(source: Array, target: Array) -> None:
         if is_padded or samples > 1:
-            shape = group_pieces[0].stop, source.shape[1], *padded_extent, source.shape[-1]
+            shape = group_pieces[0].stop, source.shape[1], *padded_extent, samples
             padded = np.zeros(shape, source.dtype)  # each block of groups overwrites its inside
             inside = padded[interior]
         else:
             padded, inside = np.ascontiguousarray(source), None
-        view = patches(window, padded, computed, trailing=1)
+        view = patches(copied, padded, viewed, trailing=1)
         for group in group_pieces:
-            weights = matrices[group]
-            count = len(weights)
+            part = source[group]
+            count = len(part)
             if inside is not None:
-                inside[:count] = source[group]
+                inside[:count] = part
             windows = view[group] if inside is None else view[:count]
-            for rows in row_pieces:
-                block, into = windows[*patch, rows].copy(), target[group, :, rows]
+            for rows, read in row_pieces:
+                into = target[group, :, rows]
                 out = into.reshape(count, outputs, -1) if is_direct else None
-                product = np.matmul(weights, block.reshape(count, depth, -1), out)
+                product = multiply(group, windows[read], out)
                 if bias is not None:
                     product += bias[group]
                 if not is_direct:
-                    into[...] = product.reshape(count, outputs, *block.shape[len(patch) :])[kept]
+                    into[...] = product.reshape(count, *unflattened)[kept]
 
     return convolve

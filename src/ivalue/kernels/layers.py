@@ -31,38 +31,44 @@ def dtype_mismatch(expected: Dtype, got: Dtype) -> OperatorError:
     return OperatorError(f"expected an input of the weights' dtype {expected}, got {got}")
 
 
-def planned(dtype: Dtype, plan: Callable[[tuple[int, ...]], Layer]) -> Layer:
-    """Return a layer for inputs of `dtype` that asks `plan` once for each of their shapes.
+def planned(plan: Callable[[Array], Layer]) -> Layer:
+    """Return a layer that asks `plan` for a function once for each shape and dtype of input.
 
-    `plan` checks the shape and returns a function that computes in `opmath(dtype)`. The layer's
-    attribute `shaped` hands compiled code the function for one input, with no checks left in it.
+    Compiled code finds `plan` as the attribute `shaped`, and calls its function with no checks.
     """
-    wide = opmath(dtype)
-    plans: dict[tuple[int, ...], Layer] = {}
-
-    def shaped(x: Array) -> Layer:
-        if x.dtype != dtype:
-            raise dtype_mismatch(dtype, x.dtype)
-        if len(plans) >= _REMEMBERED_SHAPES:
-            plans.clear()
-        layer = plan(x.shape)
-        plans[x.shape] = found = (
-            layer if wide == dtype else lambda x: layer(x.astype(wide)).astype(dtype)
-        )
-        return found
+    plans: dict[tuple[object, ...], Layer] = {}
 
     def run(x: Array) -> Array:
-        return ((x.dtype == dtype and plans.get(x.shape)) or shaped(x))(x)
+        layer = plans.get(key := (x.shape, x.dtype))
+        if layer is None:
+            if len(plans) >= _REMEMBERED_SHAPES:
+                plans.clear()
+            layer = plans[key] = plan(x)
+        return layer(x)
 
-    vars(run)["shaped"] = shaped
+    vars(run)["shaped"] = plan
     return run
 
 
-def with_shaped(shaped: Callable[..., Callable[..., Any]]) -> Callable[..., Any]:
-    """Return a function that checks and plans with `shaped`, then runs what that returns.
+def planned_for(dtype: Dtype, plan: Callable[[tuple[int, ...]], Layer]) -> Layer:
+    """Like `planned`, for inputs of `dtype` alone. The functions compute in `opmath(dtype)`."""
 
-    Compiled code finds `shaped` as an attribute, and calls it once while shapes stay the same.
-    """
+    def plan_checked(x: Array) -> Layer:
+        if x.dtype != dtype:
+            raise dtype_mismatch(dtype, x.dtype)
+        return widened(plan(x.shape), dtype)
+
+    return planned(plan_checked)
+
+
+def widened(layer: Layer, dtype: Dtype) -> Layer:
+    """Make a layer that computes in `opmath(dtype)` take and return `dtype`."""
+    wide = opmath(dtype)
+    return layer if wide == dtype else lambda x: layer(x.astype(wide)).astype(dtype)
+
+
+def with_shaped(shaped: Callable[..., Callable[..., Any]]) -> Callable[..., Any]:
+    """Like `planned`, for a layer of several arguments. It plans anew at each plain call."""
 
     def run(*arguments: Any) -> Any:
         return shaped(*arguments)(*arguments)

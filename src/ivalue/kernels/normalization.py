@@ -16,10 +16,11 @@ from ivalue.kernels.layers import (
     Layer,
     constant,
     dtype_mismatch,
+    planned,
     require_shape,
     spread,
     tiles,
-    with_shaped,
+    widened,
 )
 from ivalue.kernels.norms import vector_norm
 from ivalue.kernels.promotion import Dtype, cast, in_opmath, opmath, widen
@@ -42,10 +43,9 @@ def _normalizer(plan: Callable[[Array], Layer], *parameters: Maybe) -> Layer:
         require_kind(x.dtype, "f")
         if dtype is not None and dtype not in (x.dtype, opmath(x.dtype)):
             raise dtype_mismatch(dtype, x.dtype)
-        layer = plan(x)
-        return layer if opmath(x.dtype) == x.dtype else lambda x: cast(layer(widen(x)), x.dtype)
+        return widened(plan(x), x.dtype)
 
-    return with_shaped(shaped)
+    return planned(shaped)
 
 
 def _flat(parameter: Maybe) -> Maybe:

@@ -22,12 +22,13 @@ from ivalue.kernels.layers import (
     Layer,
     constant,
     per_dimension,
+    planned,
     require_rank,
     require_shape,
     tiles,
-    with_shaped,
+    widened,
 )
-from ivalue.kernels.promotion import INT64, cast, in_opmath, integer_range, kind_of, opmath, widen
+from ivalue.kernels.promotion import INT64, cast, integer_range, kind_of, opmath, widen
 from ivalue.kernels.windows import make_window
 from ivalue.tensors.bridge import Array
 
@@ -169,7 +170,7 @@ def _plan_average(x: Array, axes: list[_Axis], with_padding: bool, divisor: int 
         totals /= divisors
         return totals
 
-    return in_opmath(run)
+    return widened(run, x.dtype)
 
 
 def _maxima_with_indices(x: Array, axes: list[_Axis]) -> tuple[Array, Array]:
@@ -194,7 +195,7 @@ def _maxima_with_indices(x: Array, axes: list[_Axis]) -> tuple[Array, Array]:
 def max_pool(rank: int, *options: Any) -> Layer:
     """Prepare pooling from a kernel size, a stride, a padding, a dilation and `ceil_mode`."""
     axes = _fixed_axes(rank, *options)
-    return with_shaped(lambda x: in_opmath(_plan_pool(np.maximum, x, axes(x))))
+    return planned(lambda x: widened(_plan_pool(np.maximum, x, axes(x)), x.dtype))
 
 
 def _max_pool_with_indices(rank: int, *options: Any) -> Callable[[Array], tuple[Array, Array]]:
@@ -213,7 +214,7 @@ def avg_pool(
 ) -> Layer:
     """Prepare average pooling over the last `rank` dimensions."""
     axes = _fixed_axes(rank, size, stride, padding, (1,), ceil)
-    return with_shaped(lambda x: _plan_average(x, axes(x), with_padding, divisor))
+    return planned(lambda x: _plan_average(x, axes(x), with_padding, divisor))
 
 
 def adaptive_avg_pool(rank: int, sizes: Ints) -> Layer:
@@ -223,7 +224,7 @@ def adaptive_avg_pool(rank: int, sizes: Ints) -> Layer:
         require_kind(x.dtype, "f")
         return _plan_average(x, _adaptive_axes(rank, x, sizes), False, None)
 
-    return with_shaped(plan)
+    return planned(plan)
 
 
 def _adaptive_max_pool(rank: int, x: Array, sizes: Ints) -> tuple[Array, Array]:

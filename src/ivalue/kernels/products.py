@@ -15,7 +15,7 @@ from ivalue.kernels.checks import require, require_kind, require_same_dtype, wra
 from ivalue.kernels.layers import (
     CACHED_ELEMENTS,
     Layer,
-    planned,
+    planned_for,
     require_rank,
     require_shape,
     spread,
@@ -60,7 +60,7 @@ def linear(weight: Array, bias: Array | None) -> Layer:
     require_same_dtype(weight, bias)
     if weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
         shift = None if bias is None else widen(bias)
-        return planned(weight.dtype, partial(plan_affine, _for_blas(weight).T, shift))
+        return planned_for(weight.dtype, partial(plan_affine, _for_blas(weight).T, shift))
     if bias is None:
         return lambda x: matmul(x, weight)
     return lambda x: _add_scaled(bias, matmul(x, weight.T), 1, 1)

@@ -16,7 +16,7 @@ from ivalue.errors import brief
 from ivalue.kernels.activations import relu
 from ivalue.kernels.checks import require, unsupported
 from ivalue.kernels.embeddings import bag_bounds, check_indices, reduce_bags
-from ivalue.kernels.layers import Layer, planned, require_rank, require_shape
+from ivalue.kernels.layers import Layer, planned_for, require_rank, require_shape
 from ivalue.kernels.packed import PackedCell, PackedEmbedding, PackedLinear
 from ivalue.kernels.products import linear, plan_affine
 from ivalue.kernels.promotion import FLOAT32
@@ -71,7 +71,7 @@ def _prepare_linear(packed: PackedLinear, reduce_range: bool) -> Layer:
 
         return run
 
-    return planned(FLOAT32, plan)
+    return planned_for(FLOAT32, plan)
 
 
 @staged_kernel("quantized::linear_dynamic", "quantized::linear_dynamic_fp16")

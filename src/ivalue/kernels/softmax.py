@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from ivalue.calls.kernel_table import Call, Function, kernel
 from ivalue.kernels.checks import require, require_kind, wrap_dim
-from ivalue.kernels.layers import CACHED_ELEMENTS, constant, extremes, tiles
+from ivalue.kernels.layers import CACHED_ELEMENTS, Layer, constant, extremes, tiles, widened
 from ivalue.kernels.pointwise import aten
-from ivalue.kernels.promotion import cast, dtype_for, opmath, widen
+from ivalue.kernels.promotion import Dtype, cast, dtype_for
 from ivalue.tensors.bridge import Array
 
 
@@ -52,31 +53,36 @@ def _log_softmax(scores: Array, axis: int, out: Array) -> None:
     out -= np.log(_total(np.exp(out), axis))
 
 
-def _shaped(fill: Function, x: Array, dim: int, code: int | None = None) -> Call:
-    dtype = x.dtype if code is None else dtype_for(code)
+@lru_cache(maxsize=128)
+def _plan(
+    fill: Function, full: tuple[int, ...], source: Dtype, dim: int, code: int | None = None
+) -> Layer:
+    dtype = source if code is None else dtype_for(code)
     require_kind(dtype, "f")
-    full, at, wide = x.shape, wrap_dim(dim, x.ndim), opmath(dtype)
+    at, size = wrap_dim(dim, len(full)), prod(full)
     lines, inner = prod(full[:at]), prod(full[at + 1 :])
     shape, axis = ((lines, -1), -1) if inner == 1 else ((lines, -1, inner), 1)
-    if not x.size:
-        return Call(lambda x: x.astype(dtype), (x,))
-    pieces = list(tiles((lines,), 2 * CACHED_ELEMENTS * lines // x.size))
+    if not size:
+        return lambda x: x.astype(dtype)
+    pieces = list(tiles((lines,), 2 * CACHED_ELEMENTS * lines // size))
 
     def run(x: Array) -> Array:
         scores = x.reshape(shape)
-        out = np.empty(scores.shape, wide)
+        out = np.empty(scores.shape, x.dtype)
         for piece in pieces:
             fill(scores[piece], axis, out[piece])
         return out.reshape(full)
 
-    return Call(
-        run if x.dtype == dtype == wide else lambda x: cast(run(widen(cast(x, dtype))), dtype), (x,)
-    )
+    layer = widened(run, dtype)
+    return layer if source == dtype else lambda x: layer(cast(x, dtype))
 
 
 def _register(names: str, fill: Function) -> Callable[..., Array]:
-    register = kernel(*aten(names), shaped=partial(_shaped, fill))
-    return register(lambda x, *options: _shaped(fill, x, *options).function(x))
+    def shaped(x: Array, *options: Any) -> Call:
+        return Call(_plan(fill, x.shape, x.dtype, *options), (x,))
+
+    register = kernel(*aten(names), shaped=shaped)
+    return register(lambda x, *options: _plan(fill, x.shape, x.dtype, *options)(x))
 
 
 softmax = _register("softmax.int special_softmax", _softmax)
