@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+import io
 import warnings
 from typing import Optional
 
@@ -124,6 +125,30 @@ def test_a_function_may_supply_a_missing_numpy_kernel():
     ivalue.operator("aten::_test_serialization_subcmul")(lambda x, y, alpha: np.full(1, alpha))
     assert ops.aten._test_serialization_subcmul(X, X, 7).tolist() == [7]
     assert ops.aten._test_serialization_subcmul(torch.ones(1), torch.ones(1), 7).tolist() == [-6]
+
+
+@pytest.mark.parametrize("tensors", ["numpy", "torch"])
+def test_a_loaded_model_sees_an_operator_that_is_registered_later(tensors):
+    namespace, file = f"later_{tensors}", io.BytesIO()
+    with torch.library._scoped_library(namespace, "DEF") as library:
+        library.define("shift(Tensor x, *, float by=1.) -> Tensor")
+        library.impl("shift", lambda x, by=1.0: x + by, "CPU")
+
+        class Model(torch.nn.Module):
+            def forward(self, x):
+                return getattr(torch.ops, namespace).shift(x, by=2.0)
+
+        torch.jit.save(torch.jit.trace(Model(), torch.ones(2)), file)
+    model = ivalue.load(file.getvalue(), tensors=tensors)
+    x = X if tensors == "numpy" else torch.ones(2)
+    with pytest.raises(ivalue.Error, match="shift"):
+        model(x)
+
+    @ivalue.operator(f"{namespace}::shift")
+    def shift(x: Tensor, *, by: float = 1.0) -> Tensor:
+        return x + by
+
+    assert model(x).tolist() == [3, 3]
 
 
 def test_text_from_a_schema_stays_text():

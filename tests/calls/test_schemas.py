@@ -158,7 +158,7 @@ def test_a_syntax_error_points_at_the_column(text, problem):
         "a::f(int" + "[]" * 100_000 + " x) -> int",
         "a::f(Any x=" + "[" * 100_000,
         "a::f(int" + "[1024]" * 20 + " x=1) -> int",
-        "a::f(" + "int[1024] x=1, " * 10_000 + ") -> int",
+        "a::f(" + "".join(f"int[1024] x{at}=1, " for at in range(10_000)) + ") -> int",
         b"a::f() -> int",
     ],
     ids=["tuples", "lists", "default", "repeated default", "many repeated defaults", "bytes"],

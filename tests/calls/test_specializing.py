@@ -83,6 +83,29 @@ def test_positions_keywords_and_defaults():
             assert_as_general(*recorded, args, {name: values[name] for name in keywords})
 
 
+@pytest.mark.parametrize("count", [40, 41, 200])
+def test_many_arguments(count):
+    recorded = recorder(
+        [", ".join(f"{'int[]' if at % 2 else 'float'} a{at}" for at in range(count))]
+    )
+    for _ in range(3):
+        assert_as_general(*recorded, tuple([1] if at % 2 else 1 for at in range(count)), {})
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "rsub", "div", "maximum", "lt", "mul"])
+def test_elementwise_calls_stay_right_for_other_shapes_and_dtypes(name):
+    ours, theirs = getattr(ivalue.ops.aten, name), getattr(torch.ops.aten, name)
+    first = np.array([1, 2], np.float32)
+    others = [first, first, first[::-1] * 3, np.array([[3], [0]], np.float32), first[0, ...]]
+    others += [first.astype(np.int64), np.array(2.0)]
+    for pair in [(first, first)] * 3 + list(itertools.product(others, others)):
+        got, expected = ours(*pair), theirs(*map(torch.tensor, pair))
+        assert type(got) is np.ndarray
+        torch.testing.assert_close(torch.tensor(got), expected, equal_nan=True)
+    with pytest.raises(ivalue.OperatorError):
+        ours(first, np.ones(3, np.float32))
+
+
 def test_a_repeated_call_is_compiled_and_gets_fresh_defaults():
     operator, _, seen = recorder(["int a, int[] b=[1]"])
     general = operator.__call__

@@ -21,10 +21,14 @@ from ivalue.types.schema import Argument
 class FunctionBuilder:
     """Collects the body of one function, and the constants that it refers to."""
 
-    def __init__(self, name: str, parameters: Iterable[str], **constants: Any) -> None:
-        self._name = name
-        self._lines = [f"def {name}({', '.join(parameters)}):"]
+    def __init__(self, **constants: Any) -> None:
+        self._lines: list[str] = []
         self._namespace = constants
+
+    def copy(self) -> FunctionBuilder:
+        copied = FunctionBuilder(**self._namespace)
+        copied._lines = self._lines.copy()
+        return copied
 
     def constant(self, value: Any, hint: str = "constant") -> str:
         """Return an expression for `value`."""
@@ -48,9 +52,11 @@ class FunctionBuilder:
             return f"{name}={value}"
         return f"**{{{self.constant(name, 'keyword')}: {value}}}"
 
-    def build(self) -> Function:
-        exec(_compile("\n".join(self._lines) + "\n"), self._namespace)
-        function: Function = self._namespace[self._name]
+    def build(self, name: str, parameters: Iterable[str]) -> Function:
+        source = "\n".join([f"def {name}({', '.join(parameters)}):", *self._lines, ""])
+        namespace = self._namespace.copy()
+        exec(_compile(source), namespace)
+        function: Function = namespace.pop(name)
         return function
 
 

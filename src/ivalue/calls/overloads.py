@@ -16,7 +16,7 @@ from ivalue.calls.kernel_table import Function, Kernel
 from ivalue.calls.registry import Backend
 from ivalue.calls.schema_table import table_schemas
 from ivalue.calls.schemas import Schema
-from ivalue.calls.specializing import Plan, Shape, always_refuses, shape_of, specialize
+from ivalue.calls.specializing import CompiledShapes, Plan, Shape, always_refuses, shape_of
 from ivalue.errors import BindError, brief, describe
 from ivalue.tensors.records import QuantizedTensor
 from ivalue.types import model
@@ -30,8 +30,7 @@ _MOST_SHAPES = 256
 class _Dispatcher:
     """Runs a call the general way, and compiles the shapes of call that come again.
 
-    `__call__` is a slot that holds the function of the latest shape, so that a call in a loop
-    goes straight to it.
+    `__call__` is a slot that holds the compiled function, so that a call goes straight to it.
     """
 
     __slots__ = ("__call__", "__dict__", "__weakref__")
@@ -39,9 +38,9 @@ class _Dispatcher:
 
     def __init__(self, own_kernel: Kernel | None = None) -> None:
         self._own_kernel = own_kernel
-        self._shapes: dict[Shape, Function] = {}
+        self._compiled = CompiledShapes.empty()
         self._calls_of_shape: dict[Shape, int] = {}
-        self.__call__ = lambda *args, **kwargs: self._miss(args, kwargs, None)
+        self.__call__ = lambda *args, **kwargs: self._call_generally(args, kwargs)
 
     def _schemas(self) -> Sequence[Schema]:
         raise NotImplementedError
@@ -50,17 +49,9 @@ class _Dispatcher:
         """Return all overloads, with those that are too dear to look for on each call."""
         return self._schemas()
 
-    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: Function | None) -> Any:
+    def _call_generally(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         while args and args[-1] is ABSENT:
             args = args[:-1]
-        shape = shape_of(args, kwargs)
-        compiled = self._shapes.get(shape)
-        if compiled is None or compiled is tried:
-            return self._call_generally(args, kwargs, shape)
-        self.__call__ = compiled
-        return compiled(*args, **kwargs)
-
-    def _call_generally(self, args: tuple[Any, ...], kwargs: dict[str, Any], shape: Shape) -> Any:
         choice, kwargs = split_choice(self._schemas(), kwargs)
         cells = [leaf for leaf in leaves((*args, *kwargs.values())) if isinstance(leaf, Cell)]
         if cells:
@@ -69,8 +60,8 @@ class _Dispatcher:
                 call.borrow_for(plan.schema)
                 return call.results(_run(plan, values, call.args, call.kwargs))
         plan, values = self._plan(args, kwargs, choice)
-        if self._is_worth_compiling(shape):
-            self._compile(plan, args, kwargs, choice, shape)
+        if self._is_worth_compiling((choice, *shape_of(args, kwargs))):
+            self._compile(plan, args, kwargs, choice)
         return _run(plan, values, args, kwargs)
 
     def _is_worth_compiling(self, shape: Shape) -> bool:
@@ -103,7 +94,6 @@ class _Dispatcher:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         choice: Backend | None,
-        shape: Shape,
     ) -> None:
         schemas = self._schemas()
         # An overload that another library gave to torch may be withdrawn, or come after ours.
@@ -111,9 +101,9 @@ class _Dispatcher:
             return
         rivals = schemas[: schemas.index(plan.schema)]
         if all(always_refuses(rival, args, kwargs) for rival in rivals):
-            compiled = specialize(plan, args, kwargs, choice, bool(rivals), self._miss)
+            compiled = self._compiled.with_shape(plan, args, kwargs, choice, bool(rivals))
             if compiled is not None:
-                self._shapes[shape] = self.__call__ = compiled
+                self._compiled, self.__call__ = compiled, compiled.build(self._call_generally)
 
 
 def _choose_kernel(schema: Schema, values: list[Any], choice: Backend | None) -> Plan:

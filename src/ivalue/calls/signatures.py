@@ -159,8 +159,6 @@ def as_kernel(function: Function, schema: Schema, adapters: Mapping[int, Adapter
     names = [f"a{at}" for at in range(len(schema.arguments))]
     rest = ["*rest"] * schema.is_vararg
     code = FunctionBuilder(
-        "run",
-        names + rest,
         function=function,
         checked=_result_checker(schema),
         ndarray=np.ndarray,
@@ -178,7 +176,7 @@ def as_kernel(function: Function, schema: Schema, adapters: Mapping[int, Adapter
         code.add("if type(result) is ndarray and result.dtype in tensor_dtypes: return result")
         code.add("if is_torch_tensor(result): return result")
     code.add("return checked(result)")
-    return code.build()
+    return code.build("run", names + rest)
 
 
 def _instance_of(declared: ClassType, value: Any) -> Any:

@@ -1,15 +1,15 @@
-"""Compile one shape of call to straight-line code.
+"""Compile the shapes of call that an operator meets to straight-line code.
 
 A shape is the number of positional arguments, the keywords, and the class of each argument and of
 a list's first item. Once a call has gone the general way, its overload, back end and conversions
-hold for every call of the same shape. The compiled function checks the shape, and what a class
-leaves open (a dtype, the range of an integer), and hands any other call back.
+hold for every call of the same shape. The compiled function has a branch for each shape, which
+also checks what a class leaves open (a dtype, the range of an integer), and hands any other call
+back.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from ivalue.calls.generated import FunctionBuilder
 from ivalue.calls.kernel_table import Function, Kernel
 from ivalue.calls.quiet import SILENT_CONTEXT
 from ivalue.calls.registry import Backend
+from ivalue.calls.schema_table import tags_of
 from ivalue.calls.schemas import Schema
 from ivalue.errors import BindError, ConversionError
 from ivalue.tensors.bridge import as_constant, is_torch_tensor
@@ -34,12 +35,13 @@ from ivalue.values.objects import Box
 from ivalue.values.walker import ATOMS
 
 Shape = tuple[object, ...]
-Miss = Callable[[tuple[Any, ...], dict[str, Any], Function], Any]
+General = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 TENSOR_DTYPES = {dtype.numpy for dtype in DType if hasattr(np, dtype.name)}
 """NumPy dtypes that are known to be torch's too. The rarer ones join as calls show them."""
 
-_SEQUENCES = (list, tuple)
+_MOST_BRANCHES = 16
+_MOST_ARGUMENTS = 40  # each may nest two blocks, and Python allows a hundred
 _NUMBERS = (bool, int, float, complex)
 _TENSORLESS = {Kind.INT, Kind.DOUBLE, Kind.COMPLEX, Kind.BOOL, Kind.STRING, Kind.DEVICE}
 # For each class, a value that converts to every type that any value of the class converts to.
@@ -74,11 +76,10 @@ class Plan(NamedTuple):
 
 def shape_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Shape:
     """Return a key that is equal for calls of one shape."""
-    values = (*args, *kwargs.values()) if kwargs else args
-    shape: Shape = (*map(type, values), *kwargs)
-    if list in shape or tuple in shape:
-        shape += (*[type(v[0]) if v else None for v in values if type(v) in _SEQUENCES],)
-    return shape
+    return *kwargs, *[
+        (type(value), type(value[0])) if type(value) in (list, tuple) and value else type(value)
+        for value in (*args, *kwargs.values())
+    ]
 
 
 def always_refuses(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -107,9 +108,13 @@ def _most_convertible(value: Any, is_item: bool = False) -> Any:
         return first if isinstance(value, list) else tuple(first)
     if type(value) is np.ndarray or is_torch_tensor(value):
         return np.ones(1, np.int64)
-    if is_device(value) or as_constant(value) is not None:
+    if _is_constant(value):
         return value
     return _MOST_CONVERTIBLE.get(type(value), _UNKNOWN)
+
+
+def _is_constant(value: Any) -> bool:
+    return is_device(value) or as_constant(value) is not None
 
 
 def _depends_on_all_items(declared: Type) -> bool:
@@ -123,68 +128,97 @@ def _may_hold_tensors(declared: Type) -> bool:
     return declared is not model.SCALAR and declared.kind not in _TENSORLESS
 
 
-def specialize(
-    plan: Plan,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    choice: Backend | None,
-    has_rivals: bool,
-    miss: Miss,
-) -> Function | None:
-    """Return the function for calls shaped like this one, or None if its shape says too little.
+class CompiledShapes(NamedTuple):
+    """The branches so far of one operator's function. Adding one leaves this as it is."""
 
-    `has_rivals` tells that earlier overloads were ruled out by the shape. The function passes a
-    call that does not fit to `miss`, along with itself, and with ABSENT for each missing position.
-    """
-    schema = plan.schema
-    values = schema.binder.arrange(args, kwargs)
-    if len(values) > len(schema.arguments) or len(args) > schema.binder.positional_count:
-        return None
-    compiler = _Compiler(plan, len(args), has_rivals, miss)
-    compiler.unpack(kwargs, choice)
-    passed = []
-    for at, (argument, value) in enumerate(zip(schema.arguments, values, strict=True)):
-        expression = compiler.argument(f"a{at}", argument, value, schema.binder.converters[at])
-        if expression is None:
-            return None
-        passed.append(expression)
-    return compiler.finish(passed)
+    code: FunctionBuilder
+    branches: int = 0
+    width: int = 0
+    """The most positional arguments that a branch takes."""
 
-
-class _Compiler:
-    def __init__(self, plan: Plan, count: int, has_rivals: bool, miss: Miss) -> None:
-        self._plan = plan
-        self._count = count
-        self._has_rivals = has_rivals
-        given = [f"a{at}" for at in range(count)]
-        self._hand_back = f"return miss(({', '.join([*given, '*more'])},), kwargs, call)"
-        self._code = FunctionBuilder(
-            "call",
-            [*(f"{name}=absent" for name in given), *["/"] * bool(count), "*more", "**kwargs"],
+    @classmethod
+    def empty(cls) -> CompiledShapes:
+        code = FunctionBuilder(
             absent=ABSENT,
-            miss=miss,
-            kernel=plan.kernel.run,
-            failure=partial(operator_error, schema=plan.schema),
+            failure=operator_error,
             silent_context=SILENT_CONTEXT.copy,
             tensor_dtypes=TENSOR_DTYPES,
             is_wrapped_number=is_wrapped_number,
             ConversionError=ConversionError,
         )
+        return cls(code)
 
-    def _require(self, condition: str, indent: str = "") -> None:
-        self._code.add(f"{indent}if not ({condition}): {self._hand_back}")
+    def with_shape(
+        self,
+        plan: Plan,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        choice: Backend | None,
+        has_rivals: bool,
+    ) -> CompiledShapes | None:
+        """Add a branch for calls shaped like this one; None if its shape says too little.
 
-    def unpack(self, kwargs: Mapping[str, Any], choice: Backend | None) -> None:
-        code, count = self._code, self._count
+        `has_rivals` tells that earlier overloads were ruled out by the shape. A full function
+        starts afresh, so that it follows a program whose calls change.
+        """
+        schema, binder = plan.schema, plan.schema.binder
+        if len(args) > binder.positional_count or len(schema.arguments) > _MOST_ARGUMENTS:
+            return None
+        base = self if self.branches < _MOST_BRANCHES else self.empty()
+        code = base.code.copy()
+        branch = _Branch(code, plan, has_rivals)
+        names, values = branch.unpack(len(args), kwargs, choice), binder.arrange(args, kwargs)
+        passed = []
+        for parts in zip(names, schema.arguments, values, binder.converters, strict=True):
+            if (expression := branch.argument(*parts)) is None:
+                return None
+            passed.append(expression)
+        branch.finish(passed, values)
+        return CompiledShapes(code, base.branches + 1, max(base.width, len(args)))
+
+    def build(self, general: General) -> Function:
+        """Return the function. Other calls go to `general`, with ABSENT after their arguments."""
+        code = self.code.copy()
+        given = [f"a{at}" for at in range(self.width + 1)]
+        code.add(f"return {code.constant(general, 'general')}(({', '.join(given)}, *more), kwargs)")
+        parameters = [f"{name}=absent" for name in given]
+        return code.build("call", [*parameters, "/", "*more", "**kwargs"])
+
+
+class _Branch:
+    """Writes one branch. Each check opens a block, so a call that fails it falls to the next."""
+
+    def __init__(self, code: FunctionBuilder, plan: Plan, has_rivals: bool) -> None:
+        self._code = code
+        self._plan = plan
+        self._has_rivals = has_rivals
+        self._indent = ""
+
+    def _add(self, *lines: str) -> None:
+        self._code.add(*(self._indent + line for line in lines))
+
+    def _open(self, *lines: str) -> None:
+        self._add(*lines)
+        self._indent += "  "
+
+    def _require(self, condition: str) -> None:
+        self._open(f"if {condition}:")
+
+    def unpack(self, count: int, kwargs: Mapping[str, Any], choice: Backend | None) -> list[str]:
+        """Check the count and the keywords of a call, and return a name for each argument."""
+        code = self._code
         keywords = {*kwargs, CHOICE} if choice else set(kwargs)
         given = f"kwargs.keys() == {code.constant(keywords, 'names')}" if keywords else "not kwargs"
-        self._require(f"not more and {given}")
+        self._require(f"a{count} is absent and {given}")
         if choice:
-            code.add(f"choice = kwargs[{CHOICE!r}]")
+            self._add(f"choice = kwargs[{CHOICE!r}]")
             self._require(f"type(choice) is str and choice == {code.constant(choice, 'backend')}")
-        for at, argument in enumerate(self._plan.schema.arguments[count:], count):
+        names = []
+        for at, argument in enumerate(self._plan.schema.arguments):
+            names.append(f"a{at}" if at < count else f"k{at}")
             if argument.name in kwargs:
-                code.add(f"a{at} = kwargs[{code.constant(argument.name, 'name')}]")
+                self._add(f"k{at} = kwargs[{code.constant(argument.name, 'name')}]")
+        return names
 
     def argument(self, name: str, argument: Argument, value: Any, convert: Converter) -> str | None:
         """Add the checks of one argument, and return the expression that passes it on."""
@@ -212,10 +246,12 @@ class _Compiler:
             if hides_backend or argument.is_mutable:
                 return None
         self._require(self._shape_check(name, value))
-        converted = f"converted_{name}"
-        code.add(f"try: {converted} = {code.constant(convert, 'convert')}({name})")
-        code.add(f"except ConversionError: {converted} = absent")
-        self._require(f"{converted} is not absent")
+        converted, call = f"converted_{name}", f"{code.constant(convert, 'convert')}({name})"
+        if isinstance(value, str | type | np.dtype) or _is_constant(value):
+            # Programs pass the same dtype or device again and again, and these never change.
+            seen, known = code.constant(value, "seen"), code.constant(convert(value))
+            call = f"{known} if {name} is {seen} else {call}"
+        self._open(f"try: {converted} = {call}", "except ConversionError: pass", "else:")
         return converted
 
     def _is_backends_tensor(self, array: Any) -> bool:
@@ -278,18 +314,54 @@ class _Compiler:
         else:
             # An empty list of tensors would not say which back end the call is for.
             self._require(self._shape_check(name, value) + f" and {name}" * (item is model.TENSOR))
-            self._code.add(f"for item in {name}:")
-            is_optional = isinstance(target.item, OptionalType)
-            self._require(f"item is None or {check}" if is_optional else check, "    ")
+            check = f"item is None or {check}" if isinstance(target.item, OptionalType) else check
+            self._open(f"for item in {name}:", f"  if not ({check}): break", "else:")
         return name if isinstance(value, list) else f"[*{name}]"
 
-    def finish(self, passed: list[str]) -> Function:
+    def finish(self, passed: list[str], values: list[Any]) -> None:
         plan, code = self._plan, self._code
-        call = f"kernel({', '.join(passed)})"
-        if plan.needs_silence:
-            call = f"silent_context().run({', '.join(['kernel', *passed])})"
+        kernel = code.constant(plan.kernel.run, "kernel")
         if plan.is_programs_own:
-            code.add(f"return {call}")
+            self._add(f"return {kernel}({', '.join(passed)})")
+            return
+        self._add("try:")
+        if (ufunc := _ufunc_of(plan, values)) is not None:
+            operands = passed[: ufunc.nin]
+            are_alike = " and ".join(
+                f"{name}.dtype is {code.constant(value.dtype, 'dtype')} and {name}.ndim"
+                for name, value in zip(operands, values, strict=False)
+            )
+            call = ", ".join([code.constant(ufunc, "ufunc"), *operands])
+            self._add(f"  if {are_alike}: return silent_context().run({call})")
+        if plan.needs_silence:
+            self._add(f"  return silent_context().run({', '.join([kernel, *passed])})")
         else:
-            code.add(f"try: return {call}", "except Exception as error: raise failure(error)")
-        return code.build()
+            self._add(f"  return {kernel}({', '.join(passed)})")
+        schema = code.constant(plan.schema, "schema")
+        self._add(f"except Exception as error: raise failure(error, {schema})")
+
+
+def _ufunc_of(plan: Plan, values: list[Any]) -> np.ufunc | None:
+    """Return the ufunc that the kernel comes down to, if the call gives it nothing but arrays.
+
+    An elementwise function is right for all shapes of the same dtypes, but for zero dimensions.
+    """
+    given = [value for value in values if value is not ABSENT]
+    are_arrays = all(type(v) is np.ndarray and v.ndim and v.flags.writeable for v in given)
+    if plan.kernel.shaped is None or not are_arrays or plan.schema.is_mutable:
+        return None
+    if "pointwise" not in tags_of(plan.schema.full_name):
+        return None
+    # Each operand is an object of its own, which shows in what order the ufunc takes them.
+    values = [value if value is ABSENT else value.view() for value in values]
+    try:
+        call = plan.kernel.shaped(*plan.schema.binder.convert(values))
+    except Exception:  # the call itself is about to report it
+        return None
+    if call is None or not isinstance(call.function, np.ufunc) or call.function.signature:
+        return None
+    operands = list(map(id, call.arguments))
+    is_in_order = (
+        operands == list(map(id, values[: len(given)])) and len(given) == call.function.nin
+    )
+    return call.function if is_in_order else None

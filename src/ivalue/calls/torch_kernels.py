@@ -89,9 +89,13 @@ def python_binding(schema: Schema) -> Function | None:
     return binding if owner is not None else None
 
 
-@cache
 def _torch_device(device: Any) -> Any:
-    return require_torch().device(str(device))
+    return _device_of(device.type, device.index)
+
+
+@cache
+def _device_of(type: str, index: int | None) -> Any:
+    return require_torch().device(type, index)
 
 
 def _torch_stream(stream: Any) -> Any:
@@ -115,7 +119,7 @@ def _adapt(schema: Schema, dispatch: Function, binding: Function | None) -> Func
     arguments = schema.arguments
     names = [f"a{at}" for at in range(len(arguments))]
     rest = ["*rest"] * schema.is_vararg
-    code = FunctionBuilder("run_in_torch", names + rest, dispatch=dispatch, binding=binding)
+    code = FunctionBuilder(dispatch=dispatch, binding=binding)
     for name, argument in zip(names, arguments, strict=True):
         declared = without_optional(argument.declared_type)
         convert = to_torch_objects if holds_packed(declared) else _TO_TORCH.get(declared)
@@ -135,7 +139,7 @@ def _adapt(schema: Schema, dispatch: Function, binding: Function | None) -> Func
     if [result.type for result in schema.returns] == [model.DEVICE]:
         call = f"{code.constant(Device, 'device')}({call})"
     code.add(f"return {call}")
-    return code.build()
+    return code.build("run_in_torch", names + rest)
 
 
 def _binding_calls(code: FunctionBuilder, schema: Schema, names: list[str]) -> list[str]:

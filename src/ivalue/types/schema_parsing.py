@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, TypeVar
 
 from ivalue import limits
@@ -51,6 +52,11 @@ _DEFAULT_CLASSES: dict[Type, tuple[type, ...]] = {
 }
 _UNFIT: Any = object()
 
+# The same few arguments, such as `Tensor self`, make up most schemas, so they are remembered.
+_SHORT_ITEM = re.compile(r"(?:[\w\[\]?=. -]|\(\w!?\)){1,60}+(?=[,)]|\Z)")
+_MOST_REMEMBERED = 4096
+_remembered: dict[tuple[str, bool | None], Argument] = {}
+
 
 def read_schema(text: str, cls: type[S], resolve: Resolver | None = None) -> S:
     """Parse a whole schema into an instance of `cls`."""
@@ -97,14 +103,14 @@ class _SchemaParser(TypeParser):
                 if any(argument.has_default for argument in arguments):
                     raise lexer.error("a schema with '...' may not have defaults", start)
             else:
-                arguments.append(self._argument(is_keyword_only))
+                arguments.append(self._item(is_keyword_only))
 
         lexer.separated(item, ")")
         return arguments, is_vararg
 
     def _returns(self) -> tuple[list[Argument], bool]:
         def item() -> Argument | None:
-            return None if self._accept_dots() else self._result()
+            return None if self._accept_dots() else self._item(None)
 
         items = self.lexer.separated(item, ")") if self.lexer.accept("(") else [item()]
         return [result for result in items if result is not None], None in items
@@ -114,6 +120,18 @@ class _SchemaParser(TypeParser):
         if found and self.lexer.text not in (")", ""):
             raise self.lexer.expected("nothing more after '...'")
         return found
+
+    def _item(self, is_keyword_only: bool | None) -> Argument:
+        """Read an argument, or a result if `is_keyword_only` is None."""
+        lexer = self.lexer
+        short = None if self._resolve else _SHORT_ITEM.match(lexer.source, lexer.start)
+        if short and (known := _remembered.get((short[0], is_keyword_only))):
+            lexer.seek(short.end())
+            return known
+        item = self._result() if is_keyword_only is None else self._argument(is_keyword_only)
+        if short and short.end() == lexer.previous_end and len(_remembered) < _MOST_REMEMBERED:
+            _remembered[short[0], is_keyword_only] = item
+        return item
 
     def _argument(self, is_keyword_only: bool) -> Argument:
         declared, alias, item_alias = self._annotated_type()
