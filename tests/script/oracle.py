@@ -56,7 +56,8 @@ def _plain(value):
 
 def assert_same(actual, expected, tensors, tolerance=1e-4):
     actual, expected = _plain(actual), _plain(expected)
-    assert ivalue.diff(actual, expected, rtol=tolerance, atol=tolerance) == []
+    differences = ivalue.diff(actual, expected, rtol=tolerance, atol=tolerance)
+    assert differences == [], differences
     pairs = zip(_tensors_in(actual), _tensors_in(expected), strict=True)
     for ours, theirs in pairs:
         assert isinstance(ours, np.ndarray if tensors == "numpy" else torch.Tensor)

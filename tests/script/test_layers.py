@@ -1,5 +1,6 @@
 """Layers of torch.nn, scripted, traced, frozen and quantized, against torch on both back ends."""
 
+import pickle
 import warnings
 
 import pytest
@@ -64,6 +65,16 @@ class Recurrent(nn.Module):
         return output, hidden, cell, self.head(x)
 
 
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1)
+
+    def forward(self, x: Tensor, padding: Tensor):
+        return self.encoder(x, src_key_padding_mask=padding)
+
+
 LAYERS = {
     "convolutional": (convolutional, IMAGES),
     "upsampling": (upsampling, IMAGES),
@@ -90,6 +101,11 @@ def test_layers(name, form):
     if form == "frozen":
         module = torch.jit.freeze(torch.jit.script(module))
     check(archive_of(module, *arguments * (form == "traced")), arguments, arguments)
+
+
+def test_a_padded_batch_goes_through_nested_tensors():
+    arguments = SEQUENCES, torch.tensor([[False, True], [False, False]])[[0, 1, 1, 0, 1]]
+    check(archive_of(Padded().eval()), arguments, arguments)
 
 
 def test_training_updates_running_statistics():
@@ -140,7 +156,8 @@ def test_quantized_layers_run_and_save(name, form):
     data = archive_of(module, *[x] * (form == "traced"))
     check(data, [x], tolerance=2e-2)
     for tensors in "numpy", "torch":
-        again = torch_load(saved(ivalue.load(data, tensors=tensors).fork()))
+        sent = pickle.loads(pickle.dumps(ivalue.load(data, tensors=tensors).fork()))
+        again = torch_load(saved(sent))
         assert_same(again(x), torch_load(data)(x), "torch", 0)
 
 

@@ -259,6 +259,31 @@ def test_a_call_on_a_submodule_keeps_memory_shared_with_its_siblings():
     assert module[1](X.numpy()).tolist() == X[0].tolist()
 
 
+def test_an_argument_is_written_in_place_unless_it_is_read_only():
+    module, x = ivalue.load(archive_of(nn.ReLU(inplace=True))), X.numpy().copy()
+    assert module(np.broadcast_to(x, x.shape)).tolist() == [[1, 0, 0.5]]
+    assert x.min() == -2
+    assert module(x).min() == x.min() == 0
+
+
+def test_defaults_of_every_kind():
+    class Defaults(nn.Module):
+        def forward(
+            self,
+            x: Tensor = X,
+            z: complex = 1 - 2j,
+            pair: tuple[int, tuple[str]] = (1, ("a",)),
+            device: torch.device = torch.device("cpu"),  # noqa: B008
+            colour: Colour = Colour.GREEN,
+            limit: float | None = float("nan"),
+        ):
+            return x * 2, z, pair, device, colour.value, limit
+
+    data = archive_of(Defaults())
+    check(data, [], [X + 1, 2j])
+    assert "Device device=cpu" in str(ivalue.load(data).forward.schema)
+
+
 def test_a_traced_constant_that_is_written_keeps_its_changes():
     total = torch.zeros(1, 3)
     check(archive_of(lambda x: total.add_(x) * 1, X), [X], [X], [X])

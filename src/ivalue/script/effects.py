@@ -165,6 +165,13 @@ class Effects:
         constants = [constant_value(v) for v in values if v.node.kind == "prim::Constant"]
         return {place for place in reached if type(place) is Slot}, constants
 
+    def writes_arguments(self, graph: Graph) -> bool:
+        """Whether a graph that was added may write, or keep to write, a tensor that it is given."""
+        frame = self._frames[graph].get((_UNKNOWN,) * len(graph.inputs))
+        return not {(frame, value) for value in graph.inputs}.isdisjoint(
+            self._reached(self._writes)
+        )
+
     def resized(self) -> set[Slot]:
         """Return the attributes whose lists or dicts may be changed, among others."""
         return {place for place in self._reached(self._resizes) if type(place) is Slot}

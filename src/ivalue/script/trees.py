@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ivalue.errors import MissingOperatorError, ScriptError
@@ -29,6 +30,14 @@ def call(
         if tree.obstacle is not None and isinstance(error.__cause__, KeyError):
             raise tree.obstacle from error  # it is why the attribute is not there
         raise
+
+
+def _run_on_writable(run: Function, *values: Any) -> Any:
+    """Give a method its own copy of each read-only array, such as one in Ray's store."""
+    if not any(weights.is_frozen(v) or isinstance(v, weights.CONTAINERS) for v in values):
+        return run(*values)
+    frozen = list(filter(weights.is_frozen, weights.contents(values, enter_objects=False)))
+    return run(*weights.Substitution(weights.copies_of(frozen)).run(values) if frozen else values)
 
 
 class Tree:
@@ -59,6 +68,9 @@ class Tree:
             run = runtime.entry(method)
             while self.prepare(member):
                 run = runtime.entry(method)
+            is_numpy = member._code.tensors == "numpy"
+            if is_numpy and runtime.effects.writes_arguments(runtime.graph(method)):
+                run = partial(_run_on_writable, run)
             entry = boundary.arguments, run, boundary.result
             if not (runtime.absent or self.awaited or self.obstacle):
                 self.ready[method] = entry
