@@ -20,6 +20,7 @@ EMPTY_ARRAY = call("numpy.core.multiarray._reconstruct", name("numpy.ndarray"), 
 
 PAST_A_LIMIT = {
     "deep lists": b"]" * 5000 + b"a" * 4999,
+    "dicts that never close": b"}N" * 100_000,
     "deep tuples": b"N" + b"\x85" * 200_000,
     "deep foreign calls": name("a.b") + b")R" * 5000,
     "deep key": b"})" + b"\x85" * 200_000 + b"Ns",
@@ -38,6 +39,9 @@ PAST_A_LIMIT = {
     + b"N" * 20_000
     + b"tq\x00"
     + (name("builtins.int") + b"h\x00R") * 1000,
+    "one state for many objects": literal(dict.fromkeys(range(9000)))
+    + b"q\x00"
+    + (name("a.b") + b")\x81h\x00b") * 100,
     "wide integer": literal(1 << 100_000),
     "long digits": b"L" + b"9" * 100_000 + b"\n",
 }

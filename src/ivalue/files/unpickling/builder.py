@@ -127,10 +127,10 @@ class Builder:
         """Return the result of a rule, or else a Foreign that records the call."""
         if type(arguments) is not tuple:
             arguments = (arguments,)  # C++ writes the value of an enum bare
+        elif len(arguments) > _FEW:
+            self.budget.spend(len(arguments))
         rule = self._rules.get(id(callee))
         if rule is not None:
-            if len(arguments) > _FEW:
-                self.budget.spend(len(arguments))
             try:
                 made = rule(self, *arguments)
             except _BAD_ARGUMENTS as error:
@@ -154,6 +154,7 @@ class Builder:
             return self.call(cls, arguments, "new")
         if type(arguments) is not tuple or type(keywords) is not dict:
             raise FormatError(f"expected the arguments of a class, got {describe(keywords)}")
+        self.budget.spend(len(arguments))
         made = self.foreign(cls, arguments, "new")
         made.pickle_kwargs = keywords
         return made
@@ -172,10 +173,11 @@ class Builder:
 
     def build(self, target: Any, state: Any) -> Any:
         """Give `target` its state, and return what stands in its place from now on."""
+        for part in state if type(state) is tuple and len(state) == 2 else (state,):
+            self.budget.spend(len(part) if type(part) in (tuple, list, dict) else 0)
         waiting = self.unfinished.pop(id(target), None)
         if waiting is not None:
             name = target.name if type(target) is Foreign else type(target).__name__
-            self.budget.spend(len(state) if type(state) in (tuple, list, dict) else 0)
             try:
                 made = waiting[1](self, target, state)
             except _BAD_ARGUMENTS as error:

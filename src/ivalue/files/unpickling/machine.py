@@ -30,6 +30,8 @@ _read_double = struct.Struct(">d").unpack_from
 _UNSET = object()
 _LONGEST_LINE_OF_DIGITS = 4000
 _LONG_TEXT = 128
+_STRETCH = 1 << 16
+_MOST_PER_LEVEL = 8  # marks and waiting values that one level of nesting can account for
 
 
 class Machine:
@@ -48,15 +50,22 @@ class Machine:
 
     def run(self) -> Any:
         try:
-            while not self._run_frame():
-                if self.position > self._end or self._end == self._bound:
+            while not self._run_stretch():
+                if self.position > self._end or self.position == self._bound:
                     raise self._past_end()
-                self._end = self._bound
+                if self.position == self._end:
+                    self._end = self._bound
+                self._check_open_levels()
             return self._stack.pop()
         except (IndexError, struct.error):
             if self.position + 8 > len(self._data) == self._end:
                 raise self._past_end() from None
             raise self._damaged("it takes a value that is not there") from None
+
+    def _check_open_levels(self) -> None:
+        """Refuse deep nesting before it is built. Outside marks, only open containers pile up."""
+        waiting = len(self._outer) + len(self._outer[0] if self._outer else self._stack)
+        limits.current().check("depth", waiting // _MOST_PER_LEVEL, "the nesting of the value")
 
     def _damaged(self, problem: str) -> FormatError:
         return FormatError(
@@ -70,18 +79,19 @@ class Machine:
             return limits.current().exceeded("header_bytes", "the pickle")
         return FormatError(f"the pickle is cut off after {self._last - self._start} bytes")
 
-    def _run_frame(self) -> bool:
-        """Run to the end of the frame, and return whether the pickle stopped.
+    def _run_stretch(self) -> bool:
+        """Run for a stretch, within one frame, and return whether the pickle stopped.
 
         The common instructions are spelled out here, most frequent first: a call for each would
         double the time of a load.
         """
         data, at, end = self._data, self.position, self._end
         stack, outer, memo, builder = self._stack, self._outer, self._memo, self._builder
+        pause = min(end, at + _STRETCH)
         value: Any
         try:
             while True:  # Python 3.11 never specialises a first call that loops on a condition
-                if at >= end:
+                if at >= pause:
                     return False
                 code = data[at]
                 if code == _LONG_BINPUT:
@@ -178,7 +188,9 @@ class Machine:
                     if code not in _OTHERS:
                         raise self._damaged(f"{code:#04x} is no instruction here")
                     _OTHERS[code](self)
-                    stack, at, end = self._stack, self.position, self._end
+                    stack, at = self._stack, self.position
+                    if self._end != end:
+                        return False
         finally:
             self._stack, self.position = stack, at
 
@@ -245,7 +257,11 @@ class Machine:
         self._push(_checked_int(int.from_bytes(self._sized(width), "little", signed=True)))
 
     def _pop_many(self, count: int) -> list[Any]:
-        return [self._stack.pop() for _ in range(count)][::-1]
+        items = self._stack[-count:]
+        if len(items) < count:
+            raise IndexError
+        del self._stack[-count:]
+        return items
 
     def _pop_marked(self) -> list[Any]:
         items, self._stack = self._stack, self._outer.pop()

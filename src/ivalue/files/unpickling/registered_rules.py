@@ -69,7 +69,6 @@ def _finish_script_object(builder: Builder, stand_in: Any, state: Any) -> Any:
         builder.reading.foreign_names[name] = None
         return NotImplemented
     builder.holders.add(entry.cls)
-    builder.budget.spend(len(inner) if type(inner) in (tuple, list, dict) else 0)
     return entry.from_state(inner)
 
 
