@@ -10,13 +10,14 @@ from ivalue.calls.registry import Backend, find_schema
 from ivalue.errors import Error
 from ivalue.ir.budget import cost_of
 from ivalue.ir.constants import constant_value, is_constant
-from ivalue.ir.graph import Node, Value
+from ivalue.ir.graph import Block, Node, Value
 from ivalue.ir.operations import Operation, find_operation, is_immutable, operation_of
 from ivalue.ir.specializing import probing
 from ivalue.ir.specializing.attributes import Attributes
 from ivalue.ir.specializing.probing import Probe, arrays_in
 from ivalue.ir.specializing.residual import LONGEST_LIST, Residual
 from ivalue.ir.specializing.terms import UNKNOWN, CannotSpecialize, Layout, LayoutsChange, Term
+from ivalue.tensors.bridge import require_torch
 from ivalue.types import model
 from ivalue.types.model import ListType, TensorType
 from ivalue.types.relations import alternatives
@@ -32,6 +33,8 @@ _LIST_OPERATORS = frozenset(
 _DROPOUTS = frozenset(
     f"aten::{name}dropout{suffix}" for name in ("", "alpha_", "feature_") for suffix in ("", "_")
 )
+_TO_INT = ("aten::Int.Tensor", "aten::IntImplicit", "aten::ScalarImplicit")
+_MODES = ("aten::is_grad_enabled", "aten::is_autocast_enabled")
 _STAND_INS: dict[model.Type, Any] = {model.INT: 0, model.FLOAT: 1.0, model.BOOL: True}
 _FOLDED_ELEMENTS = 1 << 18
 _FOLDED_BYTES = 1 << 26
@@ -46,6 +49,8 @@ class Operators:
         self._knows_layouts = knows_layouts
         self._probes: dict[object, Probe | None] = {}
         self._bytes_left = _FOLDED_BYTES
+        self._modes: dict[str, Term] = {}
+        self._changes_modes = False
 
     def apply(self, node: Node, terms: list[Term]) -> list[Term]:
         try:
@@ -76,6 +81,7 @@ class Operators:
 
     def allow_for_python(self, arguments: list[Term]) -> None:
         """Python code can reach the model's lists and objects only through its arguments."""
+        self._changes_modes = True
         if not all(is_immutable(it.type) or isinstance(it.type, TensorType) for it in arguments):
             self._attributes.forget_everything()
 
@@ -89,15 +95,10 @@ class Operators:
             if is_itself or (None not in (first, second) and (first or second)):
                 answer = (is_itself or first == second) == (name == "aten::__is__")
                 return [residual.from_payload(answer, model.BOOL)]
-        if name in ("aten::Int.Tensor", "aten::IntImplicit", "aten::ScalarImplicit"):
-            # Traced models carry each size in a tensor of its own.
-            made = terms[0].value.node if terms[0].value and not terms[0].has_escaped else None
-            is_size = made and made.kind == "prim::NumToTensor" and made.inputs[0].type is model.INT
-            if made and is_size and made.block is residual.block:
-                number = made.inputs[0]
-                if is_constant(number):
-                    return [residual.from_payload(constant_value(number), model.INT)]
-                return [residual.unknown(number)]
+        if name in _MODES and not self._changes_modes and not _is_in_loop(residual.block):
+            return [self._assume_mode(operation)]
+        if terms and (undone := self._look_through(name, terms[0])):
+            return [undone]
         if name == "aten::_unwrap_optional" and terms[0].is_some:
             return terms
         if name in _DROPOUTS and terms[2].constant is False:
@@ -107,6 +108,31 @@ class Operators:
             arguments = [residual.concrete(term, _blank) for term in terms]
             if any(term.layout for term in terms) and not any(it is UNKNOWN for it in arguments):
                 return self._fold_on(node, operation, terms, arguments)
+        return None
+
+    def _assume_mode(self, operation: Operation) -> Term:
+        name, run = operation.schema.full_name, operation.kernel.run
+        if name not in self._modes:
+            if self._residual.tensors == "torch":
+                run = getattr(require_torch(), name.removeprefix("aten::"))
+            self._modes[name] = self._residual.from_payload(is_on := run(), model.BOOL)
+            self._residual.guard("{0}() is not {h[0]}", (is_on,), self._residual.constant(run))
+        return self._modes[name]
+
+    def _look_through(self, name: str, term: Term) -> Term | None:
+        """Answer from the node that has just made a value, if nothing else has seen that value."""
+        residual = self._residual
+        if term.value is None or term.has_escaped or term.value.node.block is not residual.block:
+            return None
+        made = term.value.node
+        if made.kind == "prim::DictConstruct" and name.startswith("aten::len") and not made.inputs:
+            return residual.from_payload(0, model.INT)
+        # Traced models carry each size in a tensor of its own.
+        if made.kind == "prim::NumToTensor" and name in _TO_INT and made.input(0).type is model.INT:
+            number = made.input(0)
+            if is_constant(number):
+                return residual.from_payload(constant_value(number), model.INT)
+            return residual.unknown(number)
         return None
 
     def _rearrange(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
@@ -268,6 +294,7 @@ class Operators:
         call = self._emit(node, operation, inputs)
         if not is_pure:
             residual.effects.append(call)
+            self._changes_modes |= not call.outputs
         if probe is None:
             is_some = is_pure and not operation.kernel.takes_torch
             return [
@@ -335,6 +362,14 @@ def named_operation(name: str, tensors: Backend = "numpy") -> Operation:
 
 def _blank(term: Term) -> Any:
     return UNKNOWN if term.layout is None else term.layout.example()
+
+
+def _is_in_loop(block: Block | None) -> bool:
+    while block is not None and block.owner is not None:
+        if block.owner.kind == "prim::Loop":
+            return True
+        block = block.owner.block
+    return False
 
 
 def _is_off(flag: Term) -> bool:

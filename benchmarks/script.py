@@ -1,0 +1,102 @@
+"""Script modules beside torch's JIT: starting up, scalar code, and running on torch's tensors."""
+
+import contextlib
+import io
+import math
+import warnings
+from functools import partial
+
+import torch
+
+import ivalue
+from benchmarks.harness import compare, new_process
+from tests.corpus import entries
+from tests.models.comparing import archive, as_arrays, make_argument
+
+WARM_UP_CALLS = 5
+ITERATIONS = 20_000
+SLOWEST_ON_TORCH = round(1 / 1.3, 2)
+
+FIRST_RESULT_OURS = """
+import sys, numpy, ivalue
+ivalue.load(sys.argv[1])(numpy.zeros((1, 512), "float32"), 16000)
+"""
+FIRST_RESULT_TORCH = """
+import sys, torch
+with torch.inference_mode():
+    torch.jit.load(sys.argv[1])(torch.zeros(1, 512), 16000)
+"""
+
+
+def with_a_branch(count: int):
+    total = 0
+    for i in range(count):
+        if i % 3 == 0:
+            total += i
+        else:
+            total -= 1
+    return total
+
+
+def while_loop(count: int):
+    i, total = 0, 0
+    while i < count:
+        total += i * i % 7
+        i += 1
+    return total
+
+
+def rolling_hash(count: int):
+    digest = 0
+    for i in range(count):
+        digest = (digest * 31 + i) % 1_000_003
+    return digest
+
+
+def square_roots(count: int):
+    total = 0.0
+    for i in range(count):
+        total += math.sqrt(float(i))
+    return total
+
+
+def warmed(function, arguments):
+    call = partial(function, *arguments)
+    for _ in range(WARM_UP_CALLS):
+        call()
+    return call
+
+
+def scalar_loops():
+    for function in with_a_branch, while_loop, rolling_hash, square_roots:
+        data = archive(function)
+        ours, theirs = ivalue.load(data), torch.jit.load(io.BytesIO(data))
+        assert ours(ITERATIONS) == theirs(ITERATIONS)
+        case = f"Scalar loop, {function.__name__.replace('_', ' ')}"
+        ours, theirs = warmed(ours, [ITERATIONS]), warmed(theirs, [ITERATIONS])
+        yield compare(case, ours, "torch JIT", theirs, 2)
+        yield compare(case, ours, "plain Python", partial(function, ITERATIONS))
+
+
+def against_the_jit(case, entry, tensors, target):
+    arguments = [make_argument(recipe) for recipe in entry["run"]["args"]]
+    method = entry["run"]["method"]
+    ours = getattr(ivalue.load(entry["path"], tensors=tensors), method)
+    theirs = getattr(torch.jit.load(entry["path"], map_location="cpu"), method)
+    with torch.inference_mode(), contextlib.redirect_stdout(io.StringIO()):
+        ours = warmed(ours, arguments if tensors == "torch" else as_arrays(arguments))
+        return compare(case, ours, "torch JIT", warmed(theirs, arguments), target)
+
+
+def run(scratch):
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    for entry in entries(lambda entry: entry["file"].endswith("/silero_vad.jit")):
+        ours = new_process(FIRST_RESULT_OURS, entry["path"])
+        theirs = new_process(FIRST_RESULT_TORCH, entry["path"])
+        yield compare("Silero VAD, new process to first result", ours, "torch", theirs, 5, rounds=5)
+        yield against_the_jit("Silero VAD, one chunk on NumPy", entry, "numpy", 2)
+    yield from scalar_loops()
+    for entry in entries(lambda entry: entry.get("trained") and "run" in entry):
+        case = f"{entry['path'].name} on torch tensors"
+        yield against_the_jit(case, entry, "torch", SLOWEST_ON_TORCH)
