@@ -21,11 +21,15 @@ UNSPECIFIED_RESULTS = {
 _NARROW = (("values", "float16"),)  # torch rounds as it goes, and we compute in float32
 KNOWN_DIFFERENCES = {
     **dict.fromkeys(("grid_sampler", "grid_sampler_2d", "grid_sampler_3d", "histc"), _NARROW),
-    **dict.fromkeys(("matrix_exp", "linalg_matrix_exp", "soft_margin_loss"), _NARROW),
+    **dict.fromkeys(
+        ("matrix_exp", "linalg_matrix_exp", "soft_margin_loss", "linalg_vecdot"), _NARROW
+    ),
     # Torch's sort of many narrow elements is not stable.
     "argsort": (*_NARROW, ("values", "bool"), ("values", "uint8")),
     # At a pole of the trigamma function torch gives a large number, and we infinity.
     **dict.fromkeys(("polygamma", "special_polygamma"), (("values: got [inf", ""),)),
+    # Torch's differences of unsigned integers wrap around.
+    **dict.fromkeys(("margin_ranking_loss", "cosine_embedding_loss"), (("values", "uint8"),)),
     # Torch rounds float32 weights before it widens them.
     "cov": (("values", "'aweights': 'float32"),),
     "embedding_bag": (("shape", ""),),

@@ -35,7 +35,8 @@ def _order(rows: Array, descending: bool = False) -> Array:
     if rows.dtype == FLOAT32 and rows.size >= _WORTH_PACKING and rows.shape[-1] < 2**32:
         return _packed_order(rows, descending)
     if descending:
-        return rows.shape[-1] - 1 - rows[..., ::-1].argsort(stable=True)[..., ::-1]
+        from_end: Array = rows[..., ::-1].argsort(stable=True)[..., ::-1]
+        return np.asarray(rows.shape[-1] - 1 - from_end)
     return rows.argsort(stable=True)
 
 

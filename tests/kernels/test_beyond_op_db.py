@@ -1,0 +1,61 @@
+"""Overloads that op_db never reaches: some have no entry, and some only scripted code calls."""
+
+import io
+
+import numpy as np
+import pytest
+
+import ivalue
+
+torch = pytest.importorskip("torch")
+from tests.kernels.mirror import mirrored, refusable  # noqa: E402
+
+
+@pytest.mark.parametrize("name", ["hann", "hamming", "bartlett", "blackman", "kaiser"])
+def test_windows(name):
+    window = getattr(torch, f"{name}_window")
+    parameters = {"hamming": [(0.6,), (0.6, 0.3)], "kaiser": [(3.0,), (40.0,)]}.get(name, [])
+    with mirrored():
+        for length in (-1, 0, 1, 2, 7, 400):
+            for arguments in ((), (True,), (False,), *[(False, *each) for each in parameters]):
+                refusable(window, length, *arguments)
+        window(8, dtype=torch.float64), refusable(window, 8, dtype=torch.int64)
+
+
+def test_rare_overloads():
+    aten, x, counts = torch.ops.aten, torch.arange(6.0).reshape(2, 3), torch.tensor([2, 0, 0, 3])
+    with mirrored():
+        torch.vander(counts, 3), torch.vander(x[0], increasing=True), aten._dim_arange(x, 1)
+        torch.range(1, 4), torch.range(0, 1, 0.25), torch.arange(5, 0, -2), torch.arange(0.5, 3)
+        counts << 2, counts >> counts, torch.bitwise_left_shift(1, counts), counts & 2, ~counts
+        aten._cast_Long(x), aten._reshape_from_tensor(x, torch.tensor([3, 2])), x.to_dense()
+        aten._shape_as_tensor(x), aten._is_all_true(x > 1), aten._reshape_alias(x, [6], [1])
+        torch.repeat_interleave(counts), torch.remainder(7, counts + 1), torch.isin(2, counts)
+        torch.unique_consecutive(counts, True, True), x.clone().fill_diagonal_(9)
+        torch.searchsorted(x[0], 1.5), torch.bucketize(1, counts.sort()[0]), x.T.clone().t_()
+        torch.special.zeta(2, x + 1), torch.xlogy(2, x), torch.linspace(x[0, 1], 5, 3)
+
+
+def queries_and_conversions(x: torch.Tensor, n: int):
+    flags = [x.is_cuda, x.is_sparse, x.is_nested, x.is_quantized, x.requires_grad, x.is_meta]
+    flags += [x.is_floating_point(), x.is_contiguous(), x.dtype == torch.float32]
+    flags += [torch.is_autocast_enabled(), x.layout == torch.strided, x.device.type == "cpu"]
+    sizes = [len(x), x.numel(), x.ndim, int(x[0, 1]), x.get_device()]
+    sizes += list(x.shape) + list(x.stride())
+    made = [torch.tensor(n), torch.tensor([[0.5], [n + 0.5]]), torch.tensor([True])]
+    made += [torch.as_tensor(x, dtype=torch.int32), torch.as_tensor([n]), x.data, x.cpu()]
+    made += [x.to(x.device), x.to(torch.float64), x.to(made[0]), x.to("cpu", torch.int8)]
+    y = x.clone()
+    y[0], y[:, 1], y[y > 4] = 7, x[:, 2], 0.5
+    y[[1], [0]] += x[1, 1]
+    made += [y, x[[1, 0]], x * x[0, 2].item()]
+    return flags, sizes, float(x.sum()), bool(x[0, 0]), made
+
+
+def test_what_scripted_code_asks_of_a_tensor():
+    scripted, archive = torch.jit.script(queries_and_conversions), io.BytesIO()
+    torch.jit.save(scripted, archive)
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    expected, model = scripted(torch.from_numpy(x), 3), ivalue.load(archive.getvalue())
+    for _ in range(4):  # later calls run specialised code
+        assert ivalue.diff(model(x, 3), expected) == []
