@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import ivalue
 from ivalue.kernels import packed
-from ivalue.tensors.records import QuantizedTensor
+from ivalue.tensors.records import QuantizedTensor, as_record
 from tests.models.comparing import as_arrays, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -202,3 +202,14 @@ def test_mobile_layers_are_clamped_convolutions_and_products():
         functional.linear(x, x[0, :, 0], bias),
     )
     assert_close(ours, as_arrays(theirs), 1e-5)
+
+
+def test_embeddings_of_four_bits():
+    s = Side(True)
+    scales, zeros = abs(s.noise(9)) / 9 + 0.2, s.noise(9) + 8
+    table = torch.quantize_per_channel(s.noise(9, 8), scales, zeros, 0, torch.quint4x2)
+    indices, record = torch.tensor([[8, 0, 3], [3, 1, 1]]), as_record(table)
+    theirs = s.quantized.embedding_bag_4bit(s.quantized.embedding_bag_prepack(table), indices)
+    ours = ivalue.ops.quantized.embedding_bag_prepack(record.with_parts(as_arrays(record.parts)))
+    ours = ivalue.ops.quantized.embedding_bag_4bit(ours, indices.numpy())
+    assert_close(ours, theirs.numpy(), 1e-5)

@@ -40,6 +40,18 @@ def _sum_dropped_ellipsis(equation: str, operands: list[Array]) -> Any:
     return result.sum(extra, result.dtype) if extra else result
 
 
+def _sums_alone(equation: str) -> bool:
+    """Whether a dimension is summed within one operand, and not by a product of two."""
+    inputs, arrow, output = equation.partition("->")
+    terms = inputs.split(",")
+    dropped = (
+        set(inputs) - set(output)
+        if arrow
+        else {c for c in inputs if c != "." and inputs.count(c) > 1}
+    )
+    return any(sum(letter in term for term in terms) == 1 for letter in dropped - {","})
+
+
 @kernel("aten::einsum")
 def einsum(equation: str, operands: list[Array], _path: Sequence[int] | None = None) -> Array:
     require(operands, "expected at least one operand")
@@ -51,15 +63,9 @@ def einsum(equation: str, operands: list[Array], _path: Sequence[int] | None = N
             require_same_dtype(*operands)
         operands = promoted(*operands)
     equation, dtype = equation.replace(" ", ""), operands[0].dtype
-    result = _sum_dropped_ellipsis(equation, [widen(x) for x in operands])
-    if (
-        len(operands) == 1
-        and kind_of(dtype) in "bi"
-        and not np.may_share_memory(result, operands[0])
-    ):
-        # What is no view of a single operand is a sum, and torch sums integers in 64 bits.
-        return np.asarray(_sum_dropped_ellipsis(equation, [cast(operands[0], INT64)]))
-    return cast(result, dtype)
+    if kind_of(dtype) in "bi" and _sums_alone(equation):
+        dtype = INT64  # as torch's sum does
+    return cast(_sum_dropped_ellipsis(equation, [widen(cast(x, dtype)) for x in operands]), dtype)
 
 
 @kernel("aten::tensordot")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ivalue.calls.kernel_table import kernel
@@ -77,12 +79,7 @@ def reduce_bags(rows: Array, bounds: Array, combine: np.ufunc = np.add) -> Array
     return result
 
 
-@kernel(
-    "aten::embedding_bag",
-    "aten::embedding_bag.padding_idx",
-    "aten::_embedding_bag",
-    "aten::_embedding_bag_forward_only",
-)
+@kernel("aten::embedding_bag", "aten::embedding_bag.padding_idx")
 def embedding_bag(
     table: Array,
     indices: Array,
@@ -109,8 +106,9 @@ def embedding_bag(
     owners = np.arange(len(bounds) - 1, dtype=index_dtype).repeat(np.diff(bounds))
     if sample_weights is not None:
         rows *= widen(sample_weights)[:, None]
-    if padding_index is not None and padding_index >= 0:
-        is_kept = indices != padding_index
+    if padding_index is not None:
+        require(-len(table) <= padding_index < len(table), "padding_idx is outside the table")
+        is_kept = indices != padding_index % len(table)
         bounds = np.append(0, is_kept.cumsum())[bounds]
         rows, indices = rows[is_kept], indices[is_kept]
     sizes = np.diff(bounds).astype(index_dtype)
@@ -123,3 +121,10 @@ def embedding_bag(
         winners = np.append(indices, 0)[reduce_bags(places, bounds, np.minimum)]
         winners = (winners * (sizes[:, None] > 0)).astype(index_dtype)
     return cast(bags, table.dtype), owners, sizes, winners
+
+
+@kernel("aten::_embedding_bag", "aten::_embedding_bag_forward_only")
+def _native_embedding_bag(*arguments: Any) -> tuple[Array, Array, Array, Array]:
+    """Here a padding index of -1 means none, where above it means the last row."""
+    *others, padding_index = arguments
+    return embedding_bag(*(others if padding_index < 0 else arguments))

@@ -61,7 +61,7 @@ def _replicate(places: Array, before: int, size: int, after: int) -> Array:
 def _wrap(places: Array, before: int, size: int, after: int) -> Array:
     require(max(before, after) <= size, f"circular padding must not exceed the size {size}")
     start, stop = max(-before, 0), size + min(after, 0)
-    return (places - start) % max(stop - start, 1) + start
+    return np.asarray((places - start) % max(stop - start, 1) + start)
 
 
 Rule = Callable[[Array, int, int, int], Array]

@@ -63,7 +63,7 @@ def _plan(
     lines, inner = prod(full[:at]), prod(full[at + 1 :])
     shape, axis = ((lines, -1), -1) if inner == 1 else ((lines, -1, inner), 1)
     if not size:
-        return lambda x: x.astype(dtype)
+        return lambda _: np.empty(full, dtype)
     pieces = list(tiles((lines,), 2 * CACHED_ELEMENTS * lines // size))
 
     def run(x: Array) -> Array:
