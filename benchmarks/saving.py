@@ -92,7 +92,7 @@ def commands(scratch):
     fresh = partial(output.unlink, missing_ok=True)
     for label, state in (("10 MB", weights(40, 256, 256)), ("1 GB", weights(60, 2048, 2048))):
         torch.save(state, source)
-        for dtype in ("float16", "bfloat16", None):
+        for dtype in ("float16", "bfloat16", None) if label == "1 GB" else (None,):
             options, cast = (["--dtype", dtype], [dtype]) if dtype else ([], [])
             yield compare(
                 f"convert {label} to {dtype or 'safetensors'}, new process",

@@ -162,7 +162,7 @@ def test_heavy_sharing_and_cycles_stay_small(convert):
 @pytest.mark.parametrize("name", ["out.pt", "out.safetensors"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "float8_e5m2"])
 def test_casting_rounds_as_torch_does(convert, name, dtype):
-    base = torch.randn(600, 500, generator=torch.Generator().manual_seed(0))
+    base = torch.randn(1100, 500, generator=torch.Generator().manual_seed(0))
     special = torch.tensor([float("inf"), float("nan"), -0.0, 1e-30])
     state = {"a": base, "b": base[1:].t(), "half": base[0].bfloat16(), "special": special}
     state |= {"count": torch.tensor(2**40), "bits": special.view(torch.int32), "one": base[0, 0]}
@@ -258,14 +258,14 @@ def test_a_failure_in_a_late_shard_leaves_no_early_one(convert):
 
 @pytest.mark.parametrize("name", ["out.pt", "out.safetensors"])
 def test_memory_does_not_grow_with_the_tensors(tmp_path, capsys, name):
-    ivalue.save({"w": np.zeros((4096, 2048), np.float32).T}, tmp_path / "in.pt")
+    ivalue.save({"w": np.zeros((4096, 4096), np.float32).T}, tmp_path / "in.pt")
     tracemalloc.start()
     status, _ = command(
         capsys, "convert", tmp_path / "in.pt", tmp_path / name, "--dtype", "float16"
     )
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert status == 0 and peak < 8e6
+    assert status == 0 and peak < 24e6
 
 
 def test_it_needs_no_torch(tmp_path):

@@ -49,6 +49,14 @@ def test_a_tensor_that_the_index_forgot_is_not_dropped(index):
     assert ivalue.diff(ivalue.load(index), STATE) == []
 
 
+def test_an_index_as_other_programs_write_it(index):
+    text = json.dumps(
+        {"metadata": {"total_size": float("nan")}, "weight_map": WEIGHT_MAP}, indent=1
+    )
+    index.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert ivalue.diff(ivalue.load(index), STATE) == []
+
+
 def test_a_missing_shard(index):
     (index.parent / "two.bin").unlink()
     with pytest.raises(ivalue.MissingFileError, match=r"'two\.bin' is missing"):
@@ -173,6 +181,7 @@ def overlap(metadata, tensor, place):
             lambda whole, tensor, place: tensor.chunks.pop(),
             "a chunk is missing: they hold 21 of 35",
         ),
+        (lambda whole, tensor, place: whole.state_dict_metadata.update(twin=tensor), "one list"),
         (overlap, "overlaps one, and one is missing"),
         (lambda whole, tensor, place: whole.storage_data.clear(), "no place for"),
         (lambda whole, tensor, place: setattr(tensor, "size", (4, 7)), "outside the shape"),
@@ -184,7 +193,7 @@ def overlap(metadata, tensor, place):
         (lambda whole, tensor, place: whole.planner_data.update(step=("model",)), "one place"),
         (lambda whole, tensor, place: whole.planner_data.update(step=("x", 2**40)), "repeats"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_metadata_that_does_not_describe_whole_tensors(folder, edit, message):
     metadata = pickle.loads((folder / ".metadata").read_bytes())  # written by this test

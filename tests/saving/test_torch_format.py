@@ -69,7 +69,7 @@ class SparseFile:
         self.file = file
 
     def write(self, data):
-        if len(data) == 1 << 20 and not (data[0] or data[-1]):
+        if len(data) >= 1 << 20 and not (data[0] or data[-1]):
             self.file.seek(len(data), io.SEEK_CUR)
         else:
             self.file.write(data)

@@ -78,6 +78,7 @@ def parse_metadata(metadata: Any) -> Contents:
         for index, info in _table(fields, "storage_data").items()
     }
     entries: dict[str, SplitTensor | Piece] = {}
+    owners: dict[int, str] = {}
     for name, entry in _table(fields, "state_dict_metadata").items():
         try:
             if not isinstance(name, str):
@@ -85,7 +86,11 @@ def parse_metadata(metadata: Any) -> Contents:
             if isinstance(entry, Foreign) and entry.name.endswith(".BytesStorageMetadata"):
                 entries[name] = _take(pieces, name, None)
             else:
-                entries[name] = _tensor(name, _fields(entry, "TensorStorageMetadata"), pieces)
+                described = _fields(entry, "TensorStorageMetadata")
+                # Many tensors on one long list would take quadratic time.
+                if owners.setdefault(id(described.get("chunks")), name) != name:
+                    raise FormatError("two tensors have one list of chunks")
+                entries[name] = _tensor(name, described, pieces)
         except Error as error:
             raise error.at(name) from None
     paths = fields.get("planner_data")

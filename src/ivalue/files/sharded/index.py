@@ -52,8 +52,9 @@ def _weight_map(data: bytes) -> dict[str, Any]:
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members: dict[str, Any] = {}
     for key, value in pairs:
-        if members.setdefault(key, value) != value:
+        if key in members and members[key] != value:
             raise FormatError(f"the index gives {brief(key)} twice, with different values")
+        members[key] = value
     return members
 
 

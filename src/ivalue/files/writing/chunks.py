@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import islice, repeat
 
 import numpy as np
 
@@ -11,6 +13,8 @@ from ivalue.errors import ConversionError
 from ivalue.tensors.blocks import BLOCK_ELEMENTS, blocks
 from ivalue.tensors.bridge import Array, array_dtype
 from ivalue.types.dtypes import DType
+
+_MOST_THREADS = 4
 
 
 class CastOverflowError(ConversionError):
@@ -40,16 +44,28 @@ def _as_bytes(block: Array) -> Array:
 
 
 def _cast_blocks(array: Array, dtype: DType) -> Iterator[Array]:
+    pending = blocks(array)
+    if array.size <= 2 * BLOCK_ELEMENTS:
+        yield from map(_cast, pending, repeat(dtype))
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    # NumPy casts to small floats one element at a time, more slowly than a file is written.
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        while batch := list(islice(pending, 4 * _MOST_THREADS)):
+            yield from pool.map(_cast, batch, repeat(dtype))
+
+
+def _cast(block: Array, dtype: DType) -> Array:
     bits, magnitude, largest = _finite_range(dtype)
-    for block in blocks(array):
-        # Not every pair of small float types has a cast, and float32 holds them all.
-        source = block.astype(np.float32) if block.itemsize < 4 else block
-        with np.errstate(all="ignore"):
-            cast = source.astype(dtype.numpy, order="C").ravel()
-            # Integers are far quicker to search than small floats.
-            if (cast.view(bits) & magnitude).max(initial=0) > largest:
-                _refuse_overflow(source.ravel(), cast, dtype)
-        yield cast.view(np.uint8)
+    # Not every pair of small float types has a cast, and float32 holds them all.
+    source = block.astype(np.float32) if block.itemsize < 4 else block
+    with np.errstate(all="ignore"):
+        cast = source.astype(dtype.numpy, order="C").ravel()
+        # Integers are far quicker to search than small floats.
+        if (cast.view(bits) & magnitude).max(initial=0) > largest:
+            _refuse_overflow(source.ravel(), cast, dtype)
+    return cast.view(np.uint8)
 
 
 @cache

@@ -17,7 +17,7 @@ from ivalue.tensors.peeking import peek_all
 from ivalue.types.dtypes import DType
 
 _BYTE = np.dtype(np.uint8)
-_CHUNK_BYTES = 1 << 20  # still in the cache between its checksum and its write
+_CHUNK_BYTES = 32 << 20  # so that progress shows, and an interrupt is noticed
 
 
 @dataclass(slots=True, eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import threading
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, Protocol
@@ -24,6 +25,7 @@ _END = struct.Struct("<4s4H2LH")
 _FLAGS = 0x808
 _VERSION, _WIDE_VERSION = 20, 45
 _DATE = 0x21  # 1980-01-01, so that equal values give equal bytes
+_WORTH_A_THREAD = 2 << 20
 _FULL_16, _FULL_32 = 0xFFFF, 0xFFFFFFFF
 _ENTRY, _WIDE_ENTRY = (
     struct.pack("<4s6H", b"PK\1\2", version, version, _FLAGS, 0, 0, _DATE)
@@ -62,7 +64,7 @@ class ZipWriter:
         self.add_chunks(name, len(data), (data,))
 
     def add_chunks(self, name: str, size: int, chunks: Iterable[Any]) -> None:
-        """Write one record of `size` bytes from contiguous buffers."""
+        """Write one record of `size` bytes from flat buffers of bytes."""
         path = (self._folder + name).encode()
         if len(path) > _FULL_16:
             raise UnsupportedValueError(f"the name of a record is too long: {brief(name)}")
@@ -72,8 +74,11 @@ class ZipWriter:
         write(header := fixed + path + extra)
         crc = 0
         for chunk in chunks:
-            crc = crc32(chunk, crc)
-            write(chunk)
+            if len(chunk) < _WORTH_A_THREAD:
+                crc = crc32(chunk, crc)
+                write(chunk)
+            else:
+                crc = self._write_while_summing(chunk, crc)
         if is_wide:
             trailer = _WIDE_DESCRIPTOR.pack(b"PK\7\10", crc, size, size)
             entry = _CENTRAL.pack(_WIDE_ENTRY, crc, _FULL_32, _FULL_32, length, 28, _FULL_32)
@@ -84,6 +89,20 @@ class ZipWriter:
         write(trailer)
         self._offset = offset + len(header) + size + len(trailer)
         self._directory.append(entry + path)
+
+    def _write_while_summing(self, chunk: Any, crc: int) -> int:
+        sums: list[int] = []
+        summing = threading.Thread(target=lambda: sums.append(crc32(chunk, crc)))
+        try:
+            summing.start()
+        except RuntimeError:  # there are no new threads for a save at exit
+            summing.run()
+        try:
+            self._write(chunk)
+        finally:
+            if summing.ident is not None:
+                summing.join()
+        return sums[0]
 
     def finish(self) -> None:
         """Write the central directory."""
