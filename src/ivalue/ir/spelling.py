@@ -11,6 +11,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import numpy as np
+
 from ivalue.calls.kernel_table import Function
 from ivalue.calls.registry import Backend, find_schema
 from ivalue.errors import Error
@@ -78,6 +80,11 @@ _MATH = {
     f"aten::{name}": getattr(math, name)
     for name in ("sqrt", "exp", "log", "log1p", "log10", "sin", "cos", "tan", "tanh", "atan", "pow")
 }
+_ARRAY_QUERIES = {
+    "aten::dim": "{0}.ndim",
+    "aten::size": "[*{0}.shape]",
+    "aten::size.int": "{0}.shape[{1}]",
+}
 _NUMBERS = (model.INT, model.FLOAT, model.BOOL)
 
 
@@ -99,7 +106,7 @@ def spell(node: Node, callees: Callees) -> Spelling:
         return call_of(_when_reached(node, callees), count)
     function, spelling = callees.operator(operation), None
     if function is operation.kernel.run and not operation.is_users:
-        spelling = _inline(node, operation) or _inline_access(node, operation)
+        spelling = _inline(node, operation) or _inline_access(node, operation, callees.tensors)
         if spelling is None and callees.tensors == "torch":
             spelling = spell_for_torch(node, operation)
     return (spelling or call_of(function, count))._replace(operation=operation)
@@ -138,22 +145,16 @@ def _inline(node: Node, operation: Operation) -> Spelling | None:
     return None
 
 
-def _inline_access(node: Node, operation: Operation) -> Spelling | None:
+def _inline_access(node: Node, operation: Operation, tensors: Backend) -> Spelling | None:
     if operation.kernel.run is operator.getitem:
         return Spelling("{0}[{1}]")
     name = operation.schema.full_name
     if name in ("aten::__is__", "aten::__isnot__"):
         return _identity_test(node, negated=name == "aten::__isnot__")
-    if name == "aten::size.int":
-        return Spelling("{0}.shape[{1}]")
-    if name == "aten::size":
-        return Spelling("[*{0}.shape]")
-    if name in ("aten::dim", "aten::len.Tensor"):
-        return (
-            Spelling("{h[0]}({0}.shape)", (len,))
-            if name == "aten::dim"
-            else Spelling("{0}.shape[0]")
-        )
+    if name in _ARRAY_QUERIES and tensors == "numpy":
+        text = _ARRAY_QUERIES[name] + " if type({0}) is {h[1]} else "
+        call = call_of(operation.kernel.run, len(node.inputs))
+        return Spelling(text + call.text, (*call.helpers, np.ndarray))
     if name == "aten::append.t" and not node.output.use_count:
         return Spelling("{0}.append({1})")
     if name == "aten::_set_item.t" and not node.output.use_count:

@@ -36,6 +36,10 @@ class History:
         self.written = written
         """The names of attributes that some method assigns. Such a one is never a weight."""
 
+    def forget_weights(self) -> None:
+        """Let weights be replaced as often as before."""
+        self._seen = {key: it for key, it in self._seen.items() if key[1] not in ("id", "data")}
+
     def admits(self, path: Path, aspect: str, observed: object) -> bool:
         """Note an observation, and say whether there have been few enough to rely on it."""
         seen = self._seen.setdefault((path, aspect), set())
@@ -52,6 +56,7 @@ class Assumptions:
         self._attributes: dict[tuple[Path, str], Term] = {}
         self._arrays: dict[Value, tuple[Any, Path]] = {}
         self.weights: dict[Path, Any] = {}
+        """What was taken as a weight at each path; None where it keeps being replaced."""
 
     def argument(self, position: int, payload: Any, value: Value) -> Term:
         return self._assume(payload, value, (position,), is_attribute=False)
@@ -96,9 +101,12 @@ class Assumptions:
             return term
         if isinstance(payload, list | tuple):
             return self._sequence(payload, value, path, is_attribute)
-        if isinstance(payload, Packed) and self._history.admits(path, "id", id(payload)):
+        if (
+            isinstance(payload, Packed)
+            and self._history.written.isdisjoint(path)
+            and self._is_steady(path, payload)
+        ):
             residual.guard("{0} is not {h[0]}", (payload,), value)
-            self.weights[path] = payload
             return residual.from_payload(payload, value.type)
         if payload is None or cls is bool:
             residual.guard("{0} is not {h[0]}", (payload,), value)
@@ -114,6 +122,11 @@ class Assumptions:
             residual.guard("{0} is None or {0} is {h[0]}", (UNDEFINED,), value)
         return residual.unknown(value, is_some=is_some)
 
+    def _is_steady(self, path: Path, weight: Any) -> bool:
+        is_steady = self._history.admits(path, "id", id(weight))
+        self.weights[path] = weight if is_steady else None
+        return is_steady
+
     def _object(self, instance: Object, value: Value, path: Path) -> Term:
         cls, class_type = type(instance), instance._class_type
         if not self._history.admits(path, "class", class_type):
@@ -127,9 +140,8 @@ class Assumptions:
         residual, history = self._residual, self._history
         is_state = not array.size or not history.written.isdisjoint(path)
         may_be_weight = is_attribute and not is_state and is_frozen(array)
-        if may_be_weight and residual.tensors == "numpy" and history.admits(path, "id", id(array)):
+        if may_be_weight and residual.tensors == "numpy" and self._is_steady(path, array):
             residual.guard("{0} is not {h[0]} or {0}.flags.writeable", (array,), value)
-            self.weights[path] = array
             return residual.from_payload(array, value.type)
         if is_attribute:
             self._arrays[value] = array, path

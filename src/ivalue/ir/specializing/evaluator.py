@@ -18,7 +18,7 @@ from ivalue.ir.plain import PlainCode
 from ivalue.ir.specializing.assumptions import Assumptions
 from ivalue.ir.specializing.attributes import Attributes
 from ivalue.ir.specializing.operators import Operators
-from ivalue.ir.specializing.residual import LONGEST_LIST, Residual
+from ivalue.ir.specializing.residual import LONGEST_LIST, STEPS, Residual
 from ivalue.ir.specializing.terms import UNKNOWN, CannotSpecialize, LayoutsChange, Term, key_of
 from ivalue.ir.spelling import CASTS, ENTERED, uninitialized
 from ivalue.ir.templates import Spelling, call_of
@@ -28,7 +28,7 @@ from ivalue.types.relations import erase, is_subtype
 
 _DEEPEST = 96
 _MOST_UNROLLED = 64
-_STEPS_KEPT_FROM_UNROLLING = 45_000
+_STEPS_KEPT_FROM_UNROLLING = STEPS - 15_000
 _NONE = Term(model.NONE, constant=None)
 
 
@@ -38,7 +38,12 @@ class _Raised(Exception):
 
 class Evaluator:
     def __init__(
-        self, code: PlainCode, residual: Residual, assumptions: Assumptions, knows_layouts: bool
+        self,
+        code: PlainCode,
+        residual: Residual,
+        assumptions: Assumptions,
+        knows_layouts: bool,
+        unrolls: bool,
     ) -> None:
         self._code, self._residual, self._knows_layouts = code, residual, knows_layouts
         self.attributes = Attributes(residual, assumptions)
@@ -46,6 +51,8 @@ class Evaluator:
         self._terms: dict[Value, Term] = {}
         self._call_site: Location | None = None
         self._depth = 0
+        self.has_unrolled = False
+        self._most_unrolled = _MOST_UNROLLED if unrolls else 1
         self._seen: set[Graph] = set()
 
     def evaluate(self, graph: Graph, arguments: list[Term]) -> None:
@@ -176,7 +183,8 @@ class Evaluator:
         )
         if condition.constant is True and never_breaks and count is not UNKNOWN:
             spare = self._residual.steps_left - _STEPS_KEPT_FROM_UNROLLING
-            if count <= _MOST_UNROLLED and 4 * count * sum(1 for _ in body.walk()) <= spare:
+            if count <= self._most_unrolled and 4 * count * sum(1 for _ in body.walk()) <= spare:
+                self.has_unrolled = True
                 for index in range(count):
                     carried = self._block(body, [Term(model.INT, constant=index), *carried])[1:]
                 return carried

@@ -21,6 +21,7 @@ from ivalue.ir.specializing.terms import (
     Content,
     Layout,
     Term,
+    TooLarge,
     is_frozen,
     key_of,
 )
@@ -38,7 +39,7 @@ Derived = dict[object, tuple[Any, Any]]
 BOOKKEEPING = "ivalue::spelled"
 """The kind of the nodes that exist only as their spelling."""
 LONGEST_LIST = 256
-_STEPS = 60_000
+STEPS = 150_000
 
 
 class Residual:
@@ -55,7 +56,7 @@ class Residual:
         self.layouts: dict[Value, Layout] = {}
         self.effects: list[Node] = []
         self.derived: Derived = {}
-        self.steps_left = _STEPS
+        self.steps_left = STEPS
         self._earlier = earlier
         self._serials = count()
         self._guards: list[Node] = []
@@ -69,7 +70,7 @@ class Residual:
     def spend(self, steps: int) -> None:
         self.steps_left -= steps
         if self.steps_left < 0:
-            raise CannotSpecialize("the inlined model is too large")
+            raise TooLarge
 
     def derive(self, name: str, constants: Sequence[Any], compute: Callable[[], T]) -> T:
         """Compute something from constants once, for this variant and its siblings alike."""

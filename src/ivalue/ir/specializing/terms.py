@@ -15,7 +15,11 @@ UNKNOWN: Any = object()
 
 
 class CannotSpecialize(Exception):
-    """The graph is too large, or does something that only plain code gets right."""
+    """The graph does something that only plain code gets right."""
+
+
+class TooLarge(CannotSpecialize):
+    """Inlining and unrolling have made too many nodes."""
 
 
 class LayoutsChange(CannotSpecialize):

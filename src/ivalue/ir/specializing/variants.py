@@ -7,6 +7,7 @@ that knows them too. All of them compute the same bits.
 from __future__ import annotations
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,10 +22,12 @@ from ivalue.ir.specializing.assumptions import Assumptions, History, Path
 from ivalue.ir.specializing.evaluator import Evaluator
 from ivalue.ir.specializing.lowering import lower
 from ivalue.ir.specializing.residual import Derived, Residual
-from ivalue.ir.specializing.terms import UNKNOWN, CannotSpecialize, Layout, LayoutsChange
+from ivalue.ir.specializing.terms import UNKNOWN, CannotSpecialize, Layout, LayoutsChange, TooLarge
 from ivalue.tensors.records import QuantizedTensor
 
 _MOST_VARIANTS = 12
+# Weights that are replaced this many times more slowly than a variant is built stay prepared.
+_PAYBACK = 20
 _MOST_SIGNATURES = 1024
 _MOST_BUILDS_WITHOUT_LAYOUTS = 24
 
@@ -47,19 +50,23 @@ class Variants:
         self.shaped: tuple[Function, ...] = ()
         self._general: tuple[Function, ...] = ()
         self._misses: Counter[object] = Counter()
+        # Both by whether a variant knows layouts.
         self._builds = {False: 0, True: 0}
         self._may_build = {False: optimize, True: optimize and code.tensors == "numpy"}
+        self._unrolls = True
+        self._paid_off_at = 0.0
 
     def run(self, arguments: Sequence[Any]) -> Any:
         """Serve a call that fits none of `shaped`."""
+        known = self.variants
         if self._may_build[True] and self._has_come_before(arguments):
-            result = self._build_and_run(arguments, knows_layouts=True)
+            result = self._build_and_run(arguments, True, known)
             if result is not UNKNOWN:
                 return result
         for function in self._general:
             if (result := function(*arguments)) is not UNKNOWN:
                 return result
-        result = self._build_and_run(arguments, False) if self._may_build[False] else UNKNOWN
+        result = self._build_and_run(arguments, False, known)
         return self._code.callable(self._graph)(*arguments) if result is UNKNOWN else result
 
     def newest(self) -> Function:
@@ -73,51 +80,73 @@ class Variants:
         self._misses[signature] += 1
         return self._misses[signature] >= 2 << max(0, self._builds[True] - 3)
 
-    def _build_and_run(self, arguments: Sequence[Any], knows_layouts: bool) -> Any:
-        known = self.variants
-        with self._building:
-            if self.variants is not known:  # another thread has just built one
-                built = self.variants[0] if self.variants else None
-            else:
-                built = self._add_variant(arguments, knows_layouts)
-        return UNKNOWN if built is None else built.function(*arguments)
+    def _build_and_run(
+        self, arguments: Sequence[Any], knows_layouts: bool, known: tuple[Variant, ...]
+    ) -> Any:
+        while self._may_build[knows_layouts]:
+            with self._building:
+                is_first = self.variants is known
+                if is_first:
+                    self._add_variant(arguments, knows_layouts)
+                known = self.variants
+            # What another thread has built meanwhile may fit as well.
+            for variant in known:
+                if (result := variant.function(*arguments)) is not UNKNOWN:
+                    return result
+            if is_first:
+                break
+        return UNKNOWN
 
-    def _add_variant(self, arguments: Sequence[Any], knows_layouts: bool) -> Variant | None:
+    def _add_variant(self, arguments: Sequence[Any], knows_layouts: bool) -> None:
+        start = time.monotonic()
+        is_rare = start > self._paid_off_at
+        if is_rare:
+            self._history.forget_weights()
         self._builds[knows_layouts] += 1
         try:
             variant = self._specialize(arguments, knows_layouts)
         except (CannotSpecialize, *_FROM_UNSOUND_GRAPHS) as error:
             self._may_build[True] = False
             self._may_build[False] &= knows_layouts or isinstance(error, LayoutsChange)
-            return None
-        self._may_build[False] &= self._builds[False] < _MOST_BUILDS_WITHOUT_LAYOUTS
+            return
+        self._paid_off_at = start + _PAYBACK * (time.monotonic() - start)
         # A variant for weights that have been replaced would only keep them alive.
         current = [
             other
             for other in self.variants
             if all(variant.weights.get(path, it) is it for path, it in other.weights.items())
         ]
-        self.variants = variants = (variant, *current[: _MOST_VARIANTS - 1])
+        if is_rare and len(current) < len(self.variants):
+            self._builds = {False: 1, True: 1}
+        self._may_build[False] &= self._builds[False] < _MOST_BUILDS_WITHOUT_LAYOUTS
+        variants = (variant, *current[: _MOST_VARIANTS - 1])
         self.shaped = tuple(it.function for it in variants if it.knows_layouts)
         self._general = tuple(it.function for it in variants if not it.knows_layouts)
-        return variant
+        self.variants = variants
 
     def _specialize(self, arguments: Sequence[Any], knows_layouts: bool) -> Variant:
-        self._code.meets_quantized |= any(isinstance(it, QuantizedTensor) for it in arguments)
-        residual = Residual(self._code.tensors, [variant.derived for variant in self.variants])
+        code = self._code
+        code.meets_quantized |= any(isinstance(it, QuantizedTensor) for it in arguments)
+        residual = Residual(code.tensors, [variant.derived for variant in self.variants])
         assumptions = Assumptions(residual, self._history, knows_layouts)
         terms = [
             assumptions.argument(at, argument, residual.graph.add_input(value.type))
             for at, (argument, value) in enumerate(zip(arguments, self._graph.inputs, strict=True))
         ]
-        evaluator = Evaluator(self._code, residual, assumptions, knows_layouts)
-        evaluator.evaluate(self._graph, terms)
+        evaluator = Evaluator(code, residual, assumptions, knows_layouts, self._unrolls)
+        try:
+            evaluator.evaluate(self._graph, terms)
+        except TooLarge:
+            if not (self._unrolls and evaluator.has_unrolled):
+                raise
+            self._unrolls = False
+            return self._specialize(arguments, knows_layouts)
         written = self._history.written
         written.update(filter(None, evaluator.attributes.assigned))
         if any(not written.isdisjoint(path) for path in assumptions.weights):
-            return self._specialize(arguments, knows_layouts)
-        lower(residual, self._code, assumptions)
-        function = generate(residual.graph, self._code, residual.spellings)
+            return self._specialize(arguments, knows_layouts)  # what seemed a weight is state
+        lower(residual, code, assumptions)
+        function = generate(residual.graph, code, residual.spellings)
         return Variant(function, knows_layouts, assumptions.weights, residual.derived)
 
 
