@@ -33,12 +33,14 @@ def seconds(*functions, budget=0.3, rounds=7, before=None):
             function()
         return (time.perf_counter() - start) / count
 
-    counts = []
-    for function in functions:
-        once = timed(function, 1)
-        if once < budget:  # the first call may have compiled or imported something
-            once = timed(function, 1)
-        counts.append(1 if before else max(1, int(budget / rounds / max(once, 1e-7))))
+    def calls_per_round(function):
+        timed(function, 1)  # the first call may compile or import something
+        count = 1
+        while before is None and timed(function, count) * count < budget / rounds / 2:
+            count *= 2
+        return count
+
+    counts = list(map(calls_per_round, functions))
     samples = [list(map(timed, functions, counts)) for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*samples, strict=True)]
 
