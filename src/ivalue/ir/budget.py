@@ -29,8 +29,13 @@ _PASSES_OVER_THE_FILE = 16
 # Python objects are slower to visit than the elements of an array.
 _ELEMENTS_PER_ITEM = 32
 _LONGEST_INSPECTED = 16
+_READS_PACKED = ("_unpack", "_stride", "_padding", "_dilation", "_groups")
 
 _Cost = Callable[[Sequence[Any]], float]
+
+
+class UnboundedCostError(LimitError):
+    """An operator was reached whose cost cannot be told before it runs."""
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -143,6 +148,8 @@ def cost_of(operation: Operation) -> _Cost | None:
     schema = operation.schema
     name = schema.name if schema.name.endswith("__") else schema.name.removesuffix("_")
     has_tensors = any(model.TENSOR in (it.type, *it.type.parts) for it in schema.arguments)
+    if name.startswith("quantized::") and any(word in name for word in _READS_PACKED):
+        return lambda arguments: 0
     if operation.is_users or "prepack" in name or name.startswith("quantized::make_"):
         return _linear
     if operation.traits.is_pointwise:
@@ -186,7 +193,7 @@ class Budget:
 
         def pay_and_run(*arguments: Any) -> Any:
             if cost is None:
-                raise LimitError(
+                raise UnboundedCostError(
                     f"{operation.schema.full_name} may not run while a file is being loaded, "
                     "because its cost cannot be bounded"
                 )
