@@ -130,4 +130,4 @@ def test_setstate_waits_for_what_it_needs():
     def decode(state: list[int]) -> int:
         return sum(state)
 
-    assert (module.size, module(), module.missing()) == (7, 7, [])
+    assert (module(), module.size, module.missing()) == (7, 7, [])

@@ -10,7 +10,7 @@ import pytest
 import ivalue
 from fuzz import archive_source
 from tests.script.handwritten import archive_from, fields, forward_of, instance, zipped
-from tests.script.oracle import BACK_ENDS
+from tests.script.oracle import BACK_ENDS, saved
 
 X = np.ones(2, "float32")
 
@@ -78,6 +78,40 @@ def _setstate(*lines):
 def test_loading_is_bounded(lines):
     with ivalue.limits.override(load_steps=20_000), pytest.raises(ivalue.Error):
         ivalue.load(_setstate(*lines))
+
+
+def test_sorting_objects_does_not_escape_the_bound():
+    members = """
+    def __lt__(self, other: __torch__.M) -> bool:
+      while True:
+        pass
+      return True
+    def __setstate__(self, n: int) -> NoneType:
+      torch.sort([self, self])
+      return None
+    """
+    with ivalue.limits.override(load_steps=1000), pytest.raises(ivalue.LimitError):
+        ivalue.load(archive_from(members, 1))
+
+
+def test_work_that_cannot_be_bounded_waits_for_a_call():
+    members = """
+    inverse : Tensor
+    def forward(self) -> Tensor:
+      return self.inverse
+    def __setstate__(self, n: int) -> NoneType:
+      self.inverse = torch.linalg_inv(torch.mul(torch.eye(n), 4))
+      return None
+    """
+    module = ivalue.load(archive_from(members, 1))
+    assert vars(module) == {"__state__": 1}
+    assert module().tolist() == module.inverse.tolist() == [[0.25]]
+
+
+def test_saving_is_bounded():
+    members = "def __getstate__(self) -> int:\n  while True:\n    pass\n  return 1"
+    with ivalue.limits.override(load_steps=1000), pytest.raises(ivalue.LimitError):
+        saved(ivalue.load(archive_from(members)))
 
 
 @pytest.mark.parametrize(

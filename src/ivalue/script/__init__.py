@@ -1,1 +1,1 @@
-"""script."""
+"""TorchScript archives: their source as graphs, and their modules as objects that run."""

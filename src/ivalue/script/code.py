@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from ivalue.script.definitions import Definitions
+from ivalue.script.lazy import Lazy
 from ivalue.script.syntax import SourceFile
 from ivalue.script.weights import contents, freeze
 
@@ -18,12 +18,18 @@ class Code(Definitions):
     """The definitions of an archive, and the kind of tensors that they run on."""
 
     def __init__(
-        self, files: Mapping[str, SourceFile], version: int, tensors: Literal["numpy", "torch"]
+        self,
+        files: Mapping[str, SourceFile],
+        version: int,
+        tensors: Literal["numpy", "torch"],
+        stored_bytes: int = 0,
     ) -> None:
         super().__init__(files, version)
         self.tensors = tensors
+        self.stored_bytes = stored_bytes
+        """The size of the archive, which bounds what its state methods may allocate."""
 
-    @cached_property
+    @Lazy
     def runtime(self) -> Runtime:
         # A program that only reads weights never pays for importing the compiler.
         from ivalue.script.runtime import Runtime
@@ -32,7 +38,7 @@ class Code(Definitions):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Constants come afterwards, since they may be objects that refer back to this code.
-        return Code, (self.files, self.version, self.tensors), (self.constants,)
+        return Code, (self.files, self.version, self.tensors, self.stored_bytes), (self.constants,)
 
     def __setstate__(self, state: tuple[list[Any]]) -> None:
         (self.constants,) = state

@@ -6,11 +6,11 @@ import re
 import textwrap
 import threading
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from ivalue import limits
 from ivalue.errors import ParseError
+from ivalue.script.lazy import Lazy
 from ivalue.script.literals import literal
 from ivalue.script.syntax import Line, Section, SourceFile, decoded, sections
 from ivalue.types import model
@@ -72,7 +72,7 @@ class FunctionDefinition:
         self.table, self.section, self.owner = table, section, owner
         self.qualified_name, self.name = name, name.rpartition(".")[2]
 
-    @cached_property
+    @Lazy
     def _signature(self) -> tuple[tuple[Parameter, ...], Type]:
         header = self.section.header
         items, end = header.bracketed(header.text.index("("))
@@ -104,7 +104,7 @@ class FunctionDefinition:
     def result(self) -> Type:
         return self._signature[1]
 
-    @cached_property
+    @Lazy
     def defaults(self) -> dict[str, Any]:
         given = [(name, line) for name, _, line in self.parameters if line is not None]
         return {name: literal(line, self.table) for name, line in given}
@@ -156,7 +156,7 @@ class ClassDefinition:
         line = self._assigned.pop(list_name, None)
         return () if line is None else tuple(map(decoded, _QUOTED.findall(line.text)))
 
-    @cached_property
+    @Lazy
     def attributes(self) -> dict[str, Type]:
         declared = {name: self.table.type_at(line) for name, line in self._declared.items()}
         is_tensor = declared.get("_packed_params") is model.TENSOR
@@ -166,19 +166,19 @@ class ClassDefinition:
             declared["_packed_params"] = ClassType(packed)
         return declared
 
-    @cached_property
+    @Lazy
     def constants(self) -> dict[str, Any]:
         with self.table.defining(self.name + " constants", self.section.header):
             return {name: literal(line, self.table) for name, line in self._assigned.items()}
 
-    @cached_property
+    @Lazy
     def members(self) -> dict[str, EnumValue]:
         """The members of an enum."""
         if not isinstance(enum := self.type, EnumType):
             return {}
         return {name: EnumValue(enum, name, value) for name, value in self.constants.items()}
 
-    @cached_property
+    @Lazy
     def type(self) -> Type:
         if self.base == "Enum":
             kinds = {ATOM_TYPES.get(type(value)) for value in self.constants.values()}
@@ -193,7 +193,7 @@ class ClassDefinition:
                 return of_sane_size(made, self.section.header)
             return InterfaceType(self.name, self.signatures)
 
-    @cached_property
+    @Lazy
     def signatures(self) -> list[MethodSignature]:
         return [method.method_signature for method in self.methods.values()]
 

@@ -48,7 +48,7 @@ def read_legacy(archive: Archive, reading: Reading) -> tuple[Builder, Any]:
         modules.run(description["mainModule"])
         files = read_sources(archive, "libs/")
         files[_QUALIFIER] = SourceFile("model.json", "".join(modules.sources))
-        builder = Builder(files, archive.version, reading)
+        builder = Builder(files, archive, reading)
         builder.code.constants += tensors
         made: list[Any] = []
         for number, (state, submodules) in enumerate(modules.states):

@@ -13,7 +13,7 @@ from ivalue.script import weights
 from ivalue.script.code import Code
 from ivalue.script.definitions import CUSTOM_CLASSES, ClassDefinition
 from ivalue.script.module import ScriptModule, ScriptObject, new_object
-from ivalue.script.restoring import SAVED_STATE, Checker, restore
+from ivalue.script.restoring import SAVED_STATE, BoundedRunner, Checker, restore
 from ivalue.script.syntax import SourceFile
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import is_torch_tensor
@@ -33,7 +33,7 @@ def load_module(archive: Archive, reading: Reading, *, run_code: bool = True) ->
 
         builder, module = read_legacy(archive, reading)
     else:
-        builder = Builder(read_sources(archive, "code/"), archive.version, reading)
+        builder = Builder(read_sources(archive, "code/"), archive, reading)
         constants = archive.unpickle("constants", reading, builder.resolve)
         if not isinstance(constants, tuple):
             raise FormatError(f"expected a tuple in constants.pkl, got {describe(constants)}")
@@ -45,7 +45,7 @@ def load_module(archive: Archive, reading: Reading, *, run_code: bool = True) ->
         if name.startswith(EXTRA_FOLDER):
             module._extra_files[name.removeprefix(EXTRA_FOLDER)] = archive.read(name)
     has_data = reading.access is not Access.SKIPPED
-    builder.finish(module, archive.source.size, run_code=run_code and has_data)
+    builder.finish(module, run_code=run_code and has_data)
     return module
 
 
@@ -74,8 +74,9 @@ def read_source(archive: Archive, name: str) -> SourceFile:
 class Builder:
     """Makes the objects and enum members that the pickles of one archive name."""
 
-    def __init__(self, files: dict[str, SourceFile], version: int, reading: Reading) -> None:
-        self.code = Code(files, version, "numpy" if reading.torch is None else "torch")
+    def __init__(self, files: dict[str, SourceFile], archive: Archive, reading: Reading) -> None:
+        tensors: Any = reading.tensors
+        self.code = Code(files, archive.version, tensors, archive.source.size)
         self._checker = Checker()
         self._unbuilt: dict[int, ScriptObject] = {}
         self._unrestored: list[ScriptObject] = []
@@ -110,7 +111,7 @@ class Builder:
             self._checker.fill(target, state)
         return target
 
-    def finish(self, module: ScriptModule, stored_bytes: int, *, run_code: bool) -> None:
+    def finish(self, module: ScriptModule, *, run_code: bool) -> None:
         for target in self._unbuilt.values():
             raise FormatError(f"the archive holds no state for {target!r}")
         roots = [module, self.code.constants]
@@ -119,8 +120,9 @@ class Builder:
         for tensor in filter(is_torch_tensor, marked):
             tensor.requires_grad_(False)
         if run_code and self._unrestored:
+            runner = BoundedRunner(self.code)
             for target in self._unrestored:
-                restore(target, stored_bytes)
+                restore(target, runner.run)
             found = weights.contents(roots)
         trainable = set(map(id, marked))
         for member in module._own_tree().adopt(found):

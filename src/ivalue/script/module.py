@@ -20,7 +20,7 @@ from ivalue.script import assigning, weights
 from ivalue.script.code import Code
 from ivalue.script.definitions import ClassDefinition
 from ivalue.script.methods import ScriptMethod
-from ivalue.script.restoring import SAVED_STATE, is_unrestored
+from ivalue.script.restoring import SAVED_STATE, BoundedRunner, is_unrestored
 from ivalue.script.syntax import decoded
 from ivalue.script.trees import Tree, call
 from ivalue.tensors.basics import is_tensor
@@ -91,10 +91,7 @@ class ScriptObject(Object):
         if f"__{name}_getter" in definition.methods:
             return self.get_method(f"__{name}_getter")()
         if name in definition.attributes and is_unrestored(self):
-            (tree := self._own_tree()).prepare(self)
-            if name in vars(self):
-                return vars(self)[name]
-            raise NoSuchMemberError(f"{brief(name)} is not restored yet: {tree.obstacle}")
+            raise NoSuchMemberError(f"{self!r} gets its {brief(name)} when a method is called")
         raise NoSuchMemberError(f"{self!r} has no attribute or method {brief(name)}")
 
     def __getattr__(self, name: str) -> Any:
@@ -274,7 +271,9 @@ def _dotted(path: str, name: str) -> str:
 
 
 def _compare(left: ScriptObject, right: ScriptObject) -> int:
-    return -1 if left.get_method("__lt__")(right) else 1
+    less_than, runner = left._definition.methods["__lt__"], BoundedRunner.current.get()
+    is_less = runner.run(less_than, left, right) if runner else call(left, less_than, (right,), {})
+    return -1 if is_less else 1
 
 
 _SLOTS = frozenset(ScriptObject.__slots__) | {"_class_type"}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ivalue.errors import (
     Attribute,
     ConversionError,
+    Error,
     FormatError,
     MissingOperatorError,
     ScriptError,
@@ -15,7 +17,8 @@ from ivalue.errors import (
     describe,
 )
 from ivalue.script import weights
-from ivalue.script.definitions import CUSTOM_CLASSES
+from ivalue.script.definitions import CUSTOM_CLASSES, FunctionDefinition
+from ivalue.script.lazy import Lazy
 from ivalue.types import model
 from ivalue.types.model import ClassType, Type
 from ivalue.types.relations import is_subtype
@@ -24,6 +27,8 @@ from ivalue.values.foreign import Foreign
 from ivalue.values.registry import find_by_name
 
 if TYPE_CHECKING:
+    from ivalue.ir.program import Program
+    from ivalue.script.code import Code
     from ivalue.script.module import ScriptObject
 
 SAVED_STATE = "__state__"
@@ -71,27 +76,55 @@ class Checker:
         vars(target).update(attributes)
 
 
+class BoundedRunner:
+    """Runs the methods that loading or saving calls, and no user did, within one budget."""
+
+    current: ClassVar[ContextVar[BoundedRunner | None]] = ContextVar("runner", default=None)
+
+    def __init__(self, code: Code) -> None:
+        self._code = code
+
+    @Lazy
+    def _program(self) -> Program:
+        from ivalue.ir.program import Program
+
+        return Program(self._code.runtime, self._code.tensors)
+
+    def run(self, method: FunctionDefinition, *arguments: Any) -> Any:
+        if len(method.parameters) != len(arguments):
+            raise method.section.header.error(f"expected {len(arguments)} parameter(s)")
+        token = self.current.set(self)
+        try:
+            graph = self._code.runtime.graph(method)
+            return self._program.run_bounded(graph, arguments, self._code.stored_bytes)
+        finally:
+            self.current.reset(token)
+
+
 def is_unrestored(target: ScriptObject) -> bool:
     return SAVED_STATE in vars(target) and "__setstate__" in target._definition.methods
 
 
-def restore(target: ScriptObject, stored_bytes: int = 0) -> MissingOperatorError | None:
-    """Run `__setstate__`. If that needs something missing, change nothing and say what."""
+def restore(target: ScriptObject, run: Callable[..., Any]) -> Error | None:
+    """Have `run` call `__setstate__`. If that must wait, change nothing and say why.
+
+    It waits for an operator or class that is missing, or for a caller who needs no bound.
+    """
+    from ivalue.ir.budget import UnboundedCostError
+
     function, runtime = target._definition.methods["__setstate__"], target._code.runtime
-    if len(function.parameters) != 2:
-        raise function.section.header.error("__setstate__ must take its object and a state")
     saved, checker = vars(target).pop(SAVED_STATE), Checker()
     try:
         runtime.notice_registrations()
-        state = checker.checked(saved, function.parameters[1].type)
+        state = checker.checked(saved, function.parameters[-1].type)
         if any(isinstance(part, Foreign) for part in weights.contents(state, enter_objects=False)):
             raise MissingOperatorError(f"the state of {target!r} holds a class that is not known")
-        runtime.program.run_bounded(runtime.graph(function), [target, state], stored_bytes)
+        run(function, target, state)
         checker.fill(target, dict(vars(target)))
     except BaseException as error:
         vars(target).clear()
         vars(target)[SAVED_STATE] = saved
-        if isinstance(error, MissingOperatorError):
+        if isinstance(error, MissingOperatorError | UnboundedCostError):
             return error
         raise
     return None

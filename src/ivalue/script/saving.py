@@ -13,7 +13,7 @@ from ivalue.files.writing.zip_writer import ZipWriter
 from ivalue.script import weights
 from ivalue.script.loading import DEBUG_SUFFIX, EXTRA_FOLDER
 from ivalue.script.module import ScriptModule, ScriptObject
-from ivalue.script.restoring import SAVED_STATE, is_absent_instance, is_unrestored
+from ivalue.script.restoring import SAVED_STATE, BoundedRunner, is_absent_instance, is_unrestored
 from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.tensors.info import set_tensor_info, tensor_info
 from ivalue.values.box import IValue
@@ -32,7 +32,7 @@ def write_module(module: ScriptModule, archive: ZipWriter, keep_foreign: bool) -
     foreign = reachable([value for value in found if isinstance(value, Foreign)])
     if not keep_foreign:
         keep_foreign = all(is_absent_instance(v) for v in foreign if isinstance(v, Foreign))
-    state = _States(found)
+    state = _States(found, BoundedRunner(code))
     for name, content in module.extra_files.items():
         if not isinstance(name, str) or not isinstance(content, str | bytes):
             raise UnsupportedValueError("an extra file needs a name, and text or bytes")
@@ -53,7 +53,8 @@ def write_module(module: ScriptModule, archive: ZipWriter, keep_foreign: bool) -
 class _States:
     """Gives the state of each object, with gradients required where they were when it was read."""
 
-    def __init__(self, found: list[Any]) -> None:
+    def __init__(self, found: list[Any], runner: BoundedRunner) -> None:
+        self._runner = runner
         trainable = [
             vars(owner).get(name)
             for owner in found
@@ -70,7 +71,7 @@ class _States:
             declared = definition.methods["__setstate__"].parameters[-1].type
             return self._boxed(declared, attributes[SAVED_STATE])
         if (getter := definition.methods.get("__getstate__")) is not None:
-            return self._boxed(getter.result, instance.get_method("__getstate__")())
+            return self._boxed(getter.result, self._runner.run(getter, instance))
         if lacking := [name for name in definition.attributes if name not in attributes]:
             raise UnsupportedValueError(f"{instance!r} was never given its {lacking[0]!r}")
         types = definition.attributes.items()

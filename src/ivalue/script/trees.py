@@ -6,7 +6,7 @@ import weakref
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ivalue.errors import MissingOperatorError, ScriptError
+from ivalue.errors import Error, ScriptError
 from ivalue.script import restoring, weights
 from ivalue.values.registry import find_by_name
 
@@ -51,7 +51,7 @@ class Tree:
         """The methods that need no preparing in this epoch, as `entry` returns them."""
         self.awaited: set[str] = set()
         """The custom classes of which it holds instances that could not be made."""
-        self.obstacle: MissingOperatorError | None = None
+        self.obstacle: Error | None = None
         """Why some object's `__setstate__` could not run."""
 
     def root(self, member: ScriptObject) -> ScriptObject:
@@ -104,8 +104,12 @@ class Tree:
             code.runtime.start_over()
         self.obstacle = None
         unrestored = list(filter(restoring.is_unrestored, self.adopt(found)))
+
+        def run(method: FunctionDefinition, *values: Any) -> Any:
+            return _run_on_writable(code.runtime.entry(method), *values)
+
         for target in reversed(unrestored):
-            self.obstacle = restoring.restore(target) or self.obstacle
+            self.obstacle = restoring.restore(target, run) or self.obstacle
         if instances or unrestored:
             found = weights.contents(roots)
         self.awaited = {value.name for value in found if restoring.is_absent_instance(value)}
