@@ -121,6 +121,13 @@ def test_long_records_are_read_in_pieces_on_threads(tmp_path, monkeypatch):
         ivalue.load(flipped(data, floats(1_300_000)))
 
 
+def test_a_system_without_positioned_reads(tmp_path, monkeypatch):
+    for function in "pread", "preadv":
+        monkeypatch.delattr(os, function, raising=False)
+    (path := tmp_path / "model.pt").write_bytes(saved(VALUE))
+    assert_loads(path)
+
+
 def test_a_file_without_crcs():
     torch.serialization.set_crc32_options(False)
     try:

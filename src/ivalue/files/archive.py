@@ -124,6 +124,11 @@ class Archive:
 
         return root_of
 
+    def _storage_folder(self, name: str) -> str:
+        folders = (name, "tensors") if name == "data" else (name,)  # as torch 1.4 named it
+        in_use = (f for f in folders if any(other.startswith(f + "/") for other in self.records))
+        return next(in_use, name)
+
     def unpickle(
         self, name: str, reading: Reading, resolve: Callable[[str], Maker | None] | None = None
     ) -> Any:
@@ -132,11 +137,7 @@ class Archive:
         `resolve` is asked first for each name that starts with `__torch__`.
         """
         data = self.read(f"{name}.pkl")
-        # torch 1.4 kept its storages in another folder.
-        is_early = name == "data" and not any(n.startswith("data/") for n in self.records)
-        folder = (
-            "tensors" if is_early and any(n.startswith("tensors/") for n in self.records) else name
-        )
+        folder = self._storage_folder(name)
         root_of = self.storage_reader(folder, reading)
         storages: dict[str, StoredData] = {}
 
@@ -144,7 +145,9 @@ class Archive:
             if type(saved_id) is not tuple or len(saved_id) != 5:
                 raise FormatError(f"expected a reference to a storage, got {describe(saved_id)}")
             _, storage_class, key, location, count = saved_id
-            dtype, key = storage_dtype(storage_class), key if type(key) is str else id_text(key)
+            if type(key) is not str or type(location) is not str or location != "cpu":
+                key, location = id_text(key), id_text(location)
+            dtype = storage_dtype(storage_class)
             known = storages.get(key)
             if known is not None and known.dtype is dtype:
                 return known
@@ -154,7 +157,7 @@ class Archive:
                     f"is damaged: it has {len(root)} bytes, expected {byte_count(dtype, count)}"
                 )
             byteorder = self.byteorder if known is None else sys.byteorder
-            made = storages[key] = StoredData(root, dtype, id_text(location), reading, byteorder)
+            made = storages[key] = StoredData(root, dtype, location, reading, byteorder)
             return made
 
         try:

@@ -91,12 +91,9 @@ class _Storages:
         """Find the data. Only the pickle says how wide each storage's elements are, so skim it."""
         stream, references = PickleStream(self._source, self._reading), dict[str, _Reference]()
 
-        def note(saved_id: Any) -> Any:
-            reference = _reference(saved_id)
-            if reference is None:
-                return saved_id[1]
-            references.setdefault(reference.key, reference)
-            return Foreign("storage")
+        def note(saved_id: Any) -> None:
+            if (reference := _reference(saved_id)) is not None:
+                references.setdefault(reference.key, reference)
 
         stream.position = self._start
         stream.skim(note)
@@ -131,13 +128,16 @@ class _Storages:
         dtype, key, location, _, view = reference
         if key not in self._roots:
             raise FormatError(f"the file is damaged: it has no storage {brief(key)}")
-        if (key, dtype) not in self._made:
-            self._made[key, dtype] = StoredData(self._roots[key], dtype, location, self._reading)
+        made = self._made.get((key, dtype))
+        if made is None:
+            made = self._made[key, dtype] = StoredData(
+                self._roots[key], dtype, location, self._reading
+            )
         if view is None:
-            return self._made[key, dtype]
+            return made
         if type(view) is not tuple or len(view) != 3:
             raise FormatError(f"expected a view of a storage, got {describe(view)}")
-        return self._made[key, dtype].part(view[1], view[2], self._reading)
+        return made.part(view[1], view[2], self._reading)
 
 
 def read_keys(stream: PickleStream) -> list[str]:

@@ -18,7 +18,7 @@ from ivalue.types.dtypes import DType, numpy_dtype
 _DTYPES = {dtype.safetensors_name: dtype for dtype in DType if dtype.safetensors_name}
 _LENGTH_BYTES = 8
 
-_Entry = tuple[int, int, np.dtype[Any], list[int]]
+_Entry = tuple[int, int, str, np.dtype[Any], list[int]]
 
 
 def _table(pairs: Any) -> dict[str, Any]:
@@ -42,12 +42,12 @@ def _read_header(source: Source) -> tuple[dict[str, Any], int]:
     return _table(pairs), _LENGTH_BYTES + size
 
 
-def _entry(pairs: Any) -> _Entry:
-    """Return where a tensor's data starts and ends, its dtype and its shape."""
+def _entry(name: str, pairs: Any) -> _Entry:
+    """Return where a tensor's data starts and ends, and its name, dtype and shape."""
     fields, count = _table(pairs), 1
     try:
-        name, shape, (start, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
-        dtype = _DTYPES.get(name)
+        spelled, shape, (start, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
+        dtype = _DTYPES.get(spelled)
         if (
             type(start) is not int
             or type(end) is not int
@@ -64,14 +64,14 @@ def _entry(pairs: Any) -> _Entry:
             f"expected a dtype, a shape and two offsets, got {brief(fields)}"
         ) from None
     if dtype is None:
-        raise FormatError(f"expected a dtype that torch has, got {brief(name)}")
-    if name == "F4":  # the header counts halves of bytes, and torch counts pairs of them
+        raise FormatError(f"expected a dtype that torch has, got {brief(spelled)}")
+    if spelled == "F4":  # the header counts halves of bytes, and torch counts pairs of them
         if not shape or shape[-1] % 2:
             raise FormatError(f"expected an even last dimension for F4, got {brief(shape)}")
         shape, count = [*shape[:-1], shape[-1] // 2], count // 2
     if count * dtype.itemsize != end - start:
         raise FormatError(f"{brief(end - start)} bytes do not hold {dtype} of shape {brief(shape)}")
-    return start, end, numpy_dtype(dtype), shape
+    return start, end, name, numpy_dtype(dtype), shape
 
 
 def _read_metadata(pairs: Any) -> dict[str, str]:
@@ -88,9 +88,9 @@ def read_safetensors(source: Source, reading: Reading) -> tuple[dict[str, Any], 
     placed, spans, reached = [], [], 0
     try:
         for name, pairs in header.items():
-            placed.append((name, _entry(pairs)))
-        placed.sort(key=lambda item: item[1][:2])
-        for name, (start, end, _, _) in placed:  # noqa: B007 - an error is given the name
+            placed.append(_entry(name, pairs))
+        placed.sort()
+        for start, end, name, _, _ in placed:  # noqa: B007 - an error is given the name
             if start != reached:
                 problem = f"data starts at {brief(start)}, expected {reached}"
                 raise FormatError(f"the file is damaged: {problem}")
@@ -98,7 +98,7 @@ def read_safetensors(source: Source, reading: Reading) -> tuple[dict[str, Any], 
             spans.append((base + start, end - start))
             reached = end
         roots = unchecked_roots(source, spans, reading)
-        for (name, (_, _, dtype, shape)), root in zip(placed, roots, strict=True):
+        for (_, _, name, dtype, shape), root in zip(placed, roots, strict=True):
             header[name] = reading.adopt(_shaped(root, dtype, shape))
     except Error as error:
         error.at(name)

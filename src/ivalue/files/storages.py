@@ -127,7 +127,7 @@ class StoredData:
         if self._placed is not None:
             return self._placed
         # Some formats leave mapped data unaligned, on which torch's kernels may fault.
-        is_aligned = self.root.base is None or not self.root.ctypes.data % alignment
+        is_aligned = not self.root.ctypes.data % alignment
         return self._place(to_torch(self.root if is_aligned else self.root.copy()), reading)
 
     def with_bits_applied(self, dtype: DType, conjugate: bool, negate: bool) -> Array:

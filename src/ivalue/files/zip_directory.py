@@ -7,7 +7,6 @@ archives as if it were the only one.
 from __future__ import annotations
 
 import struct
-from itertools import pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -101,10 +100,11 @@ def read_directory(source: Source) -> Directory:
     if (len(records) - count) % 0x10000:  # some writers let the count wrap
         raise _damaged(f"it counts {count} records and lists {len(records)}")
     records.sort(key=attrgetter("offset"))
-    for record, following in pairwise([*records, Record(b"", STORED, 0, 0, 0, start)]):
-        record.limit = following.offset
-        if record.offset + LOCAL_HEADER.size + len(record.name) + record.stored_size > record.limit:
+    limit, fixed = start, LOCAL_HEADER.size
+    for record in reversed(records):
+        if record.offset + fixed + len(record.name) + record.stored_size > limit:
             raise record.damaged("overlaps the next part of the archive")
+        record.limit, limit = limit, record.offset
     return Directory(records, start, spare + comments)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from isal import igzip_lib, isal_zlib
+from isal import isal_zlib
 
 from ivalue.errors import FormatError
 from ivalue.files.bulk import BYTE, LONG_RUN, Run, gathered, in_parallel, read_runs
@@ -58,10 +58,10 @@ class RecordReader:
         short = [r for r in records if r.method == STORED and r.limit - r.offset < LONG_RUN]
         contents, crc32 = {}, isal_zlib.crc32
         for record, data, base, start in self._located(short, [(r.offset, r.limit) for r in short]):
-            content = data[start - base : start - base + record.size]
+            content = bytearray(data[start - base : start - base + record.size])
             if (crc := crc32(content)) != record.crc and (fault := _crc_fault(record, crc)):
                 raise fault
-            contents[record] = np.frombuffer(content, BYTE).copy()
+            contents[record] = np.ndarray(record.size, BYTE, content)
         long = {r: np.empty(r.size, BYTE) for r in records if r not in contents}
         self.check(list(long), list(long.values()))
         return contents | long
@@ -109,7 +109,7 @@ class RecordReader:
             while not inflater.eof:
                 try:
                     chunk = inflater.decompress(pending, _INFLATE_STEP)
-                except igzip_lib.IsalError as error:
+                except isal_zlib.error as error:  # type: ignore[misc]  # isal's stub is wrong
                     raise record.damaged(f"is damaged: {error}") from None
                 if filled + len(chunk) > record.size:
                     raise record.damaged(f"is damaged: it inflates past its {record.size} bytes")

@@ -88,11 +88,8 @@ def _hashed_parts(node: Any) -> Collection[Any]:
         return node.start, node.stop, node.step
     if isinstance(node, Box):
         return (node._payload,)
-    entry = find_by_class(type(node))
-    if (
-        entry is not None
-        and entry.form == "dataclass"
-        and entry.cls.__hash__ is not object.__hash__
-    ):
-        return list(entry.get_state(node).values())
-    return ()
+    cls: Any = type(node)
+    entry = find_by_class(cls)
+    if entry is None or entry.form != "dataclass" or cls.__hash__ is object.__hash__:
+        return ()
+    return list(entry.get_state(node).values())

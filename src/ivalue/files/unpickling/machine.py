@@ -143,6 +143,9 @@ class Machine:
                 elif code in _CONSTANTS:
                     stack.append(_CONSTANTS[code])
                     at += 1
+                elif code == _BINPERSID:
+                    stack[-1] = builder.persistent(stack[-1])
+                    at += 1
                 elif code == _BINFLOAT:
                     stack += _read_double(data, at + 1)
                     at += 9
@@ -154,9 +157,6 @@ class Machine:
                     at += 5
                 elif code == _MEMOIZE and not self._memo_has_gaps:
                     memo.append(stack[-1])
-                    at += 1
-                elif code == _BINPERSID:
-                    stack[-1] = builder.persistent(stack[-1])
                     at += 1
                 elif code == _TUPLE1:
                     stack[-1] = (stack[-1],)

@@ -10,7 +10,7 @@ from ivalue.errors import FormatError
 from ivalue.files.reading import Maker, Reading
 from ivalue.files.source import Buffer
 from ivalue.files.unpickling import python_rules, registered_rules, torch_rules
-from ivalue.files.unpickling.builder import Builder, Constant, Rule
+from ivalue.files.unpickling.builder import Builder, Constant, Rule, only_named
 from ivalue.files.unpickling.machine import Machine
 from ivalue.files.unpickling.settling import settle
 
@@ -74,11 +74,18 @@ def read_table_row(data: Buffer, start: int, end: int, reading: Reading) -> tupl
     return machine.run(), machine.position
 
 
+class _Skimmer(Builder):
+    """Makes no object and fills no container."""
+
+    def _nothing(self, *arguments: Any) -> None:
+        return None
+
+    call = new = build = extend = assign = add = make_set = _nothing  # type: ignore[assignment]
+
+
 def skim(
     data: Buffer, start: int, end: int, reading: Reading, persistent: Callable[[Any], Any]
 ) -> tuple[Any, int]:
-    """Like `unpickle_next`, but make nothing that has a name: to learn where a pickle ends."""
-    scratch = Reading()
-    scratch.budget = reading.budget
-    machine = Machine(data, start, end, Builder(scratch, lambda name: None, persistent))
+    """Like `unpickle_next`, only to learn which storages a pickle uses and where it ends."""
+    machine = Machine(data, start, end, _Skimmer(reading, lambda name: only_named, persistent))
     return machine.run(), machine.position
