@@ -49,6 +49,19 @@ def test_records_are_stored_aligned_and_promise_no_layout():
             assert record.compress_type == zipfile.ZIP_STORED
 
 
+@pytest.mark.parametrize("format", ["torch", "libtorch"])
+def test_tensors_in_front_of_very_many_other_values(format):
+    base = np.arange(4)
+    value = [base[:3], base[1:], *([] for _ in range(70_000))]
+    first, second, *_ = through_ivalue(value, format=format)
+    assert second.tolist() == [1, 2, 3] and np.shares_memory(first, second)
+
+
+def test_every_dtype_in_one_file():
+    value = [np.zeros(2, dtype.numpy) for dtype in DENSE_DTYPES * 2]
+    assert ivalue.diff(through_torch(value), value) == []
+
+
 def test_more_records_than_a_plain_zip_can_count():
     from ivalue.files.writing.zip_writer import ZipWriter
 
@@ -125,9 +138,12 @@ def test_saving_leaves_no_mark_on_a_tensor_and_keeps_no_hold_of_it(format):
     assert alive() is None and gc.isenabled()
 
 
-def test_a_tensor_whose_storage_was_freed_is_refused():
-    tensor = torch.ones(9)[1:]
-    tensor.untyped_storage().resize_(0)  # as sharded training does between steps
+@pytest.mark.parametrize("left", [0, 32])
+@pytest.mark.parametrize("cut", [slice(None), slice(1, None), slice(None, None, 2)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_tensor_whose_storage_was_freed_or_shrunk_is_refused(left, cut, dtype):
+    tensor = torch.ones(17, dtype=dtype)[cut]
+    tensor.untyped_storage().resize_(left)  # as sharded training does between steps
     with pytest.raises(ivalue.UnsupportedValueError, match="storage was freed"):
         saved([tensor])
 

@@ -47,11 +47,12 @@ class ExpansionBudget:
                 root = storage_root(tensor) if isinstance(tensor, np.ndarray) else tensor
                 self._storages[key] = root  # so that no other storage takes its address
                 is_array = isinstance(root, np.ndarray)
-                self._stored += _span(root) if is_array else root.untyped_storage().nbytes()
+                self._stored += span_of(root) if is_array else root.untyped_storage().nbytes()
         self._expanded += expanded
         limits.current().check_inflation(self._stored, self._expanded, self._what)
 
 
-def _span(array: Array) -> int:
+def span_of(array: Array) -> int:
+    """Return the number of bytes from the first that `array` reaches to the last."""
     steps = zip(array.shape, array.strides, strict=True)
     return sum((size - 1) * abs(step) for size, step in steps) + array.itemsize if array.size else 0

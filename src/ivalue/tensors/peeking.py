@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import UnsupportedValueError
+from ivalue.tensors.blocks import span_of
 from ivalue.tensors.bridge import Array, from_torch_constant, host_arrays, loaded_torch
 
 
@@ -42,19 +43,19 @@ def peek(tensor: Any) -> Array:
         return tensor
     if not tensor.is_cpu:
         tensor = tensor.detach().cpu()
-    offset = tensor.storage_offset()
-    if tensor.data_ptr() <= (offset and offset * tensor.itemsize) and tensor.numel():
-        raise UnsupportedValueError(
-            f"a tensor of shape {list(tensor.shape)} has no memory behind it: its storage was freed"
-        )
+    source, disguise = tensor, _disguise(tensor.dtype)
     if tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.detach().resolve_conj().resolve_neg()
-    disguise = _disguise(tensor.dtype)
-    if disguise is not None:
-        tensor = tensor.detach().view(disguise[0])
+        source = tensor.detach().resolve_conj().resolve_neg()
     exporter: Any = _Exporter()
-    exporter.tensor = tensor
+    exporter.tensor = source if disguise is None else source.detach().view(disguise[0])
     array: Array = np.from_dlpack(exporter)
+    reach = array.nbytes if array.flags.c_contiguous else span_of(array)
+    room = source.untyped_storage().nbytes() - source.storage_offset() * array.itemsize
+    if reach and (reach > room or not source.data_ptr()):
+        raise UnsupportedValueError(
+            f"a tensor of shape {list(array.shape)} has no memory behind it: "
+            "its storage was freed or shrunk"
+        )
     return array if disguise is None else array.view(disguise[1])
 
 

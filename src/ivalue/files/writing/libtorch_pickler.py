@@ -88,7 +88,7 @@ class LibtorchPickler(Pickler):
     Object, or what its `__getstate__` gives. Objects, enums and named types are then allowed.
     """
 
-    mixes_dtypes = False
+    finds_storages_by_key = False
 
     def __init__(
         self,

@@ -113,8 +113,8 @@ def _needs_no_memo(items: Collection[Any]) -> bool:
 class Memo:
     """Hands out the slots in which a pickle keeps what it refers to again."""
 
-    def __init__(self) -> None:
-        self._count = 0
+    def __init__(self, first: int, stop: int = 2**32) -> None:
+        self._count, self._stop = first, stop
         self.known: dict[object, bytes] = {}
         """For each string or name written so far, the instruction that recalls it."""
 
@@ -127,7 +127,9 @@ class Memo:
         return _with_4(LONG_BINPUT, slot), _with_4(LONG_BINGET, slot)
 
     def define(self, key: object, encoded: bytes) -> bytes:
-        """Return `encoded`, followed by what makes it `known` under `key`."""
+        """Return `encoded`, followed by what makes it `known` under `key` while slots last."""
+        if self._count >= self._stop:
+            return encoded
         put, self.known[key] = self.reserve()
         return encoded + put
 

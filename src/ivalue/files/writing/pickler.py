@@ -21,7 +21,7 @@ from ivalue.files.writing.opcodes import (
     tuple_brackets,
 )
 from ivalue.files.writing.storages import StorageRecord, Use, place
-from ivalue.files.writing.tensor_calls import TensorCalls, no_hooks
+from ivalue.files.writing.tensor_calls import RESERVED_SLOTS, TensorCalls, no_hooks
 from ivalue.files.writing.zip_writer import ZipWriter
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.bridge import from_torch_constant, is_torch_tensor, loaded_torch
@@ -57,8 +57,8 @@ class Pickler(Walker[bytes]):
     Use it in a `with` block that also writes the storages: cells stay borrowed until it ends.
     """
 
-    mixes_dtypes: ClassVar[bool]
-    """Whether the dialect lets tensors of different dtypes share a storage."""
+    finds_storages_by_key: ClassVar[bool]
+    """Whether the reader does. If not, it shares a storage through the memo, and in one dtype."""
 
     def __init__(self, keep_foreign: bool, floats: DType | None) -> None:
         """With `floats`, float tensors are cast to that dtype as they are written."""
@@ -66,7 +66,7 @@ class Pickler(Walker[bytes]):
         self._keep_foreign, self._floats = keep_foreign, floats
         self._parts = [PROTO + b"\2"]
         self._emit = self._parts.append
-        self._memo = Memo()
+        self._memo = Memo(RESERVED_SLOTS)
         self._gaps: dict[int, Use] = {}
         self._borrows = ExitStack()
         self._tensor_classes = np.ndarray, getattr(loaded_torch(), "Tensor", None)
@@ -161,10 +161,10 @@ class Pickler(Walker[bytes]):
             return False
         if dtype is None or self._floats is not None:
             return False
+        self._leave_gap(Use("tensor", tensor, dtype, CPU, tensor.shape))
         put, recall = self._memo.reserve()
         self._seen[identity] = recall, tensor
-        self._gaps[len(self._parts)] = Use("tensor", tensor, dtype, CPU, tensor.shape)
-        self._parts += b"", REDUCE + put
+        self._emit(REDUCE + put)
         return True
 
     def _tuple(self, entries: Iterable[tuple[object, Any]], length: int) -> Visit[Any]:
@@ -188,6 +188,8 @@ class Pickler(Walker[bytes]):
 
     def _leave_gap(self, use: Use) -> None:
         """Keep a place for what can be written only when the storages are laid out."""
+        if not self.finds_storages_by_key:
+            use.slot = self._memo.reserve()
         self._gaps[len(self._parts)] = use
         self._emit(b"")
 
@@ -229,10 +231,8 @@ class Pickler(Walker[bytes]):
         raise NotImplementedError
 
     def _fill_gaps(self) -> list[StorageRecord]:
-        # A gap must not recall what the pickle stores only after it.
-        self._memo.known.clear()
-        calls, uses = TensorCalls(self._memo, self._storage_class), list(self._gaps.values())
-        fillings = map(calls.encode, uses, *place(uses, mix_dtypes=self.mixes_dtypes))
+        calls, uses = TensorCalls(self._storage_class), list(self._gaps.values())
+        fillings = map(calls.encode, uses, *place(uses, mix_dtypes=self.finds_storages_by_key))
         for position, filling in zip(self._gaps, fillings, strict=True):
             self._parts[position] = filling
         return calls.records

@@ -36,6 +36,8 @@ class Use:
     """The other float dtype that a tensor is to be written in."""
     between: bytes = b""
     """What the pickle has between the function that rebuilds a tensor and its arguments."""
+    slot: tuple[bytes, bytes] | None = None
+    """What stores and recalls the storage, for a reader that shares it only through the memo."""
 
 
 class StorageRecord:

@@ -10,6 +10,9 @@ from ivalue.files.writing.storages import StorageRecord, Use
 from ivalue.tensors.packing import View, contiguous_strides
 from ivalue.types.dtypes import DType
 
+RESERVED_SLOTS = 32
+"""The first slots of the memo are for these parts: readers refuse a slot far ahead of the last."""
+
 _Around = tuple[bytes, bytes]
 
 
@@ -21,25 +24,26 @@ def no_hooks(memo: Memo) -> bytes:
 class TensorCalls:
     """Encodes the uses of storages, in the order in which the pickle has them."""
 
-    def __init__(self, memo: Memo, storage_class: Callable[[DType], str | None]) -> None:
-        self._memo, self._storage_class = memo, storage_class
+    def __init__(self, storage_class: Callable[[DType], str | None]) -> None:
+        self._memo, self._storage_class = Memo(0, RESERVED_SLOTS), storage_class
         self._templates: dict[tuple[object, ...], _Around] = {}
+        self._recalls: dict[StorageRecord, bytes] = {}
         self.records: list[StorageRecord] = []
         """The storages in order of first use, which gives them their keys."""
 
     def encode(self, use: Use, record: StorageRecord, view: View) -> bytes:
-        if record.key:
-            before, after = self._around_storage(use, record, view)
-            return before + self._memo.known[record] + after
-        record.key = str(len(self.records))
-        self.records.append(record)
-        if record.is_shared:  # libtorch shares a storage only through the memo
-            put, self._memo.known[record] = self._memo.reserve()
+        if not record.key:
+            record.key = str(len(self.records))
+            self.records.append(record)
+        if record.is_shared and use.slot is not None:
+            if record in self._recalls:
+                return self._recalls[record].join(self._around_storage(use, record, view))
+            put, self._recalls[record] = use.slot
             return encode_text(record.key).join(self._around_key(use, record, view, put))
         # Many tensors of a model differ in nothing but their key.
         form = (
-            use.dtype, use.cast, use.device.type, use.device.index, use.shape, use.requires_grad,
-            use.between, view.offset, view.strides, record.nbytes,
+            use.role, use.dtype, use.cast, use.shape, use.requires_grad, use.between, view.offset,
+            view.strides, record.dtype, record.nbytes, record.device.type, record.device.index,
         )  # fmt: skip
         around = self._templates.get(form)
         if around is None:

@@ -72,7 +72,7 @@ _WIDEST_SAFE_INT = 255 * 8 - 1
 class TorchPickler(Pickler):
     """Writes what `torch.load` reads."""
 
-    mixes_dtypes = True
+    finds_storages_by_key = True
 
     def __init__(
         self, *, keep_foreign: bool = False, floats: DType | None = None, adapt: bool = False
