@@ -42,6 +42,7 @@ class _Drawing:
     def __init__(self) -> None:
         self.edges: list[str] = []
         self._names = Names()
+        self._literals: dict[Value, str] = {}
         self._ids: dict[object, str] = {}
 
     def _id(self, drawn: object) -> str:
@@ -76,4 +77,7 @@ class _Drawing:
     def _operand(self, value: Value) -> str:
         if not is_constant(value):
             return self._names(value)
-        return literal_text(next(iter(value.node.attributes.values()), None))
+        if value not in self._literals:
+            held = next(iter(value.node.attributes.values()), None)
+            self._literals[value] = literal_text(held)[:_LONGEST_LABEL]
+        return self._literals[value]

@@ -44,9 +44,7 @@ def explained(error: Exception) -> Exception:
     if isinstance(error, Error) and type(error) is not OperatorError:
         error.args = (f"{error.args[0] if error.args else ''}{place}",)
         return error
-    failure = ScriptError(_message(error, sites[-1] if sites else None) + place)
-    failure.__cause__ = error
-    return failure
+    return ScriptError(_message(error, sites[-1] if sites else None) + place)
 
 
 def _message(error: Exception, site: Site | None) -> str:

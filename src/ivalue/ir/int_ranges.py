@@ -152,13 +152,16 @@ class _Analysis:
                 elif owner is not None and owner.kind == "prim::If":
                     reached = [owner.output_at(offset)]
                 elif user.kind == "prim::Loop" and offset >= 2:
-                    reached = [user.blocks[0].inputs[offset - 1], user.outputs[offset - 2]]
+                    reached = [
+                        user.blocks[0].param_node.output_at(offset - 1),
+                        user.output_at(offset - 2),
+                    ]
                 elif (
                     block
                     and owner
                     and offset
                     and block is not body
-                    and block.inputs[offset] in chain
+                    and block.param_node.output_at(offset) in chain
                 ):
                     continue
                 else:

@@ -17,6 +17,7 @@ from ivalue.types.parsing import Resolver
 from ivalue.types.relations import erase
 from ivalue.values.box import IValue
 
+_MOST_BLOCKS = 256
 _VALUE_NAME = re.compile(r"%([\w.]+)")
 _BLOCK = re.compile(r"block[0-9]+")
 _SCOPE = re.compile(r",[ \t]*scope:[^\n]*")
@@ -79,6 +80,8 @@ class _GraphParser:
         depth = 0
         while True:
             if latest is not None and _BLOCK.fullmatch(lexer.text):
+                if len(latest.blocks) == _MOST_BLOCKS:
+                    raise lexer.error(f"a node may have at most {_MOST_BLOCKS} blocks")
                 lexer.advance()
                 depth += 1
                 limits.current().check("depth", depth, "the nesting of a graph")

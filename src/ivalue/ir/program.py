@@ -61,8 +61,9 @@ def _entry(variants: Variants) -> Function:
                     return result
             return variants.run(arguments)
         except Exception as error:
-            failure = explained(error)
-            raise failure from failure.__cause__
+            if (failure := explained(error)) is error:
+                raise
+            raise failure from error
         finally:
             ERROR_STATE.reset(token)
 

@@ -138,8 +138,11 @@ def _inline(node: Node, operation: Operation) -> Spelling | None:
         return Spelling(_DIVISIONS[function], is_total=has_divisor)
     if run in builtin_numbers.DIVIDING:
         return Spelling("{0} / {1}", is_total=has_divisor, fallback=None if has_divisor else run)
-    if run is float or run is bool:
-        return Spelling("{0} * 1.0" if run is float else "{0} != 0", is_total=True)
+    if run is bool:
+        return Spelling("{0} != 0", is_total=True)
+    if run is float:
+        is_implied = all(use.user.kind in _MATH for use in node.output.uses)
+        return (Spelling("{0}") if is_implied else call_of(float, 1))._replace(is_total=True)
     if operation.schema.name in _MATH and node.output.type is model.FLOAT:
         return call_of(_MATH[operation.schema.name], len(inputs))._replace(fallback=run)
     return None

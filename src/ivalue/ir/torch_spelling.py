@@ -33,6 +33,7 @@ _NEED_CONVERSION = (
     model.DEVICE,
     model.STREAM,
 )
+_TAKE_SIZES = ("aten::view", "aten::reshape", "aten::permute", "aten::expand")
 _LARGEST_SINGLE = 1e38
 
 _code = cache(lambda dtype: from_torch_constant(dtype).code)
@@ -53,13 +54,14 @@ def spell_for_torch(node: Node, operation: Operation) -> Spelling | None:
         at, step = constant_value(inputs[1]), constant_value(inputs[4])
         if type(at) is type(step) is int and -16 < at < 0 < step:
             return Spelling("{0}[..., {2}:{3}:{4}" + ", :" * (-1 - at) + "]")
-    if (
-        name == "aten::to.dtype"
-        and _is_dtype(inputs[1])
-        and all(map(_is, inputs[3:], (False, None)))
-    ):
-        helpers = require_torch()._C.TensorBase.to, _dtype(constant_value(inputs[1]))
-        return Spelling("{0} if {0}.dtype is {h[1]} else {h[0]}({0}, {h[1]}, {2})", helpers)
+    if name == "aten::to.dtype" and all(map(_is, inputs[3:], (False, None))):
+        helpers = require_torch()._C.TensorBase.to, _dtype
+        return Spelling(
+            "{0} if {0}.dtype is {h[1]}({1}) else {h[0]}({0}, {h[1]}({1}), {2})", helpers
+        )
+    if name in _TAKE_SIZES and _is_filled(inputs[1]):
+        method = getattr(require_torch()._C.TensorBase, name.removeprefix("aten::"))
+        return Spelling("{h[0]}({0}, *{1})", (method,))
     if name == "aten::index.Tensor":
         return call_of(partial(_index, operation.kernel.run), 2)
     if name in _methods():
@@ -72,8 +74,12 @@ def _is(value: Value, wanted: Any) -> bool:
     return is_constant(value) and type(it := constant_value(value)) is type(wanted) and it == wanted
 
 
-def _is_dtype(value: Value) -> bool:
-    return is_constant(value) and any(constant_value(value) == dtype.code for dtype in DType)
+def _is_filled(sizes: Value) -> bool:
+    if is_constant(sizes):
+        return bool(constant_value(sizes))
+    return sizes.node.kind == "prim::ListConstruct" and sizes.use_count == 1 <= len(
+        sizes.node.inputs
+    )
 
 
 def _with_number(name: str, operand: Value) -> Spelling:

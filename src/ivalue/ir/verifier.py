@@ -83,7 +83,7 @@ def verify(graph: Graph) -> None:
         raise GraphError(f"expected a Graph, got {what}")
     graphs = [(graph, 0)]
     for current, depth in graphs:
-        limits.current().check("depth", depth, "the nesting of subgraphs")
+        limits.current().check("type_depth", depth, "the nesting of subgraphs")
         for node in _in_scope_order(current):
             if node.kind in _FORMS:
                 _check_form(node, _FORMS[node.kind])
