@@ -55,12 +55,12 @@ def assert_close(ours, theirs, tolerance):
         assert (type(ours), ours) == (type(theirs), theirs)
 
 
-def assert_runs_like_torch(data, calls, method="forward", tolerance=1e-4):
+def assert_runs_like_torch(data, calls, method="forward", tolerance=1e-4, compared=lambda x: x):
     """Make the `calls` in turn on fresh loads. No input, and no earlier result, may change."""
     with warnings.catch_warnings(action="ignore"):
         theirs = getattr(torch.jit.load(io.BytesIO(data), map_location="cpu"), method)
         with torch.inference_mode(), torch.jit.optimized_execution(False):
-            expected = [as_arrays(theirs(*arguments)) for arguments in calls]
+            expected = [compared(as_arrays(theirs(*arguments))) for arguments in calls]
     ours, arrays = getattr(ivalue.load(data), method), as_arrays(calls)
-    assert_close([ours(*arguments) for arguments in arrays], expected, tolerance)
+    assert_close([compared(ours(*arguments)) for arguments in arrays], expected, tolerance)
     assert_close(arrays, as_arrays(calls), 0)

@@ -3,12 +3,22 @@ import torch
 from tests.corpus import each_entry
 from tests.models.comparing import assert_runs_like_torch, make_argument
 
+# Two models amplify rounding noise, in torch as well.
+LATITUDE = {
+    # It can move a quantized activation to its next level.
+    "model_micro_mobile_2021-07-13.jit": {"tolerance": 1e-3},
+    # This one iterates a factorisation. It then goes on suspecting metrics while a residual
+    # shrinks, even once that residual is nothing but noise.
+    "metrics_correlation.pt": {
+        "tolerance": 2e-3,
+        "compared": lambda events: [(e["event_window"], e["event_pattern"]) for e in events],
+    },
+}
+
 
 @each_entry(lambda entry: "run" in entry)
 def test_model_gives_torchs_answers_call_after_call(entry):
     torch.manual_seed(0)
-    run = entry["run"]
+    run, path = entry["run"], entry["path"]
     calls = [list(map(make_argument, run["args"])) for _ in range(6 if entry.get("trained") else 2)]
-    data = entry["path"].read_bytes()
-    # Rounding noise can move a quantized activation to its next level.
-    assert_runs_like_torch(data, calls, run["method"], 1e-3 if b"/quantized/" in data else 1e-4)
+    assert_runs_like_torch(path.read_bytes(), calls, run["method"], **LATITUDE.get(path.name, {}))

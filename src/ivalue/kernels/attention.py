@@ -26,14 +26,24 @@ def additive_mask(is_allowed: Array, dtype: Dtype) -> Array:
 
 
 def attention_weights(
-    query: Array, key: Array, mask: Array | None, masked_is_zero: bool
+    query: Array, key: Array, scale: float, mask: Array | None, masked_is_zero: bool
 ) -> tuple[Array, Array]:
-    """Return the weights of a scaled query, not yet divided by their sums, and those sums."""
-    scores = np.matmul(query, key.mT, order="C")
+    """Return the weights, not yet divided by their sums, and those sums."""
+    factor = constant(scale, query.dtype)
+    if _has_few_keys(key):
+        scores = np.matmul(query, key.mT, order="C")
+        scores *= factor
+    else:
+        scores = np.matmul(query * factor, key.mT, order="C")
     if mask is not None:
         scores += mask
     weights = np.empty_like(scores)
     return weights, exponentiate(scores, -1, weights, masked_is_zero=masked_is_zero)
+
+
+def _has_few_keys(key: Array) -> bool:
+    """Whether a pass over the scores costs less than one over the short rows of the heads."""
+    return bool(key.shape[-2] <= 3 * key.shape[-1])
 
 
 def _causal_mask(span: range, keys: int, dtype: Dtype) -> Array:
@@ -79,16 +89,20 @@ def attend(
     result = np.empty_like(query, shape=(*shape, value.shape[-1]))
     if not (keys and result.size):
         return np.zeros_like(result)
-    tiling, factor = _tiling(shape, keys, is_causal, query.dtype), constant(scale, query.dtype)
+    tiling = _tiling(shape, keys, is_causal, query.dtype)
     is_tiled = len(tiling) > 1
     if mask is not None and is_tiled:
         mask = np.broadcast_to(mask, (*shape, keys))
     for piece, seen, causal in tiling:
         bias = causal if mask is None else mask[piece] if is_tiled else mask
-        weights, totals = attention_weights(query[piece] * factor, key[seen], bias, masked_is_zero)
+        weights, totals = attention_weights(query[piece], key[seen], scale, bias, masked_is_zero)
         if rate:
             weights = dropout(weights, rate, True)
-        np.divide(weights @ value[seen], totals, result[piece])
+        if _has_few_keys(value):
+            weights /= totals
+            np.matmul(weights, value[seen], result[piece])
+        else:
+            np.divide(weights @ value[seen], totals, result[piece])
     return result
 
 

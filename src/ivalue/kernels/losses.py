@@ -237,6 +237,21 @@ def multi_margin_loss(
     return _reduce(losses.reshape(target.shape), reduction, x.dtype)
 
 
+@kernel("aten::multilabel_margin_loss")
+@in_opmath
+def multilabel_margin_loss(x: Array, target: Array, reduction: int) -> Array:
+    """Each row of `target` lists its classes, up to the first -1."""
+    require_kind(x.dtype, "f")
+    require(x.ndim <= 2 and target.dtype == INT64, "expected rows of scores and int64 classes")
+    scores, classes = np.atleast_2d(x), np.atleast_2d(target)
+    require_shape(classes, "a target", scores.shape)
+    is_listed = np.logical_and.accumulate(classes != -1, 1)
+    listings = (one_hot(classes * is_listed, scores.shape[1]) * is_listed[..., None]).sum(1)
+    shortfalls = np.maximum(1 - scores[:, :, None] + scores[:, None], 0) * (listings == 0)[:, None]
+    losses = (shortfalls.sum(2) * listings).mean(1)
+    return _reduce(losses.reshape(x.shape[:-1]), reduction, x.dtype)
+
+
 def _alignment_cost(logarithms: Array, labels: Array, blank: int) -> Any:
     """Return minus the log-probability of all paths through the steps that spell `labels`."""
     path = np.full(2 * len(labels) + 1, blank)

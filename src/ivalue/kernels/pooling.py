@@ -1,6 +1,6 @@
-"""Maximum and average pooling, over fixed or adaptive windows, and unpooling.
+"""Maximum and average pooling, over fixed, adaptive or random windows, and unpooling.
 
-Either kind of window is a range of places for each output along each axis, and a pool over
+Each kind of window is a range of places for each output along each axis, and a pool over
 several axes is one pool after another.
 """
 
@@ -80,6 +80,16 @@ def _adaptive_axis(size: int, outputs: int) -> _Axis:
     counts = stops - starts
     places = np.minimum(starts[:, None] + np.arange(counts.max(initial=1)), stops[:, None] - 1)
     return _Axis(places, counts, counts)
+
+
+def _fractional_axis(size: int, kernel: int, outputs: int, shift: Any) -> _Axis:
+    require(0 < kernel <= size - outputs + 1 <= size, f"{outputs} windows do not fit size {size}")
+    step = shift.dtype.type(size - kernel) / max(outputs - 1, 1)
+    starts = ((np.arange(outputs, dtype=shift.dtype) + shift) * step).astype(INT64)
+    starts -= starts[0]
+    starts[-1] = size - kernel
+    counts = np.full(outputs, kernel)
+    return _Axis(starts[:, None] + np.arange(kernel), counts, counts)
 
 
 def _extent(x: Array, rank: int) -> tuple[int, ...]:
@@ -233,6 +243,25 @@ def _adaptive_max_pool(rank: int, x: Array, sizes: Ints) -> tuple[Array, Array]:
     return _maxima_with_indices(x, _adaptive_axes(rank, x, sizes))
 
 
+def _fractional_max_pool(
+    rank: int, x: Array, size: Ints, outputs: Ints, samples: Array
+) -> tuple[Array, Array]:
+    """Pool each plane by itself: its random numbers place its windows."""
+    require_kind(x.dtype, "f")
+    extent = _extent(x, rank)
+    require(len(size) == len(outputs) == rank, f"expected {rank} kernel and output sizes")
+    lead = x.shape[:-rank] if x.ndim > rank + 1 else (1, len(x))
+    require_shape(samples[: lead[0]], "random samples", (*lead, rank))
+    shifts = widen(samples[: lead[0]]).reshape(-1, rank)[:, :: -1 if rank == 2 else 1]
+    values = np.empty((len(shifts), *outputs), x.dtype)
+    indices = np.empty(values.shape, INT64)
+    for at, plane in enumerate(x.reshape(-1, *extent)):
+        axes = list(map(_fractional_axis, extent, size, outputs, shifts[at]))
+        values[at], indices[at] = _maxima_with_indices(plane, axes)
+    shape = (*x.shape[:-rank], *outputs)
+    return values.reshape(shape), indices.reshape(shape)
+
+
 def _max_unpool(rank: int, x: Array, indices: Array, sizes: Ints, *window: Ints) -> Array:
     require_kind(x.dtype, "f")
     require_shape(indices, "indices", x.shape)
@@ -253,4 +282,5 @@ for _rank in (1, 2, 3):
     kernel(f"aten::adaptive_max_pool{_rank}d")(partial(_adaptive_max_pool, _rank))
 for _rank in (2, 3):
     staged_kernel(f"aten::_adaptive_avg_pool{_rank}d")(partial(adaptive_avg_pool, _rank))
+    kernel(f"aten::fractional_max_pool{_rank}d")(partial(_fractional_max_pool, _rank))
     kernel(f"aten::max_unpool{_rank}d")(partial(_max_unpool, _rank))

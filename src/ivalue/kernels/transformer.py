@@ -71,7 +71,7 @@ def multi_head_attention(
         if not need_weights:
             mixed = attend(q, k, v, bias, scale, masked_is_zero=False)
             return project_out(_join_heads(mixed, query)), UNDEFINED
-        weights, totals = attention_weights(q * scale, k, bias, False)
+        weights, totals = attention_weights(q, k, scale, bias, False)
         weights /= totals
         reported = cast(weights.mean(1) if average_weights else weights, query.dtype)
         return project_out(_join_heads(weights @ v, query)), reported
