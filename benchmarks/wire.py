@@ -80,6 +80,9 @@ def in_process():
             yield compare(
                 f"Encode and decode {name}{label}", ours, peer, partial(theirs, value), target
             )
+    state = torch.nn.Sequential(*(torch.nn.Linear(8, 4) for _ in range(500))).state_dict()
+    ours, theirs = partial(through_frames, state), partial(through_pickle, state)
+    yield compare("Encode and decode a state dict of 1,000 tensors", ours, "pickle 5", theirs)
     large, smaller = (partial(through_frames, np.ones(size << 18, np.float32)) for size in (64, 1))
     yield compare("Encode and decode an array of 64 MB", large, "the same for 1 MB", smaller)
 

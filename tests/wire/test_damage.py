@@ -1,8 +1,10 @@
 """A damaged or hostile message gets a quick error that names the cause."""
 
 import contextlib
+import itertools
 import random
 import sys
+import zlib
 
 import numpy as np
 import ormsgpack
@@ -55,6 +57,29 @@ def test_wrong_frames(frames, damage, problem):
         ivalue.decode(damage(frames))
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_any_order_of_sparse_frames_is_refused_or_makes_no_difference(seed):
+    chance = np.random.default_rng(seed)
+    masks = np.zeros((4, 200_000), np.uint8)
+    masks[:, chance.choice(200_000, 3)] = chance.integers(2, size=(4, 3))
+    header, *buffers = ivalue.encode(list(masks))
+    for order in map(list, itertools.permutations(range(4))):
+        frames = [header, *(buffers[at] for at in order)]
+        if np.array_equal(masks[order], masks):
+            assert np.array_equal(ivalue.decode(frames), masks)
+        else:
+            with pytest.raises(WireError, match="out of order"):
+                ivalue.decode(frames)
+
+
+def test_marks_are_as_specified():
+    masks = np.zeros((3, 70_000), np.uint8)
+    masks[1, -1] = 1
+    opening, last = [0, zlib.crc32(bytes(256))], [2, zlib.crc32(masks[1, 65_536:])]
+    marks = ormsgpack.unpackb(ivalue.encode(list(masks))[0][16:])[1]
+    assert marks == [[opening], [opening, last], [opening]]
+
+
 def test_a_change_to_a_shared_tensor_is_not_taken_for_a_swap():
     tensors = [np.zeros(10_000), np.ones(10_000)]
     frames = ivalue.encode(tensors)
@@ -102,6 +127,7 @@ def test_an_unknown_class_is_named_and_never_imported(tag):
         ([["range", 1, "2", 3]], "field 2 of a range cannot be str '2'"),
         ([["dict", 1]], "damaged in record 0"),
         ([["dict", [], 1]], "unhashable"),
+        ([["set", []]], "unhashable"),
         ([["class", "eval"]], "built-in class"),
         ([["zone", "../../etc/passwd"]], "no time zone"),
         ([["ordered_dict", {"items": 1}]], "would hide a method"),

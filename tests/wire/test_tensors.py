@@ -234,6 +234,47 @@ def test_a_tensor_can_be_resized_after_it_was_sent(wrap):
     assert pickle.loads(pickled).payload.all()
 
 
+@pytest.mark.parametrize("part", [np.s_[3], np.s_[:, ::2]], ids=["small", "with gaps"])
+def test_a_storage_of_which_nothing_is_lent_can_still_be_resized(part):
+    matrix = torch.ones(512, 512)
+    frames, buffers = ivalue.encode(matrix[part]), []
+    data = pickle.dumps(ivalue.IValue(matrix[part]), 5, buffer_callback=buffers.append)
+    matrix.resize_(1024, 1024).zero_()
+    assert ivalue.decode(frames).all() and pickle.loads(data, buffers=buffers).payload.all()
+
+
+def test_lent_memory_is_never_freed_by_a_resize():
+    base = torch.ones(LARGE)
+    windows = [base[start : start + 2048] for start in range(0, LARGE, 1024)]
+    frames = ivalue.encode([torch.from_dlpack(base[:8]), *windows])
+    with pytest.raises(RuntimeError, match="not resizable"):
+        base.untyped_storage().resize_(0)
+    assert ivalue.decode(frames)[1].data_ptr() == base.data_ptr()
+
+
+def test_a_tensor_inside_vmap_is_refused():
+    with pytest.raises(ivalue.UnsupportedValueError, match="no elements"):
+        torch.vmap(ivalue.dumps)(torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("mapping", [dict, collections.OrderedDict, collections.Counter])
+def test_tensors_as_keys_arrive_without_torch(mapping):
+    key = torch.ones(2)
+    array, arrived = sent([key, mapping({key: 1, (key, 2): 2})], tensors="numpy")
+    assert (arrived[array], arrived[array, 2]) == (1, 2)
+
+
+def test_a_boxed_generator_passes_through_a_receiver_without_torch():
+    generator = torch.Generator().manual_seed(5)
+    torch.randn(3, generator=generator)
+    box = ivalue.IValue([generator])
+    relayed = sent(box, tensors="numpy")
+    assert relayed.type is box.type and isinstance(sent(relayed).payload[0], ivalue.Foreign)
+    (twin,) = sent(relayed, tensors="torch").payload
+    assert twin.initial_seed() == 5
+    assert torch.randn(1, generator=twin) == torch.randn(1, generator=generator)
+
+
 def test_frames_outlive_the_tensor_that_they_view():
     tensor = torch.ones(LARGE * 64)
     frames = ivalue.encode(tensor)
@@ -246,8 +287,15 @@ def test_a_tensor_whose_storage_was_freed_is_refused():
     views = base[:2], base[2:]
     base.untyped_storage().resize_(0)
     for view in views:
-        with pytest.raises(ivalue.UnsupportedValueError, match="no elements"):
-            ivalue.dumps(view)
+        with pytest.raises(ivalue.UnsupportedValueError, match=r"freed or shrunk at \[0\]"):
+            ivalue.dumps([view])
+
+
+def test_nothing_is_read_beyond_a_storage_that_was_shrunk():
+    tensor = torch.ones(100)
+    tensor.untyped_storage().resize_(8)
+    with pytest.raises(ivalue.UnsupportedValueError, match="shrunk"):
+        ivalue.dumps(tensor)
 
 
 def test_a_conjugated_view_travels_beside_its_base():

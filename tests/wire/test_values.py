@@ -106,6 +106,7 @@ TREES = st.recursive(
         | st.lists(inner).map(tuple)
         | st.dictionaries(st.text(), inner)
         | st.dictionaries(KEYS, inner)
+        | st.dictionaries(KEYS, inner).map(collections.OrderedDict)
         | inner.map(lambda shared: [shared, (shared,)])
     ),
     max_leaves=20,
@@ -126,7 +127,7 @@ def test_what_a_file_holds_can_be_sent(entry):
     except ivalue.FormatError:
         pytest.skip("not a file that loads")
     except UnsupportedValueError as error:
-        assert "contains itself" in str(error)
+        assert re.search("contains itself|holds no code", str(error))
     else:
         assert arrived.type is loaded.type
         assert ivalue.diff(arrived.payload, loaded.payload) == []
@@ -215,6 +216,27 @@ def test_a_cell_arrives_fresh_with_its_aliases():
 def test_anything_else_is_refused_with_its_path(part):
     with pytest.raises(UnsupportedValueError, match=r"cannot be sent.* at \['a'\]\[1\]\.inputs$"):
         ivalue.encode({"a": (0, Batch(part))})
+
+
+def test_an_attribute_that_the_receiver_would_refuse_is_not_sent():
+    state = collections.OrderedDict()
+    state.keys = 1
+    with pytest.raises(UnsupportedValueError, match=r"would hide a method at \[0\]"):
+        ivalue.encode([state])
+
+
+class Doubler(torch.nn.Module):
+    def forward(self, x):
+        return x * 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_script_module_is_not_sent_without_its_code(tmp_path):
+    torch.jit.script(Doubler()).save(tmp_path / "doubler.pt")
+    module = ivalue.load(tmp_path / "doubler.pt")
+    with pytest.raises(UnsupportedValueError, match=r"holds no code.* at \['model'\]"):
+        ivalue.encode({"model": module})
+    assert sent(ivalue.to_plain(module))["training"] is True
 
 
 def test_a_cycle_is_refused_with_its_path():

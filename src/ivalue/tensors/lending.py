@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from ivalue.tensors.bridge import Array, array_dtype, host_arrays, to_numpy, to_torch_constant
-from ivalue.tensors.peeking import peek
+from ivalue.tensors.bridge import Array, array_dtype, to_torch_constant
+from ivalue.tensors.packing import Region, View
+from ivalue.tensors.storage import address_of, as_storage
 
 LARGE_BYTES = 1 << 16
 """Below this, copying a tensor twice costs less than giving it a buffer of its own."""
 
 
-def lend(tensor: Any) -> Array:
-    """Return a CPU tensor as an array, of which a run of `LARGE_BYTES` or more may be kept.
+def lend(regions: Sequence[Region], views: Sequence[View], tensors: Sequence[Any]) -> list[Array]:
+    """Return the bytes of the regions in which `tensors` were packed, safe to keep.
 
-    Keeping memory safely means that torch never resizes it again, which a small storage is spared.
+    What `peek` gives is freed if torch resizes the storage. So a small region of torch's memory is
+    copied, and a large one makes torch refuse to resize it, as `Tensor.numpy()` does.
     """
-    return peek(tensor) if tensor.untyped_storage().nbytes() < LARGE_BYTES else to_numpy(tensor)
-
-
-def arrays_of(tensors: Sequence[Any], view: Callable[[Any], Array]) -> list[Array]:
-    """Return dense tensors as arrays, by way of `view` for torch's on the CPU."""
-    return host_arrays([view(each) if getattr(each, "is_cpu", False) else each for each in tensors])
+    lent = [region.data() for region in regions]
+    settled = set()
+    for (number, _, _), tensor in zip(views, tensors, strict=True):
+        if number in settled or not getattr(tensor, "is_cpu", False):
+            continue
+        data, storage = lent[number], tensor.untyped_storage()
+        if data.nbytes < LARGE_BYTES:
+            lent[number] = data.copy()
+            settled.add(number)
+        elif 0 <= (start := address_of(data) - storage.data_ptr()) <= len(storage) - data.nbytes:
+            lent[number] = as_storage(storage).data[start : start + data.nbytes]
+            settled.add(number)
+    return lent
 
 
 def torch_view(whole: Any, view: Array, offset: int) -> Any:

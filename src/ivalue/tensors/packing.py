@@ -82,7 +82,7 @@ def entangled(arrays: Sequence[Array], sources: Sequence[Any] = ()) -> set[int]:
     """Return the positions of the arrays whose range of addresses meets that of another.
 
     Each of the rest shares no memory, so if it is contiguous it can be written as it is.
-    `sources` may give the torch tensor that each array views in place, which knows its address.
+    `sources` may give the torch tensor that each array was made from, which knows its address.
     """
     # Asking for an address is slow, and needless if each array has a different owner.
     owners = set()
@@ -101,7 +101,8 @@ def entangled(arrays: Sequence[Array], sources: Sequence[Any] = ()) -> set[int]:
     for at, array in enumerate(arrays):
         if array.flags.forc:
             source: Any = sources[at] if sources else array.base
-            start = source.data_ptr() if type(source) is torch_tensor else address_of(array)
+            knows_address = type(source) is torch_tensor and source.is_cpu
+            start = source.data_ptr() if knows_address else address_of(array)
             spans.append((start, start + array.nbytes, at))
         else:
             spans.append((*byte_bounds(array), at))

@@ -28,9 +28,9 @@ from ivalue.tensors.bridge import (
 )
 from ivalue.tensors.devices import Device, Size
 from ivalue.tensors.info import PLAIN, TensorInfo, tensor_info
-from ivalue.tensors.lending import LARGE_BYTES, arrays_of, lend, torch_view
+from ivalue.tensors.lending import lend, torch_view
 from ivalue.tensors.packing import pack
-from ivalue.tensors.peeking import peek
+from ivalue.tensors.peeking import peek_all
 from ivalue.tensors.placing import with_info
 from ivalue.tensors.records import UNDEFINED, TensorRecord, as_record
 from ivalue.tensors.storage import address_of, strided_view
@@ -39,6 +39,7 @@ from ivalue.values.cells import Cell, Group
 from ivalue.values.copying import deep_copy
 from ivalue.values.foreign import Foreign
 from ivalue.values.objects import Box, Object
+from ivalue.values.registry import find_by_class
 from ivalue.values.structure import Rebuilder
 from ivalue.values.walker import SAME_PLACE, Visit, at_once
 
@@ -84,6 +85,13 @@ def full_info(tensor: Any) -> TensorInfo:
     if cls not in (torch.Tensor, torch.nn.Parameter):
         info = info._replace(subclass=f"{cls.__module__}.{cls.__qualname__}")
     return info
+
+
+def _pickles_by_state(cls: type) -> bool:
+    if cls.__reduce_ex__ is reduce_value:
+        return True
+    entry = find_by_class(cls)
+    return entry is not None and entry.form == "custom_class" and entry.set_state is not None
 
 
 class _Session:
@@ -157,7 +165,7 @@ class _Preparer(Rebuilder):
             return self._tensor(node)
         if isinstance(node, Box | Cell):
             return self._wrapper(node)
-        if isinstance(node, Object | Foreign) or type(node).__reduce_ex__ is reduce_value:
+        if isinstance(node, Object | Foreign) or _pickles_by_state(type(node)):
             return self._instance(node)
         if is_torch_instance(node, "Size", "device"):
             ours = Size(node) if isinstance(node, tuple) else Device(node)
@@ -206,9 +214,8 @@ class _Preparer(Rebuilder):
         return _StandIn(with_info, (stand_ins[0], info._replace(attributes=attributes)))
 
     def _place_tensors(self) -> None:
-        arrays = arrays_of(
-            [dense.tensor for dense in self._dense], lend if self._has_buffers else peek
-        )
+        tensors = [dense.tensor for dense in self._dense]
+        arrays = peek_all(tensors)
         regions, views = pack(arrays)
         roots = [_StandIn() for _ in regions]
         torch_roots = [_StandIn(_as_torch, (root,)) for root in roots]
@@ -221,15 +228,20 @@ class _Preparer(Rebuilder):
             stand_in.recipe = _view, (roots[view.region], whole, is_writable, *layout)
             if is_writable:
                 (of_torch if is_torch else written).add(view.region)
-        for at, (root, region) in enumerate(zip(roots, regions, strict=True)):
-            # Pickle reads the bytes later, when a cell is no longer borrowed and a small torch
-            # tensor may have been resized.
-            must_copy = self._has_cells or (at in of_torch and region.nbytes < LARGE_BYTES)
-            data = region.data().copy() if must_copy else region.data()
+        # Pickle reads a buffer later, when a cell is no longer borrowed.
+        if self._has_cells or not self._has_buffers:
+            contents = [region.data() for region in regions]
+        else:
+            contents = lend(regions, views, tensors)
+        for at, (root, data) in enumerate(zip(roots, contents, strict=True)):
             # As with NumPy's own pickles, a plain array stays over a read-only buffer, uncopied.
             may_freeze = self._has_buffers and data.flags.writeable and not self._has_state
             must_write = at in of_torch or (at in written and not may_freeze)
-            buffer = pickle.PickleBuffer(data.data) if self._has_buffers else data.tobytes()
+            buffer: Any
+            if self._has_buffers:
+                buffer = pickle.PickleBuffer((data.copy() if self._has_cells else data).data)
+            else:
+                buffer = data.tobytes()
             root.recipe = _root, (buffer, must_write)
 
 
@@ -259,9 +271,8 @@ def _set_state(instance: Any, state: tuple[Any]) -> None:
 
 def _root(buffer: Any, must_write: bool) -> Array:
     root = np.frombuffer(memoryview(buffer), np.uint8)
-    is_unfit = (must_write and not root.flags.writeable) or address_of(root) % (
-        16 if must_write else 8
-    )
+    alignment = 16 if must_write else 8
+    is_unfit = (must_write and not root.flags.writeable) or address_of(root) % alignment
     return root.copy() if is_unfit else root
 
 

@@ -6,7 +6,6 @@ buffer, the pool, out of which each is copied so that it has a storage of its ow
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, Literal, TypeAlias
@@ -17,11 +16,12 @@ from numpy import ndarray
 from ivalue import limits
 from ivalue.errors import WireError, brief
 from ivalue.tensors.bridge import Array, require_torch, to_torch
-from ivalue.tensors.lending import LARGE_BYTES, torch_view
+from ivalue.tensors.lending import LARGE_BYTES, lend, torch_view
 from ivalue.tensors.packing import entangled, pack
 from ivalue.tensors.storage import address_of, strided_view
 from ivalue.types.dtypes import DType, find_dtype
 from ivalue.wire.header import Frame, write_header
+from ivalue.wire.marks import marks_of
 
 Library: TypeAlias = Literal["numpy", "torch"]
 Flavor: TypeAlias = Literal["numpy", "torch", "raw"]
@@ -31,7 +31,6 @@ _POOL_ALIGNMENT = 16
 _SLACK = _POOL_ALIGNMENT - 1
 _NO_NAME: Any = object()
 _PADDING = [bytes(size) for size in range(_POOL_ALIGNMENT)]
-_SAMPLES, _EDGE_BYTES = 128, 64
 
 
 @cache
@@ -42,9 +41,13 @@ def element_name(flavor: Flavor, dtype: np.dtype[Any]) -> str | None:
 
 
 def write_frames(
-    arrays: list[Array], names: list[Any], records: list[bytes], sources: Sequence[Any] = ()
+    arrays: list[Array], names: list[Any], sources: list[Any], records: list[bytes], loose: bool
 ) -> list[Frame]:
-    """Return the frames of a message with these records, and arrays with these element names."""
+    """Return the frames of a message with these records, and arrays with these element names.
+
+    `sources` are the tensors that the arrays were made from. Frames that are `loose` go to the
+    caller, who may keep them for long or mix them up; others are sent at once, in order.
+    """
     entries: list[Any] = []
     pieces: list[Any] = []
     views: list[int] = []
@@ -63,30 +66,31 @@ def write_frames(
         header = write_header(((len(pool),) if pool else (), (), (), entries, records))
         return [header, pool] if pool else [header]
 
-    buffers, blocks, pooled = _place_views(arrays, views, entries)
-    if pool := b"".join(pooled + pieces):
-        buffers.append(pool)
-    sizes = list(map(len, buffers))
-    marks = list(map(_mark, buffers)) if len(set(sizes)) < len(sizes) else []
-    return [write_header((sizes, marks, blocks, entries, records)), *buffers]
-
-
-def _place_views(
-    arrays: list[Array], views: list[int], entries: list[Any]
-) -> tuple[list[Frame], list[int | None], list[Any]]:
-    """Complete the entries at `views`. Return the large blocks, the table of all, and the rest."""
     regions, places = pack([_flipped(arrays[at], arrays[at].strides) for at in views])
     for at, (block, offset, strides) in zip(views, places, strict=True):
         signed = zip(strides, arrays[at].strides, strict=True)
         entries[at] += block, offset, [-step if old < 0 else step for step, old in signed]
-    large: list[Frame] = []
+    if loose:
+        blocks = lend(regions, places, [sources[at] for at in views])
+    else:
+        blocks = [region.data() for region in regions]
+    buffers, block_sizes = _buffers_of(blocks, pieces)
+    marks = marks_of(buffers) if loose else []
+    return [write_header((list(map(len, buffers)), marks, block_sizes, entries, records)), *buffers]
+
+
+def _buffers_of(blocks: list[Array], pieces: list[Any]) -> tuple[list[Frame], list[int | None]]:
+    """Return the buffers that hold these blocks and pieces of the pool, and the table of blocks."""
+    buffers: list[Frame] = []
     pooled: list[Any] = []
-    for region in regions:
-        if region.nbytes < LARGE_BYTES:
-            pooled += region.data(), _PADDING[-region.nbytes % _POOL_ALIGNMENT]
+    for block in blocks:
+        if block.nbytes < LARGE_BYTES:
+            pooled += block, _PADDING[-block.nbytes % _POOL_ALIGNMENT]
         else:
-            large.append(region.data().data)
-    return large, [each.nbytes if each.nbytes < LARGE_BYTES else None for each in regions], pooled
+            buffers.append(block.data)
+    if pool := b"".join(pooled + pieces):
+        buffers.append(pool)
+    return buffers, [block.nbytes if block.nbytes < LARGE_BYTES else None for block in blocks]
 
 
 def _flipped(array: Array, strides: Sequence[int]) -> Array:
@@ -95,27 +99,9 @@ def _flipped(array: Array, strides: Sequence[int]) -> Array:
     return np.flip(array, tuple(axes)) if axes else array
 
 
-def _mark(buffer: Frame) -> int:
-    """Tell buffers of one size apart in constant time, by a checksum of a sample of their bytes."""
-    spread = np.frombuffer(buffer, np.uint8)[:: len(buffer) // _SAMPLES | 1].tobytes()
-    return zlib.crc32(b"".join((buffer[:_EDGE_BYTES], spread, buffer[-_EDGE_BYTES:])))
-
-
-def check_buffers(buffers: Sequence[Frame], sizes: list[Any], marks: list[Any]) -> None:
-    """Raise WireError unless these are the buffers that the header lists, in their order."""
+def wrong_sizes(buffers: Sequence[Frame], sizes: list[Any]) -> WireError:
+    """Say how `buffers` differ from the sizes that the header lists."""
     found = list(map(len, buffers))
-    if found != sizes:
-        raise _wrong_sizes(found, sizes)
-    if not marks:
-        return
-    places = {key: number for number, key in enumerate(zip(sizes, marks, strict=True), 1)}
-    for number, (buffer, mark) in enumerate(zip(buffers, marks, strict=True), 1):
-        # A mark that fits no frame is no error: a sender may write to the tensors that it shares.
-        if (actual := _mark(buffer)) != mark and (place := places.get((len(buffer), actual))):
-            raise WireError(f"the frames are out of order: frame {number} holds frame {place}")
-
-
-def _wrong_sizes(found: list[int], sizes: list[Any]) -> WireError:
     if len(found) != len(sizes):
         problem = "a frame is missing" if len(found) < len(sizes) else "there is an extra frame"
         return WireError(f"{problem}: expected {len(sizes) + 1} frames, got {len(found) + 1}")

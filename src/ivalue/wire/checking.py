@@ -7,15 +7,19 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from ivalue.errors import ConversionError, WireError, describe
+from ivalue.tensors.devices import Device
 from ivalue.types import model
 from ivalue.types.model import DictType, ListType, OptionalType, TupleType, Type, UnionType
 from ivalue.types.relations import alternatives, erase, is_subtype
 from ivalue.values.conversion import convert
+from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.keys import KeyGuard
 from ivalue.values.leaves import ATOM_TYPES, INT_PAYLOADS, classify
 from ivalue.values.objects import Box, fields_of
 from ivalue.values.walker import SAME_PLACE, Visit, Walker
+
+TORCH_GENERATOR = "torch._C.Generator"
 
 
 class _Mismatch(NamedTuple):
@@ -93,9 +97,22 @@ class TypeChecker(Walker[_Mismatch | None]):
         return None
 
 
+def is_generator_stand_in(value: object) -> bool:
+    """Whether this is what files and messages give for a torch.Generator, without torch."""
+    if not isinstance(value, Foreign) or value.name != TORCH_GENERATOR:
+        return False
+    has_device = value.pickle_form == "call" and list(map(type, value.args)) == [Device]
+    match value.state:
+        case (int(), int() | None, _):  # the seed, the offset and a tensor
+            return has_device
+    return False
+
+
 def _is_leaf_of(value: Any, wanted: Type) -> bool:
     if wanted in (model.ANY_LIST, model.ANY_TUPLE):
         return isinstance(value, list if wanted is model.ANY_LIST else tuple)
+    if wanted is model.GENERATOR and is_generator_stand_in(value):
+        return True
     try:
         if isinstance(wanted, model.InterfaceType | model.EnumType):
             return convert(value, wanted) is value

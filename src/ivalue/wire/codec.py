@@ -9,7 +9,6 @@ import numpy as np
 
 from ivalue import limits
 from ivalue.errors import UsageError, WireError, brief, describe
-from ivalue.tensors.lending import lend
 from ivalue.wire.buffers import Library
 from ivalue.wire.decoding import read_value
 from ivalue.wire.encoding import with_frames
@@ -27,7 +26,7 @@ def encode(value: Any) -> list[Frame]:
     Large tensors are shared, not copied, so leave them unchanged until the frames are sent.
     A part that cannot be sent raises UnsupportedValueError with its path.
     """
-    return with_frames(value, list, lend)
+    return with_frames(value, list, loose=True)
 
 
 def decode(

@@ -59,6 +59,6 @@ def _read_buffer(connection: Any, size: int) -> memoryview:
 def new_buffer(size: int) -> memoryview:
     """Return room for a frame. Its pages cost nothing until bytes arrive for them."""
     try:
-        return np.empty(size, np.uint8).data
+        return np.zeros(size, np.uint8).data
     except (MemoryError, ValueError):
         raise WireError(f"there is no room for a frame of {size} bytes") from None

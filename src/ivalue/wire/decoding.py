@@ -12,10 +12,11 @@ from ormsgpack import unpackb
 from ivalue.errors import Error, UsageError, WireError, brief, describe
 from ivalue.limits import Limits
 from ivalue.values.annotations import to_type
-from ivalue.wire.buffers import Library, check_buffers, read_arrays
+from ivalue.wire.buffers import Library, read_arrays, wrong_sizes
 from ivalue.wire.checking import TypeChecker
 from ivalue.wire.forms import FORMS, Receiver
 from ivalue.wire.header import ARRAY_REFERENCE, RECORD_REFERENCE, Frame
+from ivalue.wire.marks import check_marks
 
 _FLAT = frozenset({NoneType, bool, int, float, str, bytes})
 _from_bytes = int.from_bytes
@@ -37,7 +38,10 @@ def read_value(
     values: list[Any] = []
     receiver = None
     try:
-        check_buffers(buffers, sizes, marks)
+        if list(map(len, buffers)) != sizes:
+            raise wrong_sizes(buffers, sizes)
+        if marks:
+            check_marks(buffers, marks)
         arrays = read_arrays(buffers, blocks, entries, library, writable)
         targets = {RECORD_REFERENCE: values, ARRAY_REFERENCE: arrays}
         references = 0

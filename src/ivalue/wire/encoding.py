@@ -1,15 +1,17 @@
 """Turn a value into the records and arrays of a message.
 
-MessagePack writes a tree of plain data by itself, given a reference for each tuple and tensor in
-it. Anything else is first taken apart, by the walker, into records that are such trees.
+MessagePack writes a tree of plain data by itself, given a reference for each tuple, state dict and
+tensor in it. Anything else is first taken apart, by the walker, into records that are such trees.
 """
 
 from __future__ import annotations
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import lru_cache
+from itertools import chain
 from types import NoneType
 from typing import Any, TypeVar
 
@@ -22,8 +24,7 @@ from ivalue import limits
 from ivalue.errors import Attribute
 from ivalue.tensors.bridge import Array, from_torch_constant, loaded_torch
 from ivalue.tensors.info import HAVE_INFO
-from ivalue.tensors.lending import arrays_of
-from ivalue.tensors.peeking import peek
+from ivalue.tensors.peeking import peek, peek_all
 from ivalue.values.cells import Cell
 from ivalue.values.walker import SAME_PLACE, Visit, Walker
 from ivalue.wire.buffers import element_name, write_frames
@@ -32,7 +33,6 @@ from ivalue.wire.forms.builtin import is_unicode
 from ivalue.wire.header import ARRAY_REFERENCE, RECORD_REFERENCE, Frame
 
 R = TypeVar("R")
-_View = Callable[[Any], Array]
 
 _EXACT_CLASSES_ONLY = (
     ormsgpack.OPT_PASSTHROUGH_BIG_INT
@@ -61,21 +61,22 @@ def _record_reference(number: int) -> ormsgpack.Ext:
     return ormsgpack.Ext(RECORD_REFERENCE, number.to_bytes(4))
 
 
-def with_frames(value: Any, use: Callable[[list[Frame]], R], view: _View = peek) -> R:
+def with_frames(value: Any, use: Callable[[list[Frame]], R], loose: bool = False) -> R:
     """Return `use(frames of value)`. The cells in `value` are borrowed until it returns.
 
-    `view` makes arrays of torch's tensors. Those of the default must not outlive the call.
+    Unless they are `loose`, the frames must be used in order and must not outlive the call.
     """
-    frames = _tree_frames(value, view)
+    frames = _tree_frames(value, loose)
     if frames is not None:
         return use(frames)
     with ExitStack() as borrows:
-        return use(_Disassembly(borrows, view).frames(value))
+        return use(_Disassembly(borrows).frames(value, loose))
 
 
-def _survey(root: Any, tensors: list[Any], tuples: list[Any]) -> dict[int, Any] | None:
-    """Collect the tensors and tuples of a plain tree, and return the tensors' references by id.
+def _survey(root: Any, tensors: list[Any], records: list[Any]) -> dict[int, Any] | None:
+    """Collect the tensors of a plain tree, and return their references by id.
 
+    Each tuple and state dict goes into `records`, as its id and its record, outer ones first.
     Return None for anything else. MessagePack itself would not notice a part that occurs twice,
     and would write a bytearray as bytes.
     """
@@ -105,7 +106,11 @@ def _survey(root: Any, tensors: list[Any], tuples: list[Any]) -> dict[int, Any] 
                 below += item
             elif cls is tuple:
                 below += item
-                tuples.append(item)
+                records.append((identity, ["tuple", *item]))
+            elif cls is OrderedDict and vars(item).keys() <= {"_metadata"}:
+                fields = [vars(item) or None, *chain.from_iterable(item.items())]
+                below += fields
+                records.append((identity, ["ordered_dict", *fields]))
             elif cls is not str:
                 return None
         level = [] if len(below) > 16 and _NUMBERS.issuperset(map(type, below)) else below
@@ -125,7 +130,7 @@ def _plain_name(host_dtype: Any) -> str | None:
     return None if dtype.category == "quantized" else element_name("torch", dtype.numpy)
 
 
-def _as_arrays(tensors: list[Any], view: _View) -> tuple[list[Array], list[str]] | None:
+def _as_arrays(tensors: list[Any]) -> tuple[list[Array], list[str]] | None:
     """Return each tensor's array and element name; None if one is more than its elements."""
     arrays, names = [], []
     dtype = name = None
@@ -139,7 +144,7 @@ def _as_arrays(tensors: list[Any], view: _View) -> tuple[list[Array], list[str]]
             if tensor.requires_grad or tensor.__dict__ or not tensor.is_cpu:
                 return None
             try:
-                tensor = view(tensor)
+                tensor = peek(tensor)
             except (TypeError, RuntimeError, BufferError):  # it is sparse, nested or freed
                 return None
         arrays.append(tensor)
@@ -147,12 +152,12 @@ def _as_arrays(tensors: list[Any], view: _View) -> tuple[list[Array], list[str]]
     return arrays, names
 
 
-def _tree_frames(root: Any, view: _View) -> list[Frame] | None:
+def _tree_frames(root: Any, loose: bool) -> list[Frame] | None:
     """Return the frames of a plain tree, or None if `root` has to be taken apart."""
     tensors: list[Any] = []
-    tuples: list[Any] = []
-    references = _survey(root, tensors, tuples)
-    if references is None or (plain := _as_arrays(tensors, view)) is None:
+    pending: list[Any] = []
+    references = _survey(root, tensors, pending)
+    if references is None or (plain := _as_arrays(tensors)) is None:
         return None
 
     def refer(item: object) -> Any:
@@ -160,36 +165,37 @@ def _tree_frames(root: Any, view: _View) -> list[Frame] | None:
 
     records: list[bytes] = []
     try:
-        while tuples:  # the inner ones first
-            items = tuples.pop()
-            references[id(items)] = _record_reference(len(records))
-            records.append(packb(["tuple", *items], refer, _EXACT_CLASSES_ONLY))
+        for identity, record in reversed(pending):
+            references[identity] = _record_reference(len(records))
+            records.append(packb(record, refer, _EXACT_CLASSES_ONLY))
         if type(root) is not tuple:
             records.append(packb(["value", root], refer, _EXACT_CLASSES_ONLY))
     except TypeError:  # it nests too deeply, an integer is too wide, or a string is not Unicode
         return None
-    return write_frames(*plain, records, tensors)
+    return write_frames(*plain, tensors, records, loose)
 
 
 class _Disassembly(Walker[ormsgpack.Ext]):
     """Gives each object in a value a record, after those of its parts, or a place as an array."""
 
-    def __init__(self, borrows: ExitStack, view: _View) -> None:
+    def __init__(self, borrows: ExitStack) -> None:
         super().__init__()
-        self._borrows, self._view = borrows, view
+        self._borrows = borrows
         self._records: list[bytes] = []
         self._elements: list[Elements] = []
+        self._arrays: list[Any] = []
         self._groups: dict[object, int] = {}
         self._tensor_classes = ndarray, getattr(loaded_torch(), "Tensor", None)
-        self._plain_tensors: dict[int, tuple[ormsgpack.Ext, Any]] = {}
+        self._plain_tensors: dict[int, ormsgpack.Ext] = {}
 
-    def frames(self, root: Any) -> list[Frame]:
+    def frames(self, root: Any, loose: bool) -> list[Frame]:
         field = self._field(root)
         self._records.append(packb(["value", self.run(root) if field is _VISIT else field]))
-        arrays = arrays_of([elements.tensor for elements in self._elements], self._view)
+        arrays = peek_all(self._arrays)
         pairs = zip(self._elements, arrays, strict=True)
         names = [element_name(elements.flavor, array.dtype) for elements, array in pairs]
-        return write_frames(arrays, names, self._records)
+        sources = [elements.tensor for elements in self._elements]
+        return write_frames(arrays, names, sources, self._records, loose)
 
     def _field(self, item: Any) -> Any:
         """Return what stands for `item` in a record, or `_VISIT` if it has to be taken apart."""
@@ -206,14 +212,15 @@ class _Disassembly(Walker[ormsgpack.Ext]):
 
     def _plain_tensor(self, tensor: Any) -> Any:
         if id(tensor) not in self._plain_tensors:
-            if (plain := _as_arrays([tensor], self._view)) is None:
+            if (plain := _as_arrays([tensor])) is None:
                 return _VISIT
-            elements = Elements(plain[0][0], "numpy" if type(tensor) is ndarray else "torch")
-            self._plain_tensors[id(tensor)] = self._array(elements), tensor
-        return self._plain_tensors[id(tensor)][0]
+            elements = Elements(tensor, "numpy" if type(tensor) is ndarray else "torch")
+            self._plain_tensors[id(tensor)] = self._array(elements, plain[0][0])
+        return self._plain_tensors[id(tensor)]
 
-    def _array(self, elements: Elements) -> ormsgpack.Ext:
+    def _array(self, elements: Elements, array: Any) -> ormsgpack.Ext:
         self._elements.append(elements)
+        self._arrays.append(array)
         return _array_reference(len(self._elements) - 1)
 
     def _take_cell(self, cell: Cell) -> Parts:
@@ -224,7 +231,9 @@ class _Disassembly(Walker[ormsgpack.Ext]):
     def visit(self, node: Any) -> Visit[ormsgpack.Ext]:
         parts = self._take_cell(node) if isinstance(node, Cell) else take_apart(node)
         if isinstance(parts, Elements):
-            return self._array(parts)
+            # Here a failure has a path. Tensors on a GPU wait, to be copied with their aliases.
+            is_cpu = getattr(parts.tensor, "is_cpu", False)
+            return self._array(parts, peek(parts.tensor) if is_cpu else parts.tensor)
         record: list[Any] = [parts.tag]
         for key, item in _in_order(parts):
             field = self._field(item)

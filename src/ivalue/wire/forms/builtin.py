@@ -21,6 +21,7 @@ from ivalue.wire.forms.table import (
     Receiver,
     builds,
     harmless,
+    reads,
     takes,
 )
 
@@ -46,13 +47,17 @@ def is_unicode(text: str) -> bool:
 
 
 def _filled(receiver: Receiver, mapping: Any, rest: list[Any]) -> Any:
-    for key, value in zip(receiver.admitted(rest[::2]), rest[1::2], strict=True):
+    keys = rest[::2]
+    if not receiver.budget.check_all(keys):  # torch's tensors can be keys, and arrays cannot
+        mapping = IdentityDict()
+    for key, value in zip(keys, rest[1::2], strict=True):
         mapping[key] = value
     return mapping
 
 
-@builds("value", object)
-def _value(receiver: Receiver, value: Any) -> Any:
+@reads("value")
+def _value(receiver: Receiver, record: list[Any]) -> Any:
+    _, value = record
     return value
 
 
@@ -111,14 +116,14 @@ def _take_collection(items: Any) -> Parts:
     return Parts(_COLLECTIONS[type(items)], items=enumerate(items))
 
 
-@builds("list", ...)
-def _list(receiver: Receiver, items: list[Any]) -> list[Any]:
-    return items
+@reads("list")
+def _list(receiver: Receiver, record: list[Any]) -> list[Any]:
+    return record[1:]
 
 
-@builds("tuple", ...)
-def _tuple(receiver: Receiver, items: list[Any]) -> tuple[Any, ...]:
-    return tuple(items)
+@reads("tuple")
+def _tuple(receiver: Receiver, record: list[Any]) -> tuple[Any, ...]:
+    return tuple(record[1:])
 
 
 @builds("set", ...)
@@ -163,14 +168,15 @@ def _counter(receiver: Receiver, rest: list[Any]) -> Any:
 
 @takes(OrderedDict)
 def _take_ordered_dict(mapping: OrderedDict[Any, Any]) -> Parts:
-    return Parts("ordered_dict", [vars(mapping) or None], entries=mapping.items())
+    attributes = harmless(vars(mapping), OrderedDict, UnsupportedValueError)
+    return Parts("ordered_dict", [attributes or None], entries=mapping.items())
 
 
 @builds("ordered_dict", OPTIONAL_DICT, ...)
 def _ordered_dict(receiver: Receiver, attributes: dict[Any, Any] | None, rest: list[Any]) -> Any:
-    mapping = _filled(receiver, OrderedDict(), rest)
-    vars(mapping).update(harmless(attributes or {}, OrderedDict))
-    return mapping
+    mapping: Any = OrderedDict()
+    vars(mapping).update(harmless(attributes or {}, OrderedDict, WireError))
+    return _filled(receiver, mapping, rest)
 
 
 @takes(defaultdict)
@@ -185,9 +191,9 @@ def _take_default_dict(mapping: defaultdict[Any, Any]) -> Parts:
 def _default_dict(receiver: Receiver, factory: Any, rest: list[Any]) -> Any:
     if not (factory is None or isinstance(factory, type | Foreign)):
         raise WireError(f"expected the factory of a defaultdict, got {describe(factory)}")
-    mapping = _filled(receiver, defaultdict(), rest)
+    mapping: Any = defaultdict()
     mapping.default_factory = factory
-    return mapping
+    return _filled(receiver, mapping, rest)
 
 
 @takes(type)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from types import NoneType
 from typing import Any
 
-from ivalue.errors import Attribute, WireError, brief, describe
+from ivalue.errors import Attribute, UnsupportedValueError, WireError, brief, describe
 from ivalue.types.model import EnumType, Type
 from ivalue.types.parsing import parse_type
 from ivalue.values.box import IValue
@@ -18,7 +18,7 @@ from ivalue.values.leaves import enum_type
 from ivalue.values.objects import EnumValue, Object, make_named_tuple
 from ivalue.values.registry import RegisteredClass, find_by_name, find_by_type_name, type_name
 from ivalue.values.walker import SAME_PLACE
-from ivalue.wire.checking import TypeChecker
+from ivalue.wire.checking import TypeChecker, is_generator_stand_in
 from ivalue.wire.forms.table import (
     OPTIONAL_DICT,
     OPTIONAL_STR,
@@ -30,6 +30,7 @@ from ivalue.wire.forms.table import (
     refusal,
     takes,
 )
+from ivalue.wire.forms.tensors import take_generator_stand_in
 
 
 def take_type(described: Type) -> Parts:
@@ -99,6 +100,11 @@ def _enum(receiver: Receiver, declared: EnumType, name: str, value: Any) -> Any:
 
 
 def take_object(instance: Object) -> Parts:
+    if any(instance._signatures()):
+        raise UnsupportedValueError(
+            f"{instance!r} cannot be sent, since it has methods and a message holds no code (send "
+            "its file, its ivalue.state_dict or ivalue.to_plain of it, or pickle it)"
+        )
     return Parts("object", [instance._class_type.name], entries=attribute_entries(instance))
 
 
@@ -156,6 +162,8 @@ def _member(receiver: Receiver, name: str, member: str | None, number: Any) -> A
 
 @takes(Foreign)
 def _take_foreign(foreign: Foreign) -> Parts:
+    if is_generator_stand_in(foreign):
+        return take_generator_stand_in(foreign)
     content = [(Attribute(field), getattr(foreign, field)) for field in CONTENT_FIELDS]
     return Parts("foreign", [foreign.name, foreign.pickle_module, foreign.pickle_form], content)
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import datetime
 import os
+from functools import cache
 from types import NoneType, SimpleNamespace
 from typing import Any
 
 from ivalue import limits
-from ivalue.errors import WireError, brief
+from ivalue.errors import UnsupportedValueError, WireError, brief
 from ivalue.wire.forms.table import (
     OPTIONAL_STR,
     Parts,
@@ -25,23 +26,21 @@ _ZONE = (datetime.tzinfo, NoneType)
 
 
 def _with_attributes(holder: Any, rest: list[Any]) -> Any:
-    vars(holder).update(harmless(named_pairs(rest), type(holder)))
+    vars(holder).update(harmless(named_pairs(rest), type(holder), WireError))
     return holder
 
 
-@takes(SimpleNamespace)
-def _take_simple_namespace(holder: Any) -> Parts:
-    return Parts("simple_namespace", entries=attribute_entries(holder))
+@takes(SimpleNamespace, "argparse.Namespace")
+def _take_namespace(holder: Any) -> Parts:
+    entries = attribute_entries(holder)
+    harmless(vars(holder), type(holder), UnsupportedValueError)
+    tag = "simple_namespace" if type(holder) is SimpleNamespace else "namespace"
+    return Parts(tag, entries=entries)
 
 
 @builds("simple_namespace", ...)
 def _simple_namespace(receiver: Receiver, rest: list[Any]) -> Any:
     return _with_attributes(SimpleNamespace(), rest)
-
-
-@takes("argparse.Namespace")
-def _take_namespace(holder: Any) -> Parts:
-    return Parts("namespace", entries=attribute_entries(holder))
 
 
 @builds("namespace", ...)
@@ -126,14 +125,19 @@ def _take_zone(zone: Any) -> Parts:
     return Parts("zone", [zone.key])
 
 
+@cache
+def _zone_keys() -> set[str]:
+    import zoneinfo
+
+    return zoneinfo.available_timezones()
+
+
 @builds("zone", str)
 def _zone(receiver: Receiver, key: str) -> Any:
     import zoneinfo
 
     # The key becomes a path, and the name of a module, so only a listed one is looked up.
-    if "zones" not in receiver.shared:
-        receiver.shared["zones"] = zoneinfo.available_timezones()
-    if key not in receiver.shared["zones"]:
+    if key not in _zone_keys():
         raise WireError(f"this system has no time zone {brief(key)}")
     return zoneinfo.ZoneInfo(key)
 

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ivalue import limits
-from ivalue.errors import Attribute, UnsupportedValueError, WireError, brief, describe, printable
+from ivalue.errors import (
+    Attribute,
+    Error,
+    UnsupportedValueError,
+    WireError,
+    brief,
+    describe,
+    printable,
+)
 from ivalue.types.caching import per_class
 from ivalue.values.keys import KeyGuard
 from ivalue.values.registry import is_harmless_attribute
@@ -77,7 +85,8 @@ class Receiver:
 
     def admitted(self, keys: list[Any]) -> list[Any]:
         """Return `keys`, unless hashing them would take too long or too deep a stack."""
-        self.budget.check_all(keys)
+        if not self.budget.check_all(keys):
+            raise WireError("a set cannot hold an unhashable item, such as a tensor made an array")
         return keys
 
 
@@ -103,6 +112,16 @@ def takes(*classes: str | type) -> Callable[[F], F]:
     return register
 
 
+def reads(tag: str) -> Callable[[F], F]:
+    """Register the function that is given the receiver and the whole record of a tag."""
+
+    def register(read: F) -> F:
+        FORMS[tag] = read
+        return read
+
+    return register
+
+
 def builds(tag: str, *classes: Any) -> Callable[[F], F]:
     """Register the builder of a tag, which is given the receiver and the checked fields.
 
@@ -114,6 +133,7 @@ def builds(tag: str, *classes: Any) -> Callable[[F], F]:
     checks = [(at, cls) for at, cls in enumerate(classes[:count], 1) if cls is not object]
 
     def register(build: F) -> F:
+        @reads(tag)
         def read(receiver: Receiver, record: list[Any]) -> Any:
             if len(record) <= count or (len(record) > count + 1 and not has_rest):
                 raise WireError(f"expected {count} fields in a {tag}, got {len(record) - 1}")
@@ -127,7 +147,6 @@ def builds(tag: str, *classes: Any) -> Callable[[F], F]:
                 return build(receiver, record[1:])
             return build(receiver, *record[1 : count + 1], record[count + 1 :])
 
-        FORMS[tag] = read
         return build
 
     return register
@@ -147,11 +166,11 @@ def named_pairs(rest: list[Any]) -> dict[str, Any]:
     return dict(zip(names, rest[1::2], strict=True))
 
 
-def harmless(attributes: Mapping[Any, Any], cls: type) -> Mapping[Any, Any]:
+def harmless(attributes: Mapping[Any, Any], cls: type, error: type[Error]) -> Mapping[Any, Any]:
     """Return `attributes`, unless one would answer for a protocol or hide a member of `cls`."""
     for name in attributes:
         if not is_harmless_attribute(cls, name):
-            raise WireError(f"the attribute {brief(name)} would hide a method")
+            raise error(f"the attribute {brief(name)} would hide a method")
     return attributes
 
 

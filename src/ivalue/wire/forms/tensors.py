@@ -33,6 +33,7 @@ from ivalue.types.dtypes import DType, Layout, MemoryFormat, QScheme
 from ivalue.values.foreign import Foreign
 from ivalue.values.pickling import full_info
 from ivalue.wire.buffers import Flavor
+from ivalue.wire.checking import TORCH_GENERATOR
 from ivalue.wire.forms.numpy_values import take_array
 from ivalue.wire.forms.table import (
     OPTIONAL_DICT,
@@ -59,15 +60,14 @@ def _is_torch(value: object) -> bool:
 
 
 def _has_no_elements(tensor: Any) -> bool:
-    """Whether this is a lazy parameter, a wrapper of other tensors, or has a freed storage."""
+    """Whether this is a lazy parameter, a wrapper of other tensors, or lives inside `vmap`."""
     if not is_torch_tensor(tensor):
         return False
     torch = require_torch()
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if is_wrapper or torch.nn.parameter.is_lazy(tensor):
         return True
-    is_dense = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
-    return bool(is_dense and tensor.numel() and not tensor.untyped_storage().nbytes())
+    return tensor.layout is torch.strided and not torch._C._has_storage(tensor)
 
 
 def take_tensor(tensor: Any) -> Parts | Elements:
@@ -236,14 +236,19 @@ def _stream(receiver: Receiver, device: str, number: int) -> Stream:
 
 @takes("torch.Generator")
 def _take_generator(generator: Any) -> Parts:
-    return Parts("torch_generator", [str(generator.device), generator.get_state()])
+    seed, offset, state = generator.__reduce__()[2]
+    return Parts("torch_generator", [True, str(generator.device), seed, offset, state])
 
 
-@builds("torch_generator", str, object)
-def _generator(receiver: Receiver, device: str, state: Any) -> Any:
-    if not receiver.wants_torch(True):
-        return Foreign("torch._C.Generator", (Device(device),), state, form="call")
+def take_generator_stand_in(stand_in: Foreign) -> Parts:
+    return Parts("torch_generator", [False, str(stand_in.args[0]), *stand_in.state])
+
+
+@builds("torch_generator", bool, str, int, OPTIONAL_INT, object)
+def _generator(receiver: Receiver, is_torch: bool, device: str, *state: Any) -> Any:
+    if not receiver.wants_torch(is_torch):
+        return Foreign(TORCH_GENERATOR, (Device(device),), state, form="call")
     receiver.budget.spend(64)
     generator = require_torch().Generator(str(Device(device)))
-    generator.set_state(state)
+    generator.set_state(state[2])  # which holds the seed and the offset too
     return generator
