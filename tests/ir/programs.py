@@ -81,6 +81,14 @@ def wrapping(a: int, b: int):
     return a + 1, a * b - b, -a, abs(a), (a * a + b) % 1000, a << 3, a >> 2, total, (a - b) < 0
 
 
+@program((2**62,), (3,))
+def overshoots(step: int):
+    i = 0
+    while i < 10:
+        i += step
+    return i * 4 < 0, i
+
+
 @program((2.0, 0.0), (-1.0, 3.0), (1e308, 1e-308))
 def poles(a: float, b: float):
     return a / b, math.sqrt(a), math.log(b), math.exp(a), a**b, min(a, b), max(a, b), a * a
@@ -103,6 +111,11 @@ def containers(items: list[int], table: dict[str, float]):
     copy["new"] = float(len(doubled))
     first, second = [items, doubled]
     return first, second, copy, "a" in table, (len(first), ("x", None))
+
+
+@program(([],), ([1, 2],))
+def tensors_from_lists(items: list[int]):
+    return torch.tensor(items), torch.tensor([item > 1 for item in items])
 
 
 @program((None,), (3,), ("three",))

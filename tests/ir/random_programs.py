@@ -74,7 +74,15 @@ class _Writer:
                 yield f"{indent}for step{self.loops} in range({count}):\n"
                 yield f"{indent}    {self.fill('$i')} += step{self.loops}\n"
                 yield from self.block(level + 1, 4, True)
-            elif roll < 0.3 and in_loop:
+            elif roll < 0.29:
+                self.loops += 1
+                counter = f"count{self.loops}"
+                yield f"{indent}{counter} = 0\n"
+                yield f"{indent}while {counter} < 3:\n"
+                yield f"{indent}    {counter} += {self.fill('1', 'max(1, $I // 2)')}\n"
+                yield from self.block(level + 1, 3, True)
+                yield f"{indent}{self.fill('$i')} = {counter} * 5\n"
+            elif roll < 0.33 and in_loop:
                 yield f"{indent}if {self.condition()}:\n"
                 yield f"{indent}    {self.random.choice(['break', 'continue'])}\n"
             else:

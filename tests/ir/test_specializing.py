@@ -154,6 +154,19 @@ def test_a_shape_that_changes_in_place_is_not_taken_as_known():
         assert_same(compiled(sample(3).numpy()), function(sample(3)))
 
 
+def test_folding_does_not_blow_up_in_a_branch_that_is_never_taken():
+    def function(x):
+        if bool(x.sum() > 0):
+            x = torch.ones(1024)
+            for _ in range(40):
+                x = torch.cat([x, x])
+        return x
+
+    compiled = ir.compile(ir.parse(str(torch.jit.script(function).graph)))
+    for _ in range(3):
+        assert compiled(np.float32([-1])) == -1
+
+
 def test_a_write_never_goes_to_a_copy_that_stood_in_for_a_view():
     def function(x):
         x.t().view(-1).zero_()

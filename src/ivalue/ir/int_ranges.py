@@ -133,40 +133,22 @@ class _Analysis:
         """Find the carried ints that are only ever added to. One wrap after the loop does."""
         for carried, total in zip(loop.blocks[0].inputs[1:], loop.outputs, strict=True):
             if carried.type is model.INT and carried not in self._accumulating:
-                chain = self._chain(carried, loop.blocks[0])
+                chain = self._chain(carried)
                 if chain is not None:
                     self._accumulating |= chain
                     self._totals.add(total)
 
-    def _chain(self, carried: Value, body: Block) -> set[Value] | None:
+    def _chain(self, carried: Value) -> set[Value] | None:
+        """Return all that `carried` flows into, or None if anything looks at one of them."""
         chain, pending, sums = {carried}, [carried], set()
         while pending:
             for user, offset in pending.pop().uses:
-                block = user.block
-                owner = block.owner if block is not None and user is block.return_node else None
                 if self._inlined.get(user) in _SUMS and user not in sums:
                     sums.add(user)
-                    reached = [user.output]
-                elif block is body and owner is not None and offset == carried.offset:
-                    continue
-                elif owner is not None and owner.kind == "prim::If":
-                    reached = [owner.output_at(offset)]
-                elif user.kind == "prim::Loop" and offset >= 2:
-                    reached = [
-                        user.blocks[0].param_node.output_at(offset - 1),
-                        user.output_at(offset - 2),
-                    ]
-                elif (
-                    block
-                    and owner
-                    and offset
-                    and block is not body
-                    and block.param_node.output_at(offset) in chain
-                ):
-                    continue
+                    reached: list[Value] | None = [user.output]
                 else:
-                    return None
-                if any(value.type is not model.INT for value in reached):
+                    reached = _handed_on(user, offset, chain)
+                if reached is None or any(value.type is not model.INT for value in reached):
                     return None
                 pending += [value for value in reached if value not in chain]
                 chain.update(reached)
@@ -231,7 +213,8 @@ class _Analysis:
             if one and other and one[0] is other[0]:
                 self._drifts[value] = one[0], _join(one[1], other[1])
         elif node.kind == "prim::Loop":
-            interval = self._of(node.blocks[0].param_node.output_at(value.offset + 1))
+            last = node.blocks[0].return_node.input(value.offset + 1)
+            interval = _join(self._of(node.input(value.offset + 2)), self._of(last))
         elif node.kind in _COUNTS:
             interval = _COUNTS[node.kind]
         elif (overload := self._inlined.get(node)) is not None:
@@ -252,3 +235,15 @@ class _Analysis:
         return interval.magnitude < _WIDEST_UNWRAPPED and all(
             self._inlined.get(user) in _MODULAR for user, _ in value.uses
         )
+
+
+def _handed_on(user: Node, offset: int, chain: set[Value]) -> list[Value] | None:
+    """Return the values that a branch or loop passes an input on to, unless it leaves `chain`."""
+    if user.kind == "prim::Loop" and offset >= 2:
+        return [user.blocks[0].param_node.output_at(offset - 1), user.output_at(offset - 2)]
+    block = user.block
+    if block is None or block.owner is None or user is not block.return_node:
+        return None
+    if block.owner.kind == "prim::If":
+        return [block.owner.output_at(offset)]
+    return [] if block.param_node.output_at(offset) in chain else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ivalue.calls.confinement import reaches_outside
 from ivalue.calls.kernel_table import Kernel
@@ -15,6 +15,7 @@ from ivalue.ir.graph import Node
 from ivalue.ir.overloads import node_schema
 from ivalue.ir.verifier import STRUCTURAL_KINDS
 from ivalue.types import model
+from ivalue.types.dtypes import DType
 from ivalue.types.model import Type
 
 # These read or write something other than their arguments, though their schemas do not say so.
@@ -28,6 +29,8 @@ _HAVE_EFFECTS = frozenset(
 )
 # While their flag is set, these draw random numbers or update running statistics. Else they don't.
 _TRAINING_FLAGS = ("train", "training", "use_input_stats", "dropout_p")
+_FROM_LISTS = ("aten::tensor", "aten::as_tensor.list")
+_ITEM_DTYPES: dict[Type, DType] = {model.INT: DType.int64, model.BOOL: DType.bool}
 
 
 class Operation(NamedTuple):
@@ -62,11 +65,28 @@ def find_operation(node: Node, tensors: Backend) -> Operation:
     if operation is None:
         if len(_found) > 8192:
             _found.clear()
-        operation = _found[key] = operation_of(node_schema(node), tensors)
+        operation = operation_of(node_schema(node), tensors)
+        if operation.schema.full_name in _FROM_LISTS:
+            operation = _with_item_dtype(operation, types[0])
+        _found[key] = operation
     return operation
 
 
 _found: dict[tuple[object, ...], Operation] = {}
+
+
+def _with_item_dtype(operation: Operation, listed: Type) -> Operation:
+    """A tensor made from an empty list has the dtype of its items, which only the type tells."""
+    while isinstance(listed, model.ListType):
+        listed = listed.item
+    if listed not in _ITEM_DTYPES:
+        return operation
+    run, default = operation.kernel.run, _ITEM_DTYPES[listed].code
+
+    def run_typed(items: list[Any], code: int | None, *options: Any) -> Any:
+        return run(items, default if code is None else code, *options)
+
+    return operation._replace(kernel=Kernel(run_typed))
 
 
 def operation_of(schema: Schema, tensors: Backend) -> Operation:

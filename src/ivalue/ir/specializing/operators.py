@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from ivalue.calls.registry import Backend, find_schema
 from ivalue.errors import Error
-from ivalue.ir.budget import cost_of
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Block, Node, Value
 from ivalue.ir.operations import Operation, find_operation, is_immutable, operation_of
 from ivalue.ir.specializing import probing
 from ivalue.ir.specializing.attributes import Attributes
-from ivalue.ir.specializing.probing import Probe, arrays_in
+from ivalue.ir.specializing.folding import Folder
+from ivalue.ir.specializing.probing import Probe
 from ivalue.ir.specializing.residual import LONGEST_LIST, Residual
 from ivalue.ir.specializing.terms import UNKNOWN, CannotSpecialize, Layout, LayoutsChange, Term
 from ivalue.tensors.bridge import require_torch
@@ -36,11 +34,12 @@ _DROPOUTS = frozenset(
 _TO_INT = ("aten::Int.Tensor", "aten::IntImplicit", "aten::ScalarImplicit")
 _MODES = ("aten::is_grad_enabled", "aten::is_autocast_enabled")
 _STAND_INS: dict[model.Type, Any] = {model.INT: 0, model.FLOAT: 1.0, model.BOOL: True}
-_FOLDED_ELEMENTS = 1 << 18
-_FOLDED_BYTES = 1 << 26
-
-AS_RESHAPE = {"aten::view": "aten::reshape", "aten::view_as": "aten::reshape_as"}
-"""Kernels here may lay a result out otherwise than torch's, so that only a copy has the shape."""
+# Kernels here may lay a result out otherwise than torch's, so that only a copy has the shape.
+_AS_RESHAPE = {
+    "aten::view": "aten::reshape",
+    "aten::_unsafe_view": "aten::reshape",
+    "aten::view_as": "aten::reshape_as",
+}
 
 
 class Operators:
@@ -48,7 +47,7 @@ class Operators:
         self._residual, self._attributes = residual, attributes
         self._knows_layouts = knows_layouts
         self._probes: dict[object, Probe | None] = {}
-        self._bytes_left = _FOLDED_BYTES
+        self._folder = Folder(residual, knows_layouts)
         self._modes: dict[str, Term] = {}
         self._changes_modes = False
 
@@ -60,12 +59,12 @@ class Operators:
         if not operation.traits.is_known:
             return self.call_out(node, terms, operation)
         name, flag = operation.schema.full_name, operation.traits.is_pure_unless
-        if name in AS_RESHAPE and self._residual.tensors == "numpy":
-            operation = named_operation(AS_RESHAPE[name])
+        if name in _AS_RESHAPE and self._residual.tensors == "numpy":
+            operation = named_operation(_AS_RESHAPE[name])
         is_pure = operation.traits.is_pure or (flag is not None and _is_off(terms[flag]))
         results = self._simplify(node, operation, terms)
         if results is None and is_pure:
-            results = self._fold(node, operation, terms)
+            results = self._folder.fold(node, operation, terms)
         return self._leave(node, operation, terms, is_pure) if results is None else results
 
     def call_out(
@@ -107,7 +106,7 @@ class Operators:
         if operation.schema.name in probing.QUERIES and self._knows_layouts:
             arguments = [residual.concrete(term, _blank) for term in terms]
             if any(term.layout for term in terms) and not any(it is UNKNOWN for it in arguments):
-                return self._fold_on(node, operation, terms, arguments)
+                return self._folder.fold_plain(node, operation, arguments)
         return None
 
     def _assume_mode(self, operation: Operation) -> Term:
@@ -171,102 +170,6 @@ class Operators:
             return [terms[0] if result is copy else residual.new_list(node.output.type, result)]
         return [result if isinstance(result, Term) else residual.from_payload(result, model.INT)]
 
-    def _fold(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
-        residual = self._residual
-        arguments = []
-        for term in terms:
-            arguments.append(residual.concrete(term))
-            if arguments[-1] is UNKNOWN:
-                return None
-        is_about_identity = operation.schema.name in ("aten::__is__", "aten::__isnot__")
-        if is_about_identity or (residual.tensors == "torch" and not operation.kernel.takes_torch):
-            return None
-        cost, read = cost_of(operation), _elements(arguments)
-        try:
-            # What lies outside every branch and loop is about to be computed in any case.
-            is_cheap = (
-                cost(arguments) <= _FOLDED_ELEMENTS + 2 * read
-                if cost
-                else residual.block is residual.graph
-            )
-        except Exception:
-            return None
-        return self._fold_on(node, operation, terms, arguments) if is_cheap else None
-
-    def _fold_on(
-        self, node: Node, operation: Operation, terms: list[Term], arguments: list[Any]
-    ) -> list[Term] | None:
-        residual, run = self._residual, operation.kernel.run
-        types = [value.type for value in node.outputs]
-        try:
-            if all(
-                is_immutable(type) or (isinstance(type, ListType) and is_immutable(type.item))
-                for type in types
-            ):
-                returned = run(*arguments)
-                results = returned if len(types) > 1 else [returned]
-                if any(_is_unfit(result, arguments) for result in results):
-                    return None
-            elif not operation.kernel.takes_torch and operation.schema.name not in probing.QUERIES:
-                return self._fold_tensor(node, operation, terms, arguments)
-            else:
-                return None
-        except CannotSpecialize:
-            raise
-        except Exception:
-            return None
-        return list(map(residual.from_payload, results, types))
-
-    def _fold_tensor(
-        self, node: Node, operation: Operation, terms: list[Term], arguments: list[Any]
-    ) -> list[Term] | None:
-        residual = self._residual
-        if len(node.outputs) != 1 or not isinstance(node.output.type, TensorType):
-            return None
-        read = _elements(arguments)
-
-        def compute() -> Any:
-            array = operation.kernel.run(*arguments)
-            if type(array) is not np.ndarray:
-                return None
-            is_new = array.flags.writeable
-            if is_new and array.size > 2 * read:
-                if array.size > _FOLDED_ELEMENTS or array.nbytes > self._bytes_left:
-                    return None
-                self._bytes_left -= array.nbytes
-            array.flags.writeable = False
-            return array
-
-        array = residual.derive(operation.schema.full_name, arguments, compute)
-        if array is None:
-            return None
-        sources = [
-            source
-            for term in terms
-            for source in term.items or [term]
-            if any(
-                it is array or np.may_share_memory(it, array) for it in arrays_in(source.constant)
-            )
-        ]
-        if sources and sources[0].content is None:
-            return [residual.from_payload(array, model.TENSOR)]  # a view of a weight
-        if sources and (len(sources) > 1 or sources[0] not in terms):
-            return None
-        # The run computes it too, but only if something needs a tensor of its own.
-        inputs = [residual.held(it) if it in sources else residual.read(it) for it in terms]
-        value = self._emit(node, operation, inputs).output
-        content = sources[0].content if sources else residual.new_content()
-        layout = residual.layouts[value] = Layout.of(array)
-        return [Term(value.type, value, constant=array, content=content, layout=layout)]
-
-    def _emit(self, node: Node, operation: Operation, inputs: list[Value]) -> Node:
-        residual = self._residual
-        call = residual.add(operation.schema.name, inputs, [value.type for value in node.outputs])
-        call.overload, residual.operations[call] = operation.schema.full_name, operation
-        if node.kind in AS_RESHAPE and call.kind != node.kind:
-            call.set_attribute("instead_of", str(node.kind))
-        return call
-
     def _leave(
         self, node: Node, operation: Operation, terms: list[Term], is_pure: bool
     ) -> list[Term]:
@@ -291,7 +194,7 @@ class Operators:
                 else residual.read(term, at in probe.viewed if probe else not is_new)
                 for at, term in enumerate(terms)
             ]
-        call = self._emit(node, operation, inputs)
+        call = residual.add_operator(node, operation, inputs)
         if not is_pure:
             residual.effects.append(call)
             self._changes_modes |= not call.outputs
@@ -345,6 +248,9 @@ class Operators:
         arguments = [self._residual.concrete(term, example) for term in terms]
         if any(argument is UNKNOWN for argument in arguments):
             return None
+        is_certain = self._residual.block is self._residual.graph
+        if not (is_certain or probing.is_small(operation, arguments)):
+            return None
         key = operation.schema.full_name, probing.signature_of(arguments)
         if key not in self._probes:
             self._probes[key] = probing.probe(operation, arguments)
@@ -382,14 +288,3 @@ def _is_none(term: Term) -> bool | None:
     # An undefined tensor is None too.
     vague = (None, model.NONE.kind, model.TENSOR.kind)
     return None if any(it.kind in vague for it in alternatives(term.type)) else False
-
-
-def _elements(arguments: list[Any]) -> int:
-    return sum(array.size for argument in arguments for array in arrays_in(argument))
-
-
-def _is_unfit(result: Any, arguments: list[Any]) -> bool:
-    """Whether a result is too long to keep, or is a list whose identity matters."""
-    if isinstance(result, list):
-        return len(result) > LONGEST_LIST or any(result is argument for argument in arguments)
-    return isinstance(result, str) and len(result) > 16 * LONGEST_LIST

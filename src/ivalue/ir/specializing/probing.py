@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ivalue.ir.budget import cost_of
+from ivalue.ir.budget import is_cheap
 from ivalue.ir.operations import Operation
 from ivalue.ir.specializing.terms import Layout
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.storage import address_of
 
-_MOST_ELEMENTS = 1 << 30
+_SMALL_ELEMENTS = 1 << 22
 
 
 def _aten(names: str) -> frozenset[str]:
@@ -117,15 +117,20 @@ def signature_of(value: Any) -> Any:
     return Layout.of(value) if isinstance(value, np.ndarray) else (type(value), value)
 
 
+def is_small(operation: Operation, arguments: Sequence[Any]) -> bool:
+    """Whether a probe is cheap enough for code that a run may never reach."""
+    arrays = [array for argument in arguments for array in arrays_in(argument)]
+    if arrays:
+        return sum(array.size for array in arrays if array.flags.writeable) <= _SMALL_ELEMENTS
+    return is_cheap(operation, arguments, _SMALL_ELEMENTS)
+
+
 def probe(operation: Operation, arguments: Sequence[Any]) -> Probe | None:
     """Run an operator on examples. Return None if it fails, or if its data could matter."""
     name = operation.schema.name
     if name == "aten::index" and any(it.itemsize == 1 for it in arrays_in(arguments[1])):
         return None  # a mask
     try:
-        cost = cost_of(operation)
-        if cost is not None and name != "aten::linear" and cost(arguments) > _MOST_ELEMENTS**2:
-            return None
         returned = operation.kernel.run(*arguments)
     except Exception:
         return None

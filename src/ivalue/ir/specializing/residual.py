@@ -101,6 +101,14 @@ class Residual:
             copy.set_attribute(name, value, node.kind_of(name))
         return copy
 
+    def add_operator(self, node: Node, operation: Operation, inputs: Iterable[Value]) -> Node:
+        """Add a call that takes the place of `node`."""
+        call = self.add(operation.schema.name, inputs, [value.type for value in node.outputs])
+        call.overload, self.operations[call] = operation.schema.full_name, operation
+        if call.kind != node.kind:
+            call.set_attribute("instead_of", str(node.kind))
+        return call
+
     def spelled(self, spelling: Spelling, inputs: Iterable[Value], *types: Type) -> Node:
         node = self.add(BOOKKEEPING, inputs, types)
         self.spellings[node] = spelling
