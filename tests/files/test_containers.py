@@ -108,6 +108,7 @@ def test_an_owned_value_does_not_depend_on_its_file(tmp_path, legacy):
     path.write_bytes(b"")
     assert ivalue.diff(found, VALUE) == []
     assert found["small"].flags.writeable and found["long"].flags.writeable
+    assert found["long"].ctypes.data % 64 == 0
 
 
 def test_long_records_are_read_in_pieces_on_threads(tmp_path, monkeypatch):

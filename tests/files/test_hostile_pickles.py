@@ -31,6 +31,10 @@ PAST_A_LIMIT = {
     "exponential key": b"}" + DOUBLING + b"Ns",
     "exponential member": call("builtins.frozenset", group(DOUBLING)),
     "colliding keys": b"}(" + COLLIDING + b"u",
+    "colliding keys beside an array": literal(np.ones(1))
+    + b"q\x00}("
+    + b"".join(group(b"h\x00", n * (2**61 - 1)) + b"N" for n in range(5000))
+    + b"u",
     "copies of one list": MANY + name("torch.Size") + b"q\x01" + b"h\x01h\x00\x85R" * 1000,
     "copies of one text": literal("x" * 100_000)
     + b"q\x00"

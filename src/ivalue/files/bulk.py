@@ -19,6 +19,7 @@ _CHUNK = 256 << 10  # still in the processor's cache when its CRC is taken
 _PIECE = 16 << 20
 _BYTES_PER_THREAD = 2 << 20
 _MOST_THREADS = 8
+_CACHE_LINE = 64
 _WORTH_SKIPPING = 8 << 10
 
 BYTE = np.dtype(np.uint8)
@@ -32,6 +33,13 @@ class Run(NamedTuple):
     offset: int
     size: int
     target: Array | None
+
+
+def aligned_bytes(size: int) -> Array:
+    """Return unfilled bytes that start on a cache line, as torch's do: kernels run faster."""
+    padded = np.empty(size + _CACHE_LINE, BYTE)
+    # Through a memoryview, so that the result is the root of its views and the padding is not.
+    return np.frombuffer(padded.data, BYTE, size, -padded.ctypes.data % _CACHE_LINE)
 
 
 def in_parallel(work: Callable[[int], None], count: int, nbytes: int) -> None:
@@ -122,7 +130,7 @@ def unchecked_roots(
             data, base = next(buffers)
             roots.append(np.frombuffer(data, BYTE, size, start - base).copy())
         else:
-            roots.append(np.empty(size, BYTE))
+            roots.append(aligned_bytes(size))
             runs.append(Run(start, size, roots[-1]))
     read_runs(source, runs, checksum=False)
     return roots

@@ -8,7 +8,7 @@ import numpy as np
 from isal import isal_zlib
 
 from ivalue.errors import FormatError
-from ivalue.files.bulk import BYTE, LONG_RUN, Run, gathered, in_parallel, read_runs
+from ivalue.files.bulk import BYTE, LONG_RUN, Run, aligned_bytes, gathered, in_parallel, read_runs
 from ivalue.files.source import Source
 from ivalue.files.zip_directory import DEFLATED, LOCAL_HEADER, LOCAL_SIGNATURE, STORED, Record
 from ivalue.tensors.bridge import Array
@@ -62,7 +62,7 @@ class RecordReader:
             if (crc := crc32(content)) != record.crc and (fault := _crc_fault(record, crc)):
                 raise fault
             contents[record] = np.ndarray(record.size, BYTE, content)
-        long = {r: np.empty(r.size, BYTE) for r in records if r not in contents}
+        long = {r: aligned_bytes(r.size) for r in records if r not in contents}
         self.check(list(long), list(long.values()))
         return contents | long
 

@@ -11,6 +11,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ivalue import limits
+from ivalue.values.identity_dict import _slot
 from ivalue.values.objects import Box
 from ivalue.values.registry import find_by_class
 
@@ -57,10 +58,10 @@ class KeyGuard:
                 continue
             weight = self._weigh(key)
             try:
-                place = f"{id(container)} {hash(key)}"  # text, whose hash a file cannot steer
+                hashed = hash(key)
             except TypeError:
-                hashable = False
-                continue
+                hashable, hashed = False, _hash_by_identity(key)
+            place = f"{id(container)} {hashed}"  # text, whose hash a file cannot steer
             hashes[place] += 1
             self.spend(weight * max(hashes[place] - _FREE_COLLISIONS, 0))
         return hashable
@@ -79,6 +80,14 @@ class KeyGuard:
                 return weight
             level = below
         raise self._limits.exceeded("depth", "the nesting of a key")
+
+
+def _hash_by_identity(key: Any) -> int:
+    """Return the hash that an IdentityDict would use."""
+    try:
+        return hash(_slot(key))
+    except (TypeError, RecursionError):  # it is refused when it is put in
+        return id(key)
 
 
 def _hashed_parts(node: Any) -> Collection[Any]:
