@@ -217,7 +217,8 @@ class Residual:
         self.spend(len(values) // 4)
         if all(value.node.kind == "prim::Constant" for value in values):
             payloads = [value.node.attribute("value")._payload for value in values]
-            return self.constant(self.derive("list", payloads, lambda: payloads), term.type)
+            shared = self.derive("list", [term.type, payloads], lambda: payloads)
+            return self.constant(shared, term.type)
         return self.add("prim::ListConstruct", values, [term.type]).output
 
     def abandon(self, attempt: Node, effects: int) -> None:
