@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,7 @@ _PIECE = 16 << 20
 _BYTES_PER_THREAD = 2 << 20
 _MOST_THREADS = 8
 _CACHE_LINE = 64
+_HUGE_PAGES_FROM = 4 << 20
 _WORTH_SKIPPING = 8 << 10
 
 BYTE = np.dtype(np.uint8)
@@ -37,6 +39,10 @@ class Run(NamedTuple):
 
 def aligned_bytes(size: int) -> Array:
     """Return unfilled bytes that start on a cache line, as torch's do: kernels run faster."""
+    if size + _CACHE_LINE >= _HUGE_PAGES_FROM:
+        # NumPy would ask for huge pages. In a virtual machine that hands idle memory back to its
+        # host, filling fresh ones takes twice as long, so leave the choice to the system.
+        return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), BYTE)
     padded = np.empty(size + _CACHE_LINE, BYTE)
     # Through a memoryview, so that the result is the root of its views and the padding is not.
     return np.frombuffer(padded.data, BYTE, size, -padded.ctypes.data % _CACHE_LINE)
