@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from ivalue.calls.quiet import ERROR_STATE, SILENT
-from ivalue.errors import OperatorError, ScriptError, brief, printable
+from ivalue.errors import OperatorError, ScriptError, brief, describe, printable
 from ivalue.ir.linking import Linker
 from ivalue.ir.literals import Elided
 from ivalue.kernels.builtin_strings import display_text
@@ -35,9 +35,6 @@ if TYPE_CHECKING:
 Entered = list[tuple[Callable[..., Any], Any]]
 """The `__exit__` method and the object of each `with` statement that is under way."""
 
-attributes_of: Callable[[Any], dict[str, Any]] = vars(Object)["__dict__"].__get__
-"""Like `vars`, but refuses all except an Object, whatever type a graph claims for it."""
-
 _LIST_CATEGORIES: dict[Type, str] = {model.INT: "int", model.FLOAT: "float", model.BOOL: "bool"}
 
 
@@ -53,6 +50,13 @@ def _kernel_state() -> Any:
 
 KERNEL_STATE = contextvars.Context().run(_kernel_state)
 """NumPy's error state and buffer size while a graph runs."""
+
+
+def attributes_of(instance: Any) -> dict[str, Any]:
+    """Like `vars`, but refuses all except an Object, whatever type a graph claims for it."""
+    if not isinstance(instance, Object):
+        raise TypeError(f"expected an object, got {describe(instance)}")
+    return instance.__dict__
 
 
 def quietly(function: Callable[..., Any], *arguments: Any) -> Any:
