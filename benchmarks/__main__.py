@@ -1,32 +1,34 @@
-"""Run benchmark suites: `python -m benchmarks [SUITE ...]`."""
+"""Run benchmark suites: `python -m benchmarks [--write] [SUITE ...]`."""
 
 import argparse
 import compileall
-import tempfile
-from importlib import import_module
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import ivalue
-from benchmarks.harness import amount
-
-SUITES = ["loading", "saving", "commands", "values", "calls", "wire", "script", "models"]
+from benchmarks import page
+from benchmarks.harness import measure
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(page.SUITES))
+    parser.add_argument(
+        "--write", action="store_true", help="update docs/benchmarks.md and its chart"
+    )
     options = parser.parse_args()
+    if unknown := set(options.suites) - page.SUITES.keys():
+        parser.error(f"no such suite: {', '.join(unknown)}")
     # As an installer would; otherwise each new process may compile the package again.
     compileall.compile_dir(Path(ivalue.__file__).parent, quiet=1)
-    for name in options.suites or SUITES:
-        with tempfile.TemporaryDirectory() as scratch:
-            for row in import_module(f"benchmarks.{name}").run(Path(scratch)):
-                target = "" if row.target is None else f"  (target {row.target:g}x)"
-                print(
-                    f"{row.case}: {amount(row.ours, row.unit)}; "
-                    f"{row.peer}: {amount(row.theirs, row.unit)}; {row.ratio:.2f}x{target}",
-                    flush=True,
-                )
+    for name in options.suites or page.SUITES:
+        # A process for each, so that one suite's heap and threads cannot colour the next.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            rows = process.submit(measure, name).result()
+        if options.write:
+            page.update(name, rows)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -3,7 +3,10 @@
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from importlib import import_module
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -68,3 +71,15 @@ def amount(value, unit):
     scales = {"s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs")], "B": [(1e9, "GB"), (1e6, "MB")]}[unit]
     scale, name = next((pair for pair in scales if value >= pair[0] * 0.9995), scales[-1])
     return f"{value / scale:.3g} {name}"
+
+
+def measure(name):
+    """Run the suite called `name`, printing each row as it comes, and return the rows."""
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for row in import_module(f"benchmarks.{name}").run(Path(scratch)):
+            target = "" if row.target is None else f"  (target {row.target:g}x)"
+            ours, theirs = amount(row.ours, row.unit), amount(row.theirs, row.unit)
+            print(f"{row.case}: {ours}; {row.peer}: {theirs}; {row.ratio:.2f}x{target}", flush=True)
+            rows.append(row)
+    return rows
