@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import ivalue
+from tests.script.handwritten import forward_of
 from tests.script.oracle import (
     BACK_ENDS,
     archive_of,
@@ -146,6 +147,38 @@ def test_only_what_the_model_writes_is_writable(stateful):
     writable = [name for name, array in module.state_dict().items() if array.flags.writeable]
     assert writable == ["total", "row"]
     assert np.shares_memory(module.total, module.row)
+
+
+@on_each_back_end
+def test_state_can_be_edited_and_watched_before_the_first_call(stateful, tensors):
+    module, untouched = ivalue.load(stateful, tensors=tensors), ivalue.load(stateful)
+    row = module.row
+    module.total[1] += 5
+    assert_same(step(module, tensors)[0], step(untouched)[0] + 5, tensors)
+    assert row.tolist() == module.total[1].tolist()
+    module.load_state_dict(untouched.state_dict())
+    module.total[:] = 0
+    assert not untouched.offset.flags.writeable
+
+
+def test_a_module_answers_as_torchs_does(stateful):
+    module = ivalue.load(stateful)
+    assert list(module.modules()) == [module, *module.children()]
+    assert list(module.children()) == [module.embed, module.linear]
+    assert (module.code, str(module.graph)) == (module.forward.code, str(module.forward.graph))
+
+
+@on_each_back_end
+def test_tensors_are_made_where_the_weights_are(tensors):
+    traced_on_a_gpu = forward_of(
+        "x: Tensor) -> Tuple[Tensor, bool]",
+        'gpu = torch.device("cuda:0")',
+        "y = torch.add(torch.to(x, gpu, 6), torch.ones([3], device=gpu))",
+        "return (y, torch.eq(ops.prim.device(y), gpu))",
+    )
+    module = ivalue.load(traced_on_a_gpu, tensors=tensors)
+    assert_same(module(X), (X + 1, False), tensors)
+    assert ivalue.load(traced_on_a_gpu, tensors="torch", device="meta")(X)[0].is_meta
 
 
 @on_each_back_end

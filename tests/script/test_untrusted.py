@@ -140,6 +140,24 @@ def test_bad_source_is_refused_when_it_is_needed(lines, message):
     assert "code/__torch__.py" in str(raised.value)
 
 
+def _classes(count, base=""):
+    method = "  def f(self) -> int:\n    return 1\n"
+    bases = f"({base})" if base else ""
+    return "".join(f"class {base}C{n}{bases}:\n{method}" for n in range(count))
+
+
+def test_analysis_does_not_grow_with_the_square_of_the_classes():
+    items = ", ".join(f"uninitialized(__torch__.C{n})" for n in range(400))
+    mixed = forward_of("x: Tensor) -> Any", f"return [{items}]", others=_classes(400))
+    with pytest.raises(ivalue.ParseError, match="implies far more"):
+        ivalue.load(mixed)(X)
+    calls = ["y = (unchecked_cast(__torch__.InterfaceC0, x)).f()"] * 40
+    others = _classes(40) + _classes(1, "Interface")
+    dispatching = ivalue.load(forward_of("x: Tensor) -> Any", *calls, "return y", others=others))
+    with ivalue.limits.override(repeats=1000), pytest.raises(ivalue.LimitError, match="choice"):
+        dispatching.missing()
+
+
 def test_the_limits_on_source_hold():
     nested = [f"{' ' * depth}while x:" for depth in range(1200)]
     data = forward_of("x: bool) -> bool", *nested, " " * 1200 + "pass", "return x")

@@ -70,7 +70,7 @@ def assign(target: ScriptObject, name: str, value: Any) -> None:
                 listed[:] = [value if item is old else item for item in listed]
     attributes[name] = value
     if objects or not is_state:
-        target._own_tree().epoch = -1
+        target._own_tree().notice_assignment()
 
 
 def load_state_dict(module: ScriptModule, tensors: Mapping[str, Any], strict: bool) -> None:
@@ -86,7 +86,7 @@ def load_state_dict(module: ScriptModule, tensors: Mapping[str, Any], strict: bo
     }
     tree = module._own_tree()
     weights.replace(weights.contents([tree.root(module), module]), replacements)
-    tree.epoch = -1
+    tree.notice_assignment()
 
 
 def _shaped_like(old: Any, new: Any, name: str, tensors: str) -> Any:
@@ -118,11 +118,8 @@ class _Fork(Rebuilder):
 
 def fork(module: ScriptModule) -> Any:
     """Copy every object and container, and the tensors that some method may change."""
-    from ivalue.script.needs import methods_in
-
-    runtime, found = module._code.runtime, weights.contents(module)
-    runtime.analyse(methods_in(found))
-    state = weights.held_in(found, runtime.written | runtime.effects.assigned)
+    found = weights.contents(module)
+    state = weights.held_in(found, module._code.runtime.state_of(found))
     changing = [t for t in weights.with_aliases(state, found) if not weights.is_frozen(t)]
     return _adopting(_Fork(weights.copies_of(changing)).run(module))
 

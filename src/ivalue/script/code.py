@@ -9,6 +9,7 @@ from ivalue.script.definitions import Definitions
 from ivalue.script.lazy import Lazy
 from ivalue.script.syntax import SourceFile
 from ivalue.script.weights import contents, freeze
+from ivalue.tensors.devices import CPU, Device
 
 if TYPE_CHECKING:
     from ivalue.script.runtime import Runtime
@@ -23,8 +24,9 @@ class Code(Definitions):
         version: int,
         tensors: Literal["numpy", "torch"],
         stored_bytes: int = 0,
+        device: Device = CPU,
     ) -> None:
-        super().__init__(files, version)
+        super().__init__(files, version, device)
         self.tensors = tensors
         self.stored_bytes = stored_bytes
         """The size of the archive, which bounds what its state methods may allocate."""
@@ -38,7 +40,8 @@ class Code(Definitions):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Constants come afterwards, since they may be objects that refer back to this code.
-        return Code, (self.files, self.version, self.tensors, self.stored_bytes), (self.constants,)
+        arguments = self.files, self.version, self.tensors, self.stored_bytes, self.device
+        return Code, arguments, (self.constants,)
 
     def __setstate__(self, state: tuple[list[Any]]) -> None:
         (self.constants,) = state

@@ -13,6 +13,7 @@ from ivalue.errors import ParseError
 from ivalue.script.lazy import Lazy
 from ivalue.script.literals import literal
 from ivalue.script.syntax import Line, Section, SourceFile, decoded, sections
+from ivalue.tensors.devices import CPU, Device
 from ivalue.types import model
 from ivalue.types.model import (
     ClassType,
@@ -201,10 +202,12 @@ class ClassDefinition:
 class Definitions:
     """All that the source files of one archive define, by qualified name."""
 
-    def __init__(self, files: Mapping[str, SourceFile], version: int) -> None:
+    def __init__(self, files: Mapping[str, SourceFile], version: int, device: Device = CPU) -> None:
         self.version = version
         self.files = files
         """By the qualifier of what they define, such as `__torch__.torch.nn.functional`."""
+        self.device = device
+        """Where the tensors were placed."""
         self.constants: list[Any] = []
         """The values of `CONSTANTS.c0` and onwards."""
         self._outlines: dict[str, dict[str, Section]] = {}
@@ -267,8 +270,11 @@ class Definitions:
     def type_at(self, line: Line) -> Type:
         """Return the type that an annotation spells."""
         if (known := self._types.get(line.text)) is None:
+            text = decoded(line.text)
             try:
-                known = erase(parse_type(decoded(line.text), self.find_type))
+                # A trace gives each submodule a class of its own, so most types are bare names.
+                named = self.find_type(text) if text.startswith("__torch__.") else None
+                known = erase(named or parse_type(text, self.find_type))
             except ParseError as error:
                 if error.source is not None:  # in a definition that this type names
                     raise

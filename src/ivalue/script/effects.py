@@ -12,11 +12,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ivalue import limits
 from ivalue.calls.registry import find_schema
 from ivalue.ir.constants import constant_value
 from ivalue.ir.graph import Block, Graph, Node, Value
 from ivalue.script.definitions import CUSTOM_CLASSES
 from ivalue.script.emitter import ABSENT
+from ivalue.script.weights import may_hold_tensors
 from ivalue.types import model
 from ivalue.types.model import ClassType, DictType, ListType, TensorType, Type
 from ivalue.types.relations import has_variables
@@ -24,6 +26,7 @@ from ivalue.types.relations import has_variables
 _UNKNOWN: Any = object()
 _IN_SOME_CONTAINER = "anything that was put into a list or dict"
 _MOST_VARIANTS = 16
+_COST_OF_A_PAIR = 5
 
 # Their schemas leave out that the result may be the argument.
 _MAY_ALIAS = frozenset(
@@ -36,6 +39,11 @@ _MAY_ALIAS = frozenset(
 )
 _STATISTICS = ("running_mean", "running_var")
 _UPDATES_STATISTICS = ("training", "use_input_stats")
+
+
+def check_dispatch(pairs: int) -> None:
+    """Refuse an archive that pairs so many calls with so many classes that it stalls analysis."""
+    limits.current().check("repeats", pairs * _COST_OF_A_PAIR, "the choice among classes")
 
 
 class Slot(NamedTuple):
@@ -137,7 +145,7 @@ class Effects:
         self.absent: set[str] = set()
         self.custom_classes: set[str] = set()
         self.assigned: set[Slot] = set()
-        self._callees = callees
+        self._callees, self._choices = callees, 0
         self._frames: dict[Graph, dict[tuple[Any, ...], _Frame]] = defaultdict(dict)
         self._pending: list[_Frame] = []
         self._sources: dict[Hashable, list[Hashable]] = defaultdict(list)
@@ -235,7 +243,7 @@ class Effects:
         """Say that the outputs may be, hold or be part of any of the inputs."""
         sources: list[Hashable] = [(frame, value) for value in inputs if is_mutable(value.type)]
         if any(value.type.parts or value.type is model.ANY for value in inputs):
-            takes_apart = [value for value in inputs if _may_hold_tensors(value.type)]
+            takes_apart = [value for value in inputs if _contains_tensors(value.type)]
             sources += [_IN_SOME_CONTAINER] * bool(takes_apart)
         if sources and outputs:
             for output in outputs[1:]:
@@ -264,7 +272,9 @@ class Effects:
         owner = None if subject is None else subject.type
         if isinstance(owner, ClassType) and owner.name.startswith(CUSTOM_CLASSES):
             self.custom_classes.add(owner.name)
-        for graph in self._callees(node):
+        for choice, graph in enumerate(self._callees(node)):
+            self._choices += choice > 0
+            check_dispatch(self._choices)
             callee = self._frame(graph, [frame.flag(value) for value in arguments])
             self._link(callee, graph.inputs, frame, arguments)
             self._link(frame, node.outputs, callee, graph.outputs)
@@ -276,11 +286,8 @@ _CALLS = frozenset(
 )
 
 
-@lru_cache(maxsize=4096)
-def _may_hold_tensors(container: Type) -> bool:
-    return container is model.ANY or any(
-        isinstance(part, TensorType) or _may_hold_tensors(part) for part in container.parts
-    )
+def _contains_tensors(declared: Type) -> bool:
+    return not isinstance(declared, TensorType) and may_hold_tensors(declared)
 
 
 def _slot(node: Node) -> Slot:

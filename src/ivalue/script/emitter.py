@@ -15,8 +15,9 @@ from ivalue.script import upgraders
 from ivalue.script.definitions import CUSTOM_CLASSES, FunctionDefinition
 from ivalue.script.origins import Origin
 from ivalue.script.packed_methods import packed_method
+from ivalue.tensors.devices import Device
 from ivalue.types import model
-from ivalue.types.model import ClassType, InterfaceType, MethodSignature, Type
+from ivalue.types.model import ClassType, InterfaceType, MethodSignature, TensorType, Type
 from ivalue.types.relations import erase
 from ivalue.values.registry import find_by_name
 
@@ -111,12 +112,23 @@ class Emitter:
                 return self.add(name, inputs, [model.TENSOR] * count, at, mark).outputs
             self.add("prim::RaiseException", [self.constant(str(error))], (), at, mark)
             return self._placeholders(count, at)
+        self._follow_placement(node)
         upgrader = upgraders.find_upgrader(node.overload, version)
         if upgrader is None or _divides_by_float(node):
             return node.outputs
         inputs = list(node.inputs)
         node.destroy()
         return [self.call_function(upgrader, self.function(upgrader.qualified_name), inputs, at)]
+
+    def _follow_placement(self, node: Node) -> None:
+        """Make tensors where the weights are, and not on the accelerator that a trace names."""
+        if any(isinstance(result.type, TensorType) for result in node.outputs):
+            for position, value in enumerate(node.inputs):
+                device = known_value(value)
+                if isinstance(device, Device) and device.type not in ("cpu", "meta"):
+                    placed = self.constant(self.table.device, model.DEVICE)
+                    placed.node.insert_before(node)
+                    node.replace_input(position, placed)
 
     def call_function(
         self, callee: FunctionDefinition, handle: Value, arguments: list[Value], at: ast.expr | None

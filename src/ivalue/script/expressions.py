@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Sequence
-from functools import reduce
 
 from ivalue.errors import ConversionError
 from ivalue.ir.graph import Graph, Value
@@ -48,12 +47,6 @@ _DEFERRING: dict[str, tuple[str, type[FutureType | AwaitType]]] = {
 }
 
 
-def common_type(types: Sequence[Type]) -> Type:
-    """Return the type of a mix of values, as in a list or after a branch."""
-    distinct = dict.fromkeys(types)
-    return reduce(lambda left, right: unify(left, right) or union(left, right), distinct)
-
-
 def _operator_name(spelled: str) -> str | None:
     match spelled.split("."):
         case ["torch", name] if name:
@@ -71,6 +64,15 @@ class Expressions(Emitter):
         self.names: dict[str, Value] = {}
         self.closures: dict[str, tuple[Graph, list[Value]]] = {}
         """The functions defined inside this one, each with the values that it captures."""
+
+    def common_type(self, types: Sequence[Type]) -> Type:
+        """Return the type of a mix of values, as in a list or after a branch."""
+        common, *others = dict.fromkeys(types)
+        for other in others:
+            # Each member of a union is tried against each other one.
+            self.charge((len(alternatives(common)) + len(alternatives(other))) ** 2 // 4)
+            common = unify(common, other) or union(common, other)
+        return common
 
     def annotation(self, node: ast.expr) -> Type:
         return self.table.type_at(self.line.part(node.col_offset, node.end_col_offset))
@@ -138,9 +140,8 @@ class Expressions(Emitter):
         fitting = [choice for choice in alternatives(hint or model.ANY) if isinstance(choice, sort)]
         return fitting[0] if len(fitting) == 1 else None
 
-    @staticmethod
-    def _item_type(values: Sequence[Value], default: Type = model.TENSOR) -> Type:
-        return common_type([value.type for value in values] or [default])
+    def _item_type(self, values: Sequence[Value], default: Type = model.TENSOR) -> Type:
+        return self.common_type([value.type for value in values] or [default])
 
     def _tuple(self, values: Sequence[Value], at: ast.expr, named: Type | None = None) -> Value:
         made = named or of_sane_size(TupleType(value.type for value in values), self.line)
@@ -181,7 +182,7 @@ class Expressions(Emitter):
             types = (types[position],)
         if not types:
             raise self.line.error("an empty tuple has no items", at)
-        return self.add("prim::TupleIndex", [items, index], [common_type(types)], at).output
+        return self.add("prim::TupleIndex", [items, index], [self.common_type(types)], at).output
 
     def call(self, node: ast.Call, count: int) -> Sequence[Value]:
         """Return the results of a call, of which the source takes `count`."""

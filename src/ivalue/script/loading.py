@@ -17,6 +17,7 @@ from ivalue.script.restoring import SAVED_STATE, BoundedRunner, Checker, restore
 from ivalue.script.syntax import SourceFile
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import is_torch_tensor
+from ivalue.tensors.devices import CPU, Device
 from ivalue.tensors.info import tensor_info
 from ivalue.values.objects import EnumValue, make_named_tuple
 from ivalue.values.walker import ATOMS
@@ -76,7 +77,8 @@ class Builder:
 
     def __init__(self, files: dict[str, SourceFile], archive: Archive, reading: Reading) -> None:
         tensors: Any = reading.tensors
-        self.code = Code(files, archive.version, tensors, archive.source.size)
+        device = CPU if reading.device is None else Device(reading.device)
+        self.code = Code(files, archive.version, tensors, archive.source.size, device)
         self._checker = Checker()
         self._unbuilt: dict[int, ScriptObject] = {}
         self._unrestored: list[ScriptObject] = []

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ivalue.errors import ConversionError
 from ivalue.ir.graph import Block, Graph, Value
 from ivalue.script.definitions import FunctionDefinition
-from ivalue.script.expressions import Expressions, common_type
+from ivalue.script.expressions import Expressions
 from ivalue.script.syntax import Statement, decoded, statements
 from ivalue.types import model
 from ivalue.types.model import ClassType, ListType, TupleType, Type
@@ -226,7 +226,7 @@ class _Lowering(Expressions, Walker[None]):
             values = {scope: value for scope in scopes if (value := scope.after.get(name, earlier))}
             if len(values) == 2:
                 types = [values[scope].type for scope in trusted or scopes]
-                merged = self._declared.get(name) or common_type(types)
+                merged = self._declared.get(name) or self.common_type(types)
                 for scope, value in values.items():
                     self.block = scope.block
                     scope.block.add_output(self._fitted(value, merged))

@@ -33,7 +33,12 @@ class NoSuchMemberError(UsageError, AttributeError, KeyError, IndexError):
     """An object has no attribute, constant, method or submodule of this name or number."""
 
 
-class ScriptObject(Object):
+class _Attributes(Object):
+    __slots__ = ("_attributes",)
+    _attributes: dict[str, Any]
+
+
+class ScriptObject(_Attributes):
     """An instance of a class that an archive defines.
 
     Attributes, constants, properties and methods read as Python's do. A name that this class
@@ -41,6 +46,8 @@ class ScriptObject(Object):
     """
 
     __slots__ = ("_code", "_definition", "_extra_files", "_trainable", "_tree")
+    # Python's own lookup does not see this dict, so every read by a user reaches `__getattr__`.
+    __dict__ = vars(_Attributes)["_attributes"]
     _code: Code
     _definition: ClassDefinition
     _extra_files: dict[str, bytes]
@@ -82,30 +89,39 @@ class ScriptObject(Object):
         hooks = {*self._definition.pre_hooks, *self._definition.hooks}
         return [name for name in self._definition.methods if name not in hooks]
 
+    def _attribute(self, name: str) -> Any:
+        definition = self._definition
+        holds_tensors = weights.may_hold_tensors(definition.attributes.get(name, model.NONE))
+        # Telling state from weights needs the compiler, which reading a parameter should not.
+        if holds_tensors and name not in definition.parameters:
+            self._own_tree().make_state_writable(self)
+        return vars(self)[name]
+
     def _member(self, name: str) -> Any:
         definition = self._definition
+        if name in vars(self):
+            return self._attribute(name)
         if name in definition.methods:
-            return self.get_method(name)
+            return ScriptMethod(self, definition.methods[name])
         if name in definition.constants:
             return weights.Substitution({}).run(definition.constants[name])
         if f"__{name}_getter" in definition.methods:
             return self.get_method(f"__{name}_getter")()
+        if name in _OF_FORWARD and "forward" in definition.methods:
+            return getattr(self.get_method("forward"), name)
         if name in definition.attributes and is_unrestored(self):
             raise NoSuchMemberError(f"{self!r} gets its {brief(name)} when a method is called")
         raise NoSuchMemberError(f"{self!r} has no attribute or method {brief(name)}")
 
     def __getattr__(self, name: str) -> Any:
-        # Protocols such as NumPy's and notebooks' must never be answered by a file.
-        is_protocol = name.startswith(("_repr_", "_ipython_")) or name[:2] == name[-2:] == "__"
-        if is_protocol or name in _SLOTS:
+        if name[:1] == "_" and name != SAVED_STATE and (name in _SLOTS or _is_protocol(name)):
             raise AttributeError(name)
-        function = self._definition.methods.get(name)
-        return self._member(name) if function is None else ScriptMethod(self, function)
+        return self._member(name)
 
     def __getitem__(self, name: Any) -> Any:
         if not isinstance(name, str):
             raise NoSuchMemberError(f"expected the name of an attribute, got {brief(name)}")
-        return vars(self)[name] if name in vars(self) else self._member(name)
+        return self._member(name)
 
     def __setitem__(self, name: str, value: Any) -> None:
         if f"__{name}_setter" in self._definition.methods:
@@ -218,7 +234,14 @@ class ScriptModule(ScriptObject):
         return self._named_tensors(lambda definition: definition.parameters)
 
     def named_buffers(self) -> Iterator[tuple[str, Any]]:
+        self._own_tree().make_state_writable(self)
         return self._named_tensors(lambda definition: definition.buffers)
+
+    def children(self) -> Iterator[ScriptModule]:
+        return (child for _, child in self.named_children())
+
+    def modules(self) -> Iterator[ScriptModule]:
+        return (module for _, module in self.named_modules())
 
     def parameters(self) -> Iterator[Any]:
         return (tensor for _, tensor in self.named_parameters())
@@ -249,7 +272,7 @@ class ScriptModule(ScriptObject):
         if not isinstance(key, int | slice):
             return super().__getitem__(key)
         try:
-            return [child for _, child in self.named_children()][key]
+            return list(self.children())[key]
         except IndexError:
             raise NoSuchMemberError(f"{self!r} has no submodule number {key}") from None
 
@@ -276,7 +299,13 @@ def _compare(left: ScriptObject, right: ScriptObject) -> int:
     return -1 if is_less else 1
 
 
-_SLOTS = frozenset(ScriptObject.__slots__) | {"_class_type"}
+def _is_protocol(name: str) -> bool:
+    """Protocols such as NumPy's and notebooks' must never be answered by a file."""
+    return name.startswith(("_repr_", "_ipython_")) or name[:2] == name[-2:] == "__"
+
+
+_SLOTS = frozenset(ScriptObject.__slots__) | {"_class_type", "_attributes"}
+_OF_FORWARD = ("code", "graph", "inlined_graph")
 
 
 def new_object(
@@ -292,6 +321,7 @@ def new_object(
     made = object.__new__(ScriptModule if definition.is_module else ScriptObject)
     slots = {"_class_type": definition.class_type, "_code": code, "_definition": definition}
     slots |= {"_trainable": trainable, "_extra_files": dict(extra_files or {}), "_tree": None}
+    slots["_attributes"] = {}
     for slot, value in slots.items():
         object.__setattr__(made, slot, value)
     return made

@@ -17,7 +17,7 @@ from ivalue.ir.program import Program
 from ivalue.script import upgraders, weights
 from ivalue.script.boundary import Boundary
 from ivalue.script.definitions import CUSTOM_CLASSES, FunctionDefinition
-from ivalue.script.effects import Effects, Slot
+from ivalue.script.effects import Effects, Slot, check_dispatch
 from ivalue.script.lowering import lower
 from ivalue.script.packed_methods import packed_method
 from ivalue.types.model import ClassType, InterfaceType, Type
@@ -134,6 +134,13 @@ class Runtime(Linker):
                 self.start_over()
                 self.analyse(functions)
 
+    def state_of(self, found: Iterable[Any]) -> set[Slot]:
+        """Return the attributes that any method of the objects among `found` may change."""
+        from ivalue.script.needs import methods_in
+
+        self.analyse(methods_in(found))
+        return self.written | self.effects.assigned
+
     def graphs_of(self, functions: Iterable[FunctionDefinition | None]) -> Iterator[Graph]:
         """Yield the graphs of those that can be lowered. The others raise if they are called."""
         for function in filter(None, functions):
@@ -156,7 +163,8 @@ class Runtime(Linker):
         owners = [owner.name] if isinstance(owner, ClassType) else []
         if isinstance(owner, InterfaceType):
             if owner not in self._implementers:
-                classes = map(ClassType, self._code.names())
+                classes = list(map(ClassType, self._code.names()))
+                check_dispatch((len(self._implementers) + 1) * len(classes))
                 self._implementers[owner] = [c.name for c in classes if self.implements(c, owner)]
             owners = self._implementers[owner]
         return self.graphs_of(self._code.find_function(f"{each}.{name}") for each in owners)

@@ -53,6 +53,19 @@ class Tree:
         """The custom classes of which it holds instances that could not be made."""
         self.obstacle: Error | None = None
         """Why some object's `__setstate__` could not run."""
+        self._has_writable_state = False
+
+    def notice_assignment(self) -> None:
+        self.epoch, self._has_writable_state = -1, False
+
+    def make_state_writable(self, member: ScriptObject) -> None:
+        """Let the user write to each array that some method may write or assign. Nothing runs."""
+        if not self._has_writable_state and member._code.tensors == "numpy":
+            runtime = member._code.runtime
+            with runtime.lock:
+                found = weights.contents([self.root(member), member])
+                weights.thaw(found, runtime.state_of(found))
+                self._has_writable_state = True
 
     def root(self, member: ScriptObject) -> ScriptObject:
         root = self._root()
@@ -88,9 +101,7 @@ class Tree:
         with runtime.lock:
             before, self.ready = runtime.epoch, {}
             found = self._completed(member)
-            written = weights.with_aliases(weights.held_in(found, runtime.written), found)
-            if any(map(weights.is_frozen, written)):
-                weights.replace(found, weights.copies_of(written))
+            weights.thaw(found, runtime.written)
             self.epoch = runtime.epoch
             return runtime.epoch != before
 

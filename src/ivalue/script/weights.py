@@ -1,14 +1,15 @@
 """Tell weights from state among the tensors of a module, and copy or replace them.
 
-On NumPy every array is read-only after loading. Before a method runs that may write to one, that
-array and its aliases are replaced by writable copies. So compiled code can trust what is
-read-only, and a method that is never called is never analysed.
+On NumPy every array is read-only after loading. Before a method runs that may write to one, or
+the user reads it, that array and its aliases are replaced by writable copies. So compiled code can
+trust what is read-only, and loading analyses no method.
 """
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Container, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.tensors.info import set_tensor_info, tensor_info
 from ivalue.tensors.packing import pack
 from ivalue.tensors.storage import storage_key, strided_view
+from ivalue.types.model import ANY, TensorType, Type
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.objects import Object
 from ivalue.values.structure import Rebuilder, children
@@ -49,6 +51,13 @@ def contents(root: Any, *, enter_objects: bool = True) -> list[Any]:
     walker = _Contents((*CONTAINERS, Object) if enter_objects else CONTAINERS)
     walker.run(root)
     return list({id(node): node for node in walker.found}.values())
+
+
+@lru_cache(maxsize=4096)
+def may_hold_tensors(declared: Type) -> bool:
+    """Whether a value may be a tensor, or a container with one somewhere inside."""
+    is_tensor = declared is ANY or isinstance(declared, TensorType)
+    return is_tensor or any(map(may_hold_tensors, declared.parts))
 
 
 def is_dense(value: Any) -> bool:
@@ -125,3 +134,10 @@ def replace(objects: Iterable[Any], replacements: Mapping[int, Any]) -> None:
                 continue
             if any(id(held) in replacements for held in contents(value, enter_objects=False)):
                 attributes[name] = substitution.run(value)
+
+
+def thaw(found: list[Any], slots: Container[Any]) -> None:
+    """Make the arrays in `slots` of the objects among `found` writable, and their aliases too."""
+    frozen = list(filter(is_frozen, with_aliases(held_in(found, slots), found)))
+    if frozen:
+        replace(found, copies_of(with_aliases(frozen, found)))
