@@ -1,0 +1,13 @@
+"""Set one tensor of a checkpoint to zero, and save a file that default torch.load opens.
+
+python examples/change_one_weight.py checkpoint.pt model 0.bias edited.pt
+"""
+
+import sys
+
+import ivalue
+
+source, part, name, target = sys.argv[1:]
+weights = ivalue.load(source)[part]
+weights[name][...] = 0
+ivalue.save(weights, target)
