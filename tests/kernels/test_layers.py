@@ -72,6 +72,30 @@ def test_pointwise_and_long_transposed_convolutions(mirror):
     functional.conv_transpose1d(noise(2, 5, 30), noise(5, 1, 100), stride=16, padding=7)
 
 
+@pytest.mark.parametrize("extent", [(13,), (7, 9), (3, 5, 4)])
+def test_depthwise_convolutions_of_many_channels(mirror, extent):
+    rank = len(extent)
+    x, weight = noise(9, 70, *extent), noise(70, 1, *(3, 2, 3)[:rank])
+    for stride, dilation, bias in (1, 1, noise(70)), (2, 1, noise(70)), (1, 2, None):
+        options = [stride] * rank, [2] * rank, [dilation] * rank, False, [0] * rank, 70
+        aten.convolution(x, weight, bias, *options)
+
+
+def test_pointwise_convolutions_that_widen(mirror):
+    for inputs, groups in (1, 1), (5, 1), (3, 2):
+        x = noise(3, inputs * groups, 20, 30)
+        functional.conv2d(x, noise(40, inputs, 1, 1), noise(40), groups=groups)
+
+
+@pytest.mark.parametrize("offsets", [[0, 50, 100], [0, 3, 3, 120], range(0, 150, 4), [0] * 3])
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags_of_equal_and_unequal_sizes(offsets, mode):
+    arguments = noise(40, 64), torch.arange(150) * 7 % 40, torch.tensor(offsets)
+    code = ["sum", "mean", "max"].index(mode)
+    got = ivalue.call("aten::embedding_bag", *[x.numpy() for x in arguments], False, code)[0]
+    np.testing.assert_allclose(got, aten.embedding_bag(*arguments, False, code)[0], atol=1e-4)
+
+
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_pools_of_random_geometry(mirror, rank):
     pick = random.Random(rank).choice
@@ -124,6 +148,7 @@ def test_norms_of_large_inputs_far_from_zero(mirror):
     x = noise(3, 8, 70, 130) + 30
     functional.layer_norm(x, [130], noise(130), noise(130))
     functional.layer_norm(x.mT, [8, 130, 70])
+    functional.layer_norm(noise(2, 8209), [8209])  # a prime
     functional.group_norm(x, 2, noise(8), noise(8))
     functional.instance_norm(x, noise(8), noise(8).abs(), noise(8), noise(8))
     functional.batch_norm(x, noise(8), noise(8).abs(), training=True)

@@ -1,10 +1,11 @@
-"""The ways of sliding a bank of filters over a batch, each a matrix product at heart.
+"""The ways of sliding a bank of filters over a batch.
 
 `plan` picks one for an input's shape. Every result is a new array in C order.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from functools import lru_cache
 from math import prod
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ivalue.kernels.layers import CACHED_ELEMENTS, Index, Layer, constant, spread, tiles
+from ivalue.kernels.threads import in_pieces, share, threads_for
 from ivalue.kernels.windows import Sizes, Window, pad_for, patches, positions
 from ivalue.tensors.bridge import Array
 
@@ -33,6 +35,11 @@ class Filters(NamedTuple):
     bias: Array | None
     """Of shape `(groups, outputs of a group, 1)`."""
     window: Window
+
+    @property
+    def is_depthwise(self) -> bool:
+        groups, outputs, _ = self.matrices.shape
+        return groups > 1 and outputs == 1
 
 
 class _Product(NamedTuple):
@@ -59,8 +66,10 @@ def plan(filters: Filters, shape: Sizes) -> Layer:
     if is_pointwise and (batch == 1 or places >= 64 or outputs * depth <= 1024):
         return _pointwise(filters, result_shape)
     if batch * places * groups * depth <= _GATHERED_ELEMENTS and counts[-1] < 32:
-        gather = _gathered_depthwise if groups > 1 and outputs == 1 else _gathered
+        gather = _gathered_depthwise if filters.is_depthwise else _gathered
         return gather(filters, shape, result_shape)
+    if filters.is_depthwise and shape[1] == groups >= 64 and counts[-1] < 16:
+        return _channels_last_depthwise(filters, shape, result_shape)
     return _blocked(filters, shape, result_shape)
 
 
@@ -80,7 +89,9 @@ def _add_bias(filters: Filters, shape: Sizes) -> Layer:
 
 def _pointwise(filters: Filters, result_shape: Sizes) -> Layer:
     matrices, batch = filters.matrices, result_shape[0]
-    groups, _, depth = matrices.shape
+    groups, outputs, depth = matrices.shape
+    if filters.bias is not None and outputs > 2 * depth and prod(result_shape) > CACHED_ELEMENTS:
+        return _widening_pointwise(np.concatenate((matrices, filters.bias), 2), result_shape)
     finish = _add_bias(filters, result_shape)
     multiply: Callable[[Array, Array], Array] = np.multiply if depth == 1 else np.matmul
     shape: Sizes = (batch, groups, depth, -1)
@@ -88,6 +99,20 @@ def _pointwise(filters: Filters, result_shape: Sizes) -> Layer:
         # dot starts sooner than matmul, but clears its result first.
         multiply, matrices, shape = np.ndarray.dot, matrices[0], (depth, -1)
     return lambda x: finish(multiply(matrices, np.ascontiguousarray(x).reshape(shape)))
+
+
+def _widening_pointwise(matrices: Array, result_shape: Sizes) -> Layer:
+    """The bias is the weight of a channel of ones: adding that costs less than adding the bias."""
+    groups, _, depth = matrices.shape
+    batch, places = result_shape[0], prod(result_shape[2:])
+
+    def run(x: Array) -> Array:
+        channels = np.empty((batch, groups, depth, places), x.dtype)
+        channels[:, :, :-1] = x.reshape(batch, groups, depth - 1, places)
+        channels[:, :, -1] = 1
+        return (matrices @ channels).reshape(result_shape)
+
+    return run
 
 
 @lru_cache(maxsize=64)
@@ -135,6 +160,39 @@ def _gathered_depthwise(filters: Filters, shape: Sizes, result_shape: Sizes) -> 
     return run
 
 
+def _channels_last_depthwise(filters: Filters, shape: Sizes, result_shape: Sizes) -> Layer:
+    """Where rows are short and channels many, the innermost loop runs along the channels."""
+    matrices, bias, window = filters
+    groups, _, depth = matrices.shape
+    extent, counts = shape[2:], result_shape[2:]
+    # With a stride of 1, the channels of a whole row lie in one run.
+    joined = counts[-1] if window.stride[-1] == 1 else 1
+    weights = np.tile(matrices[:, 0].T, joined).reshape(*window.size, -1).copy()
+    shift = None if bias is None else np.tile(bias.ravel(), joined)
+    runs = (*window.size, *counts[:-1], counts[-1] // joined, joined * groups)
+    taps = "ijk"[: len(counts)]
+    equation, interior = f"n{taps}...c,{taps}c->n...c", (*window.interior(extent), slice(None))
+    to_last, to_second = (0, *range(2, len(shape)), 1), (0, -1, *range(1, len(shape) - 1))
+
+    def run(x: Array) -> Array:
+        result = np.empty(result_shape, x.dtype)
+
+        def convolve(samples: slice) -> None:
+            source = x[samples].transpose(to_last)
+            padded = np.zeros((len(source), *window.padded(extent), groups), x.dtype)
+            padded[interior] = source
+            view = patches(window, padded, counts, trailing=1).reshape(-1, *runs)
+            sums = np.einsum(equation, view, weights)
+            if shift is not None:
+                sums += shift
+            result[samples] = sums.reshape(-1, *counts, groups).transpose(to_second)
+
+        in_pieces(convolve, len(x), prod(result_shape[1:]), 2 * depth)
+        return result
+
+    return run
+
+
 def _blocked(filters: Filters, shape: Sizes, result_shape: Sizes) -> Layer:
     """Copy patches into columns and multiply them, a block that fits the cache at a time.
 
@@ -152,13 +210,20 @@ def _blocked(filters: Filters, shape: Sizes, result_shape: Sizes) -> Layer:
     sizes = {samples for _, samples in pieces}
     convolvers = {n: _block_convolver(filters, shape[2:], counts, n) for n in sizes}
     batch_last = (*range(1, len(shape) + 1), 0)
+    cost = 2 * depth * prod(result_shape) * filters.is_depthwise  # BLAS shares the wider products
 
     def run(x: Array) -> Array:
         result = np.empty(result_shape, x.dtype)
         sources = x.reshape(batch, groups, -1, *shape[2:]).transpose(batch_last)
         targets = result.reshape(batch, groups, outputs, *counts).transpose(batch_last)
-        for piece, samples in pieces:
-            convolvers[samples](sources[..., piece], targets[..., piece])
+        threads = threads_for(cost)
+
+        def convolve(task: tuple[tuple[slice, int], int]) -> None:
+            (piece, samples), first = task
+            blocks = slice(first, None, threads)
+            convolvers[samples](sources[..., piece], targets[..., piece], blocks)
+
+        share(convolve, itertools.product(pieces, range(threads)), threads)
         return result
 
     return run
@@ -202,8 +267,11 @@ def _row_product(filters: Filters, row: int) -> _Product:
 
 def _block_convolver(
     filters: Filters, extent: Sizes, counts: Sizes, samples: int
-) -> Callable[[Array, Array], None]:
-    """Return a function of a source and a target, each `(groups, channels, *extent, samples)`."""
+) -> Callable[[Array, Array, slice], None]:
+    """Return a function of a source, a target and which blocks of groups to convolve.
+
+    Source and target are each `(groups, channels, *extent, samples)`.
+    """
     matrices, bias, window = filters
     groups, outputs, depth = matrices.shape
     padded_extent, computed = window.padded(extent), counts
@@ -237,7 +305,7 @@ def _block_convolver(
     kept, unflattened = np.s_[..., : counts[-1], :], (outputs, -1, *computed[1:], samples)
     is_direct, is_padded = samples == 1 and computed == counts, padded_extent != extent
 
-    def convolve(source: Array, target: Array) -> None:
+    def convolve(source: Array, target: Array, blocks: slice) -> None:
         if is_padded or samples > 1:
             shape = group_pieces[0].stop, source.shape[1], *padded_extent, samples
             padded = np.zeros(shape, source.dtype)  # each block of groups overwrites its inside
@@ -245,7 +313,7 @@ def _block_convolver(
         else:
             padded, inside = np.ascontiguousarray(source), None
         view = patches(copied, padded, viewed, trailing=1)
-        for group in group_pieces:
+        for group in group_pieces[blocks]:
             part = source[group]
             count = len(part)
             if inside is not None:

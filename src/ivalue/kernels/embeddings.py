@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ivalue.kernels.promotion import INT32, INT64, cast, promote_types, widen
 from ivalue.tensors.bridge import Array
 
 _SUM, _MEAN, _MAX = range(3)
+_LARGE_BAG = 512
 
 
 class _IndexOutOfRangeError(OperatorError, IndexError):
@@ -72,9 +74,17 @@ def bag_bounds(count: int, offsets: Array, includes_last: bool) -> Array:
 
 def reduce_bags(rows: Array, bounds: Array, combine: np.ufunc = np.add) -> Array:
     """Combine the rows between each pair of bounds. An empty bag gives zeros."""
-    result = np.zeros((len(bounds) - 1, rows.shape[1]), rows.dtype)
-    is_filled = np.diff(bounds) > 0
-    if is_filled.any():
+    sizes, width = np.diff(bounds), rows.shape[1]
+    result = np.zeros((len(sizes), width), rows.dtype)
+    is_filled = sizes > 0
+    ones = np.ones(sizes.max(initial=0), rows.dtype)
+    # reduceat walks down one column at a time, so BLAS adds all but small, uneven bags.
+    if combine is np.add and (sizes == len(ones)).all():
+        np.matmul(ones, rows[: bounds[-1]].reshape(len(sizes), len(ones), width), result)
+    elif combine is np.add and bounds[-1] * width > _LARGE_BAG * len(sizes):
+        for bag, (start, stop) in zip(result, pairwise(bounds.tolist()), strict=True):
+            ones[: stop - start].dot(rows[start:stop], bag)
+    elif is_filled.any():
         result[is_filled] = combine.reduceat(rows[: bounds[-1]], bounds[:-1][is_filled])
     return result
 

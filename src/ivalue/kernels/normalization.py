@@ -19,14 +19,15 @@ from ivalue.kernels.layers import (
     planned,
     require_shape,
     spread,
-    tiles,
     widened,
 )
 from ivalue.kernels.norms import vector_norm
 from ivalue.kernels.promotion import Dtype, cast, in_opmath, opmath, widen
+from ivalue.kernels.threads import in_pieces
 from ivalue.tensors.bridge import Array
 
 Maybe = Array | None
+_LONGEST_DOT = 8192
 
 
 def _parameter_dtype(*parameters: Maybe) -> Dtype | None:
@@ -55,14 +56,22 @@ def _flat(parameter: Maybe) -> Maybe:
 @lru_cache(maxsize=64)
 def _centring(size: int, dtype: Dtype) -> Callable[[Array, Maybe], tuple[Array, Array, Array]]:
     """Return a function from rows to the rows less their means, the means and the variances."""
-    count, is_short = constant(size, dtype), size <= 8192  # BLAS adds long rows less exactly
-    ones = constant(1, dtype, (size * is_short, 1))
+    # BLAS is quicker than `sum`, but adds long rows less exactly, so it gets them in parts.
+    is_short = size <= _LONGEST_DOT
+    part = size if is_short else next(n for n in range(_LONGEST_DOT, 0, -1) if not size % n)
+    count, ones = constant(size, dtype), constant(1, dtype, (part, 1))
+
+    def in_parts(rows: Array) -> Array:
+        return rows.reshape(len(rows), size // part, part)
 
     def centre(rows: Array, out: Maybe) -> tuple[Array, Array, Array]:
-        means = rows.dot(ones) if is_short else rows.sum(1, keepdims=True)
+        means = rows.dot(ones) if is_short else (in_parts(rows) @ ones).sum(1)
         means /= count
         centred = np.subtract(rows, means, out, order="C")
-        squares = np.vecdot(centred, centred) if is_short else np.square(centred).sum(1)
+        if is_short:
+            squares = np.vecdot(centred, centred)
+        else:
+            squares = np.vecdot(in_parts(centred), in_parts(centred)).sum(1)
         squares /= count
         return centred, means, squares[:, None]
 
@@ -108,8 +117,7 @@ def layer_norm(
 
         def normalize_tiles(rows: Array) -> Array:
             result = np.empty(rows.shape, dtype)
-            for piece in tiles((count,), 2 * CACHED_ELEMENTS // size):
-                normalize(rows[piece], result[piece])
+            in_pieces(lambda piece: normalize(rows[piece], result[piece]), count, size, 8)
             return result
 
         on_rows: Layer = normalize_tiles if is_tiled else normalize
@@ -159,10 +167,6 @@ def _by_channel(x: Array, *parameters: Maybe) -> Array:
     return x.reshape(batch, channels, prod(x.shape[2:]))
 
 
-def _column(parameter: Maybe) -> Maybe:
-    return None if parameter is None else widen(parameter).reshape(-1, 1)
-
-
 def _normalize_groups(
     planes: Array, groups: int, weight: Maybe, bias: Maybe, eps: float
 ) -> tuple[Array, Array, Array]:
@@ -173,12 +177,25 @@ def _normalize_groups(
     result = np.empty(rows.shape, planes.dtype)
     means, variances = np.empty((2, len(rows), 1), planes.dtype)
     centre = _centring(size * places, planes.dtype)
-    for piece in tiles(rows.shape[:1], 2 * CACHED_ELEMENTS // (rows.shape[1] or 1)):
+    by_channel = result.reshape(len(rows), size, places)
+    scales, shifts = (
+        each if each is None else np.tile(widen(each).reshape(groups, size, 1), (batch, 1, 1))
+        for each in (weight, bias)
+    )
+
+    def normalize(piece: slice) -> None:
         _, means[piece], variances[piece] = centre(rows[piece], result[piece])
-    scale = ((variances + eps) ** -0.5).repeat(size).reshape(batch, channels, 1)
-    scale = _scale_and_shift(scale, _column(weight), None)
-    result = _scale_and_shift(result.reshape(planes.shape), scale, _column(bias))
-    return result, means.reshape(batch, groups), variances.reshape(batch, groups)
+        scale = (variances[piece, None] + eps) ** -0.5
+        if scales is not None:
+            scale = scale * scales[piece]
+        _scale_and_shift(by_channel[piece], scale, shifts if shifts is None else shifts[piece])
+
+    in_pieces(normalize, *rows.shape, 6)
+    return (
+        result.reshape(planes.shape),
+        means.reshape(batch, groups),
+        variances.reshape(batch, groups),
+    )
 
 
 @staged_kernel("aten::group_norm")

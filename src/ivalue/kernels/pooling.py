@@ -29,6 +29,7 @@ from ivalue.kernels.layers import (
     widened,
 )
 from ivalue.kernels.promotion import INT64, cast, integer_range, kind_of, opmath, widen
+from ivalue.kernels.threads import in_pieces
 from ivalue.kernels.windows import make_window
 from ivalue.tensors.bridge import Array
 
@@ -150,16 +151,18 @@ def _plan_pool(combine: np.ufunc, x: Array, axes: list[_Axis]) -> Layer:
             ones = constant(1, opmath(x.dtype), (area,))
             return lambda x: x.reshape(-1, area).dot(ones).reshape(shape)
         return lambda x: combine.reduce(x.reshape(-1, area), 1, x.dtype).reshape(shape)
-    pieces = list(tiles((x.size // area,), 4 * CACHED_ELEMENTS // area))
 
     def run(x: Array) -> Array:
         planes = x.reshape(-1, *extent)
         result = np.empty((len(planes), *sizes), x.dtype)
-        for piece in pieces:
+
+        def pool(piece: slice) -> None:
             part = planes[piece]
             for dim, axis in enumerate(axes, 1):
                 part = _pool_along(combine, part, dim, axis)
             result[piece] = part
+
+        in_pieces(pool, len(planes), area, 8)
         return result.reshape(shape)
 
     return run

@@ -11,9 +11,10 @@ import numpy as np
 
 from ivalue.calls.kernel_table import Call, Function, kernel
 from ivalue.kernels.checks import require, require_kind, wrap_dim
-from ivalue.kernels.layers import CACHED_ELEMENTS, Layer, constant, extremes, tiles, widened
+from ivalue.kernels.layers import Layer, constant, extremes, widened
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import Dtype, cast, dtype_for
+from ivalue.kernels.threads import in_pieces
 from ivalue.tensors.bridge import Array
 
 
@@ -64,13 +65,11 @@ def _plan(
     shape, axis = ((lines, -1), -1) if inner == 1 else ((lines, -1, inner), 1)
     if not size:
         return lambda _: np.empty(full, dtype)
-    pieces = list(tiles((lines,), 2 * CACHED_ELEMENTS * lines // size))
 
     def run(x: Array) -> Array:
         scores = x.reshape(shape)
         out = np.empty(scores.shape, x.dtype)
-        for piece in pieces:
-            fill(scores[piece], axis, out[piece])
+        in_pieces(lambda piece: fill(scores[piece], axis, out[piece]), lines, size // lines, 12)
         return out.reshape(full)
 
     layer = widened(run, dtype)
