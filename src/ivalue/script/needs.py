@@ -50,9 +50,11 @@ def needs_of(module: ScriptModule) -> Needs:
     def add(functions: Iterable[FunctionDefinition]) -> None:
         for function in functions:
             try:
-                effects.add(runtime.graph(function))
+                graph = runtime.graph(function)
             except Error as error:
                 faults.append(f"{function.qualified_name}: {error}")
+            else:
+                effects.add(graph)
 
     add(methods_in(found))
     changed = _changed(module, effects)
