@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from ivalue import limits
 from ivalue.tensors.bridge import array_dtype, from_torch_constant, loaded_torch, require_torch
 from ivalue.tensors.info import TensorInfo, set_tensor_info, tensor_info
 from ivalue.tensors.records import UNDEFINED, TensorRecord
@@ -58,12 +59,28 @@ def wrap_number(number: complex) -> Any:
     return array
 
 
+def _check_expansion(tensor: Any) -> None:
+    """Refuse to spell out a huge view of a few elements."""
+    if isinstance(tensor, np.ndarray):
+        if tensor.flags.c_contiguous:
+            return
+        start, end = np.lib.array_utils.byte_bounds(tensor)
+        stored = end - start
+    elif tensor.layout is require_torch().strided and not tensor.is_contiguous():
+        stored = tensor.untyped_storage().nbytes()
+    else:
+        return
+    limits.current().check_inflation(stored, tensor.nbytes, "the copy of an expanded tensor")
+
+
 def clone(tensor: Any) -> Any:
     """Return a copy with memory of its own, and with the same `tensor_info`."""
     if tensor is UNDEFINED:
         return tensor
     info = tensor_info(tensor)
     copied: Any
+    if not isinstance(tensor, TensorRecord):
+        _check_expansion(tensor)
     if isinstance(tensor, TensorRecord):
         copied = tensor.with_parts([clone(part) for part in tensor.parts])
     elif isinstance(tensor, np.ndarray):

@@ -176,7 +176,7 @@ class SparseTensor(TensorRecord):
     def values(self) -> Any:
         return self.parts[-1]
 
-    def _coordinates(self) -> tuple[tuple[int, ...], list[Array]]:
+    def coordinates(self) -> tuple[tuple[int, ...], list[Array]]:
         """Return the grid of entries (or blocks), and each entry's checked place along it."""
         indices = [_readable(part, "the index of a sparse tensor") for part in self.parts[:-1]]
         if self.layout is Layout.sparse_coo:
@@ -206,7 +206,7 @@ class SparseTensor(TensorRecord):
         return tuple(self.values.shape[start : start + 2]) if self.layout in _BLOCKED else (1, 1)
 
     def to_dense(self) -> Array:
-        grid, places = self._coordinates()
+        grid, places = self.coordinates()
         values = _readable(self.values, "the values of a sparse tensor")
         dense = np.zeros(self.shape, values.dtype)
         if not dense.size:
@@ -225,7 +225,7 @@ class SparseTensor(TensorRecord):
 
     def to_torch(self) -> Any:
         torch = require_torch()
-        self._coordinates()  # torch's kernels trust the indices
+        self.coordinates()  # torch's kernels trust the indices
         parts = [*map(_as_torch, self.parts), self.shape]
         if self.layout is Layout.sparse_coo:
             return torch.sparse_coo_tensor(

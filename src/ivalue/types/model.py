@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
@@ -18,6 +19,9 @@ from ivalue.types.kinds import Kind
 
 _interned: weakref.WeakValueDictionary[tuple[object, ...], Any] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
+# Without this, the type of a short-lived value would be built anew each time.
+_recent: deque[Type] = deque(maxlen=256)
+_HEAVIEST_RECENT = 64
 
 
 class Type:
@@ -52,6 +56,8 @@ class Type:
             object.__setattr__(made, name, value)
         with _interning:
             winner: Self = _interned.setdefault(key, made)
+        if winner.weight <= _HEAVIEST_RECENT:
+            _recent.append(winner)
         return winner
 
     def with_parts(self, parts: Sequence[Type]) -> Type:

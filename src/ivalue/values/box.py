@@ -7,12 +7,12 @@ import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from ivalue.errors import ConversionError, KindError
+from ivalue.errors import ConversionError, KindError, describe
 from ivalue.tensors.records import UNDEFINED
 from ivalue.types import model
 from ivalue.types.kinds import Kind
 from ivalue.types.model import ClassType, ListType, Type
-from ivalue.types.relations import erase, is_subtype
+from ivalue.types.relations import erase, has_variables, is_subtype
 from ivalue.values import comparing
 from ivalue.values.annotations import to_type
 from ivalue.values.conversion import convert, type_of_converted
@@ -50,12 +50,15 @@ class IValue(Box):
     ) -> Self:
         found = own_type(value)
         if found is not None and (type is None or type is found):
-            return cls.wrap(found, value)
+            box = object.__new__(cls)  # calling `wrap` would cost as much as all the rest
+            box._type, box._payload = found, value
+            return box
         if type is None:
             return cls.wrap(*infer(value))
         declared = to_type(type)
         payload = convert(value, declared, numbers_as_tensors=numbers_as_tensors)
-        if isinstance(value, Box) and payload is value._payload and declared.kind is None:
+        is_kept = declared.kind is None and isinstance(value, Box) and payload is value._payload
+        if is_kept and (has_variables(declared) or is_subtype(value._type, declared)):
             return cls.wrap(value._type, payload)
         return cls.wrap(type_of_converted(payload, declared), payload)
 
@@ -291,7 +294,7 @@ class IValue(Box):
 
     def is_same(self, other: IValue) -> bool:
         """Torch's `is`: handles by identity, inline values by value."""
-        if self.kind is not other.kind:
+        if self.kind is not _checked(other).kind:
             return all(
                 side._payload is None or side._payload is UNDEFINED for side in (self, other)
             )
@@ -299,7 +302,7 @@ class IValue(Box):
 
     def equals(self, other: IValue) -> Any:
         """Like `==`, except that two tensors give a tensor of bools."""
-        if self.kind is other.kind is Kind.TENSOR:
+        if self.kind is _checked(other).kind is Kind.TENSOR:
             return comparing.elementwise_equal(self._payload, other._payload)
         return self == other
 
@@ -318,7 +321,7 @@ class IValue(Box):
 
     def is_alias_of(self, other: IValue) -> bool:
         """Whether both are one handle, or tensors that share a storage. Inline values never are."""
-        if self.kind is not other.kind:
+        if self.kind is not _checked(other).kind:
             return False
         mine, theirs = (comparing.alias_keys(self.kind, side._payload) for side in (self, other))
         return not set(mine).isdisjoint(theirs)
@@ -330,7 +333,7 @@ class IValue(Box):
 
     def overlaps(self, other: IValue) -> bool:
         """Whether a tensor, container or object in one aliases one in the other."""
-        return comparing.payloads_overlap(self._payload, other._payload)
+        return comparing.payloads_overlap(self._payload, _checked(other)._payload)
 
     def use_count(self) -> int:
         """Return how many other references the payload has; 1 if inline. For diagnostics only."""
@@ -350,6 +353,12 @@ class IValue(Box):
 
     def __str__(self) -> str:
         return value_text(self._type, self._payload, literal=False, longest=_LONGEST_REPR)
+
+
+def _checked(other: object) -> IValue:
+    if not isinstance(other, IValue):
+        raise KindError(f"expected an IValue to compare with, got {describe(other)}")
+    return other
 
 
 def _is_vague(type: Type) -> bool:

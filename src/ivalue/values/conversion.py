@@ -7,12 +7,14 @@ is, never copies a tensor, and loses nothing: 1.5 is not an int, and neither 2 n
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from ivalue import limits
 from ivalue.errors import ConversionError, describe
 from ivalue.tensors.basics import is_tensor, wrap_number
 from ivalue.tensors.bridge import as_constant
@@ -37,7 +39,7 @@ from ivalue.types.model import (
 )
 from ivalue.types.relations import erase, has_variables, is_subtype
 from ivalue.values.identity_dict import DICTS
-from ivalue.values.inference import dict_like, infer
+from ivalue.values.inference import Inference, dict_like, infer
 from ivalue.values.leaves import (
     INT64,
     INT_PAYLOADS,
@@ -45,18 +47,24 @@ from ivalue.values.leaves import (
     common_types,
     enum_type,
     is_device,
+    own_type,
     python_number,
 )
 from ivalue.values.objects import Box, Object, fields_of, make_named_tuple, tuple_like
 from ivalue.values.registry import find_by_class, find_by_type_name
 
 # The memo makes a container that occurs twice convert once, and stay one.
-_Memo = dict[tuple[int, Type], Any]
+_Memo = dict[object, Any]
 _Convert = Callable[[Any, _Memo], Any]
 
 _REFUSED: Any = object()
 _FEW = 6
 """Up to this many items, converting each is quicker than asking about them all."""
+_BYTES_OF_AN_ITEM = 40
+_ABSTRACT = {
+    *(np.generic, np.number, np.integer, np.signedinteger, np.unsignedinteger),
+    *(np.inexact, np.floating, np.complexfloating, np.flexible, np.character),
+}
 _REPEATABLE: dict[Type, type] = {model.INT: int, model.FLOAT: float}
 
 
@@ -95,15 +103,28 @@ def _mismatch(target: Type, value: Any) -> ConversionError:
     return ConversionError(f"expected {target}, got {describe(value)}")
 
 
+def _inference(memo: _Memo) -> Inference:
+    """Return the one walk that serves every Any and union of a conversion."""
+    inference: Inference = memo.get(Inference) or memo.setdefault(Inference, Inference(None))
+    return inference
+
+
+def _to_any(value: Any, memo: _Memo) -> Any:
+    return value if own_type(value) is not None else _inference(memo).run(value)[1]
+
+
 @lru_cache(maxsize=4096)
 def _converter(target: Type, numbers_as_tensors: bool) -> _Convert:
     if target is model.ANY or isinstance(target, TypeVariable):
-        return lambda value, memo: infer(value)[1]
+        return _to_any
     attempt = _attempt_for(target, numbers_as_tensors)
-    is_nested = target.depth > 1 and target.kind is not None
+    is_nested = target.depth > 1 and not isinstance(target, OptionalType)
+    holds_any = model.ANY in target.parts
 
     def checked(value: Any, memo: _Memo) -> Any:
         if isinstance(value, Box):
+            if holds_any and value._type is target:  # its items may be opaque
+                return value._payload
             value = value._payload
         if is_nested and (known := memo.get((id(value), target))) is not None:
             return known[0]
@@ -139,7 +160,7 @@ def _attempt_for(target: Type, numbers_as_tensors: bool) -> _Convert:
         return lambda value, memo: value
     if target.kind in _BY_KIND:
         return _BY_KIND[target.kind]
-    return lambda value, memo: _to_named_type(value, target)
+    return lambda value, memo: _to_named_type(value, target, memo)
 
 
 def _to_tensor(value: Any, memo: _Memo) -> Any:
@@ -165,7 +186,7 @@ def _number_in(value: Any) -> Any:
 
 def _code_of(value: Any) -> int | None:
     """Return the number of a dtype, ours, torch's or NumPy's, or of another torch constant."""
-    if isinstance(value, type) and issubclass(value, np.generic) and value is not np.generic:
+    if isinstance(value, type) and issubclass(value, np.generic) and value not in _ABSTRACT:
         value = np.dtype(value)
     constant = find_dtype(value) if isinstance(value, np.dtype) else as_constant(value)
     return None if constant is None else constant.code
@@ -238,11 +259,11 @@ _BY_KIND: dict[Kind | None, _Convert] = {
 }
 
 
-def _to_named_type(value: Any, target: Type) -> Any:
+def _to_named_type(value: Any, target: Type, memo: _Memo) -> Any:
     """Convert to a type that takes only what is of that type already."""
     if target in (model.ANY_LIST, model.ANY_TUPLE):
         fits = isinstance(value, list if target is model.ANY_LIST else tuple)
-        return infer(value)[1] if fits else _REFUSED
+        return _to_any(value, memo) if fits else _REFUSED
     if isinstance(target, EnumType) and hasattr(type(value), "__members__"):
         return value if enum_type(type(value)).name == target.name else _REFUSED
     found, payload = classify(value) or (model.OPAQUE, value)
@@ -273,7 +294,7 @@ def _optional_attempt(target: OptionalType, numbers_as_tensors: bool) -> _Conver
 
 def _choose_member(target: UnionType, value: Any, memo: _Memo) -> tuple[Type, Any]:
     """Pick the member that the value is by inference, or else a container that it converts to."""
-    found, payload = infer(value)
+    found, payload = _inference(memo).infer(value)
     for member in target.members:
         if is_subtype(found, member):
             return member, payload
@@ -314,16 +335,25 @@ def _all_fit(values: Collection[Any], wanted: Type) -> bool:
     )
 
 
+def _spelled_out(numbers: Any, stored_bytes: int) -> list[Any]:
+    size = len(numbers) * _BYTES_OF_AN_ITEM
+    limits.current().check_inflation(stored_bytes, size, "a list of numbers")
+    return list(numbers)
+
+
 def _list_attempt(target: ListType, convert_item: _Convert) -> _Convert:
     item = erase(target.item)
     holds_numbers = item in (model.INT, model.FLOAT, model.COMPLEX, model.BOOL, model.SCALAR)
     repeated = None if target.size is None else _REPEATABLE.get(item)
 
     def attempt(value: Any, memo: _Memo) -> Any:
-        if isinstance(value, tuple | range | set | frozenset):
+        if isinstance(value, tuple | set | frozenset):
             value = list(value)
-        elif holds_numbers and _is_dense(value) and value.ndim == 1:
-            value = list(peek(value))
+        elif isinstance(value, range):
+            value = _spelled_out(value[: sys.maxsize], stored_bytes=0)
+        elif holds_numbers and not isinstance(value, list) and _is_dense(value) and value.ndim == 1:
+            array = peek(value)
+            value = _spelled_out(array, stored_bytes=abs(array.strides[0]) * len(array))
         elif not isinstance(value, list):
             if repeated is None or type(python_number(value)) is not repeated:
                 return _REFUSED

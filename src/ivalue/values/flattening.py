@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ivalue import limits
@@ -12,12 +13,14 @@ from ivalue.tensors.bridge import loaded_torch
 from ivalue.tensors.records import UNDEFINED
 from ivalue.values.foreign import Foreign, attributes_of, is_module, plain_form
 from ivalue.values.identity_dict import DICTS
+from ivalue.values.keys import KeyGuard
 from ivalue.values.objects import Box, Object
 from ivalue.values.structure import Entries, Rebuilder, children
 from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 
-_Named = list[tuple[str | None, Any]]
 _ROOT_NAME = "tensor"
+_TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
+_BYTES_OF_AN_ENTRY, _BYTES_OF_A_KEY, _BYTES_OF_A_STEP = 8, 32, 64
 
 
 def state_dict(value: Any) -> dict[str, Any]:
@@ -27,8 +30,7 @@ def state_dict(value: Any) -> dict[str, Any]:
     A tensor that several paths reach appears under each; a bare tensor is named "tensor".
     """
     flat: dict[str, Any] = {}
-    for path, tensor in _Flattener().run(value):
-        name = _ROOT_NAME if path is None else path
+    for name, tensor in _Flattener().run(value).named():
         if flat.setdefault(name, tensor) is not tensor:
             raise UnsupportedValueError(f"two different tensors would be named {brief(name)}")
     return flat
@@ -45,52 +47,82 @@ def state_entries(node: Any) -> Entries | None:
         attributes = vars(node)
     if not is_module(attributes):
         return children(node)
-    transient = attributes.get("_non_persistent_buffers_set")
-    transient = transient if isinstance(transient, set) else ()
-    buffers = [entry for entry in attributes["_buffers"].items() if entry[0] not in transient]
+    buffers, transient = attributes["_buffers"].items(), attributes.get(_TRANSIENT_BUFFERS)
+    if isinstance(transient, set) and transient:
+        buffers = [each for each in buffers if type(each[0]) is not str or each[0] not in transient]
     return [*attributes["_parameters"].items(), *buffers, *attributes["_modules"].items()]
 
 
-class _Flattener(Walker[_Named]):
+class _Tree:
+    """The tensors below one node, whose names are spelled only once their size is known."""
+
+    __slots__ = ("branches", "count", "text_bytes")
+
+    def __init__(self) -> None:
+        self.branches: list[tuple[object, Any]] = []
+        """Each a step or SAME_PLACE, and a tensor or a tree that holds some."""
+        self.count = self.text_bytes = 0
+
+    def named(self) -> Iterator[tuple[str, Any]]:
+        stack = [iter(self.branches)]
+        steps: list[str] = []
+        while stack:
+            prefix = None
+            for step, below in stack[-1]:
+                if type(below) is _Tree:
+                    stack.append(iter(below.branches))
+                    steps.append("" if step is SAME_PLACE else f"{step}.")
+                    break
+                prefix = "".join(steps) if prefix is None else prefix
+                if step is SAME_PLACE:
+                    yield prefix[:-1] if prefix else _ROOT_NAME, below
+                else:
+                    yield f"{prefix}{step}", below
+            else:
+                stack.pop()
+                del steps[-1:]
+
+
+class _Flattener(Walker[_Tree]):
     def __init__(self) -> None:
         super().__init__()
-        self._repeats = 0
-        self._read = self._spelled = 0
+        self._repeats = self._entries = 0
         self._limits = limits.current()
 
-    def revisit(self, node: Any, result: _Named) -> _Named:
-        self._repeats += len(result)
+    def run(self, root: Any) -> _Tree:
+        tree = super().run(root)
+        stored = self._entries * _BYTES_OF_AN_ENTRY
+        self._limits.check_inflation(stored, tree.text_bytes, "the text of the tensor names")
+        return tree
+
+    def revisit(self, node: Any, result: _Tree) -> _Tree:
+        self._repeats += result.count
         self._limits.check("repeats", self._repeats, "the number of paths to shared tensors")
         return result
 
-    def cycle(self, node: Any) -> Visit[_Named]:
-        return at_once([])
+    def cycle(self, node: Any) -> Visit[_Tree]:
+        return at_once(_Tree())
 
-    def visit(self, node: Any) -> Visit[_Named]:
-        if is_tensor(node):
-            return [] if node is UNDEFINED else [(None, node)]
-        named: _Named = []
-        for position, (key, child) in enumerate(state_entries(node) or ()):
-            if type(child) in ATOMS:
+    def visit(self, node: Any) -> Visit[_Tree]:
+        tree = _Tree()
+        entries = [(SAME_PLACE, node)] if is_tensor(node) else state_entries(node)
+        for position, (key, child) in enumerate(entries or ()):
+            if type(child) in ATOMS or child is UNDEFINED:
                 continue
-            if type(key) is str and child is not UNDEFINED and is_tensor(child):
-                named.append((key, child))
-                self._read += 8
-                continue
-            inner = yield key, child
-            if key is SAME_PLACE:
-                named += inner
-            elif inner:
-                step = step_text(key, position)
-                self._charge(step, len(inner))
-                named += [(step if rest is None else f"{step}.{rest}", t) for rest, t in inner]
-        return named
-
-    def _charge(self, step: str, uses: int) -> None:
-        """Bound the text that long or deep paths add to many names."""
-        self._read += 8
-        self._spelled += (len(step) + 64) * uses
-        self._limits.check_inflation(self._read, self._spelled, "the text of the tensor names")
+            count = 1
+            if not is_tensor(child):
+                child = yield key, child
+                if not (count := child.count):
+                    continue
+                tree.text_bytes += child.text_bytes
+            if key is not SAME_PLACE:
+                key = key if type(key) is str else step_text(key, position)
+                tree.text_bytes += len(key) * count
+            tree.branches.append((key, child))
+            tree.count += count
+        tree.text_bytes += _BYTES_OF_A_STEP * tree.count
+        self._entries += len(tree.branches)
+        return tree
 
 
 def step_text(key: Any, position: int) -> str:
@@ -113,12 +145,21 @@ def to_plain(value: Any) -> Any:
 class PlainRebuilder(Rebuilder):
     """The walk behind `to_plain`."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._key_guard = KeyGuard()
+
     def visit(self, node: Any) -> Visit[Any]:
         if isinstance(node, Object):
             return self.fill(self.remember(node, {}), vars(node))
         if isinstance(node, Foreign | Box):
             return self._unwrapped(node)
-        return super().visit(node)
+        return self._tuple(node) if isinstance(node, tuple) else super().visit(node)
+
+    def _tuple(self, node: tuple[Any, ...]) -> Visit[Any]:
+        """Keep a tuple that is plain already, so that it still serves as a key."""
+        rebuilt = yield from super().visit(node)
+        return node if all(map(operator.is_, rebuilt, node)) else rebuilt
 
     def _unwrapped(self, node: Foreign | Box) -> Visit[Any]:
         form = node._payload if isinstance(node, Box) else plain_form(node)
@@ -134,9 +175,9 @@ class PlainRebuilder(Rebuilder):
     def key(self, original: Any, rebuilt: Any, position: int) -> Any:
         if type(rebuilt) in ATOMS or rebuilt is original:
             return rebuilt
-        try:
-            hash(rebuilt)
-        except TypeError:  # it became a dict or a list
-            name = original.name if isinstance(original, Foreign) else type(original).__name__
-            return f"{name}#{position}"
-        return rebuilt
+        # A foreign object hashes by identity, so no reader has weighed what it holds.
+        self._key_guard.earn(_BYTES_OF_A_KEY)
+        if self._key_guard.check_all([rebuilt]):
+            return rebuilt
+        name = original.name if isinstance(original, Foreign) else type(original).__name__
+        return f"{name}#{position}"

@@ -138,7 +138,11 @@ def attributes_of(foreign: Foreign) -> Mapping[Any, Any]:
 
 def is_module(attributes: Mapping[Any, Any]) -> bool:
     """Whether these are the attributes of an `nn.Module`."""
-    return all(map(isinstance, map(attributes.get, _MODULE_TABLES), (DICTS,) * 3))
+    return (
+        isinstance(attributes.get("_modules"), DICTS)
+        and isinstance(attributes.get("_parameters"), DICTS)
+        and isinstance(attributes.get("_buffers"), DICTS)
+    )
 
 
 def _wrapped_field(foreign: Foreign) -> str | None:
@@ -206,7 +210,7 @@ def plain_form(foreign: Foreign) -> Any:
     given = {label: piece for label, piece in pieces.items() if piece is not None}
     if len(given) == 1:
         return next(iter(given.values()))
-    if given.keys() == {"entries", "state"} and attributes:
+    if given.keys() == {"entries", "state"} and set(map(type, attributes)) == {str}:
         merged = foreign.pickle_entries.__class__(foreign.pickle_entries)
         # Many dict subclasses mirror their entries in their attributes.
         if all(_same(merged.setdefault(key, value), value) for key, value in attributes.items()):

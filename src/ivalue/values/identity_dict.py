@@ -8,18 +8,32 @@ from typing import Any
 
 import numpy as np
 
+from ivalue import limits
 from ivalue.tensors.bridge import is_torch_tensor
 
-_BY_IDENTITY = object()
+_BY_IDENTITY, _TUPLE = object(), object()
 
 
 def _slot(key: Any) -> Hashable:
     if isinstance(key, np.ndarray) or is_torch_tensor(key):
         return _BY_IDENTITY, id(key)
-    if isinstance(key, tuple):
-        return tuple(map(_slot, key))
-    slot: Hashable = key
+    slot: Hashable = _flat_slot(key) if isinstance(key, tuple) else key
     return slot
+
+
+def _flat_slot(key: tuple[Any, ...]) -> Hashable:
+    """Spell nested tuples as one, which hashes and compares without recursion."""
+    flat: list[Hashable] = []
+    pending: list[Any] = [key]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, tuple):
+            flat += _TUPLE, len(node)
+            pending += node
+            limits.current().check("repeats", len(flat) + len(pending), "the size of a key")
+        else:
+            flat.append(_slot(node))
+    return tuple(flat)
 
 
 class _Concrete(ABCMeta):

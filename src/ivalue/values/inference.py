@@ -8,7 +8,7 @@ or an IValue; then a copy holds the changed items.
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from ivalue import limits
@@ -30,6 +30,7 @@ from ivalue.values.identity_dict import DICTS
 from ivalue.values.leaves import classify, common_types
 from ivalue.values.objects import Box, fields_of, tuple_like
 from ivalue.values.registry import type_name
+from ivalue.values.structure import Rebuilder
 from ivalue.values.walker import Visit, Walker, at_once
 
 Typed = tuple[Type, Any]
@@ -102,12 +103,20 @@ class Inference(Walker[Typed]):
         self._recorded = recorded
         self._deepest_part = limits.current().type_depth // 2
         self._met_empty = False
+        self._cyclic_copy: _CyclicCopy | None = None
 
     def infer(self, value: Any) -> Typed:
         found, payload = self.run(value)
         return substitute(found, {_EMPTY.name: ANY}) if self._met_empty else found, payload
 
+    def run(self, root: Any) -> Typed:
+        found, payload = super().run(root)
+        if self._cyclic_copy is not None and payload is not root:
+            payload = self._cyclic_copy.run(root)
+        return found, payload
+
     def cycle(self, node: Any) -> Visit[Typed]:
+        self._cyclic_copy = self._cyclic_copy or _CyclicCopy(self._leaf)
         return at_once((ANY, node))
 
     def _leaf(self, value: Any) -> Typed:
@@ -154,6 +163,22 @@ class Inference(Walker[Typed]):
         fields = fields_of(node)
         name = None if fields is None else type_name(type(node))
         return TupleType(types, name, fields), tuple_like(node, items) if items else node
+
+
+class _CyclicCopy(Rebuilder):
+    """Converts the items of a value that contains itself, so that the copy contains the copy."""
+
+    def __init__(self, convert: Callable[[Any], Typed]) -> None:
+        super().__init__()
+        self._convert = convert
+
+    def visit(self, node: Any) -> Visit[Any]:
+        if _is_container(type(node)):
+            return super().visit(node)
+        try:
+            return at_once(self._convert(node)[1])
+        except ConversionError:  # an attribute of a container, which is not one of its items
+            return at_once(node)
 
 
 def dict_like(original: Any, entries: Iterable[tuple[Any, Any]]) -> Any:

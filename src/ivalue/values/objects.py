@@ -224,5 +224,8 @@ def fields_of(value: tuple[Any, ...]) -> tuple[str, ...] | None:
 
 def tuple_like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
     """Return a tuple of the class of `original` that holds `items`."""
-    made: tuple[Any, ...] = getattr(type(original), "_make", type(original))(items)
-    return made
+    cls, items = type(original), tuple(items)
+    try:
+        return tuple.__new__(cls, items)  # a subclass's own constructor may take anything
+    except TypeError:  # a class written in C, such as torch.Size
+        return cls(items)

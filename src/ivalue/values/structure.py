@@ -64,6 +64,9 @@ def children(node: Any) -> Entries | None:
         return _borrowed(node)
     if is_object_array(node):
         return enumerate(node.flat)
+    if isinstance(node, slice):
+        bounds = {"start": node.start, "stop": node.stop, "step": node.step}
+        return None if ATOMS.issuperset(map(type, bounds.values())) else _attributes(bounds.items())
     entry = find_by_class(type(node))
     if entry is not None and entry.form == "dataclass":
         return _attributes(entry.get_state(node).items())
@@ -195,5 +198,10 @@ class Rebuilder(Walker[Any]):
         if isinstance(node, tuple):
             return tuple_like(node, items)
         if isinstance(node, set | frozenset):
-            return type(node)(map(self.key, node, items, range(len(node))))
+            members = type(node)(map(self.key, node, items, range(len(node))))
+            if len(members) != len(node):
+                raise UnsupportedValueError("two members of a set would become one")
+            return members
+        if isinstance(node, slice):
+            return slice(*items)
         return node.wrap(node._type, items[0]) if isinstance(node, Box) else Cell(items[0])
