@@ -164,8 +164,40 @@ def test_every_overload_that_torch_can_run_has_a_torch_kernel():
 
 
 def test_an_operator_that_needs_torchs_interpreter_is_refused():
-    with pytest.raises(ivalue.MissingOperatorError):
-        ops.prim.VarConcat(torch.ones(1), 1000)
+    with pytest.raises(ivalue.MissingOperatorError, match="only as a node of a graph"):
+        ops.prim.ConstantChunk(torch.ones(1), 1000)
+
+
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+def test_operators_with_any_number_of_arguments(make):
+    a, b = make([[1.0, 2.0]]), make([[3.0, 4.0]])
+    for _ in range(3):
+        assert ops.prim.VarConcat(a, b, 1).tolist() == [[1, 2, 3, 4]]
+        assert type(ops.prim.VarStack(a, b, 0)) is type(a)
+        assert ops.aten.einsum(a, [0, 1], b, [2, 1]).tolist() == [[11]]
+        assert ops.aten.einsum.sublist(a, [0, 30], [30, 0]).tolist() == [[1], [2]]
+    assert ops.prim.BroadcastSizes([2, 1], [3]) == [2, 3]
+    assert ops.prim.AutogradAnyNonZero(None, [a]) and not ops.prim.AutogradAllNonZero(None, a)
+    assert ops.prim.TupleUnpack((a, 1))[0] is ops.prim.unchecked_cast(a) is a
+    with pytest.raises(ivalue.OperatorError):
+        ops.prim.VarConcat(a, 1000)
+    with pytest.raises(ivalue.OperatorError):
+        ops.aten.einsum.sublist(a, [0, -1])
+
+
+def test_a_boxed_call_keeps_the_type_of_a_list_that_it_writes():
+    numbers = IValue([1.5])
+    with pytest.raises(ivalue.BindError, match="expected float, got str 'a' at el"):
+        ops.aten.append.t.call_boxed([numbers, IValue("a")])
+    ops.aten.append.t.call_boxed([numbers, IValue(2)])
+    assert list(map(repr, numbers.payload)) == ["1.5", "2.0"]
+
+
+def test_a_list_of_devices_reaches_an_operator_of_another_library():
+    with torch.library._scoped_library("devices_test", "DEF") as library:
+        library.define("first(Tensor x, Device[] places) -> Tensor")
+        library.impl("first", lambda x, places: x.to(places[0]), "CompositeExplicitAutograd")
+        assert ops.devices_test.first(torch.ones(1), ["meta"]).is_meta
 
 
 def test_a_kernel_for_arrays_refuses_other_tensors_clearly():

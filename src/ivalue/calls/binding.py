@@ -43,7 +43,7 @@ class Binder:
 
     def __init__(self, schema: FunctionSchema) -> None:
         self._schema = schema
-        self._names = [argument.name for argument in schema.arguments]
+        self._positions = {argument.name: at for at, argument in enumerate(schema.arguments)}
         self.positional_count = sum(not each.is_keyword_only for each in schema.arguments)
         self.converters = [
             _kernel_converter(argument.declared_type, schema.allows_numbers_as_tensors)
@@ -62,9 +62,9 @@ class Binder:
             raise self._error(f"expected at most {most} positional argument(s), got {len(args)}")
         values = list(args[:most])
         for name in kwargs:
-            if name not in self._names:
+            if name not in self._positions:
                 raise self._error(f"there is no argument {brief(name)}")
-            if self._names.index(name) < len(values):
+            if self._positions[name] < len(values):
                 raise self._error(f"the argument {name!r} is given by position and by name")
         for argument in schema.arguments[len(values) :]:
             if argument.name not in kwargs and not argument.has_default:
@@ -95,7 +95,7 @@ class Binder:
                 convert = converters[at] if at < len(converters) else for_varargs
                 results.append(convert(arguments[at].default if value is ABSENT else value))
         except ConversionError as error:
-            name = self._names[at] if at < len(self._names) else f"argument {at + 1}"
+            name = arguments[at].name if at < len(arguments) else f"argument {at + 1}"
             raise self._error(error.args[0]).at(Attribute(name), *error.path) from None
         return results
 

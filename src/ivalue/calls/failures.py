@@ -6,6 +6,8 @@ from ivalue.errors import Error, MissingOperatorError, OperatorError, brief
 from ivalue.tensors.records import TensorRecord
 from ivalue.types.schema import FunctionSchema
 
+_INTERPRETERS = ("prim::", "static_runtime::")
+
 
 class UnknownOperatorError(MissingOperatorError, AttributeError):
     """No operator or overload has this name."""
@@ -69,7 +71,9 @@ def unknown_operator(name: str, known: list[str]) -> UnknownOperatorError:
 def missing_kernel(schema: FunctionSchema, backend: str) -> MissingOperatorError:
     """Build the error for an overload that nothing implements on this kind of tensor."""
     supply = f'register one with @ivalue.operator("{schema.full_name}")'
-    if backend == "torch":
+    if (schema.is_vararg or schema.is_varret) and schema.name.startswith(_INTERPRETERS):
+        problem = "runs only as a node of a graph, whose attributes and outputs it reads"
+    elif backend == "torch":
         problem = (
             f"has no kernel in the installed torch: import the library that has it, or {supply}"
         )

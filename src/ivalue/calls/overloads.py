@@ -12,15 +12,16 @@ from ivalue.calls.backends import CHOICE, backends_of, leaves, split_choice, wra
 from ivalue.calls.binding import ABSENT, Converter, boxer, resolve
 from ivalue.calls.cell_calls import CellCall
 from ivalue.calls.failures import UnknownOperatorError, missing_kernel, unknown_operator
-from ivalue.calls.kernel_table import Function, Kernel
+from ivalue.calls.kernel_table import Function, Kernel, find_quantized_kernel
 from ivalue.calls.registry import Backend
 from ivalue.calls.schema_table import table_schemas
 from ivalue.calls.schemas import Schema
 from ivalue.calls.specializing import CompiledShapes, Plan, Shape, always_refuses, shape_of
-from ivalue.errors import BindError, brief, describe
+from ivalue.errors import Attribute, BindError, ConversionError, brief, describe
 from ivalue.tensors.records import QuantizedTensor
 from ivalue.types import model
 from ivalue.types.model import Type
+from ivalue.types.relations import has_variables, match_variables, substitute
 from ivalue.values.box import IValue
 from ivalue.values.cells import Cell
 
@@ -112,7 +113,7 @@ def _choose_kernel(schema: Schema, values: list[Any], choice: Backend | None) ->
     backend: Backend = "torch" if "torch" in backends else "numpy"
     kernel = registry.find_eager_implementation(schema, backend)
     if backend == "numpy" and any(isinstance(leaf, QuantizedTensor) for leaf in held):
-        kernel = registry.find_quantized_form(schema) or kernel
+        kernel = find_quantized_kernel(schema.full_name) or kernel
     if kernel is None and not backends and not table_schemas(schema.name):
         backend = "torch"  # only torch knows of this operator
         kernel = registry.find_eager_implementation(schema, backend)
@@ -170,13 +171,17 @@ class Overload(_Dispatcher):
         for at in self._fully_typed:
             if type(values[at]) is IValue:
                 values[at] = values[at]._payload
+        if schema.is_mutable and len(self._fully_typed) < count:
+            values[:count] = _fitting_written_boxes(schema, values)
         kwargs = {CHOICE: tensors} if tensors else {}
         by_position = schema.binder.positional_count
         for argument in schema.arguments[by_position:]:
             kwargs[argument.name] = values.pop(by_position)
-        results = schema.results_in(self(*values, **kwargs))
+        results = schema.results_in(self.__call__(*values, **kwargs))
         if results and type(results[0]) is Cell:
             stack[start:] = results
+        elif len(results) == len(self._boxers) == 1:
+            stack[start:] = (self._boxers[0](results[0]),)
         else:
             boxers = self._boxers + [IValue] * (len(results) - len(self._boxers))
             stack[start:] = list(map(operator.call, boxers, results))
@@ -195,6 +200,26 @@ class Overload(_Dispatcher):
 
     def __repr__(self) -> str:
         return f"<overload {self.schema}>"
+
+
+def _fitting_written_boxes(schema: Schema, values: list[Any]) -> list[Any]:
+    """Convert what a call may put into a boxed container, so that the box's type stays true."""
+    bound: dict[str, Type] = {}
+    pairs = list(zip(schema.arguments, values, strict=False))
+    for argument, value in pairs:
+        if argument.is_mutable and type(value) is IValue:
+            match_variables(argument.type, value.type, bound)
+    fitted = []
+    for argument, value in pairs:
+        is_open = has_variables(argument.type) and not argument.is_mutable
+        try:
+            if is_open and not isinstance(value, Cell):
+                value = IValue(value, substitute(argument.type, bound))
+        except ConversionError as error:
+            refusal = BindError(error.args[0]).at(Attribute(argument.name), *error.path)
+            raise refusal.within(str(schema)) from None
+        fitted.append(value)
+    return fitted
 
 
 def _is_concrete(declared: Type) -> bool:

@@ -7,7 +7,6 @@ registry only grows, so whatever a caller has found stays right; only a miss can
 from __future__ import annotations
 
 import threading
-from importlib import import_module
 from typing import Literal
 
 from ivalue.calls.kernel_table import Function, Kernel, find_kernel
@@ -87,14 +86,6 @@ def find_eager_implementation(schema: Schema, tensors: Backend) -> Kernel | None
     if schema not in _torch_kernels and (run := torch_kernel(schema)) is not None:
         _torch_kernels[schema] = Kernel(run)
     return _torch_kernels.get(schema, user)
-
-
-def find_quantized_form(schema: Schema) -> Kernel | None:
-    """Return the NumPy kernel that an overload has for quantized tensors, if it has its own."""
-    # By name, because the kernels stand above this package.
-    forms = import_module("ivalue.kernels.quantized_forms")
-    found: Kernel | None = forms.accepting_quantized(schema.full_name)
-    return found
 
 
 def add_operator(schema: Schema, run: Function) -> None:

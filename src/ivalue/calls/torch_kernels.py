@@ -28,8 +28,14 @@ from ivalue.types.schema import Argument, without_optional
 _TENSOR_LIST = ListType(model.TENSOR)
 _PLAIN_RESULTS = (model.TENSOR, _TENSOR_LIST, model.INT, model.FLOAT, model.BOOL)
 _BUILT_IN = ("aten::", "prim::", "quantized::")
-# The dispatcher cannot convert the `t[]` that these take.
-_FROM_LISTS = {"aten::tensor": "tensor", "aten::as_tensor.list": "as_tensor"}
+# The dispatcher cannot convert the `t[]` or the `...` that these take.
+_THROUGH_PYTHON: dict[str, Callable[[Any], Function]] = {
+    "aten::tensor": lambda torch: torch.tensor,
+    "aten::as_tensor.list": lambda torch: torch.as_tensor,
+    "aten::einsum.sublist": lambda torch: torch.einsum,
+    "prim::VarConcat": lambda torch: lambda *values: torch.cat(values[:-1], values[-1]),
+    "prim::VarStack": lambda torch: lambda *values: torch.stack(values[:-1], values[-1]),
+}
 _parse_registered = lru_cache(maxsize=4096)(parse_schema)
 
 
@@ -46,12 +52,12 @@ def torch_kernel(schema: Schema) -> Function | None:
     operation = require_torch()._C._get_operation_overload(schema.name, schema.overload_name)
     if operation is None:
         return None
+    if schema.full_name in _THROUGH_PYTHON:
+        return _adapt(schema, _THROUGH_PYTHON[schema.full_name](require_torch()), None)
     is_in_table = schema in table_schemas(schema.name)
     # The interpreter's operators with `...` trust a count that they pop off its stack.
     if is_in_table and (schema.is_vararg or schema.is_varret):
         return None
-    if schema.full_name in _FROM_LISTS:
-        return _adapt(schema, getattr(require_torch(), _FROM_LISTS[schema.full_name]), None)
     if is_in_table and schema.name.startswith(_BUILT_IN):
         return _adapt(schema, operation[0], python_binding(schema))
     return _adapt(schema, _looked_up_on_use(schema), None)
@@ -115,6 +121,18 @@ _TO_TORCH: dict[Type, Callable[[Any], Any]] = {
 }
 
 
+def _converter_to_torch(declared: Type) -> Callable[[Any], Any] | None:
+    """Return what makes torch's value of ours, or None where the two are the same."""
+    if holds_packed(declared):
+        return to_torch_objects
+    if not isinstance(declared, ListType):
+        return _TO_TORCH.get(declared)
+    convert = _converter_to_torch(without_optional(declared.item))
+    if convert is None:
+        return None
+    return lambda items: [None if item is None else convert(item) for item in items]
+
+
 def _adapt(schema: Schema, dispatch: Function, binding: Function | None) -> Function:
     arguments = schema.arguments
     names = [f"a{at}" for at in range(len(arguments))]
@@ -122,7 +140,7 @@ def _adapt(schema: Schema, dispatch: Function, binding: Function | None) -> Func
     code = FunctionBuilder(dispatch=dispatch, binding=binding)
     for name, argument in zip(names, arguments, strict=True):
         declared = without_optional(argument.declared_type)
-        convert = to_torch_objects if holds_packed(declared) else _TO_TORCH.get(declared)
+        convert = _converter_to_torch(declared)
         if convert is not None:
             code.add(f"if {name} is not None: {name} = {code.constant(convert, 'convert')}({name})")
     if binding is not None:

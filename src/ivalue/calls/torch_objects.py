@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -48,6 +47,6 @@ def from_torch_objects(value: Any) -> Any:
     """Return `value` with our packed weights for torch's objects, so that it can be saved."""
     if not is_torch_instance(value, "ScriptObject"):
         return _each(value, from_torch_objects)
-    import_module("ivalue.kernels.packed")  # by name, because the kernels stand above this package
+    # Looking for the NumPy kernel of the overload that made it has registered its class.
     entry = find_by_name(value._type().qualified_name())
     return value if entry is None else entry.from_state(from_torch_objects(value.__getstate__()[0]))
