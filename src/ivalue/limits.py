@@ -32,6 +32,10 @@ class Limits(NamedTuple):
     """How many times larger than its input the output of decompression or expansion may be."""
     inflation_floor_bytes: int = 256 * _MIB
     """Output up to this size is allowed whatever the ratio: zeros compress a thousandfold."""
+    parsed_inflation: int = 50
+    """Like `inflation`, for a compressed pickle or source, each byte of which costs far more."""
+    parsed_floor_bytes: int = _MIB // 2
+    """A pickle or source up to this size is allowed whatever the ratio."""
     repeats: int = 500_000
     """Extra entries that may arise from spelling out shared parts once for each path to them."""
     load_steps: int = 1_000_000
@@ -53,6 +57,11 @@ class Limits(NamedTuple):
         """Raise LimitError if `stored` bytes may not grow to `expanded` bytes."""
         if expanded > max(stored * self.inflation, self.inflation_floor_bytes):
             raise self.exceeded("inflation", f"{what}, {expanded} bytes from {stored},")
+
+    def check_parsed(self, stored: int, parsed: int, what: str) -> None:
+        """Raise LimitError if a file of `stored` bytes may not hold `parsed` bytes to parse."""
+        if parsed > max(stored * self.parsed_inflation, self.parsed_floor_bytes):
+            raise self.exceeded("parsed_inflation", f"{what}, {parsed} bytes from {stored},")
 
 
 _DEFAULTS = Limits()
