@@ -31,6 +31,7 @@ CALLS = {
     "layer_norm": lambda x: ("layer_norm", x, [31], noise(31)),
     "group_norm": lambda x: ("group_norm", x, 7, noise(70), noise(70)),
     "overflowing_softmax": lambda x: ("softmax", x * 100, -1),
+    "resizing": lambda x: ("upsample_bilinear2d", x, [50, 40], False),
     "gelu": lambda x: ("gelu", x),
     "attention": lambda x: ("scaled_dot_product_attention", x, x, x, None, 0.0, True),
 }

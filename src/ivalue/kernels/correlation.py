@@ -39,7 +39,7 @@ class Filters(NamedTuple):
     @property
     def is_depthwise(self) -> bool:
         groups, outputs, _ = self.matrices.shape
-        return groups > 1 and outputs == 1
+        return bool(groups > 1 and outputs == 1)
 
 
 class _Product(NamedTuple):

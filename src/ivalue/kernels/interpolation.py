@@ -12,9 +12,10 @@ import numpy as np
 from ivalue.calls.kernel_table import kernel
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.checks import require, require_kind
-from ivalue.kernels.layers import CACHED_ELEMENTS, require_rank, tiles
+from ivalue.kernels.layers import require_rank
 from ivalue.kernels.pooling import adaptive_avg_pool
 from ivalue.kernels.promotion import FLOAT32, FLOAT64, INT64, Dtype, cast
+from ivalue.kernels.threads import in_pieces
 from ivalue.tensors.bridge import Array
 
 Taps = tuple[Array, Array | None]
@@ -115,13 +116,16 @@ def _resize(
         passes = [(axis, _in_fixed_point(taps)) for axis, taps in passes]
     planes = x.reshape(-1, *x.shape[2:])
     result = np.empty((len(planes), *sizes), x.dtype)
-    for piece in tiles(planes.shape[:1], 2 * CACHED_ELEMENTS // prod(sizes)):
+
+    def resize(piece: slice) -> None:
         part = planes[piece] if is_nearest else cast(planes[piece], dtype)
         for axis, taps in reversed(passes):
             part = _resize_along(part, axis, taps)
             if is_bytes and not is_nearest:
                 part = np.floor(part + 0.5).clip(0, 255)
         result[piece] = part
+
+    in_pieces(resize, len(planes), prod(sizes), 4 if is_nearest else 16)
     return result.reshape(*x.shape[:2], *sizes)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import product
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -89,8 +91,8 @@ def patches(window: Window, padded: Array, counts: Sizes, trailing: int = 0) -> 
     start = stop - len(counts)
     shape, strides = padded.shape, padded.strides
     steps = strides[start:stop]
-    within = map(int.__mul__, steps, window.dilation)
-    between = map(int.__mul__, steps, window.stride)
+    within = map(mul, steps, window.dilation)
+    between = map(mul, steps, window.stride)
     view_shape = (*shape[:start], *window.size, *counts, *shape[stop:])
     if not padded.size:
         return np.empty(view_shape, padded.dtype)
@@ -102,15 +104,26 @@ def add_patches(window: Window, values: Array, extent: Sizes) -> Array:
     """Sum `(*leading, *window.size, *counts)` values into the places that `patches` reads."""
     rank = len(extent)
     lead, counts = values.shape[: -2 * rank], values.shape[-rank:]
-    canvas = np.zeros(lead + window.padded(extent), values.dtype)
-    targets = patches(window, canvas, counts)
-    # Taps less than a stride apart never meet, so a long run of them is added at once.
-    run = window.stride[-1] // window.dilation[-1]
-    run = run if run >= 8 else 1
-    rest = (slice(None),) * rank
-    for tap in np.ndindex(window.size[:-1]):
-        for first in range(0, window.size[-1], run):
-            index = (..., *tap, slice(first, first + run), *rest)
-            target = targets[index]
-            target += values[index]
+    coarse = tuple(-(-n // s) for n, s in zip(window.padded(extent), window.stride, strict=True))
+    canvas = np.zeros(lead + tuple(map(mul, coarse, window.stride)), values.dtype)
+    cells = patches(window._replace(size=window.stride, dilation=(1,) * rank), canvas, coarse)
+    # With a short stride, places that far apart are summed side by side and interleaved last.
+    is_interleaved = 1 < window.stride[-1] < 16
+    phases = np.zeros(cells.shape, values.dtype) if is_interleaved else cells
+    rest: Index = (slice(None),) * rank
+    for runs in product(*map(_tap_runs, window.size, window.stride, window.dilation, counts)):
+        taps, phase, places = zip(*runs, strict=True)
+        target = phases[..., *phase, *places]
+        target += values[..., *taps, *rest]
+    for last in range(window.stride[-1]) if is_interleaved else ():
+        cells[..., last, *rest] = phases[..., last, *rest]
     return np.ascontiguousarray(canvas[window.interior(extent)])
+
+
+def _tap_runs(size: int, stride: int, dilation: int, count: int) -> Iterator[tuple[slice, ...]]:
+    """Yield taps that never meet, their offsets within a stride, and the strides they fall in."""
+    run = stride if dilation == 1 else 1
+    for first in range(0, size, run):
+        shift, phase = divmod(first * dilation, stride)
+        taps = min(run, size - first)
+        yield slice(first, first + taps), slice(phase, phase + taps), slice(shift, shift + count)
