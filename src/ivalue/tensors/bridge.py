@@ -48,7 +48,7 @@ def is_torch_tensor(value: object) -> bool:
 def is_torch_instance(value: object, *names: str) -> bool:
     """Whether `value` is an instance of one of the classes that torch exports as `names`."""
     torch = sys.modules.get("torch")
-    return torch is not None and any(isinstance(value, getattr(torch, name, ())) for name in names)
+    return torch is not None and isinstance(value, tuple([getattr(torch, n, ()) for n in names]))
 
 
 def as_constant(value: object) -> TorchConstant | None:

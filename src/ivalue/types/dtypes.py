@@ -6,7 +6,7 @@ Operators and graphs pass all of these as their integer `code`. Files name them.
 from __future__ import annotations
 
 from enum import Enum
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -120,7 +120,7 @@ def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     return np.dtype(scalar)
 
 
-@cache
+@lru_cache(maxsize=256)  # bounded, since files define dtypes too
 def find_dtype(numpy: np.dtype[Any]) -> DType | None:
     """Return the torch dtype of a NumPy dtype in either byte order, or None if it has none."""
     found = DType.__members__.get(numpy.names[0] if numpy.names else numpy.name)

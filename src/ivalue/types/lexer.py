@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar
 
 from ivalue import limits
 from ivalue.errors import ParseError, brief
@@ -57,11 +57,11 @@ class Lexer:
 
     def seek(self, offset: int) -> None:
         """Go on from `offset`: to look ahead and return, or after reading raw text."""
-        match = cast("re.Match[str]", _TOKEN.match(self.source, offset))
-        self.kind = cast("TokenKind", match.lastgroup)
+        match: Any = _TOKEN.match(self.source, offset)  # the pattern matches any text
+        self.kind = kind = match.lastgroup
         self.previous_end = offset
-        self.start, self.end = match.span(self.kind)
-        self.text = match[self.kind]
+        self.start, self.end = match.span(kind)
+        self.text = match[kind]
 
     def advance(self) -> str:
         """Consume the token ahead and return its text."""

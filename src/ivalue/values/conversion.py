@@ -41,6 +41,7 @@ from ivalue.types.relations import erase, has_variables, is_subtype
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.inference import Inference, dict_like, infer
 from ivalue.values.leaves import (
+    FEW,
     INT64,
     INT_PAYLOADS,
     classify,
@@ -58,8 +59,6 @@ _Memo = dict[object, Any]
 _Convert = Callable[[Any, _Memo], Any]
 
 _REFUSED: Any = object()
-_FEW = 6
-"""Up to this many items, converting each is quicker than asking about them all."""
 _BYTES_OF_AN_ITEM = 40
 _ABSTRACT = {
     *(np.generic, np.number, np.integer, np.signedinteger, np.unsignedinteger),
@@ -76,7 +75,9 @@ def convert(value: Any, target: Type, *, numbers_as_tensors: bool = False) -> An
 def converter(target: Type, *, numbers_as_tensors: bool = False) -> Callable[[Any], Any]:
     """Return `convert` with its type decided."""
     inner = _converter(target, numbers_as_tensors)
-    return lambda value: inner(value, {})
+    if target.parts:
+        return lambda value: inner(value, {})
+    return lambda value: value if own_type(value) is target else inner(value, {})
 
 
 @lru_cache(maxsize=4096)
@@ -200,7 +201,7 @@ def _to_int(value: Any, memo: _Memo) -> Any:
         if not (isinstance(number, int) or (type(number) is float and number.is_integer())):
             return _REFUSED
         value = int(number)
-    return value if value in INT64 else _REFUSED
+    return value if INT64.start <= value < INT64.stop else _REFUSED
 
 
 def _to_float(value: Any, memo: _Memo) -> Any:
@@ -358,7 +359,7 @@ def _list_attempt(target: ListType, convert_item: _Convert) -> _Convert:
             if repeated is None or type(python_number(value)) is not repeated:
                 return _REFUSED
             return [convert_item(value, memo)] * (target.size or 0)
-        if len(value) > _FEW and _all_fit(value, item):
+        if len(value) > FEW and _all_fit(value, item):
             return value
         if item is model.TENSOR:  # None is an undefined tensor only on its own
             for at, tensor in enumerate(value):

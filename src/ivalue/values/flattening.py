@@ -16,6 +16,7 @@ from ivalue.values.identity_dict import DICTS
 from ivalue.values.keys import KeyGuard
 from ivalue.values.objects import Box, Object
 from ivalue.values.structure import Entries, Rebuilder, children
+from ivalue.values.torch_layers import packed_entries
 from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 
 _ROOT_NAME = "tensor"
@@ -38,11 +39,11 @@ def state_dict(value: Any) -> dict[str, Any]:
 
 def state_entries(node: Any) -> Entries | None:
     """Like `children`, but a module has only what belongs in its state dict."""
-    if isinstance(node, Object):
-        return node._state_attributes()
     attributes: Mapping[Any, Any] = {}
     if isinstance(node, Foreign):
         attributes = attributes_of(node)
+    elif isinstance(node, Object):
+        return node._state_attributes()
     elif (torch := loaded_torch()) is not None and isinstance(node, torch.nn.Module):
         attributes = vars(node)
     if not is_module(attributes):
@@ -50,7 +51,8 @@ def state_entries(node: Any) -> Entries | None:
     buffers, transient = attributes["_buffers"].items(), attributes.get(_TRANSIENT_BUFFERS)
     if isinstance(transient, set) and transient:
         buffers = [each for each in buffers if type(each[0]) is not str or each[0] not in transient]
-    return [*attributes["_parameters"].items(), *buffers, *attributes["_modules"].items()]
+    packed = packed_entries(node.name, attributes) if isinstance(node, Foreign) else []
+    return [*attributes["_parameters"].items(), *buffers, *packed, *attributes["_modules"].items()]
 
 
 class _Tree:
@@ -90,7 +92,7 @@ class _Flattener(Walker[_Tree]):
         self._limits = limits.current()
 
     def run(self, root: Any) -> _Tree:
-        tree = super().run(root)
+        tree = super().run({SAME_PLACE: root} if is_tensor(root) else root)
         stored = self._entries * _BYTES_OF_AN_ENTRY
         self._limits.check_inflation(stored, tree.text_bytes, "the text of the tensor names")
         return tree
@@ -105,8 +107,7 @@ class _Flattener(Walker[_Tree]):
 
     def visit(self, node: Any) -> Visit[_Tree]:
         tree = _Tree()
-        entries = [(SAME_PLACE, node)] if is_tensor(node) else state_entries(node)
-        for position, (key, child) in enumerate(entries or ()):
+        for position, (key, child) in enumerate(state_entries(node) or ()):
             if type(child) in ATOMS or child is UNDEFINED:
                 continue
             count = 1

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from ivalue.errors import printable
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.portable import Portable
+from ivalue.values.torch_layers import layer_attributes
 
 Form = Literal["global", "call", "new"]
 
@@ -133,7 +134,7 @@ def attributes_of(foreign: Foreign) -> Mapping[Any, Any]:
         in_dict, in_slots = state
         if isinstance(in_slots, dict) and (in_dict is None or isinstance(in_dict, dict)):
             return {**(in_dict or {}), **in_slots}
-    return {}
+    return layer_attributes(foreign.name, foreign.args, state) or {}
 
 
 def is_module(attributes: Mapping[Any, Any]) -> bool:
@@ -169,6 +170,8 @@ def _held(foreign: Foreign) -> Any:
         return attributes["_modules"] or attributes["_parameters"] or None
     candidates = [foreign.pickle_entries, foreign.pickle_items]
     candidates += [attributes.get(_wrapped_field(foreign) or "data")]  # as UserDict keeps it
+    if _is_only_its_entries(foreign):
+        return foreign.pickle_entries or {}
     if len(foreign.args) == 1:
         candidates.append(foreign.args[0])
     for candidate in candidates:
@@ -187,6 +190,17 @@ def _is_numbered(foreign: Foreign, held: Any) -> bool:
     return is_module(attributes_of(foreign)) and all(str(key).isdigit() for key in held)
 
 
+def _is_only_its_entries(foreign: Foreign) -> bool:
+    """Whether this is a subclass of dict whose arguments and state are mere bookkeeping."""
+    if foreign.state is foreign:  # addict and mmcv give their entries in all three places
+        return foreign.pickle_entries is not None or not foreign.args
+    if foreign.name == "collections.defaultdict":
+        return foreign.state is None
+    return foreign.name == "yacs.config.CfgNode" and all(
+        isinstance(key, str) and key.startswith("__") for key in attributes_of(foreign)
+    )
+
+
 def plain_form(foreign: Foreign) -> Any:
     """Return all that `foreign` holds as one plain dict, list or value. Its children stay as is."""
     if foreign.pickle_form == "global":
@@ -196,6 +210,8 @@ def plain_form(foreign: Foreign) -> Any:
         return attributes[field]
     if attributes and _is_tensor_wrapper(foreign) and foreign.state is None:
         return attributes
+    if _is_only_its_entries(foreign):
+        return foreign.pickle_entries or {}
     arguments: Any = list(foreign.args) or None
     if len(foreign.args) == 1:  # an enum's value, or the data of a subclass of a built-in
         arguments = foreign.args[0]

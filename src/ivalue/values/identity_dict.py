@@ -14,7 +14,8 @@ from ivalue.tensors.bridge import is_torch_tensor
 _BY_IDENTITY, _TUPLE = object(), object()
 
 
-def _slot(key: Any) -> Hashable:
+def slot_of(key: Any) -> Hashable:
+    """Return what an IdentityDict hashes and compares in place of `key`."""
     if isinstance(key, np.ndarray) or is_torch_tensor(key):
         return _BY_IDENTITY, id(key)
     slot: Hashable = _flat_slot(key) if isinstance(key, tuple) else key
@@ -32,7 +33,7 @@ def _flat_slot(key: tuple[Any, ...]) -> Hashable:
             pending += node
             limits.current().check("repeats", len(flat) + len(pending), "the size of a key")
         else:
-            flat.append(_slot(node))
+            flat.append(slot_of(node))
     return tuple(flat)
 
 
@@ -51,13 +52,13 @@ class IdentityDict(MutableMapping[Any, Any], metaclass=_Concrete):
         self.update(entries)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._entries[_slot(key)][1]
+        return self._entries[slot_of(key)][1]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._entries[_slot(key)] = key, value
+        self._entries[slot_of(key)] = key, value
 
     def __delitem__(self, key: Any) -> None:
-        del self._entries[_slot(key)]
+        del self._entries[slot_of(key)]
 
     def __iter__(self) -> Iterator[Any]:
         return (key for key, _ in self._entries.values())

@@ -27,7 +27,7 @@ from ivalue.types.model import (
 )
 from ivalue.types.relations import has_variables, substitute, unify
 from ivalue.values.identity_dict import DICTS
-from ivalue.values.leaves import classify, common_types
+from ivalue.values.leaves import FEW, classify, common_types, own_type
 from ivalue.values.objects import Box, fields_of, tuple_like
 from ivalue.values.registry import type_name
 from ivalue.values.structure import Rebuilder
@@ -127,10 +127,15 @@ class Inference(Walker[Typed]):
 
     def _items(self, keys: Iterable[Any], items: Collection[Any]) -> Visit[Any]:
         """Return the type of each item, or of each class of them, and the payloads if changed."""
-        if not isinstance(items, tuple) and (common := common_types(items)) is not None:
+        is_long = len(items) > FEW and not isinstance(items, tuple)
+        if is_long and (common := common_types(items)) is not None:
             return common, None
         types, payloads, changed = [], [], False
         for key, item in zip(keys, items, strict=False):
+            if (own := own_type(item)) is not None:
+                types.append(own)
+                payloads.append(item)
+                continue
             if _is_container(type(item)):
                 found, payload = yield key, item
             else:

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ivalue import limits
-from ivalue.values.identity_dict import _slot
+from ivalue.values.identity_dict import slot_of
 from ivalue.values.objects import Box
 from ivalue.values.registry import find_by_class
 
@@ -85,7 +85,7 @@ class KeyGuard:
 def _hash_by_identity(key: Any) -> int:
     """Return the hash that an IdentityDict would use."""
     try:
-        return hash(_slot(key))
+        return hash(slot_of(key))
     except (TypeError, RecursionError):  # it is refused when it is put in
         return id(key)
 

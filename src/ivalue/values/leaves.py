@@ -35,6 +35,9 @@ INT64 = range(-(2**63), 2**63)
 INT_PAYLOADS = range(-(2**63), 2**64)
 """Torch holds the upper half as a Scalar only, under a tag of its own."""
 
+FEW = 6
+"""Up to this many items, looking at each is quicker than `common_types`."""
+
 # Harmless classes that files hold and no other kind fits. By name, so that none is imported.
 _WELL_KNOWN = {
     "builtins": {"set", "frozenset", "bytearray", "range", "slice", "ellipsis"},

@@ -218,6 +218,8 @@ def make_named_tuple(name: str, fields: Iterable[str], items: Iterable[Any]) -> 
 
 def fields_of(value: tuple[Any, ...]) -> tuple[str, ...] | None:
     """Return the field names of a named tuple, or of a structure that a torch operator returns."""
+    if type(value) is tuple:
+        return None
     fields = getattr(type(value), "_fields", None) or getattr(type(value), "__match_args__", None)
     return fields if isinstance(fields, tuple) and len(fields) == len(value) else None
 
