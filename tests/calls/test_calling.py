@@ -285,3 +285,12 @@ except ivalue.DependencyError:
     print("refused")
 """
     assert run_without_torch(code).stdout == "[1. 1.]\nrefused\n"
+
+
+def test_torchs_constants_come_back_as_their_numbers():
+    x, float32 = torch.ones(1), ivalue.DType.float32.code
+    for _ in range(3):
+        assert ops.aten.result_type(x, 1) == ops.aten.result_type(x.numpy(), 1) == float32
+        assert ops.aten.promote_types(torch.int8, torch.float32, tensors="torch") == float32
+        assert ops.prim.layout(x) == 0
+        assert ops.aten.qscheme(torch.quantize_per_tensor(x, 1.0, 0, torch.qint8)) == 0

@@ -22,6 +22,7 @@ CHOICE = "tensors"
 """The keyword by which a caller chooses the back end of a call that has no tensors."""
 
 CONTAINERS = (list, tuple, *DICTS)
+_OUR_TENSORS = (np.ndarray, TensorRecord)
 _TORCH_CLASSES = ("Tensor", "Generator", "ScriptObject", "UntypedStorage", "TypedStorage", "Stream")
 
 
@@ -59,7 +60,7 @@ def backends_of(held: Iterable[Any]) -> set[Backend]:
     """Return the libraries that the tensors among the leaves of a call belong to."""
     found: set[Backend] = set()
     for leaf in held:
-        if isinstance(leaf, np.ndarray | TensorRecord):
+        if isinstance(leaf, _OUR_TENSORS):
             if leaf is not UNDEFINED and not is_wrapped_number(leaf):
                 found.add("numpy")
         elif is_torch_instance(leaf, *_TORCH_CLASSES):

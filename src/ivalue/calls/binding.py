@@ -131,12 +131,12 @@ def boxer(declared: Type, numbers_as_tensors: bool) -> Converter:
     if declared.kind is None or has_variables(declared):
         return partial(IValue, type=declared, numbers_as_tensors=numbers_as_tensors)
     convert = converter(declared, numbers_as_tensors=numbers_as_tensors)
-    fixed = type_of_converted(None, declared)
-    return lambda value: IValue.wrap(fixed, convert(value))
+    fixed, wrap = type_of_converted(None, declared), IValue.wrap
+    return lambda value: wrap(fixed, convert(value))
 
 
 def is_wrapped_number(value: object) -> bool:
-    return isinstance(value, np.ndarray) and tensor_info(value).is_wrapped_number
+    return isinstance(value, np.ndarray) and not value.ndim and tensor_info(value).is_wrapped_number
 
 
 @lru_cache(maxsize=1024)

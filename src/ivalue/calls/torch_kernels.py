@@ -17,16 +17,32 @@ from ivalue.calls.schema_table import binding_owner, table_schemas
 from ivalue.calls.schemas import Schema, parse_schema
 from ivalue.calls.torch_objects import holds_packed, to_torch_objects
 from ivalue.errors import OperatorError
-from ivalue.tensors.bridge import loaded_torch, require_torch, to_torch_constant
+from ivalue.tensors.bridge import as_constant, loaded_torch, require_torch, to_torch_constant
 from ivalue.tensors.devices import Device, Stream
 from ivalue.tensors.records import UNDEFINED
 from ivalue.types import model
 from ivalue.types.dtypes import Layout, MemoryFormat, dtype_from_code
 from ivalue.types.model import ListType, Type
 from ivalue.types.schema import Argument, without_optional
+from ivalue.values.leaves import is_device
 
 _TENSOR_LIST = ListType(model.TENSOR)
-_PLAIN_RESULTS = (model.TENSOR, _TENSOR_LIST, model.INT, model.FLOAT, model.BOOL)
+_PLAIN_RESULTS = (
+    model.TENSOR,
+    _TENSOR_LIST,
+    model.INT,
+    model.SYM_INT,
+    model.SYM_BOOL,
+    model.FLOAT,
+    model.BOOL,
+)
+_CONSTANT_RESULTS = (
+    model.DEVICE,
+    model.SCALAR_TYPE,
+    model.LAYOUT,
+    model.MEMORY_FORMAT,
+    model.QSCHEME,
+)
 _BUILT_IN = ("aten::", "prim::", "quantized::")
 # The dispatcher cannot convert the `t[]` or the `...` that these take.
 _THROUGH_PYTHON: dict[str, Callable[[Any], Function]] = {
@@ -89,7 +105,9 @@ def python_binding(schema: Schema) -> Function | None:
     has_own_dtype = any(
         argument.name == "dtype" and argument.default is not None for argument in schema.arguments
     )
-    if has_own_dtype or any(result.type not in _PLAIN_RESULTS for result in schema.returns):
+    if has_own_dtype or any(
+        result.declared_type not in _PLAIN_RESULTS for result in schema.returns
+    ):
         return None
     binding: Function | None = getattr(owner, schema.name.partition("::")[2], None)
     return binding if owner is not None else None
@@ -119,6 +137,23 @@ _TO_TORCH: dict[Type, Callable[[Any], Any]] = {
     model.DEVICE: _torch_device,
     model.STREAM: _torch_stream,
 }
+
+
+def _gives_constants(schema: Schema) -> bool:
+    """Whether a result is, or holds, a device, a dtype or one of their kin."""
+    return any(_holds_constant(result.declared_type) for result in schema.returns)
+
+
+def _holds_constant(declared: Type) -> bool:
+    return declared in _CONSTANT_RESULTS or any(map(_holds_constant, declared.parts))
+
+
+def _constants_from_torch(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_constants_from_torch, value))
+    if (constant := as_constant(value)) is not None:
+        return constant.code
+    return Device(value) if is_device(value) else value
 
 
 def _converter_to_torch(declared: Type) -> Callable[[Any], Any] | None:
@@ -154,8 +189,8 @@ def _adapt(schema: Schema, dispatch: Function, binding: Function | None) -> Func
         for name, argument in zip(names, arguments, strict=True)
     ]
     call = f"dispatch({', '.join(filter(None, [code.passing(arguments, values), *rest]))})"
-    if [result.type for result in schema.returns] == [model.DEVICE]:
-        call = f"{code.constant(Device, 'device')}({call})"
+    if _gives_constants(schema):
+        call = f"{code.constant(_constants_from_torch, 'convert')}({call})"
     code.add(f"return {call}")
     return code.build("run_in_torch", names + rest)
 
