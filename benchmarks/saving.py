@@ -3,14 +3,16 @@
 import subprocess
 import sys
 import time
+from collections import deque
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 
 import ivalue
-from benchmarks.harness import Row, compare, new_process, seconds
+from benchmarks.harness import Row, compare, new_process
 
 COMMAND = "import sys; from ivalue.cli import main; sys.exit(main())"
 TORCH_CONVERT = """
@@ -41,6 +43,20 @@ def raw_write(state, path):
             file.write(tensor.numpy())
 
 
+def fastest(*functions, before, rounds):
+    """Return the least time of each. The disk and the page cache only ever add to it."""
+    samples = [[] for _ in functions]
+    turns = deque(zip(functions, samples, strict=True))
+    for _ in range(rounds):
+        for function, times in turns:
+            before()
+            start = time.perf_counter()
+            function()
+            times.append(time.perf_counter() - start)
+        turns.rotate()  # so that none always follows the same other
+    return list(map(min, samples))
+
+
 def peak_anonymous_bytes(code, *arguments):
     """Sample the memory of a new interpreter that no file backs (Linux)."""
     command = [sys.executable, "-c", code, *map(str, arguments)]
@@ -54,13 +70,13 @@ def peak_anonymous_bytes(code, *arguments):
     return peak
 
 
-def saving(scratch):
+def saving(scratch, large):
     path, flat = scratch / "new.pt", scratch / "new.safetensors"
 
     def row(case, value, peer, theirs, target=None, to=path, **options):
         fresh = partial(to.unlink, missing_ok=True)
         ours = partial(ivalue.save, value, to, **options)
-        return compare(f"save {case}", ours, peer, theirs, target, before=fresh)
+        return compare(f"save {case}", ours, peer, theirs, target, before=fresh, rounds=5)
 
     small = weights(5000, 16, 16)
     by_torch = partial(torch.save, small, path)
@@ -74,43 +90,47 @@ def saving(scratch):
     numbers = [n / 7 for n in range(1_000_000)]
     yield row("a million floats", numbers, "torch.save", partial(torch.save, numbers, path))
 
-    large = weights(60, 2048, 2048)
-    ours, by_torch, raw = seconds(
+    ours, by_torch, raw = fastest(
         partial(ivalue.save, large, path),
         partial(torch.save, large, path),
         partial(raw_write, large, path),
         before=partial(path.unlink, missing_ok=True),
-        rounds=5,
+        rounds=6,
     )
     yield Row("save 1 GB", ours, "torch.save", by_torch, 1)
     yield Row("save 1 GB", ours, "a raw write", raw, round(1 / 1.2, 2))
     path.unlink()
 
 
-def commands(scratch):
+def commands(scratch, large):
     source, output = scratch / "source.pt", scratch / "converted.safetensors"
     fresh = partial(output.unlink, missing_ok=True)
-    for label, state in (("10 MB", weights(40, 256, 256)), ("1 GB", weights(60, 2048, 2048))):
+    for label, state in (("10 MB", weights(40, 256, 256)), ("1 GB", large)):
         torch.save(state, source)
-        for dtype in ("float16", "bfloat16", None) if label == "1 GB" else (None,):
+        for dtype in ("bfloat16", None) if state is large else (None,):
             options, cast = (["--dtype", dtype], [dtype]) if dtype else ([], [])
-            yield compare(
-                f"convert {label} to {dtype or 'safetensors'}, new process",
+            ours, theirs = fastest(
                 new_process(COMMAND, "convert", source, output, *options),
-                "torch and safetensors",
                 new_process(TORCH_CONVERT, source, output, *cast),
                 before=fresh,
-                rounds=3,
+                rounds=2,
             )
-        ours = new_process(COMMAND, "diff", source, output)
-        theirs = new_process(TORCH_DIFF, source, output)
-        yield compare(f"diff {label}, new process", ours, "torch.equal", theirs, rounds=3)
+            case = f"convert {label} to {dtype or 'safetensors'}, new process"
+            yield Row(case, ours, "torch and safetensors", theirs)
+        ours, theirs = fastest(
+            new_process(COMMAND, "diff", source, output),
+            new_process(TORCH_DIFF, source, output),
+            before=lambda: None,
+            rounds=2,
+        )
+        yield Row(f"diff {label}, new process", ours, "torch.equal", theirs)
 
 
 def memory(scratch):
     source, output = scratch / "source.pt", scratch / "converted.safetensors"
     source.unlink(missing_ok=True)
-    torch.save({name: torch.ones(16384, 16384) for name in "abcd"}, source)
+    output.unlink(missing_ok=True)
+    ivalue.save({name: np.zeros((16384, 16384), np.float32) for name in "abcd"}, source)
     for options in ([], ["--dtype", "bfloat16"]):
         output.unlink(missing_ok=True)
         peak = peak_anonymous_bytes(COMMAND, "convert", source, output, *options)
@@ -126,12 +146,15 @@ def comparing():
         other = {name: tensor + 1e-6 for name, tensor in state.items()}
         ours = partial(ivalue.diff, state, other, atol=1e-5)
         theirs = partial(torch.testing.assert_close, state, other, rtol=0, atol=1e-5)
-        yield compare(f"diff {label} tensors with a tolerance", ours, "assert_close", theirs)
+        case = f"diff {label} tensors with a tolerance"
+        yield compare(case, ours, "assert_close", theirs, rounds=3)
 
 
 def run(scratch):
-    yield from saving(scratch)
+    block = torch.randn(2048, 2048)
+    large = {f"layers.{n}.weight": block + n for n in range(60)}
+    yield from saving(scratch, large)
     yield from comparing()
-    yield from commands(scratch)
+    yield from commands(scratch, large)
     if sys.platform == "linux":
         yield from memory(scratch)

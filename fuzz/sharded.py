@@ -1,9 +1,11 @@
-"""The index of Hugging Face shards, and the metadata of a distributed checkpoint."""
+"""The index of Hugging Face shards, and the metadata of a distributed checkpoint.
+
+An input that starts with a brace is the text of an index. Any other is a list of edits to valid
+metadata, two bytes each: almost no change to the bytes of a pickle gets as far as these checks.
+"""
 
 import json
-import pickle
 import tempfile
-import zipfile
 from functools import cache
 from io import BytesIO
 from pathlib import Path
@@ -11,15 +13,24 @@ from pathlib import Path
 import numpy as np
 
 import ivalue
-from ivalue import Foreign, Size
+from ivalue import DType, Foreign
+from ivalue.files.reading import Reading
+from ivalue.files.sharded.distributed import read_contents
+from ivalue.files.sharded.distributed_metadata import parse_metadata
+from ivalue.files.sharded.folder import Folder
 
 
-def saved(value, **options):
-    ivalue.save(value, stream := BytesIO(), **options)
+def saved(value):
+    ivalue.save(value, stream := BytesIO())
     return stream.getvalue()
 
 
-PIECES = [saved(np.ones((2, 3), np.float32)), saved(np.zeros((1, 3), np.float32)), saved(7)]
+PIECES = [saved(np.ones((2, 3), np.float32)), saved(np.ones((1, 3), np.float32)), saved(7)]
+VALUES = [
+    *(0, 1, 2, 3, 4, -1, 2**31, 2**62, 2**63, len(PIECES[0]), True, None, 1.5, b"w"),
+    *("", "w", "step", "model", ".", "../data.distcp", "two.bin", "\0", "\ud800", "x" * 5000),
+    *((), (0,), (0, 0), (0, 2**62, 2**62), (1,) * 64, (1,) * 65, np.ones(2), *DType),
+]
 
 
 @cache
@@ -37,10 +48,10 @@ def record(name, state, module="metadata"):
 
 
 def metadata():
-    boxes = [(Size([0, 0]), Size([2, 3])), (Size([2, 0]), Size([1, 3]))]
+    boxes = [([0, 0], [2, 3]), ([2, 0], [1, 3])]
     tensor = {
-        "properties": record("TensorProperties", (ivalue.DType.float32,)),
-        "size": Size([3, 3]),
+        "properties": record("TensorProperties", {"dtype": DType.float32}),
+        "size": [3, 3],
         "chunks": [record("ChunkStorageMetadata", {"offsets": o, "sizes": s}) for o, s in boxes],
     }
     places, offset = {}, 0
@@ -54,21 +65,43 @@ def metadata():
         "w": record("TensorStorageMetadata", tensor),
         "step": record("BytesStorageMetadata", None),
     }
-    paths = {"w": ("model", 0, "w"), "step": ("model", 1)}
+    paths = {"w": ["model", 0, "w"], "step": ["model", 1]}
     fields = {"state_dict_metadata": entries, "storage_data": places, "planner_data": paths}
-    archive = zipfile.ZipFile(BytesIO(saved(record("Metadata", fields), keep_foreign=True)))
-    return archive.read("archive/data.pkl")
+    return record("Metadata", fields)
+
+
+def slots(node):
+    """Yield each list or dict in `node` with each of its keys."""
+    node = node.state if isinstance(node, Foreign) else node
+    if isinstance(node, list | dict):
+        for key in range(len(node)) if isinstance(node, list) else node:
+            yield node, key
+            yield from slots(key)
+            yield from slots(node[key])
+
+
+def edited(edits):
+    table = metadata()
+    places = list(slots(table))
+    choices = [*VALUES, *(parent[key] for parent, key in places), [], {}]
+    for place, choice in zip(edits[::2], edits[1::2], strict=False):
+        parent, key = places[place % len(places)]
+        parent[key] = choices[choice % len(choices)]
+    return table
 
 
 def seeds():
-    yield metadata()
+    yield b"\0"
     weight_map = {"a": "one.safetensors", "b": "./one.safetensors", "c": "two.bin"}
     yield json.dumps({"metadata": {"total_size": 40}, "weight_map": weight_map}).encode()
 
 
 def check(data):
     root = Path(folder().name)
-    is_metadata = data.startswith(pickle.PROTO)
-    table = root / (".metadata" if is_metadata else "model.index.json")
-    table.write_bytes(data)
-    ivalue.load(root if is_metadata else table)
+    if data.startswith(b"{"):
+        (index := root / "model.index.json").write_bytes(data)
+        ivalue.load(index)
+        return
+    contents = parse_metadata(edited(data[:16]))
+    state = read_contents(contents, Folder(root / ".metadata"), Reading())
+    assert all(tensor.all() for tensor in ivalue.state_dict(state).values()), "a part was not read"

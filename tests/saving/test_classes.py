@@ -269,3 +269,40 @@ def test_a_cell_is_borrowed_until_its_bytes_are_written(format):
         saved({"a": cell, "b": print}, format=format)
     with cell.borrow_mut() as array:  # the failure left no borrow behind
         assert array.shape == (2,)
+
+
+@pytest.mark.parametrize("name", ["MT19937", "Philox", "SFC64", "PCG64"])
+def test_random_generators_resume_under_every_reader(name):
+    bits = getattr(np.random, name)
+    data = saved([np.random.Generator(bits(1)), np.random.RandomState(bits(1))])
+    expected = [np.random.Generator(bits(1)).random(), np.random.RandomState(bits(1)).random()]
+    by_torch = torch.load(io.BytesIO(data), weights_only=False)
+    for loaded in (ivalue.load(data), ivalue.torch_load(data), by_torch):
+        assert [each.random() for each in loaded] == expected
+
+
+def test_the_legacy_state_of_numpy_resumes_from_safe_mode():
+    source, resumed = np.random.RandomState(1), np.random.RandomState()
+    source.standard_normal()
+    resumed.set_state(torch.load(io.BytesIO(saved(source.get_state()))))
+    assert resumed.standard_normal(3).tolist() == source.standard_normal(3).tolist()
+
+
+@pytest.mark.parametrize("base", [dict, OrderedDict, list, tuple])
+def test_a_subclass_does_not_lose_a_tensor_with_its_attributes(base):
+    array = np.ones(1)
+    value = type("Batch", (base,), {})({"x": array} if issubclass(base, dict) else [array])
+    value.x = array
+    assert len(through_ivalue(value)) == 1
+    value.mask = np.zeros(1)
+    with pytest.raises(ivalue.UnsupportedValueError, match="would lose this tensor at mask"):
+        saved(value)
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(None, None, 2), 0])
+def test_the_padding_of_records_is_not_written(part):
+    dtype = np.dtype([("a", "i1"), ("b", np.dtype("i1,f8", align=True))], align=True)
+    dirty, clean = np.full(96, ord("~"), np.uint8).view(dtype), np.zeros(4, dtype)
+    dirty["a"] = dirty["b"]["f0"] = dirty["b"]["f1"] = 0
+    assert saved(dirty[part]) == saved(clean[part])
+    assert through_ivalue(dirty[part]).tolist() == clean[part].tolist()

@@ -3,7 +3,9 @@
 import argparse
 import io
 import json
+import os
 import tracemalloc
+from collections import OrderedDict
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -257,8 +259,9 @@ def test_a_failure_in_a_late_shard_leaves_no_early_one(convert):
 
 
 @pytest.mark.parametrize("name", ["out.pt", "out.safetensors"])
-def test_memory_does_not_grow_with_the_tensors(tmp_path, capsys, name):
-    ivalue.save({"w": np.zeros((4096, 4096), np.float32).T}, tmp_path / "in.pt")
+@pytest.mark.parametrize("columns", [4096, 4000])
+def test_memory_does_not_grow_with_the_tensors(tmp_path, capsys, name, columns):
+    torch.save({"w": torch.zeros(4096, 4096)[:, :columns].T}, tmp_path / "in.pt")
     tracemalloc.start()
     status, _ = command(
         capsys, "convert", tmp_path / "in.pt", tmp_path / name, "--dtype", "float16"
@@ -284,3 +287,56 @@ def test_real_files_convert_to_both_formats(entry, tmp_path, capsys):
         status, printed = command(capsys, "convert", entry["path"], path)
         assert status == 0, printed
         assert ivalue.diff(ivalue.state_dict(read(path)), expected) == []
+
+
+def test_tensors_in_keys_and_in_attributes_of_dicts_are_named(convert):
+    state = OrderedDict(w=ONE)
+    state.scale, state._metadata = ONE + 1, {"": {"version": 1}}
+    _, printed = convert({"state": state, "by": {(ONE + 2,): 1}}, "out.safetensors")
+    assert "left out state.scale, with tensors" in printed and "_metadata" not in printed
+    assert "left out by.tuple#0, with tensors" in printed
+    assert read(convert(state, "out.pt", "--strip-prefix", "w")[0]).scale == 2
+
+
+def test_selecting_inside_a_module_names_what_its_state_dict_lacks(convert):
+    assert "left out mask, with tensors" in convert(Network(), "out.pt", "--select", "body")[1]
+
+
+def test_a_gpu_checkpoint_lands_on_the_cpu(convert, monkeypatch):
+    monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:0")
+    value = [Network(), torch.eye(2).to_sparse(), torch.ones(1).untyped_storage(), {ONE: 1}]
+    assert b"cuda" not in convert(value, "out.pt")[0].read_bytes()
+
+
+@pytest.mark.parametrize("failing", range(6))
+def test_old_and_new_shards_are_never_seen_together(tmp_path, capsys, monkeypatch, failing):
+    sharding = tmp_path / "m.safetensors", "--max-shard-size", "1", "-f"
+    ivalue.save(state := {"a": np.ones(9), "b": np.ones(9)}, sharding[0])
+    command(capsys, "convert", sharding[0], *sharding)
+    before, replace, indexed = sorted(tmp_path.iterdir()), os.replace, []
+
+    def interrupted(source, target):
+        replace(source, target)
+        indexed.append((tmp_path / "m.safetensors.index.json").exists())
+        if indexed[-1]:  # what a kill at this moment would leave
+            assert len({array.dtype for array in ivalue.load(tmp_path).values()}) == 1
+        if len(indexed) == failing + 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    assert command(capsys, "convert", tmp_path, *sharding, "--dtype", "float16")[0] == 130
+    assert sorted(tmp_path.iterdir()) == before and ivalue.diff(ivalue.load(tmp_path), state) == []
+    assert command(capsys, "convert", tmp_path, *sharding, "--dtype", "float16")[0] == 0
+    assert sorted(tmp_path.iterdir()) == before and ivalue.load(tmp_path)["a"].dtype == np.float16
+
+
+def test_shards_of_an_earlier_run_are_named(convert):
+    state = {"a": torch.ones(9), "b": torch.ones(9)}
+    convert(state, "m.bin", "--max-shard-size", "1")
+    printed = convert(state, "m.bin", "--max-shard-size", "1MB", "-f")[1]
+    kept = [line for line in printed.splitlines() if line.startswith("kept")]
+    assert len(kept) == 2 and all("of-00002.bin" in line for line in kept)
+
+
+def test_an_index_is_no_name_for_the_output(convert):
+    assert "name m.bin as the output" in convert({"w": ONE}, "m.bin.index.json", status=2)[1]

@@ -213,3 +213,9 @@ def test_the_command_notices_damage(tmp_path, capsys):
     ivalue.save(np.frombuffer(b"weights!" * 9, np.uint8), path := tmp_path / "a.pt")
     path.write_bytes(path.read_bytes().replace(b"weights!", b"weights?", 1))
     assert command(capsys, "diff", path, path)[0] == 2
+
+
+def test_the_masks_of_arrays_count():
+    masked = np.ma.array([1.0, 2.0], mask=[False, True])
+    assert ivalue.diff(masked, masked.copy()) == []
+    assert [each.path for each in ivalue.diff(masked, masked.data)] == [("mask",)]

@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import stat
+import struct
 import sys
 import threading
 
@@ -121,3 +122,16 @@ def test_bad_destinations_are_named(tmp_path):
     with pytest.raises(ivalue.UsageError, match="unknown format 'onnx'"):
         ivalue.save(1, tmp_path / "a", format="onnx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's access lists")
+def test_an_access_list_is_kept(old):
+    anyone = 2**32 - 1
+    rules = [(1, 6, anyone), (2, 6, 12345), (4, 0, anyone), (16, 6, anyone), (32, 0, anyone)]
+    listed = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *rule) for rule in rules)
+    try:
+        os.setxattr(old, "system.posix_acl_access", listed)
+    except OSError as error:
+        pytest.skip(f"this file system has no access lists: {error}")
+    ivalue.save({"a": np.ones(5)}, old)
+    assert os.getxattr(old, "system.posix_acl_access") == listed

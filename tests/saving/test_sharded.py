@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import safetensors.torch
 import torch
 
 import ivalue
+from ivalue.files.sharded import distributed
 from tests.processes import cli_without_torch
 from tests.saving import two_ranks
 from tests.saving.support import command
@@ -205,3 +207,20 @@ def test_metadata_that_does_not_describe_whole_tensors(folder, edit, message):
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
     with pytest.raises(ivalue.Error, match=message):
         ivalue.load(folder)
+
+
+def test_two_shards_may_hold_one_name_only_with_one_value(index):
+    torch.save({"a": STATE["a"], "b": STATE["b"]}, index.with_name("two.bin"))
+    assert ivalue.diff(ivalue.load(index), STATE) == []
+    torch.save({"a": STATE["a"], "b": STATE["b"] + 1}, index.with_name("two.bin"))
+    with pytest.raises(ivalue.FormatError, match="two shards hold 'b', with different values"):
+        ivalue.load(index)
+
+
+def test_commands_join_large_tensors_in_a_temporary_file(folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(distributed, "_MOST_IN_MEMORY", 0)
+    assert command(capsys, "convert", folder, tmp_path / "whole.pt")[0] == 0
+    assert ivalue.diff(torch.load(tmp_path / "whole.pt"), two_ranks.state()) == []
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    assert command(capsys, "convert", folder, tmp_path / "other.pt")[0] == 1
+    assert ivalue.load(folder, mmap=True)["step"] == 7

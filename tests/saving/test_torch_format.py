@@ -309,3 +309,45 @@ def test_real_files_come_through_load_and_save(entry):
     again = torch.load(io.BytesIO(saved(loaded)), map_location="cpu")
     assert ivalue.diff(again, original) == []
     assert (type(again), facts(again)) == (type(original), facts(original))
+
+
+def records():
+    return [{"step": n, "ids": [n, {"a": None}], "size": (1, "a")} for n in range(40)]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_long_lists_of_records_keep_their_sharing(order):
+    log, twice, looped = records(), records(), records()
+    twice[3]["ids"], looped[5]["ids"] = twice[4]["ids"], looped
+    for part in (log[7], log[7]["ids"][1], list(log)):
+        first, second = through_torch([log, part][::order])[::order]
+        assert first == log and second == part
+        assert second is first[7] or second is first[7]["ids"][1] or second[7] is first[7]
+    assert through_torch(log) == log
+    twice, looped = through_torch(twice), through_torch(looped)
+    assert twice[3]["ids"] is twice[4]["ids"] and looped[5]["ids"] is looped
+
+
+def test_records_give_the_same_bytes_whichever_tuples_and_strings_python_shares():
+    apart = [{"".join("step"): tuple(range(2))} for _ in range(40)]
+    assert saved(apart) == saved([{"step": (0, 1)} for _ in range(40)])
+
+
+def test_long_lists_of_records_stay_within_the_limits():
+    assert len(saved([{"text": text} for text in ["long" * 9999] * 999])) < 99_999
+    with ivalue.limits.override(depth=2), pytest.raises(ivalue.LimitError):
+        saved(records())
+
+
+@pytest.mark.parametrize("format", ["torch", "libtorch"])
+def test_large_views_with_gaps_or_the_other_byte_order(format):
+    base = np.arange(4 << 19, dtype=np.float32).reshape(4, 1, 512, 1024)
+    views = [base[..., ::2], base.T[::2], base[::-1], base.astype(">f4"), base.astype(">f4").T]
+    for view in (*views, np.broadcast_to(base[..., ::2], (2, 4, 3, 512, 512))):
+        assert np.array_equal(through_ivalue(view, format=format), view)
+
+
+def test_a_checkpoint_that_was_placed_on_the_cpu_opens_without_a_gpu():
+    array = np.ones(2, np.float32)
+    ivalue.tensors.info.set_tensor_info(array, ivalue.TensorInfo(device=ivalue.Device("cuda:1")))
+    assert through_torch(ivalue.torch_load(saved(array), map_location="cpu")).is_cpu

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from ivalue.cli.progress import byte_progress
 from ivalue.errors import UsageError, printable
 from ivalue.files.reading import Access, Reading
-from ivalue.formats.converting import Conversion, Settings, write_all
+from ivalue.formats.converting import Conversion, Settings, other_shards, refuse_existing, write_all
 from ivalue.formats.loading import read_any
 from ivalue.formats.omissions import Omission, TensorFinder
 from ivalue.formats.saving import FORMATS, choose_format
@@ -54,8 +53,11 @@ def run(options: argparse.Namespace) -> int:
     destination: Path = options.destination
     if destination.is_dir() or not destination.name:
         raise UsageError(f"{destination} is a folder; name the file to write")
+    if destination.name.endswith(".index.json"):
+        whole = destination.name.removesuffix(".index.json")
+        raise UsageError(f"name {whole} as the output; --max-shard-size adds its index")
     if not options.force:
-        _refuse_existing([destination])
+        refuse_existing([destination])
     reading = Reading(Access.MAPPED_CHECKED)
     value = read_any(options.source, reading)
     settings = Settings(
@@ -69,23 +71,16 @@ def run(options: argparse.Namespace) -> int:
     )
     conversion = Conversion(value, settings)
     with conversion.planned(destination) as plans:
-        if not options.force:
-            _refuse_existing(plans)
-        with byte_progress(
-            destination.name, sum(plan.nbytes for plan in plans.values())
-        ) as advance:
-            write_all(plans, destination, advance)
+        total = sum(plan.nbytes for plan in plans.values())
+        with byte_progress(destination.name, total) as advance:
+            write_all(plans, destination, advance, options.force)
     for line in (*_omission_lines(conversion.omissions), *conversion.notes):
         print(printable(line))
     for path in plans:
         print(printable(f"wrote {path} ({path.stat().st_size:,} bytes)"))
+    for path in other_shards(plans, destination):
+        print(printable(f"kept {path}, which is no part of the new output"))
     return 0
-
-
-def _refuse_existing(paths: Iterable[Path]) -> None:
-    for path in paths:
-        if os.path.lexists(path):
-            raise FileExistsError(f"{path} exists; pass --force to replace it")
 
 
 def _omission_lines(omissions: list[Omission]) -> Iterator[str]:

@@ -67,9 +67,8 @@ def _read(source: str, part: str | None) -> tuple[Any, bool]:
     """Return the value, and whether its format holds nothing but named tensors."""
     reading = Reading(Access.MAPPED_CHECKED)
     value = read_any(source, reading)
-    return value if part is None else select(value, part).value, list(reading.formats) == [
-        "safetensors"
-    ]
+    is_flat = list(reading.formats) == ["safetensors"]
+    return value if part is None else select(value, part).value, is_flat
 
 
 def _tensors(value: Any, skipped: list[str]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import math
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,20 @@ def code_of(module: Any) -> dict[str, Any]:
     return {"code": module.sources, "constants": constants, "extra_files": module.extra_files}
 
 
+def outside_state(module: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the attributes of a module that its state dict lacks, unless they are empty."""
+    if isinstance(module, Foreign):
+        named = attributes_of(module)
+        attributes = [*named.items(), *named["_buffers"].items()]
+    else:
+        attributes = list(vars(module).items())
+    kept = {key for key, _ in state_entries(module) or () if isinstance(key, str)}.union(_TABLES)
+    for name, value in attributes:
+        is_empty = value is None or (isinstance(value, dict | set) and not value)
+        if type(name) is str and name not in kept and not is_empty:
+            yield name, value
+
+
 class _Cleaner(PlainRebuilder):
     def __init__(self, base: Path) -> None:
         super().__init__()
@@ -90,7 +104,10 @@ class _Cleaner(PlainRebuilder):
             return rebuilt
         if isinstance(original, frozenset):
             rebuilt = tuple(sorted(rebuilt, key=brief))
-        return super().key(original, rebuilt, position)
+        key = super().key(original, rebuilt, position)
+        if key is not rebuilt:
+            self._omit(original, "a key or set member that plain data can only name", key)
+        return key
 
     def leaf(self, node: Any) -> Any:
         if type(node) in ATOMS or isinstance(node, bytearray | Device | DType | Layout | QScheme):
@@ -119,7 +136,7 @@ class _Cleaner(PlainRebuilder):
     def _module(self, module: Any) -> Visit[Any]:
         state: dict[str, Any] = self.remember(module, OrderedDict())
         entries = list(state_entries(module) or ())
-        self._omit_the_rest(module, {key for key, _ in entries if isinstance(key, str)})
+        self._omit_the_rest(module)
         for position, (key, child) in enumerate(entries):
             if child is None:
                 continue
@@ -147,25 +164,19 @@ class _Cleaner(PlainRebuilder):
             limits.current().check("repeats", self._repeats, "the entries of shared modules")
         self._met.add(id(part))
 
-    def _omit_the_rest(self, module: Any, kept: set[object]) -> None:
+    def _omit_the_rest(self, module: Any) -> None:
         if isinstance(module, Foreign):
             named = attributes_of(module)
-            for table in (module.state, *(named[name] for name in _TABLES)):
+            for table in (module.state or {}, *(named[name] for name in _TABLES)):
                 self._count_if_shared(table, len(table))
-            attributes = [e for e in named.items() if type(e[0]) is str and e[0] not in _TABLES]
-            attributes += named["_buffers"].items()
-        else:
-            attributes = list(vars(module).items())
-            if not self._has_code:
-                self._has_code = True
-                self._omit(code_of(module), "the code of the script module, with its constants")
+        elif not self._has_code:
+            self._has_code = True
+            self._omit(code_of(module), "the code of the script module, with its constants")
         settings = {}
-        for name, value in attributes:
-            if value is None or (isinstance(value, dict | set) and not value):
-                continue
-            if type(name) is str and type(value) in ATOMS:
+        for name, value in outside_state(module):
+            if type(value) in ATOMS:
                 settings[name] = value
-            elif type(name) is str and name not in kept:
+            else:
                 self._omit(value, _NOT_STATE, Attribute(name))
         if settings:
             self._omit(settings, "the settings of a module")

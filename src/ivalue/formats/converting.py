@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import glob
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -165,14 +168,36 @@ class _Counted(NamedTuple):
 
 
 def write_all(
-    plans: Mapping[Path, Plan], destination: Path, advance: Callable[[int], object]
+    plans: Mapping[Path, Plan], destination: Path, advance: Callable[[int], object], force: bool
 ) -> None:
     """Write every file, or leave everything as it was. `advance` hears of each piece written."""
-    # transformers would read an old whole file in place of the new shards.
-    is_superseded = destination not in plans and destination.exists()
-    with Replacement(always_sync=is_superseded) as files:
+    guarded = () if force else (destination, *plans)
+    refuse_existing(guarded)
+    with Replacement(_retiring(plans, destination)) as files:
         for path, plan in plans.items():
             with files.create(path) as stream:
                 plan.write(_Counted(stream, advance))
-    if is_superseded:
-        destination.unlink()
+        refuse_existing(guarded)  # another run may have finished meanwhile
+
+
+def refuse_existing(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if os.path.lexists(path):
+            raise FileExistsError(f"{path} exists; pass --force to replace it")
+
+
+def _retiring(plans: Mapping[Path, Plan], destination: Path) -> list[Path]:
+    """Return the files that new shards replace. An index over old and new ones would look whole."""
+    if destination in plans:
+        return []
+    # The index goes first. transformers would read an old whole file in place of the new shards.
+    paths = [*(path.resolve() for path in reversed(list(plans))), destination]
+    return [path for path in paths if path.is_file()]
+
+
+def other_shards(plans: Mapping[Path, Plan], destination: Path) -> list[Path]:
+    """Return the shards and the index that an earlier run left under the name `destination`."""
+    stem, suffix, name = map(re.escape, (destination.stem, destination.suffix, destination.name))
+    pattern = re.compile(rf"{stem}-\d{{5}}-of-\d{{5}}{suffix}|{name}\.index\.json")
+    paths = destination.parent.glob(glob.escape(destination.stem) + "*")
+    return sorted(path for path in paths if pattern.fullmatch(path.name) and path not in plans)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -54,6 +55,8 @@ class TensorFinder(Walker[bool]):
                 found |= yield key, key
             if type(child) not in ATOMS:
                 found |= yield key, child
+        if isinstance(node, OrderedDict):
+            found |= yield SAME_PLACE, vars(node)
         return found
 
 

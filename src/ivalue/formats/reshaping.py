@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 from ivalue import limits
 from ivalue.errors import UnsupportedValueError, UsageError, brief
 from ivalue.files.writing.safetensors_writer import dense_dtype, why_unwritable
+from ivalue.formats.cleaning import is_any_module, outside_state
 from ivalue.formats.omissions import Omission, Path, TensorFinder, dotted
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.records import NestedTensor, QuantizedTensor, SparseTensor
 from ivalue.values.differences import PathBudget
 from ivalue.values.flattening import state_dict, state_entries, step_text
-from ivalue.values.identity_dict import DICTS, IdentityDict
+from ivalue.values.identity_dict import DICTS
 from ivalue.values.structure import children
 from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 
 _NOT_SELECTED = "not selected"
+_REPEATS_OF_A_PART = 16  # writing a tensor costs that many times more than naming one
 
 
 class Selection(NamedTuple):
@@ -33,7 +35,7 @@ def select(value: Any, name: str) -> Selection:
     omissions: list[Omission] = []
     rest = name.removesuffix(".") + "."
     while rest:
-        entries = _named_entries(value)
+        parent, entries = value, _named_entries(value)
         exact = [entry for entry in entries if rest.startswith(entry[0] + ".")]
         if exact:
             chosen = [max(exact, key=lambda entry: len(entry[0]))]
@@ -48,7 +50,8 @@ def select(value: Any, name: str) -> Selection:
                 f"which holds {there}{', ...' if len(entries) > 12 else ''}"
             )
         taken = set(map(id, chosen))
-        left = (entry for entry in entries if id(entry) not in taken and entry[1] is not None)
+        left = [entry for entry in entries if id(entry) not in taken and entry[1] is not None]
+        left += outside_state(parent) if is_any_module(parent) else _dict_attributes(parent)
         omissions += [Omission((*path, key), _NOT_SELECTED, child) for key, child in left]
         path, rest = (*path, step), rest[len(step) + 1 :]
     return Selection(value, path, omissions)
@@ -64,6 +67,14 @@ def _named_entries(value: Any) -> list[tuple[str, Any]]:
         if len(wrappers) > limits.current().depth:
             raise limits.current().exceeded("depth", "the nesting of the value")
         value = entries[0][1]
+
+
+def _dict_attributes(value: Any) -> list[tuple[str, Any]]:
+    """Return the attributes of a dict, but for the version numbers that a state dict has."""
+    attributes = vars(value).items() if isinstance(value, OrderedDict) else ()
+    return [
+        (name, part) for name, part in attributes if name != "_metadata" or TensorFinder().run(part)
+    ]
 
 
 def flatten(value: Any, base: Path = ()) -> tuple[dict[str, Any], list[Omission]]:
@@ -95,8 +106,9 @@ class _RestFinder(Walker[bool]):
                 found = True
             else:
                 rest.append((key, "not a tensor", child))
-            if isinstance(node, IdentityDict) and self._tensors.run(key):
+            if isinstance(node, DICTS) and type(key) not in ATOMS and self._tensors.run(key):
                 rest.append((key, "the key of a dict", key))
+        rest += [(name, "an attribute of a dict", part) for name, part in _dict_attributes(node)]
         if rest and (found or (len(self._keys) == 1 and isinstance(node, DICTS))):
             path, charge = self._base + self.path, self._paths.charge
             self.omissions += [Omission(charge((*path, key)), why, part) for key, why, part in rest]
@@ -108,14 +120,13 @@ def for_safetensors(
 ) -> tuple[dict[str, Any], list[str], list[Omission]]:
     """Return what safetensors can hold of `tensors`, notes on what changes form, and the rest."""
     kept: dict[str, Any] = {}
-    notes, omissions = [], []
+    notes, omissions, repeats = [], [], 0
     for name, tensor in tensors.items():
         forms = {name: tensor}
         if isinstance(tensor, NestedTensor):
+            repeats += tensor.shape[0] * _REPEATS_OF_A_PART
+            limits.current().check("repeats", repeats, "the work of splitting nested tensors")
             forms = {f"{name}.{at}": part for at, part in enumerate(tensor.unbind())}
-            limits.current().check(
-                "repeats", len(kept) + len(forms) - len(tensors), "the number of nested tensors"
-            )
             notes.append(f"nested, and written as its {len(forms)} parts: {name}")
         elif isinstance(tensor, SparseTensor | QuantizedTensor):
             notes.append(f"{tensor!r}, and written as dense {dense_dtype(tensor)}: {name}")
@@ -142,6 +153,8 @@ def strip_prefix(named: Any, prefix: str) -> Any:
     stripped = type(named)()
     for key, value in named.items():
         _add(stripped, key.removeprefix(prefix) if isinstance(key, str) else key, value)
+    if isinstance(named, OrderedDict):
+        vars(stripped).update(vars(named))
     versions = getattr(named, "_metadata", None)
     if isinstance(versions, dict):  # keyed by the names of modules, with no dot at the end
         stripped._metadata = OrderedDict(

@@ -77,7 +77,8 @@ def diff(
     if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
         raise UsageError(f"tolerances must be finite and not negative, got {rtol} and {atol}")
     comparison = _Comparison(rtol, atol, progress)
-    comparison.run((left, right))
+    with np.errstate(all="ignore"):
+        comparison.run((left, right))
     return comparison.found
 
 
@@ -268,7 +269,8 @@ class _Comparison(Walker[_Span | None]):
             crosses = id(left) in self._met[0] and id(right) in self._met[1]
             self._met[0].add(id(left))
             self._met[1].add(id(right))
-            yield from self._compare(self._inner_pairs(left, right), crosses)
+            if pairs := self._inner_pairs(left, right):
+                yield from self._compare(pairs, crosses)
         return _Span(start, len(self.found), len(self.path)) if len(self.found) > start else None
 
     def _compare(self, pairs: Iterable[Any], crosses: bool = False) -> Visit[Any]:
@@ -362,6 +364,9 @@ class _Comparison(Walker[_Span | None]):
         if ours.shape != theirs.shape:
             return self._changed(left, right)
         if not (is_tensor(ours) and is_tensor(theirs)):
+            if hasattr(ours, "mask") or hasattr(theirs, "mask"):
+                masks = Attribute("mask"), np.ma.getmaskarray(ours), np.ma.getmaskarray(theirs)
+                return [(Attribute("data"), np.asarray(ours), np.asarray(theirs)), masks]
             if ours.dtype.newbyteorder("=") != theirs.dtype.newbyteorder("="):
                 return self._changed(left, right, printable(f"{ours.dtype} -> {theirs.dtype}"))
             if is_object_array(ours):
@@ -373,12 +378,12 @@ class _Comparison(Walker[_Span | None]):
         mismatch = compare_elements(ours, theirs, self._rtol, self._atol, self._budget)
         if self._progress is not None:
             self._progress(ours.nbytes)
+        if not mismatch.elements and ours.dtype == theirs.dtype:
+            return ()
         details = [*self._dtype_change(ours, theirs), *_mismatch_text(mismatch, ours.size)]
         return self._changed(left, right, ", ".join(details), mismatch.error) if details else ()
 
     def _dtype_change(self, left: Any, right: Any) -> list[str]:
-        if left.dtype == right.dtype:
-            return []
         ours, theirs = dtype_of(left), dtype_of(right)
         in_precision = ours.category == theirs.category and ours.category in INEXACT
         is_tolerated = in_precision and (self._rtol or self._atol)

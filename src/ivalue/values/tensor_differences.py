@@ -24,7 +24,10 @@ class Mismatch(NamedTuple):
 def compare_elements(
     left: Array, right: Array, rtol: float, atol: float, budget: ExpansionBudget
 ) -> Mismatch:
-    """Compare two tensors of one shape. NaN equals NaN; tolerances apply to floats only."""
+    """Compare two tensors of one shape. NaN equals NaN; tolerances apply to floats only.
+
+    The caller silences NumPy's floating-point warnings, which costs too much to do for each pair.
+    """
     size = left.size
     if not size:
         return Mismatch(0, 0.0)
@@ -58,9 +61,8 @@ def _clearly_close(left: Array, right: Array, rtol: float, atol: float) -> bool:
     """Whether the floats agree by a margin that rounding in their own precision cannot upset."""
     if not (rtol or atol) or left.dtype.char not in "fd" or right.dtype != left.dtype:
         return False
-    with np.errstate(all="ignore"):
-        allowed = atol * _MARGIN + np.abs(right) * (rtol * _MARGIN) if rtol else atol * _MARGIN
-        return bool((np.abs(left - right) < allowed).all())
+    allowed = atol * _MARGIN + np.abs(right) * (rtol * _MARGIN) if rtol else atol * _MARGIN
+    return bool(np.count_nonzero(np.abs(left - right) < allowed) == left.size)
 
 
 def _errors(left: Array, right: Array, rtol: float, atol: float) -> Array:
@@ -76,15 +78,14 @@ def _errors(left: Array, right: Array, rtol: float, atol: float) -> Array:
         ours, theirs = left.astype(np.uint64), right.astype(np.uint64)
         return np.asarray(np.where(left > right, ours - theirs, theirs - ours))
     wide = np.complex128 if "complex" in categories else np.float64
-    with np.errstate(all="ignore"):
-        left, right = left.astype(wide), right.astype(wide)
-        errors: Array = np.abs(left - right)
-        if not math.isfinite(errors.max()):
-            special = ~np.isfinite(errors)
-            same = _equal(left.real, right.real) & _equal(left.imag, right.imag)
-            errors[special] = np.where(same[special], 0, np.inf)
-            right[special] = 0
-        return np.compress(errors > (atol + rtol * np.abs(right) if rtol else atol), errors)
+    left, right = left.astype(wide), right.astype(wide)
+    errors: Array = np.abs(left - right)
+    if not math.isfinite(errors.max()):
+        special = ~np.isfinite(errors)
+        same = _equal(left.real, right.real) & _equal(left.imag, right.imag)
+        errors[special] = np.where(same[special], 0, np.inf)
+        right[special] = 0
+    return np.compress(errors > (atol + rtol * np.abs(right) if rtol else atol), errors)
 
 
 def _equal(left: Array, right: Array) -> Array:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+import mmap
+import os
 from collections.abc import Mapping
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +31,7 @@ from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.bridge import Array
 
 METADATA = ".metadata"
+_ALIGNMENT, _MOST_IN_MEMORY = 64, 128 << 20
 _Wanted = tuple[Any, Piece, Chunk | None]
 """The name of an entry (None for a spare piece), where a piece lies, and which chunk it is."""
 
@@ -38,13 +42,19 @@ def load_distributed(path: Path, reading: Reading) -> dict[str, Any]:
     contents = parse_metadata(read_file(folder.find(METADATA), own))
     reading.foreign_names |= dict.fromkeys(n for n in own.foreign_names if n not in OWN_CLASSES)
     reading.formats["distributed"] = None
+    return read_contents(contents, folder, reading)
+
+
+def read_contents(contents: Contents, folder: Folder, reading: Reading) -> dict[str, Any]:
+    """Read all that a table of contents lists."""
     # Chunks are put together as arrays, whatever the caller asked for.
     as_arrays = copy.copy(reading)
     as_arrays.tensors, as_arrays.torch, as_arrays.place = "numpy", None, None
 
     values: dict[str, Any] = {}
-    wholes: dict[str, Array] = {}
-    for file, wanted in _pieces_by_file(contents, folder, reading).items():
+    by_file = _pieces_by_file(contents, folder, reading)
+    wholes = _room_for_split_tensors(contents, reading)
+    for file, wanted in by_file.items():
         # One file is open at a time: a checkpoint may have thousands.
         with open_source(file) as source:
             for name, piece, chunk in wanted:
@@ -59,8 +69,7 @@ def load_distributed(path: Path, reading: Reading) -> dict[str, Any]:
                     raise error.at(name) from None
     for name, entry in contents.entries.items():
         if isinstance(entry, SplitTensor):
-            whole = wholes.pop(name) if entry.chunks else _blank(entry, reading)
-            values[name] = reading.adopt(whole)
+            values[name] = reading.adopt(wholes.pop(name))
     return _nested({name: values[name] for name in contents.entries}, contents.paths)
 
 
@@ -98,13 +107,45 @@ def _pieces_by_file(
     return by_file
 
 
-def _blank(tensor: SplitTensor, reading: Reading) -> Array:
-    try:
-        if reading.access is Access.SKIPPED:
-            return np.broadcast_to(np.zeros((), tensor.dtype.numpy), tensor.shape)
-        return np.zeros(tensor.shape, tensor.dtype.numpy)
-    except ValueError:
-        raise FormatError(f"no array can have the shape {list(tensor.shape)}") from None
+def _room_for_split_tensors(contents: Contents, reading: Reading) -> dict[str, Array]:
+    """Return an array to fill for each tensor that is not stored in one piece."""
+    split = {
+        name: entry
+        for name, entry in contents.entries.items()
+        if isinstance(entry, SplitTensor) and len(entry.chunks) != 1
+    }
+    starts = [0, *accumulate(each.nbytes + -each.nbytes % _ALIGNMENT for each in split.values())]
+    # The commands ask for this access, and promise that their memory does not grow with the input.
+    is_spilled = reading.access is Access.MAPPED_CHECKED and starts[-1] > _MOST_IN_MEMORY
+    scratch = _mapped_scratch(starts[-1]) if is_spilled else None
+    wholes = {}
+    for (name, (dtype, shape, _)), start in zip(split.items(), starts, strict=False):
+        try:
+            if reading.access is Access.SKIPPED:
+                wholes[name] = np.broadcast_to(np.zeros((), dtype.numpy), shape)
+            elif scratch is None:
+                wholes[name] = np.zeros(shape, dtype.numpy)
+            else:
+                root = np.frombuffer(scratch, np.uint8, split[name].nbytes, start)
+                wholes[name] = root.view(dtype.numpy).reshape(shape)
+        except ValueError:
+            raise FormatError(f"no array can have the shape {list(shape)}").at(name) from None
+    return wholes
+
+
+def _mapped_scratch(size: int) -> mmap.mmap:
+    """Map a temporary file that has no name, and so goes with the process."""
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        try:
+            if hasattr(os, "posix_fallocate"):  # a full disk is an error here, and a crash later
+                os.posix_fallocate(file.fileno(), 0, size)
+            file.truncate(size)
+        except OSError as error:
+            need = f"joining the chunks takes {size:,} bytes in TMPDIR"
+            raise OSError(error.errno, f"{error.strerror}; {need}", tempfile.gettempdir()) from None
+        return mmap.mmap(file.fileno(), size)
 
 
 def _place(
@@ -116,10 +157,7 @@ def _place(
         raise FormatError(f"expected a chunk of {tensor.dtype} {list(chunk.shape)}, got {got}")
     if len(tensor.chunks) == 1:
         wholes[name] = data
-        return
-    if name not in wholes:
-        wholes[name] = _blank(tensor, how)
-    if how.access is not Access.SKIPPED:
+    elif how.access is not Access.SKIPPED:
         box = zip(chunk.start, chunk.shape, strict=True)
         wholes[name][tuple(slice(start, start + size) for start, size in box)] = data
 

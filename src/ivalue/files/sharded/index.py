@@ -29,11 +29,17 @@ def load_index(path: Path, reading: Reading) -> dict[str, Any]:
             raise FormatError(f"the shard {brief(listed[name])} lacks {brief(name)}")
         merged[name] = shards[home][name]
     for shard in shards.values():
-        for name in shard.keys() - homes.keys():
-            if name in merged:
-                raise FormatError(f"two shards hold {brief(name)}, which the index does not list")
-        merged.update((name, value) for name, value in shard.items() if name not in homes)
+        for name, value in shard.items():
+            if merged.setdefault(name, value) is not value:
+                _require_equal(name, merged[name], value)
     return merged
+
+
+def _require_equal(name: object, first: Any, second: Any) -> None:
+    from ivalue.values.differences import diff
+
+    if diff(first, second):
+        raise FormatError(f"two shards hold {brief(name)}, with different values")
 
 
 def _weight_map(data: bytes) -> dict[str, Any]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import io
 import struct
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from pickle import (
     BINFLOAT,
@@ -14,7 +13,6 @@ from pickle import (
     BININT2,
     BINPUT,
     BINUNICODE,
-    EMPTY_LIST,
     EMPTY_TUPLE,
     GLOBAL,
     LONG1,
@@ -24,16 +22,12 @@ from pickle import (
     MARK,
     NEWFALSE,
     NEWTRUE,
-    PROTO,
     STACK_GLOBAL,
-    STOP,
     TUPLE,
     TUPLE1,
     TUPLE2,
     TUPLE3,
-    Pickler,
 )
-from typing import Any
 
 from ivalue import limits
 
@@ -85,29 +79,6 @@ def encode_tuple(items: Sequence[bytes]) -> bytes:
 def encode_ints(numbers: tuple[int, ...]) -> bytes:
     """Encode a shape or its strides."""
     return encode_tuple([encode_int(number) for number in numbers])
-
-
-def encode_in_bulk(container: list[Any] | dict[Any, Any]) -> bytes | None:
-    """Return what fills a long list or dict of like numbers or short strings; else None.
-
-    Loss curves and vocabularies need no memo, so Python's own pickler can write them.
-    """
-    columns = (container, container.values()) if isinstance(container, dict) else (container,)
-    if not all(map(_needs_no_memo, columns)):
-        return None
-    pickler = Pickler(stream := io.BytesIO(), 2)
-    pickler.fast = True  # with a memo, the bytes would depend on which strings Python shares
-    pickler.dump(container)
-    return stream.getvalue()[len(PROTO + b"\2" + EMPTY_LIST) : -len(STOP)]
-
-
-def _needs_no_memo(items: Collection[Any]) -> bool:
-    classes = set(map(type, items))
-    if classes == {int}:
-        return bool(min(items) >= -(2**63) and max(items) < 2**64)
-    if classes == {str}:
-        return sum(map(len, items)) <= 64 * len(items)
-    return classes <= {float, bool, type(None)}
 
 
 class Memo:

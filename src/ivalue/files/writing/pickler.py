@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pickle import MARK, NONE, PROTO, REDUCE, SETITEMS, STOP, TUPLE, TUPLE2
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -30,6 +29,7 @@ from ivalue.tensors.info import HAVE_INFO, TensorInfo, tensor_info
 from ivalue.tensors.records import QuantizedTensor, as_record
 from ivalue.types.dtypes import DType, find_dtype
 from ivalue.values.cells import Cell
+from ivalue.values.collector import collector_paused
 from ivalue.values.foreign import Foreign
 from ivalue.values.walker import SAME_PLACE, Visit, Walker
 
@@ -88,7 +88,7 @@ class Pickler(Walker[bytes]):
 
     def dump(self, value: Any) -> Pickled:
         """Pickle `value`. Whatever cannot be written is refused here, with its path."""
-        with _collector_paused():
+        with collector_paused():
             self.run(value)
             self._emit(STOP)
             storages = self._fill_gaps()
@@ -118,7 +118,8 @@ class Pickler(Walker[bytes]):
         for key, child in entries:
             encode = atoms.get(type(child))
             if encode is None:
-                yield key, child
+                if not self._bare_tensor(child):
+                    yield key, child
                 continue
             try:
                 emit(encode(child))
@@ -236,18 +237,6 @@ class Pickler(Walker[bytes]):
         for position, filling in zip(self._gaps, fillings, strict=True):
             self._parts[position] = filling
         return calls.records
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Spare the cycle collector the bookkeeping of a pickle, which would double the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def foreign_custom_class(foreign: Foreign) -> tuple[str, Any] | None:

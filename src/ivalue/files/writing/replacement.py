@@ -6,13 +6,14 @@ import errno
 import functools
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO, Self, TypeAlias
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 
 _BUFFER_BYTES = 1 << 17
+_ACCESS_LIST = "system.posix_acl_access"
 
 
 class Replacement:
@@ -23,8 +24,13 @@ class Replacement:
     file open or mapped keeps its contents.
     """
 
-    def __init__(self, always_sync: bool = False) -> None:
-        self._always_sync = always_sync
+    def __init__(self, retiring: Iterable[AnyPath] = ()) -> None:
+        """The files `retiring` belong together, so none may be seen beside a new one.
+
+        They are renamed to hidden `.old` files, in order, before the first new one takes its name.
+        They are deleted after the last has, and brought back if that fails.
+        """
+        self._retiring = [os.fspath(path) for path in retiring]
         self._pending: list[tuple[str, str]] = []
 
     def __enter__(self) -> Self:
@@ -32,13 +38,21 @@ class Replacement:
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         try:
-            while failure is None and self._pending:
-                os.replace(*self._pending[0])
-                del self._pending[0]
+            if failure is None:
+                self._commit()
         finally:
-            for partial, _ in self._pending:
-                with suppress(OSError):
-                    os.unlink(partial)
+            _delete(partial for partial, _ in self._pending)
+
+    def _commit(self) -> None:
+        aside = [(path, _hidden_beside(path, "old")) for path in self._retiring]
+        with ExitStack() as undo:
+            for source, target in aside + self._pending:
+                if aside:
+                    undo.callback(_move_back, source, target)
+                os.replace(source, target)
+            undo.pop_all()
+        self._pending.clear()
+        _delete(old for _, old in aside)
 
     @contextmanager
     def create(self, path: AnyPath) -> Iterator[BinaryIO]:
@@ -58,16 +72,15 @@ class Replacement:
             yield stream
             stream.flush()
             if old is not None:
-                _take_access(stream.name, old)
-            if old is not None or self._always_sync:
+                _take_access(stream.name, path, old)
+            if old is not None or self._retiring:
                 os.fsync(stream.fileno())
 
     def _open_partial(self, path: AnyPath, mode: int) -> BinaryIO:
         if not os.path.basename(path):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
         target = os.path.realpath(path)
-        folder, name = os.path.split(target)
-        partial = os.path.join(folder, f".{name[:40]}.{os.urandom(6).hex()}.partial")
+        partial = _hidden_beside(target, "partial")
         self._pending.append((partial, target))
         try:
             return open(partial, "xb", _BUFFER_BYTES, opener=functools.partial(os.open, mode=mode))
@@ -75,9 +88,29 @@ class Replacement:
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
-def _take_access(path: str, old: os.stat_result) -> None:
+def _hidden_beside(path: str, ending: str) -> str:
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.{ending}")
+
+
+def _move_back(source: str, target: str) -> None:
+    if not os.path.lexists(source):  # else the move was never made
+        os.replace(target, source)
+
+
+def _delete(paths: Iterable[str]) -> None:
+    for path in paths:
+        with suppress(OSError):
+            os.unlink(path)
+
+
+def _take_access(path: str, old_path: AnyPath, old: os.stat_result) -> None:
     if hasattr(os, "chown"):
         for owner in ((-1, old.st_gid), (old.st_uid, -1)):
             with suppress(OSError):  # only some users may give a file away
                 os.chown(path, *owner)
+    if hasattr(os, "getxattr"):
+        # Without its list, the mode of such a file would open it to the whole group.
+        with suppress(OSError):
+            os.setxattr(path, _ACCESS_LIST, os.getxattr(old_path, _ACCESS_LIST))
     os.chmod(path, stat.S_IMODE(old.st_mode))

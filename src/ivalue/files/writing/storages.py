@@ -17,6 +17,8 @@ from ivalue.tensors.peeking import peek_all
 from ivalue.types.dtypes import DType
 
 _BYTE = np.dtype(np.uint8)
+_TINY_BYTES = 8 << 10  # copying these takes less time than exporting a buffer
+_WORTH_BLOCKS = 1 << 20
 _CHUNK_BYTES = 32 << 20  # so that progress shows, and an interrupt is noticed
 
 
@@ -53,9 +55,25 @@ class StorageRecord:
             self._cast_from, self.dtype = use.dtype, use.cast
             self.nbytes = region.nbytes // use.dtype.itemsize * use.cast.itemsize
 
-    def chunks(self) -> Iterable[Array]:
+    def gather_by_blocks(self, array: Array, view: View) -> None:
+        """If the one view of this storage fills it, close its gaps without a copy of the whole."""
+        order = sorted(range(array.ndim), key=view.strides.__getitem__, reverse=True)
+        in_order = array.transpose(order)
+        steps = zip(order, contiguous_strides(in_order.shape), strict=True)
+        is_dense = all(array.shape[axis] == 1 or view.strides[axis] == step for axis, step in steps)
+        if is_dense and array.nbytes == self._region.nbytes:
+            self._region = in_order
+
+    def chunks(self) -> Iterable[Array | bytes]:
         region = self._region
-        data = region.data() if isinstance(region, Region) else np.frombuffer(region, _BYTE)
+        if isinstance(region, Region):
+            data = region.data()
+        elif self.nbytes <= _TINY_BYTES and self._cast_from is None:
+            return (region.tobytes(),)
+        elif region.flags.c_contiguous and region.dtype.isnative:
+            data = np.frombuffer(region, _BYTE)
+        else:
+            return chunks(region, self._cast_from and self.dtype)
         if self._cast_from is not None:
             return chunks(data.view(self._cast_from.numpy), self.dtype)
         if self.nbytes <= _CHUNK_BYTES:
@@ -89,6 +107,8 @@ def place(uses: Sequence[Use], *, mix_dtypes: bool) -> Placements:
         placed = _place_together([uses[at] for at in group], [arrays[at] for at in group])
         for at, record, view in zip(group, *placed, strict=True):
             records[at], views[at] = record, view
+            if not record.is_shared and record.nbytes > _WORTH_BLOCKS:
+                record.gather_by_blocks(arrays[at], view)
     return records, views
 
 

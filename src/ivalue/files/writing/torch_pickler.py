@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections import OrderedDict
 from collections.abc import Iterable
 from pickle import (
     APPENDS,
@@ -20,17 +21,18 @@ from typing import Any
 
 import numpy as np
 
+from ivalue import limits
 from ivalue.errors import Attribute, UnsupportedValueError, describe
+from ivalue.files.writing.bulk import SMALL_TUPLE, encode_items, plain_parts
 from ivalue.files.writing.chunks import cast_dtype
 from ivalue.files.writing.opcodes import (
     BOOLS,
-    encode_in_bulk,
     encode_int,
     encode_name,
     encode_text,
     encode_tuple,
 )
-from ivalue.files.writing.pickler import Pickler, foreign_custom_class, require_data
+from ivalue.files.writing.pickler import Pickled, Pickler, foreign_custom_class, require_data
 from ivalue.files.writing.storages import Use
 from ivalue.files.writing.tensor_calls import no_hooks
 from ivalue.files.writing.well_known import (
@@ -65,8 +67,12 @@ from ivalue.values.structure import children, is_namespace
 from ivalue.values.walker import SAME_PLACE, Visit, at_once
 
 _WITHOUT_TORCH = (np.ndarray, TensorRecord)
-_SMALL_TUPLE, _LONG = 8, 32
+_LONG, _BULK_LEVELS = 32, 4
 _WIDEST_SAFE_INT = 255 * 8 - 1
+
+
+class _NeedsMemoError(Exception):
+    """A list or dict that was written in bulk, with no slot in the memo, is met again."""
 
 
 class TorchPickler(Pickler):
@@ -81,6 +87,18 @@ class TorchPickler(Pickler):
         super().__init__(keep_foreign, floats)
         self._adapt = adapt
         self._atoms.update({int: self._int, bytes: self._bytes, Name: self._name})
+        self._bulk_levels = _BULK_LEVELS
+        self._in_bulk: set[int] = set()
+
+    def dump(self, value: Any) -> Pickled:
+        try:
+            return super().dump(value)
+        except _NeedsMemoError:
+            again = TorchPickler(
+                keep_foreign=self._keep_foreign, floats=self._floats, adapt=self._adapt
+            )
+            again._bulk_levels = 0
+            return self._borrows.enter_context(again).dump(value)
 
     def _int(self, number: int) -> bytes:
         if number.bit_length() <= 64:
@@ -116,6 +134,8 @@ class TorchPickler(Pickler):
             return self._tensor(node)
         if (entry := find_by_class(cls)) is not None:
             return self._made(node, _registered_recipe(node, entry))
+        if cls is not OrderedDict and isinstance(node, dict | list | tuple):
+            _refuse_tensor_attributes(node)
         if isinstance(node, Size) or is_torch_instance(node, "Size"):
             return self._made(node, Recipe(Name("torch", "Size"), (tuple(node),)))
         if isinstance(node, tuple):
@@ -219,15 +239,27 @@ class TorchPickler(Pickler):
         return recall
 
     def _container(self, node: Any) -> Visit[bytes]:
+        if id(node) in self._in_bulk:
+            raise _NeedsMemoError
         is_list = isinstance(node, list)
         put, recall = self._memo.reserve()
         self._emit((EMPTY_LIST if is_list else EMPTY_DICT) + put)
         self.remember(node, recall)
-        if len(node) > _LONG and type(node) in (list, dict) and (bulk := encode_in_bulk(node)):
-            self._emit(bulk)
+        if len(node) > _LONG and (inner := self._plain_parts(node)) is not None:
+            self._in_bulk |= inner
+            self._emit(encode_items(node))
         elif node:
             yield from self._append(node) if is_list else self._assign(node.items())
         return recall
+
+    def _plain_parts(self, node: Any) -> set[int] | None:
+        # Only near the top: each container on the way down may look through the same parts again.
+        room = min(limits.current().depth, 3 * _BULK_LEVELS) - len(self._keys)
+        levels = max(min(self._bulk_levels, room), 0)
+        inner = plain_parts(node, levels, self._seen.keys()) if type(node) in (list, dict) else None
+        if inner and not inner.isdisjoint(self._in_bulk):
+            raise _NeedsMemoError
+        return inner
 
     def _append(self, items: Iterable[Any]) -> Visit[Any]:
         self._emit(MARK)
@@ -236,7 +268,7 @@ class TorchPickler(Pickler):
 
     def _whole_tuple(self, node: tuple[Any, ...]) -> Visit[bytes]:
         yield from self._tuple(children(node) or (), len(node))
-        if len(node) <= _SMALL_TUPLE and all(type(item) in self._atoms for item in node):
+        if len(node) <= SMALL_TUPLE and all(type(item) in self._atoms for item in node):
             # Spelled out each time, so that the bytes do not depend on which ones Python shares.
             return encode_tuple([self._atoms[type(item)](item) for item in node])
         return self._store()
@@ -303,6 +335,17 @@ class TorchPickler(Pickler):
         dtype = cast_dtype(record.dtype, self._floats)
         arguments = (dtype, record.shape, record.strides, info.requires_grad)
         return "_rebuild_meta_tensor_no_storage", arguments
+
+
+def _refuse_tensor_attributes(container: Any) -> None:
+    """A subclass is written as its items, which many mirror in their attributes."""
+    tensors = [pair for pair in getattr(container, "__dict__", {}).items() if is_tensor(pair[1])]
+    items = {id(item) for _, item in children(container) or ()} if tensors else ()
+    for name, tensor in tensors:
+        if id(tensor) not in items:
+            raise UnsupportedValueError(
+                f"{describe(container)} is saved as its items, which would lose this tensor"
+            ).at(Attribute(name))
 
 
 def _attribute_entries(pairs: Iterable[tuple[Any, Any]]) -> Iterable[tuple[Any, Any]]:

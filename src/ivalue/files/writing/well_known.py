@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ivalue.tensors.info import TensorInfo, set_tensor_info
 from ivalue.types import model
 from ivalue.values.foreign import Foreign
 from ivalue.values.leaves import classify
@@ -91,9 +92,34 @@ def _reduces_harmlessly(value: Any) -> bool:
 
 
 def _reduced(value: Any) -> Recipe:
+    if isinstance(value, np.ndarray | np.void) and value.dtype.names:
+        # The padding between fields holds whatever was in that memory before.
+        fields, value = value, np.zeros(value.shape, value.dtype)
+        _copy_fields(np.asarray(fields), value)
+        value = value[()] if isinstance(fields, np.void) else value
     callee, arguments, *rest = value.__reduce_ex__(2)
     named = tuple(name_of(each) if isinstance(each, type) else each for each in arguments)
+    if type(value).__module__.startswith("numpy.random"):
+        named, *rest = _with_numpy_arrays((named, *rest))
     return Recipe(name_of(callee), named, *rest)
+
+
+def _copy_fields(source: Any, target: Any) -> None:
+    if source.dtype.names is None:
+        target[...] = source
+    for name in source.dtype.names or ():
+        _copy_fields(source[name], target[name])
+
+
+def _with_numpy_arrays(state: Any) -> Any:
+    """Keep the arrays in a generator's state from becoming tensors, which it would refuse."""
+    if type(state) is dict:
+        return {key: _with_numpy_arrays(part) for key, part in state.items()}
+    if type(state) is tuple:
+        return tuple(map(_with_numpy_arrays, state))
+    if type(state) is np.ndarray:
+        set_tensor_info(state := state.view(), TensorInfo(is_numpy_array=True))
+    return state
 
 
 class _SetOrder:
