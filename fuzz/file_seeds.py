@@ -11,6 +11,7 @@ import struct
 import numpy as np
 
 import ivalue
+from ivalue.cli.folding import Folder
 from ivalue.cli.outline import Outline
 from ivalue.files.reading import Access, Audit, Reading
 from ivalue.files.zip_audit import read_script_as_data
@@ -94,5 +95,5 @@ def check_file(data):
     """Read `data` as `verify`, `load` and `inspect` would."""
     read_any(data, Reading(Access.SKIPPED, audit=Audit(safe_mode=True)), read_script_as_data)
     value = ivalue.load(data, typed=True).to_python()
-    Outline(folds=True).of(value)
+    Outline(Folder(())).of(value)
     ivalue.state_dict(value)

@@ -99,6 +99,31 @@ def test_statistics(inspect):
     assert "nan float32[2, 2] cpu 16 B min -3 max 8 mean 2 NaNs 1" in inspect(value, "--stats")
 
 
+def test_statistics_never_fold_a_tensor_that_is_not_finite(inspect):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(30)))
+    model[17].weight.data[0, 0], model[23].bias.data[1] = torch.nan, torch.inf
+    for value in model, model.state_dict():
+        text = "\n".join(inspect(value, "--stats"))
+        assert "NaNs 1" in text and "max inf" in text and " more (" in text
+        assert "2 tensors with NaN or infinity" in text
+
+
+def test_a_module_has_its_settings_on_one_line_and_hides_no_hook_or_buffer(inspect):
+    layer = torch.nn.Linear(2, 3, bias=False)
+    layer.register_buffer("mask", torch.ones(3), persistent=False)
+    layer.register_forward_hook(single)
+    lines = inspect(layer)
+    assert lines[1] == "nn.Linear(bias=None, in_features=2, out_features=3)"
+    assert lines[3:5] == ["mask float32[3] cpu 12 B", "_forward_hooks OrderedDict of 1"]
+    assert "in_features" in [entry["key"] for entry in inspect(layer, "--json")["entries"]]
+
+
+def test_a_fold_gives_the_size_of_all_that_it_hides(inspect):
+    state = {n: {"step": 1, "mean": torch.ones(25)} for n in range(12)}
+    words = {"".join("abcdefghij"[int(digit)] for digit in str(n)): n for n in range(1000)}
+    assert {"... 10 more (1 kB)", "... 998 more"} <= set(inspect([state, words]))
+
+
 def test_data_is_read_only_for_statistics(inspect):
     damaged = flipped(saved({"w": torch.tensor([1.5])}), floats(1.5))
     assert "w float32[1] cpu 4 B" in inspect(damaged)
@@ -110,7 +135,7 @@ def test_sharing_and_cycles_are_shown_once(inspect):
     shared.append(shared)
     lines = inspect({"a": shared, "b": shared})
     assert lines[3:7] == [
-        "0 ndarray str32[1] 4 B",
+        "0 ndarray <U1[1] 4 B",
         "1 float inf",
         "2 list, the same as a",
         "b list, the same as a",

@@ -1,3 +1,4 @@
+import collections
 import pickle
 import random
 import struct
@@ -25,6 +26,10 @@ PAST_A_LIMIT = {
     "deep foreign calls": name("a.b") + b")R" * 5000,
     "deep key": b"})" + b"\x85" * 200_000 + b"Ns",
     "deep deques": name("collections.deque") + b"q\x00" + b"h\x00)R" * 5000 + b"a" * 4999,
+    "deep default dicts that are all listed": name("collections.defaultdict")
+    + b"q\x00Nq\x01("
+    + b"h\x00)RNh\x01sq\x01" * 5000
+    + b"l",
     "deep object arrays": (EMPTY_ARRAY + b"(K\x01K\x01\x85" + OBJECTS + b"\x89]") * 1100
     + b"N"
     + b"atb" * 1100,
@@ -55,6 +60,11 @@ PAST_A_LIMIT = {
 def test_a_pickle_past_a_limit_is_refused(case):
     with pytest.raises(ivalue.LimitError):
         ivalue.load(archive_of(PAST_A_LIMIT[case]))
+
+
+def test_many_shallow_nests_of_deques_are_no_deep_one():
+    value = [collections.deque([collections.deque([n])]) for n in range(3000)]
+    assert ivalue.load(pickle.dumps(value)) == value
 
 
 def test_limits_can_be_changed():

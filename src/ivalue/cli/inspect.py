@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from ivalue.cli.folding import Folder
 from ivalue.cli.outline import Outline, Row, Spelled
 from ivalue.cli.progress import byte_progress
 from ivalue.cli.sizes import byte_text, counted, size_on_disk
@@ -22,6 +24,7 @@ from ivalue.tensors.storage import storage_root
 from ivalue.values.structure import reachable
 
 _WIDEST_ALIGNED, _DEEPEST_INDENT, _MOST_NAMES = 56, 40, 50
+_TORCH_LAYERS = re.compile(r"^torch\.nn\.modules\.\w+\.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,35 +61,40 @@ def _report(path: str, with_stats: bool, folds: bool) -> dict[str, Any]:
             Access.MAPPED_CHECKED if with_stats else Access.SKIPPED, progress=progress
         )
         value = read_any(path, reading, read_script)
-    outline = Outline(folds=folds)
+    tensors = [node for node in reachable(value) if is_tensor(node) and node is not UNDEFINED]
+    figures = _statistics(tensors) if with_stats else {}
+    not_finite = {identity for identity, found in figures.items() if not _is_finite(found)}
+    outline = Outline(Folder(not_finite) if folds else None)
     rows = outline.of(value)
-    if with_stats:
-        _add_statistics(outline.tensors)
+    for row, tensor in outline.tensors:
+        if id(tensor) in figures:
+            row["stats"] = {
+                name: figure if math.isfinite(figure) else Spelled(figure)
+                for name, figure in figures[id(tensor)].items()
+            }
     return report | {
         "formats": list(reading.formats),
         "metadata": reading.metadata,
         "entries": rows,
-        "totals": _totals(value),
+        "totals": _totals(tensors) | ({"not_finite": len(not_finite)} if with_stats else {}),
         "foreign_names": list(reading.foreign_names),
     }
 
 
-def _add_statistics(tensors: list[tuple[Row, Any]]) -> None:
+def _statistics(tensors: list[Any]) -> dict[int, dict[str, Any]]:
+    """Return the figures of each tensor that has elements, by its id."""
     from ivalue.cli.statistics import statistics_of
 
-    distinct = {id(tensor): tensor for _, tensor in tensors}
-    found = dict(zip(distinct, statistics_of(list(distinct.values())), strict=True))
-    for row, tensor in tensors:
-        if (figures := found[id(tensor)]) is not None:
-            row["stats"] = {
-                name: figure if math.isfinite(figure) else Spelled(figure)
-                for name, figure in figures.items()
-            }
+    found = zip(map(id, tensors), statistics_of(tensors), strict=True)
+    return {identity: figures for identity, figures in found if figures is not None}
 
 
-def _totals(value: Any) -> dict[str, Any]:
+def _is_finite(figures: dict[str, Any]) -> bool:
+    return not figures["nan_count"] and all(map(math.isfinite, (figures["min"], figures["max"])))
+
+
+def _totals(tensors: list[Any]) -> dict[str, Any]:
     """Count each tensor once, however many paths reach it, and likewise each storage."""
-    tensors = [node for node in reachable(value) if is_tensor(node) and node is not UNDEFINED]
     elements: dict[str, int] = {}
     roots: dict[int, np.ndarray[Any, Any]] = {}
     for tensor in tensors:
@@ -119,6 +127,9 @@ def _details(row: Row) -> str:
             text = f"{figure:.5g}" if isinstance(figure, float) else figure
             facts.append(f"{'NaNs' if name == 'nan_count' else name} {text}")
         return "  ".join(facts)
+    if "settings" in row:
+        settings = (f"{name}={_spell(value)}" for name, value in row["settings"].items())
+        return f"{_TORCH_LAYERS.sub('nn.', row['type'])}({', '.join(settings)})"
     if "items" in row:
         is_cut = len(row["items"]) < row["length"]
         items = ", ".join([*map(_spell, row["items"]), *["..."] * is_cut])
@@ -163,6 +174,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         + f" ({'; '.join(by_dtype)})" * bool(dtypes)
         + f", {byte_text(totals['storage_bytes'])} of storage"
     )
+    if "not_finite" in totals:
+        yield f"{counted(totals['not_finite'], 'tensor')} with NaN or infinity"
     yield f"{counted(len(names), 'foreign name')}:" if names else "no foreign names"
     yield from (f"  {name[:200]}" for name in names[:_MOST_NAMES])
     if len(names) > _MOST_NAMES:

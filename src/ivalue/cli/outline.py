@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-import re
-from collections import Counter, deque
-from collections.abc import Iterator
+from collections import deque
 from typing import Any
 
 import numpy as np
 
+from ivalue.cli.folding import Entry, Fold, Folder, tensor_bytes
 from ivalue.errors import brief
 from ivalue.tensors.basics import dtype_of, is_tensor
+from ivalue.tensors.devices import Device
 from ivalue.tensors.info import tensor_info
 from ivalue.tensors.records import UNDEFINED, SparseTensor, TensorRecord
 from ivalue.tensors.storage import Storage
+from ivalue.types.dtypes import TorchConstant
 from ivalue.values.flattening import state_entries, step_text
 from ivalue.values.foreign import Foreign, attributes_of, is_module
 from ivalue.values.identity_dict import DICTS
@@ -23,17 +24,13 @@ from ivalue.values.structure import children
 from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker
 
 Row = dict[str, Any]
-_Entry = tuple[Any, Any]
 
 _SEQUENCES = (list, tuple, set, frozenset, deque)
-_NUMBERS = re.compile(r"\d+")
-_LONG_RUN, _SHOWN_OF_A_RUN, _MOST_SHOWN, _SHOWN_INLINE = 8, 2, 400, 8
+_SMALL_LEAVES = (np.dtype, np.generic, Device, TorchConstant)
+_PICKLERS_OF_CODE = ("dill.", "cloudpickle.")
+_FUNCTION_MAKERS = ("._create_function", "._make_function", "._fill_function")
+_MOST_WRAPPERS, _SHOWN_INLINE, _MOST_SETTINGS = 8, 8, 16
 _SHORT_TEXT, _LONGEST_PATH = 100, 500
-
-
-def tensor_bytes(tensor: Any) -> int:
-    parts = tensor.parts if isinstance(tensor, TensorRecord) else [tensor]
-    return sum(part.nbytes for part in parts)
 
 
 def _tensor_facts(tensor: Any) -> Row:
@@ -53,18 +50,49 @@ def _tensor_facts(tensor: Any) -> Row:
 
 def _type_name(value: Any) -> str:
     if isinstance(value, Foreign):
-        return "class or function" if value.pickle_form == "global" else value.name[:200]
+        return "class or function" if value.pickle_form == "global" else _class_name(value)[:200]
     if isinstance(value, Object):
         return value._class_type.name[:200]
+    if isinstance(value, np.dtype):
+        return "numpy.dtype"
     return "None" if value is None else type(value).__name__
 
 
-def _content(value: Any) -> tuple[Any, list[_Entry] | None]:
+def _class_name(instance: Foreign) -> str:
+    """dill and cloudpickle save a class whole, as a call whose first text is its name."""
+    if instance.pickle_callee is not None and instance.name.startswith(_PICKLERS_OF_CODE):
+        for argument in instance.pickle_callee.args[:2]:
+            if type(argument) is str:
+                return f"<{instance.name.partition('.')[0]}>.{argument[:_SHORT_TEXT]}"
+    return instance.name
+
+
+def _is_pickled_function(value: Foreign) -> bool:
+    return value.name.startswith(_PICKLERS_OF_CODE) and value.name.endswith(_FUNCTION_MAKERS)
+
+
+def _is_short_tuple(value: Any) -> bool:
+    is_short = isinstance(value, tuple) and len(value) <= _SHOWN_INLINE
+    return is_short and ATOMS.issuperset(map(type, value))
+
+
+def _module_entries(module: Foreign) -> list[Entry]:
+    """Return a module's state, and then all else but the bookkeeping of `nn.Module`."""
+    attributes, entries = attributes_of(module), list(state_entries(module) or ())
+    listed = {key for key, _ in entries if type(key) is str}
+    for key, value in (*attributes["_buffers"].items(), *attributes.items()):
+        if type(key) is str and key not in listed:
+            has_hooks = key.endswith("_hooks") and isinstance(value, DICTS) and len(value)
+            if not key.startswith("_") or has_hooks or is_tensor(value):
+                entries.append((key, value))
+    return entries
+
+
+def _content(value: Any) -> tuple[Any, list[Entry] | None]:
     """Look through wrappers. Return what they stand for, and its entries if it is no leaf."""
-    for _ in range(_LONG_RUN):
-        if isinstance(value, Foreign) and is_module(attributes := attributes_of(value)):
-            public = [entry for entry in attributes.items() if not str(entry[0]).startswith("_")]
-            return value, [*(state_entries(value) or ()), *public]
+    for _ in range(_MOST_WRAPPERS):
+        if isinstance(value, Foreign) and is_module(attributes_of(value)):
+            return value, _module_entries(value)
         if isinstance(value, _SEQUENCES) and ATOMS.issuperset(map(type, value)):
             return value, None
         entries = children(value)
@@ -77,42 +105,24 @@ def _content(value: Any) -> tuple[Any, list[_Entry] | None]:
     return value, []
 
 
-def _likeness(key: Any, value: Any) -> tuple[Any, ...]:
-    """What the members of one run have in common: all but the numbers in their names."""
-    name = _NUMBERS.sub("#", key[:_SHORT_TEXT]) if isinstance(key, str) else None
-    if type(value) is np.ndarray:
-        return name, value.dtype, value.shape
-    return name, value.name if type(value) is Foreign else type(value)
-
-
-def _folded(entries: list[_Entry]) -> Iterator[tuple[int, _Entry] | list[_Entry]]:
-    """Yield each entry to show with its position, and each stretch to hide as a list."""
-    likenesses = [_likeness(*entry) for entry in entries]
-    totals, met, shown = Counter(likenesses), Counter[Any](), 0
-    hidden: list[_Entry] = []
-    for position, (entry, likeness) in enumerate(zip(entries, likenesses, strict=True)):
-        met[likeness] += 1
-        if shown >= _MOST_SHOWN or (
-            totals[likeness] > _LONG_RUN and met[likeness] > _SHOWN_OF_A_RUN
-        ):
-            hidden.append(entry)
-            continue
-        if hidden:
-            yield hidden
-        hidden, shown = [], shown + 1
-        yield position, entry
-    if hidden:
-        yield hidden
+def _has_length(value: Any, content: Any) -> bool:
+    """Whether the entries are items, and not attributes or the pieces of a call."""
+    if isinstance(value, Foreign) and not value.name.startswith("omegaconf."):
+        return bool(value.pickle_entries or value.pickle_items) and content is not value
+    return isinstance(content, (*DICTS, *_SEQUENCES, np.ndarray))
 
 
 class Outline(Walker[None]):
-    """Makes `rows`. A container that was met before is a row that names its first path."""
+    """Makes `rows`. A container that was met before is a row that names its first path.
 
-    def __init__(self, *, folds: bool) -> None:
+    Without a `folder`, nothing is left out or shortened.
+    """
+
+    def __init__(self, folder: Folder | None) -> None:
         super().__init__()
         self.rows: list[Row] = []
         self.tensors: list[tuple[Row, Any]] = []
-        self._folds = folds
+        self._folder, self._folds = folder, folder is not None
         self._first_paths: dict[int, tuple[str, Any]] = {}
         self._long_texts: set[int] = set()
 
@@ -121,15 +131,12 @@ class Outline(Walker[None]):
             self.run(node)
         return self.rows
 
-    def visit(self, node: tuple[Row, list[_Entry]]) -> Visit[None]:
+    def visit(self, node: tuple[Row, list[Entry]]) -> Visit[None]:
         row, entries = node
         depth, prefix = row["depth"] + 1, row["path"] + "." * bool(row["depth"])
-        for item in (
-            _folded(entries) if self._folds and len(entries) > _LONG_RUN else enumerate(entries)
-        ):
-            if isinstance(item, list):
-                size = sum(tensor_bytes(value) for _, value in item if is_tensor(value))
-                self.rows.append({"depth": depth, "folded": len(item), "bytes": size})
+        for item in enumerate(entries) if self._folder is None else self._folder.fold(entries):
+            if isinstance(item, Fold):
+                self.rows.append({"depth": depth, "folded": item.entries, "bytes": item.nbytes})
                 continue
             position, (key, value) = item
             step = step_text(self._scalar(key) if type(key) is str else key, position)
@@ -138,7 +145,7 @@ class Outline(Walker[None]):
             ) is not None:
                 yield key, child
 
-    def _add(self, key: str, path: str, depth: int, value: Any) -> tuple[Row, list[_Entry]] | None:
+    def _add(self, key: str, path: str, depth: int, value: Any) -> tuple[Row, list[Entry]] | None:
         """Add the row of `value`, and return it with the entries that belong under it."""
         row: Row = {"depth": depth, "key": key, "path": path, "type": _type_name(value)}
         self.rows.append(row)
@@ -147,20 +154,42 @@ class Outline(Walker[None]):
             return None
         if self._is_repeat(value, row):
             return None
+        is_foreign = isinstance(value, Foreign)
+        if self._folds and is_foreign and _is_pickled_function(value):
+            return None
         content, entries = _content(value)
         if content is not value and type(content) not in ATOMS and self._is_repeat(content, row):
             return None
         if entries is None:
+            if is_foreign and value.name.startswith("omegaconf.nodes."):
+                row["type"] = _type_name(content)
             self._describe_leaf(content, row)
             return None
-        is_attributes = isinstance(value, Foreign) and content is value.state
-        if isinstance(content, (*DICTS, *_SEQUENCES)) and not is_attributes:
+        if _has_length(value, content):
             row["length"] = len(entries)
+        if self._folds and isinstance(content, Foreign):
+            entries = self._without_settings(entries, row)
         return row, entries
 
+    def _without_settings(self, entries: list[Entry], row: Row) -> list[Entry]:
+        """Move the few plain values of a module into its own row."""
+        settings, rest = {}, []
+        for key, value in entries:
+            if type(key) is str and (type(value) in ATOMS or _is_short_tuple(value)):
+                is_tuple = isinstance(value, tuple)
+                spelled = tuple(map(self._scalar, value)) if is_tuple else self._scalar(value)
+                settings[key[:_SHORT_TEXT]] = spelled
+            else:
+                rest.append((key, value))
+        if len(settings) > _MOST_SETTINGS:
+            return entries
+        if settings.get("training") is True:  # as every module starts
+            del settings["training"]
+        row["settings"] = settings
+        return rest
+
     def _is_repeat(self, value: Any, row: Row) -> bool:
-        is_small = isinstance(value, tuple) and len(value) <= _SHOWN_INLINE
-        if is_tensor(value) or (is_small and ATOMS.issuperset(map(type, value))):
+        if is_tensor(value) or _is_short_tuple(value) or isinstance(value, _SMALL_LEAVES):
             return False
         if isinstance(value, Foreign) and value.pickle_form == "global":
             return False
@@ -175,7 +204,8 @@ class Outline(Walker[None]):
             row |= _tensor_facts(value)
             self.tensors.append((row, value))
         elif isinstance(value, np.ndarray):
-            row |= {"dtype": value.dtype.name, "shape": list(value.shape), "bytes": value.nbytes}
+            dtype = value.dtype.name if value.dtype.kind not in "SUV" else value.dtype.str
+            row |= {"dtype": dtype, "shape": list(value.shape), "bytes": value.nbytes}
         elif isinstance(value, Storage):
             dtype = str(value.dtype or "untyped")
             row |= {"dtype": dtype, "device": str(value.device), "bytes": value.nbytes}
@@ -211,4 +241,5 @@ class Spelled(str):
 
 
 def _text(value: Any) -> str:
-    return str(value).partition(" at 0x")[0][:_SHORT_TEXT]
+    text = str(value).partition(" at 0x")[0][:_SHORT_TEXT]
+    return text.removeprefix(type(value).__name__) if isinstance(value, slice | range) else text

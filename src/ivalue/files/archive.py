@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,8 @@ class Archive:
         self.used: dict[str, Array | None] = {}
         """The records read so far, with the bytes of those that are storages."""
         # One flipped bit in a name could otherwise hide a record that changes the meaning.
-        self.reader.data_offsets([r for name, r in self.records.items() if name[:5] != "data/"])
+        storages = root + b"data/"
+        self.reader.data_offsets([r for r in everything if not r.name.startswith(storages)])
         self.byteorder = self._setting("byteorder", "little")
         if self.byteorder not in ("little", "big"):
             raise FormatError(f"expected the byte order little or big, got {brief(self.byteorder)}")
@@ -74,10 +76,16 @@ class Archive:
 
     def read(self, name: str) -> bytes:
         """Return the content of a record that is not a storage, checked against its CRC."""
-        record = self._record(name)
-        limits.current().check("header_bytes", record.size, f"the record {brief(name)}")
-        self.used.setdefault(name)
-        return self.reader.read([record])[record].tobytes()
+        return self.read_all([name])[name]
+
+    def read_all(self, names: Iterable[str]) -> dict[str, bytes]:
+        """Like `read`, for many records. Those that lie close together are read in one call."""
+        wanted = {name: self._record(name) for name in names}
+        for name, record in wanted.items():
+            limits.current().check("header_bytes", record.size, f"the record {brief(name)}")
+            self.used.setdefault(name)
+        contents = self.reader.read(sorted(wanted.values(), key=attrgetter("offset")))
+        return {name: contents.pop(record).tobytes() for name, record in wanted.items()}
 
     def _setting(self, name: str, default: str) -> str:
         return self.read(name)[:32].decode("latin-1").strip() if name in self else default
@@ -136,7 +144,11 @@ class Archive:
 
         `resolve` is asked first for each name that starts with `__torch__`.
         """
-        data = self.read(f"{name}.pkl")
+        record = f"{name}.pkl"
+        limits.current().check_parsed(
+            self.source.size, self.size_of(record), f"the record {record}"
+        )
+        data = self.read(record)
         folder = self._storage_folder(name)
         root_of = self.storage_reader(folder, reading)
         storages: dict[str, StoredData] = {}
@@ -163,10 +175,10 @@ class Archive:
         try:
             value, end = unpickle(data, 0, len(data), reading, storage, resolve)
         except Error as error:
-            error.within(f"{name}.pkl")
+            error.within(record)
             raise
         if reading.audit is not None:
-            reading.audit.note_unexplained(f"after the pickle in {name}.pkl", len(data) - end)
+            reading.audit.note_unexplained(f"after the pickle in {record}", len(data) - end)
         return value
 
 

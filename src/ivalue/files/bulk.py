@@ -21,6 +21,7 @@ _PIECE = 16 << 20
 _BYTES_PER_THREAD = 2 << 20
 _MOST_THREADS = 8
 _CACHE_LINE = 64
+_WORTH_ALIGNING = 1 << 10
 _HUGE_PAGES_FROM = 4 << 20
 _WORTH_SKIPPING = 8 << 10
 
@@ -46,6 +47,15 @@ def aligned_bytes(size: int) -> Array:
     padded = np.empty(size + _CACHE_LINE, BYTE)
     # Through a memoryview, so that the result is the root of its views and the padding is not.
     return np.frombuffer(padded.data, BYTE, size, -padded.ctypes.data % _CACHE_LINE)
+
+
+def copied_bytes(data: bytes, start: int, size: int) -> Array:
+    """Return a short run of `data` in memory of its own."""
+    if size < _WORTH_ALIGNING:
+        return np.ndarray(size, BYTE, bytearray(data[start : start + size]))
+    copy = aligned_bytes(size)
+    copy.data[:] = memoryview(data)[start : start + size]
+    return copy
 
 
 def in_parallel(work: Callable[[int], None], count: int, nbytes: int) -> None:
@@ -134,7 +144,7 @@ def unchecked_roots(
     for start, size in spans:
         if size < LONG_RUN:
             data, base = next(buffers)
-            roots.append(np.frombuffer(data, BYTE, size, start - base).copy())
+            roots.append(copied_bytes(data, start - base, size))
         else:
             roots.append(aligned_bytes(size))
             runs.append(Run(start, size, roots[-1]))

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from ivalue.errors import FormatError
@@ -13,6 +11,7 @@ from ivalue.files.legacy import PickleStream, is_legacy, read_legacy
 from ivalue.files.reading import Reading
 from ivalue.files.source import Readable, Source, open_source
 from ivalue.files.zip_directory import LOCAL_SIGNATURE
+from ivalue.values.collector import collector_paused
 
 ScriptReader = Callable[[Archive, Reading], Any]
 
@@ -44,20 +43,7 @@ def read_file(given: Readable, reading: Reading) -> Any:
         return read_source(source, reading)
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A load makes many containers and no garbage cycles, so collecting meanwhile is wasted."""
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
-@_collector_paused()
+@collector_paused()
 def read_source(source: Source, reading: Reading, read_script: ScriptReader = _no_scripts) -> Any:
     """Return the value that `source` holds. A TorchScript archive goes to `read_script`."""
     head = source.peek(0, _HEAD)

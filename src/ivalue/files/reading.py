@@ -89,7 +89,7 @@ class Reading:
         self.progress = progress
         """Is given each count of bytes that has been checked, from any thread."""
         self.budget = KeyGuard()
-        self._is_placed = place is not None
+        self._is_placed = place is not None or device is not None
         self._is_embedded = False
         self.formats: dict[str, None] = {}
         """Of the files read: zip, torchscript, legacy, tar, safetensors or pickle."""

@@ -22,6 +22,10 @@ Buffer: TypeAlias = bytes | mmap.mmap
 
 # Without this flag Linux refuses a copy-on-write mapping that is larger than memory.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000) if sys.platform == "linux" else 0
+# A mapping would hold a descriptor of its own, and a model may have a thousand shards.
+_NO_DESCRIPTOR: dict[str, Any] = (
+    {"trackfd": False} if sys.version_info >= (3, 13) and os.name == "posix" else {}
+)
 _LONGEST_CALL = 1 << 30  # systems read less than was asked for from about 2 GiB
 
 
@@ -70,7 +74,7 @@ class _Disk:
             options: dict[str, Any] = {"access": mmap.ACCESS_COPY if writable else mmap.ACCESS_READ}
             if writable and _NO_RESERVE:
                 options = {"flags": mmap.MAP_PRIVATE | _NO_RESERVE}
-            self._mappings[writable] = mmap.mmap(self._descriptor, 0, **options)
+            self._mappings[writable] = mmap.mmap(self._descriptor, 0, **options, **_NO_DESCRIPTOR)
         return self._mappings[writable]
 
 

@@ -8,7 +8,15 @@ import numpy as np
 from isal import isal_zlib
 
 from ivalue.errors import FormatError
-from ivalue.files.bulk import BYTE, LONG_RUN, Run, aligned_bytes, gathered, in_parallel, read_runs
+from ivalue.files.bulk import (
+    LONG_RUN,
+    Run,
+    aligned_bytes,
+    copied_bytes,
+    gathered,
+    in_parallel,
+    read_runs,
+)
 from ivalue.files.source import Source
 from ivalue.files.zip_directory import DEFLATED, LOCAL_HEADER, LOCAL_SIGNATURE, STORED, Record
 from ivalue.tensors.bridge import Array
@@ -58,10 +66,9 @@ class RecordReader:
         short = [r for r in records if r.method == STORED and r.limit - r.offset < LONG_RUN]
         contents, crc32 = {}, isal_zlib.crc32
         for record, data, base, start in self._located(short, [(r.offset, r.limit) for r in short]):
-            content = bytearray(data[start - base : start - base + record.size])
+            content = contents[record] = copied_bytes(data, start - base, record.size)
             if (crc := crc32(content)) != record.crc and (fault := _crc_fault(record, crc)):
                 raise fault
-            contents[record] = np.ndarray(record.size, BYTE, content)
         long = {r: aligned_bytes(r.size) for r in records if r not in contents}
         self.check(list(long), list(long.values()))
         return contents | long

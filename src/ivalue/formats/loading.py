@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from ivalue.errors import ForeignError, FormatError, UsageError, brief, describe
 from ivalue.files.archive import Archive
@@ -12,11 +12,34 @@ from ivalue.files.checkpoint import ScriptReader, format_of, read_source
 from ivalue.files.reading import Access, Reading, move_storage
 from ivalue.files.source import Readable, open_source
 
+if TYPE_CHECKING:
+    from ivalue.values.box import IValue
 
+_Tensors = Literal["numpy", "torch"]
+
+
+@overload
 def load(
     src: Readable,
     *,
-    tensors: str = "numpy",
+    tensors: _Tensors = "numpy",
+    device: object = None,
+    mmap: bool = False,
+    typed: Literal[True],
+) -> IValue: ...
+@overload
+def load(
+    src: Readable,
+    *,
+    tensors: _Tensors = "numpy",
+    device: object = None,
+    mmap: bool = False,
+    typed: bool = False,
+) -> Any: ...
+def load(
+    src: Readable,
+    *,
+    tensors: _Tensors = "numpy",
     device: object = None,
     mmap: bool = False,
     typed: bool = False,

@@ -69,7 +69,8 @@ class KeyGuard:
     def _weigh(self, key: Any) -> int:
         """Count the objects that hashing or comparing `key` would visit, a level at a time."""
         level, weight = [key], 0
-        for _ in range(self._limits.depth + 1):
+        # Python compares keys by recursion, so they get the lower of the two limits on nesting.
+        for _ in range(self._limits.type_depth + 1):
             weight += len(level)
             below: list[Any] = []
             for node in level:
@@ -79,7 +80,7 @@ class KeyGuard:
             if not below:
                 return weight
             level = below
-        raise self._limits.exceeded("depth", "the nesting of a key")
+        raise self._limits.exceeded("type_depth", "the nesting of a key")
 
 
 def _hash_by_identity(key: Any) -> int:

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from ivalue import limits
 from ivalue.errors import ConversionError, Error, FormatError, brief, describe
 from ivalue.files.reading import Reading
@@ -76,7 +78,9 @@ class Builder:
         self._rules: dict[int, Rule] = {}
         self._memo_index: dict[int, int] = {}
         self._indexed = 0
-        self._unguarded_links = 0
+        self._unguarded_holders: set[int] = set()
+        self._unguarded_held: set[int] = set()
+        self._unguarded_links: set[int] = set()
 
     def decode_old_text(self, data: bytes) -> str | bytes:
         """Return a `str` of Python 2 as text if it is that, else as the bytes that it was."""
@@ -220,17 +224,26 @@ class Builder:
             self.replaced[id(old)] = old, new
         return new
 
-    def note_unguarded(self, items: list[Any]) -> None:
-        """Bound the nesting of deques and object arrays, which Python frees by plain recursion."""
-        if any(type(item) is deque or _is_object_array(item) for item in items):
-            self._unguarded_links += 1
-            limits.current().check("depth", self._unguarded_links, "the nesting of the value")
+    def note_unguarded(self, holder: Any, items: list[Any]) -> None:
+        """Bound the nesting of the containers that Python frees by plain recursion.
+
+        Every inner link of a chain both holds one of them and is held by one.
+        """
+        held = {id(each) for each in items if _is_unguarded(each) or id(each) in self.unfinished}
+        if held:
+            self._unguarded_holders.add(id(holder))
+            self._unguarded_held |= held
+            self._unguarded_links |= held & self._unguarded_holders
+            # What a stand-in becomes may be held already, under another id.
+            if id(holder) in self._unguarded_held or not self.unfinished.keys().isdisjoint(held):
+                self._unguarded_links.add(id(holder))
+            limits.current().check("depth", len(self._unguarded_links), "the nesting of the value")
 
     def extend(self, target: Any, items: list[Any]) -> None:
         if type(target) is list:
             target += items
         elif type(target) is deque:
-            self.note_unguarded(items)
+            self.note_unguarded(target, items)
             target += items
         elif _is_instance(target):
             target.pickle_items = target.pickle_items or []
@@ -247,6 +260,8 @@ class Builder:
         if len(items) % 2 or not (type(target) in _DICTS or type(target) is IdentityDict):
             raise FormatError(f"the pickle sets entries of {describe(target)} that it cannot have")
         keys = items[::2]
+        if type(target) is defaultdict:
+            self.note_unguarded(target, items)
         if not self.budget.check_all(keys, target) and type(target) is not IdentityDict:
             target = self._replace(target, IdentityDict(target))
         entries = zip(keys, items[1::2], strict=True)
@@ -286,8 +301,9 @@ def _is_instance(value: Any) -> bool:
     return type(value) is Foreign and value.pickle_form != "global"
 
 
-def _is_object_array(value: Any) -> bool:
-    return type(value).__name__ == "ndarray" and value.dtype.hasobject
+def _is_unguarded(value: Any) -> bool:
+    cls = type(value)
+    return cls in (deque, defaultdict) or (cls is np.ndarray and value.dtype.hasobject)
 
 
 def _refusal(name: str, error: Exception) -> Error:

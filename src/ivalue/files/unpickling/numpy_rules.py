@@ -93,14 +93,13 @@ def _elements(builder: Builder, data: Any, dtype: np.dtype[Any], count: int) -> 
     _levels(dtype, builder)
     if dtype.kind == "O":
         items = builder.items(data)
-        builder.note_unguarded(items)
         builder.hidden.append(items)
         flat = np.fromiter(items, dtype, len(items))
     else:
-        flat = np.frombuffer(builder.raw_bytes(data), dtype)
-        flat = (
-            flat.copy() if dtype.isnative or dtype.names else flat.astype(dtype.newbyteorder("="))
-        )
+        # NumPy's own copy would leave the padding between fields uninitialised.
+        flat = np.frombuffer(bytearray(builder.raw_bytes(data)), dtype)
+        if not (dtype.isnative or dtype.names):
+            flat = flat.astype(dtype.newbyteorder("="))
     if len(flat) != count:
         raise ValueError(f"it has {len(flat)} elements, which its shape does not")
     if dtype.kind == "U" and flat.view(np.uint32).max(initial=0) > 0x10FFFF:
@@ -118,6 +117,8 @@ def _array(
         array = flat.reshape(shape, order=expect(order, str))
     else:
         array = flat.reshape(shape).transpose(_shape(axes))
+    if dtype.hasobject:
+        builder.note_unguarded(array, data)
     set_tensor_info(array, _FROM_NUMPY)
     return array
 
@@ -133,6 +134,18 @@ def _finish_array(builder: Builder, stand_in: Any, state: Any) -> Any:
     # Objects are listed row by row, whatever their order in memory was.
     by_column = expect(is_fortran, bool, int) and type(data) is not list
     return _array(builder, data, dtype, shape, "F" if by_column else "C")
+
+
+def _dill_array(
+    builder: Builder, function: Any, arguments: Any, state: Any, extra: Any = None
+) -> Any:
+    """dill, which some libraries save with, makes one call of the two steps."""
+    rule = meaning_of(name_of(function) or "")
+    if rule is not _reconstruct or extra is not None:
+        return NotImplemented
+    if name_of(expect(arguments, tuple)[0]) not in _ARRAY_CLASSES:
+        return NotImplemented
+    return _finish_array(builder, None, state)
 
 
 def _scalar(builder: Builder, dtype: Any, data: Any) -> Any:
@@ -192,6 +205,7 @@ def _finish_seed_sequence(builder: Builder, stand_in: Any, state: Any) -> Any:
 
 _RULES: dict[str, Rule] = {
     **dict.fromkeys([*_ARRAY_CLASSES, *_EXTRA_FLOATS], only_named),
+    "dill._dill._create_array": _dill_array,
     "numpy.dtype": _dtype,
     "numpy.core.multiarray._reconstruct": _reconstruct,
     "numpy.core.multiarray.scalar": _scalar,

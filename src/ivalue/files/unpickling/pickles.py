@@ -24,7 +24,7 @@ def _meaning(reading: Reading, resolve: Resolver | None, name: str) -> Rule | Co
     known: Rule | Constant | None
     if package == "torch":
         known = torch_rules.meaning_of(name, reading)
-    elif package in ("numpy", "ml_dtypes"):
+    elif package in ("numpy", "ml_dtypes") or name == "dill._dill._create_array":
         from ivalue.files.unpickling import numpy_rules
 
         known = numpy_rules.meaning_of(name)

@@ -166,8 +166,10 @@ def _random(builder: Builder, stand_in: Any, state: Any) -> Any:
 def _array(builder: Builder, code: Any, items: Any = ()) -> Any:
     import array
 
+    if expect(code, str) not in array.typecodes:  # such as the "c" of Python 2
+        return NotImplemented
     numbers = [expect(item, int, float, str) for item in builder.items(items)]
-    return array.array(expect(code, str), numbers)
+    return array.array(code, numbers)
 
 
 def _packed_array(builder: Builder, cls: Any, code: Any, machine_format: Any, data: Any) -> Any:
@@ -206,6 +208,7 @@ MEANINGS: dict[str, Rule | Constant] = {
     "builtins.frozenset": partial(_set, frozenset),
     "builtins.getattr": get_attribute,
     "dill._dill._load_type": _builtin_class,
+    "dill.dill._load_type": _builtin_class,
     "_codecs.encode": _encode,
     "copyreg._reconstructor": _reconstruct,
     "copyreg.__newobj__": lambda builder, cls, *arguments: builder.new(cls, arguments),

@@ -287,6 +287,11 @@ def _size(builder: Builder, lengths: Any = ()) -> Any:
     return (Size if torch is None else torch.Size)([expect(n, int) for n in builder.items(lengths)])
 
 
+def _version(builder: Builder, text: Any = None) -> Any:
+    """`torch.__version__`, which many programs save, is of a subclass of `str`."""
+    return text if type(text) is str else NotImplemented
+
+
 def _device(builder: Builder, kind: Any, index: Any = None) -> Any:
     torch = builder.reading.torch
     try:
@@ -370,6 +375,7 @@ _RULES: dict[str, Rule] = {
     "torch.storage._load_from_bytes": _storage_from_bytes,
     "torch.serialization._get_layout": _layout,
     "torch.Size": _size,
+    "torch.torch_version.TorchVersion": _version,
     "torch.device": _device,
     "torch._C.Generator": _generator,
     "torch.ScriptObject": script_object,
