@@ -17,7 +17,7 @@ UNSPECIFIED_RESULTS = {
 }
 
 # Samples that count as failed, and are known to: by operator, how the problem starts, and what
-# the call must mention.
+# it or the call must mention.
 _NARROW = (("values", "float16"),)  # torch rounds as it goes, and we compute in float32
 KNOWN_DIFFERENCES = {
     **dict.fromkeys(("grid_sampler", "grid_sampler_2d", "grid_sampler_3d", "histc"), _NARROW),
@@ -32,7 +32,8 @@ KNOWN_DIFFERENCES = {
     **dict.fromkeys(("margin_ranking_loss", "cosine_embedding_loss"), (("values", "uint8"),)),
     # Torch rounds float32 weights before it widens them.
     "cov": (("values", "'aweights': 'float32"),),
-    "embedding_bag": (("shape", ""),),
+    # Torch leaves out what its backward pass will not need.
+    "embedding_bag": (("shape", "in result"),),
     # An array cannot move to other memory.
     **dict.fromkeys(("as_strided", "resize", "resize_as"), (("raised: an array", ""),)),
     "addbmm": (("raised: cannot write a result of shape", ""),),

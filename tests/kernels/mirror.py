@@ -20,6 +20,7 @@ import ivalue
 from ivalue.calls.kernel_table import find_kernel
 from ivalue.kernels.promotion import kind_of, widen
 from ivalue.tensors.bridge import from_torch_constant, to_numpy
+from ivalue.tensors.records import SparseTensor
 from ivalue.tensors.storage import storage_key, strided_view
 from tests.kernels import latitude
 
@@ -100,6 +101,8 @@ def leaf_problem(ours, theirs, has_values, is_pointwise):
             ours == theirs or (ours != ours and theirs != theirs)
         )
         return None if same or theirs is None else f"result: got {ours!r}, expected {theirs!r}"
+    if theirs.is_sparse and isinstance(ours, SparseTensor):
+        ours, theirs = ours.to_dense(), theirs.to_dense()
     if type(ours) is not np.ndarray:
         return f"result: got {type(ours).__name__}, expected an array"
     if ours.dtype != from_torch_constant(theirs.dtype).numpy:

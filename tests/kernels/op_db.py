@@ -79,7 +79,8 @@ def unexplained(failures):
         name = outcome.overload.removeprefix("aten::").partition(".")[0].removesuffix("_")
         known = latitude.KNOWN_DIFFERENCES.get(name, ())
         return any(
-            outcome.problem.startswith(start) and word in outcome.call for start, word in known
+            outcome.problem.startswith(start) and word in outcome.problem + outcome.call
+            for start, word in known
         )
 
     return list(itertools.filterfalse(is_known, failures))

@@ -59,3 +59,45 @@ def test_what_scripted_code_asks_of_a_tensor():
     expected, model = scripted(torch.from_numpy(x), 3), ivalue.load(archive.getvalue())
     for _ in range(4):  # later calls run specialised code
         assert ivalue.diff(model(x, 3), expected) == []
+
+
+@pytest.mark.parametrize("how", ["sum", "mean", "prod", "max", "min"])
+def test_segments_that_may_be_empty(how):
+    x, lengths = torch.randn(6, 2), torch.tensor([2, 0, 3, 1])
+    with mirrored():
+        for initial in (None, 2):
+            torch.segment_reduce(x, how, lengths=lengths, initial=initial)
+            torch.segment_reduce(x[:, 0], how, offsets=torch.tensor([1, 1, 4]), initial=initial)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_numbers_beyond_a_narrow_float(dtype):
+    x = torch.tensor([0, 0.1, -3, 100], dtype=dtype)
+    with mirrored():
+        for number in (-1e9, 70000, 1e-8, torch.finfo(torch.float32).min):
+            torch.where(x > 0, x, number), torch.scalar_tensor(number, dtype=dtype)
+            x * number, torch.mul(number, x), torch.div(number, x), number**x, x + number
+
+
+def initialised(x: torch.Tensor):
+    filled, cleared, drawn = x.clone(), x.clone(), x.clone()
+    torch.nn.init.constant_(filled, 2.0)
+    torch.nn.init.zeros_(cleared)
+    torch.nn.init.uniform_(drawn, 3.0, 4.0)
+    rows = torch.nn.functional.embedding(torch.tensor([1]), x.clone(), max_norm=1.0)
+    empty = torch.tensor(torch.jit.annotate(list[int], []))
+    return filled, cleared, drawn.floor(), rows.round(decimals=3), torch._add_relu(x, -2), empty
+
+
+def viewed_after_a_sum(x: torch.Tensor):
+    return (x.t() + x.view(3, 2)).t().view(-1)  # torch lays the sum out like its first term
+
+
+@pytest.mark.parametrize("function", [initialised, viewed_after_a_sum])
+def test_scripted_functions(function):
+    archive, x = io.BytesIO(), np.arange(6, dtype=np.float32).reshape(2, 3)
+    scripted = torch.jit.script(function)
+    torch.jit.save(scripted, archive)
+    model = ivalue.load(archive.getvalue())
+    for _ in range(4):
+        assert ivalue.diff(model(x), scripted(torch.from_numpy(x))) == []

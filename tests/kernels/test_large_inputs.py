@@ -29,12 +29,24 @@ def test_sorting_keeps_ties_in_order_and_nan_last(dtype):
 
 
 @pytest.mark.parametrize("largest", [True, False])
-def test_topk_finds_the_positions_that_torch_finds(largest):
-    x = torch.randperm(6000).float().reshape(2, 1000, 3)
-    x[0, 5, 0] = torch.nan
+@pytest.mark.parametrize("special", [0.5, torch.nan, -torch.inf])
+def test_topk_finds_the_positions_that_torch_finds(largest, special):
+    x = torch.randperm(18_000).float().reshape(2, 1000, 9)
+    x[0, 5, 0] = special
     for count in (1, 7, 600):
         found = aten.topk(x.numpy(), count, 1, largest)[1]
         assert found.tolist() == x.topk(count, 1, largest).indices.tolist()
+
+
+def test_positions_among_ties_are_distinct_and_hold_the_values():
+    x = np.full((200, 100), -np.inf, np.float32)
+    x[:, 3], x[:, 70] = 1, 2
+    for values, positions in (
+        *(aten.topk(x, 5), aten.topk(x[:2], 5), aten.sort(x)),
+        *(aten.kthvalue(x, 99, 1, True), aten.mode(x, 1, True)),
+    ):
+        assert (np.take_along_axis(x[: len(values)], positions, 1) == values).all()
+        assert len(set(positions[0])) == positions.shape[1]
 
 
 def test_reductions_over_each_choice_of_dimensions():
@@ -77,3 +89,35 @@ def test_long_vectors_of_special_values():
     np.testing.assert_allclose(aten.log1p(x.numpy()), expected, rtol=1e-6)
     with mirrored():
         x.erf(), x.sigmoid(), x.reshape(-1, 2).amax(-1), x.nonzero()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+@pytest.mark.parametrize("groups", [3, 200])
+def test_indices_expanded_over_whole_rows(dtype, groups):
+    x, source = (torch.randn(2, count, 4, 10).mul(3).to(dtype) for count in (groups, 400))
+    picks = torch.randint(groups, (2, 400))
+    places = picks[..., None, None].expand_as(source)
+    distinct = torch.randperm(groups)[None, :, None, None].expand_as(x)
+    with mirrored(checks_layout=True):
+        for y in (x, x.permute(3, 2, 1, 0).contiguous().permute(3, 2, 1, 0)):
+            y.gather(1, places), y.gather(1, places[:, :2]), y.gather(1, places[..., :3])
+            y.scatter(1, distinct, source), y.clone().scatter_add_(1, places, source)
+            y.index_add(1, picks[0], source), y[0].index_add(0, picks[0].int(), source[0])
+            for how in ("sum", "mean", "amax", "amin"):
+                y.scatter_reduce(1, places, source, how, include_self=False)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+@pytest.mark.parametrize("wrong", [-1, 50])
+def test_one_wrong_index_among_many_is_named(dtype, wrong):
+    index = np.array([*range(50), wrong], dtype)
+    with pytest.raises(IndexError, match=f"index {wrong} is outside"):
+        aten.gather(np.zeros(50), 0, index)
+
+
+def test_erf_in_double_has_every_digit():
+    tiny = torch.logspace(-300, 0, 500, dtype=torch.float64)
+    edges = torch.tensor([0, torch.inf, torch.nan])
+    x = torch.cat([torch.linspace(0, 7, 40_001, dtype=torch.float64), tiny, edges])
+    x = torch.stack([x, -x]).T
+    np.testing.assert_allclose(aten.erf(x.numpy()), x.erf(), rtol=1e-15)

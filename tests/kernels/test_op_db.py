@@ -1,4 +1,4 @@
-"""Every kernel on the inputs of torch's op_db: a thin sample, or all with IVALUE_FULL_OP_DB=1."""
+"""Every kernel on the inputs of torch's op_db: a thin sample, or all with IVALUE_ALL_SAMPLES=1."""
 
 import os
 import zlib
@@ -23,7 +23,7 @@ def thin_dtypes(op):
 def test_kernels_do_what_torch_does(shard):
     failures, calls = [], 0
     for op in op_db.entries()[shard::SHARDS]:
-        is_full = os.environ.get("IVALUE_FULL_OP_DB")
+        is_full = os.environ.get("IVALUE_ALL_SAMPLES")
         mirror = op_db.run_entry(op) if is_full else op_db.run_entry(op, thin_dtypes(op), samples=6)
         failures += op_db.unexplained(mirror.failures)
         calls += len(mirror.outcomes)

@@ -136,3 +136,9 @@ def find_kernel(name: str) -> Kernel | None:
     """Return the kernel of the overload `name`, if it has one or one can be derived."""
     found: Kernel | None = _catalog().load_kernel(name)
     return found
+
+
+def find_quantized_kernel(name: str) -> Kernel | None:
+    """Return the kernel that the overload `name` has for quantized tensors, if it has its own."""
+    found: Kernel | None = _catalog().load_quantized_kernel(name)
+    return found

@@ -44,12 +44,16 @@ def _check_alpha(a: Operand, b: Operand, alpha: Any) -> None:
     require(fits or type(alpha) is int, f"alpha={alpha} does not suit a result of dtype {dtype}")
 
 
+def _is_bool(operand: Operand) -> bool:
+    return type(operand) is bool or getattr(operand, "dtype", None) is BOOL
+
+
 def _shaped_sum(a: Operand, b: Operand, alpha: Any) -> Call | None:
     return direct_call(plus, a, b) if alpha is _ONE else None
 
 
 def _shaped_difference(a: Operand, b: Operand, alpha: Any) -> Call | None:
-    return direct_call(_minus, a, b) if alpha is _ONE else None
+    return direct_call(_minus, a, b) if alpha is _ONE and not (_is_bool(a) or _is_bool(b)) else None
 
 
 @kernel("aten::add.Tensor", "aten::add.Scalar", takes_out=True, shaped=_shaped_sum)
@@ -66,7 +70,7 @@ def add(a: Operand, b: Operand, alpha: Any, out: Any = ...) -> Any:
     shaped=_shaped_difference,
 )
 def subtract(a: Operand, b: Operand, alpha: Any, out: Any = ...) -> Any:
-    if getattr(a, "dtype", None) is BOOL or getattr(b, "dtype", None) is BOOL or type(b) is bool:
+    if _is_bool(a) or _is_bool(b):
         raise OperatorError("cannot subtract with bool tensors; use logical_xor or logical_not")
     if alpha is _ONE:
         return _minus(a, b, out)
@@ -141,7 +145,7 @@ def _reciprocal_root(x: Array, out: Any = ...) -> Any:
     return np.divide(1, root, out=root)
 
 
-_power = register("pow.Tensor_Tensor pow.Scalar", nary(_raised, "ifc"))
+_power = register("pow.Tensor_Tensor pow.Scalar", nary(_raised, "ifc", compares=True))
 _POWERS: dict[float, Function] = {
     1: unary(np.positive),
     2: unary(np.square),

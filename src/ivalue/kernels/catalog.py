@@ -45,3 +45,10 @@ def load_kernel(name: str) -> Kernel | None:
     if name not in families() or registered_kernel(name) is None:
         load_all()  # the index only saves time: a kernel that is newer is found all the same
     return registered_kernel(name)
+
+
+def load_quantized_kernel(name: str) -> Kernel | None:
+    """Return the kernel of the overload `name` for quantized tensors, if it has its own."""
+    from ivalue.kernels.quantized_forms import accepting_quantized
+
+    return accepting_quantized(name)

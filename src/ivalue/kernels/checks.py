@@ -39,6 +39,7 @@ def require_same_dtype(first: Array, *others: Array | None) -> None:
     """Refuse tensors whose dtypes differ. An absent tensor passes."""
     for other in others:
         if other is not None and other.dtype != first.dtype:
+            kind_of(first.dtype), kind_of(other.dtype)  # they refuse records
             raise OperatorError(
                 f"expected tensors of one dtype, got {first.dtype} and {other.dtype}"
             )

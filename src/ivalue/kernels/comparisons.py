@@ -22,6 +22,7 @@ from ivalue.kernels.promotion import (
     opmath,
     promoted,
     result_type,
+    scalar_tensor,
     widen,
 )
 from ivalue.tensors.bridge import Array
@@ -144,8 +145,8 @@ def where(condition: Array, a: Operand, b: Operand) -> Array:
     if condition.dtype != BOOL and condition.dtype != np.uint8:
         raise OperatorError(f"expected a bool condition, got dtype {condition.dtype}")
     dtype = result_type(a, b)
-    a = cast(a, dtype) if isinstance(a, np.ndarray) else checked_number(a, dtype)
-    b = cast(b, dtype) if isinstance(b, np.ndarray) else checked_number(b, dtype)
+    a = cast(a, dtype) if isinstance(a, np.ndarray) else scalar_tensor(a, dtype)
+    b = cast(b, dtype) if isinstance(b, np.ndarray) else scalar_tensor(b, dtype)
     return choose(condition, a, b)
 
 

@@ -30,9 +30,9 @@ from ivalue.kernels.promotion import Dtype, Operand, cast, checked_number, dtype
 from ivalue.kernels.views import narrow
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import Device
+from ivalue.tensors.records import SparseTensor
 from ivalue.types.dtypes import DType
 
-kernel("aten::clone")(copy_in_format)
 kernel("aten::lift_fresh_copy", "aten::_lazy_clone")(lambda x: copy_in_format(x, None))
 kernel("aten::narrow_copy")(lambda *arguments: narrow(*arguments).copy())
 
@@ -47,7 +47,17 @@ def contiguous(x: Array, memory_format: int = CONTIGUOUS) -> Array:
     return copy_in_format(x, memory_format)
 
 
-def _converted(x: Operand, dtype: Dtype | None, copy: bool, memory_format: int | None) -> Array:
+@kernel("aten::clone")
+def clone(x: Any, memory_format: int | None) -> Any:
+    if type(x) is SparseTensor:
+        return x.with_parts([part.copy() for part in x.parts])
+    return copy_in_format(x, memory_format)
+
+
+def _converted(x: Operand, dtype: Dtype | None, copy: bool, memory_format: int | None) -> Any:
+    if type(x) is SparseTensor:
+        x = clone(x, None) if copy else x
+        return x.with_parts([*x.parts[:-1], _converted(x.values, dtype, False, None)])
     if dtype is None:
         dtype = x.dtype if type(x) is np.ndarray else result_type(x)
     result = cast(x, dtype)
@@ -65,12 +75,12 @@ def _converted(x: Operand, dtype: Dtype | None, copy: bool, memory_format: int |
 @kernel("aten::to.dtype", "aten::to.prim_dtype")
 def to_dtype(
     x: Operand, code: int | None, non_blocking: bool, copy: bool, memory_format: int | None = None
-) -> Array:
+) -> Any:
     return _converted(x, None if code is None else dtype_for(code), copy, memory_format)
 
 
 @kernel("aten::to.device", "aten::to.prim_Device")
-def to_device(x: Operand, device: Device | None, *options: Any) -> Array:
+def to_device(x: Operand, device: Device | None, *options: Any) -> Any:
     require_cpu(device)
     return to_dtype(x, *options)
 
@@ -78,24 +88,30 @@ def to_device(x: Operand, device: Device | None, *options: Any) -> Array:
 @kernel("aten::to.dtype_layout")
 def to_options(
     x: Operand, code: int | None, layout: int | None, device: Any, pinned: Any, *options: Any
-) -> Array:
-    require_cpu(device, layout)
+) -> Any:
+    is_kept = type(x) is SparseTensor and layout in (None, x.layout.code)
+    require(is_kept or type(x) is not SparseTensor, "`to` cannot change the layout of a tensor")
+    require_cpu(device, None if is_kept else layout)
     return to_dtype(x, code, *options)
 
 
 @kernel("aten::_to_copy")
-def to_copy(*arguments: Any) -> Array:
+def to_copy(*arguments: Any) -> Any:
     *options, memory_format = arguments
     return to_options(*options, True, memory_format)
 
 
+def _elements(x: Any) -> Any:
+    return x.values if type(x) is SparseTensor else x
+
+
 @kernel("aten::to.other")
-def to_other(x: Operand, other: Array, non_blocking: bool, copy: bool, order: int | None) -> Array:
-    return _converted(x, other.dtype, copy, order)
+def to_other(x: Operand, other: Array, non_blocking: bool, copy: bool, order: int | None) -> Any:
+    return _converted(x, _elements(other).dtype, copy, order)
 
 
 kernel("aten::to.prim_other")(lambda x, non_blocking, copy: _converted(x, None, copy, None))
-kernel("aten::type_as")(lambda x, other: cast(x, other.dtype))
+kernel("aten::type_as")(lambda x, other: _converted(x, _elements(other).dtype, False, None))
 kernel(*aten("cpu detach_"))(lambda x: x)
 kernel("aten::cuda")(lambda x: require_cpu(Device("cuda")))
 
@@ -112,7 +128,7 @@ kernel("aten::chalf")(lambda x, order: _converted(x, DType.complex32.numpy, Fals
 
 
 @kernel("aten::to_dense")
-def to_dense(x: Any, code: int | None, masked_grad: bool | None) -> Array:
+def to_dense(x: Any, code: int | None, masked_grad: bool | None) -> Any:
     return to_dtype(x if isinstance(x, np.ndarray) else x.to_dense(), code, False, False)
 
 

@@ -28,6 +28,7 @@ from ivalue.kernels.promotion import (
     floating,
     kind_of,
     result_type,
+    scalar_tensor,
     widen,
 )
 from ivalue.tensors.bridge import Array
@@ -120,7 +121,7 @@ kernel("aten::new_full")(
     )
 )
 kernel("aten::scalar_tensor")(
-    lambda value, *options: checked_number(value, chosen_dtype(FLOAT32, *options))
+    lambda value, *options: scalar_tensor(value, chosen_dtype(FLOAT32, *options))
 )
 
 _DEFAULTS = {"b": BOOL, "i": INT64, "f": FLOAT32, "c": COMPLEX64}

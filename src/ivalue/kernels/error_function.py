@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _NUMERATOR, _DENOMINATOR = ([np.array(c, FLOAT32) for c in terms] for terms in (
 _SATURATED = np.float32(4.5)
 _ONE = np.float32(1)
 _WORTH_MANY_PASSES = 160
+_NODES_PER_UNIT, _LAST_NODE = 256, 6
 _ROOT_HALF = math.sqrt(0.5)
 
 
@@ -39,12 +41,40 @@ def _horner(total: Array, x: Array, coefficients: list[Array]) -> Array:
     return total
 
 
+@cache
+def _taylor_tables() -> list[Array]:
+    """Return the Taylor coefficients of erf at each node, in node steps, highest power first."""
+    nodes = np.arange(_LAST_NODE * _NODES_PER_UNIT + 1) / _NODES_PER_UNIT
+    # The derivatives follow the recurrence of Hermite's polynomials.
+    derivatives = [each_element(math.erf, nodes), np.exp(-nodes * nodes) * 2 / math.sqrt(math.pi)]
+    for order in range(1, 5):
+        derivatives.append(-2 * (nodes * derivatives[order] + (order - 1) * derivatives[order - 1]))
+    return [derivatives[n] / (math.factorial(n) * _NODES_PER_UNIT**n) for n in range(5, -1, -1)]
+
+
+def _double_erf(x: Array, result: Array) -> Any:
+    """Expand around the nearest node, which is so near that six terms give every digit."""
+    gap = np.absolute(x, order="C")
+    gap.clip(0, _LAST_NODE, gap)
+    gap *= _NODES_PER_UNIT
+    term = np.rint(gap)
+    gap -= term
+    places, (leading, *tables) = term.astype(np.intp), _taylor_tables()
+    total = leading.take(places, mode="clip")  # NaN has no place
+    for table in tables:
+        total *= gap
+        total += table.take(places, out=term, mode="clip")
+    return np.copysign(total, x, result)
+
+
 def _erf(x: Array, out: Any = ...) -> Any:
-    if x.dtype != FLOAT32 or x.size < _WORTH_MANY_PASSES:
-        result = blank_like(x) if out is ... else out
+    result = blank_like(x) if out is ... else out
+    if x.size < _WORTH_MANY_PASSES:
         result[...] = each_element(math.erf, x)
         return result
-    result = x.clip(-_SATURATED, _SATURATED, blank_like(x) if out is ... else out)
+    if x.dtype != FLOAT32:
+        return _double_erf(x, result)
+    x.clip(-_SATURATED, _SATURATED, result)
     square = np.multiply(result, result, out=...)
     scratch = np.multiply(square, _NUMERATOR[0], out=...)
     result *= _horner(scratch, square, _NUMERATOR[1:])

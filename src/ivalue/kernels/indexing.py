@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ import numpy as np
 from ivalue.calls.kernel_table import kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, wrap_dim
+from ivalue.kernels.memory import LARGE
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import BOOL, INT32, INT64, cast
 from ivalue.tensors.bridge import Array
 
 _ALL = slice(None)
-_FEW = 32
+_FEW = 16
 
 
 def require_indices(index: Array, size: int | None = None) -> None:
@@ -27,13 +29,14 @@ def require_indices(index: Array, size: int | None = None) -> None:
         return
     if index.size <= _FEW:
         listed = index.ravel().tolist()
-        least, greatest = min(listed), max(listed)
+        fits = min(listed) >= 0 and max(listed) < size
     else:
-        least, greatest = index.min(), index.max()
-    if least < 0 or greatest >= size:
-        raise IndexError(
-            f"the index {least if least < 0 else greatest} is outside a size of {size}"
-        )
+        # Read without its sign, a negative index is huge.
+        unsigned = index.view(np.uint64 if index.itemsize == 8 else np.uint32)
+        fits = unsigned.item(unsigned.argmax()) < min(size, 1 << 8 * index.itemsize - 1)
+    if not fits:
+        wrong = index.min() if index.min() < 0 else index.max()
+        raise IndexError(f"the index {wrong} is outside a size of {size}")
 
 
 def require_mask(mask: Array) -> None:
@@ -82,28 +85,41 @@ def index_select(x: Array, dim: int, index: Array) -> Array:
     return np.ascontiguousarray(x[(_ALL,) * dim + (index.ravel(),)])
 
 
-def flat_places(shape: Sequence[int], dim: int, index: Array) -> Array:
-    """Return where, in a contiguous tensor, the elements lie that `gather` and `scatter` mean."""
-    if len(shape) != index.ndim or any(
-        at != dim and size > shape[at] for at, size in enumerate(index.shape)
+def _line_starts(shape: tuple[int, ...], dim: int, index_shape: tuple[int, ...]) -> Array:
+    """Return where, in a contiguous tensor, the line along `dim` starts that each index is on."""
+    if len(shape) != len(index_shape) or any(
+        at != dim and size > shape[at] for at, size in enumerate(index_shape)
     ):
         raise OperatorError(
-            f"an index of shape {list(index.shape)} does not fit the shape {list(shape)} "
+            f"an index of shape {list(index_shape)} does not fit the shape {list(shape)} "
             f"apart from dimension {dim}"
         )
+    starts = np.zeros((), INT64)
+    for at, size in enumerate(index_shape):
+        steps = np.arange(1 if at == dim else size) * math.prod(shape[at + 1 :])
+        starts = starts[..., None] + steps
+    return starts
+
+
+_remembered_starts = lru_cache(64)(_line_starts)
+
+
+def row_places(shape: tuple[int, ...], dim: int, index: Array) -> tuple[Array, int]:
+    """Return which rows of a contiguous tensor `gather` and `scatter` mean, and their width.
+
+    A row is one element, unless the index is expanded over the whole of the last dimensions.
+    """
+    width = 1
+    while (
+        dim + 1 < index.ndim == len(shape)
+        and not index.strides[-1]
+        and index.shape[-1] == shape[-1]
+    ):
+        width, shape, index = width * shape[-1], shape[:-1], index[..., 0]
+    starts = (_remembered_starts if index.size < LARGE else _line_starts)(shape, dim, index.shape)
     require_indices(index, shape[dim])
-    starts: Any = 0
-    for at, size in enumerate(index.shape):
-        if at != dim and size > 1:
-            step = math.prod(shape[at + 1 :])
-            starts = (
-                starts + np.arange(0, size * step, step)[(...,) + (None,) * (index.ndim - at - 1)]
-            )
     step = math.prod(shape[dim + 1 :])
-    places: Array = np.add(
-        index if step == 1 else index * np.int64(step), starts, dtype=INT64, order="C"
-    )
-    return places
+    return np.add(index if step == 1 else index * np.int64(step), starts, order="C"), width
 
 
 @kernel("aten::gather")
@@ -111,11 +127,11 @@ def gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array
     dim = wrap_dim(dim, x.ndim)
     if not index.size:
         return np.zeros(index.shape, x.dtype)
-    places = flat_places(x.shape or (1,), dim, index if index.ndim else index[None])
-    # `take` would first copy all of an array that is not contiguous.
-    is_worth_copying = x.flags.c_contiguous or x.size < 8 * index.size
-    elements = x.take(places) if is_worth_copying else x[np.unravel_index(places, x.shape)]
-    return elements.reshape(index.shape)
+    places, width = row_places(x.shape or (1,), dim, index if index.ndim else index[None])
+    if not x.flags.c_contiguous and x.size >= 8 * index.size:  # too large to copy for this
+        elements = x[np.unravel_index(places, x.shape[: places.ndim])]
+        return np.ascontiguousarray(elements).reshape(index.shape)
+    return x.reshape(-1, width).take(places, 0).reshape(index.shape)
 
 
 @kernel("aten::take")

@@ -24,6 +24,7 @@ from ivalue.kernels.promotion import (
     real_dtype,
     result_type,
 )
+from ivalue.kernels.threads import in_pieces
 from ivalue.tensors.bridge import Array
 
 # The dtypes in which NumPy's own rules agree with torch's, and the numbers that leave them as is.
@@ -33,7 +34,7 @@ _AGREEING: dict[str, dict[Dtype, tuple[type, ...]]] = {
     "f": {np.dtype(np.float32): (float, int), np.dtype(np.float64): (float, int)},
     "c": {},
 }
-_BLOCK = 1 << 15
+_ONE_PIECE = 1 << 16
 _shapers: dict[Function, Shaper] = {}
 
 
@@ -82,8 +83,8 @@ def nary(
     """Make a kernel of a function of arrays that all have one dtype, float32 or wider if floating.
 
     The promoted dtype must be of one of `kinds`. With `to_float`, integers are promoted to
-    float32. A function that `compares` sees numbers rounded to that dtype; any other sees them
-    at the precision that it computes in.
+    float32. A function that `compares` sees numbers rounded to that dtype; any other sees
+    those after the first operand at the precision that it computes in.
     """
 
     def run(*operands: Operand, out: Any = ...) -> Array:
@@ -92,7 +93,8 @@ def nary(
         work = opmath(dtype)
         if work != dtype:
             operands = tuple(
-                cast(each, dtype) if compares or np.ndim(each) else each for each in operands
+                each if at and not compares and not np.ndim(each) else cast(each, dtype)
+                for at, each in enumerate(operands)
             )
         result = np.asarray(function(*[cast(each, work) for each in operands]))
         if result.dtype is dtype or result.dtype == BOOL:
@@ -141,16 +143,15 @@ def binary(
     return run
 
 
-def blockwise(function: Function) -> Function:
-    """Run `function(x, out=)`, which passes over its data many times, on cache-sized pieces."""
+def blockwise(function: Function, passes: int = 10) -> Function:
+    """Run `function(x, out=)`, which makes many `passes` over its data, on cache-sized pieces."""
 
     def run(x: Array, out: Any = ...) -> Any:
-        if x.size <= 2 * _BLOCK or not x.flags.forc:
+        if x.size <= _ONE_PIECE or not x.flags.forc:
             return function(x, out=out)
         result = x if out is x else np.empty_like(x)
         source, target = x.ravel("K"), result.ravel("K")
-        for start in range(0, x.size, _BLOCK):
-            function(source[start : start + _BLOCK], out=target[start : start + _BLOCK])
+        in_pieces(lambda piece: function(source[piece], out=target[piece]), x.size, 1, passes)
         return result
 
     return run

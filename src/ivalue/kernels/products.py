@@ -22,6 +22,7 @@ from ivalue.kernels.layers import (
 )
 from ivalue.kernels.promotion import cast, in_opmath, kind_of, promoted, widen
 from ivalue.tensors.bridge import Array
+from ivalue.tensors.records import SparseTensor
 
 
 def plan_affine(matrix: Array, bias: Array | None, shape: tuple[int, ...]) -> Layer:
@@ -67,9 +68,17 @@ def linear(weight: Array, bias: Array | None) -> Layer:
 
 
 @kernel("aten::matmul", "aten::linalg_matmul")
-@in_opmath
-def matmul(first: Array, second: Array) -> Array:
+def matmul(first: Any, second: Any) -> Array:
     """Multiply matrices, batches of them or vectors, into a new array in C order."""
+    if type(first) is SparseTensor or type(second) is SparseTensor:
+        from ivalue.kernels.sparse import sparse_product
+
+        return sparse_product(first, second)
+    return _dense_product(first, second)
+
+
+@in_opmath
+def _dense_product(first: Array, second: Array) -> Array:
     if first.dtype != second.dtype or first.dtype.kind == "b":
         require_same_dtype(first, second)
         require_kind(first.dtype, "ifc")
@@ -80,7 +89,7 @@ def matmul(first: Array, second: Array) -> Array:
 
 
 def _checked_product(first: Array, second: Array, first_rank: int, second_rank: int) -> Array:
-    if first.ndim != first_rank or second.ndim != second_rank:
+    if len(first.shape) != first_rank or len(second.shape) != second_rank:
         require_rank(first, "a first factor", first_rank)
         require_rank(second, "a second factor", second_rank)
     if first_rank == 3 and len(first) != len(second):
@@ -88,7 +97,7 @@ def _checked_product(first: Array, second: Array, first_rank: int, second_rank: 
     return matmul(first, second)
 
 
-@kernel("aten::mm")
+@kernel("aten::mm", "aten::_sparse_mm")
 def mm(first: Array, second: Array) -> Array:
     return _checked_product(first, second, 2, 2)
 
@@ -125,7 +134,7 @@ def _add_scaled(addend: Array, product: Array, beta: Any, alpha: Any) -> Array:
     return product
 
 
-@kernel("aten::addmm")
+@kernel("aten::addmm", "aten::_sparse_addmm")
 @in_opmath
 def addmm(addend: Array, first: Array, second: Array, beta: Any, alpha: Any) -> Array:
     return _add_scaled(addend, mm(first, second), beta, alpha)

@@ -15,7 +15,8 @@ from ivalue.errors import MissingOperatorError, OperatorError
 from ivalue.kernels.memory import preserved_order
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.info import tensor_info
-from ivalue.types.dtypes import dtype_from_code, find_dtype
+from ivalue.tensors.records import SparseTensor, TensorRecord
+from ivalue.types.dtypes import DType, dtype_from_code, find_dtype
 
 Dtype: TypeAlias = np.dtype[Any]
 Operand: TypeAlias = Any
@@ -37,6 +38,10 @@ _BY_KIND = dict(zip(_KINDS, _NUMBERS.values(), strict=True))
 @cache
 def kind_of(dtype: Dtype) -> str:
     """Return "b", "i", "f" or "c". Unlike `dtype.kind`, it knows bfloat16 and has no "u"."""
+    if isinstance(dtype, DType):  # only a record has such a dtype
+        raise MissingOperatorError(
+            "expected a dense tensor, got a sparse, quantized, nested, meta or undefined one"
+        )
     found = find_dtype(dtype)
     if found is None or found.category == "bits":
         raise OperatorError(f"expected a tensor of numbers, got dtype {dtype}")
@@ -159,6 +164,8 @@ def cast(operand: Operand, dtype: Dtype) -> Array:
     array: Array = np.asarray(operand)
     if array.dtype == dtype:
         return array
+    if isinstance(operand, TensorRecord):
+        raise MissingOperatorError(f"expected a dense tensor, got {operand!r}")
     order = preserved_order(array)
     for stop in _stops(array.dtype, dtype):
         array = _for_dtype(array, stop).astype(stop, order, copy=False)
@@ -185,6 +192,13 @@ def checked_number(number: Any, dtype: Dtype) -> Array:
     if not fits:
         raise OperatorError(f"the value {number} cannot be converted to {dtype} without overflow")
     return converted
+
+
+def scalar_tensor(number: Any, dtype: Dtype) -> Array:
+    """Like `checked_number`, but here torch lets a narrow float overflow to infinity."""
+    if dtype.itemsize < 4 and kind_of(dtype) == "f":
+        return cast(checked_number(number, FLOAT64), dtype)
+    return checked_number(number, dtype)
 
 
 @cache
@@ -223,5 +237,7 @@ def in_opmath(function: F) -> F:
 def _recast(value: Any, source: Dtype, target: Dtype) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(_recast(item, source, target) for item in value)
+    if isinstance(value, SparseTensor):
+        return value.with_parts(_recast(value.parts, source, target))
     is_source = isinstance(value, np.ndarray) and value.dtype == source
     return value.astype(target) if is_source else value

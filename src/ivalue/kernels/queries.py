@@ -111,6 +111,8 @@ kernel(*aten("is_autocast_enabled is_autocast_cpu_enabled"))(_always(False))
 kernel("aten::is_leaf")(_always(True))
 kernel("aten::get_device")(_always(-1))
 kernel("prim::name", "prim::grad")(_always(None))
+kernel("aten::retain_grad")(_always(None))
+kernel("aten::_get_cpu_capability")(_always("DEFAULT"))
 kernel("aten::requires_grad_")(lambda x, requires_grad: x)
 kernel("aten::_autocast_to_full_precision")(
     lambda x, on_cuda, on_cpu: _autocast(x, on_cpu, DType.float32.code)
@@ -198,6 +200,9 @@ def to_complex(real: Any, imag: Any) -> complex:
 @kernel("aten::_assert_async", "aten::_assert_async.msg")
 def assert_true(x: Array, message: str = "expected a tensor that is not zero") -> None:
     require(item(x), message)
+
+
+kernel("aten::_assert_scalar")(require)
 
 
 @kernel("aten::_assert_tensor_metadata")

@@ -57,7 +57,7 @@ def cumprod(x: Array, dim: int, code: int | None) -> Array:
     return _accumulated(np.multiply, cast(x, accumulating_dtype(x.dtype, code)), dim)
 
 
-@kernel("aten::logcumsumexp")
+@kernel("aten::logcumsumexp", "aten::_logcumsumexp")
 def logcumsumexp(x: Array, dim: int) -> Array:
     require_kind(x.dtype, "fc")
     if kind_of(x.dtype) == "f":
@@ -73,10 +73,10 @@ def _running_extreme(ufunc: np.ufunc) -> Function:
     def run(x: Array, dim: int) -> tuple[Array, Array]:
         require_kind(x.dtype, "bif")
         dim, wide = wrap_dim(dim, x.ndim), np.atleast_1d(widen(x))
-        values = ufunc.accumulate(wide, dim)
+        values = ufunc.accumulate(wide, dim, out=np.empty(wide.shape, wide.dtype))
         places = np.arange(wide.shape[dim], dtype=INT64).reshape(-1, *[1] * (wide.ndim - dim - 1))
         latest = np.maximum.accumulate(places * ((wide == values) | (wide != wide)), dim)
-        return cast(values, x.dtype).reshape(x.shape), latest.reshape(x.shape)
+        return cast(values, x.dtype).reshape(x.shape), np.ascontiguousarray(latest).reshape(x.shape)
 
     return run
 

@@ -12,32 +12,32 @@ import numpy as np
 
 from ivalue.calls.kernel_table import Function, kernel
 from ivalue.errors import OperatorError
+from ivalue.kernels.accumulating import combine
 from ivalue.kernels.arithmetic import multiply
 from ivalue.kernels.checks import require, require_same_dtype, require_writable, wrap_dim
 from ivalue.kernels.comparisons import choose
 from ivalue.kernels.copies import fill_value
-from ivalue.kernels.indexing import flat_places, numpy_index, require_indices, require_mask
-from ivalue.kernels.memory import copy_in_format
+from ivalue.kernels.indexing import numpy_index, require_indices, require_mask, row_places
+from ivalue.kernels.memory import (
+    CONTIGUOUS,
+    copy_in_format,
+    element_strides,
+    storage_bytes,
+    storage_offset,
+)
 from ivalue.kernels.pointwise import aten
-from ivalue.kernels.promotion import INT64, Operand, cast, checked_number, kind_of, widen
-from ivalue.kernels.views import along, diagonal, select, slice_along
+from ivalue.kernels.promotion import INT64, Operand, cast, checked_number
+from ivalue.kernels.views import along, as_strided, diagonal, select, slice_along
 from ivalue.tensors.bridge import Array
-
-_COMBINERS = {
-    "sum": np.add,
-    "mean": np.add,
-    "prod": np.multiply,
-    "amax": np.maximum,
-    "amin": np.minimum,
-}
+from ivalue.tensors.storage import strided_view
 
 
-def _updating(names: str) -> Function:
+def _updating(names: str, memory_format: int | None = None) -> Function:
     """Register a function that changes its first argument as the kernel that changes a copy."""
 
     def register(update: Function) -> Function:
         def run(x: Array, *arguments: Any, out: Any = ...) -> Array:
-            target = x if out is x else copy_in_format(x, None)
+            target = x if out is x else copy_in_format(x, memory_format)
             update(target, *arguments)
             return target
 
@@ -88,24 +88,7 @@ def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     return result
 
 
-def _combine(x: Array, places: Array, values: Array, how: str, includes_self: bool = True) -> None:
-    """Fold `values` into the elements at the flat `places`: `ufunc.at` is quick only on vectors."""
-    if how not in _COMBINERS:
-        raise OperatorError(f"expected a reduction among {', '.join(_COMBINERS)}, got {how!r}")
-    places, values = places.ravel(), widen(values).ravel()
-    flat = widen(x).ravel()
-    if not includes_self:
-        # Taking the greatest or least may start from any of the values.
-        flat[places] = {"sum": 0, "mean": 0, "prod": 1}.get(how, values)
-    _COMBINERS[how].at(flat, places, values)
-    if how == "mean":
-        counts = np.maximum(np.bincount(places, minlength=flat.size) + includes_self, 1)
-        flat[...] = flat // counts if kind_of(x.dtype) in "bi" else flat / counts
-    if not np.may_share_memory(flat, x):
-        x[...] = flat.reshape(x.shape)
-
-
-@_updating("scatter_reduce.two")
+@_updating("scatter_reduce.two", CONTIGUOUS)
 def scatter(
     x: Array, dim: int, index: Array, source: Operand, how: str | None, includes_self: bool = True
 ) -> None:
@@ -115,24 +98,28 @@ def scatter(
     require_same_dtype(x, source)
     if not index.size:
         return
-    x, index, source = np.atleast_1d(x, index, source)
-    places = flat_places(x.shape, dim, index)
-    values = source[tuple(map(slice, index.shape))] if source.ndim == index.ndim else source
+    if not (x.ndim and index.ndim and source.ndim):
+        x, index, source = np.atleast_1d(x, index, source)
+    places, width = row_places(x.shape, dim, index)
+    is_larger = source.shape != index.shape and source.ndim == index.ndim
+    values = source[tuple(map(slice, index.shape))] if is_larger else source
     if values.shape != index.shape:
         raise OperatorError(
             f"the index {list(index.shape)} exceeds the source {list(source.shape)}"
         )
-    if how is None:
+    if how is not None:
+        combine(x, width, places, values, how, includes_self)
+    elif width == 1:
         x.put(places, values)
     else:
-        _combine(x, places, values, how, includes_self)
+        x[np.unravel_index(places, x.shape[: places.ndim])] = values
 
 
-_updating("scatter.src scatter.value")(lambda *arguments: scatter(*arguments, None))
-_updating("scatter_add")(lambda *arguments: scatter(*arguments, "sum"))
+_updating("scatter.src scatter.value", CONTIGUOUS)(lambda *arguments: scatter(*arguments, None))
+_updating("scatter_add", CONTIGUOUS)(lambda *arguments: scatter(*arguments, "sum"))
 
 
-@_updating("scatter.reduce scatter.value_reduce")
+@_updating("scatter.reduce scatter.value_reduce", CONTIGUOUS)
 def scatter_combining(x: Array, dim: int, index: Array, source: Operand, how: str) -> None:
     require(how in ("add", "multiply"), f"expected reduce 'add' or 'multiply', got {how!r}")
     scatter(x, dim, index, source, "sum" if how == "add" else "prod")
@@ -143,28 +130,29 @@ def _slices(x: Array, dim: int, index: Array, source: Array) -> tuple[Array, int
     dim = wrap_dim(dim, x.ndim)
     require(index.ndim <= 1, "expected a vector of indices")
     require_same_dtype(x, source)
-    x, index, source = np.atleast_1d(x, index, source)
+    if not (x.ndim and index.ndim and source.ndim):
+        x, index, source = np.atleast_1d(x, index, source)
     require_indices(index, x.shape[dim])
     shape = (*x.shape[:dim], len(index), *x.shape[dim + 1 :])
-    require(source.shape == shape, f"expected a source of shape {shape}, got {source.shape}")
+    if source.shape != shape:
+        raise OperatorError(f"expected a source of shape {list(shape)}, got {list(source.shape)}")
     return x, dim, index, source
 
 
-@_updating("index_reduce")
+@_updating("index_reduce", CONTIGUOUS)
 def index_reduce(x: Array, dim: int, index: Array, source: Array, *reduction: Any) -> None:
     x, dim, index, source = _slices(x, dim, index, source)
-    inner = math.prod(x.shape[dim + 1 :])
-    slices = np.arange(math.prod(x.shape[:dim]))[:, None] * x.shape[dim] + index
-    _combine(x, slices[..., None] * inner + np.arange(inner), source, *reduction)
+    places = np.arange(math.prod(x.shape[:dim]))[:, None] * x.shape[dim] + index if dim else index
+    combine(x, math.prod(x.shape[dim + 1 :]), places, source, *reduction)
 
 
-@_updating("index_add")
+@_updating("index_add", CONTIGUOUS)
 def index_add(x: Array, dim: int, index: Array, source: Array, alpha: Any) -> None:
     scaled = source if alpha == 1 else multiply(source, checked_number(alpha, source.dtype))
     index_reduce(x, dim, index, scaled, "sum")
 
 
-@_updating("index_copy")
+@_updating("index_copy", CONTIGUOUS)
 def index_copy(x: Array, dim: int, index: Array, source: Array) -> None:
     x, dim, index, source = _slices(x, dim, index, source)
     x[along(dim, index)] = source
@@ -181,7 +169,7 @@ def put(x: Array, index: Array, source: Array, accumulate: bool) -> None:
     require_same_dtype(x, source)
     require(index.dtype == INT64 and index.size == source.size, "expected an int64 for each value")
     if accumulate:
-        _combine(x, index, source, "sum")
+        combine(x, 1, index, source, "sum")
     elif index.size:
         x.put(index, source)
 
@@ -198,6 +186,15 @@ def _through(view: Function) -> Function:
 _updating("slice_scatter")(_through(lambda x, *options: slice_along(*options)(x)))
 _updating("select_scatter")(_through(lambda x, *options: select(*options)(x)))
 _updating("diagonal_scatter")(_through(diagonal))
+
+
+@kernel("aten::as_strided_scatter")
+def as_strided_scatter(x: Array, source: Array, *layout: Any) -> Array:
+    """The layout counts from the start of the storage, so all of that is copied."""
+    storage = storage_bytes(x).copy()
+    result = strided_view(storage, x.dtype, storage_offset(x), x.shape, element_strides(x))
+    _through(as_strided)(result, source, *layout)
+    return result
 
 
 @kernel("aten::fill_diagonal_")

@@ -16,6 +16,8 @@ from ivalue.kernels.reductions import picked
 from ivalue.tensors.bridge import Array
 
 _WORTH_PACKING = 512
+_WORTH_SEARCHING = 1 << 14
+_FEW = 16
 
 
 def _packed_order(rows: Array, descending: bool) -> Array:
@@ -77,6 +79,20 @@ def _length(x: Array, dim: int) -> int:
     return x.shape[dim] if x.ndim else 1
 
 
+def _one_by_one(rows: Array, count: int, largest: bool) -> Array | None:
+    """Find each extreme and strike it out. Give None on meeting NaN or the mark of the struck."""
+    left = np.array(rows, order="C").reshape(-1, rows.shape[-1])
+    starts, struck = np.arange(0, left.size, left.shape[1]), -np.inf if largest else np.inf
+    positions = np.empty((len(left), count), INT64)
+    for rank in range(count):
+        positions[:, rank] = found = left.argmax(1) if largest else left.argmin(1)
+        found += starts
+        if not np.isfinite(left.take(found)).all():
+            return None
+        left.put(found, struck)
+    return positions.reshape(*rows.shape[:-1], count)
+
+
 @kernel("aten::topk")
 def topk(x: Array, count: int, dim: int, largest: bool, is_sorted: bool) -> tuple[Array, Array]:
     require_kind(x.dtype, "if")
@@ -87,6 +103,9 @@ def topk(x: Array, count: int, dim: int, largest: bool, is_sorted: bool) -> tupl
     def choose(rows: Array) -> Array:
         if not count or count * 4 > length or rows.size < _WORTH_PACKING:
             return _order(rows, largest)[..., : count if x.ndim else 1]
+        is_few = count <= _FEW and rows.size >= _WORTH_SEARCHING and rows.dtype.kind == "f"
+        if is_few and (found := _one_by_one(rows, count, largest)) is not None:
+            return found
         parted = rows.argpartition(length - count if largest else count - 1)
         kept = np.sort(parted[..., length - count :] if largest else parted[..., :count])
         return _taken(kept, _order(_taken(rows, kept), largest))

@@ -23,6 +23,7 @@ from ivalue.kernels.memory import (
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import dtype_for, kind_of
 from ivalue.tensors.bridge import Array
+from ivalue.tensors.records import SparseTensor
 from ivalue.tensors.storage import strided_view
 
 _ALL = slice(None)
@@ -95,8 +96,11 @@ def view(x: Array, shape: Sequence[int]) -> Array:
 kernel("aten::view_as")(lambda x, other: view(x, other.shape))
 kernel("aten::reshape_as")(lambda x, other: reshape(x, other.shape))
 kernel("aten::_reshape_from_tensor")(lambda x, shape: reshape(x, shape.tolist()))
+kernel("aten::_reshape_copy")(lambda x, shape: reshape(x.copy(), shape))
 kernel("aten::ravel")(lambda x: x.ravel())
-kernel(*aten("alias detach"), "prim::data", "aten::data")(lambda x: x[...])
+kernel(*aten("alias detach"), "prim::data", "aten::data")(
+    lambda x: x if type(x) is SparseTensor else x[...]
+)
 kernel(*aten("lift lift_fresh resolve_conj resolve_neg"))(lambda x: x)
 
 
@@ -148,7 +152,11 @@ def permute(x: Array, dims: list[int]) -> Array:
 
 
 @kernel(*aten("transpose.int swapaxes swapdims"))
-def transpose(x: Array, first: int, second: int) -> Array:
+def transpose(x: Any, first: int, second: int) -> Any:
+    if type(x) is SparseTensor:
+        from ivalue.kernels.sparse import transposed
+
+        return transposed(x, first, second)
     if x.ndim:
         return x.swapaxes(first, second)
     wrap_dim(first, 0), wrap_dim(second, 0)
@@ -156,10 +164,10 @@ def transpose(x: Array, first: int, second: int) -> Array:
 
 
 @kernel("aten::t")
-def transpose_matrix(x: Array) -> Array:
-    if x.ndim > 2:
-        raise OperatorError(f"expected at most 2 dimensions, got {x.ndim}")
-    return x.T
+def transpose_matrix(x: Any) -> Any:
+    if len(x.shape) > 2:
+        raise OperatorError(f"expected at most 2 dimensions, got {len(x.shape)}")
+    return transpose(x, 0, -1) if type(x) is SparseTensor else x.T
 
 
 @kernel("aten::mT", "aten::mT.a")

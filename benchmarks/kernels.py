@@ -1,0 +1,69 @@
+"""The commonest operators on NumPy, beside torch's, on a small tensor and a large one."""
+
+from functools import partial
+
+import torch
+
+import ivalue
+from benchmarks import harness
+
+SHAPES = {"small": (8, 32), "large": (512, 512)}
+
+
+def cases(rows, columns):
+    """Return a name, an overload and its arguments for each case."""
+    x, y = torch.randn(2, rows, columns)
+    picks, lines = torch.randint(columns, x.shape), torch.randint(rows, (rows,))
+    return [
+        ("add", "add.Tensor", x, y),
+        ("add of a row", "add.Tensor", x, y[0]),
+        ("mul by a column", "mul.Tensor", x, y[:, :1].clone()),
+        ("mul by a number", "mul.Scalar", x, 0.5),
+        ("exp", "exp.default", x),
+        ("tanh", "tanh.default", x),
+        ("sigmoid", "sigmoid.default", x),
+        ("erf", "erf.default", x),
+        ("erf in float64", "erf.default", x.double()),
+        ("clamp", "clamp.default", x, -1, 1),
+        ("where", "where.self", x > 0, x, y),
+        ("masked_fill", "masked_fill.Scalar", x, y > 0, -1e9),
+        ("sum of rows", "sum.dim_IntList", x, [-1]),
+        ("mean of columns", "mean.dim", x, [0]),
+        ("var", "var.dim", x, [-1]),
+        ("max of rows", "max.dim", x, -1),
+        ("cumsum", "cumsum.default", x, -1),
+        ("sort", "sort.default", x),
+        ("topk", "topk.default", x, 5),
+        ("cat", "cat.default", [x, y], 1),
+        ("contiguous", "contiguous.default", x.T),
+        ("index_select", "index_select.default", x, 0, lines),
+        ("gather", "gather.default", x, 1, picks),
+        ("gather of rows", "gather.default", x, 0, lines[:, None].expand_as(x)),
+        ("scatter_add", "scatter_add.default", x, 1, picks, y),
+        ("scatter_add of rows", "scatter_add.default", x, 0, lines[:, None].expand_as(x), y),
+        ("index_add", "index_add.default", x, 0, lines, y),
+    ]
+
+
+def overload(namespace, name):
+    operator, variant = name.split(".")
+    return getattr(getattr(namespace.aten, operator), variant)
+
+
+def as_numpy(argument):
+    if isinstance(argument, list):
+        return list(map(as_numpy, argument))
+    return argument.numpy() if isinstance(argument, torch.Tensor) else argument
+
+
+def run(scratch):
+    torch.manual_seed(0)
+    for size, shape in SHAPES.items():
+        for case, name, *arguments in cases(*shape):
+            ours = partial(overload(ivalue.ops, name), *as_numpy(arguments))
+            theirs = partial(overload(torch.ops, name), *arguments)
+            with torch.inference_mode():
+                row = harness.compare(
+                    f"{case}, {size}", ours, "torch", theirs, budget=0.1, rounds=51
+                )
+            yield row
