@@ -7,7 +7,7 @@ buffer, the pool, out of which each is copied so that it has a storage of its ow
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -33,7 +33,7 @@ _NO_NAME: Any = object()
 _PADDING = [bytes(size) for size in range(_POOL_ALIGNMENT)]
 
 
-@cache
+@lru_cache(maxsize=256)
 def element_name(flavor: Flavor, dtype: np.dtype[Any]) -> str | None:
     """Return the name that the array table gives these elements, if it can hold them."""
     found = find_dtype(dtype) if dtype.isnative else None

@@ -21,6 +21,7 @@ from ivalue.wire.forms.table import (
     Receiver,
     builds,
     harmless,
+    one_run,
     reads,
     takes,
 )
@@ -103,12 +104,12 @@ def _take_bytes(data: bytes | bytearray) -> Parts:
 
 @builds("bytes", np.ndarray)
 def _bytes(receiver: Receiver, data: Array) -> bytes:
-    return data.tobytes()
+    return bytes(one_run(data).data)
 
 
 @builds("bytearray", np.ndarray)
 def _bytearray(receiver: Receiver, data: Array) -> bytearray:
-    return bytearray(data.data)
+    return bytearray(one_run(data).data)
 
 
 @takes(*_COLLECTIONS)

@@ -158,6 +158,13 @@ def refusal(value: object, advice: str = "") -> UnsupportedValueError:
     return UnsupportedValueError(f"an object of class {name} cannot be sent{advice}")
 
 
+def one_run(data: Any) -> Any:
+    """Return an array that is a run of bytes. Copying any other could take far longer."""
+    if data.dtype != np.uint8 or data.ndim != 1 or not data.flags.c_contiguous:
+        raise WireError("expected bytes in one run")
+    return data
+
+
 def named_pairs(rest: list[Any]) -> dict[str, Any]:
     """Return the dict of alternating names and values."""
     names = rest[::2]

@@ -43,6 +43,7 @@ from ivalue.wire.forms.table import (
     Parts,
     Receiver,
     builds,
+    one_run,
     refusal,
     takes,
 )
@@ -175,9 +176,7 @@ def _take_storage(original: Any) -> Parts:
 
 @builds("storage", OPTIONAL_STR, str, object)
 def _storage(receiver: Receiver, name: str | None, device: str, data: Any) -> Any:
-    array, dtype = to_numpy(data), None if name is None else DType[name]
-    if array.dtype != np.uint8 or array.ndim != 1 or not array.flags.c_contiguous:
-        raise WireError("expected the bytes of a storage in one run")
+    array, dtype = one_run(to_numpy(data)), None if name is None else DType[name]
     if array is data:
         return Storage(array, dtype, Device(device))
     is_whole = data.untyped_storage().nbytes() == len(array)
