@@ -112,6 +112,25 @@ def test_run_takes_files_and_literals(command, path):
     assert "[2., 3.]" in command("run", path, "-m", "mixed", "{'a': 'x.npy', 'b': 1}", "text")
 
 
+def test_run_takes_quoted_text_and_either_byte_order(command, path):
+    np.save("x.npy", np.array([1, 2], ">f4"))
+    assert command("run", path, "x.npy") == "array([1., 2.], dtype=float32)\n"
+    assert "}, 'None', None)" in command("run", path, "-m", "mixed", "{'a': 1, 'b': 1}", "'None'")
+
+
+def test_run_writes_no_file_that_its_suffix_belies(command, path, tmp_path):
+    (tmp_path / "narrow.pt").write_bytes(archive_of(lambda x: x.bfloat16(), torch.ones(1)))
+    assert "cannot hold bfloat16" in command("run", "narrow.pt", "1.", "-o", "y.npy", status=2)
+    assert "ends in .npy" in command("run", path, "[1., 2.]", "-o", "y.npz", status=2)
+    assert not list(tmp_path.glob("y.*"))
+
+
+def test_run_does_not_replace_its_inputs(command, path):
+    np.save("x.npy", np.ones(2, "float32"))
+    for argument, output in ("x.npy", "x.npy"), ("x=x.npy", "./x.npy"), ("x.npy", path):
+        assert "would replace" in command("run", path, argument, "-o", output, status=2)
+
+
 def test_run_saves_the_result(command, path):
     for name in "y.npy", "y.pt", "y.safetensors":
         command("run", path, "[1., 2.]", "-o", name)

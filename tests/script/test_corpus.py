@@ -36,11 +36,9 @@ def calls_of(entry):
 
 @each_entry(lambda entry: is_script(entry) and entry.get("run"))
 def test_calls_in_a_row_match_torch(entry):
+    """On torch tensors. `tests/models` runs the same entries on NumPy."""
     data, method = entry["path"].read_bytes(), entry["run"]["method"]
     check(data, *calls_of(entry), method=method, back_ends=["torch"], tolerance=1e-5)
-    # This one iterates to a threshold, so the last bit of a sum can change its course.
-    if "metrics_correlation" not in entry["file"]:
-        check(data, *calls_of(entry), method=method, back_ends=["numpy"], tolerance=1e-3)
 
 
 def test_trained_models_match_where_there_is_no_torch(corpus, tmp_path):

@@ -61,6 +61,13 @@ def test_stft_gave_pairs_of_reals_by_default():
     assert ivalue.diff(ivalue.load(data)(x), torch.view_as_real(spectrum), atol=1e-5) == []
 
 
+def test_operators_that_torch_has_retired():
+    sizes = "torch.list_with_default([1], ops.prim.shape(x))"
+    returned = f"return (ops.prim.shape(x), {sizes})"
+    data = forward_of("x: Tensor) -> Tuple[List[int], List[int]]", returned, version=2)
+    check(data, [torch.ones(2, 3)])
+
+
 def test_saving_keeps_the_version():
     data = forward_of("a: Tensor, b: Tensor) -> Tensor", "return torch.div(a, b)", version=3)
     assert torch_load(saved(ivalue.load(data)))(*INTEGERS).tolist() == [3, -3, -2]

@@ -6,7 +6,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from ivalue.cli.script_methods import find_owner
+from ivalue.cli.script_methods import find_owner, keep_inputs
 from ivalue.errors import DependencyError, UsageError, printable
 from ivalue.files.reading import Access, Reading
 from ivalue.files.writing.replacement import Replacement
@@ -39,8 +39,7 @@ def run(options: argparse.Namespace) -> int:
     is_drawing = options.dot or suffix in _DOT_SUFFIXES + _PICTURE_SUFFIXES
     if options.code and (is_drawing or options.inline):
         raise UsageError("source can be neither drawn nor inlined")
-    if options.output and options.output.exists() and options.output.samefile(options.file):
-        raise UsageError("the output would replace the archive")
+    keep_inputs(options.output, [options.file])
     loaded = read_any(options.file, Reading(Access.SKIPPED))
     owner, name = find_owner(loaded, options.file, options.method)
     method = owner.get_method(name)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.cli.script_methods import find_owner
+from ivalue.cli.script_methods import find_owner, keep_inputs
 from ivalue.errors import FormatError, UsageError, brief, describe, printable
 from ivalue.formats.loading import load
 from ivalue.tensors.bridge import is_torch_tensor, to_numpy
@@ -44,8 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.output and options.output.exists() and options.output.samefile(options.file):
-        raise UsageError("the output would replace the archive")
+    given = [*options.arguments, *(text.partition("=")[2] for text in options.arguments)]
+    keep_inputs(options.output, [options.file, *filter(_names_file, given)])
+    if options.output and not _names_file(options.output.name):
+        raise UsageError("expected an output that ends in .npy, .pt, .pth or .safetensors")
     module = load(options.file, tensors=options.tensors)
     owner, name = find_owner(module, options.file, options.method)
     if options.eval:
@@ -69,7 +71,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _argument(text: str, declared: Type, tensors: str) -> Any:
-    if text != "None" and without_optional(declared) in (model.STR, model.DEVICE):
+    is_literal = text == "None" or (len(text) > 1 and text[0] == text[-1] and text[0] in "'\"")
+    if not is_literal and without_optional(declared) in (model.STR, model.DEVICE):
         return text
     if _names_file(text):
         return _read(text, tensors)
@@ -131,5 +134,7 @@ def _save(result: Any, path: Path) -> None:
     array = to_numpy(result) if is_torch_tensor(result) else result
     if not isinstance(array, np.ndarray | int | float | complex):
         raise UsageError(f"a .npy file holds one tensor, got {describe(result)}; save it as .pt")
+    if isinstance(array, np.ndarray) and array.dtype.type.__module__ != "numpy":
+        raise UsageError(f"a .npy file cannot hold {array.dtype}; save it as .pt")
     with Replacement() as replacement, replacement.create(path) as file:
         return np.save(file, array, allow_pickle=False)

@@ -1,10 +1,12 @@
-"""Find the method that `graph` or `run` is asked for."""
+"""What `graph` and `run` share: finding the method, and guarding their inputs."""
 
 from __future__ import annotations
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from ivalue.errors import FormatError
+from ivalue.errors import FormatError, UsageError, brief
 from ivalue.script.module import ScriptModule
 
 
@@ -20,3 +22,11 @@ def find_owner(loaded: Any, path: str, dotted: str) -> tuple[ScriptModule, str]:
     if dotted in modules:
         return modules[dotted], "forward"
     return (modules[owner], name) if owner in modules else (loaded, dotted)
+
+
+def keep_inputs(output: Path | None, inputs: list[str]) -> None:
+    """Refuse an output that is one of the files read."""
+    for name in inputs:
+        with suppress(OSError):
+            if output is not None and output.samefile(name):
+                raise UsageError(f"the output would replace the input {brief(name)}")

@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.calls.binding import ABSENT
 from ivalue.calls.schemas import Schema
 from ivalue.errors import BindError, ConversionError
 from ivalue.script.definitions import FunctionDefinition
 from ivalue.script.weights import Substitution
 from ivalue.tensors.bridge import is_torch_tensor, require_torch, to_numpy, to_torch
 from ivalue.tensors.devices import Device
-from ivalue.tensors.records import as_record
+from ivalue.tensors.records import UNDEFINED, as_record
 from ivalue.types import model
-from ivalue.types.model import DictType, ListType, TupleType, Type
+from ivalue.types.model import DictType, ListType, OptionalType, TupleType, Type
 from ivalue.types.schema import Argument, freeze
-from ivalue.values.leaves import is_device
+from ivalue.values.conversion import converter
+from ivalue.values.leaves import FEW, INT64, is_device
 from ivalue.values.objects import tuple_like
 
 Step = Callable[[Any], Any]
@@ -38,7 +40,7 @@ def schema_of(function: FunctionDefinition, first: int = 0) -> Schema:
 def for_numpy(value: Any) -> Any:
     """Return one value, not a container, as a module on NumPy holds it."""
     if type(value) is np.ndarray:
-        return value
+        return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
     if not is_torch_tensor(value):
         return Device(value) if is_device(value) else value
     if value.requires_grad and require_torch().is_grad_enabled():
@@ -110,6 +112,44 @@ def _crossing(declared: Type, adapt: Step, leaves: tuple[Type, ...]) -> Step:
     return walked
 
 
+_PLAIN_CLASSES: dict[Type, type] = {model.FLOAT: float, model.BOOL: bool, model.STR: str}
+_PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhilqefdFD"))
+
+
+def _entering(declared: Type, adapt: Step) -> Step:
+    """Return what converts and adapts an argument. What has its final form needs neither."""
+    convert = converter(declared)
+    cross = _crossing(declared, adapt, (model.TENSOR, model.DEVICE))
+    steps = [_entering(part, adapt) for part in declared.parts]
+
+    def other(value: Any) -> Any:
+        if declared is model.TENSOR and (value is None or value is UNDEFINED):
+            raise ConversionError("the binder knows where the one stands for the other")
+        return cross(convert(value))
+
+    match declared:
+        case model.TENSOR if adapt is for_numpy:
+            return lambda x: x if type(x) is np.ndarray and x.dtype in _PLAIN_DTYPES else other(x)
+        case model.INT:
+            return lambda n: n if type(n) is int and INT64.start <= n < INT64.stop else other(n)
+        case OptionalType():
+            return lambda value: None if value is None else steps[0](value)
+        case ListType():  # the converter is quicker on a long one
+            return lambda items: (
+                list(map(steps[0], items))
+                if type(items) is list and len(items) <= FEW
+                else other(items)
+            )
+        case TupleType(name=None, fields=None):
+            return lambda items: (
+                tuple(map(call, steps, items))
+                if type(items) is tuple and len(items) == len(steps)
+                else other(items)
+            )
+    plain = require_torch().Tensor if declared is model.TENSOR else _PLAIN_CLASSES.get(declared)
+    return lambda value: value if type(value) is plain else other(value)
+
+
 class Boundary:
     """The edge of one method."""
 
@@ -117,27 +157,19 @@ class Boundary:
         self._binder = schema_of(function, first=1).binder
         is_torch = tensors == "torch"
         inward, outward = (for_torch, _for_torch_caller) if is_torch else (for_numpy, _unchanged)
-        types = [parameter.type for parameter in function.parameters[1:]]
-        self._adapters = [_crossing(each, inward, (model.TENSOR, model.DEVICE)) for each in types]
-        self._steps = list(map(_chained, self._binder.converters, self._adapters))
+        parameters = function.parameters[1:]
+        self._inward = inward
+        self._steps = [_entering(parameter.type, inward) for parameter in parameters]
+        self._defaults = [function.defaults.get(parameter.name) for parameter in parameters]
         self.result = _crossing(function.result, outward, (model.DEVICE,))
-        # Any value of one of these classes is of its type, so it passes with no conversion.
-        classes: dict[Type, type] = {model.FLOAT: float, model.BOOL: bool, model.STR: str}
-        classes |= {model.TENSOR: require_torch().Tensor} if is_torch else {}
-        self._classes = [classes.get(declared) for declared in types]
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return the arguments of a call in order, as compiled code takes them."""
-        if not kwargs and len(args) == len(self._steps):
-            if list(map(type, args)) == self._classes:
-                return args
-            try:
-                return list(map(call, self._steps, args))
-            except ConversionError:
-                pass  # the binder says which argument it was
-        values = self._binder.convert(self._binder.arrange(args, kwargs))
-        return list(map(call, self._adapters, values))
-
-
-def _chained(convert: Step, adapt: Step) -> Step:
-    return convert if adapt is _unchanged else lambda value: adapt(convert(value))
+        values: Any = args
+        if kwargs or len(args) != len(self._steps):
+            pairs = zip(self._binder.arrange(args, kwargs), self._defaults, strict=True)
+            values = [default if value is ABSENT else value for value, default in pairs]
+        try:
+            return list(map(call, self._steps, values))
+        except ConversionError:  # the binder says which argument it was
+            return adapted(self._binder.convert(values), self._inward)

@@ -95,6 +95,8 @@ class Emitter:
     ) -> Sequence[Value]:
         """Call an operator. `count` is how many results the source takes, should it be absent."""
         keywords, version = keywords or {}, self.table.version
+        if (replacement := upgraders.find_replacement(name)) is not None:
+            return self._call_instead(replacement, arguments, at)
         may_omit_steps = version < upgraders.STEPS_REQUIRED_SINCE.get(name, 0)
         if may_omit_steps and all(steps.type is model.NONE for steps in arguments[2:3]):
             arguments[2:3] = [self.constant(upgraders.DEFAULT_STEPS)]
@@ -118,7 +120,12 @@ class Emitter:
             return node.outputs
         inputs = list(node.inputs)
         node.destroy()
-        return [self.call_function(upgrader, self.function(upgrader.qualified_name), inputs, at)]
+        return self._call_instead(upgrader, inputs, at)
+
+    def _call_instead(
+        self, callee: FunctionDefinition, arguments: list[Value], at: ast.expr | None
+    ) -> Sequence[Value]:
+        return [self.call_function(callee, self.function(callee.qualified_name), arguments, at)]
 
     def _follow_placement(self, node: Node) -> None:
         """Make tensors where the weights are, and not on the accelerator that a trace names."""

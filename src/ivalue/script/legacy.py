@@ -10,12 +10,13 @@ import json
 import textwrap
 from typing import Any
 
+from ivalue import limits
 from ivalue.errors import Error, FormatError, brief
 from ivalue.files.archive import Archive
 from ivalue.files.reading import Reading
 from ivalue.files.storages import StoredData
 from ivalue.files.unpickling.pickles import unpickle
-from ivalue.script.loading import Builder, check_source_size, read_source, read_sources
+from ivalue.script.loading import Builder, check_source_size, read_sources
 from ivalue.script.syntax import SourceFile
 from ivalue.tensors.info import TensorInfo
 from ivalue.tensors.placing import with_info
@@ -40,6 +41,7 @@ _DTYPES = {
 
 def read_legacy(archive: Archive, reading: Reading) -> tuple[Builder, Any]:
     """Return the builder of an archive's objects, and its main module."""
+    check_source_size(archive.size_of("model.json"), archive)
     try:
         description = json.loads(archive.read("model.json"))
         root_of = archive.storage_reader("tensors", reading)
@@ -111,6 +113,8 @@ class _Modules(Walker[int]):
         self._source_bytes = 0
         self._values: Any = ()
         if "attributes.pkl" in archive:
+            size = archive.size_of("attributes.pkl")
+            limits.current().check_parsed(archive.source.size, size, "attributes.pkl")
             data = archive.read("attributes.pkl")
             pickled, _ = unpickle(data, 0, len(data), Reading(), tensors.__getitem__)
             self._values = _WithTensors(tensors).run(pickled)
@@ -149,7 +153,7 @@ class _Modules(Walker[int]):
             return ""
         self._source_bytes += self._archive.size_of(key)
         check_source_size(self._source_bytes, self._archive)
-        text = read_source(self._archive, key).text
+        text = self._archive.read(key).decode("latin-1")
         return "".join(("\n" + text).partition("\ndef ")[1:]).strip("\n") + "\n"
 
 

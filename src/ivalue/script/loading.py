@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from ivalue import limits
-from ivalue.errors import FormatError, brief, describe
+from ivalue.errors import FormatError, LimitError, brief, describe
 from ivalue.files.archive import Archive
 from ivalue.files.reading import Access, Maker, Reading
 from ivalue.script import weights
@@ -24,7 +24,6 @@ from ivalue.values.walker import ATOMS
 
 DEBUG_SUFFIX = ".debug_pkl"
 EXTRA_FOLDER = "extra/"
-_SOURCE_FLOOR_BYTES = 1 << 18
 
 
 def load_module(archive: Archive, reading: Reading, *, run_code: bool = True) -> ScriptModule:
@@ -53,23 +52,26 @@ def load_module(archive: Archive, reading: Reading, *, run_code: bool = True) ->
 def read_sources(archive: Archive, folder: str) -> dict[str, SourceFile]:
     """Return the source files in a folder, by the qualifier of what they define."""
     names = [name for name in archive.names if name.startswith(folder) and name.endswith(".py")]
-    size = sum(map(archive.size_of, names))
-    check_source_size(size, archive)
-    return {name[len(folder) : -3].replace("/", "."): read_source(archive, name) for name in names}
+    check_source_size(sum(map(archive.size_of, names)), archive)
+    debug_names = [name + DEBUG_SUFFIX for name in names if name + DEBUG_SUFFIX in archive]
+    try:
+        check_source_size(sum(map(archive.size_of, debug_names)), archive)
+    except LimitError:
+        debug_names = []  # errors then show the archive's own lines
+    records = archive.read_all([*names, *debug_names])
+    return {
+        name[len(folder) : -3].replace("/", "."): SourceFile(
+            name, records[name].decode("latin-1"), records.get(name + DEBUG_SUFFIX, b"")
+        )
+        for name in names
+    }
 
 
 def check_source_size(size: int, archive: Archive) -> None:
     """Raise LimitError unless an archive may hold `size` bytes of source."""
     bounds = limits.current()
     bounds.check("source_bytes", size, "the source in the archive")
-    # A byte of source takes far longer to read than one of data, and compresses about tenfold.
-    if size > max(archive.source.size * bounds.inflation // 4, _SOURCE_FLOOR_BYTES):
-        raise bounds.exceeded("inflation", f"the source, {size} bytes from {archive.source.size},")
-
-
-def read_source(archive: Archive, name: str) -> SourceFile:
-    debug = archive.read(name + DEBUG_SUFFIX) if name + DEBUG_SUFFIX in archive else b""
-    return SourceFile(name, archive.read(name).decode("latin-1"), debug)
+    bounds.check_parsed(archive.source.size, size, "the source")
 
 
 class Builder:

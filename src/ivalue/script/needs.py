@@ -12,6 +12,7 @@ from ivalue.script.definitions import FunctionDefinition
 from ivalue.script.effects import Effects
 from ivalue.script.module import ScriptModule, ScriptObject
 from ivalue.script.restoring import is_absent_instance, is_unrestored
+from ivalue.values.collector import collector_paused
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.registry import find_by_name
 from ivalue.values.structure import reachable
@@ -41,6 +42,7 @@ def methods_in(found: Iterable[Any]) -> list[FunctionDefinition]:
     ]
 
 
+@collector_paused()
 def needs_of(module: ScriptModule) -> Needs:
     code = module._code
     runtime, found = code.runtime, weights.contents([module, code.constants])

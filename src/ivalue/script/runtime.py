@@ -22,6 +22,7 @@ from ivalue.script.lowering import lower
 from ivalue.script.packed_methods import packed_method
 from ivalue.types.model import ClassType, InterfaceType, Type
 from ivalue.types.relations import implements
+from ivalue.values.collector import collector_paused
 from ivalue.values.registry import RegisteredClass, find_by_name
 
 if TYPE_CHECKING:
@@ -119,7 +120,7 @@ class Runtime(Linker):
 
     def analyse(self, functions: Iterable[FunctionDefinition]) -> None:
         """Add what some functions may do to `effects` and `written`."""
-        with self.lock:
+        with self.lock, collector_paused():
             functions = list(functions)
             for graph in self.graphs_of(functions):
                 self.effects.add(graph)

@@ -60,6 +60,15 @@ def stft(self: Tensor, n_fft: int, hop_length: Optional[int], win_length: Option
   return result
 """
 
+# Operators that early archives call, and that torch has since turned into functions.
+_RETIRED = {"prim::shape": "shape", "aten::list_with_default": "list_with_default"}
+_REPLACEMENTS = """
+def shape(a: Tensor) -> List[int]:
+  return torch.size(a)
+def list_with_default(sizes: List[int], defaults: List[int]) -> List[int]:
+  return sizes
+"""
+
 # By overload: the version that changed it, and the function that does what it did before.
 _UPGRADERS = {
     "aten::div.Tensor": (_TRUE_DIVISION_SINCE, "div_tensor"),
@@ -92,7 +101,8 @@ def _division(operator: str, form: str) -> str:
 def definitions() -> Definitions:
     """Return the upgraders, which are written in the language of current archives."""
     forms = [(operator, form) for operator in ("div", "div_") for form in ("tensor", "scalar")]
-    text = "".join(_division(*form) for form in [*forms, ("div", "out")]) + _FULL + _STFT
+    text = "".join(_division(*form) for form in [*forms, ("div", "out")])
+    text += _FULL + _STFT + _REPLACEMENTS
     return Definitions({QUALIFIER: SourceFile("<upgraders>", text)}, _ANY_VERSION)
 
 
@@ -100,3 +110,9 @@ def find_upgrader(overload: str | None, version: int) -> FunctionDefinition | No
     """Return the function that stands for `overload` in an archive of `version`, if any does."""
     changed_in, name = _UPGRADERS.get(overload or "", (0, ""))
     return definitions().find_function(f"{QUALIFIER}.{name}") if version < changed_in else None
+
+
+def find_replacement(operator: str) -> FunctionDefinition | None:
+    """Return the function that stands for an operator which torch no longer has, if any does."""
+    name = _RETIRED.get(operator)
+    return None if name is None else definitions().find_function(f"{QUALIFIER}.{name}")
