@@ -81,6 +81,10 @@ def test_depthwise_convolutions_of_many_channels(mirror, extent):
         aten.convolution(x, weight, bias, *options)
 
 
+def test_convolutions_of_many_inputs_to_few_outputs(mirror):
+    functional.conv2d(noise(2, 32, 30, 41), noise(16, 32, 3, 3), noise(16), padding=1)
+
+
 def test_pointwise_convolutions_that_widen(mirror):
     for inputs, groups in (1, 1), (5, 1), (3, 2):
         x = noise(3, inputs * groups, 20, 30)
@@ -195,6 +199,11 @@ def test_recurrent_layers_on_padded_and_packed_sequences(mirror, layer, options)
     module(noise(6, 3, 4), module(noise(6, 3, 4))[1])
     packed = nn.utils.rnn.pack_sequence([noise(n, 4) for n in (2, 6, 1, 6)], enforce_sorted=False)
     nn.utils.rnn.pad_packed_sequence(module(packed, module(packed)[1])[0], total_length=8)
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_saturated_gates(mirror, layer):
+    layer(4, 5)(noise(6, 3, 4, scale=1e4))
 
 
 @pytest.mark.parametrize("layer", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])

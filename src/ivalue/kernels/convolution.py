@@ -25,7 +25,7 @@ from ivalue.kernels.windows import Sizes, Window, add_patches, make_window
 from ivalue.tensors.bridge import Array
 
 Ints = Sequence[int]
-_SPREAD_ELEMENTS = 1 << 19
+_COLUMNS = 1024
 
 
 def _planned(weight: Array, channels: int, plan_batch: Callable[[Sizes], Layer]) -> Layer:
@@ -107,6 +107,7 @@ def convolve_transposed(
     )
     matrices = widen(weight).reshape(groups, inputs, prod(weight.shape[1:])).mT
     shift = None if bias is None else widen(bias).reshape(-1, *[1] * len(extra))
+    batch_last = (*range(1, weight.ndim), 0)
 
     def plan_transposed(shape: Sizes) -> Layer:
         batch, counts = shape[0], shape[2:]
@@ -114,13 +115,19 @@ def convolve_transposed(
         extent = tuple((n - 1) * s + reach - 2 * p + e for n, s, reach, p, e in terms)
         require(min(extent) > 0, f"the output would have the size {list(extent)}")
 
+        # Small samples go together, with the batch innermost, so that rows and products are long.
+        together = _COLUMNS // (prod(counts) or 1)
+        pieces = list(tiles((batch,), together if together >= 8 else 1))
+
         def run(x: Array) -> Array:
             result = np.empty((batch, channels, *extent), x.dtype)
-            for piece in tiles((batch,), _SPREAD_ELEMENTS // (weight[0].size * prod(counts) or 1)):
-                part = x[piece]
-                spread = matrices @ part.reshape(len(part), groups, inputs, prod(counts))
-                spread = spread.reshape(len(part), channels, *window.size, *counts)
-                result[piece] = add_patches(window, spread, extent)
+            for piece in pieces:
+                source, target = x[piece].transpose(batch_last), result[piece].transpose(batch_last)
+                samples = target.shape[-1:] if together >= 8 and batch > 1 else ()
+                sliding = window.extended() if samples else window
+                spread = matrices @ source.reshape(groups, inputs, prod(source.shape[1:]))
+                spread = spread.reshape(channels, *sliding.size, *counts, *samples)
+                target[...] = add_patches(sliding, spread, extent + samples).reshape(target.shape)
             if shift is not None:
                 result += shift
             return result

@@ -68,7 +68,8 @@ def plan(filters: Filters, shape: Sizes) -> Layer:
     if batch * places * groups * depth <= _GATHERED_ELEMENTS and counts[-1] < 32:
         gather = _gathered_depthwise if filters.is_depthwise else _gathered
         return gather(filters, shape, result_shape)
-    if filters.is_depthwise and shape[1] == groups >= 64 and counts[-1] < 16:
+    has_short_rows = counts[-1] < (32 if window.stride[-1] > 1 and depth > 9 else 16)
+    if filters.is_depthwise and shape[1] == groups >= 64 and has_short_rows:
         return _channels_last_depthwise(filters, shape, result_shape)
     return _blocked(filters, shape, result_shape)
 
@@ -204,7 +205,7 @@ def _blocked(filters: Filters, shape: Sizes, result_shape: Sizes) -> Layer:
     places = prod(counts)
     columns = _BLOCK_COLUMNS * (4 if outputs > _FEW_OUTPUTS else 1)
     together = min(batch, max(columns // places, _BLOCK_ELEMENTS // (groups * depth * places)))
-    if together < 8 and places >= 32:
+    if places >= 32 and together < (16 if prod(filters.window.stride) > 2 and shape[1] > 1 else 8):
         together = 1
     pieces = [(piece, len(range(batch)[piece])) for (piece,) in tiles((batch,), together)]
     sizes = {samples for _, samples in pieces}
@@ -285,8 +286,8 @@ def _block_convolver(
     by_rows = (
         window.stride[0] == 1
         and window.reach[0] <= counts[0]
-        and outputs <= _FEW_OUTPUTS
-        and depth * (height - 1) > 2 * outputs * height**2
+        and outputs <= 2 * _FEW_OUTPUTS
+        and depth * (height - 1) >= 2 * outputs * height**2
     )
     copied, overhang, held, multiply = (
         _row_product(filters, row) if by_rows else _patch_product(filters)

@@ -5,9 +5,9 @@ Both forms run as packed rows: one row for each live sequence at each step, long
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import accumulate
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from ivalue.kernels.recurrent_cells import (
     Cell,
     CellWeights,
     State,
-    Step,
+    Steps,
     check_state,
     dense_weights,
 )
@@ -31,24 +31,37 @@ from ivalue.tensors.bridge import Array
 Results = tuple[Array, ...]
 
 
-def _sweep(
-    steps: dict[int, Step], gates: Array, spans: Sequence[slice], state: State, out: Array
-) -> State:
-    """Run one direction of one layer, writing each step's hidden state into `out`.
+class _Stretch(NamedTuple):
+    """Consecutive steps at which the same sequences are live."""
 
-    `steps` has a step for each number of live sequences.
-    """
+    rows: slice
+    length: int
+    live: int
+
+
+def _stretches(sizes: list[int]) -> Iterator[_Stretch]:
+    start = 0
+    for live, group in groupby(sizes):
+        length = len(list(group))
+        yield _Stretch(slice(start, start + length * live), length, live)
+        start += length * live
+
+
+def _sweep(
+    plan: list[tuple[_Stretch, Steps]], order: int, gates: Array, state: State, out: Array
+) -> State:
+    """Run one layer forwards or, with an `order` of -1, backwards, and fill `out`."""
     batch = len(state[0])
-    for span in spans:
-        live = span.stop - span.start
+    for (rows, length, live), steps in plan[::order]:
+        inputs = gates[rows].reshape(length, live, gates.shape[1])[::order]
+        outs = out[rows].reshape(length, live, out.shape[1])[::order]
         if live == batch:
-            state = after = steps[live](gates[span], state)
+            state = steps(inputs, state, outs)
         else:
-            after = steps[live](gates[span], [part[:live] for part in state])
+            after = steps(inputs, [part[:live] for part in state], outs)
             state = [
                 np.concatenate((new, old[live:])) for new, old in zip(after, state, strict=True)
             ]
-        out[span] = after[0]
     return state
 
 
@@ -64,30 +77,28 @@ class Stack:
     def _plan(self, x: Array, state: State, sizes: list[int]) -> Callable[[Array, State], Results]:
         """Return the function from packed rows and a first state to rows and the last state."""
         require(sizes, "expected a sequence of at least one step")
-        bounds = list(accumulate(sizes, initial=0))
-        spans = list(map(slice, bounds, bounds[1:]))
-        count, width, features, layers = bounds[-1], state[0].shape[-1], x.shape[-1], []
+        stretches = list(_stretches(sizes))
+        count, width, features, layers = sum(sizes), state[0].shape[-1], x.shape[-1], []
         for at, weights in enumerate(self.weights):
             check_state(self.cell, weights, x, state, (len(self.weights), sizes[0]))
             direction = at % self.directions
             shape = count, features if at < self.directions else width * self.directions
-            steps = {
-                live: self.cell.plan_step(weights, weights.from_hidden((live, width)))
-                for live in set(sizes)
-            }
+            plan = [
+                (stretch, self.cell.plan_steps(weights, weights.from_hidden((stretch.live, width))))
+                for stretch in stretches
+            ]
             columns = np.s_[:, direction * width : (direction + 1) * width]
-            order = spans[::-1] if direction else spans
-            layers.append((at, direction, weights.from_input(shape), steps, order, columns))
+            layers.append((at, direction, weights.from_input(shape), plan, columns))
         out_shape, rate = (count, width * self.directions), self.rate
 
         def run(out: Array, state: State) -> Results:
             finals = [np.empty(part.shape, part.dtype) for part in state]
-            for at, direction, from_input, steps, order, columns in layers:
+            for at, direction, from_input, plan, columns in layers:
                 if not direction:
                     rows = dropout(out, rate, True) if at and rate else out
                     out = np.empty(out_shape, rows.dtype)
                 first = [part[at] for part in state]
-                last = _sweep(steps, from_input(rows), order, first, out[columns])
+                last = _sweep(plan, -1 if direction else 1, from_input(rows), first, out[columns])
                 for final, part in zip(finals, last, strict=False):
                     final[at] = part
             return out, *finals

@@ -1,18 +1,18 @@
-"""One step of an RNN, a GRU or an LSTM.
+"""The steps of an RNN, a GRU or an LSTM.
 
-A step takes its state as a list of matrices and the input's share of the gates, which it leaves
-untouched. The products come as functions, so that quantized weights go through the same steps.
+The products come as functions, so that quantized weights go through the same steps. A gate divides
+by `1 + exp(-x)` where torch multiplies by `sigmoid(x)`, which saves passes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ivalue.calls.kernel_table import staged_kernel
+from ivalue.calls.kernel_table import Function, staged_kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_kind, require_same_dtype
 from ivalue.kernels.layers import (
@@ -28,7 +28,9 @@ from ivalue.kernels.promotion import Dtype, in_opmath, opmath, widen
 from ivalue.tensors.bridge import Array
 
 State = Sequence[Array]
-Step = Callable[[Array, State], State]
+Steps = Callable[[Array, State, Array], State]
+"""Takes the input's share of each step's gates, the first state as a list of matrices, and an
+array to fill with each step's hidden state. Returns the last state."""
 Planner = Callable[[tuple[int, ...]], Layer]
 
 
@@ -48,76 +50,76 @@ class Cell(NamedTuple):
 
     gate_count: int
     state_count: int
-    plan_step: Callable[[CellWeights, Layer], Step]
+    plan_steps: Callable[[CellWeights, Layer], Steps]
     """Takes the weights and the map of the hidden state."""
 
 
-def _plain_step(activate: Layer, _weights: CellWeights, from_hidden: Layer) -> Step:
-    return lambda gates, state: [activate(from_hidden(state[0]) + gates)]
-
-
-def _gru_step(weights: CellWeights, from_hidden: Layer) -> Step:
-    size, half = weights.gates // 3, constant(0.5, opmath(weights.dtype))
-    first, second, both, third = (
-        np.s_[:, :size],
-        np.s_[:, size:],
-        np.s_[:, :-size],
-        np.s_[:, -size:],
-    )
-    add, multiply, tanh = np.add, np.multiply, np.tanh
-
-    def step(gates: Array, state: State) -> State:
-        recurrent = from_hidden(state[0])
-        opened = add(gates[both], recurrent[both])
-        opened *= half
-        tanh(opened, opened)
-        opened *= half
-        opened += half
-        candidate = multiply(opened[first], recurrent[third])
-        candidate += gates[third]
-        tanh(candidate, candidate)
-        hidden = state[0] - candidate
-        hidden *= opened[second]
-        hidden += candidate
+def _plain_steps(activate: Function, _weights: CellWeights, from_hidden: Layer) -> Steps:
+    def steps(inputs: Array, state: State, outs: Array) -> State:
+        hidden = state[0]
+        for gates, out in zip(inputs, outs, strict=False):
+            hidden = activate(from_hidden(hidden) + gates, out=out)
         return [hidden]
 
-    return step
+    return steps
 
 
-@lru_cache(maxsize=32)
-def _lstm_coefficients(size: int, dtype: Dtype) -> tuple[Array, Array]:
-    """As sigmoid(x) is tanh(x / 2) / 2 + 1 / 2, one tanh serves all four gates."""
-    scale = np.array([[0.5, 0.5, 1, 0.5]], dtype).repeat(size, 1)
-    return scale, 1 - scale
+def _gru_steps(weights: CellWeights, from_hidden: Layer) -> Steps:
+    size, one = weights.gates // 3, constant(1, opmath(weights.dtype))
+    add, subtract, divide, exp, tanh = np.add, np.subtract, np.divide, np.exp, np.tanh
+
+    def steps(inputs: Array, state: State, outs: Array) -> State:
+        hidden = state[0]
+        divisors = np.empty((len(hidden), 2 * size), one.dtype)
+        reset, update = divisors[:, :size], divisors[:, size:]
+        negated, proposals = np.negative(inputs[..., :-size]), inputs[..., -size:]
+        for gates, proposal, out in zip(negated, proposals, outs, strict=False):
+            recurrent = from_hidden(hidden)
+            subtract(gates, recurrent[:, :-size], divisors)
+            add(exp(divisors, divisors), one, divisors)
+            candidate = divide(recurrent[:, -size:], reset)
+            tanh(add(candidate, proposal, candidate), candidate)
+            kept = subtract(hidden, candidate)
+            hidden = add(divide(kept, update, kept), candidate, out)
+        return [hidden]
+
+    return steps
 
 
-def _lstm_step(weights: CellWeights, from_hidden: Layer) -> Step:
+def _lstm_steps(weights: CellWeights, from_hidden: Layer) -> Steps:
     size, projection = weights.gates // 4, weights.projection
-    scale, offset = _lstm_coefficients(size, opmath(weights.dtype))
-    admit, forget, candidate, emit = (np.s_[:, at * size : (at + 1) * size] for at in range(4))
-    tanh = np.tanh
+    one = constant(1, opmath(weights.dtype))
+    add, subtract, divide, exp, tanh = np.add, np.subtract, np.divide, np.exp, np.tanh
 
-    def step(from_input: Array, state: State) -> State:
-        gates = from_hidden(state[0])
-        gates += from_input
-        gates *= scale
-        tanh(gates, gates)
-        gates *= scale
-        gates += offset
-        memory = gates[admit] * gates[candidate]
-        memory += gates[forget] * state[1]
-        hidden = tanh(memory)
-        hidden *= gates[emit]
-        return [hidden if projection is None else hidden.dot(projection), memory]
+    def steps(inputs: Array, state: State, outs: Array) -> State:
+        hidden, batch = state[0], inputs.shape[1]
+        gates = np.empty((batch, 4 * size), one.dtype)
+        admit_and_forget, proposal = gates[:, : 2 * size], gates[:, 2 * size : 3 * size]
+        emit = gates[:, 3 * size :]
+        # The negated candidate and the memory lie side by side, as their two gates do.
+        both = np.empty((batch, 2 * size), one.dtype)
+        candidate, memory = both[:, :size], both[:, size:]
+        memory[...] = state[1]
+        for negated, out in zip(np.negative(inputs), outs, strict=False):
+            subtract(negated, from_hidden(hidden), gates)
+            tanh(proposal, candidate)
+            add(exp(gates, gates), one, gates)
+            divide(both, admit_and_forget, both)
+            subtract(memory, candidate, memory)
+            if projection is None:
+                hidden = divide(tanh(memory), emit, out)
+            else:
+                hidden = np.matmul(tanh(memory) / emit, projection, out)
+        return [hidden, memory.copy()]
 
-    return step
+    return steps
 
 
 CELLS = {
-    "rnn_tanh": Cell(1, 1, partial(_plain_step, np.tanh)),
-    "rnn_relu": Cell(1, 1, partial(_plain_step, lambda x: np.maximum(x, 0))),
-    "gru": Cell(3, 1, _gru_step),
-    "lstm": Cell(4, 2, _lstm_step),
+    "rnn_tanh": Cell(1, 1, partial(_plain_steps, np.tanh)),
+    "rnn_relu": Cell(1, 1, partial(_plain_steps, partial(np.maximum, 0))),
+    "gru": Cell(3, 1, _gru_steps),
+    "lstm": Cell(4, 2, _lstm_steps),
 }
 
 
@@ -173,12 +175,14 @@ def single_step(cell: Cell, weights: CellWeights) -> Callable[[Array, Any], Any]
         require_rank(x, "an input", 2)
         check_state(cell, weights, x, state, x.shape[:1])
         from_input = weights.from_input(x.shape)
-        step = cell.plan_step(weights, weights.from_hidden(state[0].shape))
+        steps = cell.plan_steps(weights, weights.from_hidden(state[0].shape))
+        out_shape = (1, *state[0].shape)
 
         def run(x: Array, hx: Any) -> Any:
+            gates, outs = from_input(x)[None], np.empty(out_shape, x.dtype)
             if cell.state_count > 1:
-                return tuple(step(from_input(x), hx))
-            return step(from_input(x), [hx])[0]
+                return tuple(steps(gates, hx, outs))
+            return steps(gates, [hx], outs)[0]
 
         return run if opmath(x.dtype) == x.dtype else in_opmath(run)
 

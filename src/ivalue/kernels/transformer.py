@@ -103,7 +103,8 @@ def encoder_layer(width: int, heads: int, *parameters: Any) -> Callable[..., Any
         require_rank(source, "an input", 3)
 
         def attend_to_self(x: Array) -> Array:
-            q, k, v = np.split(_split_heads(project_in(x), 3 * heads), 3, 1)
+            qkv = _split_heads(project_in(x), 3 * heads)
+            q, k, v = qkv[:, :heads], qkv[:, heads:-heads], qkv[:, -heads:]
             bias, scale = _score_mask(mask, kind, q), (width // heads) ** -0.5
             return project_out(_join_heads(attend(q, k, v, bias, scale, masked_is_zero=False), x))
 

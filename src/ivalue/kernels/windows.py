@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import product
+from math import prod
 from operator import mul
 from typing import NamedTuple
 
@@ -33,6 +34,10 @@ class Window(NamedTuple):
 
     def padded(self, extent: Sizes) -> Sizes:
         return tuple(map(sum, zip(self.before, extent, self.after, strict=True)))
+
+    def extended(self) -> Window:
+        """Return the window that also visits each place of one more, last dimension."""
+        return Window(*((*field, n) for field, n in zip(self, (1, 1, 1, 0, 0), strict=True)))
 
     def interior(self, extent: Sizes) -> Index:
         """Index where the tensor lies inside its padding."""
@@ -108,7 +113,7 @@ def add_patches(window: Window, values: Array, extent: Sizes) -> Array:
     canvas = np.zeros(lead + tuple(map(mul, coarse, window.stride)), values.dtype)
     cells = patches(window._replace(size=window.stride, dilation=(1,) * rank), canvas, coarse)
     # With a short stride, places that far apart are summed side by side and interleaved last.
-    is_interleaved = 1 < window.stride[-1] < 16
+    is_interleaved = prod(window.stride) > 1 and window.stride[-1] < 16
     phases = np.zeros(cells.shape, values.dtype) if is_interleaved else cells
     rest: Index = (slice(None),) * rank
     for runs in product(*map(_tap_runs, window.size, window.stride, window.dilation, counts)):
@@ -116,7 +121,8 @@ def add_patches(window: Window, values: Array, extent: Sizes) -> Array:
         target = phases[..., *phase, *places]
         target += values[..., *taps, *rest]
     for last in range(window.stride[-1]) if is_interleaved else ():
-        cells[..., last, *rest] = phases[..., last, *rest]
+        index: Index = (..., last, *rest)
+        cells[index] = phases[index]
     return np.ascontiguousarray(canvas[window.interior(extent)])
 
 
