@@ -1,5 +1,6 @@
 """Loading, beside torch's default `torch.load` and the safetensors library."""
 
+import gc
 import random
 
 import safetensors.numpy
@@ -14,6 +15,8 @@ THEIRS = "import sys, torch; value = torch.load(sys.argv[1])"
 TIMED = "import sys, time, {0}; load = {0}.load; start = time.perf_counter()\n" + (
     "value = load(sys.argv[1]); print(time.perf_counter() - start)"
 )
+
+ONE_CALL_A_ROUND = {"before": gc.collect}  # these calls are long enough to time alone
 
 
 def layers(count, width):
@@ -47,13 +50,16 @@ def beside_torch(case, path, target=None, **options):
         "torch.load",
         lambda: torch.load(path, mmap=options.get("mmap")),
         target,
+        rounds=5,
+        **ONE_CALL_A_ROUND,
     )
 
 
 def small_rows(path):
     torch.save(layers(4, 228), path)
     ours, theirs = new_process(OURS, path), new_process(THEIRS, path)
-    yield compare("new process to a loaded 10 MB checkpoint", ours, "torch", theirs, 10, rounds=5)
+    case = "new process to a loaded 10 MB checkpoint"
+    yield compare(case, ours, "torch", theirs, 10, rounds=3, **ONE_CALL_A_ROUND)
     weights = small_tensors()
     torch.save(weights, path)
     yield beside_torch("5,000 small tensors", path, 6)
@@ -68,7 +74,7 @@ def small_rows(path):
 
 def beside_safetensors(case, path):
     ours, theirs = lambda: ivalue.load(path), lambda: safetensors.numpy.load_file(path)
-    return compare(case, ours, "safetensors", theirs)
+    return compare(case, ours, "safetensors", theirs, rounds=5, **ONE_CALL_A_ROUND)
 
 
 def large_rows(path):

@@ -30,7 +30,7 @@ class Archive:
         self.source, self.directory = source, read_directory(source)
         self.reader = RecordReader(source)
         everything = self.directory.records
-        inflated = sum(record.size for record in everything)
+        inflated = sum(map(attrgetter("size"), everything))
         limits.current().check_inflation(source.size, inflated, "the content of the archive")
         paths = [record.name.replace(b"\\", b"/") for record in everything]  # as Windows zips them
         if len(set(paths)) < len(paths):
@@ -40,16 +40,18 @@ class Archive:
             )
             raise repeated.damaged("occurs twice, so readers may disagree on it")
         self.root = root = _find_root(paths)
-        self.records = {
-            path[len(root) :].decode("utf-8", "surrogateescape"): record
-            for path, record in zip(paths, everything, strict=True)
-            if path.startswith(root)
-        }
+        self.records: dict[str, Record] = {}
+        storages, others = root + b"data/", []
+        for path, record in zip(paths, everything, strict=True):
+            if not path.startswith(storages):
+                others.append(record)
+                if not path.startswith(root):
+                    continue
+            self.records[path[len(root) :].decode("utf-8", "surrogateescape")] = record
         self.used: dict[str, Array | None] = {}
         """The records read so far, with the bytes of those that are storages."""
         # One flipped bit in a name could otherwise hide a record that changes the meaning.
-        storages = root + b"data/"
-        self.reader.data_offsets([r for r in everything if not r.name.startswith(storages)])
+        self.reader.data_offsets(others)
         self.byteorder = self._setting("byteorder", "little")
         if self.byteorder not in ("little", "big"):
             raise FormatError(f"expected the byte order little or big, got {brief(self.byteorder)}")
@@ -86,6 +88,11 @@ class Archive:
             self.used.setdefault(name)
         contents = self.reader.read(sorted(wanted.values(), key=attrgetter("offset")))
         return {name: contents.pop(record).tobytes() for name, record in wanted.items()}
+
+    def read_pickle(self, name: str) -> bytes:
+        """Like `read`, for a record of which each byte may become an object."""
+        limits.current().check_parsed(self.source.size, self.size_of(name), f"the record {name}")
+        return self.read(name)
 
     def _setting(self, name: str, default: str) -> str:
         return self.read(name)[:32].decode("latin-1").strip() if name in self else default
@@ -145,10 +152,7 @@ class Archive:
         `resolve` is asked first for each name that starts with `__torch__`.
         """
         record = f"{name}.pkl"
-        limits.current().check_parsed(
-            self.source.size, self.size_of(record), f"the record {record}"
-        )
-        data = self.read(record)
+        data = self.read_pickle(record)
         folder = self._storage_folder(name)
         root_of = self.storage_reader(folder, reading)
         storages: dict[str, StoredData] = {}

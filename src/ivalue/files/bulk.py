@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
@@ -24,6 +26,8 @@ _CACHE_LINE = 64
 _WORTH_ALIGNING = 1 << 10
 _HUGE_PAGES_FROM = 4 << 20
 _WORTH_SKIPPING = 8 << 10
+_POPULATE = 23  # MADV_POPULATE_WRITE
+_madvise = getattr(ctypes.CDLL(None), "madvise", None) if sys.platform == "linux" else None
 
 BYTE = np.dtype(np.uint8)
 LONG_RUN = 32 << 10
@@ -49,13 +53,24 @@ def aligned_bytes(size: int) -> Array:
     return np.frombuffer(padded.data, BYTE, size, -padded.ctypes.data % _CACHE_LINE)
 
 
-def copied_bytes(data: bytes, start: int, size: int) -> Array:
-    """Return a short run of `data` in memory of its own."""
-    if size < _WORTH_ALIGNING:
-        return np.ndarray(size, BYTE, bytearray(data[start : start + size]))
-    copy = aligned_bytes(size)
-    copy.data[:] = memoryview(data)[start : start + size]
+def owned_copy(data: bytes) -> Array:
+    """Return a short run of bytes in writable memory of its own."""
+    if len(data) < _WORTH_ALIGNING:
+        return np.ndarray(len(data), BYTE, bytearray(data))
+    copy = aligned_bytes(len(data))
+    copy.data[:] = data
     return copy
+
+
+def _back_with_pages(fresh: Array) -> None:
+    """Ask Linux for all the pages at once, which is faster than a fault for each. It may refuse.
+
+    `mmap.madvise` would keep the other threads waiting meanwhile.
+    """
+    if _madvise is not None:
+        address = fresh.ctypes.data
+        skew = address % mmap.PAGESIZE
+        _madvise(ctypes.c_void_p(address - skew), ctypes.c_size_t(len(fresh) + skew), _POPULATE)
 
 
 def in_parallel(work: Callable[[int], None], count: int, nbytes: int) -> None:
@@ -93,15 +108,17 @@ def read_runs(
     """Read each run, and return their CRCs, which are zero without `checksum`."""
     pieces = [(at, start) for at, run in enumerate(runs) for start in range(0, run.size, _PIECE)]
     piece_crcs = [0] * len(pieces)
-    step = _CHUNK if checksum else _PIECE
 
     def read_piece(number: int) -> None:
         at, first = pieces[number]
         offset, size, target = runs[at]
         last, crc = min(first + _PIECE, size), 0
-        scratch = np.empty(min(step, size) if target is None else 0, np.uint8)
-        for start in range(first, last, step):
-            chunk = scratch[: last - start] if target is None else target[start : start + step]
+        scratch = np.empty(min(_CHUNK, size) if target is None else 0, np.uint8)
+        for start in range(first, last, _CHUNK):
+            if target is None:
+                chunk = scratch[: last - start]
+            else:
+                _back_with_pages(chunk := target[start : start + _CHUNK])
             source.read_into(chunk, offset + start)
             if checksum:
                 crc = isal_zlib.crc32(chunk.data, crc)
@@ -144,7 +161,7 @@ def unchecked_roots(
     for start, size in spans:
         if size < LONG_RUN:
             data, base = next(buffers)
-            roots.append(copied_bytes(data, start - base, size))
+            roots.append(owned_copy(data[start - base : start - base + size]))
         else:
             roots.append(aligned_bytes(size))
             runs.append(Run(start, size, roots[-1]))

@@ -31,10 +31,11 @@ _LONGEST_ID = 1024
 
 def storage_dtype(storage_class: Any) -> DType | None:
     """Return the dtype of the storage class that a pickle names; None if it is untyped."""
-    if type(storage_class) is not Foreign or storage_class.name not in STORAGE_CLASSES:
-        named = storage_class.name if type(storage_class) is Foreign else storage_class
-        raise FormatError(f"expected one of torch's storage classes, got {describe(named)}")
-    return STORAGE_CLASSES[storage_class.name]
+    name = storage_class.name if type(storage_class) is Foreign else None
+    if name not in STORAGE_CLASSES:
+        got = describe(name or storage_class)
+        raise FormatError(f"expected one of torch's storage classes, got {got}")
+    return STORAGE_CLASSES[name]
 
 
 def byte_count(dtype: DType | None, count: Any) -> int:

@@ -26,7 +26,7 @@ def read_script_as_data(archive: Archive, reading: Reading) -> Any:
         if f"{name}.pkl" in archive
     }
     if "attributes.pkl" in archive:
-        data = archive.read("attributes.pkl")
+        data = archive.read_pickle("attributes.pkl")
         unpickle(data, 0, len(data), reading, lambda number: number)
     # The archive's own classes are its code, which is reported as that.
     for name in [name for name in reading.foreign_names if name.startswith("__torch__.")]:

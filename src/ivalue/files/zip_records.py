@@ -12,9 +12,9 @@ from ivalue.files.bulk import (
     LONG_RUN,
     Run,
     aligned_bytes,
-    copied_bytes,
     gathered,
     in_parallel,
+    owned_copy,
     read_runs,
 )
 from ivalue.files.source import Source
@@ -66,12 +66,14 @@ class RecordReader:
         short = [r for r in records if r.method == STORED and r.limit - r.offset < LONG_RUN]
         contents, crc32 = {}, isal_zlib.crc32
         for record, data, base, start in self._located(short, [(r.offset, r.limit) for r in short]):
-            content = contents[record] = copied_bytes(data, start - base, record.size)
+            content = data[start - base : start - base + record.size]
             if (crc := crc32(content)) != record.crc and (fault := _crc_fault(record, crc)):
                 raise fault
+            contents[record] = owned_copy(content)
         long = {r: aligned_bytes(r.size) for r in records if r not in contents}
         self.check(list(long), list(long.values()))
-        return contents | long
+        contents.update(long)
+        return contents
 
     def check(self, records: Sequence[Record], targets: Sequence[Array] | None = None) -> None:
         """Raise unless each record has its CRC."""

@@ -16,13 +16,6 @@ from ivalue.errors import FormatError, LimitError, brief
 from ivalue.files.source import Buffer
 from ivalue.files.unpickling.builder import Builder
 
-_MARK, _STOP, _NONE, _NEWTRUE, _NEWFALSE = b"(.N\x88\x89"
-_BININT, _BININT1, _BININT2, _BINFLOAT, _BINUNICODE, _SHORT_BINUNICODE = b"JKMGX\x8c"
-_BINGET, _LONG_BINGET, _BINPUT, _LONG_BINPUT, _MEMOIZE = b"hjqr\x94"
-_TUPLE, _EMPTY_TUPLE, _TUPLE1, _TUPLE2 = b"t)\x85\x86"
-_EMPTY_LIST, _EMPTY_DICT, _APPENDS, _SETITEMS, _REDUCE, _BINPERSID = b"]}euRQ"
-_TEXTS = frozenset({_BINUNICODE, _SHORT_BINUNICODE})
-
 _read_uint = struct.Struct("<I").unpack_from
 _read_int = struct.Struct("<i").unpack_from
 _read_double = struct.Struct(">d").unpack_from
@@ -82,8 +75,8 @@ class Machine:
     def _run_stretch(self) -> bool:
         """Run for a stretch, within one frame, and return whether the pickle stopped.
 
-        The common instructions are spelled out here, most frequent first: a call for each would
-        double the time of a load.
+        The common instructions are spelled out here, most frequent first and by number: a call
+        for each would double the time of a load.
         """
         data, at, end = self._data, self.position, self._end
         stack, outer, memo, builder = self._stack, self._outer, self._memo, self._builder
@@ -94,23 +87,23 @@ class Machine:
                 if at >= pause:
                     return False
                 code = data[at]
-                if code == _LONG_BINPUT:
+                if code == 0x72:  # LONG_BINPUT
                     (index,) = _read_uint(data, at + 1)
                     at += 5
                     if index == len(memo):
                         memo.append(stack[-1])
                     else:
                         self._put(index, stack[-1])
-                elif code == _BININT1:
+                elif code == 0x4B:  # BININT1
                     stack.append(data[at + 1])
                     at += 2
-                elif code == _BINGET:
+                elif code == 0x68:  # BINGET
                     if (value := memo[data[at + 1]]) is _UNSET:
                         raise IndexError
                     stack.append(value)
                     at += 2
-                elif code in _TEXTS:
-                    if code == _BINUNICODE:
+                elif code == 0x58 or code == 0x8C:  # BINUNICODE, SHORT_BINUNICODE
+                    if code == 0x58:  # BINUNICODE
                         first = at + 5
                         at = first + _read_uint(data, at + 1)[0]
                     else:
@@ -123,64 +116,64 @@ class Machine:
                     except UnicodeDecodeError:
                         value = _odd_text(data[first:at])
                     stack.append(value if at - first < _LONG_TEXT else self._shared(value))
-                elif code == _MARK:
+                elif code == 0x28:  # MARK
                     outer.append(stack)
                     stack = []
                     at += 1
-                elif code == _TUPLE:
+                elif code == 0x74:  # TUPLE
                     value = tuple(stack)
                     stack = outer.pop()
                     stack.append(value)
                     at += 1
-                elif code == _REDUCE:
+                elif code == 0x52:  # REDUCE
                     value = stack.pop()
                     stack[-1] = builder.call(stack[-1], value, "call")
                     at += 1
-                elif code == _TUPLE2:
+                elif code == 0x86:  # TUPLE2
                     value = stack.pop()
                     stack[-1] = (stack[-1], value)
                     at += 1
                 elif code in _CONSTANTS:
                     stack.append(_CONSTANTS[code])
                     at += 1
-                elif code == _BINPERSID:
+                elif code == 0x51:  # BINPERSID
                     stack[-1] = builder.persistent(stack[-1])
                     at += 1
-                elif code == _BINFLOAT:
+                elif code == 0x47:  # BINFLOAT
                     stack += _read_double(data, at + 1)
                     at += 9
-                elif code == _BININT2:
+                elif code == 0x4D:  # BININT2
                     stack.append(data[at + 1] + data[at + 2] * 256)
                     at += 3
-                elif code == _BININT:
+                elif code == 0x4A:  # BININT
                     stack += _read_int(data, at + 1)
                     at += 5
-                elif code == _MEMOIZE and not self._memo_has_gaps:
+                elif code == 0x94 and not self._memo_has_gaps:  # MEMOIZE
                     memo.append(stack[-1])
                     at += 1
-                elif code == _TUPLE1:
+                elif code == 0x85:  # TUPLE1
                     stack[-1] = (stack[-1],)
                     at += 1
-                elif code == _LONG_BINGET:
+                elif code == 0x6A:  # LONG_BINGET
                     if (value := memo[_read_uint(data, at + 1)[0]]) is _UNSET:
                         raise IndexError
                     stack.append(value)
                     at += 5
-                elif code == _BINPUT:
+                elif code == 0x71:  # BINPUT
                     self._put(data[at + 1], stack[-1])
                     at += 2
-                elif code in (_EMPTY_LIST, _EMPTY_DICT):
-                    stack.append([] if code == _EMPTY_LIST else {})
+                elif code in (0x5D, 0x7D):  # EMPTY_LIST, EMPTY_DICT
+                    stack.append([] if code == 0x5D else {})
                     at += 1
-                elif code == _APPENDS:
+                elif code == 0x65:  # APPENDS
                     value, stack = stack, outer.pop()
                     builder.extend(stack[-1], value)
                     at += 1
-                elif code == _SETITEMS:
+                elif code == 0x75:  # SETITEMS
                     value, stack = stack, outer.pop()
                     stack[-1] = builder.assign(stack[-1], value)
                     at += 1
-                elif code == _STOP:
+                elif code == 0x2E:  # STOP
                     at += 1
                     return True
                 else:
@@ -348,7 +341,7 @@ def _quoted(line: bytes) -> bytes:
     return codecs.escape_decode(line[1:-1])[0]
 
 
-_CONSTANTS = {_NONE: None, _NEWTRUE: True, _NEWFALSE: False, _EMPTY_TUPLE: ()}
+_CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}  # NONE, NEWTRUE, NEWFALSE, EMPTY_TUPLE
 
 _INSTRUCTIONS: dict[bytes, Callable[[Machine], object]] = {
     b"\x80": Machine._protocol,  # PROTO
