@@ -33,6 +33,7 @@ def test_rare_overloads():
         torch.repeat_interleave(counts), torch.remainder(7, counts + 1), torch.isin(2, counts)
         torch.unique_consecutive(counts, True, True), x.clone().fill_diagonal_(9)
         torch.searchsorted(x[0], 1.5), torch.bucketize(1, counts.sort()[0]), x.T.clone().t_()
+        aten._reshape_copy(x.T, [6])
         torch.special.zeta(2, x + 1), torch.xlogy(2, x), torch.linspace(x[0, 1], 5, 3)
 
 
@@ -89,11 +90,15 @@ def initialised(x: torch.Tensor):
     return filled, cleared, drawn.floor(), rows.round(decimals=3), torch._add_relu(x, -2), empty
 
 
+def resized_as_it_lies(x: torch.Tensor):
+    return x.t().clone().resize_(6), x.view(1, 2, 3).transpose(0, 1).repeat(1, 2, 1).resize_(12)
+
+
 def viewed_after_a_sum(x: torch.Tensor):
     return (x.t() + x.view(3, 2)).t().view(-1)  # torch lays the sum out like its first term
 
 
-@pytest.mark.parametrize("function", [initialised, viewed_after_a_sum])
+@pytest.mark.parametrize("function", [initialised, resized_as_it_lies, viewed_after_a_sum])
 def test_scripted_functions(function):
     archive, x = io.BytesIO(), np.arange(6, dtype=np.float32).reshape(2, 3)
     scripted = torch.jit.script(function)

@@ -60,6 +60,8 @@ NOT_SAMPLED = ("prim::TimePoint", "aten::format", "aten::percentFormat", "aten::
 NOT_SAMPLED += ("aten::pow.int_to_int",)
 # Torch hands a list of complex numbers back to Python as zeros.
 NOT_SAMPLED += ("aten::sum.complex",)
+# It takes a future, which is not among the sampled values.
+NOT_SAMPLED += ("aten::wait",)
 SEARCHES = {"count", "replace", "split", "rsplit", "partition", "rpartition", "startswith"}
 SEARCHES |= {"endswith", "find", "rfind", "index", "rindex"}
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.calls.kernel_table import Function, kernel
+from ivalue.calls.kernel_table import F, Function, kernel
 from ivalue.errors import OperatorError, brief
 
 WRAPPING: dict[Function, Function] = {}
@@ -30,7 +30,7 @@ _COMPLEX = "complex float_complex complex_float"
 _UNARY = "int float Scalar"
 
 
-def builtin(name: str, overloads: str = "-") -> Callable[[Function], Function]:
+def builtin(name: str, overloads: str = "-") -> Callable[[F], F]:
     """Register a kernel for both back ends. `overloads` are words; "-" is the one with no name."""
     qualified = name if "::" in name else f"aten::{name}"
     names = [f"{qualified}.{word}".removesuffix(".-") for word in overloads.split()]

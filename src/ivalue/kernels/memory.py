@@ -162,14 +162,15 @@ def adopt_layout(array: Array, view: Array) -> Array:
 
 def resize(array: Array, shape: Sequence[int]) -> Array:
     """Change the shape of `array` itself. It can grow only from empty, when nothing views it."""
-    is_contiguous = array.flags.c_contiguous
+    keeps_size = array.size == np.prod(shape)
     if array.shape == tuple(shape):
         return array
-    if is_contiguous and array.size == np.prod(shape):
-        return adopt_layout(array, array.reshape(shape))
+    if keeps_size and is_dense(array):
+        return adopt_layout(array, _by_stride(array).reshape(shape))
     if array.size or not array.flags.owndata:
         raise MissingOperatorError(
-            f"an array of shape {list(array.shape)} cannot be resized to {list(shape)}"
+            f"an array of shape {list(array.shape)} cannot be resized to {list(shape)}: "
+            'its memory cannot move, so use torch tensors (or tensors="torch")'
         )
     array.resize(shape, refcheck=False)
     return array
