@@ -31,6 +31,9 @@ _ELEMENTS_PER_ITEM = 32
 _LONGEST_INSPECTED = 16
 _READS_PACKED = ("_unpack", "_stride", "_padding", "_dilation", "_groups")
 
+# What these change lies outside the model, so loading a file must not run them.
+_SEEDING = ("aten::manual_seed", "aten::seed")
+
 _Cost = Callable[[Sequence[Any]], float]
 
 
@@ -45,12 +48,17 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield from value
 
 
+def _elements(shape: Sequence[int]) -> int:
+    """An empty dimension counts as one, since an operator may reduce it away."""
+    return math.prod(filter(None, shape))
+
+
 def _size(value: Any) -> int:
     if isinstance(value, str):
         return len(value)
     if isinstance(value, (list, tuple, *DICTS)):
         return len(value) * _ELEMENTS_PER_ITEM
-    return math.prod(value.shape) if is_tensor(value) else 0
+    return _elements(value.shape) if is_tensor(value) else 0
 
 
 def _linear(arguments: Sequence[Any]) -> float:
@@ -103,6 +111,10 @@ def _range(arguments: Sequence[Any]) -> float:
     return 2 * max(numbers) / (min(1, numbers[2]) or 1 if len(numbers) > 2 else 1)
 
 
+def _key_length(arguments: Sequence[Any]) -> float:
+    return len(arguments[1]) if isinstance(arguments[1], str) else 0
+
+
 def _each(cost: _Cost, names: str) -> dict[str, _Cost]:
     return {name if "::" in name else f"aten::{name}": cost for name in names.split()}
 
@@ -110,7 +122,7 @@ def _each(cost: _Cost, names: str) -> dict[str, _Cost]:
 _COSTS: dict[str, _Cost] = {
     **_each(
         lambda arguments: 0,
-        "len size dim numel __getitem__ _set_item append get __is__ __isnot__ _unwrap_optional "
+        "len size dim numel append __is__ __isnot__ _unwrap_optional "
         "select slice view expand expand_as t transpose permute squeeze unsqueeze narrow detach "
         "item Int Float Bool IntImplicit FloatImplicit ScalarImplicit is_floating_point "
         "is_contiguous prim::dtype prim::device prim::data prim::layout prim::is_cuda "
@@ -125,6 +137,7 @@ _COSTS: dict[str, _Cost] = {
         "quantize_per_channel _make_per_tensor_quantized_tensor _make_per_channel_quantized_tensor "
         "q_per_channel_scales q_per_channel_zero_points _weight_norm to_mkldnn equal allclose",
     ),
+    **_each(_key_length, "__getitem__ _set_item get"),
     **_each(_nested, "tensor as_tensor str format percentFormat hash sort sorted"),
     **_each(_shape_at(0), "zeros ones empty full rand randn _empty_affine_quantized"),
     **_each(_shape_at(0), "hann_window hamming_window prim::rangelist"),
@@ -152,6 +165,8 @@ def cost_of(operation: Operation) -> _Cost | None:
         return lambda arguments: 0
     if operation.is_users or "prepack" in name or name.startswith("quantized::make_"):
         return _linear
+    if name in _SEEDING:
+        return None
     if operation.traits.is_pointwise:
         return _broadcast
     if operation.kernel.takes_torch and not has_tensors and name in _AMPLIFYING_BUILTINS:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from ivalue.ir.constants import constant_value
+from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Block, Graph, Node, Value
 from ivalue.types import model
 
@@ -98,6 +98,11 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "prim::min.int": _join,
     "prim::max.int": _join,
 }
+
+
+def is_power_of_two(value: Value) -> bool:
+    number = constant_value(value) if is_constant(value) else None
+    return type(number) is int and number > 0 and number.bit_count() == 1
 
 
 def find_overflows(graph: Graph, inlined: Mapping[Node, str]) -> dict[Value, Interval]:
@@ -233,8 +238,15 @@ class _Analysis:
 
     def _may_wait(self, value: Value, interval: Interval) -> bool:
         return interval.magnitude < _WIDEST_UNWRAPPED and all(
-            self._inlined.get(user) in _MODULAR for user, _ in value.uses
+            self._inlined.get(user) in _MODULAR or self._keeps_low_bits(user)
+            for user, _ in value.uses
         )
+
+    def _keeps_low_bits(self, node: Node) -> bool:
+        overload = self._inlined.get(node)
+        if overload == "aten::__and__.int":
+            return any(is_constant(it) and constant_value(it) >= 0 for it in node.inputs)
+        return overload == "aten::remainder.int" and is_power_of_two(node.input(1))
 
 
 def _handed_on(user: Node, offset: int, chain: set[Value]) -> list[Value] | None:

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 
 from ivalue.calls.confinement import reaches_outside
 from ivalue.calls.kernel_table import Kernel
-from ivalue.calls.registry import Backend, find_implementation, is_user_kernel, revision
+from ivalue.calls.registry import (
+    Backend,
+    find_implementation,
+    find_schema,
+    is_user_kernel,
+    revision,
+)
 from ivalue.calls.schema_table import table_schemas, tags_of
 from ivalue.calls.schemas import Schema
 from ivalue.errors import Error, MissingOperatorError, ScriptError
@@ -105,6 +111,13 @@ def operation_of(schema: Schema, tensors: Backend) -> Operation:
         )
     is_users = is_user_kernel(schema, kernel)
     return Operation(schema, kernel, is_users, Traits() if is_users else traits_of(schema))
+
+
+def named_operation(name: str, tensors: Backend = "numpy") -> Operation:
+    """Return what runs one of torch's own overloads."""
+    schema = find_schema(name)
+    assert schema is not None
+    return operation_of(schema, tensors)
 
 
 def is_runnable(node: Node, tensors: Backend = "numpy") -> bool:

@@ -32,6 +32,7 @@ _CONVERSIONS: dict[tuple[Type, Type], str] = {
     (model.SCALAR, model.FLOAT): "aten::Float.Scalar",
     (model.SCALAR, model.COMPLEX): "aten::Complex.Scalar",
     (model.SCALAR, model.INT): "aten::Int.Scalar",
+    (model.BOOL, model.SCALAR): "aten::Int.bool",
     (model.STR, model.DEVICE): "aten::device",
 }
 
@@ -72,6 +73,8 @@ def add_call(
     """
     keywords, values = tuple(kwargs or ()), [*args, *(kwargs or {}).values()]
     match = _best_match(name, tuple(erase(value.type) for value in values), keywords, revision())
+    if not isinstance(match, _Match):
+        raise type(match)(*match.args)
     site = _Site(block, values, location)
     inputs = [recipe(site) for recipe in match.recipes]
     overload = match.schema.full_name
@@ -128,14 +131,15 @@ def _has_arity(schema: FunctionSchema, inputs: int, results: int) -> bool:
 @lru_cache(maxsize=4096)
 def _best_match(
     name: str, types: tuple[Type, ...], keywords: tuple[str, ...], _revision: int
-) -> _Match:
+) -> _Match | BindError | MissingOperatorError:
+    """Return the error and do not raise it, so that a miss is remembered too."""
     for listing in schemas_of, all_schemas_of:
         schemas = [schema for schema in listing(name) if schema.full_name != _NEVER_FROM_SOURCE]
         for converts in False, True:
             for schema in schemas:
                 if (match := _match(schema, types, keywords, converts)) is not None:
                     return match
-    raise _no_match(name, schemas, types, keywords)
+    return _no_match(name, schemas, types, keywords)
 
 
 def _no_match(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from ivalue import limits
@@ -20,6 +21,8 @@ from ivalue.ir.spelling import CASTS
 from ivalue.ir.verifier import STRUCTURAL_KINDS, verify
 from ivalue.types import model
 
+# A node takes far more time and memory than an entry of a table.
+_WEIGHT_OF_A_NODE = 4
 _CONSTRUCTS = ("prim::TupleConstruct", "prim::ListConstruct")
 _WITHOUT_EFFECTS = CASTS | {
     *_CONSTRUCTS,
@@ -29,47 +32,69 @@ _WITHOUT_EFFECTS = CASTS | {
 }
 
 
+class _Remembering(Linker):
+    """Gives one graph for each name, though a linker may make a new one whenever it is asked."""
+
+    def __init__(self, linker: Linker) -> None:
+        vars(self).update(function=cache(linker.function), method=cache(linker.method))
+
+
 def inline(graph: Graph, linker: Linker) -> Graph:
     """Replace calls by copies of the graphs that `linker` finds for them, at any depth.
 
-    A call through an interface, or of a Python function, stays. Raises LimitError, leaving a valid
-    graph, where the copies would add more than `limits.repeats` nodes, as recursion would.
+    A call through an interface, or of a Python function, stays. Raises LimitError, changing
+    nothing, where the copies would add more than `limits.repeats` nodes, as recursion would.
     """
-    verify(graph)
-    bounds, added = limits.current(), 0
-    pending = [node for node in graph.walk() if node.kind.startswith("prim::Call")]
-    sizes: dict[Graph, int] = {}
+    linker = _Remembering(linker)
+    _check_inlined_size(graph, linker)
+    pending = list(graph.walk())
     for call in pending:
         callee, arguments = _callee(call, linker)
-        if not isinstance(callee, Graph) or len(callee.inputs) != len(arguments):
+        if callee is None:
             continue
-        if len(callee.outputs) != len(call.outputs):
-            continue
-        callee = graph.clone() if callee is graph else callee
-        if callee not in sizes:
-            callee.verify()
-            sizes[callee] = sum(1 for _ in callee.walk())
-        # Weighted, since a node takes far more time and memory than an entry of a table.
-        added += 4 * (1 + sizes[callee])
-        bounds.check("repeats", added, "the size of the inlined graph")
         values = dict(zip(callee.inputs, arguments, strict=True))
         for node in callee.nodes():
             copy = node.clone(values).insert_before(call)
             for inner in (copy, *(it for block in copy.blocks for it in block.walk())):
                 inner.location = inlined(call.location, inner.location)
-                if inner.kind.startswith("prim::Call"):
-                    pending.append(inner)
+                pending.append(inner)
         call.replace_all_uses_with(values[value] for value in callee.outputs)
         call.destroy()
     return graph
 
 
-def _callee(call: Node, linker: Linker) -> tuple[object, tuple[Value, ...]]:
+def _check_inlined_size(graph: Graph, linker: Linker) -> None:
+    """Verify all that a graph calls, and count the copies that inlining it would make."""
+    bounds, sizes = limits.current(), dict[Graph, int]()
+    callees: dict[Graph, list[Graph]] = {}
+    pending = [graph]
+    while pending:
+        current = pending[-1]
+        if current not in callees:
+            verify(current)
+            found = (_callee(node, linker)[0] for node in current.walk())
+            callees[current] = [callee for callee in found if callee is not None]
+            waiting = [callee for callee in callees[current] if callee not in sizes]
+            if any(callee in callees for callee in waiting):
+                raise bounds.exceeded("repeats", "the size of the inlined graph, which recurses")
+            pending += waiting
+        elif pending.pop() not in sizes:
+            added = sum(sizes[callee] for callee in callees[current])
+            bounds.check("repeats", _WEIGHT_OF_A_NODE * added, "the size of the inlined graph")
+            sizes[current] = 1 + added + sum(1 for _ in current.walk())
+
+
+def _callee(call: Node, linker: Linker) -> tuple[Graph | None, tuple[Value, ...]]:
+    """Return the graph that a node calls, if it can take the node's place, and its arguments."""
+    callee, arguments = None, call.inputs
     if call.kind == "prim::CallFunction":
-        return linker.function(constant_value(call.inputs[0])), call.inputs[1:]
-    if call.kind == "prim::CallMethod" and isinstance(call.inputs[0].type, model.ClassType):
-        return linker.method(call.inputs[0].type, call.attribute("name")), call.inputs
-    return None, ()
+        callee, arguments = linker.function(constant_value(arguments[0])), arguments[1:]
+    elif call.kind == "prim::CallMethod" and isinstance(arguments[0].type, model.ClassType):
+        callee = linker.method(arguments[0].type, call.attribute("name"))
+    if not isinstance(callee, Graph):
+        return None, ()
+    fits = (len(callee.inputs), len(callee.outputs)) == (len(arguments), len(call.outputs))
+    return callee if fits else None, arguments
 
 
 def fold_constants(graph: Graph) -> Graph:

@@ -13,6 +13,7 @@ from ivalue.ir.budget import Budget
 from ivalue.ir.failures import explained
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Linker
+from ivalue.ir.operations import named_operation
 from ivalue.ir.plain import MeteredCode, PlainCode
 from ivalue.ir.runtime import KERNEL_STATE
 from ivalue.ir.specializing.terms import UNKNOWN
@@ -49,7 +50,15 @@ class Program:
         if self._metered is None:
             plain = self._plain
             self._metered = MeteredCode(plain.linker, plain.tensors, Budget(stored_bytes))
-        return _entry(Variants(graph, self._metered, set(), optimize=False))(*arguments)
+        is_enabled, enable = (
+            named_operation(f"aten::{verb}_grad_enabled", self._plain.tensors).kernel.run
+            for verb in ("is", "set")
+        )
+        was_enabled = is_enabled()
+        try:
+            return _entry(Variants(graph, self._metered, set(), optimize=False))(*arguments)
+        finally:
+            enable(was_enabled)
 
 
 def _entry(variants: Variants) -> Function:

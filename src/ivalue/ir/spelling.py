@@ -14,13 +14,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from ivalue.calls.kernel_table import Function
-from ivalue.calls.registry import Backend, find_schema
+from ivalue.calls.registry import Backend
 from ivalue.errors import Error
 from ivalue.ir import runtime
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Graph, Node, Value
+from ivalue.ir.int_ranges import is_power_of_two
 from ivalue.ir.linking import Callee, Linker
-from ivalue.ir.operations import Operation, find_operation, operation_of
+from ivalue.ir.operations import Operation, find_operation, named_operation
 from ivalue.ir.templates import Spelling, call_of, placeholders
 from ivalue.ir.torch_spelling import spell_for_torch
 from ivalue.kernels import builtin_numbers
@@ -134,6 +135,8 @@ def _inline(node: Node, operation: Operation) -> Spelling | None:
     if text := _TOTAL.get(function) or _BY_OVERLOAD.get(operation.schema.full_name):
         return Spelling(text, is_total=True)
     has_divisor = bool(inputs) and is_constant(inputs[-1]) and bool(constant_value(inputs[-1]))
+    if function is operator.mod and node.output.type is model.INT and is_power_of_two(inputs[1]):
+        return Spelling(f"{{0}} & {constant_value(inputs[1]) - 1:d}", is_total=True)
     if function in _DIVISIONS:
         return Spelling(_DIVISIONS[function], is_total=has_divisor)
     if run in builtin_numbers.DIVIDING:
@@ -241,9 +244,7 @@ def _dict(node: Node, callees: Callees) -> Spelling:
 
 
 def _constant_chunk(node: Node, callees: Callees) -> Spelling:
-    schema = find_schema("aten::chunk")
-    assert schema is not None
-    chunk = callees.operator(operation_of(schema, callees.tensors))
+    chunk = callees.operator(named_operation("aten::chunk", callees.tensors))
     helpers = chunk, node.attribute("chunks"), node.attribute("dim")
     return Spelling("{h[0]}({0}, {h[1]}, {h[2]})", helpers)
 

@@ -12,9 +12,10 @@ import numpy as np
 
 from ivalue.ir.graph import Value
 from ivalue.ir.specializing.residual import LONGEST_LIST, Residual
-from ivalue.ir.specializing.terms import UNKNOWN, Entry, Layout, Term, is_frozen, key_of
+from ivalue.ir.specializing.terms import UNKNOWN, Entry, Layout, Term, has_layout, is_frozen, key_of
 from ivalue.kernels.packed import Packed
 from ivalue.tensors.basics import is_tensor
+from ivalue.tensors.bridge import require_torch
 from ivalue.tensors.records import UNDEFINED
 from ivalue.types import model
 from ivalue.types.model import ListType, TupleType, Type
@@ -26,6 +27,15 @@ Path = tuple[object, ...]
 
 _MOST_VALUES = 4
 _LONGEST_ARGUMENT = 16
+
+
+def torch_modes() -> object:
+    """Return the settings that decide the dtypes and devices of torch's results."""
+    torch = require_torch()
+    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    # A mode, such as a default device, may do anything: with one, no two answers are equal.
+    has_mode = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
+    return object() if has_mode else (torch.get_default_dtype(), autocast)
 
 
 class History:
@@ -57,6 +67,10 @@ class Assumptions:
         self._arrays: dict[Value, tuple[Any, Path]] = {}
         self.weights: dict[Path, Any] = {}
         """What was taken as a weight at each path; None where it keeps being replaced."""
+        self.checked_layouts = 0
+        if knows_layouts and residual.tensors == "torch":
+            subject = residual.constant(torch_modes)
+            residual.guard("{0}() != {h[0]}", (torch_modes(),), subject)
 
     def argument(self, position: int, payload: Any, value: Value) -> Term:
         return self._assume(payload, value, (position,), is_attribute=False)
@@ -98,6 +112,8 @@ class Assumptions:
         if isinstance(payload, Object):
             return self._object(payload, value, path)
         if cls is np.ndarray and (term := self._array(payload, value, path, is_attribute)):
+            return term
+        if cls is not np.ndarray and (term := self._torch_tensor(payload, value, path)):
             return term
         if isinstance(payload, list | tuple):
             return self._sequence(payload, value, path, is_attribute)
@@ -155,6 +171,21 @@ class Assumptions:
             value,
         )
         return residual.unknown(value, layout)
+
+    def _torch_tensor(self, tensor: Any, value: Value, path: Path) -> Term | None:
+        if not (self._knows_layouts and self._residual.tensors == "torch" and has_layout(tensor)):
+            return None
+        layout = Layout.of(tensor)
+        if len(path) > 1 and not self._history.admits(path, "layout", layout):
+            return None
+        self._residual.guard(
+            "type({0}) is not {h[0]} or {0}.is_nested or {0}.shape != {h[1]} "
+            "or {0}.dtype is not {h[2]} or not {0}.is_cpu",
+            (type(tensor), layout.shape, layout.dtype),
+            value,
+        )
+        self.checked_layouts += 1
+        return self._residual.unknown(value, layout)
 
     def _sequence(self, payload: Any, value: Value, path: Path, is_attribute: bool) -> Term:
         residual, is_list = self._residual, isinstance(payload, list)

@@ -47,7 +47,7 @@ class Evaluator:
     ) -> None:
         self._code, self._residual, self._knows_layouts = code, residual, knows_layouts
         self.attributes = Attributes(residual, assumptions)
-        self._operators = Operators(residual, self.attributes, knows_layouts)
+        self.operators = Operators(residual, self.attributes, knows_layouts)
         self._terms: dict[Value, Term] = {}
         self._call_site: Location | None = None
         self._depth = 0
@@ -90,7 +90,7 @@ class Evaluator:
                 if node.kind in STRUCTURAL_KINDS:
                     results = _HANDLERS.get(node.kind, Evaluator._keep)(self, node, inputs)
                 else:
-                    results = self._operators.apply(node, inputs)
+                    results = self.operators.apply(node, inputs)
                 terms.update(zip(node.outputs, results, strict=True))
         finally:
             self._depth -= 1
@@ -124,7 +124,7 @@ class Evaluator:
         if self._knows_layouts:
             raise LayoutsChange(node.kind)
         self.attributes.forget_everything()
-        return self._operators.call_out(node, inputs)
+        return self.operators.call_out(node, inputs)
 
     def _constant(self, node: Node, inputs: list[Term]) -> list[Term]:
         value, residual = node.output, self._residual
@@ -241,7 +241,7 @@ class Evaluator:
         )
         call.kind = node.kind
         residual.effects.append(call)
-        self._operators.allow_for_python(inputs[1:])
+        self.operators.allow_for_python(inputs[1:])
         return [residual.unknown(value) for value in call.outputs]
 
     def _method(self, node: Node, owner: Term, name: str) -> Callee | None:
@@ -299,7 +299,7 @@ class Evaluator:
 
     def _is_instance(self, node: Node, inputs: list[Term]) -> list[Term]:
         (term,), types = inputs, node.attribute("types")
-        payload = term.layout.example() if term.layout else term.constant
+        payload = term.layout.blank() if term.layout else term.constant
         if payload is not UNKNOWN:
             answer = runtime.is_instance(payload, types, self._code.linker)
         elif not (answer := any(is_subtype(erase(term.type), type) for type in types)):

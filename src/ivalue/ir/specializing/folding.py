@@ -9,9 +9,9 @@ import numpy as np
 from ivalue.ir.budget import cost_of
 from ivalue.ir.graph import Node
 from ivalue.ir.operations import Operation, is_immutable
-from ivalue.ir.specializing.probing import QUERIES, arrays_in
+from ivalue.ir.specializing.probing import QUERIES, VIEWS, arrays_in
 from ivalue.ir.specializing.residual import LONGEST_LIST, Residual
-from ivalue.ir.specializing.terms import UNKNOWN, Layout, Term
+from ivalue.ir.specializing.terms import UNKNOWN, Layout, Term, is_frozen
 from ivalue.types import model
 from ivalue.types.model import ListType, TensorType, Type
 
@@ -20,6 +20,9 @@ _FREE_ELEMENTS = 1 << 18
 # All results may take this many bytes, and twice those of the weights that they come from.
 _FREE_BYTES = 1 << 26
 _LONGEST_STRING = 4096
+_TENSORS = ListType(model.TENSOR)
+BY_IDENTITY = ("aten::__is__", "aten::__isnot__", "aten::is_set_to")
+"""Operators that tell equal tensors apart, which folding would have made one."""
 
 
 class Folder:
@@ -33,7 +36,7 @@ class Folder:
     def fold(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
         """Evaluate a pure operator if all its arguments are known."""
         residual, is_builtin = self._residual, operation.kernel.takes_torch
-        if node.kind.startswith("aten::__is") or not (is_builtin or residual.tensors == "numpy"):
+        if node.kind in BY_IDENTITY or not (is_builtin or residual.tensors == "numpy"):
             return None
         arguments = []
         for term in terms:
@@ -45,6 +48,8 @@ class Folder:
         types = [value.type for value in node.outputs]
         if all(map(_is_plain, types)):
             return self.fold_plain(node, operation, arguments)
+        if types == [_TENSORS] and node.kind in VIEWS and terms[0].content is None:
+            return self._split_weight(operation, arguments)
         if (
             is_builtin
             or node.kind in QUERIES
@@ -96,6 +101,16 @@ class Folder:
             self._bytes_left -= array.nbytes
             array.flags.writeable = False
         return array
+
+    def _split_weight(self, operation: Operation, arguments: list[Any]) -> list[Term] | None:
+        residual, name = self._residual, operation.schema.full_name
+        try:
+            parts = residual.derive(name, arguments, lambda: operation.kernel.run(*arguments))
+        except Exception:
+            return None
+        if _is_unfit(parts, arguments) or not all(map(is_frozen, parts)):
+            return None
+        return [residual.from_payload(parts, _TENSORS)]
 
     def _fold_tensor(
         self, node: Node, operation: Operation, terms: list[Term], arguments: list[Any]

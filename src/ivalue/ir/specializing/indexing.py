@@ -9,9 +9,10 @@ import numpy as np
 
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Node, Value
-from ivalue.ir.specializing.operators import named_operation
+from ivalue.ir.operations import named_operation
 from ivalue.ir.specializing.residual import Residual
 from ivalue.ir.templates import Spelling
+from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.bridge import to_torch_constant
 from ivalue.types import model
 from ivalue.types.dtypes import DType
@@ -92,9 +93,7 @@ def _assign_number(residual: Residual, copy: Node, base: Value, index: _Index) -
     number, dtype, *options = made.inputs
     if is_constant(dtype):
         layout = residual.layouts.get(base)
-        is_own = (
-            layout and constant_value(dtype) == DType.float32.code and layout.dtype == np.float32
-        )
+        is_own = layout and constant_value(dtype) == dtype_of(layout.blank()).code
     else:
         is_own = dtype.node.kind == "prim::dtype" and dtype.node.inputs[0] in (base, copy.inputs[0])
     device = options[0].node
@@ -116,13 +115,13 @@ def _assign_number(residual: Residual, copy: Node, base: Value, index: _Index) -
 def _assigner(residual: Residual, make: Callable[..., Any], copy: Callable[..., Any]) -> Any:
     is_torch = residual.tensors == "torch"
     single = to_torch_constant(DType.float32) if is_torch else np.dtype(np.float32)
-    dtype_of = named_operation("prim::dtype", residual.tensors).kernel.run
+    code_of = named_operation("prim::dtype", residual.tensors).kernel.run
 
     def assign(tensor: Any, index: tuple[Any, ...], number: float) -> None:
         # Torch rounds the number to float32 on its way into any dtype, and lets it overflow.
         if tensor.dtype is single and -1e38 < number < 1e38:
             tensor[index] = number
         else:
-            copy(tensor[(*index, ...)], make(number, dtype_of(tensor), None, False), False)
+            copy(tensor[(*index, ...)], make(number, code_of(tensor), None, False), False)
 
     return assign

@@ -8,13 +8,12 @@ from typing import Any
 from ivalue.calls.kernel_table import Call, Function
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Node, Value
-from ivalue.ir.operations import Operation
+from ivalue.ir.operations import Operation, named_operation
 from ivalue.ir.plain import PlainCode
 from ivalue.ir.specializing.assumptions import Assumptions
 from ivalue.ir.specializing.batch_norms import fix_statistics, fold_batch_norms
 from ivalue.ir.specializing.buffers import dead_operands
 from ivalue.ir.specializing.indexing import merge_subscripts
-from ivalue.ir.specializing.operators import named_operation
 from ivalue.ir.specializing.probing import QUERIES, VIEWS, arrays_in, gives_new_tensors
 from ivalue.ir.specializing.residual import BOOKKEEPING, Residual
 from ivalue.ir.specializing.terms import UNKNOWN, is_frozen
@@ -51,7 +50,12 @@ def _activate_in_place(residual: Residual) -> None:
         source, *options = node.inputs
         is_dead = source.use_count == 1 and source.node.block is node.block
         is_increasing = all(is_constant(it) and constant_value(it) > 0 for it in options)
-        if is_dead and is_increasing and source.node.kind.startswith(_LAYERS):
+        if (
+            is_dead
+            and is_increasing
+            and residual.is_new_tensor(source)
+            and source.node.kind.startswith(_LAYERS)
+        ):
             _replace_operation(residual, node, f"{node.overload}_")
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from ivalue.calls.registry import Backend, find_schema
 from ivalue.errors import Error
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Block, Node, Value
-from ivalue.ir.operations import Operation, find_operation, is_immutable, operation_of
+from ivalue.ir.operations import Operation, find_operation, is_immutable, named_operation
 from ivalue.ir.specializing import probing
 from ivalue.ir.specializing.attributes import Attributes
-from ivalue.ir.specializing.folding import Folder
+from ivalue.ir.specializing.folding import BY_IDENTITY, Folder
 from ivalue.ir.specializing.probing import Probe
 from ivalue.ir.specializing.residual import LONGEST_LIST, Residual
 from ivalue.ir.specializing.terms import UNKNOWN, CannotSpecialize, Layout, LayoutsChange, Term
@@ -32,6 +33,7 @@ _DROPOUTS = frozenset(
     f"aten::{name}dropout{suffix}" for name in ("", "alpha_", "feature_") for suffix in ("", "_")
 )
 _TO_INT = ("aten::Int.Tensor", "aten::IntImplicit", "aten::ScalarImplicit")
+_IS = ("aten::__is__", "aten::__isnot__")
 _MODES = ("aten::is_grad_enabled", "aten::is_autocast_enabled")
 _STAND_INS: dict[model.Type, Any] = {model.INT: 0, model.FLOAT: 1.0, model.BOOL: True}
 # Kernels here may lay a result out otherwise than torch's, so that only a copy has the shape.
@@ -50,6 +52,8 @@ class Operators:
         self._folder = Folder(residual, knows_layouts)
         self._modes: dict[str, Term] = {}
         self._changes_modes = False
+        self.answered = 0
+        """How many queries the layouts have made needless."""
 
     def apply(self, node: Node, terms: list[Term]) -> list[Term]:
         try:
@@ -72,6 +76,8 @@ class Operators:
     ) -> list[Term]:
         """Leave to the run a call of Python code, which may do anything with its arguments."""
         residual = self._residual
+        if self._knows_layouts and operation and operation.schema.is_mutable:
+            raise LayoutsChange(operation.schema.full_name)
         call = residual.copy(node, map(residual.escaped, terms))
         call.overload = operation.schema.full_name if operation else node.overload
         residual.effects.append(call)
@@ -88,12 +94,8 @@ class Operators:
         name, residual = operation.schema.full_name, self._residual
         if name in _LIST_OPERATORS:
             return self._rearrange(node, operation, terms)
-        if name in ("aten::__is__", "aten::__isnot__"):
-            first, second = map(_is_none, terms)
-            is_itself = terms[0] is terms[1] and isinstance(terms[0].type, TensorType)
-            if is_itself or (None not in (first, second) and (first or second)):
-                answer = (is_itself or first == second) == (name == "aten::__is__")
-                return [residual.from_payload(answer, model.BOOL)]
+        if name in _IS and (is_same := self._is_same(*terms)) is not None:
+            return [residual.from_payload(is_same == (name == "aten::__is__"), model.BOOL)]
         if name in _MODES and not self._changes_modes and not _is_in_loop(residual.block):
             return [self._assume_mode(operation)]
         if terms and (undone := self._look_through(name, terms[0])):
@@ -103,11 +105,31 @@ class Operators:
         if name in _DROPOUTS and terms[2].constant is False:
             rate = terms[1].constant
             return terms[:1] if isinstance(rate, float) and 0 <= rate <= 1 else None
-        if operation.schema.name in probing.QUERIES and self._knows_layouts:
+        queries = probing.QUERIES if residual.tensors == "numpy" else probing.SHAPE_QUERIES
+        if operation.schema.name in queries and self._knows_layouts:
             arguments = [residual.concrete(term, _blank) for term in terms]
             if any(term.layout for term in terms) and not any(it is UNKNOWN for it in arguments):
+                self.answered += 1
                 return self._folder.fold_plain(node, operation, arguments)
         return None
+
+    def _is_same(self, first: Term, second: Term) -> bool | None:
+        """Answer `first is second`, where that is known."""
+        if first is second and isinstance(first.type, TensorType):
+            return True
+        nones = _is_none(first), _is_none(second)
+        if None not in nones and any(nones):
+            return all(nones)
+        if self._knows_layouts and first.layout and second.layout and first.layout != second.layout:
+            return False
+        if first.value and second.value and first.value is not second.value:
+            older = [value for value in (first.value, second.value) if not self._is_new(value)]
+            if len(older) < 2 and all(it.node is self._residual.graph.param_node for it in older):
+                return False
+        return None
+
+    def _is_new(self, value: Value) -> bool:
+        return value.node.overload == "aten::transpose.int" or self._residual.is_new_tensor(value)
 
     def _assume_mode(self, operation: Operation) -> Term:
         name, run = operation.schema.full_name, operation.kernel.run
@@ -122,6 +144,8 @@ class Operators:
         """Answer from the node that has just made a value, if nothing else has seen that value."""
         residual = self._residual
         if term.value is None or term.has_escaped or term.value.node.block is not residual.block:
+            return None
+        if term.content is not None and not term.content.is_known:  # a view of it has escaped
             return None
         made = term.value.node
         if made.kind == "prim::DictConstruct" and name.startswith("aten::len") and not made.inputs:
@@ -181,9 +205,7 @@ class Operators:
             return terms[:1]
         gives_numbers = all(is_immutable(value.type) for value in node.outputs)
         is_query = operation.schema.name in probing.QUERIES
-        only_reads = (
-            is_pure and (gives_numbers or is_query) and not node.kind.startswith("aten::__is")
-        )
+        only_reads = is_pure and (gives_numbers or is_query) and node.kind not in BY_IDENTITY
         if operation.kernel.takes_torch and not only_reads:
             inputs = list(map(residual.escaped, terms))
         else:
@@ -218,9 +240,9 @@ class Operators:
         elif self._knows_layouts and not probing.keeps_layouts(operation):
             raise LayoutsChange(operation.schema.full_name)
 
-    def _result(self, value: Value, layout: Layout | list[Layout]) -> Term:
+    def _result(self, value: Value, layout: Layout | list[Layout] | None) -> Term:
         residual = self._residual
-        if isinstance(layout, Layout):
+        if not isinstance(layout, list):
             return residual.unknown(value, layout)
         if len(layout) > LONGEST_LIST:
             return residual.unknown(value)
@@ -239,20 +261,24 @@ class Operators:
         ignores_numbers = operation.traits.is_pointwise or is_select
         guessed = []
 
-        def example(term: Term) -> Any:
+        def example(term: Term, make: Callable[[Layout], Any] = Layout.blank) -> Any:
             if term.layout is not None:
-                return term.layout.example()
+                return make(term.layout)
             guessed.append(term)
             return _STAND_INS.get(term.type, UNKNOWN) if ignores_numbers else UNKNOWN
 
         arguments = [self._residual.concrete(term, example) for term in terms]
         if any(argument is UNKNOWN for argument in arguments):
             return None
-        is_certain = self._residual.block is self._residual.graph
-        if not (is_certain or probing.is_small(operation, arguments)):
-            return None
         key = operation.schema.full_name, probing.signature_of(arguments)
         if key not in self._probes:
+            residual = self._residual
+            # On torch, layouts save only Python's time, which counts only beside small tensors.
+            is_due = residual.block is residual.graph and residual.tensors == "numpy"
+            if not (is_due or probing.is_small(operation, arguments)):
+                return None
+            filled = partial(example, make=Layout.example)
+            arguments = [residual.concrete(term, filled) for term in terms]
             self._probes[key] = probing.probe(operation, arguments)
         probe = self._probes[key]
         if probe is not None and guessed:
@@ -260,14 +286,8 @@ class Operators:
         return probe
 
 
-def named_operation(name: str, tensors: Backend = "numpy") -> Operation:
-    schema = find_schema(name)
-    assert schema is not None
-    return operation_of(schema, tensors)
-
-
 def _blank(term: Term) -> Any:
-    return UNKNOWN if term.layout is None else term.layout.example()
+    return UNKNOWN if term.layout is None else term.layout.blank()
 
 
 def _is_in_loop(block: Block | None) -> bool:

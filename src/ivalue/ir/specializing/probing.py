@@ -6,6 +6,7 @@ torch's pointwise ones are tried. Nothing is assumed about the results of any ot
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,8 +14,9 @@ import numpy as np
 
 from ivalue.ir.budget import is_cheap
 from ivalue.ir.operations import Operation
-from ivalue.ir.specializing.terms import Layout
-from ivalue.tensors.bridge import Array
+from ivalue.ir.specializing.terms import Layout, has_layout, is_frozen
+from ivalue.tensors.bridge import is_torch_tensor
+from ivalue.tensors.records import UNDEFINED
 from ivalue.tensors.storage import address_of
 
 _SMALL_ELEMENTS = 1 << 22
@@ -24,11 +26,15 @@ def _aten(names: str) -> frozenset[str]:
     return frozenset(name if "::" in name else f"aten::{name}" for name in names.split())
 
 
-QUERIES = _aten(
-    "size dim numel len stride is_contiguous is_floating_point is_complex element_size "
-    "is_same_size _shape_as_tensor prim::dtype prim::device prim::layout prim::is_cuda "
-    "prim::is_cpu prim::is_nested prim::is_sparse prim::is_quantized prim::is_mkldnn "
-    "prim::is_meta prim::is_mps prim::is_xpu prim::requires_grad"
+SHAPE_QUERIES = _aten(
+    "size dim numel len is_floating_point is_complex element_size is_same_size prim::dtype "
+    "prim::device prim::is_cuda prim::is_cpu prim::is_nested prim::is_quantized prim::is_meta "
+    "prim::is_mps prim::is_xpu"
+)
+"""Operators that a shape, a dtype and being on the CPU answer."""
+QUERIES = SHAPE_QUERIES | _aten(
+    "stride is_contiguous _shape_as_tensor prim::layout prim::is_sparse prim::is_mkldnn "
+    "prim::requires_grad"
 )
 """Operators that read a layout and no data."""
 VIEWS = _aten(
@@ -66,7 +72,7 @@ _DEPEND_ON_DATA = _aten("lstm.data gru.data rnn_tanh.data rnn_relu.data narrow.T
 class Probe(NamedTuple):
     """For each result its layout, or those of its items, and the arguments that they may view."""
 
-    layouts: list[Layout | list[Layout]]
+    layouts: list[Layout | list[Layout] | None]
     viewed: frozenset[int]
     is_reshape: bool
     """The result and the first argument are the same elements, both in C order."""
@@ -104,9 +110,9 @@ def can_probe(operation: Operation) -> bool:
     return _is_listed(operation, _COMPUTING) or _is_listed(operation, _MAY_ALIAS)
 
 
-def arrays_in(value: Any) -> Iterator[Array]:
+def arrays_in(value: Any) -> Iterator[Any]:
     for item in value if isinstance(value, list | tuple) else (value,):
-        if isinstance(item, np.ndarray):
+        if isinstance(item, np.ndarray) or is_torch_tensor(item):
             yield item
 
 
@@ -114,14 +120,14 @@ def signature_of(value: Any) -> Any:
     """Return a hashable stand-in for an argument, in which a tensor counts by its layout."""
     if isinstance(value, list | tuple):
         return tuple(map(signature_of, value))
-    return Layout.of(value) if isinstance(value, np.ndarray) else (type(value), value)
+    return Layout.of(value) if has_layout(value) else (type(value), value)
 
 
 def is_small(operation: Operation, arguments: Sequence[Any]) -> bool:
     """Whether a probe is cheap enough for code that a run may never reach."""
     arrays = [array for argument in arguments for array in arrays_in(argument)]
     if arrays:
-        return sum(array.size for array in arrays if array.flags.writeable) <= _SMALL_ELEMENTS
+        return sum(math.prod(it.shape) for it in arrays if not is_frozen(it)) <= _SMALL_ELEMENTS
     return is_cheap(operation, arguments, _SMALL_ELEMENTS)
 
 
@@ -135,9 +141,13 @@ def probe(operation: Operation, arguments: Sequence[Any]) -> Probe | None:
     except Exception:
         return None
     results = list(returned) if len(operation.schema.returns) > 1 else [returned]
-    arrays = [it for result in results for it in (result if type(result) is list else [result])]
-    if not all(type(array) is np.ndarray for array in arrays):
+    present = [result for result in results if result is not None and result is not UNDEFINED]
+    arrays = [it for result in present for it in (result if type(result) is list else [result])]
+    if not all(map(has_layout, arrays)):
         return None
+    layouts = list(map(_layouts_of, results))
+    if any(map(is_torch_tensor, arrays)):  # without strides, any result may be a view or a copy
+        return Probe(layouts, frozenset(range(len(arguments))), False, False)
     viewed = frozenset(
         at
         for at, argument in enumerate(arguments)
@@ -153,5 +163,10 @@ def probe(operation: Operation, arguments: Sequence[Any]) -> Probe | None:
         and (returned.size, returned.dtype) == (first.size, first.dtype)
     )
     is_reshape = starts_alike and returned.flags.c_contiguous and first.flags.c_contiguous
-    layouts = [list(map(Layout.of, it)) if type(it) is list else Layout.of(it) for it in results]
     return Probe(layouts, viewed, is_reshape, returned is first)
+
+
+def _layouts_of(result: Any) -> Layout | list[Layout] | None:
+    if type(result) is list:
+        return list(map(Layout.of, result))
+    return Layout.of(result) if has_layout(result) else None

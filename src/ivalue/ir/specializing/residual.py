@@ -14,7 +14,7 @@ from ivalue.ir.locations import Location
 from ivalue.ir.operations import Operation
 from ivalue.ir.passes import sweep
 from ivalue.ir.runtime import tuple_class
-from ivalue.ir.specializing.probing import Probe
+from ivalue.ir.specializing.probing import Probe, gives_new_tensors
 from ivalue.ir.specializing.terms import (
     UNKNOWN,
     CannotSpecialize,
@@ -22,6 +22,7 @@ from ivalue.ir.specializing.terms import (
     Layout,
     Term,
     TooLarge,
+    has_layout,
     is_frozen,
     key_of,
 )
@@ -125,6 +126,11 @@ class Residual:
         node = self.spelled(Spelling(text, (*helpers, UNKNOWN), is_statement=True), [subject])
         self._guards.append(node.insert_before(self._end_of_checks))
 
+    def is_new_tensor(self, value: Value) -> bool:
+        """Whether `value` is a tensor in memory that its own operator made."""
+        made = self.operations.get(value.node)
+        return made is not None and len(value.node.outputs) == 1 and gives_new_tensors(made)
+
     def new_content(self) -> Content:
         self._contents.append(content := Content(self.block, next(self._serials)))
         return content
@@ -161,7 +167,9 @@ class Residual:
         if is_frozen(payload):
             return Term(model.TENSOR, constant=payload, layout=Layout.of(payload))
         if isinstance(payload, np.ndarray) or hasattr(payload, "data_ptr"):
-            return Term(type, self.constant(payload, type), is_some=True)
+            is_known = self.tensors == "torch" and has_layout(payload)
+            layout = Layout.of(payload) if is_known else None
+            return Term(type, self.constant(payload, type), layout=layout, is_some=True)
         if isinstance(payload, Mapping):
             raise CannotSpecialize("a constant holds a dict")
         return Term(type, constant=payload, is_some=payload is not None)

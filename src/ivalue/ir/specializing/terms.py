@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ivalue.ir.graph import Block, Node, Value
-from ivalue.tensors.bridge import Array
+from ivalue.tensors.bridge import is_torch_tensor, require_torch
 from ivalue.types.model import Type
 
 UNKNOWN: Any = object()
@@ -27,18 +27,28 @@ class LayoutsChange(CannotSpecialize):
 
 
 class Layout(NamedTuple):
-    """All of an array but its data."""
+    """All of a tensor but its data."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    strides: tuple[int, ...]
+    dtype: Any
+    strides: tuple[int, ...] | None
+    """None for torch's tensors, whose kernels pick strides by settings that no run checks."""
 
     @classmethod
-    def of(cls, array: Array) -> Layout:
-        return cls(array.shape, array.dtype, array.strides)
+    def of(cls, tensor: Any) -> Layout:
+        strides = tensor.strides if isinstance(tensor, np.ndarray) else None
+        return cls(tuple(tensor.shape), tensor.dtype, strides)
 
-    def example(self) -> Array:
+    def blank(self) -> Any:
+        """Return a tensor to ask for its layout, which takes no memory until it is read."""
+        if self.strides is None:
+            return self._replace(shape=()).example().expand(self.shape)
+        return self.example()
+
+    def example(self) -> Any:
         """Return writable zeros with this layout."""
+        if self.strides is None:
+            return require_torch().zeros(self.shape, dtype=self.dtype, device="cpu")
         spans = [stride * (size - 1) for size, stride in zip(self.shape, self.strides, strict=True)]
         if 0 in self.shape:
             spans = []
@@ -105,6 +115,19 @@ class Term:
     def items(self) -> list[Term] | None:
         """The items of a tuple or future, or of a list of known content."""
         return self._items if self.content is None or self.content.is_known else None
+
+
+def has_layout(value: Any) -> bool:
+    """Whether `value` is a plain array, or a plain tensor of torch's on the CPU."""
+    if not is_torch_tensor(value):
+        return type(value) is np.ndarray
+    torch = require_torch()
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not (value.is_nested or value.is_quantized)
+    )
 
 
 def is_frozen(value: Any) -> bool:

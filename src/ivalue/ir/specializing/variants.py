@@ -6,23 +6,29 @@ that knows them too. All of them compute the same bits.
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ivalue.calls.kernel_table import Function
 from ivalue.ir.codegen import generate
 from ivalue.ir.graph import Graph
 from ivalue.ir.plain import PlainCode
-from ivalue.ir.specializing.assumptions import Assumptions, History, Path
+from ivalue.ir.specializing.assumptions import Assumptions, History, Path, torch_modes
 from ivalue.ir.specializing.evaluator import Evaluator
 from ivalue.ir.specializing.lowering import lower
 from ivalue.ir.specializing.residual import Derived, Residual
-from ivalue.ir.specializing.terms import UNKNOWN, CannotSpecialize, Layout, LayoutsChange, TooLarge
+from ivalue.ir.specializing.terms import (
+    UNKNOWN,
+    CannotSpecialize,
+    Layout,
+    LayoutsChange,
+    TooLarge,
+    has_layout,
+)
 from ivalue.tensors.records import QuantizedTensor
 
 _MOST_VARIANTS = 12
@@ -30,6 +36,14 @@ _MOST_VARIANTS = 12
 _PAYBACK = 20
 _MOST_SIGNATURES = 1024
 _MOST_BUILDS_WITHOUT_LAYOUTS = 24
+
+_building = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child would wait for ever for a build that was under way
+    os.register_at_fork(
+        before=_building.acquire,
+        after_in_parent=_building.release,
+        after_in_child=_building.release,
+    )
 
 
 class Variant(NamedTuple):
@@ -45,14 +59,13 @@ class Variants:
 
     def __init__(self, graph: Graph, code: PlainCode, written: set[str], optimize: bool) -> None:
         self._graph, self._code, self._history = graph, code, History(written)
-        self._building = threading.RLock()
         self.variants: tuple[Variant, ...] = ()
         self.shaped: tuple[Function, ...] = ()
         self._general: tuple[Function, ...] = ()
         self._misses: Counter[object] = Counter()
         # Both by whether a variant knows layouts.
         self._builds = {False: 0, True: 0}
-        self._may_build = {False: optimize, True: optimize and code.tensors == "numpy"}
+        self._may_build = {False: optimize, True: optimize}
         self._unrolls = True
         self._paid_off_at = 0.0
 
@@ -76,7 +89,8 @@ class Variants:
         """The more variants have been built, the more often a call must come to earn another."""
         if len(self._misses) > _MOST_SIGNATURES:
             self._misses = Counter()
-        signature = _signature(arguments, 3)
+        modes = torch_modes() if self._code.tensors == "torch" else None
+        signature = _signature(arguments, 3), modes
         self._misses[signature] += 1
         return self._misses[signature] >= 2 << max(0, self._builds[True] - 3)
 
@@ -84,7 +98,7 @@ class Variants:
         self, arguments: Sequence[Any], knows_layouts: bool, known: tuple[Variant, ...]
     ) -> Any:
         while self._may_build[knows_layouts]:
-            with self._building:
+            with _building:
                 is_first = self.variants is known
                 if is_first:
                     self._add_variant(arguments, knows_layouts)
@@ -141,6 +155,9 @@ class Variants:
                 raise
             self._unrolls = False
             return self._specialize(arguments, knows_layouts)
+        is_worthwhile = evaluator.operators.answered > assumptions.checked_layouts
+        if knows_layouts and code.tensors == "torch" and not is_worthwhile:
+            raise CannotSpecialize("checking the layouts would cost more than it saves")
         written = self._history.written
         written.update(filter(None, evaluator.attributes.assigned))
         if any(not written.isdisjoint(path) for path in assumptions.weights):
@@ -155,7 +172,7 @@ _FROM_UNSOUND_GRAPHS = (TypeError, ValueError, LookupError, RecursionError, Memo
 
 
 def _signature(value: Any, depth: int) -> Any:
-    if type(value) is np.ndarray:
+    if has_layout(value):
         return Layout.of(value)
     if depth and isinstance(value, list | tuple):
         return tuple([_signature(item, depth - 1) for item in value[:16]])
