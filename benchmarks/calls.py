@@ -5,11 +5,17 @@ import torch
 import tvm_ffi
 
 import ivalue
-from benchmarks.harness import compare, new_process
+from benchmarks import harness
 
 POOL = "pool(Tensor x, int[2] k, float eps=1e-5) -> Tensor"
 ALLOWANCE = 1e-6
 """What a call on torch tensors may cost over torch's own."""
+
+
+def compare(case, ours, peer, theirs, target=None):
+    """Compare once calls are compiled, in batches so short that few of them are interrupted."""
+    ours(), ours()  # the second call compiles, and would size the batches at one call
+    return harness.compare(case, ours, peer, theirs, target, rounds=1001)
 
 
 def pool(x, k, eps=1e-5):
@@ -90,11 +96,11 @@ def run(scratch):
     yield from python_operators(array, tensor)
     yield from on_numpy(array, tensor)
     yield from on_torch(tensor)
-    yield compare(
+    yield harness.compare(
         "first call in a new process",
-        new_process("import ivalue; ivalue.ops.aten.ones([4])"),
+        harness.new_process("import ivalue; ivalue.ops.aten.ones([4])"),
         "torch",
-        new_process("import torch; torch.ops.aten.ones([4])"),
+        harness.new_process("import torch; torch.ops.aten.ones([4])"),
         2,
         rounds=3,
     )

@@ -8,6 +8,7 @@ import torch
 
 import ivalue
 from ivalue import Foreign, IdentityDict, IValue
+from ivalue.tensors.bridge import to_numpy
 
 X = np.ones(2, np.float32)
 
@@ -107,3 +108,9 @@ def test_long_names_are_measured_before_they_are_spelled():
         ivalue.state_dict(nested(900, lambda inner: {key: inner}, [X] * 100))
     (name,) = ivalue.state_dict(nested(900, lambda inner: {key[:1000]: inner}, X))
     assert len(name) == 900 * 1001 - 1
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (1 << 40,)])
+def test_a_conjugate_view_stays_expanded_as_an_array(shape):
+    array = to_numpy(torch.tensor(1 + 2j).expand(shape).conj())
+    assert array.shape == shape and (not array.size or array.flat[0] == 1 - 2j)

@@ -8,7 +8,7 @@ whose binding turns the arguments down, runs through the dispatcher as `torch.op
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from ivalue.calls.generated import FunctionBuilder
@@ -74,9 +74,21 @@ def torch_kernel(schema: Schema) -> Function | None:
     # The interpreter's operators with `...` trust a count that they pop off its stack.
     if is_in_table and (schema.is_vararg or schema.is_varret):
         return None
+    if is_in_table and (boxed := _boxed_call_on_packed(schema)) is not None:
+        return _adapt(schema, boxed, None)
     if is_in_table and schema.name.startswith(_BUILT_IN):
         return _adapt(schema, operation[0], python_binding(schema))
     return _adapt(schema, _looked_up_on_use(schema), None)
+
+
+def _boxed_call_on_packed(schema: Schema) -> Function | None:
+    """The usual way asks packed weights for `__torch_function__`, which is slow to fail."""
+    native = require_torch()._C
+    takes_packed = any(holds_packed(argument.type) for argument in schema.arguments)
+    if not takes_packed or not native._dispatch_has_kernel(schema.full_name):
+        return None
+    handle = native._dispatch_find_schema_or_throw(schema.name, schema.overload_name)
+    return partial(native._dispatch_call_boxed, handle)
 
 
 def _looked_up_on_use(schema: Schema) -> Function:

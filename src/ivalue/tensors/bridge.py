@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ivalue import limits
 from ivalue.errors import ConversionError, DependencyError
 from ivalue.types.dtypes import DType, Layout, MemoryFormat, QScheme, TorchConstant, find_dtype
 
@@ -92,14 +93,24 @@ def has_torch_layout(array: Array) -> bool:
     return array.dtype.isnative and all(step >= 0 and not step % size for step in array.strides)
 
 
+def resolve_bits(tensor: Any) -> Any:
+    """Apply a dense torch tensor's conjugate and negative bits. What is expanded stays so."""
+    if not (tensor.is_conj() or tensor.is_neg()):
+        return tensor
+    core = tensor.detach()[tuple(slice(None if step else 1) for step in tensor.stride())]
+    stored = tensor.untyped_storage().nbytes()
+    limits.current().check_inflation(stored, core.nbytes, "a conjugated or negated view")
+    return core.resolve_conj().resolve_neg().expand(tensor.shape)
+
+
 def to_numpy(tensor: Any) -> Array:
     """Return a dense tensor as an array. A CPU tensor shares its memory; an array is itself."""
     if isinstance(tensor, np.ndarray):
         return tensor
     dtype = from_torch_constant(tensor.dtype)
-    carrier = _carrier(dtype)
+    carrier, tensor = _carrier(dtype), resolve_bits(tensor)
     if carrier is not dtype:
-        tensor = tensor.detach().resolve_conj().resolve_neg().view(to_torch_constant(carrier))
+        tensor = tensor.detach().view(to_torch_constant(carrier))
     array: Array = tensor.numpy(force=True)
     return array if carrier is dtype else array.view(dtype.numpy)
 
