@@ -143,6 +143,13 @@ def test_sharing_and_cycles_are_shown_once(inspect):
     assert len(inspect(archive_of(b"K\x00\x85" + b"2\x86" * 200), "--json")["entries"]) < 500
 
 
+def test_the_long_names_of_adapters_are_whole(inspect):
+    weights = {"base_model.model." * 8 + "lora_A.weight": torch.ones(1)}
+    value, (name,) = {"model": weights, "ema": dict(weights)}, weights
+    assert inspect(value).count(f"{name} float32[1] cpu 4 B") == 2
+    assert inspect(value, "--json")["entries"][-1]["path"] == f"ema.{name}"
+
+
 def test_names_stay_text(inspect):
     name = "\x1b[2J\r\u202e"
     data = archive_of(group({name: name}, call(f"a{name}.b")))

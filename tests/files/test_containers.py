@@ -274,6 +274,19 @@ def test_a_missing_file_and_a_folder_of_something_else(tmp_path):
         ivalue.load(tmp_path)
 
 
+def test_a_file_that_is_not_open_for_reading(tmp_path):
+    with open(tmp_path / "file", "wb") as file, pytest.raises(ivalue.UsageError, match="reading"):
+        ivalue.load(file)
+    with pytest.raises(ivalue.UsageError, match="not open"):
+        ivalue.load(file)
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_storages_start_on_a_cache_line_unless_they_are_tiny(legacy):
+    found = ivalue.load(saved([torch.ones(256 + n * 999) for n in range(12)], legacy=legacy))
+    assert [array.ctypes.data % 64 for array in found] == [0] * 12
+
+
 def test_overlapping_records_are_refused():
     data = bytearray(zipped(members_of(ZIP)))
     entry_at = data.rindex(b"archive/data/0") - 46

@@ -18,7 +18,8 @@ from ivalue.values.walker import ATOMS, Visit, Walker, at_once
 Entry = tuple[Any, Any]
 
 _NUMBERS = re.compile(r"\d+")
-_LONG_RUN, _SHOWN_OF_A_RUN, _MOST_SHOWN, _LONGEST_NAME = 8, 2, 400, 100
+_LONG_RUN, _SHOWN_OF_A_RUN, _MOST_SHOWN = 8, 2, 400
+LONGEST_NAME = 300
 
 
 def tensor_bytes(tensor: Any) -> int:
@@ -89,7 +90,7 @@ def _likeness(key: Any, value: Any, is_table: bool) -> tuple[Any, ...]:
     """
     if is_table and type(value) in ATOMS:
         return (type(value),)
-    name = _NUMBERS.sub("#", key[:_LONGEST_NAME]) if isinstance(key, str) else None
+    name = _NUMBERS.sub("#", key[:LONGEST_NAME]) if isinstance(key, str) else None
     if type(value) is np.ndarray:
         return name, value.dtype, value.shape
     return name, value.name if type(value) is Foreign else type(value)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.cli.folding import Entry, Fold, Folder, tensor_bytes
+from ivalue.cli.folding import LONGEST_NAME, Entry, Fold, Folder, tensor_bytes
 from ivalue.errors import brief
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.devices import Device
@@ -139,7 +139,7 @@ class Outline(Walker[None]):
                 self.rows.append({"depth": depth, "folded": item.entries, "bytes": item.nbytes})
                 continue
             position, (key, value) = item
-            step = step_text(self._scalar(key) if type(key) is str else key, position)
+            step = step_text(self._scalar(key, LONGEST_NAME) if type(key) is str else key, position)
             if (
                 child := self._add(step, (prefix + step)[-_LONGEST_PATH:], depth, value)
             ) is not None:
@@ -219,12 +219,12 @@ class Outline(Walker[None]):
         else:
             row["text"] = brief(bytes(value[:60])) if type(value) is bytearray else _text(value)
 
-    def _scalar(self, value: Any) -> Any:
+    def _scalar(self, value: Any, longest: int = _SHORT_TEXT) -> Any:
         """Return what JSON can hold of a number or a string. Long text is spelled out only once."""
         if type(value) is str:
-            if len(value) > _SHORT_TEXT:
+            if len(value) > longest:
                 if self._folds or id(value) in self._long_texts:
-                    return value[:_SHORT_TEXT] + "..."
+                    return value[:longest] + "..."
                 self._long_texts.add(id(value))
             return value
         if type(value) is float:

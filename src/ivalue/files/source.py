@@ -164,6 +164,8 @@ def _from_file(file: Any, cleanup: ExitStack) -> Source:
     if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
         raise UsageError(f"expected a path, bytes or a binary file, got {describe(file)}")
     name = file.name if isinstance(getattr(file, "name", None), str) else "the given file"
+    if getattr(file, "closed", False) or not getattr(file, "readable", lambda: True)():
+        raise UsageError(f"{name} is not open for reading")
     is_seekable = hasattr(file, "seekable") and file.seekable()
     start = file.tell() if is_seekable else 0
     if _is_regular(file):
