@@ -1,6 +1,8 @@
 """Cycles, heavy sharing, and the states that a damaged file can give a foreign object."""
 
 import copy
+import enum
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -114,3 +116,15 @@ def test_long_names_are_measured_before_they_are_spelled():
 def test_a_conjugate_view_stays_expanded_as_an_array(shape):
     array = to_numpy(torch.tensor(1 + 2j).expand(shape).conj())
     assert array.shape == shape and (not array.size or array.flat[0] == 1 - 2j)
+
+
+class Mode(enum.Enum):
+    FAST = "fast"
+
+
+def test_foreign_objects_read_as_their_originals(tmp_path):
+    layers = torch.nn.Sequential(OrderedDict(act=torch.nn.ReLU(), out=torch.nn.Linear(1, 3)))
+    torch.save([layers, torch.ones(2).max(0), Mode.FAST], tmp_path / "held.pt")
+    model, best, mode = ivalue.load(tmp_path / "held.pt")
+    assert model[-1] is model.out and model[:1] == [model.act] and list(model)[1] is model[1]
+    assert best[1] == 0 and len(ivalue.to_plain(best)) == 2 and mode.value == "fast"

@@ -71,14 +71,14 @@ class Foreign(Portable):
         for table in (*tables, held):
             if isinstance(table, DICTS) and name in table:
                 return _unwrapped(table[name])
+        if name == "value" and self.pickle_form == "call" and len(self.args) == 1:
+            return self.args[0]  # a member of an enum
         raise AttributeError(f"{self!r} has no attribute {name!r}")
 
     def __getitem__(self, key: Any) -> Any:
         held = _items(self)
-        if _is_numbered(self, held):
-            key = str(key + len(held) if key < 0 else key) if isinstance(key, int) else key
-            if isinstance(key, slice):
-                return list(held.values())[key]
+        if isinstance(key, int | slice) and _is_numbered(self, held):
+            return list(held.values())[key]
         return _unwrapped(held[key])
 
     def __iter__(self) -> Iterator[Any]:
@@ -163,6 +163,12 @@ def _unwrapped(value: Any) -> Any:
     return value
 
 
+def _has_one_argument(foreign: Foreign) -> bool:
+    """The structures that torch's operators return have an empty dict after theirs."""
+    is_structure = foreign.name.startswith("torch.return_types.")
+    return len(foreign.args) == (2 if is_structure else 1)
+
+
 def _held(foreign: Foreign) -> Any:
     """Return the dict or sequence that indexing would have read, or None."""
     attributes = attributes_of(foreign)
@@ -172,7 +178,7 @@ def _held(foreign: Foreign) -> Any:
     candidates += [attributes.get(_wrapped_field(foreign) or "data")]  # as UserDict keeps it
     if _is_only_its_entries(foreign):
         return foreign.pickle_entries or {}
-    if len(foreign.args) == 1:
+    if _has_one_argument(foreign):
         candidates.append(foreign.args[0])
     for candidate in candidates:
         if isinstance(candidate, (*DICTS, list, tuple)):
@@ -187,7 +193,10 @@ def _items(foreign: Foreign) -> Any:
 
 def _is_numbered(foreign: Foreign, held: Any) -> bool:
     """Whether this is a `Sequential` or a `ModuleList`, which index their modules by position."""
-    return is_module(attributes_of(foreign)) and all(str(key).isdigit() for key in held)
+    return is_module(attributes_of(foreign)) and (
+        foreign.name.endswith(("Sequential", "ModuleList"))
+        or all(isinstance(key, str) and key.isdigit() for key in held)
+    )
 
 
 def _is_only_its_entries(foreign: Foreign) -> bool:
@@ -213,7 +222,7 @@ def plain_form(foreign: Foreign) -> Any:
     if _is_only_its_entries(foreign):
         return foreign.pickle_entries or {}
     arguments: Any = list(foreign.args) or None
-    if len(foreign.args) == 1:  # an enum's value, or the data of a subclass of a built-in
+    if _has_one_argument(foreign):  # an enum's value, or the data of a subclass of a built-in
         arguments = foreign.args[0]
     pieces = {
         "callee": foreign.pickle_callee,
