@@ -17,6 +17,7 @@ COLLIDING = b"".join(literal(n * (2**61 - 1)) + b"N" for n in range(1, 5000))
 OBJECTS = (
     call("numpy.dtype", "O8", False, True) + group(3, "|", None, None, None, -1, -1, 63) + b"b"
 )
+TWO_TABLES = literal({"_buffers": {}, "_modules": {}})
 EMPTY_ARRAY = call("numpy.core.multiarray._reconstruct", name("numpy.ndarray"), (0,), "b")
 
 PAST_A_LIMIT = {
@@ -51,6 +52,10 @@ PAST_A_LIMIT = {
     "one state for many objects": literal(dict.fromkeys(range(9000)))
     + b"q\x00"
     + (name("a.b") + b")\x81h\x00b") * 100,
+    "one table for many modules": literal(dict.fromkeys(range(9000)))
+    + b"q\x00("
+    + (name("a.b") + b")\x81" + TWO_TABLES + literal("_parameters") + b"h\x00sb") * 100
+    + b"l",
     "wide integer": literal(1 << 100_000),
     "long digits": b"L" + b"9" * 100_000 + b"\n",
 }

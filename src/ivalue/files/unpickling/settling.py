@@ -8,7 +8,9 @@ from typing import Any
 from ivalue import limits
 from ivalue.files.storages import StoredData
 from ivalue.files.unpickling.builder import Builder
-from ivalue.values.foreign import Foreign
+from ivalue.values.foreign import Foreign, attributes_of, is_module
+
+_STEPS_PER_ATTRIBUTE = 4  # less than the bytes of an attribute earn
 
 
 def settle(value: Any, builder: Builder) -> Any:
@@ -45,13 +47,23 @@ def _survey(value: Any, builder: Builder) -> bool:
         classes = set(map(type, level.values()))
         has_stand_ins = has_stand_ins or bool(stale) or StoredData in classes
         if Foreign in classes:
-            _note_names(level.values(), builder)
+            _note_foreign(level.values(), builder)
         found = gc.get_referents(*level.values())
     raise limits.current().exceeded("depth", "the nesting of the value")
 
 
-def _note_names(nodes: Any, builder: Builder) -> None:
+def _note_foreign(nodes: Any, builder: Builder) -> None:
     for node in nodes:
         # A set of arrays is a Foreign only for want of a hash.
         if type(node) is Foreign and node.name not in ("builtins.set", "builtins.frozenset"):
             builder.reading.foreign_names[node.name] = None
+            builder.budget.spend(_STEPS_PER_ATTRIBUTE * _count_attributes(node))
+
+
+def _count_attributes(foreign: Foreign) -> int:
+    """Walks list these anew for each object, even where many objects share their tables."""
+    attributes = attributes_of(foreign)
+    count = len(attributes)
+    if is_module(attributes):
+        count += sum(len(attributes[table]) for table in ("_parameters", "_buffers", "_modules"))
+    return count
