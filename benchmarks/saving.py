@@ -76,7 +76,9 @@ def saving(scratch, large):
     def row(case, value, peer, theirs, target=None, to=path, **options):
         fresh = partial(to.unlink, missing_ok=True)
         ours = partial(ivalue.save, value, to, **options)
-        return compare(f"save {case}", ours, peer, theirs, target, before=fresh, rounds=5)
+        return compare(
+            f"save {case}", ours, peer, theirs, target, before=fresh, rounds=5 if target else 3
+        )
 
     small = weights(5000, 16, 16)
     by_torch = partial(torch.save, small, path)
@@ -106,14 +108,16 @@ def commands(scratch, large):
     source, output = scratch / "source.pt", scratch / "converted.safetensors"
     fresh = partial(output.unlink, missing_ok=True)
     for label, state in (("10 MB", weights(40, 256, 256)), ("1 GB", large)):
+        source.unlink(missing_ok=True)
         torch.save(state, source)
+        rounds = 2 if state is large else 1  # the small case is all imports, and steady
         for dtype in ("bfloat16", None) if state is large else (None,):
             options, cast = (["--dtype", dtype], [dtype]) if dtype else ([], [])
             ours, theirs = fastest(
                 new_process(COMMAND, "convert", source, output, *options),
                 new_process(TORCH_CONVERT, source, output, *cast),
                 before=fresh,
-                rounds=2,
+                rounds=rounds,
             )
             case = f"convert {label} to {dtype or 'safetensors'}, new process"
             yield Row(case, ours, "torch and safetensors", theirs)
@@ -121,7 +125,7 @@ def commands(scratch, large):
             new_process(COMMAND, "diff", source, output),
             new_process(TORCH_DIFF, source, output),
             before=lambda: None,
-            rounds=2,
+            rounds=rounds,
         )
         yield Row(f"diff {label}, new process", ours, "torch.equal", theirs)
 

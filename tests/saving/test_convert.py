@@ -6,6 +6,7 @@ import json
 import os
 import tracemalloc
 from collections import OrderedDict
+from functools import partial
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -340,3 +341,19 @@ def test_shards_of_an_earlier_run_are_named(convert):
 
 def test_an_index_is_no_name_for_the_output(convert):
     assert "name m.bin as the output" in convert({"w": ONE}, "m.bin.index.json", status=2)[1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_whole_quantized_model_loads_again(convert):
+    model, other = (
+        torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(4, 4)))
+        for _ in range(2)
+    )
+    other.load_state_dict(read(convert(model, "out.pt")[0]))
+    assert other(torch.ones(1, 4)).equal(model(torch.ones(1, 4)))
+
+
+def test_a_key_that_is_a_foreign_call_of_a_tensor(convert):
+    value = {ivalue.Foreign("a.f", args=(np.ones(1),)): 1}
+    path, printed = convert(value, "out.pt", save=partial(ivalue.save, keep_foreign=True))
+    assert read(path) == {"a.f#0": 1} and "left out a.f#0, with tensors" in printed

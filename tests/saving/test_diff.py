@@ -219,3 +219,13 @@ def test_the_masks_of_arrays_count():
     masked = np.ma.array([1.0, 2.0], mask=[False, True])
     assert ivalue.diff(masked, masked.copy()) == []
     assert [each.path for each in ivalue.diff(masked, masked.data)] == [("mask",)]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_frozen_modules_with_other_weights_differ(tmp_path):
+    for name in ("a.ptl", "b.ptl"):
+        torch.jit.freeze(torch.jit.script(torch.nn.Linear(2, 2).eval())).save(tmp_path / name)
+    first, again, second = (ivalue.load(tmp_path / f"{name}.ptl") for name in "aab")
+    assert ivalue.diff(first, again) == [] and ivalue.diff(first, second) != []
+    with pytest.raises(ivalue.UsageError, match="mobile bytecode"):
+        ivalue.save(first, tmp_path / "a.ptl")

@@ -13,11 +13,10 @@ import numpy as np
 from ivalue.cli.progress import byte_progress
 from ivalue.errors import format_path, printable
 from ivalue.files.reading import Access, Reading
-from ivalue.formats.cleaning import clean, code_of, is_any_module
+from ivalue.formats.cleaning import clean, is_any_module
 from ivalue.formats.loading import read_any
 from ivalue.formats.omissions import dotted
 from ivalue.formats.reshaping import flatten, select
-from ivalue.formats.saving import is_script_module
 from ivalue.values.differences import Difference, diff
 from ivalue.values.structure import reachable
 
@@ -47,8 +46,6 @@ def run(options: argparse.Namespace) -> int:
     total = sum(part.nbytes for part in reachable(left) if isinstance(part, np.ndarray))
     with byte_progress("comparing", total) as advance:
         differences = diff(left, right, rtol=options.rtol, atol=options.atol, progress=advance)
-    if is_script_module(left) and is_script_module(right):
-        differences += diff(code_of(left), code_of(right), rtol=options.rtol, atol=options.atol)
     if options.json:
         report = {"differences": list(map(_as_json, differences)), "not_compared": skipped}
         print(json.dumps(report, indent=1))

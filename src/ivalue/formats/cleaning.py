@@ -20,7 +20,7 @@ from ivalue.tensors.info import TensorInfo, set_tensor_info, tensor_info
 from ivalue.tensors.records import TensorRecord
 from ivalue.tensors.storage import Storage
 from ivalue.types.dtypes import DType, Layout, QScheme
-from ivalue.values.differences import PathBudget, random_state
+from ivalue.values.differences import PathBudget, code_of, random_state
 from ivalue.values.flattening import PlainRebuilder, state_entries, step_text
 from ivalue.values.foreign import Foreign, attributes_of, is_module
 from ivalue.values.leaves import python_number
@@ -47,12 +47,6 @@ def is_any_module(value: Any) -> bool:
     return (
         is_module(attributes_of(value)) if isinstance(value, Foreign) else is_script_module(value)
     )
-
-
-def code_of(module: Any) -> dict[str, Any]:
-    """Return what a script module has besides attributes. A frozen one's weights are constants."""
-    constants = list(module._code.constants)
-    return {"code": module.sources, "constants": constants, "extra_files": module.extra_files}
 
 
 def outside_state(module: Any) -> Iterator[tuple[str, Any]]:
@@ -100,7 +94,7 @@ class _Cleaner(PlainRebuilder):
         return shell
 
     def key(self, original: Any, rebuilt: Any, position: int) -> Any:
-        if is_tensor(rebuilt):
+        if is_tensor(original):
             return rebuilt
         if isinstance(original, frozenset):
             rebuilt = tuple(sorted(rebuilt, key=brief))
@@ -149,6 +143,8 @@ class _Cleaner(PlainRebuilder):
             for name, tensor in named:
                 if state.setdefault(name, tensor) is not tensor:
                     raise UnsupportedValueError(f"two tensors would be named {brief(name)}")
+        if versions := _layer_versions(state):
+            vars(state)["_metadata"] = versions
         return state
 
     def _charge(self, child: Any, step: str, state: Mapping[str, Any]) -> None:
@@ -180,6 +176,16 @@ class _Cleaner(PlainRebuilder):
                 self._omit(value, _NOT_STATE, Attribute(name))
         if settings:
             self._omit(settings, "the settings of a module")
+
+
+def _layer_versions(state: Mapping[str, Any]) -> dict[str, dict[str, int]]:
+    """Return what quantized linear layers need in `_metadata`, or they look for older names."""
+    versions = {}
+    for name in state:
+        if name.endswith("_packed_params._packed_params"):
+            packer = name.rpartition(".")[0]
+            versions[packer], versions[packer.rpartition(".")[0]] = {"version": 3}, {"version": 4}
+    return versions
 
 
 def _simpler(value: Any) -> Any:

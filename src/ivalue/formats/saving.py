@@ -57,6 +57,8 @@ def save(
     format = choose_format(dst if is_path else getattr(dst, "name", None), format)
     with planned(obj, format, keep_foreign=keep_foreign, metadata=metadata) as plan:
         if isinstance(dst, str | os.PathLike):
+            if os.fsdecode(dst).endswith(".ptl") and is_script_module(obj) and os.path.exists(dst):
+                raise UsageError(f"{dst} would lose its mobile bytecode; save under another name")
             with Replacement() as files, files.create(dst) as stream:
                 plan.write(stream)
         else:

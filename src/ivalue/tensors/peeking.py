@@ -15,7 +15,13 @@ import numpy as np
 
 from ivalue.errors import UnsupportedValueError
 from ivalue.tensors.blocks import span_of
-from ivalue.tensors.bridge import Array, from_torch_constant, host_arrays, loaded_torch
+from ivalue.tensors.bridge import (
+    Array,
+    from_torch_constant,
+    host_arrays,
+    loaded_torch,
+    resolve_bits,
+)
 
 
 class _Exporter:
@@ -43,9 +49,7 @@ def peek(tensor: Any) -> Array:
         return tensor
     if not tensor.is_cpu:
         tensor = tensor.detach().cpu()
-    source, disguise = tensor, _disguise(tensor.dtype)
-    if tensor.is_conj() or tensor.is_neg():
-        source = tensor.detach().resolve_conj().resolve_neg()
+    source, disguise = resolve_bits(tensor), _disguise(tensor.dtype)
     exporter: Any = _Exporter()
     exporter.tensor = source if disguise is None else source.detach().view(disguise[0])
     array: Array = np.from_dlpack(exporter)

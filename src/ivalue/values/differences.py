@@ -9,8 +9,10 @@ from __future__ import annotations
 import cmath
 import enum
 import math
+import re
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -38,6 +40,7 @@ from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 _MOST_REPEATED = 10_000
 _USUAL_DEPTH = 24
 _OWN_SPELLING = (np.ndarray, list, tuple, dict)
+_MANGLING = re.compile(r"___torch_mangle_\d+\.")  # counts what the process had scripted before
 _ABSENT: Any = object()
 _Pairs = Iterable[tuple[object, Any, Any]]
 
@@ -135,7 +138,7 @@ def _sort(value: Any) -> object:
     if isinstance(value, Foreign):
         return value.name, value.pickle_form == "global"
     if isinstance(value, Object):
-        return value._class_type
+        return Object, _MANGLING.sub("", value._class_type.name)
     if isinstance(value, TensorRecord):
         return type(value), value.dtype, value.shape, getattr(value, "layout", None)
     if isinstance(value, EnumValue | enum.Enum):
@@ -154,6 +157,12 @@ def random_state(value: Any) -> Any:
     if isinstance(value, np.random.RandomState):
         return value.get_state(legacy=False)
     return getattr(value, "bit_generator", value).state
+
+
+def code_of(module: Any) -> dict[str, Any]:
+    """Return what a script module has besides attributes. A frozen one's weights are constants."""
+    constants = list(module._code.constants)
+    return {"code": module.sources, "constants": constants, "extra_files": module.extra_files}
 
 
 def _content(value: Any) -> Iterable[tuple[object, Any]] | None:
@@ -247,6 +256,7 @@ class _Comparison(Walker[_Span | None]):
         self._rtol, self._atol = rtol, atol
         self._budget = ExpansionBudget("the size of the views to compare")
         self._met: tuple[set[int], set[int]] = set(), set()
+        self._archives: set[tuple[int, int]] = set()
         self._crossings = self._repeated = 0
 
     def identity(self, node: Any) -> Hashable:
@@ -342,8 +352,17 @@ class _Comparison(Walker[_Span | None]):
         if isinstance(ours, list | tuple | deque):
             return self._sequences(ours, theirs)
         if (content := _content(ours)) is not None:
-            return _matched(content, _content(theirs) or ())
+            return chain(_matched(content, _content(theirs) or ()), self._code(ours, theirs))
         return () if _leaves_equal(ours, theirs) else self._changed(left, right)
+
+    def _code(self, left: Any, right: Any) -> _Pairs:
+        """Pair the code of two script modules, once for all the submodules that share it."""
+        if not all(isinstance(s, Object) and hasattr(type(s), "sources") for s in (left, right)):
+            return ()
+        if (archives := (id(left._code), id(right._code))) in self._archives:
+            return ()
+        self._archives.add(archives)
+        return [(SAME_PLACE, code_of(left), code_of(right))]
 
     def _changed(
         self, left: Any, right: Any, detail: str | None = None, error: float | None = None
