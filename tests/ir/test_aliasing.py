@@ -264,3 +264,34 @@ def test_autocast_and_the_default_dtype_and_device_take_effect():
         torch.set_default_dtype(torch.float32)
     with torch.device("meta"):
         assert ours(x)[2:] == (6, 6, "cpu")
+
+
+def test_a_traced_constant_may_be_written_by_its_model_or_by_a_caller():
+    step, scale = torch.tensor(1.0), torch.tensor(2.0)
+
+    def function(x):
+        positions = torch.arange(x.size(0))
+        early = (positions * scale).unsqueeze(0) + x.size(0) + x.size(0)
+        step.add_(1)
+        return early + positions * step + x, scale
+
+    data = archive(function, (torch.ones(3),))
+    ours, theirs = ivalue.load(data, tensors="torch"), torch.jit.load(io.BytesIO(data))
+    for call in range(8):
+        with torch.jit.optimized_execution(False):
+            results = ours(torch.ones(3)), theirs(torch.ones(3))
+        assert_same(*results)
+        for _, constant in results if call == 4 else ():
+            constant.add_(1)
+
+
+def test_what_was_folded_in_inference_mode_serves_autograd_later():
+    def function(x):
+        return x * torch.arange(x.size(0)).float().view(x.size(0))
+
+    ours = ivalue.load(archive(function), tensors="torch")
+    with torch.inference_mode():
+        for _ in range(3):
+            ours(torch.ones(3))
+    ours(x := torch.ones(3, requires_grad=True)).sum().backward()
+    assert x.grad.tolist() == [0, 1, 2]

@@ -18,6 +18,7 @@ from ivalue.calls.kernel_table import Function
 from ivalue.errors import LimitError
 from ivalue.ir.operations import Operation
 from ivalue.tensors.basics import is_tensor
+from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.types import model
 from ivalue.values.identity_dict import DICTS
 
@@ -31,8 +32,9 @@ _ELEMENTS_PER_ITEM = 32
 _LONGEST_INSPECTED = 16
 _READS_PACKED = ("_unpack", "_stride", "_padding", "_dilation", "_groups")
 
-# What these change lies outside the model, so loading a file must not run them.
+# Loading a file must not reseed the process, nor show it memory that it has not written.
 _SEEDING = ("aten::manual_seed", "aten::seed")
+_UNINITIALIZED = ("aten::empty", "aten::empty_like", "aten::new_empty")
 
 _Cost = Callable[[Sequence[Any]], float]
 
@@ -165,8 +167,6 @@ def cost_of(operation: Operation) -> _Cost | None:
         return lambda arguments: 0
     if operation.is_users or "prepack" in name or name.startswith("quantized::make_"):
         return _linear
-    if name in _SEEDING:
-        return None
     if operation.traits.is_pointwise:
         return _broadcast
     if operation.kernel.takes_torch and not has_tensors and name in _AMPLIFYING_BUILTINS:
@@ -203,7 +203,8 @@ class Budget:
 
     def metered(self, operation: Operation) -> Function:
         """Return a function that pays for an operator, and then runs it."""
-        cost, run = cost_of(operation), operation.kernel.run
+        name, run = operation.schema.name, operation.kernel.run
+        cost = None if name in _SEEDING else cost_of(operation)
         steps = _STEPS_PER_BUILTIN if operation.kernel.takes_torch else _STEPS_PER_KERNEL
 
         def pay_and_run(*arguments: Any) -> Any:
@@ -214,7 +215,10 @@ class Budget:
                 )
             self.enter_block(steps * _NODES_PER_STEP)
             self.spend(cost(arguments))
-            return run(*arguments)
+            result = run(*arguments)
+            if name in _UNINITIALIZED and is_torch_tensor(result):
+                result.detach().zero_()
+            return result
 
         return pay_and_run
 

@@ -34,12 +34,17 @@ _NEED_CONVERSION = (
     model.STREAM,
 )
 _TAKE_SIZES = ("aten::view", "aten::reshape", "aten::permute", "aten::expand")
+_AS_METHODS = ("aten::transpose.int", "aten::unsqueeze", "aten::squeeze.dim", "aten::select.int")
 _LARGEST_SINGLE = 1e38
 
 _code = cache(lambda dtype: from_torch_constant(dtype).code)
 _dtype = cache(lambda code: None if code is None else to_torch_constant(dtype_from_code(code)))
 _our_device = cache(Device)
-_their_device = cache(lambda device: device and require_torch().device(str(device)))
+_device = cache(lambda type, index: require_torch().device(type, index))
+
+
+def _their_device(device: Device | None) -> Any:
+    return device and _device(device.type, device.index)  # a Device is slow to hash
 
 
 def spell_for_torch(node: Node, operation: Operation) -> Spelling | None:
@@ -55,10 +60,15 @@ def spell_for_torch(node: Node, operation: Operation) -> Spelling | None:
         if type(at) is type(step) is int and -16 < at < 0 < step:
             return Spelling("{0}[..., {2}:{3}:{4}" + ", :" * (-1 - at) + "]")
     if name == "aten::to.dtype" and all(map(_is, inputs[3:], (False, None))):
-        helpers = require_torch()._C.TensorBase.to, _dtype
+        helpers: tuple[Any, ...] = require_torch()._C.TensorBase.to, _dtype
         return Spelling(
-            "{0} if {0}.dtype is {h[1]}({1}) else {h[0]}({0}, {h[1]}({1}), {2})", helpers
+            "{0} if {0}.dtype is {h[1]}({1}) else {h[0]}({0}, None, {h[1]}({1}), {2})", helpers
         )
+    if name == "aten::to.dtype_layout" and (_is(inputs[2], None) or _is(inputs[2], 0)):
+        is_plain = _is(inputs[7], None) and (_is(inputs[4], None) or _is(inputs[4], False))
+        helpers = require_torch()._C.TensorBase.to, _dtype, _their_device
+        text = "{h[0]}({0}, {h[2]}({3}), {h[1]}({1}), {5}, {6})"
+        return Spelling(text, helpers) if is_plain else None
     if name in _TAKE_SIZES and _is_filled(inputs[1]):
         method = getattr(require_torch()._C.TensorBase, name.removeprefix("aten::"))
         return Spelling("{h[0]}({0}, *{1})", (method,))
@@ -111,10 +121,8 @@ def _by_binding(inputs: tuple[Value, ...], operation: Operation) -> Spelling | N
         for it in arguments
     ):
         return None
-    if operation.traits.is_pointwise and [it.name for it in arguments] in (
-        ["self"],
-        ["self", "other"],
-    ):
+    is_simple = [it.name for it in arguments] in (["self"], ["self", "other"])
+    if schema.full_name in _AS_METHODS or (operation.traits.is_pointwise and is_simple):
         binding = getattr(require_torch()._C.TensorBase, schema.name.partition("::")[2], binding)
     return call_of(binding, len(arguments))._replace(fallback=operation.kernel.run)
 

@@ -27,7 +27,8 @@ from ivalue.types import model
 from ivalue.types.relations import erase, is_subtype
 
 _DEEPEST = 96
-_MOST_UNROLLED = 64
+# On torch nothing is computed ahead from weights, so a long unrolled loop gains little.
+_MOST_UNROLLED = {"numpy": 64, "torch": 8}
 _STEPS_KEPT_FROM_UNROLLING = STEPS - 15_000
 _NONE = Term(model.NONE, constant=None)
 
@@ -52,7 +53,7 @@ class Evaluator:
         self._call_site: Location | None = None
         self._depth = 0
         self.has_unrolled = False
-        self._most_unrolled = _MOST_UNROLLED if unrolls else 1
+        self._most_unrolled = _MOST_UNROLLED[residual.tensors] if unrolls else 1
         self._seen: set[Graph] = set()
 
     def evaluate(self, graph: Graph, arguments: list[Term]) -> None:

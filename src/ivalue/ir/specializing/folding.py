@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from ivalue.ir.budget import cost_of
+from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Node
 from ivalue.ir.operations import Operation, is_immutable
-from ivalue.ir.specializing.probing import QUERIES, VIEWS, arrays_in
+from ivalue.ir.specializing.probing import QUERIES, VIEWS, arrays_in, gives_new_tensors, is_small
 from ivalue.ir.specializing.residual import LONGEST_LIST, Residual
-from ivalue.ir.specializing.terms import UNKNOWN, Layout, Term, is_frozen
+from ivalue.ir.specializing.terms import UNKNOWN, Layout, Term, has_layout, is_frozen
+from ivalue.tensors.bridge import require_torch
 from ivalue.types import model
 from ivalue.types.model import ListType, TensorType, Type
 
@@ -20,6 +22,7 @@ _FREE_ELEMENTS = 1 << 18
 # All results may take this many bytes, and twice those of the weights that they come from.
 _FREE_BYTES = 1 << 26
 _LONGEST_STRING = 4096
+_TO_NUMBER = ("aten::Int", "aten::Float", "aten::Bool", "aten::IntImplicit", "aten::ScalarImplicit")
 _TENSORS = ListType(model.TENSOR)
 BY_IDENTITY = ("aten::__is__", "aten::__isnot__", "aten::is_set_to")
 """Operators that tell equal tensors apart, which folding would have made one."""
@@ -32,12 +35,16 @@ class Folder:
         self._residual, self._knows_layouts = residual, knows_layouts
         self._bytes_left = _FREE_BYTES
         self._counted: set[int] = set()
+        self.may_have_written = False
+        """The run may have changed a tensor since it started."""
 
     def fold(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
         """Evaluate a pure operator if all its arguments are known."""
         residual, is_builtin = self._residual, operation.kernel.takes_torch
-        if node.kind in BY_IDENTITY or not (is_builtin or residual.tensors == "numpy"):
+        if node.kind in BY_IDENTITY:
             return None
+        if residual.tensors == "torch" and not is_builtin:
+            return self._fold_on_torch(node, operation, terms) if self._knows_layouts else None
         arguments = []
         for term in terms:
             arguments.append(residual.concrete(term))
@@ -132,13 +139,63 @@ class Folder:
             return [residual.from_payload(array, model.TENSOR)]  # a view of a weight
         if viewed and (len(viewed) > 1 or viewed[0] not in terms):
             return None
-        # The run computes it too, but only if something needs a tensor of its own.
+        return self._known_tensor(node, operation, terms, array, viewed)
+
+    def _fold_on_torch(
+        self, node: Node, operation: Operation, terms: list[Term]
+    ) -> list[Term] | None:
+        """Compute sizes, positions and masks. No weight is known here, since any may be written."""
+        residual, scalars = self._residual, []
+
+        def scalar(term: Term) -> Any:
+            if self.may_have_written or residual.is_in_loop() or not _is_traced_scalar(term):
+                return UNKNOWN
+            scalars.append(tensor := constant_value(residual.held(term)))
+            return tensor
+
+        arguments = [residual.concrete(term, scalar) for term in terms]
+        if any(argument is UNKNOWN for argument in arguments) or node.kind in QUERIES:
+            return None
+        viewed = terms[:1] if node.kind in VIEWS and terms[0].content else []
+        results = self.fold_plain(node, operation, arguments) if node.kind in _TO_NUMBER else None
+        if (viewed or gives_new_tensors(operation)) and is_small(operation, arguments):
+            tensor = self._compute_on_torch(operation, arguments)
+            if tensor is not None:
+                results = self._known_tensor(node, operation, terms, tensor, viewed)
+        for tensor in scalars if results else ():
+            mismatch = "{0}.item() != {h[0]} or {0}.requires_grad"
+            residual.guard(mismatch, (tensor.item(),), residual.constant(tensor))
+        return results
+
+    def _compute_on_torch(self, operation: Operation, arguments: list[Any]) -> Any:
+        try:
+            with require_torch().inference_mode(False):  # or autograd would refuse it later
+                tensor = operation.kernel.run(*arguments)
+        except Exception:
+            return None
+        if not has_layout(tensor) or tensor.numel() > _FREE_ELEMENTS:
+            return None
+        self._bytes_left -= tensor.nbytes
+        return tensor if self._bytes_left > 0 else None
+
+    def _known_tensor(
+        self, node: Node, operation: Operation, terms: list[Term], array: Any, viewed: list[Term]
+    ) -> list[Term]:
+        """The run computes it too, but only if something needs a tensor of its own."""
+        residual = self._residual
         inputs = [residual.held(it) if it in viewed else residual.read(it) for it in terms]
         value, layout = residual.add_operator(node, operation, inputs).output, Layout.of(array)
         if self._knows_layouts:
             residual.layouts[value] = layout
         content = viewed[0].content if viewed else residual.new_content()
         return [Term(value.type, value, constant=array, content=content, layout=layout)]
+
+
+def _is_traced_scalar(term: Term) -> bool:
+    """Tracing turns each number that meets a tensor into a constant without dimensions."""
+    if term.value is None or term.layout is None or not is_constant(term.value):
+        return False
+    return not term.layout.shape and not constant_value(term.value).requires_grad
 
 
 def _is_plain(type: Type) -> bool:

@@ -38,7 +38,7 @@ def merge_subscripts(residual: Residual) -> set[Node]:
             chains[node.output] = base, index = chain
             text, operands = _subscript(index, first=1)
             # With an ellipsis, NumPy gives an array even of one element.
-            text = "{0}[" + text + "..." * (residual.tensors == "numpy") + "]"
+            text = f"{{0}}[{text}{', ...' * (residual.tensors == 'numpy')}]"
             spelling = Spelling(text, operation=residual.operations[node])
             residual.spellings[node] = spelling
             node.set_inputs([base, *operands])
@@ -72,7 +72,7 @@ def _extended(node: Node, chains: dict[Value, tuple[Value, _Index]]) -> tuple[Va
 def _subscript(
     index: _Index, first: int, outside_brackets: bool = False
 ) -> tuple[str, list[Value]]:
-    """Return the text, with a comma after each entry, and its operands from number `first` on."""
+    """Return the text, and its operands from number `first` on."""
     operands = [bound for entry in index for bound in entry]
     numbers = iter(range(first, first + len(operands)))
     texts = []
@@ -82,7 +82,7 @@ def _subscript(
             texts.append(f"{{h[1]}}({', '.join(bounds) or 'None'})")
         else:
             texts.append(":".join(bounds) or ":")
-    return "".join(f"{text}, " for text in texts), operands
+    return ", ".join(texts), operands
 
 
 def _assign_number(residual: Residual, copy: Node, base: Value, index: _Index) -> bool:
@@ -117,11 +117,14 @@ def _assigner(residual: Residual, make: Callable[..., Any], copy: Callable[..., 
     single = to_torch_constant(DType.float32) if is_torch else np.dtype(np.float32)
     code_of = named_operation("prim::dtype", residual.tensors).kernel.run
 
-    def assign(tensor: Any, index: tuple[Any, ...], number: float) -> None:
+    def assign(tensor: Any, index: Any, number: float) -> None:
         # Torch rounds the number to float32 on its way into any dtype, and lets it overflow.
-        if tensor.dtype is single and -1e38 < number < 1e38:
-            tensor[index] = number
+        if tensor.dtype is not single or not -1e38 < number < 1e38:
+            target = tensor[(*index, ...) if type(index) is tuple else (index, ...)]
+            copy(target, make(number, code_of(tensor), None, False), False)
+        elif is_torch:
+            tensor[index].fill_(number)  # an assignment would first make a tensor of it
         else:
-            copy(tensor[(*index, ...)], make(number, code_of(tensor), None, False), False)
+            tensor[index] = number
 
     return assign

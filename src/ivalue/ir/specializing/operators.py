@@ -8,7 +8,7 @@ from typing import Any
 
 from ivalue.errors import Error
 from ivalue.ir.constants import constant_value, is_constant
-from ivalue.ir.graph import Block, Node, Value
+from ivalue.ir.graph import Node, Value
 from ivalue.ir.operations import Operation, find_operation, is_immutable, named_operation
 from ivalue.ir.specializing import probing
 from ivalue.ir.specializing.attributes import Attributes
@@ -53,7 +53,7 @@ class Operators:
         self._modes: dict[str, Term] = {}
         self._changes_modes = False
         self.answered = 0
-        """How many queries the layouts have made needless."""
+        """How many operators on tensors have been answered ahead of the run."""
 
     def apply(self, node: Node, terms: list[Term]) -> list[Term]:
         try:
@@ -69,6 +69,7 @@ class Operators:
         results = self._simplify(node, operation, terms)
         if results is None and is_pure:
             results = self._folder.fold(node, operation, terms)
+            self.answered += results is not None and not operation.kernel.takes_torch
         return self._leave(node, operation, terms, is_pure) if results is None else results
 
     def call_out(
@@ -86,7 +87,7 @@ class Operators:
 
     def allow_for_python(self, arguments: list[Term]) -> None:
         """Python code can reach the model's lists and objects only through its arguments."""
-        self._changes_modes = True
+        self._changes_modes = self._folder.may_have_written = True
         if not all(is_immutable(it.type) or isinstance(it.type, TensorType) for it in arguments):
             self._attributes.forget_everything()
 
@@ -96,7 +97,7 @@ class Operators:
             return self._rearrange(node, operation, terms)
         if name in _IS and (is_same := self._is_same(*terms)) is not None:
             return [residual.from_payload(is_same == (name == "aten::__is__"), model.BOOL)]
-        if name in _MODES and not self._changes_modes and not _is_in_loop(residual.block):
+        if name in _MODES and not self._changes_modes and not residual.is_in_loop():
             return [self._assume_mode(operation)]
         if terms and (undone := self._look_through(name, terms[0])):
             return [undone]
@@ -220,6 +221,7 @@ class Operators:
         if not is_pure:
             residual.effects.append(call)
             self._changes_modes |= not call.outputs
+            self._folder.may_have_written |= not operation.kernel.takes_torch
         if probe is None:
             is_some = is_pure and not operation.kernel.takes_torch
             return [
@@ -288,14 +290,6 @@ class Operators:
 
 def _blank(term: Term) -> Any:
     return UNKNOWN if term.layout is None else term.layout.blank()
-
-
-def _is_in_loop(block: Block | None) -> bool:
-    while block is not None and block.owner is not None:
-        if block.owner.kind == "prim::Loop":
-            return True
-        block = block.owner.block
-    return False
 
 
 def _is_off(flag: Term) -> bool:

@@ -44,7 +44,7 @@ VIEWS = _aten(
     "split_with_sizes unbind unfold diagonal view_as_real view_as_complex real imag"
 )
 """Operators that may return their first argument's elements as they lie."""
-_MAY_ALIAS = VIEWS | _aten("einsum meshgrid broadcast_tensors")
+_MAY_ALIAS = VIEWS | _aten("einsum meshgrid broadcast_tensors conj_physical")
 _COMPUTING = _aten(
     "linear addmm mm bmm baddbmm matmul mv dot outer bilinear quantized::linear_dynamic "
     "conv1d conv2d conv3d _convolution _convolution_mode convolution conv_transpose1d "
@@ -64,7 +64,7 @@ _COMPUTING = _aten(
     "cat concat stack hstack vstack repeat tile flip roll tril triu clone copy fill zero "
     "gather scatter scatter_add index_select index index_put index_add cosine_similarity "
     "zeros ones full empty zeros_like ones_like full_like empty_like new_zeros new_ones new_full "
-    "new_empty stft fft_fft fft_ifft fft_rfft fft_irfft"
+    "new_empty arange linspace eye prim::NumToTensor stft fft_fft fft_ifft fft_rfft fft_irfft"
 )
 _DEPEND_ON_DATA = _aten("lstm.data gru.data rnn_tanh.data rnn_relu.data narrow.Tensor where")
 
@@ -103,7 +103,8 @@ def keeps_layouts(operation: Operation) -> bool:
 def gives_new_tensors(operation: Operation) -> bool:
     """Whether the results of an operator never share memory with its arguments."""
     has_alias = any(result.alias_sets for result in operation.schema.returns)
-    return not has_alias and _is_listed(operation, _COMPUTING)
+    may_alias = has_alias or operation.schema.name in _MAY_ALIAS
+    return not may_alias and _is_listed(operation, _COMPUTING)
 
 
 def can_probe(operation: Operation) -> bool:
@@ -146,15 +147,17 @@ def probe(operation: Operation, arguments: Sequence[Any]) -> Probe | None:
     if not all(map(has_layout, arrays)):
         return None
     layouts = list(map(_layouts_of, results))
-    if any(map(is_torch_tensor, arrays)):  # without strides, any result may be a view or a copy
-        return Probe(layouts, frozenset(range(len(arguments))), False, False)
+    first: Any = arguments[0] if arguments else None
+    if any(map(is_torch_tensor, arrays)):  # without strides, a run may view what was copied here
+        viewed = frozenset(range(0 if gives_new_tensors(operation) else len(arguments)))
+        is_cast = name == "aten::to" and arguments[-1] is None  # no memory format is asked for
+        return Probe(layouts, viewed, False, is_cast and returned is first)
     viewed = frozenset(
         at
         for at, argument in enumerate(arguments)
         for source in arrays_in(argument)
         if any(array is source or np.may_share_memory(array, source) for array in arrays)
     )
-    first: Any = arguments[0] if arguments else None
     starts_alike = (
         name in VIEWS
         and type(returned) is type(first) is np.ndarray

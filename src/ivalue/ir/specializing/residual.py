@@ -126,6 +126,14 @@ class Residual:
         node = self.spelled(Spelling(text, (*helpers, UNKNOWN), is_statement=True), [subject])
         self._guards.append(node.insert_before(self._end_of_checks))
 
+    def is_in_loop(self) -> bool:
+        block: Block | None = self.block
+        while block is not None and block.owner is not None:
+            if block.owner.kind == "prim::Loop":
+                return True
+            block = block.owner.block
+        return False
+
     def is_new_tensor(self, value: Value) -> bool:
         """Whether `value` is a tensor in memory that its own operator made."""
         made = self.operations.get(value.node)
