@@ -140,6 +140,12 @@ def test_bad_source_is_refused_when_it_is_needed(lines, message):
     assert "code/__torch__.py" in str(raised.value)
 
 
+@pytest.mark.parametrize("header", ["class a.b(Interface):", "def a.b(x: int) -> int:"])
+def test_a_definition_has_no_dot_in_its_name(header):
+    with pytest.raises(ivalue.ParseError, match="expected a class or a function"):
+        ivalue.load(archive_from("pass", others=f"{header}\n  pass"))
+
+
 def _classes(count, base=""):
     method = "  def f(self) -> int:\n    return 1\n"
     bases = f"({base})" if base else ""

@@ -32,8 +32,8 @@ from ivalue.values.objects import EnumValue
 
 CUSTOM_CLASSES = "__torch__.torch.classes."
 
-_CLASS = re.compile(r"class ([^\s(:]++)(?:\((\w+)\))?:")
-_FUNCTION = re.compile(r"def ([^\s(:]++)\(")
+_CLASS = re.compile(r"class ([^\s(:.]++)(?:\((\w+)\))?:")
+_FUNCTION = re.compile(r"def ([^\s(:.]++)\(")
 _PREAMBLE = re.compile(r"op_version_set = \d+|import [\w.]+")
 _RESULT = re.compile(r"(?: *+->(.+))?:")
 _DECLARATION = re.compile(r"(?P<name>[^\s:=]++) *+(?::(?P<type>[^=]++))?(?:=(?P<value>.+))?")
