@@ -7,6 +7,7 @@ import os
 import tracemalloc
 from collections import OrderedDict
 from functools import partial
+from importlib import import_module
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -345,12 +346,15 @@ def test_an_index_is_no_name_for_the_output(convert):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_whole_quantized_model_loads_again(convert):
+    import_module("ivalue.kernels.packed")  # its classes then stand for the packed weights
     model, other = (
         torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(4, 4)))
         for _ in range(2)
     )
     other.load_state_dict(read(convert(model, "out.pt")[0]))
     assert other(torch.ones(1, 4)).equal(model(torch.ones(1, 4)))
+    weight, _ = read(convert(model[0]._packed_params._packed_params, "packed.pt")[0])[0]
+    assert weight.equal(model[0].weight())
 
 
 def test_a_key_that_is_a_foreign_call_of_a_tensor(convert):

@@ -25,6 +25,7 @@ from ivalue.values.flattening import PlainRebuilder, state_entries, step_text
 from ivalue.values.foreign import Foreign, attributes_of, is_module
 from ivalue.values.leaves import python_number
 from ivalue.values.objects import EnumValue
+from ivalue.values.registry import find_by_class
 from ivalue.values.structure import is_namespace, is_object_array
 from ivalue.values.walker import ATOMS, SAME_PLACE, Visit
 
@@ -204,4 +205,6 @@ def _simpler(value: Any) -> Any:
         return {"start": value.start, "stop": value.stop, "step": value.step}
     if isinstance(value, EnumValue):
         return value.value
+    if (entry := find_by_class(type(value))) is not None and entry.form == "custom_class":
+        return entry.get_state(value), entry.name  # as if its class were not registered
     return random_state(value)
