@@ -1,4 +1,4 @@
-"""Small files that ask for a great deal, each made by a function of no arguments."""
+"""Files of at most a megabyte or two that ask for a great deal, each made by a function."""
 
 import array
 import decimal
@@ -19,7 +19,8 @@ NASTY = "../../\x1b[2J\x1b]0;x\x07\x9b\u202e\r\"'<b>{}%s\\"
 """Control codes, a direction mark, quotes, markup and a way out of a folder."""
 
 STORED = 1 << 16
-_LONG, _OFTEN = 100_000, 10_000
+_LONG, _OFTEN = 1_000_000, 2200  # their product is past the cap on memory
+_MANY = 15_000
 _PUT, _GET = b"q\x00", b"h\x00"
 
 
@@ -112,10 +113,10 @@ _HEAVY = {
     "bytes": literal(b"x" * _LONG),
     "bytearray": literal(bytearray(_LONG)),
     "integer": literal(1 << 8000),
-    "list of numbers": literal([1] * (_LONG // 2)),
-    "tuple of numbers": literal((1,) * (_LONG // 2)),
-    "set": literal(set(range(_LONG // 4))),
-    "size": call("torch.Size", literal((1,) * (_LONG // 2))),
+    "list of numbers": literal([1] * _MANY),
+    "tuple of numbers": literal((1,) * _MANY),
+    "set": literal(set(range(_MANY))),
+    "size": call("torch.Size", literal((1,) * _MANY)),
     "decimal": literal(decimal.Decimal("7" * _LONG)),
     "path": literal(pathlib.PurePosixPath("x" * _LONG)),
     "array.array": literal(array.array("b", bytes(_LONG))),
@@ -133,22 +134,24 @@ _HEAVY = {
         b"}",
     ),
     "meta tensor": rebuilt(
-        "meta_tensor_no_storage", name("torch.float32"), *[literal((1,) * 25_000)] * 2, False
+        "meta_tensor_no_storage", name("torch.float32"), *[literal((1,) * _MANY)] * 2, False
     ),
 }
-_KEYS = "text", "bytes", "tuple of numbers", "decimal", "path", "NumPy text", "class name"
+_KEYS = "text", "bytes", "tuple of numbers", "path", "class name"
 
 _BODIES = {
     **{f"doubled {kind}": doubled(SMALL, pair) for kind, pair in _PAIRS.items()},
     **{f"one {kind} many times": listed(it + _PUT, _GET * _OFTEN) for kind, it in _HEAVY.items()},
     **{
         f"one {kind} as many keys": listed(
-            _HEAVY[kind] + _PUT, SMALL + b"q\x01", mapping(_GET, b"h\x01") * (_OFTEN // 2)
+            _HEAVY[kind] + _PUT, SMALL + b"q\x01", mapping(_GET, b"h\x01") * _OFTEN
         )
         for kind in _KEYS
     },
     "one text as the key at every level": (
-        listed(_HEAVY["text"] + _PUT, (b"}" + _GET) * 900 + listed(SMALL * 100) + b"s" * 900)
+        listed(
+            literal("x" * 100_000) + _PUT, (b"}" + _GET) * 900 + listed(SMALL * 100) + b"s" * 900
+        )
     ),
     "lists a million deep": b"]" * 10**6 + b"a" * (10**6 - 1),
     "tuples a million deep": b"N" + b"\x85" * 10**6,
@@ -276,8 +279,8 @@ _ESCAPED = "".join(f"\\{byte:03o}" for byte in NASTY.encode())
 FILES = {
     **{case: partial(checkpoint, body) for case, body in _BODIES.items()},
     "overlapping records": _overlapping_records,
-    "a deflated pickle of empty lists": lambda: _deflated(listed(b"]" * 50_000_000)),
-    "a deflated pickle of nothing": lambda: _deflated(b"N0" * 25_000_000 + b"N"),
+    "a deflated pickle of empty lists": lambda: _deflated(listed(b"]" * 20_000_000)),
+    "a deflated pickle of nothing": lambda: _deflated(b"N0" * 10_000_000 + b"N"),
     "a record named with control codes": lambda: zipped(
         {"data.pkl": b"\x80\x02N.", "version": "3\n", NASTY: "x"}
     ),
