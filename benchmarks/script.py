@@ -7,13 +7,14 @@ import warnings
 from functools import partial
 
 import torch
+from torch import nn
 
 import ivalue
 from benchmarks.harness import compare, new_process
 from tests.corpus import entries
 from tests.models.comparing import archive, as_arrays, make_argument
 
-WARM_UP_CALLS = 5
+WARM_UP_CALLS = 4
 ITERATIONS = 20_000
 SLOWEST_ON_TORCH = round(1 / 1.3, 2)
 
@@ -78,11 +79,20 @@ def scalar_loops():
         yield compare(case, ours, "plain Python", partial(function, ITERATIONS))
 
 
-def against_the_jit(case, entry, tensors, target):
+def from_corpus(entry):
     arguments = [make_argument(recipe) for recipe in entry["run"]["args"]]
-    method = entry["run"]["method"]
-    ours = getattr(ivalue.load(entry["path"], tensors=tensors), method)
-    theirs = getattr(torch.jit.load(entry["path"], map_location="cpu"), method)
+    return entry["path"].read_bytes(), entry["run"]["method"], arguments
+
+
+def small_transformer():
+    model = nn.Transformer(32, 4, 2, 2, 64, batch_first=True).eval()
+    return archive(model), "forward", [torch.randn(1, 10, 32), torch.randn(1, 7, 32)]
+
+
+def against_the_jit(case, model, tensors, target):
+    data, method, arguments = model
+    ours = getattr(ivalue.load(data, tensors=tensors), method)
+    theirs = getattr(torch.jit.load(io.BytesIO(data), map_location="cpu"), method)
     with torch.inference_mode(), contextlib.redirect_stdout(io.StringIO()):
         ours = warmed(ours, arguments if tensors == "torch" else as_arrays(arguments))
         return compare(case, ours, "torch JIT", warmed(theirs, arguments), target)
@@ -94,9 +104,11 @@ def run(scratch):
     for entry in entries(lambda entry: entry["file"].endswith("/silero_vad.jit")):
         ours = new_process(FIRST_RESULT_OURS, entry["path"])
         theirs = new_process(FIRST_RESULT_TORCH, entry["path"])
-        yield compare("Silero VAD, new process to first result", ours, "torch", theirs, 5, rounds=5)
-        yield against_the_jit("Silero VAD, one chunk on NumPy", entry, "numpy", 2)
+        yield compare("Silero VAD, new process to first result", ours, "torch", theirs, 5, rounds=3)
+        yield against_the_jit("Silero VAD, one chunk on NumPy", from_corpus(entry), "numpy", 2)
     yield from scalar_loops()
     for entry in entries(lambda entry: entry.get("trained") and "run" in entry):
         case = f"{entry['path'].name} on torch tensors"
-        yield against_the_jit(case, entry, "torch", SLOWEST_ON_TORCH)
+        yield against_the_jit(case, from_corpus(entry), "torch", SLOWEST_ON_TORCH)
+    case = "A small nn.Transformer on torch tensors"
+    yield against_the_jit(case, small_transformer(), "torch", SLOWEST_ON_TORCH)

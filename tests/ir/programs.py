@@ -81,6 +81,16 @@ def wrapping(a: int, b: int):
     return a + 1, a * b - b, -a, abs(a), (a * a + b) % 1000, a << 3, a >> 2, total, (a - b) < 0
 
 
+@program((-5, 3), (2**62 + 12345, 40), (-(2**63), 2))
+def keeps_low_bits(seed: int, rounds: int):
+    masked, signed = seed, seed
+    for i in range(rounds):
+        masked = (masked * 6364136223846793005 - i) & 0xFFFFFFFF
+        signed = (signed * signed * 1103515245 - 12345) & -2
+        seed = (seed * 1103515245 - signed) % 2147483648
+    return seed, masked, signed, -seed % 1, (signed * signed) % 4611686018427387904
+
+
 @program((2**62,), (3,))
 def overshoots(step: int):
     i = 0

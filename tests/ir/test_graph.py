@@ -205,3 +205,13 @@ def test_the_verifier_finds_a_value_outside_its_scope():
 def test_the_verifier_checks_structural_nodes(old, new, problem):
     with pytest.raises(ivalue.GraphError, match=problem):
         ir.parse(BRANCHING.replace(old, new))
+
+
+def test_what_is_no_node_or_no_int64_is_refused():
+    graph = ir.Graph()
+    node = graph.add("my::op")
+    for edit in graph.append, graph.prepend, node.insert_before, node.insert_after:
+        with pytest.raises(ivalue.GraphError, match="expected a Node, got int 3"):
+            edit(3)
+    with pytest.raises(ivalue.GraphError, match="'count'"):
+        node.set_attribute("count", 2**63)

@@ -52,3 +52,9 @@ def test_a_call_that_fits_nothing_lists_the_overloads_and_adds_no_node():
     with pytest.raises(ivalue.MissingOperatorError, match="demo::nothing"):
         ir.add_call(graph, "demo::nothing")
     assert not list(graph.nodes())
+
+
+def test_a_bool_becomes_an_int_where_a_scalar_is_wanted():
+    graph = ir.Graph()
+    call = ir.add_call(graph, "aten::mul", [graph.add_input("Tensor"), graph.add_input("bool")])
+    assert (call.overload, call.inputs[1].node.overload) == ("aten::mul.Scalar", "aten::Int.bool")

@@ -45,9 +45,10 @@ def test_inlining_copies_callees_at_any_depth_and_keeps_their_places():
 @pytest.mark.parametrize("last", ["f0", "divide"])
 def test_inlining_stops_at_recursion_and_at_exponential_growth(last):
     graphs = {f"f{at}": calling_twice(f"f{at + 1}" if at < 40 else last) for at in range(41)}
-    with ivalue.limits.override(repeats=5000), pytest.raises(ivalue.LimitError, match="inlined"):
+    before = str(graphs["f0"])
+    with pytest.raises(ivalue.LimitError, match="inlined"):
         ir.inline(graphs["f0"], Functions(**graphs, divide=ir.parse(DIVIDE)))
-    graphs["f0"].verify()
+    assert str(graphs["f0"]) == before
 
 
 def test_folding_computes_constants_and_picks_branches():

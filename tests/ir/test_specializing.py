@@ -176,3 +176,17 @@ def test_a_write_never_goes_to_a_copy_that_stood_in_for_a_view():
     for _ in range(3):
         with pytest.raises(ivalue.ScriptError, match="aten::view"):
             compiled(np.ones((2, 3)))
+
+
+@pytest.mark.parametrize("tensors", ["numpy", "torch"])
+def test_a_transformer_keeps_none_of_its_checks(tensors):
+    ours, theirs = exported(nn.Transformer(8, 2, 1, 1, 8, batch_first=True), tensors)
+    inputs = sample(1, 5, 8), sample(1, 3, 8)
+    with torch.no_grad():
+        for _ in range(3):
+            assert_same(ours(*inputs), theirs(*inputs))
+        graph = ir.inline(ours.forward.graph.clone(), ours._code.runtime)
+        compiled = ir.compile(graph, tensors)
+        for _ in range(2):
+            compiled(ours, *inputs, *[None] * 8, False)
+    assert "else:" not in ir.source_of(compiled)

@@ -39,7 +39,7 @@ class GraphBase:
 
 
 _HOLDS: dict[AttributeKind, Callable[[Any], bool]] = {
-    AttributeKind.INT: lambda value: isinstance(value, int),
+    AttributeKind.INT: lambda value: isinstance(value, int) and -(2**63) <= value < 2**63,
     AttributeKind.STRING: lambda value: isinstance(value, str),
     AttributeKind.FLOAT: lambda value: isinstance(value, float),
     AttributeKind.COMPLEX: lambda value: isinstance(value, complex),

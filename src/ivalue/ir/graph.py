@@ -8,7 +8,7 @@ whether values are defined before their uses is for `verify` to say.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 from ivalue.errors import GraphError, InvalidatedError, describe
 from ivalue.ir.attributes import AttributeKind, GraphBase, attribute_kind
@@ -18,6 +18,7 @@ from ivalue.types.parsing import parse_type
 from ivalue.types.symbols import Symbol
 
 _PARAM, _RETURN = Symbol("prim::Param"), Symbol("prim::Return")
+_Handle = TypeVar("_Handle", "Value", "Node")
 
 
 class Use(NamedTuple):
@@ -46,6 +47,7 @@ class Value:
         return len(self._uses)
 
     def replace_all_uses_with(self, other: Value) -> None:
+        _checked(other)
         for user, offset in list(self._uses):
             user.replace_input(offset, other)
 
@@ -215,11 +217,11 @@ class Node:
 
     def insert_before(self, other: Node) -> Self:
         """Put this node in front of `other`, taking it from where it was."""
-        return self._place(other._anchor(refused=_PARAM))
+        return self._place(_checked(other, Node)._anchor(refused=_PARAM))
 
     def insert_after(self, other: Node) -> Self:
         """Put this node behind `other`, taking it from where it was."""
-        return self._place(other._anchor(refused=_RETURN).next)
+        return self._place(_checked(other, Node)._anchor(refused=_RETURN).next)
 
     move_before, move_after = insert_before, insert_after
 
@@ -325,10 +327,10 @@ class Block:
         self.return_node.add_input(value)
 
     def append(self, node: Node) -> Node:
-        return node._place(self._last)
+        return _checked(node, Node)._place(self._last)
 
     def prepend(self, node: Node) -> Node:
-        return node._place(self._first.next)
+        return _checked(node, Node)._place(self._first.next)
 
     def add(
         self,
@@ -426,12 +428,12 @@ def _copy_blocks(pending: list[tuple[Block, Block]], values: dict[Value, Value])
         target.return_node.set_inputs(values.get(value, value) for value in source.outputs)
 
 
-def _checked(value: Value) -> Value:
-    if type(value) is not Value:
-        if isinstance(value, _Destroyed):
-            value.refuse()
-        raise GraphError(f"expected a Value, got {describe(value)}")
-    return value
+def _checked(handle: _Handle, wanted: type = Value) -> _Handle:
+    if type(handle) is not wanted:
+        if isinstance(handle, _Destroyed):
+            handle.refuse()
+        raise GraphError(f"expected a {wanted.__name__}, got {describe(handle)}")
+    return handle
 
 
 def _position(offset: int, values: list[Value]) -> int:

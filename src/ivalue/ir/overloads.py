@@ -81,22 +81,6 @@ def add_call(
     return block.add(name, inputs, match.results, location=location, overload=overload)
 
 
-def match_arguments(
-    block: Block,
-    schema: FunctionSchema,
-    args: Sequence[Value],
-    kwargs: Mapping[str, Value] | None = None,
-    location: Location | None = None,
-) -> list[Value]:
-    """Return one value for each argument of `schema`, appending what that takes to `block`."""
-    keywords, values = tuple(kwargs or ()), [*args, *(kwargs or {}).values()]
-    types = tuple(erase(value.type) for value in values)
-    match = _match(schema, types, keywords, converts=True)
-    if match is None:
-        raise _no_match(schema.name, [schema], types, keywords)
-    return [recipe(_Site(block, values, location)) for recipe in match.recipes]
-
-
 def node_schema(node: Node) -> Schema:
     """Return the overload that a node runs: the one that it names, else the one that fits."""
     types = tuple(value.type for value in node.inputs)

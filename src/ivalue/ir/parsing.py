@@ -16,6 +16,7 @@ from ivalue.types.model import Type
 from ivalue.types.parsing import Resolver
 from ivalue.types.relations import erase
 from ivalue.values.box import IValue
+from ivalue.values.collector import collector_paused
 
 _MOST_BLOCKS = 256
 _VALUE_NAME = re.compile(r"%([\w.]+)")
@@ -33,7 +34,8 @@ def parse(text: str, resolve: Resolver | None = None) -> Graph:
     """
     if not isinstance(text, str):
         raise ConversionError(f"expected the text of a graph, got {describe(text)}")
-    return _GraphParser(text, resolve).parse()
+    with collector_paused():
+        return _GraphParser(text, resolve).parse()
 
 
 class _TextLocation(NamedTuple):

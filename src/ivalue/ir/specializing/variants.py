@@ -30,6 +30,7 @@ from ivalue.ir.specializing.terms import (
     has_layout,
 )
 from ivalue.tensors.records import QuantizedTensor
+from ivalue.values.collector import collector_paused
 
 _MOST_VARIANTS = 12
 # Weights that are replaced this many times more slowly than a variant is built stay prepared.
@@ -118,7 +119,8 @@ class Variants:
             self._history.forget_weights()
         self._builds[knows_layouts] += 1
         try:
-            variant = self._specialize(arguments, knows_layouts)
+            with collector_paused():
+                variant = self._specialize(arguments, knows_layouts)
         except (CannotSpecialize, *_FROM_UNSOUND_GRAPHS) as error:
             self._may_build[True] = False
             self._may_build[False] &= knows_layouts or isinstance(error, LayoutsChange)
