@@ -18,6 +18,11 @@ def test_the_manual_gives_every_limit_with_its_default():
     assert given == Limits()._asdict()
 
 
+def test_a_shared_numpy_string_is_copied_once_for_its_type():
+    first, *others = ivalue.load(FILES["one NumPy text many times"](), typed=True).to_python()
+    assert type(first) is str and all(other is first for other in others)
+
+
 @pytest.mark.parametrize("bounds", [{"deep": 1}, {"depth": -1}, {"depth": 1.5}, {"depth": None}])
 def test_a_limit_must_exist_and_be_a_whole_number(bounds):
     with pytest.raises(ivalue.UsageError), ivalue.limits.override(**bounds):

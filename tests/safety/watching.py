@@ -53,7 +53,7 @@ class Watch:
             resource.setrlimit(limit, (cap, cap))
         signal.signal(signal.SIGPROF, _out_of_time)
         warnings.simplefilter("error")
-        warnings.filterwarnings("ignore", "torch.quantize_per_tensor")  # torch deprecates them all
+        warnings.filterwarnings("ignore", "torch.quantize_per_tensor|The PyTorch API of nested")
         sys.addaudithook(self._audit)
 
     def _audit(self, event, arguments):

@@ -104,6 +104,7 @@ class Inference(Walker[Typed]):
         self._deepest_part = limits.current().type_depth // 2
         self._met_empty = False
         self._cyclic_copy: _CyclicCopy | None = None
+        self._texts: dict[int, tuple[Typed, object]] = {}
 
     def infer(self, value: Any) -> Typed:
         found, payload = self.run(value)
@@ -120,6 +121,10 @@ class Inference(Walker[Typed]):
         return at_once((ANY, node))
 
     def _leaf(self, value: Any) -> Typed:
+        if isinstance(value, str | bytes):  # a subclass is copied, so only once for all its uses
+            if id(value) not in self._texts:
+                self._texts[id(value)] = _leaf(value), value
+            return self._texts[id(value)][0]
         if self._recorded is None:
             return _leaf(value)
         typed = None if as_constant(value) is not None else classify(value)
