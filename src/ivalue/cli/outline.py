@@ -26,7 +26,7 @@ from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker
 Row = dict[str, Any]
 
 _SEQUENCES = (list, tuple, set, frozenset, deque)
-_SMALL_LEAVES = (np.dtype, np.generic, Device, TorchConstant)
+_SMALL_LEAVES = (np.number, np.bool_, Device, TorchConstant)
 _PICKLERS_OF_CODE = ("dill.", "cloudpickle.")
 _FUNCTION_MAKERS = ("._create_function", "._make_function", "._fill_function")
 _MOST_WRAPPERS, _SHOWN_INLINE, _MOST_SETTINGS = 8, 8, 16

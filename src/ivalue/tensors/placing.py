@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import ConversionError
-from ivalue.tensors.bridge import require_torch, to_torch
+from ivalue.tensors.bridge import require_torch
 from ivalue.tensors.info import PLAIN, TensorInfo, set_tensor_info
-from ivalue.tensors.records import UNDEFINED, TensorRecord
+from ivalue.tensors.records import TensorRecord
 
 
 def with_info(tensor: Any, info: TensorInfo) -> Any:
@@ -32,12 +32,3 @@ def with_info(tensor: Any, info: TensorInfo) -> Any:
                 vars(tensor)[name] = value
     set_tensor_info(tensor, info)
     return tensor
-
-
-def as_torch_tensor(tensor: Any, info: TensorInfo) -> Any:
-    """Return an array or a record as a torch tensor with `info`, sharing its memory."""
-    if tensor is UNDEFINED:
-        return tensor
-    return with_info(
-        to_torch(tensor) if isinstance(tensor, np.ndarray) else tensor.to_torch(), info
-    )
