@@ -13,8 +13,7 @@ ALLOWANCE = 1e-6
 
 
 def compare(case, ours, peer, theirs, target=None):
-    """Compare once calls are compiled, in batches so short that few of them are interrupted."""
-    ours(), ours()  # the second call compiles, and would size the batches at one call
+    """Compare in batches so short that few of them are interrupted."""
     return harness.compare(case, ours, peer, theirs, target, rounds=1001)
 
 

@@ -37,7 +37,9 @@ def seconds(*functions, budget=0.3, rounds=7, before=None):
         return (time.perf_counter() - start) / count
 
     def calls_per_round(function):
-        timed(function, 1)  # the first call may compile or import something
+        # The first calls may import or compile something.
+        if timed(function, 1) < budget / 10:
+            timed(function, 1), timed(function, 1)
         count = 1
         while before is None and timed(function, count) * count < budget / rounds / 2:
             count *= 2

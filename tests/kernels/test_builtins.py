@@ -232,3 +232,10 @@ def test_tensors_are_keys_by_identity_and_items_by_value():
     assert isinstance(entries, IdentityDict)
     assert run("aten::__getitem__.Dict_Tensor", entries, other) == 2
     assert run("aten::index.list_Tensor", [np.zeros(1), one], other) == 1
+
+
+def test_a_tensor_prints_by_rows():
+    show = torch.jit.CompilationUnit("def f(x):\n    return str(x)\n").f
+    for tensor in (torch.arange(3), torch.ones(2, 3), torch.zeros(0, 2), torch.tensor([True])):
+        assert run("aten::str", tensor.numpy()).split() == show(tensor).split()
+    assert run("aten::str", np.zeros((2, 10**6))).endswith(" 0 ...\n[ CPUDoubleType{2,1000000} ]")

@@ -14,7 +14,7 @@ from ivalue.calls.kernel_table import Function
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.builtin_numbers import builtin
 from ivalue.tensors.basics import is_tensor
-from ivalue.tensors.bridge import Array
+from ivalue.tensors.bridge import Array, array_dtype
 from ivalue.tensors.peeking import peek
 from ivalue.tensors.records import as_record
 from ivalue.types.model import ANY
@@ -95,12 +95,14 @@ builtin("hex")(hex)
 
 def _tensor_text(array: Array) -> str:
     """Lay a tensor out much as libtorch does: its rows, then its dtype and shape."""
-    spell = "{:.5g}".format if array.dtype.kind in "fc" else str
-    items = list(map(spell, array.flat[:_MOST_ELEMENTS].tolist()))
-    width = array.shape[-1] if array.ndim and items else 1
-    rows = [" ".join(items[at : at + width]) for at in range(0, len(items), width)]
-    rows += ["..."] * (array.size > _MOST_ELEMENTS)
-    return "\n".join([*rows, f"[ {array.dtype}{list(array.shape)} ]"])
+    dtype, items = array_dtype(array), tuple(array.flat[:_MOST_ELEMENTS].tolist())
+    place = {"float": " %.5g", "bool": " %d"}.get(dtype.category, " %s")
+    width = array.shape[-1] if array.ndim > 1 and items else 1
+    rows, rest = divmod(len(items), width)
+    layout = (place * min(width, len(items)) + "\n") * rows + place * rest
+    ellipsis = " ...\n" * (array.size > _MOST_ELEMENTS)
+    shape = ",".join(map(str, array.shape))
+    return f"{layout % items}{ellipsis}[ CPU{dtype.scalar_name}Type{{{shape}}} ]"
 
 
 @builtin("str")

@@ -18,24 +18,26 @@ _DEVICE = re.compile(rf"({_DEVICE_TYPES})(?::(0|[1-9][0-9]{{0,3}}))?")
 class _Frozen:
     """Immutable, and compared, hashed and pickled by the fields in `__match_args__`."""
 
-    __slots__ = ()
+    __slots__ = ("_values",)
     __match_args__: tuple[str, ...] = ()
+    _values: tuple[object, ...]
 
     @classmethod
     def _make(cls, *fields: object) -> Self:
         made = object.__new__(cls)
+        object.__setattr__(made, "_values", fields)
         for name, value in zip(cls.__match_args__, fields, strict=True):
             object.__setattr__(made, name, value)
         return made
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, name) for name in self.__match_args__)
+        return type(self), self._values
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Frozen) and self.__reduce__() == other.__reduce__()
+        return isinstance(other, _Frozen) and self._values == other._values
 
     def __hash__(self) -> int:
-        return hash(self.__reduce__())
+        return hash(self._values)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"a {type(self).__name__} is immutable")

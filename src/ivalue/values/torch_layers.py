@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.values.registry import find_by_class
+
 _QUANTIZED_PACKAGES = ("torch.ao.nn.", "torch.nn.")
 _CONVOLUTION_FIELDS = (
     *("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation"),
@@ -52,6 +54,9 @@ def packed_entries(name: str, attributes: Mapping[Any, Any]) -> list[tuple[str, 
 
 def _unpacked(packed: Any) -> Any:
     """Return the state of a `torch.ScriptObject`, which is pickled beside its class's name."""
+    # Once a script module has loaded the kernels, packed weights have a registered class.
+    if (entry := find_by_class(type(packed))) is not None and entry.form == "custom_class":
+        return entry.get_state(packed)
     match getattr(packed, "state", None):
         case (tuple() as state, str()):
             return state
