@@ -185,8 +185,7 @@ def test_a_transformer_keeps_none_of_its_checks(tensors):
     with torch.no_grad():
         for _ in range(3):
             assert_same(ours(*inputs), theirs(*inputs))
-        graph = ir.inline(ours.forward.graph.clone(), ours._code.runtime)
-        compiled = ir.compile(graph, tensors)
+        compiled = ir.compile(ours.forward.inlined_graph, tensors)
         for _ in range(2):
             compiled(ours, *inputs, *[None] * 8, False)
     assert "else:" not in ir.source_of(compiled)
