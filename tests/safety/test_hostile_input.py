@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -29,6 +30,14 @@ def reports():
 @pytest.mark.parametrize("case", CASES)
 def test_nothing_else_happens(case, reports):
     assert reports[case]["faults"] == {}
+
+
+def test_nothing_else_happens_with_torch_tensors():
+    words = "--torch", "expanded", "huge", "sparse", "nested", "control codes"
+    arguments = sys.executable, "-m", "tests.safety.gauntlet", *words
+    done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, check=True)
+    reports = list(map(json.loads, done.stdout.splitlines()))
+    assert reports and [report for report in reports if report["faults"]] == []
 
 
 def test_the_watch_sees_what_it_is_there_for(tmp_path):
