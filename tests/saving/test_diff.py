@@ -229,3 +229,9 @@ def test_frozen_modules_with_other_weights_differ(tmp_path):
     assert ivalue.diff(first, again) == [] and ivalue.diff(first, second) != []
     with pytest.raises(ivalue.UsageError, match="mobile bytecode"):
         ivalue.save(first, tmp_path / "a.ptl")
+
+
+def test_long_strings_compare_by_value_wherever_they_repeat():
+    text, twin, other = "x" * 5000, "".join(["x"] * 5000), "x" * 4999 + "y"
+    assert ivalue.diff([{text: text}, text], [{twin: twin}, twin]) == []
+    assert [each.path for each in ivalue.diff([text] * 3, [other, twin, other])] == [(0,), (2,)]

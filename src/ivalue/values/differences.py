@@ -35,6 +35,7 @@ from ivalue.values.objects import Box, Capsule, EnumValue, Object, fields_of
 from ivalue.values.registry import type_name
 from ivalue.values.structure import children, is_object_array
 from ivalue.values.tensor_differences import INEXACT, Mismatch, compare_elements
+from ivalue.values.texts import TextPool
 from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 
 _MOST_REPEATED = 10_000
@@ -214,14 +215,16 @@ def _is_matched_by_value(key: Any) -> bool:
     return True
 
 
-def _matched(left: Iterable[tuple[Any, Any]], right: Iterable[tuple[Any, Any]]) -> _Pairs:
+def _matched(
+    left: Iterable[tuple[Any, Any]], right: Iterable[tuple[Any, Any]], texts: TextPool
+) -> _Pairs:
     """Pair entries by key. Keys that only identity could match are paired in order."""
     ours, theirs = {}, {}  # type: tuple[dict[Any, Any], dict[Any, Any]]
     for table, entries in ((ours, left), (theirs, right)):
         unhashed = 0
         for key, value in entries:
             if type(key) is str or _is_matched_by_value(key):
-                table[key if type(key) is str else _canonical(key)] = key, value
+                table[texts.shared(key if type(key) is str else _canonical(key))] = key, value
             else:
                 table[_ABSENT, unhashed, "key"] = Attribute(f"keys()[{unhashed}]"), key
                 table[_ABSENT, unhashed] = key, value
@@ -256,6 +259,7 @@ class _Comparison(Walker[_Span | None]):
         self._rtol, self._atol = rtol, atol
         self._budget = ExpansionBudget("the size of the views to compare")
         self._met: tuple[set[int], set[int]] = set(), set()
+        self._texts = TextPool()
         self._archives: set[tuple[int, int]] = set()
         self._crossings = self._repeated = 0
 
@@ -289,7 +293,7 @@ class _Comparison(Walker[_Span | None]):
                 self._crossings += 1
                 limits.current().check("repeats", self._crossings, "the pairs of shared parts")
             if type(left) in ATOMS and type(left) is type(right):
-                if left != right:
+                if self._texts.differ(left, right):
                     self._atoms(key, left, right)
             elif left is _ABSENT:
                 self._report(key, "added", None, right, _summary(right))
@@ -348,11 +352,13 @@ class _Comparison(Walker[_Span | None]):
         if type(ours) in ATOMS:
             return [(SAME_PLACE, ours, theirs)]
         if isinstance(ours, set | frozenset):
-            return _matched(_members(ours), _members(theirs))
+            return _matched(_members(ours), _members(theirs), self._texts)
         if isinstance(ours, list | tuple | deque):
             return self._sequences(ours, theirs)
         if (content := _content(ours)) is not None:
-            return chain(_matched(content, _content(theirs) or ()), self._code(ours, theirs))
+            return chain(
+                _matched(content, _content(theirs) or (), self._texts), self._code(ours, theirs)
+            )
         return () if _leaves_equal(ours, theirs) else self._changed(left, right)
 
     def _code(self, left: Any, right: Any) -> _Pairs:
@@ -374,7 +380,7 @@ class _Comparison(Walker[_Span | None]):
     def _sequences(self, left: Any, right: Any) -> _Pairs:
         fields = [fields_of(side) if isinstance(side, tuple) else None for side in (left, right)]
         if all(fields):
-            return _matched(children(left) or (), children(right) or ())
+            return _matched(children(left) or (), children(right) or (), self._texts)
         longest = max(len(left), len(right))
         padded = ([*side, *[_ABSENT] * (longest - len(side))] for side in (left, right))
         return zip(range(longest), *padded, strict=True)

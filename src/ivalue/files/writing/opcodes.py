@@ -30,6 +30,7 @@ from pickle import (
 )
 
 from ivalue import limits
+from ivalue.values.texts import LONG, TextPool
 
 _with_1, _with_2, _with_4, _with_signed_4 = (struct.Struct("<c" + code).pack for code in "BHIi")
 _SHORT_TUPLES = (EMPTY_TUPLE, TUPLE1, TUPLE2, TUPLE3)
@@ -86,6 +87,7 @@ class Memo:
 
     def __init__(self, first: int, stop: int = 2**32) -> None:
         self._count, self._stop = first, stop
+        self._texts = TextPool()
         self.known: dict[object, bytes] = {}
         """For each string or name written so far, the instruction that recalls it."""
 
@@ -106,6 +108,8 @@ class Memo:
 
     def text(self, text: str) -> bytes:
         """Encode a string. It is shared by value, so that equal values give equal bytes."""
+        if len(text) >= LONG:
+            text = self._texts.shared(text)
         return self.known.get(text) or self.define(text, encode_text(text))
 
     def name(self, module: str, name: str) -> bytes:
