@@ -21,7 +21,8 @@ from ivalue.calls.kernel_table import find_kernel
 from ivalue.kernels.promotion import kind_of, widen
 from ivalue.tensors.bridge import from_torch_constant, to_numpy
 from ivalue.tensors.records import SparseTensor
-from ivalue.tensors.storage import storage_key, strided_view
+from ivalue.tensors.storage import storage_key
+from ivalue.tensors.views import strided_view
 from tests.kernels import latitude
 
 # Relative tolerances of pointwise operators, and of those that sum many terms.

@@ -9,7 +9,8 @@ from numpy.lib.stride_tricks import as_strided
 from ivalue import LimitError
 from ivalue.tensors.bridge import to_numpy
 from ivalue.tensors.packing import contiguous_strides, entangled, pack
-from ivalue.tensors.storage import address_of, strided_view
+from ivalue.tensors.storage import address_of
+from ivalue.tensors.views import strided_view
 
 ROOT_BYTES = 1024
 

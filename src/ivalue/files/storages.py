@@ -10,7 +10,8 @@ import numpy as np
 from ivalue.errors import FormatError, brief, describe
 from ivalue.files.reading import Access, Reading
 from ivalue.tensors.bridge import Array, to_torch, to_torch_constant
-from ivalue.tensors.storage import Storage, strided_view
+from ivalue.tensors.storage import Storage
+from ivalue.tensors.views import strided_view
 from ivalue.types.dtypes import DType, numpy_dtype
 from ivalue.values.foreign import Foreign
 

@@ -33,7 +33,7 @@ from ivalue.kernels.promotion import (
 )
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import Device
-from ivalue.tensors.storage import strided_view
+from ivalue.tensors.views import strided_view
 
 
 def chosen_dtype(

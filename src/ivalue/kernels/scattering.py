@@ -29,7 +29,7 @@ from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import INT64, Operand, cast, checked_number
 from ivalue.kernels.views import along, as_strided, diagonal, select, slice_along
 from ivalue.tensors.bridge import Array
-from ivalue.tensors.storage import strided_view
+from ivalue.tensors.views import strided_view
 
 
 def _updating(names: str, memory_format: int | None = None) -> Function:

@@ -24,7 +24,7 @@ from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import dtype_for, kind_of
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.records import SparseTensor
-from ivalue.tensors.storage import strided_view
+from ivalue.tensors.views import strided_view
 
 _ALL = slice(None)
 _MAX_RANK = 64

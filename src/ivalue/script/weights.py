@@ -17,7 +17,8 @@ import numpy as np
 from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.tensors.info import set_tensor_info, tensor_info
 from ivalue.tensors.packing import pack
-from ivalue.tensors.storage import storage_key, strided_view
+from ivalue.tensors.storage import storage_key
+from ivalue.tensors.views import strided_view
 from ivalue.types.model import ANY, TensorType, Type
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.objects import Object

@@ -10,6 +10,7 @@ from ivalue import limits
 from ivalue.tensors.bridge import array_dtype, from_torch_constant, loaded_torch, require_torch
 from ivalue.tensors.info import TensorInfo, set_tensor_info, tensor_info
 from ivalue.tensors.records import UNDEFINED, TensorRecord
+from ivalue.tensors.views import span_of
 from ivalue.types.caching import per_class
 from ivalue.types.dtypes import DType, find_dtype
 
@@ -64,8 +65,7 @@ def _check_expansion(tensor: Any) -> None:
     if isinstance(tensor, np.ndarray):
         if tensor.flags.c_contiguous:
             return
-        start, end = np.lib.array_utils.byte_bounds(tensor)
-        stored = end - start
+        stored = span_of(tensor)
     elif tensor.layout is require_torch().strided and not tensor.is_contiguous():
         stored = tensor.untyped_storage().nbytes()
     else:

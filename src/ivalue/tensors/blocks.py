@@ -10,6 +10,7 @@ import numpy as np
 from ivalue import limits
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.storage import storage_key, storage_root
+from ivalue.tensors.views import span_of
 
 BLOCK_ELEMENTS = 1 << 18
 _UNCOUNTED_BYTES = 1 << 12
@@ -50,9 +51,3 @@ class ExpansionBudget:
                 self._stored += span_of(root) if is_array else root.untyped_storage().nbytes()
         self._expanded += expanded
         limits.current().check_inflation(self._stored, self._expanded, self._what)
-
-
-def span_of(array: Array) -> int:
-    """Return the number of bytes from the first that `array` reaches to the last."""
-    steps = zip(array.shape, array.strides, strict=True)
-    return sum((size - 1) * abs(step) for size, step in steps) + array.itemsize if array.size else 0

@@ -1,11 +1,11 @@
-"""Lend the memory of torch tensors to buffers that leave the process, and view it on arrival."""
+"""Lend the memory of torch tensors to buffers that leave the process."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from ivalue.tensors.bridge import Array, array_dtype, to_torch_constant
+from ivalue.tensors.bridge import Array
 from ivalue.tensors.packing import Region, View
 from ivalue.tensors.storage import address_of, as_storage
 
@@ -32,13 +32,3 @@ def lend(regions: Sequence[Region], views: Sequence[View], tensors: Sequence[Any
             lent[number] = as_storage(storage).data[start : start + data.nbytes]
             settled.add(number)
     return lent
-
-
-def torch_view(whole: Any, view: Array, offset: int) -> Any:
-    """Return a checked `view` of the bytes of the torch tensor `whole`, on the same storage.
-
-    Two results of `to_torch` could overlap, but torch would not know them for aliases.
-    """
-    empty = whole.new_empty(0, dtype=to_torch_constant(array_dtype(view)))
-    strides = [step // view.itemsize for step in view.strides]
-    return empty.set_(whole.untyped_storage(), offset if view.size else 0, view.shape, strides)

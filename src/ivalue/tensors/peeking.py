@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import UnsupportedValueError
-from ivalue.tensors.blocks import span_of
 from ivalue.tensors.bridge import (
     Array,
     from_torch_constant,
@@ -22,6 +21,7 @@ from ivalue.tensors.bridge import (
     loaded_torch,
     resolve_bits,
 )
+from ivalue.tensors.views import span_of
 
 
 class _Exporter:

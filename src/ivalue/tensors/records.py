@@ -25,6 +25,7 @@ from ivalue.tensors.bridge import (
     to_torch,
     to_torch_constant,
 )
+from ivalue.tensors.views import is_shape, span_of, strided_view
 from ivalue.types.dtypes import DType, Layout, QScheme
 
 _BY_COLUMN = (Layout.sparse_csc, Layout.sparse_bsc)
@@ -39,11 +40,7 @@ def _require(condition: object, problem: str) -> None:
 
 
 def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    valid = isinstance(shape, tuple | list) and len(shape) <= 64
-    _require(
-        valid and all(type(size) is int and 0 <= size < 2**63 for size in shape),
-        f"expected a shape, got {brief(shape)}",
-    )
+    _require(is_shape(shape), f"expected a shape, got {brief(shape)}")
     return tuple(shape)
 
 
@@ -62,8 +59,7 @@ def _as_torch(part: Any) -> Any:
 def _readable(part: Any, what: str) -> Array:
     """Return a part as an array, unless it expands a few bytes to more than may be read."""
     array = to_numpy(part)
-    span = sum((n - 1) * abs(step) for n, step in zip(array.shape, array.strides, strict=True))
-    limits.current().check_inflation(span + array.itemsize, array.nbytes, what)
+    limits.current().check_inflation(span_of(array), array.nbytes, what)
     return array
 
 
@@ -355,8 +351,6 @@ class NestedTensor(TensorRecord):
 
     def unbind(self) -> list[Array]:
         """Return the tensors, as views of the buffer."""
-        from ivalue.tensors.storage import strided_view
-
         *tables, buffer = (_readable(part, "a nested tensor") for part in self.parts)
         limits.current().check("repeats", len(tables[2]), "the length of a nested tensor")
         buffer = np.ascontiguousarray(buffer)

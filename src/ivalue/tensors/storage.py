@@ -1,14 +1,12 @@
-"""Storages, and the checked views that are cut from them."""
+"""Storages: ours, torch's, and which one a tensor views."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from functools import lru_cache
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from ivalue.errors import FormatError, brief
 from ivalue.tensors.bridge import Array, is_torch_instance, is_torch_tensor, require_torch, to_numpy
 from ivalue.tensors.devices import CPU, Device
 from ivalue.tensors.records import TensorRecord, as_record
@@ -90,36 +88,3 @@ def storage_key(value: Any) -> Hashable:
     if value.device.type == "meta" or not value.nbytes():
         return ("object", value._cdata)
     return (str(value.device), value.data_ptr())
-
-
-@lru_cache(maxsize=1024)
-def _byte_layout(
-    shape: tuple[int, ...], strides: tuple[int, ...], size: int
-) -> tuple[int, tuple[int, ...]]:
-    """Return how many bytes a view spans, and its strides in bytes. A file has few layouts."""
-    if len(shape) > 64 or min(shape + strides, default=0) < 0:
-        raise ValueError("a size or stride is negative, or there are more than 64")
-    # Python's integers cannot overflow, which NumPy's own check of the bounds can.
-    last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-    return 0 if 0 in shape else (last + 1) * size, tuple(step * size for step in strides)
-
-
-def strided_view(
-    root: Array, dtype: np.dtype[Any], offset: int, shape: Sequence[int], strides: Sequence[int]
-) -> Array:
-    """Cut a view from the bytes of `root`; `offset` and `strides` count elements.
-
-    The numbers may come from a file: a view that would reach outside `root` is refused.
-    """
-    size = dtype.itemsize
-    try:
-        reach, steps = _byte_layout(tuple(shape), tuple(strides), size)
-        start = offset * size if reach else 0  # torch lets an empty tensor start anywhere
-        if offset < 0 or start + reach > root.nbytes:
-            raise ValueError(f"it would end at byte {brief(offset * size + reach)}")
-        return np.ndarray(shape, dtype, root, start, steps)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise FormatError(
-            f"a view of shape {brief(shape)}, strides {brief(strides)} and offset {brief(offset)} "
-            f"does not fit its storage of {root.nbytes} bytes: {error}"
-        ) from None

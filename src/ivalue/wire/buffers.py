@@ -16,9 +16,10 @@ from numpy import ndarray
 from ivalue import limits
 from ivalue.errors import WireError, brief
 from ivalue.tensors.bridge import Array, require_torch, to_torch
-from ivalue.tensors.lending import LARGE_BYTES, lend, torch_view
+from ivalue.tensors.lending import LARGE_BYTES, lend
 from ivalue.tensors.packing import entangled, pack
-from ivalue.tensors.storage import address_of, strided_view
+from ivalue.tensors.storage import address_of
+from ivalue.tensors.views import strided_view, torch_view
 from ivalue.types.dtypes import DType, find_dtype
 from ivalue.wire.header import Frame, write_header
 from ivalue.wire.marks import marks_of

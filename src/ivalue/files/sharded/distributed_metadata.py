@@ -11,6 +11,7 @@ import numpy as np
 
 from ivalue.errors import Error, FormatError, brief, describe
 from ivalue.tensors.bridge import as_constant
+from ivalue.tensors.views import is_shape
 from ivalue.types.dtypes import DType
 from ivalue.values.foreign import Foreign, attributes_of
 
@@ -112,8 +113,7 @@ def _table(fields: Mapping[Any, Any], name: str) -> dict[Any, Any]:
 
 
 def _sizes(value: Any) -> Shape:
-    is_sequence = isinstance(value, tuple | list) and len(value) <= 64
-    if not is_sequence or not all(type(size) is int and 0 <= size < 2**63 for size in value):
+    if not is_shape(value):
         raise FormatError(f"expected sizes or offsets, got {brief(value)}")
     return tuple(value)
 

@@ -25,7 +25,7 @@ from ivalue.tensors.records import (
     SparseTensor,
     TensorRecord,
 )
-from ivalue.tensors.storage import strided_view
+from ivalue.tensors.views import strided_view
 from ivalue.types.dtypes import DType, Layout, MemoryFormat, QScheme, TorchConstant
 from ivalue.values.foreign import Foreign
 

@@ -12,6 +12,7 @@ import numpy as np
 from ivalue import limits
 from ivalue.errors import Attribute, WireError, brief, describe
 from ivalue.tensors.bridge import Array, to_torch
+from ivalue.tensors.views import is_shape
 from ivalue.types.dtypes import DType, find_dtype
 from ivalue.values.random_state import BIT_GENERATORS, new_bit_generator, set_random_state
 from ivalue.wire.buffers import Flavor, element_name
@@ -53,7 +54,7 @@ def _array(receiver: Receiver, is_tensor: bool, dtype: np.dtype[Any], data: Arra
 
 
 def _blank(receiver: Receiver, dtype: np.dtype[Any], shape: list[Any]) -> Array:
-    if len(shape) > 64 or not all(type(size) is int and 0 <= size < 2**63 for size in shape):
+    if not is_shape(shape):
         raise WireError(f"expected a shape, got {brief(shape)}")
     # Each reference to an object is written at once, where zeros cost nothing until they are used.
     receiver.spend_bytes(math.prod(shape) * dtype.itemsize * (8 if dtype.hasobject else 1))

@@ -1,0 +1,67 @@
+"""Shapes and strides: what a view reaches, and checked views of raw bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ivalue.errors import FormatError, brief
+from ivalue.tensors.bridge import Array, array_dtype, to_torch_constant
+
+
+def is_shape(value: Any) -> bool:
+    """Whether `value`, which may come from a file or a message, could be a shape or strides."""
+    is_sequence = isinstance(value, tuple | list) and len(value) <= 64
+    return is_sequence and all(type(size) is int and 0 <= size < 2**63 for size in value)
+
+
+def span_of(array: Array) -> int:
+    """Return the number of bytes from the first that `array` reaches to the last."""
+    steps = zip(array.shape, array.strides, strict=True)
+    return sum((size - 1) * abs(step) for size, step in steps) + array.itemsize if array.size else 0
+
+
+@lru_cache(maxsize=1024)
+def _byte_layout(
+    shape: tuple[int, ...], strides: tuple[int, ...], size: int
+) -> tuple[int, tuple[int, ...]]:
+    """Return how many bytes a view spans, and its strides in bytes. A file has few layouts."""
+    if len(shape) > 64 or min(shape + strides, default=0) < 0:
+        raise ValueError("a size or stride is negative, or there are more than 64")
+    # Python's integers cannot overflow, which NumPy's own check of the bounds can.
+    last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else (last + 1) * size, tuple(step * size for step in strides)
+
+
+def strided_view(
+    root: Array, dtype: np.dtype[Any], offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> Array:
+    """Cut a view from the bytes of `root`; `offset` and `strides` count elements.
+
+    The numbers may come from a file: a view that would reach outside `root` is refused.
+    """
+    size = dtype.itemsize
+    try:
+        reach, steps = _byte_layout(tuple(shape), tuple(strides), size)
+        start = offset * size if reach else 0  # torch lets an empty tensor start anywhere
+        if offset < 0 or start + reach > root.nbytes:
+            raise ValueError(f"it would end at byte {brief(offset * size + reach)}")
+        return np.ndarray(shape, dtype, root, start, steps)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise FormatError(
+            f"a view of shape {brief(shape)}, strides {brief(strides)} and offset {brief(offset)} "
+            f"does not fit its storage of {root.nbytes} bytes: {error}"
+        ) from None
+
+
+def torch_view(whole: Any, view: Array, offset: int) -> Any:
+    """Return a checked `view` of the bytes of the torch tensor `whole`, on the same storage.
+
+    Two results of `to_torch` could overlap, but torch would not know them for aliases.
+    """
+    empty = whole.new_empty(0, dtype=to_torch_constant(array_dtype(view)))
+    strides = [step // view.itemsize for step in view.strides]
+    return empty.set_(whole.untyped_storage(), offset if view.size else 0, view.shape, strides)
