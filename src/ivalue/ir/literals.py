@@ -14,7 +14,7 @@ from ivalue.errors import ConversionError
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.bridge import is_torch_tensor, to_numpy
 from ivalue.types import model
-from ivalue.types.dtypes import DType
+from ivalue.types.dtypes import BY_SCALAR_NAME, DType
 from ivalue.types.lexer import Lexer, quote
 from ivalue.types.model import (
     ClassType,
@@ -33,7 +33,6 @@ from ivalue.values.printing import float_text
 
 _MOST_PRINTED_ELEMENTS = 10
 _LONGEST_LITERAL = 100_000
-_DTYPES = {dtype.scalar_name: dtype for dtype in DType}
 _REAL = r"(?:[0-9]+\.?[0-9]*(?:[eE][-+]?[0-9]+)?|inf|nan)"
 _NUMBER = re.compile(rf"(-?{_REAL})(?:([-+]{_REAL})?(j))?(?![\w.])")
 _ELIDED = re.compile(r"\[<Tensors>\]|object\([^()\n]{0,200}\)|<[\w. ]{1,200}>")
@@ -277,7 +276,7 @@ class LiteralParser:
             body, sizes = scalar[1], ""
             dtype = dtype or (DType.int64 if body.lstrip("-").isdigit() else DType.float64)
         elif dense := self._match(_DENSE_TENSOR):
-            body, sizes, dtype = dense[1], dense[3], _DTYPES.get(dense[2])
+            body, sizes, dtype = dense[1], dense[3], BY_SCALAR_NAME.get(dense[2])
         else:
             return None
         try:

@@ -16,12 +16,13 @@ from ivalue.types.dtypes import DType, Layout, MemoryFormat, QScheme, TorchConst
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
-_CONSTANTS: dict[str, type[TorchConstant]] = {
+CONSTANT_CLASSES: dict[str, type[TorchConstant]] = {
     "dtype": DType,
     "layout": Layout,
     "memory_format": MemoryFormat,
     "qscheme": QScheme,
 }
+"""Our classes of numbered constants, by the names of torch's."""
 
 
 def loaded_torch() -> Any:
@@ -56,13 +57,13 @@ def as_constant(value: object) -> TorchConstant | None:
     """Return a dtype, layout, memory format or qscheme, ours or torch's, as ours; else None."""
     if isinstance(value, TorchConstant):
         return value
-    return from_torch_constant(value) if is_torch_instance(value, *_CONSTANTS) else None
+    return from_torch_constant(value) if is_torch_instance(value, *CONSTANT_CLASSES) else None
 
 
 @cache
 def from_torch_constant(constant: Any) -> Any:
     """Return our counterpart of `torch.float32`, `torch.strided` and their kin."""
-    return _CONSTANTS[type(constant).__name__][str(constant).removeprefix("torch.")]
+    return CONSTANT_CLASSES[type(constant).__name__][str(constant).removeprefix("torch.")]
 
 
 @cache

@@ -26,12 +26,11 @@ from ivalue.tensors.bridge import (
     to_torch_constant,
 )
 from ivalue.tensors.views import is_shape, span_of, strided_view
-from ivalue.types.dtypes import DType, Layout, QScheme
+from ivalue.types.dtypes import PACKED_BITS, DType, Layout, QScheme, packed_bytes
 
 _BY_COLUMN = (Layout.sparse_csc, Layout.sparse_bsc)
 _BLOCKED = (Layout.sparse_bsr, Layout.sparse_bsc)
 _COMPRESSED = (Layout.sparse_csr, Layout.sparse_csc, *_BLOCKED)
-_PACKED_BITS = {DType.quint4x2: 4, DType.quint2x4: 2}
 
 
 def _require(condition: object, problem: str) -> None:
@@ -256,8 +255,8 @@ class QuantizedTensor(TensorRecord):
         )
         self.dtype, self.axis = dtype, axis
         self.shape = _checked_shape(tuple(int_repr.shape) if shape is None else shape)
-        bits = _PACKED_BITS.get(dtype)
-        stored = self.shape if bits is None else (-(-math.prod(self.shape) * bits // 8),)
+        is_packed = dtype in PACKED_BITS
+        stored = (packed_bytes(dtype, math.prod(self.shape)),) if is_packed else self.shape
         _require(tuple(int_repr.shape) == stored, "a quantized tensor's data and shape differ")
         self._numbers: tuple[Any, ...] = ()
         if axis is None:
@@ -300,7 +299,7 @@ class QuantizedTensor(TensorRecord):
     def dequantize(self) -> Array:
         """Return the real values as a float32 array."""
         integers = _readable(self.int_repr, "a quantized tensor")
-        if bits := _PACKED_BITS.get(self.dtype):
+        if bits := PACKED_BITS.get(self.dtype):
             fields = integers[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
             integers = fields.reshape(-1)[: math.prod(self.shape)].reshape(self.shape)
         if self.axis is None:
@@ -323,7 +322,7 @@ class QuantizedTensor(TensorRecord):
             scales, zero_points = map(_as_torch, self.parts[:2])
             options.update(scales=scales, zero_points=zero_points, axis=self.axis)
             empty = torch._empty_per_channel_affine_quantized(self.shape, **options)
-        if self.dtype in _PACKED_BITS:
+        if self.dtype in PACKED_BITS:
             _integers_of(empty).copy_(integers)
             return empty
         storage = integers.untyped_storage()
@@ -370,8 +369,8 @@ def _integers_of(tensor: Any) -> Any:
     dtype = from_torch_constant(tensor.dtype)
     plain = getattr(require_torch(), dtype.numpy.name)
     view = require_torch().empty(0, dtype=plain, device=tensor.device)
-    if bits := _PACKED_BITS.get(dtype):
-        return view.set_(tensor.untyped_storage(), 0, (-(-tensor.numel() * bits // 8),), (1,))
+    if dtype in PACKED_BITS:
+        return view.set_(tensor.untyped_storage(), 0, (packed_bytes(dtype, tensor.numel()),), (1,))
     return view.set_(
         tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
     )

@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.tensors.bridge import Array, is_torch_instance, is_torch_tensor, require_torch, to_numpy
+from ivalue.tensors.bridge import (
+    Array,
+    from_torch_constant,
+    is_torch_instance,
+    is_torch_tensor,
+    require_torch,
+    to_numpy,
+)
 from ivalue.tensors.devices import CPU, Device
 from ivalue.tensors.records import TensorRecord, as_record
 from ivalue.types.dtypes import DType
@@ -42,7 +49,7 @@ def as_storage(storage: Any) -> Storage:
         return storage
     torch = require_torch()
     untyped = getattr(storage, "_untyped_storage", storage)
-    dtype = None if untyped is storage else DType[str(storage.dtype).removeprefix("torch.")]
+    dtype = None if untyped is storage else from_torch_constant(storage.dtype)
     data = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
     return Storage(to_numpy(data), dtype, Device(untyped.device))
 

@@ -104,6 +104,16 @@ class DType(Enum):
         return f"torch.{self.name}"
 
 
+BY_SCALAR_NAME = {dtype.scalar_name: dtype for dtype in DType}
+PACKED_BITS = {DType.quint4x2: 4, DType.quint2x4: 2}
+"""The width of an element, for the quantized dtypes that pack several in a byte."""
+
+
+def packed_bytes(dtype: DType, count: int) -> int:
+    """Return how many bytes hold `count` elements of one of the dtypes in `PACKED_BITS`."""
+    return -(-count * PACKED_BITS[dtype] // 8)
+
+
 @cache
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     """Return the NumPy dtype for `dtype`, importing ml_dtypes only where NumPy has none."""

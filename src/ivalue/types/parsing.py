@@ -9,7 +9,7 @@ from functools import lru_cache
 from ivalue import limits
 from ivalue.errors import ConversionError, describe
 from ivalue.types import model
-from ivalue.types.dtypes import DType
+from ivalue.types.dtypes import BY_SCALAR_NAME, DType
 from ivalue.types.lexer import Lexer
 from ivalue.types.model import (
     AwaitType,
@@ -49,7 +49,6 @@ _GENERIC: dict[str, tuple[int | None, Callable[..., Type]]] = {
     "RRef": (1, RRefType),
 }
 _GENERIC |= {name.lower(): _GENERIC[name] for name in ("List", "Dict", "Tuple")}
-_BY_SCALAR_NAME = {dtype.scalar_name: dtype for dtype in DType}
 _BROADCASTING = re.compile(r"BroadcastingList([0-9]{1,3})")
 _CLOSERS = {"[": "]", "(": ")"}
 _MAX_LIST_SIZE = 1024
@@ -132,10 +131,10 @@ class TypeParser:
             item = self.parse()
             lexer.expect("]")
             return ListType(item, int(sized[1]))
-        if name in _BY_SCALAR_NAME or name == "Tensor":
-            return self._tensor(_BY_SCALAR_NAME.get(name))
-        if name.endswith("Tensor") and name.removesuffix("Tensor") in _BY_SCALAR_NAME:
-            return self._tensor(_BY_SCALAR_NAME[name.removesuffix("Tensor")])
+        if name in BY_SCALAR_NAME or name == "Tensor":
+            return self._tensor(BY_SCALAR_NAME.get(name))
+        if name.endswith("Tensor") and name.removesuffix("Tensor") in BY_SCALAR_NAME:
+            return self._tensor(BY_SCALAR_NAME[name.removesuffix("Tensor")])
         return _NAMED.get(name) or self._user_type(name, start)
 
     def _user_type(self, name: str, start: int) -> Type:

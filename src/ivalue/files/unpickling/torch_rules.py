@@ -26,12 +26,19 @@ from ivalue.tensors.records import (
     TensorRecord,
 )
 from ivalue.tensors.views import strided_view
-from ivalue.types.dtypes import DType, Layout, MemoryFormat, QScheme, TorchConstant
+from ivalue.types.dtypes import (
+    PACKED_BITS,
+    DType,
+    Layout,
+    MemoryFormat,
+    QScheme,
+    TorchConstant,
+    packed_bytes,
+)
 from ivalue.values.foreign import Foreign
 
 _PLAIN_CLASSES = ("torch.Tensor", "torch._tensor.Tensor", "torch.tensor.Tensor")
 _PARAMETER = "torch.nn.parameter.Parameter"
-_PACKED_PER_BYTE = {DType.quint4x2: 2, DType.quint2x4: 4}
 
 
 def _constant(value: Any, cls: type) -> Any:
@@ -167,9 +174,9 @@ def _quantized(builder: Builder, storage: Any, offset: Any, shape: Any, *argumen
         scale, zero_point = _channel_values(builder, scale), _channel_values(builder, zero_point)
         expect(axis[0], int)
     view = shape, strides
-    if dtype in _PACKED_PER_BYTE:
+    if dtype in PACKED_BITS:
         count = math.prod(MetaTensor(dtype, shape, strides).shape)
-        view = (-(-count // _PACKED_PER_BYTE[dtype]),), (1,)
+        view = (packed_bytes(dtype, count),), (1,)
         builder.budget.spend(count // 1024)
     integers = storage.tensor(builder.reading, DType[dtype.numpy.name], offset, *view)
     record = QuantizedTensor(integers, dtype, scale, zero_point, axis[0] if axis else None, shape)

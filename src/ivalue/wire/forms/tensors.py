@@ -9,6 +9,7 @@ import numpy as np
 from ivalue.errors import Attribute, UnsupportedValueError, WireError, describe
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import (
+    CONSTANT_CLASSES,
     as_constant,
     is_torch_tensor,
     require_torch,
@@ -29,7 +30,7 @@ from ivalue.tensors.records import (
     as_record,
 )
 from ivalue.tensors.storage import Storage, as_storage
-from ivalue.types.dtypes import DType, Layout, MemoryFormat, QScheme
+from ivalue.types.dtypes import DType, Layout
 from ivalue.values.foreign import Foreign
 from ivalue.values.pickling import full_info
 from ivalue.wire.buffers import Flavor
@@ -48,12 +49,7 @@ from ivalue.wire.forms.table import (
     takes,
 )
 
-_CONSTANTS: dict[Any, str] = {
-    DType: "dtype",
-    Layout: "layout",
-    MemoryFormat: "memory_format",
-    QScheme: "qscheme",
-}
+_CONSTANTS: dict[Any, str] = {cls: name for name, cls in CONSTANT_CLASSES.items()}
 
 
 def _is_torch(value: object) -> bool:
@@ -195,7 +191,7 @@ def _take_constant(original: Any) -> Parts:
 
 @builds("constant", bool, str, str)
 def _constant(receiver: Receiver, is_torch: bool, sort: str, name: str) -> Any:
-    constant = {label: cls for cls, label in _CONSTANTS.items()}[sort][name]
+    constant = CONSTANT_CLASSES[sort][name]
     return to_torch_constant(constant) if receiver.wants_torch(is_torch) else constant
 
 
