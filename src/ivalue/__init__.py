@@ -50,13 +50,10 @@ if TYPE_CHECKING:
     from ivalue.tensors.basics import Tensor as Tensor
     from ivalue.tensors.devices import Device as Device, Size as Size, Stream as Stream
     from ivalue.tensors.info import TensorInfo as TensorInfo, tensor_info as tensor_info
-    from ivalue.tensors.records import (
-        UNDEFINED as UNDEFINED,
-        MetaTensor as MetaTensor,
-        NestedTensor as NestedTensor,
-        QuantizedTensor as QuantizedTensor,
-        SparseTensor as SparseTensor,
-    )
+    from ivalue.tensors.nested import NestedTensor as NestedTensor
+    from ivalue.tensors.quantized import QuantizedTensor as QuantizedTensor
+    from ivalue.tensors.records import UNDEFINED as UNDEFINED, MetaTensor as MetaTensor
+    from ivalue.tensors.sparse import SparseTensor as SparseTensor
     from ivalue.tensors.storage import Storage as Storage
     from ivalue.types.dtypes import (
         DType as DType,
@@ -112,13 +109,10 @@ _EXPORTS = {
     "tensors.basics": ("Tensor",),
     "tensors.devices": ("Device", "Size", "Stream"),
     "tensors.info": ("TensorInfo", "tensor_info"),
-    "tensors.records": (
-        "UNDEFINED",
-        "MetaTensor",
-        "NestedTensor",
-        "QuantizedTensor",
-        "SparseTensor",
-    ),
+    "tensors.nested": ("NestedTensor",),
+    "tensors.quantized": ("QuantizedTensor",),
+    "tensors.records": ("UNDEFINED", "MetaTensor"),
+    "tensors.sparse": ("SparseTensor",),
     "tensors.storage": ("Storage",),
     "values.annotations": ("to_type",),
     "values.box": ("IValue", "WeakIValue"),

@@ -20,7 +20,7 @@ import ivalue
 from ivalue.calls.kernel_table import find_kernel
 from ivalue.kernels.promotion import kind_of, widen
 from ivalue.tensors.bridge import from_torch_constant, to_numpy
-from ivalue.tensors.records import SparseTensor
+from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import storage_key
 from ivalue.tensors.views import strided_view
 from tests.kernels import latitude

@@ -9,7 +9,8 @@ from torch.nn import functional
 
 import ivalue
 from ivalue.kernels import packed
-from ivalue.tensors.records import QuantizedTensor, as_record
+from ivalue.tensors.decomposing import as_record
+from ivalue.tensors.quantized import QuantizedTensor
 from tests.models.comparing import as_arrays, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

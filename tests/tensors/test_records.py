@@ -10,8 +10,8 @@ import torch
 import ivalue
 from ivalue import DType
 from ivalue.tensors.bridge import to_numpy, to_torch
+from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.info import HAVE_INFO, set_tensor_info
-from ivalue.tensors.records import as_record
 from ivalue.tensors.views import strided_view
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

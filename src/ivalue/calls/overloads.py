@@ -18,7 +18,7 @@ from ivalue.calls.schema_table import table_schemas
 from ivalue.calls.schemas import Schema
 from ivalue.calls.specializing import CompiledShapes, Plan, Shape, always_refuses, shape_of
 from ivalue.errors import Attribute, BindError, ConversionError, brief, describe
-from ivalue.tensors.records import QuantizedTensor
+from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.types import model
 from ivalue.types.model import Type
 from ivalue.types.relations import has_variables, match_variables, substitute

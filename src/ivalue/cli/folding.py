@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ivalue.tensors.basics import is_tensor
-from ivalue.tensors.records import TensorRecord
+from ivalue.tensors.records import parts_of
 from ivalue.values.foreign import Foreign
 from ivalue.values.structure import children
 from ivalue.values.walker import ATOMS, Visit, Walker, at_once
@@ -23,8 +23,7 @@ LONGEST_NAME = 300
 
 
 def tensor_bytes(tensor: Any) -> int:
-    parts = tensor.parts if isinstance(tensor, TensorRecord) else [tensor]
-    return sum(part.nbytes for part in parts)
+    return sum(part.nbytes for part in parts_of(tensor))
 
 
 class Fold(NamedTuple):

@@ -19,7 +19,8 @@ from ivalue.files.archive import Archive
 from ivalue.files.reading import Access, Reading
 from ivalue.formats.loading import read_any
 from ivalue.tensors.basics import dtype_of, is_tensor
-from ivalue.tensors.records import UNDEFINED, NestedTensor, TensorRecord
+from ivalue.tensors.nested import NestedTensor
+from ivalue.tensors.records import UNDEFINED, parts_of
 from ivalue.tensors.storage import storage_root
 from ivalue.values.structure import reachable
 
@@ -101,7 +102,7 @@ def _totals(tensors: list[Any]) -> dict[str, Any]:
         name = dtype_of(tensor).name
         shape = tensor.parts[-1].shape if isinstance(tensor, NestedTensor) else tensor.shape
         elements[name] = elements.get(name, 0) + math.prod(shape)
-        for part in tensor.parts if isinstance(tensor, TensorRecord) else [tensor]:
+        for part in parts_of(tensor):
             root = storage_root(part)
             roots[id(root)] = root
     return {

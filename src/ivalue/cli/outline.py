@@ -13,7 +13,8 @@ from ivalue.errors import brief
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.devices import Device
 from ivalue.tensors.info import tensor_info
-from ivalue.tensors.records import UNDEFINED, SparseTensor, TensorRecord
+from ivalue.tensors.records import UNDEFINED, TensorRecord
+from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import Storage
 from ivalue.types.dtypes import TorchConstant
 from ivalue.values.flattening import state_entries, step_text

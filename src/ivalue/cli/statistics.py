@@ -13,7 +13,8 @@ from ivalue.files.bulk import in_parallel
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.blocks import ExpansionBudget, blocks
 from ivalue.tensors.bridge import Array
-from ivalue.tensors.records import QuantizedTensor, TensorRecord
+from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.records import TensorRecord
 
 
 def _elements(tensor: Any) -> Array | None:

@@ -16,6 +16,7 @@ from ivalue.errors import Error, printable
 from ivalue.files.reading import Access, Audit, Reading
 from ivalue.files.zip_audit import read_script_as_data
 from ivalue.formats.loading import read_any
+from ivalue.tensors.records import parts_of
 from ivalue.tensors.storage import storage_key
 
 _STATUSES = {"missing": 2, "damaged": 1, "flagged": 3, "clean": 0}  # the gravest first
@@ -102,7 +103,7 @@ def _damage(value: Any, audit: Audit) -> list[dict[str, Any]]:
     names: dict[Any, list[str]] = {}
     with contextlib.suppress(Error):  # the damage is reported even where its tensors have no names
         for name, tensor in state_dict(value).items():
-            for part in getattr(tensor, "parts", [tensor]):
+            for part in parts_of(tensor):
                 names.setdefault(storage_key(part), []).append(name)
     return [
         {"problem": problem, "tensors": [] if root is None else names.get(storage_key(root), [])}

@@ -24,7 +24,7 @@ from ivalue.formats.reshaping import flatten, for_safetensors, select, strip_pre
 from ivalue.formats.saving import Format, Plan, planned
 from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.packing import pack
-from ivalue.tensors.records import SparseTensor
+from ivalue.tensors.sparse import SparseTensor
 from ivalue.types.dtypes import DType
 from ivalue.values.flattening import state_dict
 

@@ -12,7 +12,9 @@ from ivalue.files.writing.safetensors_writer import dense_dtype, why_unwritable
 from ivalue.formats.cleaning import is_any_module, outside_state
 from ivalue.formats.omissions import Omission, Path, TensorFinder, dotted
 from ivalue.tensors.basics import is_tensor
-from ivalue.tensors.records import NestedTensor, QuantizedTensor, SparseTensor
+from ivalue.tensors.nested import NestedTensor
+from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.sparse import SparseTensor
 from ivalue.values.differences import PathBudget
 from ivalue.values.flattening import state_dict, state_entries, step_text
 from ivalue.values.identity_dict import DICTS

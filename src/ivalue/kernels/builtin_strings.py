@@ -15,8 +15,8 @@ from ivalue.errors import OperatorError, brief
 from ivalue.kernels.builtin_numbers import builtin
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import Array, array_dtype
+from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.peeking import peek
-from ivalue.tensors.records import as_record
 from ivalue.types.model import ANY
 from ivalue.values.printing import value_text
 

@@ -30,7 +30,7 @@ from ivalue.kernels.promotion import Dtype, Operand, cast, checked_number, dtype
 from ivalue.kernels.views import narrow
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import Device
-from ivalue.tensors.records import SparseTensor
+from ivalue.tensors.sparse import SparseTensor
 from ivalue.types.dtypes import DType
 
 kernel("aten::lift_fresh_copy", "aten::_lazy_clone")(lambda x: copy_in_format(x, None))

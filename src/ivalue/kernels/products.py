@@ -22,7 +22,7 @@ from ivalue.kernels.layers import (
 )
 from ivalue.kernels.promotion import cast, in_opmath, kind_of, promoted, widen
 from ivalue.tensors.bridge import Array
-from ivalue.tensors.records import SparseTensor
+from ivalue.tensors.sparse import SparseTensor
 
 
 def plan_affine(matrix: Array, bias: Array | None, shape: tuple[int, ...]) -> Layer:

@@ -13,7 +13,7 @@ from ivalue.kernels.checks import require, require_kind, unsupported, wrap_dim
 from ivalue.kernels.layers import extremes, require_shape
 from ivalue.kernels.promotion import FLOAT32, INT64, cast, integer_range, kind_of, widen
 from ivalue.tensors.bridge import Array
-from ivalue.tensors.records import QuantizedTensor
+from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.types.dtypes import DType, dtype_from_code
 
 _BY_INTEGERS = {dtype.numpy: dtype for dtype in (DType.quint8, DType.qint8, DType.qint32)}

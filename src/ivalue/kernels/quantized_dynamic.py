@@ -25,7 +25,7 @@ from ivalue.kernels.recurrent import register_stack
 from ivalue.kernels.recurrent_cells import CELLS, Cell, CellWeights, single_step
 from ivalue.tensors.basics import clone
 from ivalue.tensors.bridge import Array
-from ivalue.tensors.records import QuantizedTensor
+from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.types.dtypes import DType
 
 _LARGEST_HALF = 65504

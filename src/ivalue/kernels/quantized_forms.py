@@ -11,7 +11,7 @@ from ivalue.kernels.checks import unsupported
 from ivalue.kernels.promotion import integer_range
 from ivalue.kernels.quantization import centred, per_tensor, quantize, rounded
 from ivalue.kernels.quantized_static import concatenate
-from ivalue.tensors.records import QuantizedTensor
+from ivalue.tensors.quantized import QuantizedTensor
 
 # These move or pick elements, so they run on the integers.
 _MOVING = frozenset(

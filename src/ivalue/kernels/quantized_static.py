@@ -21,7 +21,7 @@ from ivalue.kernels.quantized_dynamic import integer_matrix
 from ivalue.kernels.softmax import softmax
 from ivalue.tensors.basics import clone
 from ivalue.tensors.bridge import Array
-from ivalue.tensors.records import QuantizedTensor
+from ivalue.tensors.quantized import QuantizedTensor
 
 
 def _rectified(x: QuantizedTensor) -> QuantizedTensor:

@@ -11,19 +11,15 @@ import numpy as np
 from ivalue.calls.kernel_table import Function, kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_cpu, wrap_dim
-from ivalue.kernels.memory import (
-    CONTIGUOUS,
-    element_strides,
-    has_format,
-    is_dense,
-    storage_offset,
-)
+from ivalue.kernels.memory import CONTIGUOUS, element_strides, has_format, is_dense, storage_offset
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import INT64, can_cast, dtype_for, promote_types, result_type
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import CPU, Device
-from ivalue.tensors.records import MetaTensor, NestedTensor, QuantizedTensor
+from ivalue.tensors.nested import NestedTensor
+from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.records import MetaTensor
 from ivalue.tensors.storage import address_of
 from ivalue.types.dtypes import DType, Layout
 

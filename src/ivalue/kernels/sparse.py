@@ -25,7 +25,7 @@ from ivalue.kernels.checks import (
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import BOOL, INT64, accumulating_dtype, cast, dtype_for, widen
 from ivalue.tensors.bridge import Array
-from ivalue.tensors.records import SparseTensor
+from ivalue.tensors.sparse import SparseTensor
 from ivalue.types.dtypes import Layout
 
 COO, CSR, CSC = Layout.sparse_coo, Layout.sparse_csr, Layout.sparse_csc

@@ -19,7 +19,8 @@ from ivalue.kernels.normalization import layer_norm
 from ivalue.kernels.products import linear
 from ivalue.kernels.promotion import BOOL, INT64, cast, widen
 from ivalue.tensors.bridge import Array
-from ivalue.tensors.records import UNDEFINED, NestedTensor
+from ivalue.tensors.nested import NestedTensor
+from ivalue.tensors.records import UNDEFINED
 
 _PADDING_MASK = 1
 

@@ -23,7 +23,7 @@ from ivalue.kernels.memory import (
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import dtype_for, kind_of
 from ivalue.tensors.bridge import Array
-from ivalue.tensors.records import SparseTensor
+from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.views import strided_view
 
 _ALL = slice(None)

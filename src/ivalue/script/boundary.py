@@ -14,8 +14,9 @@ from ivalue.errors import BindError, ConversionError
 from ivalue.script.definitions import FunctionDefinition
 from ivalue.script.weights import Substitution
 from ivalue.tensors.bridge import is_torch_tensor, require_torch, to_numpy, to_torch
+from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device
-from ivalue.tensors.records import UNDEFINED, as_record
+from ivalue.tensors.records import UNDEFINED
 from ivalue.types import model
 from ivalue.types.model import DictType, ListType, OptionalType, TupleType, Type
 from ivalue.types.schema import Argument, freeze

@@ -15,8 +15,9 @@ from ivalue.tensors.bridge import (
     require_torch,
     to_numpy,
 )
+from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import CPU, Device
-from ivalue.tensors.records import TensorRecord, as_record
+from ivalue.tensors.records import TensorRecord
 from ivalue.types.dtypes import DType
 
 

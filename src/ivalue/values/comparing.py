@@ -9,9 +9,10 @@ import numpy as np
 
 from ivalue.errors import KindError
 from ivalue.tensors.bridge import is_torch_tensor
+from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Stream
 from ivalue.tensors.peeking import peek
-from ivalue.tensors.records import UNDEFINED, TensorRecord, as_record
+from ivalue.tensors.records import UNDEFINED, TensorRecord
 from ivalue.tensors.storage import storage_key
 from ivalue.types.kinds import Kind
 from ivalue.values.identity_dict import DICTS, IdentityDict

@@ -18,9 +18,10 @@ from ivalue import limits
 from ivalue.errors import ConversionError, describe
 from ivalue.tensors.basics import is_tensor, wrap_number
 from ivalue.tensors.bridge import as_constant
+from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device
 from ivalue.tensors.peeking import peek
-from ivalue.tensors.records import UNDEFINED, as_record
+from ivalue.tensors.records import UNDEFINED
 from ivalue.types import model
 from ivalue.types.dtypes import find_dtype
 from ivalue.types.kinds import Kind

@@ -22,9 +22,12 @@ from ivalue.errors import Attribute, UsageError, brief, describe, format_path, p
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.bridge import as_constant
+from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Stream
 from ivalue.tensors.peeking import peek
-from ivalue.tensors.records import QuantizedTensor, SparseTensor, TensorRecord, as_record
+from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.records import TensorRecord
+from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import Storage, as_storage, is_storage
 from ivalue.types.dtypes import TorchConstant
 from ivalue.values.cells import Cell

@@ -26,13 +26,14 @@ from ivalue.tensors.bridge import (
     to_torch,
     to_torch_constant,
 )
+from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Size
 from ivalue.tensors.info import PLAIN, TensorInfo, tensor_info
 from ivalue.tensors.lending import lend
 from ivalue.tensors.packing import pack
 from ivalue.tensors.peeking import peek_all
 from ivalue.tensors.placing import with_info
-from ivalue.tensors.records import UNDEFINED, TensorRecord, as_record
+from ivalue.tensors.records import UNDEFINED, TensorRecord
 from ivalue.tensors.storage import address_of
 from ivalue.tensors.views import strided_view, torch_view
 from ivalue.types.dtypes import DType

@@ -8,7 +8,8 @@ from typing import Any
 
 from ivalue.errors import brief, printable
 from ivalue.tensors.basics import dtype_of
-from ivalue.tensors.records import UNDEFINED, as_record
+from ivalue.tensors.decomposing import as_record
+from ivalue.tensors.records import UNDEFINED
 from ivalue.types.kinds import Kind
 from ivalue.types.lexer import quote
 from ivalue.types.model import ANY, DictType, ListType, OptionalType, TupleType, Type

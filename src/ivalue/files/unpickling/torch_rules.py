@@ -17,14 +17,11 @@ from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.bridge import as_constant, is_torch_tensor, to_torch_constant
 from ivalue.tensors.devices import Device, Size
 from ivalue.tensors.info import tensor_info
+from ivalue.tensors.nested import NestedTensor
 from ivalue.tensors.placing import with_info
-from ivalue.tensors.records import (
-    MetaTensor,
-    NestedTensor,
-    QuantizedTensor,
-    SparseTensor,
-    TensorRecord,
-)
+from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.records import MetaTensor, TensorRecord
+from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.views import strided_view
 from ivalue.types.dtypes import (
     PACKED_BITS,

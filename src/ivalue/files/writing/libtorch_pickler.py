@@ -26,9 +26,11 @@ from ivalue.files.writing.opcodes import BOOLS, encode_int, encode_ints
 from ivalue.files.writing.pickler import Pickler, foreign_custom_class, require_data
 from ivalue.files.writing.tensor_calls import no_hooks
 from ivalue.tensors.basics import is_tensor
+from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device
 from ivalue.tensors.info import tensor_info
-from ivalue.tensors.records import QuantizedTensor, SparseTensor, as_record
+from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.sparse import SparseTensor
 from ivalue.types import model
 from ivalue.types.dtypes import DType, Layout
 from ivalue.types.model import ANY, ClassType, DictType, EnumType, ListType, TupleType, Type

@@ -12,21 +12,16 @@ import numpy as np
 from ivalue import limits
 from ivalue.errors import Attribute, Error, ForeignError, UnsupportedValueError, brief
 from ivalue.files.writing.chunks import cast_dtype
-from ivalue.files.writing.opcodes import (
-    BOOLS,
-    Memo,
-    encode_float,
-    encode_int,
-    tuple_brackets,
-)
+from ivalue.files.writing.opcodes import BOOLS, Memo, encode_float, encode_int, tuple_brackets
 from ivalue.files.writing.storages import StorageRecord, Use, place
 from ivalue.files.writing.tensor_calls import RESERVED_SLOTS, TensorCalls, no_hooks
 from ivalue.files.writing.zip_writer import ZipWriter
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.bridge import from_torch_constant, is_torch_tensor, loaded_torch
+from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import CPU
 from ivalue.tensors.info import HAVE_INFO, TensorInfo, tensor_info
-from ivalue.tensors.records import QuantizedTensor, as_record
+from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.types.dtypes import DType, find_dtype
 from ivalue.values.cells import Cell
 from ivalue.values.collector import collector_paused

@@ -13,8 +13,11 @@ from ivalue.files.writing.pickler import require_data
 from ivalue.files.writing.zip_writer import Sink
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.blocks import ExpansionBudget
+from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.peeking import peek
-from ivalue.tensors.records import QuantizedTensor, SparseTensor, TensorRecord, as_record
+from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.records import TensorRecord, parts_of
+from ivalue.tensors.sparse import SparseTensor
 from ivalue.types.dtypes import DType
 
 METADATA = "__metadata__"
@@ -63,9 +66,7 @@ class SafetensorsFile:
                 dtype = cast_dtype(dense_dtype(tensor), floats)
                 shape = list(tensor.shape)
                 size = math.prod(shape) * dtype.itemsize
-                budget.charge(
-                    size, *(tensor.parts if isinstance(tensor, TensorRecord) else [tensor])
-                )
+                budget.charge(size, *parts_of(tensor))
             except Error as error:
                 raise error.at(name) from None
             if dtype is DType.float4_e2m1fn_x2:

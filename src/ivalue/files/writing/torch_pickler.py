@@ -25,13 +25,7 @@ from ivalue import limits
 from ivalue.errors import Attribute, UnsupportedValueError, describe
 from ivalue.files.writing.bulk import SMALL_TUPLE, encode_items, plain_parts
 from ivalue.files.writing.chunks import cast_dtype
-from ivalue.files.writing.opcodes import (
-    BOOLS,
-    encode_int,
-    encode_name,
-    encode_text,
-    encode_tuple,
-)
+from ivalue.files.writing.opcodes import BOOLS, encode_int, encode_name, encode_text, encode_tuple
 from ivalue.files.writing.pickler import Pickled, Pickler, foreign_custom_class, require_data
 from ivalue.files.writing.storages import Use
 from ivalue.files.writing.tensor_calls import no_hooks
@@ -45,16 +39,13 @@ from ivalue.files.writing.well_known import (
 )
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import as_constant, is_torch_instance
+from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Size
 from ivalue.tensors.info import TensorInfo, tensor_info
-from ivalue.tensors.records import (
-    MetaTensor,
-    NestedTensor,
-    QuantizedTensor,
-    SparseTensor,
-    TensorRecord,
-    as_record,
-)
+from ivalue.tensors.nested import NestedTensor
+from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.records import MetaTensor, TensorRecord
+from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import as_storage, is_storage
 from ivalue.types.dtypes import DType, Layout
 from ivalue.values.cells import Cell

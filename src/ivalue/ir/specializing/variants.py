@@ -29,7 +29,7 @@ from ivalue.ir.specializing.terms import (
     TooLarge,
     has_layout,
 )
-from ivalue.tensors.records import QuantizedTensor
+from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.values.collector import collector_paused
 
 _MOST_VARIANTS = 12

@@ -17,18 +17,14 @@ from ivalue.tensors.bridge import (
     to_torch,
     to_torch_constant,
 )
+from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Size, Stream
 from ivalue.tensors.info import PLAIN, TensorInfo
+from ivalue.tensors.nested import NestedTensor
 from ivalue.tensors.placing import with_info
-from ivalue.tensors.records import (
-    UNDEFINED,
-    MetaTensor,
-    NestedTensor,
-    QuantizedTensor,
-    SparseTensor,
-    TensorRecord,
-    as_record,
-)
+from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.records import UNDEFINED, MetaTensor, TensorRecord
+from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import Storage, as_storage
 from ivalue.types.dtypes import DType, Layout
 from ivalue.values.foreign import Foreign
