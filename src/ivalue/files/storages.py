@@ -10,7 +10,7 @@ import numpy as np
 from ivalue.errors import FormatError, brief, describe
 from ivalue.files.reading import Access, Reading
 from ivalue.tensors.bridge import Array, to_torch, to_torch_constant
-from ivalue.tensors.storage import Storage
+from ivalue.tensors.storage import Storage, typed_storage
 from ivalue.tensors.views import strided_view
 from ivalue.types.dtypes import DType, numpy_dtype
 from ivalue.values.foreign import Foreign
@@ -152,8 +152,4 @@ class StoredData:
         """Return what stands for this storage where the file holds it outside any tensor."""
         if reading.torch is None:
             return Storage(self.root, self.dtype, reading.info_for(self.location).device)
-        untyped = self._torch_storage(reading, byte_count(self.dtype, 1))
-        if self.dtype is None:
-            return untyped
-        dtype = to_torch_constant(self.dtype)
-        return reading.torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+        return typed_storage(self._torch_storage(reading, byte_count(self.dtype, 1)), self.dtype)

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ivalue import limits
-from ivalue.tensors.bridge import array_dtype, from_torch_constant, loaded_torch, require_torch
+from ivalue.errors import UnsupportedValueError
+from ivalue.tensors.bridge import (
+    array_dtype,
+    from_torch_constant,
+    is_torch_tensor,
+    loaded_torch,
+    require_torch,
+)
 from ivalue.tensors.info import TensorInfo, set_tensor_info, tensor_info
 from ivalue.tensors.records import UNDEFINED, TensorRecord
 from ivalue.tensors.views import span_of
@@ -51,6 +58,24 @@ def dtype_of(tensor: Any) -> DType:
         return array_dtype(tensor)
     dtype: DType = tensor.dtype
     return dtype if isinstance(tensor, TensorRecord) else from_torch_constant(dtype)
+
+
+def is_hollow(tensor: Any) -> bool:
+    """Whether this is a subclass of torch's tensor that only pretends to hold elements."""
+    cls, torch = type(tensor), loaded_torch()
+    if torch is None or cls is torch.Tensor or not is_torch_tensor(tensor):
+        return False
+    is_wrapper = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return bool(is_wrapper or torch.nn.parameter.is_lazy(tensor))
+
+
+def require_data(tensor: Any) -> None:
+    """Refuse to save a hollow tensor, such as a DTensor or a lazy parameter."""
+    if is_hollow(tensor):
+        raise UnsupportedValueError(
+            f"a {type(tensor).__name__} holds no elements of its own; "
+            "save a plain tensor in its place"
+        )
 
 
 def wrap_number(number: complex) -> Any:

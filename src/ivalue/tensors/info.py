@@ -69,3 +69,16 @@ def tensor_info(tensor: Any) -> TensorInfo:
         requires_grad=tensor.requires_grad,
         device=info.device if tensor.is_cpu else Device(tensor.device),
     )
+
+
+def full_info(tensor: Any) -> TensorInfo:
+    """Like `tensor_info`, with the Python attributes and the class that a torch tensor has now."""
+    info = tensor_info(tensor)
+    if not is_torch_tensor(tensor):
+        return info
+    if vars(tensor):
+        info = info._replace(attributes={**(info.attributes or {}), **vars(tensor)})
+    cls, torch = type(tensor), require_torch()
+    if cls not in (torch.Tensor, torch.nn.Parameter):
+        info = info._replace(subclass=f"{cls.__module__}.{cls.__qualname__}")
+    return info

@@ -14,6 +14,7 @@ from ivalue.tensors.bridge import (
     is_torch_tensor,
     require_torch,
     to_numpy,
+    to_torch_constant,
 )
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import CPU, Device
@@ -53,6 +54,14 @@ def as_storage(storage: Any) -> Storage:
     dtype = None if untyped is storage else from_torch_constant(storage.dtype)
     data = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
     return Storage(to_numpy(data), dtype, Device(untyped.device))
+
+
+def typed_storage(untyped: Any, dtype: DType | None) -> Any:
+    """Return one of torch's untyped storages as a storage of `dtype`, or as it is for None."""
+    if dtype is None:
+        return untyped
+    typed = require_torch().TypedStorage
+    return typed(wrap_storage=untyped, dtype=to_torch_constant(dtype), _internal=True)
 
 
 def address_of(array: Array) -> int:

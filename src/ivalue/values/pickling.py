@@ -28,7 +28,7 @@ from ivalue.tensors.bridge import (
 )
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Size
-from ivalue.tensors.info import PLAIN, TensorInfo, tensor_info
+from ivalue.tensors.info import PLAIN, full_info
 from ivalue.tensors.lending import lend
 from ivalue.tensors.packing import pack
 from ivalue.tensors.peeking import peek_all
@@ -74,19 +74,6 @@ def _deep_copy_instance(instance: Any, memo: dict[int, Any]) -> Any:
     copied = memo[id(instance)] = _blank(type(instance))
     copied.__setstate__(deep_copy(instance.__getstate__(), memo))
     return copied
-
-
-def full_info(tensor: Any) -> TensorInfo:
-    """Like `tensor_info`, with the Python attributes and the class that a torch tensor has now."""
-    info = tensor_info(tensor)
-    if not is_torch_tensor(tensor):
-        return info
-    if vars(tensor):
-        info = info._replace(attributes={**(info.attributes or {}), **vars(tensor)})
-    cls, torch = type(tensor), require_torch()
-    if cls not in (torch.Tensor, torch.nn.Parameter):
-        info = info._replace(subclass=f"{cls.__module__}.{cls.__qualname__}")
-    return info
 
 
 def _pickles_by_state(cls: type) -> bool:

@@ -23,9 +23,9 @@ from typing import Any
 
 from ivalue.errors import Attribute, ConversionError, UnsupportedValueError, brief, describe
 from ivalue.files.writing.opcodes import BOOLS, encode_int, encode_ints
-from ivalue.files.writing.pickler import Pickler, foreign_custom_class, require_data
+from ivalue.files.writing.pickler import Pickler, foreign_custom_class
 from ivalue.files.writing.tensor_calls import no_hooks
-from ivalue.tensors.basics import is_tensor
+from ivalue.tensors.basics import is_tensor, require_data
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device
 from ivalue.tensors.info import tensor_info

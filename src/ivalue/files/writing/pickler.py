@@ -10,14 +10,14 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from ivalue import limits
-from ivalue.errors import Attribute, Error, ForeignError, UnsupportedValueError, brief
+from ivalue.errors import Attribute, Error, ForeignError, brief
 from ivalue.files.writing.chunks import cast_dtype
 from ivalue.files.writing.opcodes import BOOLS, Memo, encode_float, encode_int, tuple_brackets
 from ivalue.files.writing.storages import StorageRecord, Use, place
 from ivalue.files.writing.tensor_calls import RESERVED_SLOTS, TensorCalls, no_hooks
 from ivalue.files.writing.zip_writer import ZipWriter
 from ivalue.tensors.basics import dtype_of
-from ivalue.tensors.bridge import from_torch_constant, is_torch_tensor, loaded_torch
+from ivalue.tensors.bridge import from_torch_constant, loaded_torch
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import CPU
 from ivalue.tensors.info import HAVE_INFO, TensorInfo, tensor_info
@@ -241,15 +241,3 @@ def foreign_custom_class(foreign: Foreign) -> tuple[str, Any] | None:
         state, name = state
     is_custom = isinstance(name, str) and name.startswith("__torch__.torch.classes.")
     return (name, state) if is_custom and foreign.pickle_form == "new" else None
-
-
-def require_data(tensor: Any) -> None:
-    """Refuse a subclass of torch's tensor that only pretends to hold elements, as DTensor does."""
-    cls, torch = type(tensor), loaded_torch()
-    if torch is None or cls is torch.Tensor or not is_torch_tensor(tensor):
-        return
-    is_wrapper = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_wrapper or torch.nn.parameter.is_lazy(tensor):
-        raise UnsupportedValueError(
-            f"a {cls.__name__} holds no elements of its own; save a plain tensor in its place"
-        )

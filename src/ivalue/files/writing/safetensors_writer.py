@@ -9,9 +9,8 @@ from typing import Any
 
 from ivalue.errors import Error, UnsupportedValueError, brief, describe
 from ivalue.files.writing.chunks import cast_dtype, chunks
-from ivalue.files.writing.pickler import require_data
 from ivalue.files.writing.zip_writer import Sink
-from ivalue.tensors.basics import dtype_of, is_tensor
+from ivalue.tensors.basics import dtype_of, is_tensor, require_data
 from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.peeking import peek

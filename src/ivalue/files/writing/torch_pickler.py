@@ -26,7 +26,7 @@ from ivalue.errors import Attribute, UnsupportedValueError, describe
 from ivalue.files.writing.bulk import SMALL_TUPLE, encode_items, plain_parts
 from ivalue.files.writing.chunks import cast_dtype
 from ivalue.files.writing.opcodes import BOOLS, encode_int, encode_name, encode_text, encode_tuple
-from ivalue.files.writing.pickler import Pickled, Pickler, foreign_custom_class, require_data
+from ivalue.files.writing.pickler import Pickled, Pickler, foreign_custom_class
 from ivalue.files.writing.storages import Use
 from ivalue.files.writing.tensor_calls import no_hooks
 from ivalue.files.writing.well_known import (
@@ -37,7 +37,7 @@ from ivalue.files.writing.well_known import (
     name_of,
     recipe_of,
 )
-from ivalue.tensors.basics import is_tensor
+from ivalue.tensors.basics import is_tensor, require_data
 from ivalue.tensors.bridge import as_constant, is_torch_instance
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Size

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import Attribute, UnsupportedValueError, WireError, describe
-from ivalue.tensors.basics import is_tensor
+from ivalue.tensors.basics import is_hollow, is_tensor
 from ivalue.tensors.bridge import (
     CONSTANT_CLASSES,
     as_constant,
@@ -19,16 +19,15 @@ from ivalue.tensors.bridge import (
 )
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Size, Stream
-from ivalue.tensors.info import PLAIN, TensorInfo
+from ivalue.tensors.info import PLAIN, TensorInfo, full_info
 from ivalue.tensors.nested import NestedTensor
 from ivalue.tensors.placing import with_info
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.records import UNDEFINED, MetaTensor, TensorRecord
 from ivalue.tensors.sparse import SparseTensor
-from ivalue.tensors.storage import Storage, as_storage
+from ivalue.tensors.storage import Storage, as_storage, typed_storage
 from ivalue.types.dtypes import DType, Layout
 from ivalue.values.foreign import Foreign
-from ivalue.values.pickling import full_info
 from ivalue.wire.buffers import Flavor
 from ivalue.wire.checking import TORCH_GENERATOR
 from ivalue.wire.forms.numpy_values import take_array
@@ -57,8 +56,7 @@ def _has_no_elements(tensor: Any) -> bool:
     if not is_torch_tensor(tensor):
         return False
     torch = require_torch()
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_wrapper or torch.nn.parameter.is_lazy(tensor):
+    if is_hollow(tensor):
         return True
     return tensor.layout is torch.strided and not torch._C._has_storage(tensor)
 
@@ -173,10 +171,7 @@ def _storage(receiver: Receiver, name: str | None, device: str, data: Any) -> An
         return Storage(array, dtype, Device(device))
     is_whole = data.untyped_storage().nbytes() == len(array)
     untyped = (data if is_whole else to_torch(array)).untyped_storage()
-    if dtype is None:
-        return untyped
-    typed = require_torch().storage.TypedStorage
-    return typed(wrap_storage=untyped, dtype=to_torch_constant(dtype), _internal=True)
+    return typed_storage(untyped, dtype)
 
 
 @takes(*_CONSTANTS, *(f"torch.{name}" for name in _CONSTANTS.values()))
