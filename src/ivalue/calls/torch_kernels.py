@@ -125,8 +125,15 @@ def python_binding(schema: Schema) -> Function | None:
     return binding if owner is not None else None
 
 
-def _torch_device(device: Any) -> Any:
-    return _device_of(device.type, device.index)
+@cache
+def torch_dtype(code: int | None) -> Any:
+    """Return torch's dtype for the number that operators pass. None stays None."""
+    return None if code is None else to_torch_constant(dtype_from_code(code))
+
+
+def torch_device(device: Any) -> Any:
+    """Return torch's device for ours. None stays None."""
+    return device and _device_of(device.type, device.index)  # a Device is slow to hash
 
 
 @cache
@@ -138,15 +145,15 @@ def _torch_stream(stream: Any) -> Any:
     if not isinstance(stream, Stream):
         return stream
     torch = require_torch()
-    default = torch.Stream(_torch_device(stream.device))
+    default = torch.Stream(torch_device(stream.device))
     return torch.Stream(stream.stream_id, default.device_index, default.device_type)
 
 
-_TO_TORCH: dict[Type, Callable[[Any], Any]] = {
-    model.SCALAR_TYPE: cache(lambda code: to_torch_constant(dtype_from_code(code))),
+TO_TORCH: dict[Type, Callable[[Any], Any]] = {
+    model.SCALAR_TYPE: torch_dtype,
     model.LAYOUT: cache(lambda code: to_torch_constant(Layout(code))),
     model.MEMORY_FORMAT: cache(lambda code: to_torch_constant(MemoryFormat(code))),
-    model.DEVICE: _torch_device,
+    model.DEVICE: torch_device,
     model.STREAM: _torch_stream,
 }
 
@@ -173,7 +180,7 @@ def _converter_to_torch(declared: Type) -> Callable[[Any], Any] | None:
     if holds_packed(declared):
         return to_torch_objects
     if not isinstance(declared, ListType):
-        return _TO_TORCH.get(declared)
+        return TO_TORCH.get(declared)
     convert = _converter_to_torch(without_optional(declared.item))
     if convert is None:
         return None

@@ -12,12 +12,14 @@ from ivalue.tensors.records import TensorRecord
 from ivalue.types.model import ClassType, Type
 from ivalue.values.registry import find_by_class, find_by_name, type_name
 
-_PACKED = tuple(f"__torch__.torch.classes.{name}." for name in ("quantized", "rnn", "xnnpack"))
+PACKED_WEIGHTS = tuple(
+    f"__torch__.torch.classes.{name}." for name in ("quantized", "rnn", "xnnpack")
+)
 
 
 def holds_packed(declared: Type) -> bool:
     """Whether values of this type are, or contain, packed weights."""
-    is_packed = isinstance(declared, ClassType) and declared.name.startswith(_PACKED)
+    is_packed = isinstance(declared, ClassType) and declared.name.startswith(PACKED_WEIGHTS)
     return is_packed or any(map(holds_packed, declared.parts))
 
 

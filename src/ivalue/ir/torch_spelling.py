@@ -10,15 +10,15 @@ from functools import cache, partial
 from typing import Any
 
 from ivalue.calls.kernel_table import Function
-from ivalue.calls.torch_kernels import python_binding
+from ivalue.calls.torch_kernels import TO_TORCH, python_binding, torch_device, torch_dtype
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Node, Value
 from ivalue.ir.operations import Operation
 from ivalue.ir.templates import Spelling, call_of
-from ivalue.tensors.bridge import from_torch_constant, require_torch, to_torch_constant
+from ivalue.tensors.bridge import from_torch_constant, require_torch
 from ivalue.tensors.devices import Device
 from ivalue.types import model
-from ivalue.types.dtypes import DType, dtype_from_code
+from ivalue.types.dtypes import DType
 from ivalue.types.schema import without_optional
 
 _ARITHMETIC = ("add", "sub", "mul", "div")
@@ -26,25 +26,12 @@ _WITH_NUMBER = {
     f"aten::{name}.Scalar": name
     for name in (*_ARITHMETIC, *(f"{name}_" for name in _ARITHMETIC), "lt", "le", "gt", "ge")
 }
-_NEED_CONVERSION = (
-    model.SCALAR_TYPE,
-    model.LAYOUT,
-    model.MEMORY_FORMAT,
-    model.DEVICE,
-    model.STREAM,
-)
 _TAKE_SIZES = ("aten::view", "aten::reshape", "aten::permute", "aten::expand")
 _AS_METHODS = ("aten::transpose.int", "aten::unsqueeze", "aten::squeeze.dim", "aten::select.int")
 _LARGEST_SINGLE = 1e38
 
 _code = cache(lambda dtype: from_torch_constant(dtype).code)
-_dtype = cache(lambda code: None if code is None else to_torch_constant(dtype_from_code(code)))
 _our_device = cache(Device)
-_device = cache(lambda type, index: require_torch().device(type, index))
-
-
-def _their_device(device: Device | None) -> Any:
-    return device and _device(device.type, device.index)  # a Device is slow to hash
 
 
 def spell_for_torch(node: Node, operation: Operation) -> Spelling | None:
@@ -60,13 +47,13 @@ def spell_for_torch(node: Node, operation: Operation) -> Spelling | None:
         if type(at) is type(step) is int and -16 < at < 0 < step:
             return Spelling("{0}[..., {2}:{3}:{4}" + ", :" * (-1 - at) + "]")
     if name == "aten::to.dtype" and all(map(_is, inputs[3:], (False, None))):
-        helpers: tuple[Any, ...] = require_torch()._C.TensorBase.to, _dtype
+        helpers: tuple[Any, ...] = require_torch()._C.TensorBase.to, torch_dtype
         return Spelling(
             "{0} if {0}.dtype is {h[1]}({1}) else {h[0]}({0}, None, {h[1]}({1}), {2})", helpers
         )
     if name == "aten::to.dtype_layout" and (_is(inputs[2], None) or _is(inputs[2], 0)):
         is_plain = _is(inputs[7], None) and (_is(inputs[4], None) or _is(inputs[4], False))
-        helpers = require_torch()._C.TensorBase.to, _dtype, _their_device
+        helpers = require_torch()._C.TensorBase.to, torch_dtype, torch_device
         text = "{h[0]}({0}, {h[2]}({3}), {h[1]}({1}), {5}, {6})"
         return Spelling(text, helpers) if is_plain else None
     if name in _TAKE_SIZES and _is_filled(inputs[1]):
@@ -117,8 +104,7 @@ def _by_binding(inputs: tuple[Value, ...], operation: Operation) -> Spelling | N
             break
         arguments.pop()
     if binding is None or any(
-        it.is_keyword_only or without_optional(it.declared_type) in _NEED_CONVERSION
-        for it in arguments
+        it.is_keyword_only or without_optional(it.declared_type) in TO_TORCH for it in arguments
     ):
         return None
     is_simple = [it.name for it in arguments] in (["self"], ["self", "other"])
@@ -132,7 +118,7 @@ def _methods() -> dict[str, tuple[dict[int, Any], Spelling]]:
     """For overloads without a binding: the constants that some inputs must be, and a spelling."""
     torch = require_torch()
     tensor = torch._C.TensorBase
-    converters = tensor.to, _dtype, _their_device
+    converters = tensor.to, torch_dtype, torch_device
     to_device = Spelling("{h[0]}({0}, {h[2]}({1}), {h[1]}({2}), {3}, {4})", converters)
     return {
         "prim::dtype": ({}, Spelling("{h[0]}({0}.dtype)", (_code,))),
@@ -187,6 +173,6 @@ def _tensor_maker(overload: str) -> Function:
     def make(number: float, code: int | None, device: Device | None) -> Any:
         is_exact = code is not None and abs(number) < largest.get(code, 0)
         function = torch.scalar_tensor if is_exact else getattr(torch.ops.aten.tensor, overload)
-        return function(number, dtype=_dtype(code), device=_their_device(device))
+        return function(number, dtype=torch_dtype(code), device=torch_device(device))
 
     return make

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ivalue.calls.torch_objects import PACKED_WEIGHTS
 from ivalue.errors import ConversionError, UsageError, brief, describe
 from ivalue.script import weights
 from ivalue.tensors.basics import is_tensor
@@ -22,10 +23,6 @@ from ivalue.values.walker import ATOMS, Visit, at_once
 
 if TYPE_CHECKING:
     from ivalue.script.module import ScriptModule, ScriptObject
-
-_PACKED_WEIGHTS = tuple(
-    f"__torch__.torch.classes.{namespace}." for namespace in ("quantized", "rnn", "xnnpack")
-)
 
 
 def _held_form(value: Any, tensors: str, *, is_state: bool = False) -> Any:
@@ -111,7 +108,7 @@ class _Fork(Rebuilder):
         if isinstance(node, (*weights.CONTAINERS, Object)):
             return super().visit(node)
         entry = find_by_class(type(node))
-        if entry is not None and not entry.name.startswith(_PACKED_WEIGHTS):
+        if entry is not None and not entry.name.startswith(PACKED_WEIGHTS):
             return at_once(copying.deep_copy(node))
         return at_once(node if isinstance(node, Foreign) else self._state.get(id(node), node))
 
