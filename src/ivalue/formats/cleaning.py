@@ -20,14 +20,14 @@ from ivalue.tensors.info import TensorInfo, set_tensor_info, tensor_info
 from ivalue.tensors.records import TensorRecord
 from ivalue.tensors.storage import Storage
 from ivalue.types.dtypes import DType, Layout, QScheme
-from ivalue.values.differences import PathBudget, code_of, random_state
 from ivalue.values.flattening import PlainRebuilder, state_entries, step_text
 from ivalue.values.foreign import Foreign, attributes_of, is_module
 from ivalue.values.leaves import python_number
 from ivalue.values.objects import EnumValue
+from ivalue.values.random_state import random_state_of
 from ivalue.values.registry import find_by_class
-from ivalue.values.structure import is_namespace, is_object_array
-from ivalue.values.walker import ATOMS, SAME_PLACE, Visit
+from ivalue.values.structure import code_of, is_namespace, is_object_array
+from ivalue.values.walker import ATOMS, SAME_PLACE, PathBudget, Visit
 
 _NOT_STATE = "not in the module's state dict"
 _TABLES = ("_parameters", "_buffers", "_modules")
@@ -207,4 +207,4 @@ def _simpler(value: Any) -> Any:
         return value.value
     if (entry := find_by_class(type(value))) is not None and entry.form == "custom_class":
         return entry.get_state(value), entry.name  # as if its class were not registered
-    return random_state(value)
+    return random_state_of(value)

@@ -7,11 +7,9 @@ number and an OrderedDict a dict in any order. NaN equals NaN. 1, 1.0 and True a
 from __future__ import annotations
 
 import cmath
-import enum
 import math
-import re
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
@@ -21,32 +19,30 @@ from ivalue import limits
 from ivalue.errors import Attribute, UsageError, brief, describe, format_path, printable
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.blocks import ExpansionBudget
-from ivalue.tensors.bridge import as_constant
 from ivalue.tensors.decomposing import as_record
-from ivalue.tensors.devices import Device, Stream
-from ivalue.tensors.peeking import peek
-from ivalue.tensors.quantized import QuantizedTensor
-from ivalue.tensors.records import TensorRecord
-from ivalue.tensors.sparse import SparseTensor
-from ivalue.tensors.storage import Storage, as_storage, is_storage
+from ivalue.tensors.devices import Device
+from ivalue.tensors.storage import Storage
 from ivalue.types.dtypes import TorchConstant
 from ivalue.values.cells import Cell
-from ivalue.values.foreign import Foreign, plain_form
+from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import DICTS
-from ivalue.values.leaves import is_device, is_stream, python_number
-from ivalue.values.objects import Box, Capsule, EnumValue, Object, fields_of
-from ivalue.values.registry import type_name
-from ivalue.values.structure import children, is_object_array
+from ivalue.values.matching import (
+    ABSENT,
+    Pairs,
+    canonical,
+    content_of,
+    leaves_equal,
+    matched,
+    set_entries,
+    sort_of,
+)
+from ivalue.values.objects import Box, EnumValue, Object, fields_of
+from ivalue.values.structure import children, code_of, is_object_array
 from ivalue.values.tensor_differences import INEXACT, Mismatch, compare_elements
 from ivalue.values.texts import TextPool
-from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
+from ivalue.values.walker import ATOMS, SAME_PLACE, PathBudget, Visit, Walker, at_once
 
 _MOST_REPEATED = 10_000
-_USUAL_DEPTH = 24
-_OWN_SPELLING = (np.ndarray, list, tuple, dict)
-_MANGLING = re.compile(r"___torch_mangle_\d+\.")  # counts what the process had scripted before
-_ABSENT: Any = object()
-_Pairs = Iterable[tuple[object, Any, Any]]
 
 
 class Difference(NamedTuple):
@@ -89,19 +85,6 @@ def diff(
     return comparison.found
 
 
-class PathBudget:
-    """Bounds the memory and time that many long paths take to spell out."""
-
-    def __init__(self) -> None:
-        self._steps = 0
-
-    def charge(self, path: tuple[object, ...]) -> tuple[object, ...]:
-        if len(path) > _USUAL_DEPTH:
-            self._steps += len(path) // _USUAL_DEPTH
-            limits.current().check("repeats", self._steps, "the length of the paths to report")
-        return path
-
-
 def _summary(value: Any) -> str:
     """Name a value in a few words."""
     if is_tensor(value):
@@ -115,133 +98,6 @@ def _summary(value: Any) -> str:
         return f"{printable(type(value).__name__)} of {len(value)}"
     is_short = type(value).__module__.partition(".")[0] in ("pathlib", "datetime", "uuid")
     return printable(str(value)[:80]) if is_short else describe(value)
-
-
-def _canonical(value: Any) -> Any:
-    """Return one spelling of what NumPy, torch and this library each spell their own way."""
-    if type(value) in ATOMS or isinstance(value, _OWN_SPELLING):
-        return value
-    if is_tensor(value):
-        return as_record(value) or peek(value)
-    if (number := python_number(value)) is not None:
-        return number
-    if isinstance(value, str | bytes):
-        return str.__str__(value) if isinstance(value, str) else bytes(value)
-    if is_device(value):
-        return Device(value)
-    if is_stream(value):
-        return Stream(value.device, value.stream_id)
-    return as_storage(value) if is_storage(value) else as_constant(value) or value
-
-
-def _sort(value: Any) -> object:
-    """Return what two values must have in common for their contents to be compared."""
-    for family in (DICTS, list, tuple, np.ndarray):
-        if isinstance(value, family):
-            return family
-    if isinstance(value, Foreign):
-        return value.name, value.pickle_form == "global"
-    if isinstance(value, Object):
-        return Object, _MANGLING.sub("", value._class_type.name)
-    if isinstance(value, TensorRecord):
-        return type(value), value.dtype, value.shape, getattr(value, "layout", None)
-    if isinstance(value, EnumValue | enum.Enum):
-        name = value.type.name if isinstance(value, EnumValue) else type_name(type(value))
-        return name, value.name
-    return "path" if type(value).__module__.startswith("pathlib") else type(value)
-
-
-def random_state(value: Any) -> Any:
-    """Return the state of one of Python's or NumPy's random generators; None for other values."""
-    module = type(value).__module__
-    if module == "random":
-        return value.getstate()
-    if not module.startswith("numpy.random"):
-        return None
-    if isinstance(value, np.random.RandomState):
-        return value.get_state(legacy=False)
-    return getattr(value, "bit_generator", value).state
-
-
-def code_of(module: Any) -> dict[str, Any]:
-    """Return what a script module has besides attributes. A frozen one's weights are constants."""
-    constants = list(module._code.constants)
-    return {"code": module.sources, "constants": constants, "extra_files": module.extra_files}
-
-
-def _content(value: Any) -> Iterable[tuple[object, Any]] | None:
-    """Return what is compared inside `value`; None where `==` decides."""
-    named: dict[str, Any]
-    if isinstance(value, Foreign):
-        return [(SAME_PLACE, plain_form(value))]
-    if isinstance(value, QuantizedTensor):
-        named = {name: getattr(value, name) for name in ("axis", "scale", "zero_point", "int_repr")}
-    elif isinstance(value, SparseTensor):
-        named = {"indices": value.parts[:-1], "values": value.values}
-    elif isinstance(value, TensorRecord):
-        named = {"parts": value.parts}
-    elif isinstance(value, Storage):
-        named = {"data": value.data}
-    elif isinstance(value, Capsule | EnumValue | enum.Enum):
-        named = {"value": value.value}
-    elif isinstance(value, slice):
-        named = {"start": value.start, "stop": value.stop, "step": value.step}
-    elif (entries := children(value)) is not None:
-        return entries
-    elif hasattr(value, "__dataclass_fields__"):
-        named = {name: getattr(value, name, None) for name in value.__dataclass_fields__}
-    elif (state := random_state(value)) is not None:
-        named = {"state": state}
-    elif not any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1]):  # a live module, say
-        try:
-            return [(Attribute("state"), value.__reduce_ex__(2)[1:3])]
-        except (TypeError, RuntimeError):
-            return None
-    else:
-        return None
-    return [(Attribute(name), item) for name, item in named.items()]
-
-
-def _is_matched_by_value(key: Any) -> bool:
-    """Whether an equal key of another value is found by hashing; a tensor's or a NaN's is not."""
-    pending = [key]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, tuple):
-            pending += part
-        elif (
-            isinstance(part, Foreign | Object)
-            or is_tensor(part)
-            or (isinstance(part, float | np.floating) and part != part)
-        ):
-            return False
-    return True
-
-
-def _matched(
-    left: Iterable[tuple[Any, Any]], right: Iterable[tuple[Any, Any]], texts: TextPool
-) -> _Pairs:
-    """Pair entries by key. Keys that only identity could match are paired in order."""
-    ours, theirs = {}, {}  # type: tuple[dict[Any, Any], dict[Any, Any]]
-    for table, entries in ((ours, left), (theirs, right)):
-        unhashed = 0
-        for key, value in entries:
-            if type(key) is str or _is_matched_by_value(key):
-                table[texts.shared(key if type(key) is str else _canonical(key))] = key, value
-            else:
-                table[_ABSENT, unhashed, "key"] = Attribute(f"keys()[{unhashed}]"), key
-                table[_ABSENT, unhashed] = key, value
-                unhashed += 1
-    for slot, (key, value) in ours.items():
-        yield key, value, theirs.pop(slot)[1] if slot in theirs else _ABSENT
-    for key, value in theirs.values():
-        yield key, _ABSENT, value
-
-
-def _members(members: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-    """Return a set's members as entries. Objects have no order there, so they go by name."""
-    by_name = sorted(members, key=lambda item: item.name if isinstance(item, Foreign) else "")
-    return ((item, item if _is_matched_by_value(item) else None) for item in by_name)
 
 
 class _Span(NamedTuple):
@@ -298,9 +154,9 @@ class _Comparison(Walker[_Span | None]):
             if type(left) in ATOMS and type(left) is type(right):
                 if self._texts.differ(left, right):
                     self._atoms(key, left, right)
-            elif left is _ABSENT:
+            elif left is ABSENT:
                 self._report(key, "added", None, right, _summary(right))
-            elif right is _ABSENT:
+            elif right is ABSENT:
                 self._report(key, "removed", left, None, _summary(left))
             else:
                 before = len(self.found)
@@ -340,31 +196,31 @@ class _Comparison(Walker[_Span | None]):
             error = float(abs(left - right)) if abs(left - right) < 2**1000 else math.inf
         self._report(key, "changed", left, right, f"{brief(left)} -> {brief(right)}", error)
 
-    def _inner_pairs(self, left: Any, right: Any) -> _Pairs:
+    def _inner_pairs(self, left: Any, right: Any) -> Pairs:
         """Report what differs in the pair itself, and return the pairs inside it."""
         if isinstance(left, Box) or isinstance(right, Box):
             if isinstance(left, Box) and isinstance(right, Box) and left._type is not right._type:
                 return self._changed(left, right, printable(f"{left._type} -> {right._type}"))
             ours, theirs = (s._payload if isinstance(s, Box) else s for s in (left, right))
             return [(SAME_PLACE, ours, theirs)]
-        ours, theirs = _canonical(left), _canonical(right)
+        ours, theirs = canonical(left), canonical(right)
         if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
             return self._arrays(left, right, ours, theirs)
-        if _sort(ours) != _sort(theirs):
+        if sort_of(ours) != sort_of(theirs):
             return self._changed(left, right)
         if type(ours) in ATOMS:
             return [(SAME_PLACE, ours, theirs)]
         if isinstance(ours, set | frozenset):
-            return _matched(_members(ours), _members(theirs), self._texts)
+            return matched(set_entries(ours), set_entries(theirs), self._texts)
         if isinstance(ours, list | tuple | deque):
             return self._sequences(ours, theirs)
-        if (content := _content(ours)) is not None:
+        if (content := content_of(ours)) is not None:
             return chain(
-                _matched(content, _content(theirs) or (), self._texts), self._code(ours, theirs)
+                matched(content, content_of(theirs) or (), self._texts), self._code(ours, theirs)
             )
-        return () if _leaves_equal(ours, theirs) else self._changed(left, right)
+        return () if leaves_equal(ours, theirs) else self._changed(left, right)
 
-    def _code(self, left: Any, right: Any) -> _Pairs:
+    def _code(self, left: Any, right: Any) -> Pairs:
         """Pair the code of two script modules, once for all the submodules that share it."""
         if not all(isinstance(s, Object) and hasattr(type(s), "sources") for s in (left, right)):
             return ()
@@ -375,20 +231,20 @@ class _Comparison(Walker[_Span | None]):
 
     def _changed(
         self, left: Any, right: Any, detail: str | None = None, error: float | None = None
-    ) -> _Pairs:
-        detail = detail or f"{_summary(_canonical(left))} -> {_summary(_canonical(right))}"
+    ) -> Pairs:
+        detail = detail or f"{_summary(canonical(left))} -> {_summary(canonical(right))}"
         self._report(SAME_PLACE, "changed", left, right, detail, error)
         return ()
 
-    def _sequences(self, left: Any, right: Any) -> _Pairs:
+    def _sequences(self, left: Any, right: Any) -> Pairs:
         fields = [fields_of(side) if isinstance(side, tuple) else None for side in (left, right)]
         if all(fields):
-            return _matched(children(left) or (), children(right) or (), self._texts)
+            return matched(children(left) or (), children(right) or (), self._texts)
         longest = max(len(left), len(right))
-        padded = ([*side, *[_ABSENT] * (longest - len(side))] for side in (left, right))
+        padded = ([*side, *[ABSENT] * (longest - len(side))] for side in (left, right))
         return zip(range(longest), *padded, strict=True)
 
-    def _arrays(self, left: Any, right: Any, ours: Any, theirs: Any) -> _Pairs:
+    def _arrays(self, left: Any, right: Any, ours: Any, theirs: Any) -> Pairs:
         if ours.shape != theirs.shape:
             return self._changed(left, right)
         if not (is_tensor(ours) and is_tensor(theirs)):
@@ -421,11 +277,3 @@ class _Comparison(Walker[_Span | None]):
 def _mismatch_text(mismatch: Mismatch, size: int) -> list[str]:
     count, error = mismatch
     return [f"{count} of {size} elements differ", f"largest error {error:.6g}"] if count else []
-
-
-def _leaves_equal(left: Any, right: Any) -> bool:
-    if type(left).__module__ == "decimal" and (left.is_nan() or right.is_nan()):
-        return str(left) == str(right)
-    if isinstance(left, np.generic) and left.tobytes() == right.tobytes():  # NaT
-        return bool(left.dtype == right.dtype)
-    return bool(left == right)

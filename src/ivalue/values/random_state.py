@@ -1,4 +1,4 @@
-"""Rebuild NumPy's random generators from a state that is not trusted."""
+"""The state of random generators: read it, and rebuild NumPy's from one that is not trusted."""
 
 from __future__ import annotations
 
@@ -48,3 +48,15 @@ def new_bit_generator(name: Any) -> Any:
     if type(name) is not str or name not in BIT_GENERATORS:
         raise ConversionError(f"expected the name of a bit generator, got {describe(name)}")
     return getattr(np.random, name)(0)
+
+
+def random_state_of(value: Any) -> Any:
+    """Return the state of one of Python's or NumPy's random generators; None for other values."""
+    module = type(value).__module__
+    if module == "random":
+        return value.getstate()
+    if not module.startswith("numpy.random"):
+        return None
+    if isinstance(value, np.random.RandomState):
+        return value.get_state(legacy=False)
+    return getattr(value, "bit_generator", value).state

@@ -205,3 +205,9 @@ class Rebuilder(Walker[Any]):
         if isinstance(node, slice):
             return slice(*items)
         return node.wrap(node._type, items[0]) if isinstance(node, Box) else Cell(items[0])
+
+
+def code_of(module: Any) -> dict[str, Any]:
+    """Return what a script module has besides attributes. A frozen one's weights are constants."""
+    constants = list(module._code.constants)
+    return {"code": module.sources, "constants": constants, "extra_files": module.extra_files}

@@ -23,6 +23,7 @@ SAME_PLACE = object()
 """The key of a child that adds no step to the path, such as the payload of a box."""
 
 _OPEN: Any = object()
+_USUAL_DEPTH = 24
 
 
 class Walker(Generic[R]):
@@ -105,3 +106,16 @@ def at_once(result: R) -> Visit[R]:
     """Return a visit that has no children."""
     return result
     yield
+
+
+class PathBudget:
+    """Bounds the memory and time that many long paths take to spell out."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+
+    def charge(self, path: tuple[object, ...]) -> tuple[object, ...]:
+        if len(path) > _USUAL_DEPTH:
+            self._steps += len(path) // _USUAL_DEPTH
+            limits.current().check("repeats", self._steps, "the length of the paths to report")
+        return path
