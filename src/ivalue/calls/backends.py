@@ -15,13 +15,12 @@ from ivalue.tensors.bridge import is_torch_instance, require_torch, to_torch
 from ivalue.tensors.records import UNDEFINED, TensorRecord
 from ivalue.types import model
 from ivalue.types.relations import is_subtype
-from ivalue.values.identity_dict import DICTS
+from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.walker import ATOMS, Visit, Walker, at_once
 
 CHOICE = "tensors"
 """The keyword by which a caller chooses the back end of a call that has no tensors."""
 
-CONTAINERS = (list, tuple, *DICTS)
 _OUR_TENSORS = (np.ndarray, TensorRecord)
 _TORCH_CLASSES = ("Tensor", "Generator", "ScriptObject", "UntypedStorage", "TypedStorage", "Stream")
 

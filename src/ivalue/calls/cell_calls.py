@@ -13,15 +13,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from ivalue.calls.backends import CONTAINERS, leaves
+from ivalue.calls.backends import leaves
 from ivalue.calls.schemas import Schema
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.records import UNDEFINED
 from ivalue.tensors.storage import storage_key
 from ivalue.types.kinds import Kind
-from ivalue.values.cells import Borrow, Cell, Group, payload_of
+from ivalue.values.cells import Borrow, Cell, Group
 from ivalue.values.comparing import INLINE, alias_keys, kind_of
-from ivalue.values.identity_dict import DICTS
+from ivalue.values.identity_dict import CONTAINERS, DICTS
+from ivalue.values.objects import payload_of
 from ivalue.values.registry import find_by_class
 from ivalue.values.structure import Rebuilder, children
 from ivalue.values.walker import ATOMS, Visit, Walker, at_once

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ivalue.calls.backends import CHOICE, CONTAINERS
+from ivalue.calls.backends import CHOICE
 from ivalue.calls.binding import ABSENT, Converter, is_wrapped_number
 from ivalue.calls.failures import operator_error
 from ivalue.calls.generated import FunctionBuilder
@@ -30,6 +30,7 @@ from ivalue.types.dtypes import DType, find_dtype
 from ivalue.types.kinds import Kind
 from ivalue.types.model import ListType, OptionalType, TupleType, Type, UnionType
 from ivalue.types.schema import Argument, without_optional
+from ivalue.values.identity_dict import CONTAINERS
 from ivalue.values.leaves import ATOM_TYPES, INT64, is_device
 from ivalue.values.objects import Box
 from ivalue.values.walker import ATOMS

@@ -21,16 +21,15 @@ from ivalue.tensors.records import TensorRecord
 from ivalue.tensors.storage import Storage
 from ivalue.types.dtypes import DType, Layout, QScheme
 from ivalue.values.flattening import PlainRebuilder, state_entries, step_text
-from ivalue.values.foreign import Foreign, attributes_of, is_module
+from ivalue.values.foreign import MODULE_TABLES, Foreign, attributes_of, is_module
 from ivalue.values.leaves import python_number
 from ivalue.values.objects import EnumValue
 from ivalue.values.random_state import random_state_of
 from ivalue.values.registry import find_by_class
 from ivalue.values.structure import code_of, is_namespace, is_object_array
-from ivalue.values.walker import ATOMS, SAME_PLACE, PathBudget, Visit
+from ivalue.values.walker import ATOMS, PathBudget, Visit
 
 _NOT_STATE = "not in the module's state dict"
-_TABLES = ("_parameters", "_buffers", "_modules")
 _ITEM_BYTES = 64  # about what a Python object in a list takes
 
 
@@ -57,7 +56,9 @@ def outside_state(module: Any) -> Iterator[tuple[str, Any]]:
         attributes = [*named.items(), *named["_buffers"].items()]
     else:
         attributes = list(vars(module).items())
-    kept = {key for key, _ in state_entries(module) or () if isinstance(key, str)}.union(_TABLES)
+    kept = {key for key, _ in state_entries(module) or () if isinstance(key, str)}.union(
+        MODULE_TABLES
+    )
     for name, value in attributes:
         is_empty = value is None or (isinstance(value, dict | set) and not value)
         if type(name) is str and name not in kept and not is_empty:
@@ -84,15 +85,8 @@ class _Cleaner(PlainRebuilder):
             source = node if isinstance(node, defaultdict) else vars(node)
             return self.fill(self.remember(node, {}), source)
         if (simpler := _simpler(node)) is not None:
-            return self._stand_in(node, simpler)
+            return self.stand_in(node, simpler)
         return super().visit(node)
-
-    def _stand_in(self, node: Any, simpler: Any) -> Visit[Any]:
-        if type(simpler) is not list:
-            return (yield SAME_PLACE, simpler)
-        shell = self.remember(node, [])  # its items may lead back to it
-        shell += yield from self.rebuilt(enumerate(simpler))
-        return shell
 
     def key(self, original: Any, rebuilt: Any, position: int) -> Any:
         if is_tensor(original):
@@ -164,7 +158,7 @@ class _Cleaner(PlainRebuilder):
     def _omit_the_rest(self, module: Any) -> None:
         if isinstance(module, Foreign):
             named = attributes_of(module)
-            for table in (module.state or {}, *(named[name] for name in _TABLES)):
+            for table in (module.state or {}, *(named[name] for name in MODULE_TABLES)):
                 self._count_if_shared(table, len(table))
         elif not self._has_code:
             self._has_code = True

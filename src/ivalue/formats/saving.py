@@ -19,7 +19,7 @@ from ivalue.files.writing.torch_pickler import TorchPickler
 from ivalue.files.writing.zip_writer import Sink, ZipWriter
 from ivalue.types.dtypes import DType
 from ivalue.values.cells import Cell
-from ivalue.values.objects import Box, Object
+from ivalue.values.objects import Object, payload_of
 
 Format = Literal["torch", "libtorch", "safetensors"]
 FORMATS: tuple[Format, ...] = get_args(Format)
@@ -124,7 +124,7 @@ def planned(
 def _content(value: Any, borrows: ExitStack) -> Any:
     if isinstance(value, Cell):
         value = borrows.enter_context(value.borrow_content())
-    return value._payload if isinstance(value, Box) else value
+    return payload_of(value)
 
 
 def _named_tensors(value: Any, borrows: ExitStack) -> dict[Any, Any]:

@@ -16,6 +16,7 @@ from ivalue.tensors.info import set_tensor_info, tensor_info
 from ivalue.values import copying
 from ivalue.values.conversion import convert
 from ivalue.values.foreign import Foreign
+from ivalue.values.identity_dict import CONTAINERS
 from ivalue.values.objects import Object
 from ivalue.values.registry import find_by_class
 from ivalue.values.structure import Rebuilder
@@ -105,7 +106,7 @@ class _Fork(Rebuilder):
         self._state = state
 
     def visit(self, node: Any) -> Visit[Any]:
-        if isinstance(node, (*weights.CONTAINERS, Object)):
+        if isinstance(node, (*CONTAINERS, Object)):
             return super().visit(node)
         entry = find_by_class(type(node))
         if entry is not None and not entry.name.startswith(PACKED_WEIGHTS):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ivalue.errors import Error, ScriptError
 from ivalue.script import restoring, weights
+from ivalue.values.identity_dict import CONTAINERS
 from ivalue.values.registry import find_by_name
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def call(
 
 def _run_on_writable(run: Function, *values: Any) -> Any:
     """Give a method its own copy of each read-only array, such as one in Ray's store."""
-    if not any(weights.is_frozen(v) or isinstance(v, weights.CONTAINERS) for v in values):
+    if not any(weights.is_frozen(v) or isinstance(v, CONTAINERS) for v in values):
         return run(*values)
     frozen = list(filter(weights.is_frozen, weights.contents(values, enter_objects=False)))
     return run(*weights.Substitution(weights.copies_of(frozen)).run(values) if frozen else values)

@@ -20,12 +20,10 @@ from ivalue.tensors.packing import pack
 from ivalue.tensors.storage import storage_key
 from ivalue.tensors.views import strided_view
 from ivalue.types.model import ANY, TensorType, Type
-from ivalue.values.identity_dict import DICTS
+from ivalue.values.identity_dict import CONTAINERS
 from ivalue.values.objects import Object
 from ivalue.values.structure import Rebuilder, children
 from ivalue.values.walker import ATOMS, Visit, Walker, at_once
-
-CONTAINERS = (*DICTS, list, tuple)
 
 
 class _Contents(Walker[None]):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, Self, SupportsIndex
+from typing import Any, Self
 
 from ivalue.errors import BorrowError, KindError, UsageError, describe
-from ivalue.values.objects import Box
+from ivalue.values.objects import payload_of
+from ivalue.values.portable import Portable
 
 # One lock for all groups lets a call borrow several at once. It is reentrant because collecting
 # garbage can end a borrow at any moment.
@@ -98,7 +99,7 @@ class Borrow:
             self.release()
 
 
-class Cell:
+class Cell(Portable):
     """A value, plain or an IValue, that is reached only through borrows.
 
     A new cell starts a group of its own, or joins that of `alias_of`. A group has many readers or
@@ -210,18 +211,8 @@ class Cell:
             copied._content = copy.deepcopy(content, memo)
         return copied
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        from ivalue.values.pickling import reduce_value
-
-        return reduce_value(self, protocol)
-
     def __repr__(self) -> str:
         return f"<Cell of {type(payload_of(self._content)).__name__}>"
-
-
-def payload_of(content: Any) -> Any:
-    """Return the plain value of what a cell was given."""
-    return content._payload if isinstance(content, Box) else content
 
 
 def _checked(cell: object) -> Cell:

@@ -15,7 +15,7 @@ from ivalue.tensors.peeking import peek
 from ivalue.tensors.records import UNDEFINED, TensorRecord
 from ivalue.tensors.storage import storage_key
 from ivalue.types.kinds import Kind
-from ivalue.values.identity_dict import DICTS, IdentityDict
+from ivalue.values.identity_dict import CONTAINERS, IdentityDict
 from ivalue.values.leaves import classify
 from ivalue.values.registry import type_name
 from ivalue.values.structure import reachable
@@ -25,13 +25,13 @@ INLINE = frozenset({Kind.NONE, Kind.DOUBLE, Kind.INT, Kind.BOOL, Kind.DEVICE})
 """The kinds that torch holds by value. All others are handles to something shared."""
 
 _BY_VALUE = INLINE | {Kind.COMPLEX, Kind.STRING, Kind.BLOB, Kind.STREAM, Kind.ENUM, Kind.STORAGE}
-_CONTAINERS = frozenset({Kind.TUPLE, Kind.LIST, Kind.DICT})
-_OVERLAPPING = _CONTAINERS | {Kind.TENSOR, Kind.OBJECT, Kind.STORAGE}
+_CONTAINER_KINDS = frozenset({Kind.TUPLE, Kind.LIST, Kind.DICT})
+_OVERLAPPING = _CONTAINER_KINDS | {Kind.TENSOR, Kind.OBJECT, Kind.STORAGE}
 
 
 def kind_of(payload: Any) -> Kind:
     """Return the kind of an item of a container, without looking inside it."""
-    if isinstance(payload, (list, tuple, *DICTS)):
+    if isinstance(payload, CONTAINERS):
         is_list = isinstance(payload, list)
         return Kind.LIST if is_list else Kind.TUPLE if isinstance(payload, tuple) else Kind.DICT
     try:
@@ -87,7 +87,7 @@ class _Equality(Walker[bool]):
 
     def visit(self, node: Any) -> Visit[bool]:
         kind, left, right = node
-        if kind not in _CONTAINERS:
+        if kind not in _CONTAINER_KINDS:
             return _leaves_equal(kind, left, right)
         if left is right and kind is not Kind.TUPLE:
             return True
@@ -124,7 +124,7 @@ def _leaves_equal(kind: Kind, left: Any, right: Any) -> bool:
 
 def payloads_equal(kind: Kind, left: Any, right: Any) -> bool:
     """Torch's `==` for two payloads of one kind."""
-    if kind in _CONTAINERS:
+    if kind in _CONTAINER_KINDS:
         return _Equality().run((kind, left, right))
     return _leaves_equal(kind, left, right)
 

@@ -36,7 +36,7 @@ from ivalue.values.matching import (
     set_entries,
     sort_of,
 )
-from ivalue.values.objects import Box, EnumValue, Object, fields_of
+from ivalue.values.objects import Box, EnumValue, Object, fields_of, payload_of
 from ivalue.values.structure import children, code_of, is_object_array
 from ivalue.values.tensor_differences import INEXACT, Mismatch, compare_elements
 from ivalue.values.texts import TextPool
@@ -201,8 +201,7 @@ class _Comparison(Walker[_Span | None]):
         if isinstance(left, Box) or isinstance(right, Box):
             if isinstance(left, Box) and isinstance(right, Box) and left._type is not right._type:
                 return self._changed(left, right, printable(f"{left._type} -> {right._type}"))
-            ours, theirs = (s._payload if isinstance(s, Box) else s for s in (left, right))
-            return [(SAME_PLACE, ours, theirs)]
+            return [(SAME_PLACE, payload_of(left), payload_of(right))]
         ours, theirs = canonical(left), canonical(right)
         if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
             return self._arrays(left, right, ours, theirs)

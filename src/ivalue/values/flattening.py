@@ -164,9 +164,13 @@ class PlainRebuilder(Rebuilder):
 
     def _unwrapped(self, node: Foreign | Box) -> Visit[Any]:
         form = node._payload if isinstance(node, Box) else plain_form(node)
-        # The shell stands for the object from the start, since its parts may point back at it.
         if type(form) in DICTS:
-            return (yield from self.fill(self.remember(node, type(form)()), form))
+            return self.fill(self.remember(node, type(form)()), form)
+        return self.stand_in(node, form)
+
+    def stand_in(self, node: Any, form: Any) -> Visit[Any]:
+        """Rebuild `form` in the place of `node`."""
+        # The shell stands for the object from the start, since its parts may point back at it.
         if type(form) is list:
             shell = self.remember(node, [])
             shell += yield from self.rebuilt(enumerate(form))

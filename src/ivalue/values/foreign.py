@@ -13,7 +13,7 @@ from ivalue.values.torch_layers import layer_attributes
 Form = Literal["global", "call", "new"]
 
 _SUBCLASS_REBUILDER = "torch._tensor._rebuild_from_type_v2"
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 class Foreign(Portable):
@@ -65,7 +65,7 @@ class Foreign(Portable):
         if name.startswith(("__", "_repr_", "_ipython_")) or name in Foreign.__slots__:
             raise AttributeError(name)
         attributes, held = attributes_of(self), _held(self)
-        tables = [attributes, *(attributes.get(table) for table in _MODULE_TABLES)]
+        tables = [attributes, *(attributes.get(table) for table in MODULE_TABLES)]
         if isinstance(held, DICTS) and name in ("keys", "values", "items", "get"):
             return getattr({key: _unwrapped(value) for key, value in held.items()}, name)
         for table in (*tables, held):

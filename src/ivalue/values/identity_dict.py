@@ -80,3 +80,5 @@ class IdentityDict(MutableMapping[Any, Any], metaclass=_Concrete):
 
 DICTS = (dict, IdentityDict)
 """The classes of the payload of a dict, for `isinstance`."""
+CONTAINERS = (list, tuple, *DICTS)
+"""The classes of the payloads of lists, tuples and dicts."""

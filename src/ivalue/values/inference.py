@@ -26,7 +26,7 @@ from ivalue.types.model import (
     TypeVariable,
 )
 from ivalue.types.relations import has_variables, substitute, unify
-from ivalue.values.identity_dict import DICTS
+from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.leaves import FEW, classify, common_types, own_type
 from ivalue.values.objects import Box, fields_of, tuple_like
 from ivalue.values.registry import type_name
@@ -41,7 +41,7 @@ _HEAVIEST_PART = 4096
 
 @per_class
 def _is_container(cls: type) -> bool:
-    return issubclass(cls, (list, tuple, *DICTS))
+    return issubclass(cls, CONTAINERS)
 
 
 def infer(value: Any) -> Typed:

@@ -28,6 +28,11 @@ class Box(Portable):
         return box
 
 
+def payload_of(value: Any) -> Any:
+    """Return the payload of a box. Any other value is its own."""
+    return value._payload if isinstance(value, Box) else value
+
+
 class _Fixed:
     """A member of a class that no attribute of an instance can hide. None stands for absence."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
@@ -12,6 +13,8 @@ from ivalue.values.objects import PROTOCOL_ATTRIBUTES
 
 C = TypeVar("C", bound=type)
 Form = Literal["dataclass", "enum", "named_tuple", "custom_class"]
+FACTORIES = (list, dict, set, int, float, str, bool, tuple, OrderedDict, Counter)
+"""The classes that may be saved as values, as the factory of a defaultdict is."""
 
 
 class RegisteredClass(NamedTuple):

@@ -13,11 +13,9 @@ from ivalue.files.storages import id_text
 from ivalue.files.unpickling.builder import Builder, Constant, Rule, expect, name_of, only_named
 from ivalue.files.unpickling.registered_rules import get_attribute
 from ivalue.values.identity_dict import IdentityDict
+from ivalue.values.registry import FACTORIES
 
-_FACTORIES = {
-    f"{cls.__module__}.{cls.__name__}": cls
-    for cls in (list, dict, set, tuple, int, float, bool, str, OrderedDict, Counter)
-}
+_FACTORIES = {f"{cls.__module__}.{cls.__name__}": cls for cls in FACTORIES}
 
 
 def _ordered_dict(builder: Builder, *entries: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from ivalue import limits
 from ivalue.files.storages import StoredData
 from ivalue.files.unpickling.builder import Builder
-from ivalue.values.foreign import Foreign, attributes_of, is_module
+from ivalue.values.foreign import MODULE_TABLES, Foreign, attributes_of, is_module
 
 _STEPS_PER_ATTRIBUTE = 4  # less than the bytes of an attribute earn
 
@@ -65,5 +65,5 @@ def _count_attributes(foreign: Foreign) -> int:
     attributes = attributes_of(foreign)
     count = len(attributes)
     if is_module(attributes):
-        count += sum(len(attributes[table]) for table in ("_parameters", "_buffers", "_modules"))
+        count += sum(len(attributes[table]) for table in MODULE_TABLES)
     return count

@@ -29,14 +29,7 @@ from ivalue.files.writing.opcodes import BOOLS, encode_int, encode_name, encode_
 from ivalue.files.writing.pickler import Pickled, Pickler, foreign_custom_class
 from ivalue.files.writing.storages import Use
 from ivalue.files.writing.tensor_calls import no_hooks
-from ivalue.files.writing.well_known import (
-    FACTORIES,
-    Name,
-    Recipe,
-    array_recipe,
-    name_of,
-    recipe_of,
-)
+from ivalue.files.writing.well_known import Name, Recipe, array_recipe, name_of, recipe_of
 from ivalue.tensors.basics import is_tensor, require_data
 from ivalue.tensors.bridge import as_constant, is_torch_instance
 from ivalue.tensors.decomposing import as_record
@@ -53,7 +46,7 @@ from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.leaves import is_device, python_number
 from ivalue.values.objects import Box, EnumValue, Object
-from ivalue.values.registry import RegisteredClass, find_by_class
+from ivalue.values.registry import FACTORIES, RegisteredClass, find_by_class
 from ivalue.values.structure import children, is_namespace
 from ivalue.values.walker import SAME_PLACE, Visit, at_once
 

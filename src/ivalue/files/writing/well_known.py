@@ -15,9 +15,6 @@ from ivalue.values.foreign import Foreign
 from ivalue.values.leaves import classify
 from ivalue.values.structure import is_namespace
 
-FACTORIES = (list, dict, set, int, float, str, bool, tuple, OrderedDict, Counter)
-"""The classes that may be saved as values, as the factory of a defaultdict is."""
-
 
 class Name(NamedTuple):
     """A class or function that the writer itself vouches for."""
