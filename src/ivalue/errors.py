@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pickle
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 
@@ -51,6 +51,12 @@ def describe(value: object) -> str:
     """Name what came, for a message: "str '3'", "None", "ndarray"."""
     text, name = brief(value), printable(type(value).__name__)
     return "None" if value is None else name if text == f"<{name}>" else f"{name} {text}"
+
+
+def some_of(texts: Sequence[str], most: int) -> str:
+    """Join the first `most` texts, and count the rest: "a, b and 3 more"."""
+    more = len(texts) - most
+    return ", ".join(texts[:most]) + f" and {more} more" * (more > 0)
 
 
 def format_path(path: Iterable[object]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.cli.progress import byte_progress
-from ivalue.errors import format_path, printable
+from ivalue.errors import format_path, printable, some_of
 from ivalue.files.reading import Access, Reading
 from ivalue.formats.cleaning import clean, is_any_module
 from ivalue.formats.loading import read_any
@@ -55,8 +55,7 @@ def run(options: argparse.Namespace) -> int:
     if differences:
         print(_totals(differences))
     if skipped and not options.tensors:
-        more = f" and {len(skipped) - 5} more" if len(skipped) > 5 else ""
-        print(printable(f"only tensors were compared, not {', '.join(skipped[:5])}{more}"))
+        print(printable(f"only tensors were compared, not {some_of(skipped, 5)}"))
     return int(bool(differences))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from ivalue.cli.progress import byte_progress
 from ivalue.cli.sizes import byte_text, counted, size_on_disk
-from ivalue.errors import Error, printable
+from ivalue.errors import Error, printable, some_of
 from ivalue.files.reading import Access, Audit, Reading
 from ivalue.files.zip_audit import read_script_as_data
 from ivalue.formats.loading import read_any
@@ -112,8 +112,7 @@ def _damage(value: Any, audit: Audit) -> list[dict[str, Any]]:
 
 
 def _listed(texts: list[str]) -> str:
-    more = len(texts) - _MOST_LISTED
-    return ", ".join(text[:200] for text in texts[:_MOST_LISTED]) + f" and {more} more" * (more > 0)
+    return some_of([text[:200] for text in texts], _MOST_LISTED)
 
 
 def _crc_text(checked: int, absent: int) -> str:

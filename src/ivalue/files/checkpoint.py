@@ -9,7 +9,7 @@ from ivalue.errors import FormatError
 from ivalue.files.archive import Archive
 from ivalue.files.legacy import PickleStream, is_legacy, read_legacy
 from ivalue.files.reading import Reading
-from ivalue.files.source import Readable, Source, open_source
+from ivalue.files.source import Readable, Source, joined_archives, open_source
 from ivalue.files.zip_directory import LOCAL_SIGNATURE
 from ivalue.values.collector import collector_paused
 
@@ -114,7 +114,7 @@ def _check_rest(source: Source, end: int, format: str, reading: Reading) -> None
     if source.may_continue and (following is not None or format == "legacy"):
         source.consumed = end
     elif following is not None:
-        raise FormatError("the file is several archives joined end to end; expected one")
+        raise joined_archives()
     elif format == "legacy" and reading.audit is not None:
         reading.audit.note_unexplained("after the last storage", source.size - end)
     elif format != "legacy":

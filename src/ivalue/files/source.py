@@ -138,6 +138,11 @@ def _shrunk() -> FormatError:
     return FormatError("the file was cut off while it was being read")
 
 
+def joined_archives() -> FormatError:
+    """Build the error for a source that holds a second file after its first."""
+    return FormatError("the file is several archives joined end to end; expected one")
+
+
 def source_in_memory(data: bytes, name: str = "the given bytes") -> Source:
     return Source(_Memory(data), 0, len(data), name)
 

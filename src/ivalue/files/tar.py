@@ -10,7 +10,7 @@ from ivalue.errors import FormatError, brief, describe
 from ivalue.files.bulk import unchecked_roots
 from ivalue.files.legacy import PickleStream
 from ivalue.files.reading import Reading
-from ivalue.files.source import Source
+from ivalue.files.source import Source, joined_archives
 from ivalue.files.storages import StoredData, byte_count, id_text, storage_dtype
 from ivalue.tensors.placing import with_info
 from ivalue.types.dtypes import DType
@@ -54,7 +54,7 @@ def _members(source: Source, reading: Reading) -> dict[str, Source]:
         raise FormatError(f"the tar file {cause}: it holds {brief(list(members))}")
     rest = source.peek(min(at, source.size), tarfile.RECORDSIZE + 2 * _BLOCK)
     if b"ustar" in rest or b"ustar" in source.peek(min(at + len(rest), source.size), _BLOCK):
-        raise FormatError("the file is several archives joined end to end; expected one")
+        raise joined_archives()
     if reading.audit is not None:
         reading.audit.note_unexplained("after the archive", source.size - at - rest.count(0))
     return members

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ivalue import limits
 from ivalue.errors import FormatError, brief
-from ivalue.files.source import Source
+from ivalue.files.source import Source, joined_archives
 
 LOCAL_SIGNATURE = b"PK\x03\x04"
 LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -56,10 +56,6 @@ def _damaged(problem: str) -> FormatError:
     return FormatError(f"the zip directory is damaged: {problem}")
 
 
-def _joined() -> FormatError:
-    return FormatError("the file is several archives joined end to end; expected one")
-
-
 def _find_end(source: Source) -> int:
     for length in (_END.size, _END.size + _LONGEST_COMMENT):
         start = max(source.size - length, 0)
@@ -79,7 +75,7 @@ def read_directory(source: Source) -> Directory:
     _, count, size, start, _ = _END.unpack(source.read(end, _END.size))
     spare = source.size - end - _END.size
     if source.peek(end + _END.size, 4) == LOCAL_SIGNATURE:
-        raise _joined()
+        raise joined_archives()
     shift = None
     if end >= _LOCATOR.size + _END64.size:
         zip64 = source.read(end - _LOCATOR.size - _END64.size, _LOCATOR.size + _END64.size)
@@ -92,7 +88,7 @@ def read_directory(source: Source) -> Directory:
                 raise _damaged("its zip64 end record is missing")
     gap = end - size - start
     if gap > 0 and shift in (None, gap) and source.peek(gap, 4) == LOCAL_SIGNATURE:
-        raise _joined()
+        raise joined_archives()
     if gap or shift:
         raise _damaged(f"it should end at byte {start + size}, but ends at byte {end}")
     limits.current().check("header_bytes", size, "the zip directory")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ivalue.errors import some_of
 from ivalue.files.sharded.index import index_bytes
 from ivalue.files.writing.chunks import CastOverflowError, cast_dtype, chunks
 from ivalue.files.writing.replacement import Replacement
@@ -148,14 +149,10 @@ def _shared_memory_notes(tensors: Mapping[str, Any]) -> list[str]:
     for name, view in zip(arrays, pack(list(arrays.values()))[1], strict=True):
         groups.setdefault(view.region, []).append(name)
     return [
-        f"tied, and written in full under each name: {_some(names)}"
+        f"tied, and written in full under each name: {some_of(names, 8)}"
         for names in groups.values()
         if len(names) > 1
     ]
-
-
-def _some(names: list[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 class _Counted(NamedTuple):
