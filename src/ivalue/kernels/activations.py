@@ -51,11 +51,8 @@ _SMALL = 4096
 """Up to this size the cost of a call exceeds that of its work."""
 
 
-def _activation(names: str, kinds: str = "f", passes: int = 14) -> Callable[[Function], Function]:
-    """Register a maker, which takes `(dtype, is_small, *options)`, and return its kernel.
-
-    It takes as long as `passes` additions do. One exponential takes as long as ten.
-    """
+def _activation(names: str, kinds: str = "f") -> Callable[[Function], Function]:
+    """Register a maker, which takes `(dtype, is_small, *options)`, and return its kernel."""
 
     def register(make: Function) -> Function:
         @lru_cache(maxsize=64, typed=True)
@@ -63,7 +60,7 @@ def _activation(names: str, kinds: str = "f", passes: int = 14) -> Callable[[Fun
             require_kind(dtype, kinds)
             wide = opmath(dtype)
             function: Function = make(wide, is_small, *options)
-            function = function if is_small else blockwise(function, passes)
+            function = function if is_small else blockwise(function)
             if wide == dtype:
                 return function
             return lambda x, out=...: function(x.astype(wide)).astype(dtype)
@@ -80,11 +77,11 @@ def _activation(names: str, kinds: str = "f", passes: int = 14) -> Callable[[Fun
     return register
 
 
-relu = _activation("relu", "if", passes=2)(partial(clamping, low=0, high=None))
-relu6 = _activation("relu6", "if", passes=2)(partial(clamping, low=0, high=6))
+relu = _activation("relu", "if")(partial(clamping, low=0, high=None))
+relu6 = _activation("relu6", "if")(partial(clamping, low=0, high=6))
 
 
-@_activation("hardtanh", "if", passes=2)
+@_activation("hardtanh", "if")
 def hardtanh(dtype: Dtype, is_small: bool, low: Any, high: Any) -> Function:
     bounds = (checked_number(bound, dtype).item() for bound in (low, high))  # it never promotes
     return clamping(dtype, is_small, *bounds)
@@ -97,7 +94,7 @@ def _leak(x: Array, slope: Array, is_gentle: bool, out: Any = ...) -> Any:
     return np.add(x.clip(0, inf), below * slope, out=out)
 
 
-@_activation("leaky_relu", passes=3)
+@_activation("leaky_relu")
 def leaky_relu(dtype: Dtype, _is_small: bool, slope: float) -> Function:
     return partial(_leak, slope=constant(slope, dtype), is_gentle=0 < slope <= 1)
 
@@ -111,7 +108,7 @@ def prelu(weight: Array) -> Layer:
 
     def plan(shape: tuple[int, ...]) -> Layer:
         if weight.size == 1:
-            return blockwise(partial(_leak, slope=slopes.reshape(()), is_gentle=is_gentle), 3)
+            return blockwise(partial(_leak, slope=slopes.reshape(()), is_gentle=is_gentle))
         if shape[1:2] != weight.shape:
             raise OperatorError(f"expected {weight.size} channels, got shape {list(shape)}")
         return partial(
@@ -180,7 +177,7 @@ def silu(_dtype: Dtype, _is_small: bool) -> Function:
     return lambda x, out=...: _gated(x, np.negative(x, out=...), out)
 
 
-@_activation("gelu", passes=26)
+@_activation("gelu")
 def gelu(dtype: Dtype, _is_small: bool, approximate: str) -> Function:
     if approximate not in _GELU_POLYNOMIALS:
         raise OperatorError(f"expected approximate 'none' or 'tanh', got {brief(approximate)}")
@@ -223,13 +220,13 @@ def _ramp(dtype: Dtype, is_small: bool) -> Layer:
     return ramp
 
 
-@_activation("hardsigmoid", passes=5)
+@_activation("hardsigmoid")
 def hardsigmoid(dtype: Dtype, is_small: bool) -> Function:
     ramp = _ramp(dtype, is_small)
     return lambda x, out=...: np.positive(ramp(x), out=out)
 
 
-@_activation("hardswish", passes=5)
+@_activation("hardswish")
 def hardswish(dtype: Dtype, is_small: bool) -> Function:
     ramp = _ramp(dtype, is_small)
     return lambda x, out=...: np.multiply(x, ramp(x), out=out)
@@ -265,7 +262,7 @@ def log_sigmoid(_dtype: Dtype, _is_small: bool) -> Function:
     return lambda x, out=...: np.negative(_softplus(-x), out=out)
 
 
-@_activation("softshrink", passes=3)
+@_activation("softshrink")
 def softshrink(dtype: Dtype, _is_small: bool, width: float) -> Function:
     require(0 <= width <= np.finfo(dtype).max, f"expected a lambda from 0 up, got {width}")
     return lambda x, out=...: np.subtract(x, x.clip(-width, width), out=out)

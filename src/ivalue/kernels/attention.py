@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from math import prod
 
 import numpy as np
 
@@ -14,14 +13,11 @@ from ivalue.kernels.dropout import dropout
 from ivalue.kernels.layers import CACHED_ELEMENTS, Index, constant, tiles
 from ivalue.kernels.promotion import BOOL, FLOAT32, Dtype, in_opmath
 from ivalue.kernels.softmax import exponentiate
-from ivalue.kernels.threads import share, threads_for
 from ivalue.kernels.windows import make_window, patches
 from ivalue.tensors.bridge import Array
 
 _FEWEST_QUERIES = 128
 """Fewer rows at a time make the products slow."""
-_UNSHARED_PRODUCT = 1 << 18
-"""BLAS leaves up to this many multiplications to the thread that calls it."""
 
 
 def additive_mask(is_allowed: Array, dtype: Dtype) -> Array:
@@ -97,9 +93,7 @@ def attend(
     is_tiled = len(tiling) > 1
     if mask is not None and is_tiled:
         mask = np.broadcast_to(mask, (*shape, keys))
-
-    def attend_tile(tile: tuple[Index, Index, Array | None]) -> None:
-        piece, seen, causal = tile
+    for piece, seen, causal in tiling:
         bias = causal if mask is None else mask[piece] if is_tiled else mask
         weights, totals = attention_weights(query[piece], key[seen], scale, bias, masked_is_zero)
         if rate:
@@ -109,10 +103,6 @@ def attend(
             np.matmul(weights, value[seen], result[piece])
         else:
             np.divide(weights @ value[seen], totals, result[piece])
-
-    # Seeded dropout must draw its numbers in order.
-    is_shared = is_tiled and not rate and prod(query.shape[-2:]) * keys <= _UNSHARED_PRODUCT
-    share(attend_tile, tiling, threads_for(20 * prod(shape) * keys) if is_shared else 1)
     return result
 
 

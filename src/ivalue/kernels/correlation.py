@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from functools import lru_cache
 from math import prod
@@ -15,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ivalue.kernels.layers import CACHED_ELEMENTS, Index, Layer, constant, spread, tiles
-from ivalue.kernels.threads import in_pieces, share, threads_for
+from ivalue.kernels.pieces import in_pieces
 from ivalue.kernels.windows import Sizes, Window, pad_for, patches, positions
 from ivalue.tensors.bridge import Array
 
@@ -164,7 +163,7 @@ def _gathered_depthwise(filters: Filters, shape: Sizes, result_shape: Sizes) -> 
 def _channels_last_depthwise(filters: Filters, shape: Sizes, result_shape: Sizes) -> Layer:
     """Where rows are short and channels many, the innermost loop runs along the channels."""
     matrices, bias, window = filters
-    groups, _, depth = matrices.shape
+    groups = len(matrices)
     extent, counts = shape[2:], result_shape[2:]
     # With a stride of 1, the channels of a whole row lie in one run.
     joined = counts[-1] if window.stride[-1] == 1 else 1
@@ -188,7 +187,7 @@ def _channels_last_depthwise(filters: Filters, shape: Sizes, result_shape: Sizes
                 sums += shift
             result[samples] = sums.reshape(-1, *counts, groups).transpose(to_second)
 
-        in_pieces(convolve, len(x), prod(result_shape[1:]), 2 * depth)
+        in_pieces(convolve, len(x), prod(result_shape[1:]))
         return result
 
     return run
@@ -211,20 +210,13 @@ def _blocked(filters: Filters, shape: Sizes, result_shape: Sizes) -> Layer:
     sizes = {samples for _, samples in pieces}
     convolvers = {n: _block_convolver(filters, shape[2:], counts, n) for n in sizes}
     batch_last = (*range(1, len(shape) + 1), 0)
-    cost = 2 * depth * prod(result_shape) * filters.is_depthwise  # BLAS shares the wider products
 
     def run(x: Array) -> Array:
         result = np.empty(result_shape, x.dtype)
         sources = x.reshape(batch, groups, -1, *shape[2:]).transpose(batch_last)
         targets = result.reshape(batch, groups, outputs, *counts).transpose(batch_last)
-        threads = threads_for(cost)
-
-        def convolve(task: tuple[tuple[slice, int], int]) -> None:
-            (piece, samples), first = task
-            blocks = slice(first, None, threads)
-            convolvers[samples](sources[..., piece], targets[..., piece], blocks)
-
-        share(convolve, itertools.product(pieces, range(threads)), threads)
+        for piece, samples in pieces:
+            convolvers[samples](sources[..., piece], targets[..., piece])
         return result
 
     return run
@@ -268,8 +260,8 @@ def _row_product(filters: Filters, row: int) -> _Product:
 
 def _block_convolver(
     filters: Filters, extent: Sizes, counts: Sizes, samples: int
-) -> Callable[[Array, Array, slice], None]:
-    """Return a function of a source, a target and which blocks of groups to convolve.
+) -> Callable[[Array, Array], None]:
+    """Return a function of a source and a target that convolves one into the other.
 
     Source and target are each `(groups, channels, *extent, samples)`.
     """
@@ -306,7 +298,7 @@ def _block_convolver(
     kept, unflattened = np.s_[..., : counts[-1], :], (outputs, -1, *computed[1:], samples)
     is_direct, is_padded = samples == 1 and computed == counts, padded_extent != extent
 
-    def convolve(source: Array, target: Array, blocks: slice) -> None:
+    def convolve(source: Array, target: Array) -> None:
         if is_padded or samples > 1:
             shape = group_pieces[0].stop, source.shape[1], *padded_extent, samples
             padded = np.zeros(shape, source.dtype)  # each block of groups overwrites its inside
@@ -314,7 +306,7 @@ def _block_convolver(
         else:
             padded, inside = np.ascontiguousarray(source), None
         view = patches(copied, padded, viewed, trailing=1)
-        for group in group_pieces[blocks]:
+        for group in group_pieces:
             part = source[group]
             count = len(part)
             if inside is not None:

@@ -13,9 +13,9 @@ from ivalue.calls.kernel_table import kernel
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.checks import require, require_kind
 from ivalue.kernels.layers import require_rank
+from ivalue.kernels.pieces import in_pieces
 from ivalue.kernels.pooling import adaptive_avg_pool
 from ivalue.kernels.promotion import FLOAT32, FLOAT64, INT64, Dtype, cast
-from ivalue.kernels.threads import in_pieces
 from ivalue.tensors.bridge import Array
 
 Taps = tuple[Array, Array | None]
@@ -125,7 +125,7 @@ def _resize(
                 part = np.floor(part + 0.5).clip(0, 255)
         result[piece] = part
 
-    in_pieces(resize, len(planes), prod(sizes), 4 if is_nearest else 16)
+    in_pieces(resize, len(planes), prod(sizes))
     return result.reshape(*x.shape[:2], *sizes)
 
 

@@ -22,8 +22,8 @@ from ivalue.kernels.layers import (
     widened,
 )
 from ivalue.kernels.norms import vector_norm
+from ivalue.kernels.pieces import in_pieces
 from ivalue.kernels.promotion import Dtype, cast, in_opmath, opmath, widen
-from ivalue.kernels.threads import in_pieces
 from ivalue.tensors.bridge import Array
 
 Maybe = Array | None
@@ -117,7 +117,7 @@ def layer_norm(
 
         def normalize_tiles(rows: Array) -> Array:
             result = np.empty(rows.shape, dtype)
-            in_pieces(lambda piece: normalize(rows[piece], result[piece]), count, size, 8)
+            in_pieces(lambda piece: normalize(rows[piece], result[piece]), count, size)
             return result
 
         on_rows: Layer = normalize_tiles if is_tiled else normalize
@@ -190,7 +190,7 @@ def _normalize_groups(
             scale = scale * scales[piece]
         _scale_and_shift(by_channel[piece], scale, shifts if shifts is None else shifts[piece])
 
-    in_pieces(normalize, *rows.shape, 6)
+    in_pieces(normalize, *rows.shape)
     return (
         result.reshape(planes.shape),
         means.reshape(batch, groups),

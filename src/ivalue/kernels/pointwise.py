@@ -13,6 +13,7 @@ from numpy import ndarray
 
 from ivalue.calls.kernel_table import Call, Function, Shaper, kernel
 from ivalue.kernels.checks import require_kind
+from ivalue.kernels.pieces import in_pieces
 from ivalue.kernels.promotion import (
     BOOL,
     Dtype,
@@ -24,7 +25,6 @@ from ivalue.kernels.promotion import (
     real_dtype,
     result_type,
 )
-from ivalue.kernels.threads import in_pieces
 from ivalue.tensors.bridge import Array
 
 # The dtypes in which NumPy's own rules agree with torch's, and the numbers that leave them as is.
@@ -143,15 +143,15 @@ def binary(
     return run
 
 
-def blockwise(function: Function, passes: int = 10) -> Function:
-    """Run `function(x, out=)`, which makes many `passes` over its data, on cache-sized pieces."""
+def blockwise(function: Function) -> Function:
+    """Run `function(x, out=)`, which makes many passes over its data, on cache-sized pieces."""
 
     def run(x: Array, out: Any = ...) -> Any:
         if x.size <= _ONE_PIECE or not x.flags.forc:
             return function(x, out=out)
         result = x if out is x else np.empty_like(x)
         source, target = x.ravel("K"), result.ravel("K")
-        in_pieces(lambda piece: function(source[piece], out=target[piece]), x.size, 1, passes)
+        in_pieces(lambda piece: function(source[piece], out=target[piece]), x.size, 1)
         return result
 
     return run

@@ -28,8 +28,8 @@ from ivalue.kernels.layers import (
     tiles,
     widened,
 )
+from ivalue.kernels.pieces import in_pieces
 from ivalue.kernels.promotion import INT64, cast, integer_range, kind_of, opmath, widen
-from ivalue.kernels.threads import in_pieces
 from ivalue.kernels.windows import make_window
 from ivalue.tensors.bridge import Array
 
@@ -162,7 +162,7 @@ def _plan_pool(combine: np.ufunc, x: Array, axes: list[_Axis]) -> Layer:
                 part = _pool_along(combine, part, dim, axis)
             result[piece] = part
 
-        in_pieces(pool, len(planes), area, 8)
+        in_pieces(pool, len(planes), area)
         return result.reshape(shape)
 
     return run

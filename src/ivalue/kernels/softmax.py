@@ -12,9 +12,9 @@ import numpy as np
 from ivalue.calls.kernel_table import Call, Function, kernel
 from ivalue.kernels.checks import require, require_kind, wrap_dim
 from ivalue.kernels.layers import Layer, constant, extremes, widened
+from ivalue.kernels.pieces import in_pieces
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import Dtype, cast, dtype_for
-from ivalue.kernels.threads import in_pieces
 from ivalue.tensors.bridge import Array
 
 
@@ -69,7 +69,7 @@ def _plan(
     def run(x: Array) -> Array:
         scores = x.reshape(shape)
         out = np.empty(scores.shape, x.dtype)
-        in_pieces(lambda piece: fill(scores[piece], axis, out[piece]), lines, size // lines, 12)
+        in_pieces(lambda piece: fill(scores[piece], axis, out[piece]), lines, size // lines)
         return out.reshape(full)
 
     layer = widened(run, dtype)
