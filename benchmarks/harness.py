@@ -80,7 +80,7 @@ def measure(name):
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         for row in import_module(f"benchmarks.{name}").run(Path(scratch)):
-            target = "" if row.target is None else f"  (target {row.target:g}x)"
+            target = "" if row.target is None else f"  (target {row.target:.2g}x)"
             ours, theirs = amount(row.ours, row.unit), amount(row.theirs, row.unit)
             print(f"{row.case}: {ours}; {row.peer}: {theirs}; {row.ratio:.2f}x{target}", flush=True)
             rows.append(row)

@@ -31,7 +31,7 @@ HEADER = ["| Case | ivalue | Peer | | Ratio | Target |", "|---|--:|---|--:|--:|-
 def table_line(row):
     target = ""
     if row.target is not None:
-        target = f"{row.target:g}x" + ("" if round(row.ratio, 2) >= row.target else " **missed**")
+        target = f"{row.target:.2g}x" + ("" if round(row.ratio, 2) >= row.target else " **missed**")
     ratio = f"{row.ratio:.2f}x" if row.ratio < 10 else f"{row.ratio:,.0f}x"
     cells = row.case, amount(row.ours, row.unit), row.peer, amount(row.theirs, row.unit)
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in (*cells, ratio, target)) + " |"
@@ -54,7 +54,7 @@ def section(name):
 def update(name, rows):
     text = PAGE.read_text(encoding="utf-8")
     for marker, lines in (name, [*HEADER, *map(table_line, rows)]), ("machine", [machine()]):
-        before, _, after = section(marker).split(text)
+        before, _, after = section(marker).split(text, maxsplit=1)
         text = before + "\n" + "\n".join(lines) + "\n\n" + after
     PAGE.write_text(text, encoding="utf-8")
     draw(text)
