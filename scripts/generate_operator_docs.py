@@ -73,7 +73,8 @@ def section(calls, passes, missing):
         f"make {total + missing:,} operator calls on dense tensors, in the dtypes "
         f"{', '.join(op_db.DTYPES)}. {total:,} of them have a kernel here, and "
         f"**{share(passed, total)}** of those pass ({share(passed, total + missing)} of all). "
-        "Most of the differences listed above count as failures. Values are not compared where "
+        "Most [intended differences](differences.md#operators-on-numpy) count as failures. "
+        "Values are not compared where "
         "torch leaves them open: random numbers, empty tensors, ties, and the signs of "
         "eigenvectors.\n",
         "Names without a namespace are in `aten`.\n",

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import ivalue
 from ivalue.calls.kernel_table import find_kernel
+from ivalue.tensors.bridge import to_numpy
 from tests.kernels.mirror import Mirror
 
 aten = torch.ops.aten
@@ -277,3 +278,12 @@ def test_a_prepared_layer_serves_threads_and_refuses_other_dtypes():
         assert ivalue.diff(list(pool.map(layer, inputs)), list(map(layer, inputs))) == []
     with pytest.raises(ivalue.Error, match="dtype float32, got float64"):
         layer(inputs[-1].astype(float))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_fractional_windows_are_placed_in_the_inputs_precision(dtype):
+    x = torch.randn(4, 8, 16, 16, generator=torch.Generator().manual_seed(0)).to(dtype)
+    samples = torch.rand(4, 8, 2, generator=torch.Generator().manual_seed(1)).to(dtype) * 0.9
+    expected, _ = torch.ops.aten.fractional_max_pool2d(x, [2, 2], [8, 8], samples)
+    found, _ = ivalue.ops.aten.fractional_max_pool2d(to_numpy(x), [2, 2], [8, 8], to_numpy(samples))
+    assert ivalue.diff(found, expected) == []

@@ -85,9 +85,10 @@ def _adaptive_axis(size: int, outputs: int) -> _Axis:
 
 def _fractional_axis(size: int, kernel: int, outputs: int, shift: Any) -> _Axis:
     require(0 < kernel <= size - outputs + 1 <= size, f"{outputs} windows do not fit size {size}")
-    step = shift.dtype.type(size - kernel) / max(outputs - 1, 1)
-    starts = ((np.arange(outputs, dtype=shift.dtype) + shift) * step).astype(INT64)
-    starts -= starts[0]
+    # Torch places the windows in the input's own precision, half and bfloat16 too.
+    step = shift.dtype.type(size - kernel) / shift.dtype.type(max(outputs - 1, 1))
+    starts = ((np.arange(outputs).astype(shift.dtype) + shift) * step).astype(INT64)
+    starts = np.minimum(starts - starts[0], size - kernel)
     starts[-1] = size - kernel
     counts = np.full(outputs, kernel)
     return _Axis(starts[:, None] + np.arange(kernel), counts, counts)
@@ -255,7 +256,7 @@ def _fractional_max_pool(
     require(len(size) == len(outputs) == rank, f"expected {rank} kernel and output sizes")
     lead = x.shape[:-rank] if x.ndim > rank + 1 else (1, len(x))
     require_shape(samples[: lead[0]], "random samples", (*lead, rank))
-    shifts = widen(samples[: lead[0]]).reshape(-1, rank)[:, :: -1 if rank == 2 else 1]
+    shifts = samples[: lead[0]].reshape(-1, rank)[:, :: -1 if rank == 2 else 1]
     values = np.empty((len(shifts), *outputs), x.dtype)
     indices = np.empty(values.shape, INT64)
     for at, plane in enumerate(x.reshape(-1, *extent)):
