@@ -147,7 +147,7 @@ TORCH_CASES = _cases(
 
 
 def _watched(handle, make):
-    most = CPU_SECONDS * 30  # a timer cannot interrupt a loop in C
+    most = CPU_SECONDS * 5  # a timer cannot interrupt a loop in C
     resource.setrlimit(resource.RLIMIT_CPU, (most, most))
     made = make()
     handle(watch := Watch(), made)

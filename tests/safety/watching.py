@@ -14,7 +14,9 @@ from pathlib import Path
 import ivalue
 from tests.safety.printing import assert_is_text
 
-MEMORY_CAP, CPU_SECONDS = 2 << 30, 2
+MEMORY_CAP = 2 << 30
+CPU_SECONDS = 20
+"""Ends a job that hangs. The target of 2 s is the growth benchmark's to check."""
 
 _OUTWARD = ("os.system", "os.exec", "os.posix_spawn", "os.fork", "os.mkdir", "subprocess", "socket")
 _OUTWARD += ("ctypes.dlopen", "pickle.find_class")
