@@ -26,6 +26,7 @@ from ivalue.types.dtypes import DType, find_dtype
 from ivalue.values.cells import Cell
 from ivalue.values.collector import collector_paused
 from ivalue.values.foreign import Foreign
+from ivalue.values.texts import LONG
 from ivalue.values.walker import SAME_PLACE, Visit, Walker
 
 
@@ -127,7 +128,7 @@ class Pickler(Walker[bytes]):
         emit(MARK)
         for key, child in entries:
             if type(key) is str or type(key) is Attribute:
-                emit(known.get(key) or self._memo.text(key))
+                emit((len(key) < LONG and known.get(key)) or self._memo.text(key))
             else:
                 yield from self._each([(key, key)])
             encode = atoms.get(type(child))
