@@ -108,10 +108,14 @@ class Pickler(Walker[bytes]):
         parts = encode_float(number.real) + encode_float(number.imag)
         return self._memo.name("builtins", "complex") + parts + TUPLE2 + REDUCE
 
-    def _each(self, entries: Iterable[tuple[object, Any]]) -> Visit[Any]:
-        """Write the value of each entry."""
-        emit, atoms = self._emit, self._atoms
+    def _each(self, entries: Iterable[tuple[Any, Any]], *, with_keys: bool = False) -> Visit[Any]:
+        """Write the value of each entry, after its key if asked."""
+        emit, atoms, known = self._emit, self._atoms, self._memo.known
         for key, child in entries:
+            if with_keys and (type(key) is str or type(key) is Attribute):
+                emit((len(key) < LONG and known.get(key)) or self._memo.text(key))
+            elif with_keys:
+                yield from self._each([(key, key)])
             encode = atoms.get(type(child))
             if encode is None:
                 if not self._bare_tensor(child):
@@ -124,23 +128,9 @@ class Pickler(Walker[bytes]):
 
     def _assign(self, entries: Iterable[tuple[Any, Any]]) -> Visit[Any]:
         """Set entries of the mapping that was just written."""
-        emit, atoms, known = self._emit, self._atoms, self._memo.known
-        emit(MARK)
-        for key, child in entries:
-            if type(key) is str or type(key) is Attribute:
-                emit((len(key) < LONG and known.get(key)) or self._memo.text(key))
-            else:
-                yield from self._each([(key, key)])
-            encode = atoms.get(type(child))
-            if encode is None:
-                if not self._bare_tensor(child):
-                    yield key, child
-                continue
-            try:
-                emit(encode(child))
-            except Error as error:
-                raise error.at(key) from None
-        emit(SETITEMS)
+        self._emit(MARK)
+        yield from self._each(entries, with_keys=True)
+        self._emit(SETITEMS)
 
     def _bare_tensor(self, tensor: Any) -> bool:
         """Write a dense tensor that has nothing but its elements, if that is what this is.
