@@ -16,29 +16,14 @@ from ivalue.tensors.records import UNDEFINED, TensorRecord
 from ivalue.types import model
 from ivalue.types.relations import is_subtype
 from ivalue.values.identity_dict import CONTAINERS, DICTS
-from ivalue.values.walker import ATOMS, Visit, Walker, at_once
+from ivalue.values.structure import contents
+from ivalue.values.walker import ATOMS
 
 CHOICE = "tensors"
 """The keyword by which a caller chooses the back end of a call that has no tensors."""
 
 _OUR_TENSORS = (np.ndarray, TensorRecord)
 _TORCH_CLASSES = ("Tensor", "Generator", "ScriptObject", "UntypedStorage", "TypedStorage", "Stream")
-
-
-class _Leaves(Walker[None]):
-    def __init__(self) -> None:
-        super().__init__()
-        self.found: list[Any] = []
-
-    def cycle(self, node: Any) -> Visit[None]:
-        return at_once(None)
-
-    def visit(self, node: Any) -> Visit[None]:
-        for key, item in node.items() if isinstance(node, DICTS) else enumerate(node):
-            if isinstance(item, CONTAINERS):
-                yield key, item
-            elif type(item) not in ATOMS:
-                self.found.append(item)
 
 
 def leaves(values: Iterable[Any]) -> list[Any]:
@@ -49,9 +34,7 @@ def leaves(values: Iterable[Any]) -> list[Any]:
             if type(value) not in ATOMS:
                 found.append(value)
         elif isinstance(value, DICTS) or not ATOMS.issuperset(map(type, value)):
-            walker = _Leaves()
-            walker.run(value)
-            found += walker.found
+            found += [each for each in contents(value) if not isinstance(each, CONTAINERS)]
     return found
 
 

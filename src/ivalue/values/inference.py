@@ -8,7 +8,7 @@ or an IValue; then a copy holds the changed items.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ivalue import limits
@@ -30,7 +30,7 @@ from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.leaves import FEW, classify, common_types, own_type
 from ivalue.values.objects import Box, fields_of, tuple_like
 from ivalue.values.registry import type_name
-from ivalue.values.structure import Rebuilder
+from ivalue.values.structure import Substitution
 from ivalue.values.walker import Visit, Walker, at_once
 
 Typed = tuple[Type, Any]
@@ -103,7 +103,7 @@ class Inference(Walker[Typed]):
         self._recorded = recorded
         self._deepest_part = limits.current().type_depth // 2
         self._met_empty = False
-        self._cyclic_copy: _CyclicCopy | None = None
+        self._cyclic_copy: Substitution | None = None
         self._texts: dict[int, tuple[Typed, object]] = {}
 
     def infer(self, value: Any) -> Typed:
@@ -117,8 +117,15 @@ class Inference(Walker[Typed]):
         return found, payload
 
     def cycle(self, node: Any) -> Visit[Typed]:
-        self._cyclic_copy = self._cyclic_copy or _CyclicCopy(self._leaf)
+        self._cyclic_copy = self._cyclic_copy or Substitution(self._item_of_copy)
         return at_once((ANY, node))
+
+    def _item_of_copy(self, value: Any) -> Any:
+        """A value that contains itself is copied whole, so that the copy contains the copy."""
+        try:
+            return self._leaf(value)[1]
+        except ConversionError:  # an attribute of a container, which is not one of its items
+            return value
 
     def _leaf(self, value: Any) -> Typed:
         if isinstance(value, str | bytes):  # a subclass is copied, so only once for all its uses
@@ -173,22 +180,6 @@ class Inference(Walker[Typed]):
         fields = fields_of(node)
         name = None if fields is None else type_name(type(node))
         return TupleType(types, name, fields), tuple_like(node, items) if items else node
-
-
-class _CyclicCopy(Rebuilder):
-    """Converts the items of a value that contains itself, so that the copy contains the copy."""
-
-    def __init__(self, convert: Callable[[Any], Typed]) -> None:
-        super().__init__()
-        self._convert = convert
-
-    def visit(self, node: Any) -> Visit[Any]:
-        if _is_container(type(node)):
-            return super().visit(node)
-        try:
-            return at_once(self._convert(node)[1])
-        except ConversionError:  # an attribute of a container, which is not one of its items
-            return at_once(node)
 
 
 def dict_like(original: Any, entries: Iterable[tuple[Any, Any]]) -> Any:

@@ -109,6 +109,14 @@ class Object(Portable):
         """Return the methods by which this object may implement an interface."""
         return ()
 
+    def _code_owner(self) -> object:
+        """Return what all objects with the same code share, or None where there is no code."""
+        return None
+
+    def _code_entries(self) -> dict[str, Any]:
+        """Return what this object has besides attributes: its code, and what came with that."""
+        return {}
+
     def _sort_key(self) -> Any:
         """Return what orders this object among others of its class."""
         raise KindError(f"objects of {self._class_type.name} have no order")

@@ -6,7 +6,8 @@ import copy
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,13 @@ from ivalue.errors import Attribute, UnsupportedValueError
 from ivalue.tensors.info import set_tensor_info, tensor_info
 from ivalue.values.cells import Cell
 from ivalue.values.foreign import CONTENT_FIELDS, Foreign, plain_form
-from ivalue.values.identity_dict import DICTS
+from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.objects import Box, Object, fields_of, tuple_like
 from ivalue.values.registry import find_by_class
 from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 
 Entries = Iterable[tuple[object, Any]]
+EntriesOf = Callable[[Any], Entries | None]
 
 
 def is_namespace(value: object) -> bool:
@@ -75,43 +77,56 @@ def children(node: Any) -> Entries | None:
     return None
 
 
-class _Reachable(Walker[None]):
-    def __init__(self) -> None:
+class _Contents(Walker[None]):
+    def __init__(self, entered: tuple[type, ...], entries_of: EntriesOf) -> None:
         super().__init__()
-        self.found: list[Any] = []
+        self._entered, self._entries_of = entered, entries_of
+        self.found: dict[int, Any] = {}
 
     def visit(self, node: Any) -> Visit[None]:
-        self.found.append(node)
-        hidden: Iterable[Any] = ()
-        entries = None
-        if isinstance(node, Foreign):
-            hidden = (getattr(node, field) for field in CONTENT_FIELDS)
-        else:
-            entries = children(node)
-            if isinstance(node, DICTS):
-                hidden = (*node, getattr(node, "__dict__", None) or None)
-                hidden = (*hidden, getattr(node, "default_factory", None))
-            elif entries is None:
-                hidden = (tensor_info(node).attributes,)
-        for key, child in entries or ():
-            if type(child) not in ATOMS:
+        found, entered = self.found, self._entered
+        found[id(node)] = node
+        for key, child in self._entries_of(node) or ():
+            if type(child) in ATOMS:
+                continue
+            if isinstance(child, entered):
                 yield key, child
-        for child in hidden:
-            if type(child) not in ATOMS:
-                yield SAME_PLACE, child
+            else:
+                found[id(child)] = child
 
     def cycle(self, node: Any) -> Visit[None]:
         return at_once(None)
 
 
-def reachable(root: Any) -> list[Any]:
-    """Return each object in `root` once, parents first, leaving out numbers and strings.
+def contents(
+    root: Any, entered: tuple[type, ...] = CONTAINERS, entries_of: EntriesOf = children
+) -> list[Any]:
+    """Return `root` and each object below it once, parents first, but for numbers and strings.
 
-    Unlike `children`, this misses nothing: it enters keys, and all the fields of a Foreign.
+    Only instances of `entered` are looked into.
     """
-    walker = _Reachable()
+    if not isinstance(root, entered):
+        return [root]
+    walker = _Contents(entered, entries_of)
     walker.run(root)
-    return walker.found
+    return list(walker.found.values())
+
+
+def _all_entries(node: Any) -> Entries:
+    if isinstance(node, Foreign):
+        return ((SAME_PLACE, getattr(node, field)) for field in CONTENT_FIELDS)
+    entries = children(node)
+    if entries is None:
+        return [(SAME_PLACE, tensor_info(node).attributes)]
+    if not isinstance(node, DICTS):
+        return entries
+    extras = getattr(node, "__dict__", None) or None, getattr(node, "default_factory", None)
+    return chain(entries, zip(repeat(SAME_PLACE), (*node, *extras)))
+
+
+def reachable(root: Any) -> list[Any]:
+    """Like `contents`, but miss nothing: enter every object, keys, and all fields of a Foreign."""
+    return contents(root, (object,), _all_entries)
 
 
 class Rebuilder(Walker[Any]):
@@ -205,6 +220,17 @@ class Rebuilder(Walker[Any]):
         if isinstance(node, slice):
             return slice(*items)
         return node.wrap(node._type, items[0]) if isinstance(node, Box) else Cell(items[0])
+
+
+class Substitution(Rebuilder):
+    """Copies lists, dicts and tuples, with `replace(x)` in place of each other object in them."""
+
+    def __init__(self, replace: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._replace = replace
+
+    def visit(self, node: Any) -> Visit[Any]:
+        return super().visit(node) if isinstance(node, CONTAINERS) else at_once(self._replace(node))
 
 
 def code_of(module: Any) -> dict[str, Any]:
