@@ -12,7 +12,6 @@ from ivalue.calls.binding import ABSENT
 from ivalue.calls.schemas import Schema
 from ivalue.errors import BindError, ConversionError
 from ivalue.script.definitions import FunctionDefinition
-from ivalue.script.weights import Substitution
 from ivalue.tensors.bridge import is_torch_tensor, require_torch, to_numpy, to_torch
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device
@@ -23,6 +22,7 @@ from ivalue.types.schema import Argument, freeze
 from ivalue.values.conversion import converter
 from ivalue.values.leaves import FEW, INT64, is_device
 from ivalue.values.objects import tuple_like
+from ivalue.values.structure import Substitution
 
 Step = Callable[[Any], Any]
 
@@ -69,18 +69,9 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
-class _Crossing(Substitution):
-    def __init__(self, adapt: Step) -> None:
-        super().__init__({})
-        self._adapt = adapt
-
-    def leaf(self, node: Any) -> Any:
-        return self._adapt(node)
-
-
 def adapted(value: Any, adapt: Step) -> Any:
     """Return a copy of the containers in `value`, with `adapt` applied to what they hold."""
-    return _Crossing(adapt).run(value)
+    return Substitution(adapt).run(value)
 
 
 def _crossing(declared: Type, adapt: Step, leaves: tuple[Type, ...]) -> Step:

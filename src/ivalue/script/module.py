@@ -104,7 +104,7 @@ class ScriptObject(_Attributes):
         if name in definition.methods:
             return ScriptMethod(self, definition.methods[name])
         if name in definition.constants:
-            return weights.Substitution({}).run(definition.constants[name])
+            return weights.substitution({})(definition.constants[name])
         if f"__{name}_getter" in definition.methods:
             return self.get_method(f"__{name}_getter")()
         if name in _OF_FORWARD and "forward" in definition.methods:
@@ -261,6 +261,13 @@ class ScriptModule(ScriptObject):
         Shapes must match, and dtypes are converted. Unless `strict` is false, so must the names.
         """
         assigning.load_state_dict(self, tensors, strict)
+
+    def _code_owner(self) -> object:
+        return self._code
+
+    def _code_entries(self) -> dict[str, Any]:
+        constants = list(self._code.constants)  # a frozen module's weights are among them
+        return {"code": self.sources, "constants": constants, "extra_files": self.extra_files}
 
     def _state_attributes(self) -> Iterable[tuple[str, Any]]:
         held, definition = vars(self), self._definition

@@ -25,6 +25,7 @@ from ivalue.types.relations import is_subtype
 from ivalue.values.conversion import convert
 from ivalue.values.foreign import Foreign
 from ivalue.values.registry import find_by_name
+from ivalue.values.structure import contents
 
 if TYPE_CHECKING:
     from ivalue.ir.program import Program
@@ -117,7 +118,7 @@ def restore(target: ScriptObject, run: Callable[..., Any]) -> Error | None:
     try:
         runtime.notice_registrations()
         state = checker.checked(saved, function.parameters[-1].type)
-        if any(isinstance(part, Foreign) for part in weights.contents(state, enter_objects=False)):
+        if any(isinstance(part, Foreign) for part in contents(state)):
             raise MissingOperatorError(f"the state of {target!r} holds a class that is not known")
         run(function, target, state)
         checker.fill(target, dict(vars(target)))
@@ -145,9 +146,7 @@ def revived(found: Iterable[Any]) -> dict[int, Any]:
         instances[id(foreign)] = foreign
         for inner in filter(is_absent_instance, weights.contents(foreign.state)):
             revive(inner)
-        instances[id(foreign)] = entry.from_state(
-            weights.Substitution(instances).run(foreign.state)
-        )
+        instances[id(foreign)] = entry.from_state(weights.substitution(instances)(foreign.state))
 
     try:
         for value in filter(is_absent_instance, found):

@@ -131,7 +131,7 @@ class Runtime(Linker):
             table = self._code.constants
             aliases = weights.with_aliases(constants, weights.contents(table)) if constants else []
             if any(map(weights.is_frozen, aliases)):
-                table[:] = weights.Substitution(weights.copies_of(aliases)).run(table)
+                table[:] = weights.substitution(weights.copies_of(aliases))(table)
                 self.start_over()
                 self.analyse(functions)
 

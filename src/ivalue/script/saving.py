@@ -61,7 +61,7 @@ class _States:
             if isinstance(owner, ScriptObject)
             for name in owner._trainable
         ]
-        self._marking = weights.Substitution({id(t): _requiring_grad(t) for t in trainable})
+        self._marked = weights.substitution({id(t): _requiring_grad(t) for t in trainable})
 
     def of(self, instance: Object) -> Any:
         if not isinstance(instance, ScriptObject):
@@ -78,7 +78,7 @@ class _States:
         return Fields({name: self._boxed(declared, attributes[name]) for name, declared in types})
 
     def _boxed(self, declared: Any, value: Any) -> IValue:
-        return IValue.wrap(declared, self._marking.run(value))
+        return IValue.wrap(declared, self._marked(value))
 
 
 def _requiring_grad(tensor: Any) -> Any:

@@ -10,6 +10,7 @@ from ivalue.errors import Error, ScriptError
 from ivalue.script import restoring, weights
 from ivalue.values.identity_dict import CONTAINERS
 from ivalue.values.registry import find_by_name
+from ivalue.values.structure import contents
 
 if TYPE_CHECKING:
     from ivalue.calls.kernel_table import Function
@@ -37,8 +38,8 @@ def _run_on_writable(run: Function, *values: Any) -> Any:
     """Give a method its own copy of each read-only array, such as one in Ray's store."""
     if not any(weights.is_frozen(v) or isinstance(v, CONTAINERS) for v in values):
         return run(*values)
-    frozen = list(filter(weights.is_frozen, weights.contents(values, enter_objects=False)))
-    return run(*weights.Substitution(weights.copies_of(frozen)).run(values) if frozen else values)
+    frozen = list(filter(weights.is_frozen, contents(values)))
+    return run(*weights.substitution(weights.copies_of(frozen))(values) if frozen else values)
 
 
 class Tree:
@@ -112,7 +113,7 @@ class Tree:
         found = weights.contents(roots)
         if instances := restoring.revived(found):
             weights.replace(found, instances)
-            code.constants[:] = weights.Substitution(instances).run(code.constants)
+            code.constants[:] = weights.substitution(instances)(code.constants)
             code.runtime.start_over()
         self.obstacle = None
         unrestored = list(filter(restoring.is_unrestored, self.adopt(found)))

@@ -8,7 +8,7 @@ trust what is read-only, and loading analyses no method.
 from __future__ import annotations
 
 import copy
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -20,36 +20,15 @@ from ivalue.tensors.packing import pack
 from ivalue.tensors.storage import storage_key
 from ivalue.tensors.views import strided_view
 from ivalue.types.model import ANY, TensorType, Type
+from ivalue.values import structure
 from ivalue.values.identity_dict import CONTAINERS
 from ivalue.values.objects import Object
-from ivalue.values.structure import Rebuilder, children
-from ivalue.values.walker import ATOMS, Visit, Walker, at_once
+from ivalue.values.walker import ATOMS
 
 
-class _Contents(Walker[None]):
-    def __init__(self, entered: tuple[type, ...]) -> None:
-        super().__init__()
-        self.found: list[Any] = []
-        self._entered = entered
-
-    def visit(self, node: Any) -> Visit[None]:
-        self.found.append(node)
-        if isinstance(node, self._entered):
-            for key, child in children(node) or ():
-                if isinstance(child, self._entered):
-                    yield key, child
-                elif type(child) not in ATOMS:
-                    self.found.append(child)
-
-    def cycle(self, node: Any) -> Visit[None]:
-        return at_once(None)
-
-
-def contents(root: Any, *, enter_objects: bool = True) -> list[Any]:
+def contents(root: Any) -> list[Any]:
     """Return what the model's code can reach from `root`: nothing inside a custom class."""
-    walker = _Contents((*CONTAINERS, Object) if enter_objects else CONTAINERS)
-    walker.run(root)
-    return list({id(node): node for node in walker.found}.values())
+    return structure.contents(root, (*CONTAINERS, Object))
 
 
 @lru_cache(maxsize=4096)
@@ -89,7 +68,7 @@ def held_in(found: Iterable[Any], slots: Container[Any]) -> list[Any]:
 
 def with_aliases(values: Any, found: Iterable[Any]) -> list[Any]:
     """Return the tensors among `found` that share a storage with any in `values`."""
-    inside = contents(values, enter_objects=False)
+    inside = structure.contents(values)
     keys = {storage_key(tensor) for tensor in inside if is_dense(tensor)}
     return [t for t in found if is_dense(t) and storage_key(t) in keys] if keys else []
 
@@ -110,29 +89,20 @@ def copies_of(tensors: list[Any]) -> dict[int, Any]:
     return dict(zip(map(id, arrays + others), made, strict=True))
 
 
-class Substitution(Rebuilder):
-    """Copies lists, dicts and tuples, with some of what they hold replaced. Objects stay."""
-
-    def __init__(self, replacements: Mapping[int, Any]) -> None:
-        super().__init__()
-        self._replacements = replacements
-
-    def visit(self, node: Any) -> Visit[Any]:
-        return super().visit(node) if isinstance(node, CONTAINERS) else at_once(self.leaf(node))
-
-    def leaf(self, node: Any) -> Any:
-        return self._replacements.get(id(node), node)
+def substitution(replacements: Mapping[int, Any]) -> Callable[[Any], Any]:
+    """Return what copies lists, dicts and tuples, with what they hold replaced by its id."""
+    return structure.Substitution(lambda node: replacements.get(id(node), node)).run
 
 
 def replace(objects: Iterable[Any], replacements: Mapping[int, Any]) -> None:
     """Put each replacement, given by the id of its original, in the attributes of `objects`."""
-    substitution = Substitution(replacements)
+    substitute = substitution(replacements)
     for attributes in (vars(node) for node in objects if isinstance(node, Object)):
         for name, value in attributes.items():
             if type(value) in ATOMS:
                 continue
-            if any(id(held) in replacements for held in contents(value, enter_objects=False)):
-                attributes[name] = substitution.run(value)
+            if any(id(held) in replacements for held in structure.contents(value)):
+                attributes[name] = substitute(value)
 
 
 def thaw(found: list[Any], slots: Container[Any]) -> None:
