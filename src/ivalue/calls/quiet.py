@@ -13,4 +13,7 @@ import numpy as np
 
 SILENT_CONTEXT = contextvars.Context()
 SILENT_CONTEXT.run(np.seterr, all="ignore")
+# Broadcast operands pass through this buffer. A smaller one stays in the first cache, and long rows
+# skip it.
+SILENT_CONTEXT.run(np.setbufsize, 2048)
 ((ERROR_STATE, SILENT),) = SILENT_CONTEXT.items()
