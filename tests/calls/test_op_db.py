@@ -12,9 +12,9 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_map_only
 
 import ivalue
-from ivalue.calls.binding import resolve
 from ivalue.calls.registry import schemas_of
 from ivalue.calls.schema_table import binding_owner
+from ivalue.calls.schemas import choose_overload
 
 TAKES_ALL = bool(os.environ.get("IVALUE_ALL_SAMPLES"))
 DTYPES = [torch.float32, *[torch.int64, torch.bool, torch.complex64] * TAKES_ALL]
@@ -52,7 +52,7 @@ def torch_overload(name, args, kwargs):
 
 def our_schema(name, args, kwargs):
     try:
-        return resolve(schemas_of(f"aten::{name}"), args, kwargs)[0]
+        return choose_overload(schemas_of(f"aten::{name}"), args, kwargs)[0]
     except ivalue.BindError:
         return None
 

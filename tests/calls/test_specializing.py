@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import ivalue
-from ivalue.calls.binding import resolve
 from ivalue.calls.registry import schemas_of
+from ivalue.calls.schemas import choose_overload
 
 TYPES = [
     *("Tensor", "Tensor?", "Tensor[]", "Tensor?[]", "int", "int?", "int[2]", "SymInt[2]?", "int[]"),
@@ -50,7 +50,7 @@ def recorder(declarations):
 
 def assert_as_general(operator, schemas, seen, args, kwargs):
     try:
-        schema, values = resolve(schemas, args, kwargs)
+        schema, values = choose_overload(schemas, args, kwargs)
     except ivalue.BindError:
         with pytest.raises(ivalue.BindError):
             operator(*args, **kwargs)

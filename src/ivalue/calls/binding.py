@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from ivalue.errors import Attribute, BindError, ConversionError, brief, describe
+from ivalue.errors import Attribute, BindError, ConversionError, brief
 from ivalue.tensors.devices import Device
 from ivalue.tensors.info import tensor_info
 from ivalue.tensors.records import UNDEFINED
@@ -23,9 +23,6 @@ from ivalue.types.relations import has_variables
 from ivalue.types.schema import FunctionSchema, without_optional
 from ivalue.values.box import IValue
 from ivalue.values.conversion import converter, type_of_converted
-
-if TYPE_CHECKING:
-    from ivalue.calls.schemas import Schema
 
 Converter = Callable[[Any], Any]
 
@@ -50,10 +47,6 @@ class Binder:
             for argument in schema.arguments
         ]
         """For each argument, what turns a caller's value into a kernel's."""
-
-    @cached_property
-    def _text(self) -> str:
-        return str(self._schema)
 
     def arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Put the caller's values in the schema's order, unconverted, and varargs after them."""
@@ -100,29 +93,7 @@ class Binder:
         return results
 
     def _error(self, problem: str) -> BindError:
-        return BindError(problem).within(self._text)
-
-
-def bind(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """Return the arguments of a call as a kernel takes them."""
-    return schema.binder.convert(schema.binder.arrange(args, kwargs))
-
-
-def resolve(
-    schemas: Sequence[Schema], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Schema, list[Any]]:
-    """Return the first of an operator's overloads that a call binds to, and the arguments."""
-    refusals = []
-    for schema in schemas:
-        try:
-            return schema, bind(schema, args, kwargs)
-        except BindError as error:
-            refusals.append(error)
-    if len(refusals) == 1:
-        raise refusals[0]
-    given = [*map(describe, args[:20]), *(f"{k}={describe(v)}" for k, v in kwargs.items())]
-    reasons = "".join("\n  " + str(refusal).replace("\n", "\n  ") for refusal in refusals)
-    raise BindError(f"no overload of {schemas[0].name} takes ({', '.join(given)}):{reasons}")
+        return BindError(problem).within(str(self._schema))
 
 
 @lru_cache(maxsize=1024)

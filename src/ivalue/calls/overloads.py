@@ -9,13 +9,13 @@ from typing import Any
 
 from ivalue.calls import registry
 from ivalue.calls.backends import CHOICE, backends_of, leaves, split_choice, wrapped_to_torch
-from ivalue.calls.binding import ABSENT, Converter, boxer, resolve
+from ivalue.calls.binding import ABSENT, Converter, boxer
 from ivalue.calls.cell_calls import CellCall
 from ivalue.calls.failures import UnknownOperatorError, missing_kernel, unknown_operator
 from ivalue.calls.kernel_table import Function, Kernel, find_quantized_kernel
 from ivalue.calls.registry import Backend
 from ivalue.calls.schema_table import table_schemas
-from ivalue.calls.schemas import Schema
+from ivalue.calls.schemas import Schema, choose_overload
 from ivalue.calls.specializing import CompiledShapes, Plan, Shape, always_refuses, shape_of
 from ivalue.errors import Attribute, BindError, ConversionError, brief, describe
 from ivalue.tensors.quantized import QuantizedTensor
@@ -80,11 +80,11 @@ class _Dispatcher:
     ) -> tuple[Plan, list[Any]]:
         schemas = self._schemas()
         try:
-            schema, values = resolve(schemas, args, kwargs)
+            schema, values = choose_overload(schemas, args, kwargs)
         except BindError:
             if len(more := self._more_schemas()) == len(schemas):
                 raise
-            schema, values = resolve(more, args, kwargs)
+            schema, values = choose_overload(more, args, kwargs)
         if self._own_kernel is not None:
             return Plan(schema, self._own_kernel, "numpy", is_programs_own=True), values
         return _choose_kernel(schema, values, choice), values

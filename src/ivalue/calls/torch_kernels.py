@@ -8,7 +8,7 @@ whose binding turns the arguments down, runs through the dispatcher as `torch.op
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import Any
 
 from ivalue.calls.generated import FunctionBuilder
@@ -52,7 +52,6 @@ _THROUGH_PYTHON: dict[str, Callable[[Any], Function]] = {
     "prim::VarConcat": lambda torch: lambda *values: torch.cat(values[:-1], values[-1]),
     "prim::VarStack": lambda torch: lambda *values: torch.stack(values[:-1], values[-1]),
 }
-_parse_registered = lru_cache(maxsize=4096)(parse_schema)
 
 
 def registered_schemas(name: str) -> list[Schema]:
@@ -60,7 +59,7 @@ def registered_schemas(name: str) -> list[Schema]:
     torch = loaded_torch()
     if torch is None or not all(map(str.isidentifier, name.partition("::")[::2])):
         return []
-    return [_parse_registered(str(found)) for found in torch._C._jit_get_schemas_for_operator(name)]
+    return [parse_schema(str(found)) for found in torch._C._jit_get_schemas_for_operator(name)]
 
 
 def torch_kernel(schema: Schema) -> Function | None:
@@ -102,7 +101,7 @@ def _looked_up_on_use(schema: Schema) -> Function:
         nonlocal last_seen
         overload = getattr(getattr(operators, name), overload_name)
         if overload is not last_seen:
-            if _parse_registered(str(overload._schema)) != schema:
+            if parse_schema(str(overload._schema)) != schema:
                 raise OperatorError(f"expected {schema} in torch, got {overload._schema}")
             last_seen = overload
         return overload._op(*args, **kwargs)

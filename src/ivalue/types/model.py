@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 from ivalue import limits
@@ -22,12 +23,13 @@ _interning = threading.RLock()
 # Without this, the type of a short-lived value would be built anew each time.
 _recent: deque[Type] = deque(maxlen=256)
 _HEAVIEST_RECENT = 64
+_set = object.__setattr__
 
 
 class Type:
     """Base of all types. `__match_args__` lists the fields that make each one what it is."""
 
-    __slots__ = ("__weakref__", "depth", "kind", "parts", "weight")
+    __slots__ = ("__weakref__", "_text", "depth", "kind", "parts", "weight")
     __match_args__: ClassVar[tuple[str, ...]] = ()
 
     kind: Kind | None
@@ -37,6 +39,7 @@ class Type:
     depth: int
     weight: int
     """How many types its text spells out."""
+    _text: str
 
     @classmethod
     def _intern(cls, kind: Kind | None, parts: tuple[Type, ...], *fields: object) -> Self:
@@ -44,16 +47,16 @@ class Type:
         found: Self | None = _interned.get(key)
         if found is not None:
             return found
+        depth, weight = 0, 1
         for part in parts:
             if not isinstance(part, Type):
                 raise ConversionError(f"expected a Type, got {type(part).__name__}")
-        depth = 1 + max((part.depth for part in parts), default=0)
-        limits.current().check("type_depth", depth, "the nesting of a type")
+            depth, weight = max(depth, part.depth), weight + part.weight
+        limits.current().check("type_depth", depth + 1, "the nesting of a type")
         made = object.__new__(cls)
-        slots = dict(zip(cls.__match_args__, fields, strict=True), kind=kind, parts=parts)
-        slots.update(depth=depth, weight=1 + sum(part.weight for part in parts))
-        for name, value in slots.items():
-            object.__setattr__(made, name, value)
+        names = "kind", "parts", "depth", "weight", *cls.__match_args__
+        for name, value in zip(names, (kind, parts, depth + 1, weight, *fields), strict=True):
+            _set(made, name, value)
         with _interning:
             winner: Self = _interned.setdefault(key, made)
         if winner.weight <= _HEAVIEST_RECENT:
@@ -66,9 +69,7 @@ class Type:
 
     def is_subtype_of(self, other: Type) -> bool:
         """Whether every value of this type may stand where `other` is expected."""
-        from ivalue.types.relations import is_subtype
-
-        return is_subtype(self, other)
+        return _is_subtype(self, other)
 
     @property
     def schema_str(self) -> str:
@@ -85,9 +86,13 @@ class Type:
         return annotation_text(self, exact=True)
 
     def __str__(self) -> str:
-        from ivalue.types.printing import annotation_text
+        try:
+            return self._text
+        except AttributeError:
+            from ivalue.types.printing import annotation_text
 
-        return annotation_text(self)
+            _set(self, "_text", annotation_text(self))
+            return self._text
 
     def __repr__(self) -> str:
         return f"Type({self.exact_str!r})"
@@ -97,6 +102,13 @@ class Type:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, name) for name in self.__match_args__)
+
+
+@lru_cache(maxsize=1024)
+def _is_subtype(sub: Type, base: Type) -> bool:
+    from ivalue.types.relations import is_subtype
+
+    return is_subtype(sub, base)
 
 
 class PrimitiveType(Type):

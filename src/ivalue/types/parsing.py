@@ -80,6 +80,7 @@ class TypeParser:
         self.lexer = lexer
         self._resolve = resolve
         self._depth = 0
+        self._limits = limits.current()
 
     def parse_whole(self) -> Type:
         parsed = self.parse()
@@ -89,7 +90,8 @@ class TypeParser:
     def parse(self) -> Type:
         lexer = self.lexer
         self._depth += 1
-        limits.current().check("type_depth", self._depth, "the nesting of a type")
+        if self._depth > self._limits.type_depth:
+            raise self._limits.exceeded("type_depth", "the nesting of a type")
         start = lexer.start
         try:
             parsed = self._atom()
@@ -97,16 +99,15 @@ class TypeParser:
             raise lexer.error(str(error), start) from None
         while True:
             self.after_part(parsed)
-            if lexer.accept("?"):
-                parsed = optional(parsed)
-            elif lexer.accept("["):
-                parsed = ListType(parsed, None if lexer.text == "]" else self._list_size())
-                lexer.expect("]")
-            elif lexer.accept("|"):
-                parsed = union(parsed, self.parse())
-            else:
+            if lexer.text not in ("?", "[", "|"):
                 self._depth -= 1
                 return parsed
+            suffix = lexer.advance()
+            if suffix == "[":
+                parsed = ListType(parsed, None if lexer.text == "]" else self._list_size())
+                lexer.expect("]")
+            else:
+                parsed = optional(parsed) if suffix == "?" else union(parsed, self.parse())
 
     def after_part(self, parsed: Type) -> None:
         """Called after a type and after each of its suffixes, where schemas put alias sets."""
@@ -123,6 +124,8 @@ class TypeParser:
             return TupleType(lexer.separated(self.parse, ")"))
         start = lexer.start
         name = lexer.dotted_name("a type").removeprefix("typing.")
+        if name in _NAMED and lexer.text != "(":
+            return _NAMED[name]
         if name in _GENERIC and lexer.text in _CLOSERS:
             return self._generic(name, start)
         if name in ("NamedTuple", "Enum", "Interface", "Class") and lexer.accept("<"):

@@ -139,6 +139,10 @@ class FunctionSchema:
         return results[0] if len(results) == 1 else results or None
 
     def __str__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         arguments = [str(argument) for argument in self.arguments]
         by_position = sum(not argument.is_keyword_only for argument in self.arguments)
         if by_position < len(arguments):

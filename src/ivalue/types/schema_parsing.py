@@ -52,10 +52,20 @@ _DEFAULT_CLASSES: dict[Type, tuple[type, ...]] = {
 }
 _UNFIT: Any = object()
 
-# The same few arguments, such as `Tensor self`, make up most schemas, so they are remembered.
-_SHORT_ITEM = re.compile(r"(?:[\w\[\]?=. -]|\(\w!?\)){1,60}+(?=[,)]|\Z)")
+_NAME = r"[^\W\d]\w*+"
+_HEAD = re.compile(rf"({_NAME}(?:\s*+::\s*+{_NAME})?)(?:\s*+\.\s*+({_NAME}))?")
+# A few types and defaults make up most arguments, so what they spell is remembered.
+_SHORT_ITEM = re.compile(
+    r"""(?:,[ ])?
+    ((?:[\w\[\]?]|\(\w!?\)){1,40}+)                             # the type
+    (?:[ ]([^\W\d]\w*+))?                                       # the name
+    (=[\w.-]{1,30}+ | =\[[0-9, -]{0,20}+\] | ="\w{0,20}+")?     # the default
+    (?=[,)]|\Z)""",
+    re.VERBOSE,
+)
 _MOST_REMEMBERED = 4096
-_remembered: dict[tuple[str, bool | None], Argument] = {}
+_LONGEST_REMEMBERED_DEFAULT = 8
+_remembered: dict[tuple[object, ...], tuple[Any, ...]] = {}
 
 
 def read_schema(text: str, cls: type[S], resolve: Resolver | None = None) -> S:
@@ -74,13 +84,15 @@ class _SchemaParser(TypeParser):
 
     def schema(self, cls: type[S]) -> S:
         lexer = self.lexer
-        name = lexer.take("name", "the name of an operator")
-        if lexer.accept("::"):
-            name += "::" + lexer.take("name", "the name of an operator")
-        start = lexer.end
-        overload_name = lexer.take("name", "the name of an overload") if lexer.accept(".") else ""
+        head = _HEAD.match(lexer.source, lexer.start)
+        if head is None:
+            raise lexer.expected("the name of an operator")
+        name, overload_name = "".join(head[1].split()), head[2] or ""
         if overload_name == "default" or overload_name.startswith("__"):
-            raise lexer.error(f"an overload may not be called {overload_name[:80]!r}", start)
+            raise lexer.error(
+                f"an overload may not be called {overload_name[:80]!r}", head.start(2)
+            )
+        lexer.seek(head.end())
         lexer.expect("(")
         arguments, is_vararg = self._arguments()
         lexer.expect("->")
@@ -95,43 +107,65 @@ class _SchemaParser(TypeParser):
 
         def item() -> None:
             nonlocal is_keyword_only, is_vararg
-            start = lexer.start
-            if not is_keyword_only and lexer.accept("*"):
+            if lexer.text == "*" and not is_keyword_only:
+                lexer.advance()
                 is_keyword_only = True
-            elif self._accept_dots():
-                is_vararg = True
+            elif lexer.text == "...":
+                start, is_vararg = lexer.start, True
+                self._dots()
                 if any(argument.has_default for argument in arguments):
                     raise lexer.error("a schema with '...' may not have defaults", start)
             else:
-                arguments.append(self._item(is_keyword_only))
+                arguments.extend(self._items(is_keyword_only))
 
         lexer.separated(item, ")")
         return arguments, is_vararg
 
     def _returns(self) -> tuple[list[Argument], bool]:
-        def item() -> Argument | None:
-            return None if self._accept_dots() else self._item(None)
-
-        items = self.lexer.separated(item, ")") if self.lexer.accept("(") else [item()]
-        return [result for result in items if result is not None], None in items
-
-    def _accept_dots(self) -> bool:
-        found = self.lexer.accept("...")
-        if found and self.lexer.text not in (")", ""):
-            raise self.lexer.expected("nothing more after '...'")
-        return found
-
-    def _item(self, is_keyword_only: bool | None) -> Argument:
-        """Read an argument, or a result if `is_keyword_only` is None."""
         lexer = self.lexer
-        short = None if self._resolve else _SHORT_ITEM.match(lexer.source, lexer.start)
-        if short and (known := _remembered.get((short[0], is_keyword_only))):
-            lexer.seek(short.end())
-            return known
+        results: list[Argument] = []
+        is_varret, is_list = False, lexer.accept("(")
+
+        def item() -> None:
+            nonlocal is_varret
+            if lexer.text == "...":
+                is_varret = True
+                self._dots()
+            else:
+                results.extend(self._items(None, is_list))
+
+        if is_list:
+            lexer.separated(item, ")")
+        else:
+            item()
+        return results, is_varret
+
+    def _dots(self) -> None:
+        self.lexer.advance()
+        if self.lexer.text not in (")", ""):
+            raise self.lexer.expected("nothing more after '...'")
+
+    def _items(self, is_keyword_only: bool | None, is_list: bool = True) -> list[Argument]:
+        """Read an argument, or a result if `is_keyword_only` is None, or a run of known ones."""
+        lexer, items = self.lexer, []
+        end, source = lexer.start, "" if self._resolve or lexer.text == "," else lexer.source
+        while short := _SHORT_ITEM.match(source, end):
+            spelling, name, default = short.groups("")
+            key = spelling, not name, default, is_keyword_only
+            if key not in _remembered or (items and not is_list):
+                break
+            items.append(tuple.__new__(Argument, (name, *_remembered[key])))
+            end = short.end()
+        if items:
+            lexer.seek(end)
+            return items
+        repeated = self._repeated_items
         item = self._result() if is_keyword_only is None else self._argument(is_keyword_only)
-        if short and short.end() == lexer.previous_end and len(_remembered) < _MOST_REMEMBERED:
-            _remembered[short[0], is_keyword_only] = item
-        return item
+        is_short = short and short.end() == lexer.previous_end and item.name == name
+        is_small = self._repeated_items - repeated <= _LONGEST_REMEMBERED_DEFAULT
+        if is_short and is_small and len(_remembered) < _MOST_REMEMBERED:
+            _remembered[key] = item[1:]
+        return [item]
 
     def _argument(self, is_keyword_only: bool) -> Argument:
         declared, alias, item_alias = self._annotated_type()

@@ -37,7 +37,7 @@ from ivalue.values.matching import (
     sort_of,
 )
 from ivalue.values.objects import Box, EnumValue, Object, fields_of, payload_of
-from ivalue.values.structure import children, code_of, is_object_array
+from ivalue.values.structure import children, is_object_array
 from ivalue.values.tensor_differences import INEXACT, Mismatch, compare_elements
 from ivalue.values.texts import TextPool
 from ivalue.values.walker import ATOMS, SAME_PLACE, PathBudget, Visit, Walker, at_once
@@ -221,12 +221,13 @@ class _Comparison(Walker[_Span | None]):
 
     def _code(self, left: Any, right: Any) -> Pairs:
         """Pair the code of two script modules, once for all the submodules that share it."""
-        if not all(isinstance(s, Object) and hasattr(type(s), "sources") for s in (left, right)):
+        if not (isinstance(left, Object) and isinstance(right, Object)):
             return ()
-        if (archives := (id(left._code), id(right._code))) in self._archives:
+        owners = left._code_owner(), right._code_owner()
+        if None in owners or (archives := (id(owners[0]), id(owners[1]))) in self._archives:
             return ()
         self._archives.add(archives)
-        return [(SAME_PLACE, code_of(left), code_of(right))]
+        return [(SAME_PLACE, left._code_entries(), right._code_entries())]
 
     def _changed(
         self, left: Any, right: Any, detail: str | None = None, error: float | None = None
