@@ -1,25 +1,33 @@
 """Keep the work of hashing and copying untrusted values in proportion to their size.
 
 A few bytes can refer to an earlier value again, so one small key may be a tuple that takes years
-to hash or that overflows the C stack, and many keys may be made to share one hash.
+to hash or that overflows the C stack. Many keys may be made to share one hash, or to have
+different hashes that all lead through the same slots of a table.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from time import thread_time_ns
 from typing import Any
 
 from ivalue import limits
+from ivalue.values.collector import collector_paused
 from ivalue.values.identity_dict import slot_of
 from ivalue.values.objects import Box
 from ivalue.values.registry import find_by_class
 
 _STEPS_PER_BYTE = 2
 _BYTES_PER_STEP = 8
-_CHEAP_KEYS = frozenset({str, bytes, bool, type(None)})
-_OWN_HASH = 2**61 - 1  # smaller integers are their own hashes, so they never share one
+_COMPARED_BYTES_PER_STEP = 4096
+_NANOSECONDS_PER_STEP = 500
+_TEXTS = frozenset({str, bytes})
+# These hash and compare at once, and only a few hundred of them can share a hash.
+_SMALL = frozenset({bool, float, type(None)})
+_SMALL_INTEGER_BITS = 64
 _FREE_COLLISIONS = 8
+_SMALL_TABLE, _KEYS_PER_READING = 256, 1024
 
 
 class KeyGuard:
@@ -49,12 +57,17 @@ class KeyGuard:
 
         Name the `container` where its keys come in several batches.
         """
-        if _CHEAP_KEYS.issuperset(map(type, keys)):
+        if _TEXTS.issuperset(map(type, keys)):
+            self.spend(sum(map(len, keys)) // _COMPARED_BYTES_PER_STEP)
             return True
         hashable = True
         hashes = Counter[str]() if container is None else self._hashes
         for key in keys:
-            if type(key) in _CHEAP_KEYS or (type(key) is int and abs(key) < _OWN_HASH):
+            cls = type(key)
+            if (cls is int and key.bit_length() <= _SMALL_INTEGER_BITS) or cls in _SMALL:
+                continue
+            if cls in _TEXTS:
+                self.spend(len(key) // _COMPARED_BYTES_PER_STEP)
                 continue
             weight = self._weigh(key)
             try:
@@ -66,6 +79,24 @@ class KeyGuard:
             self.spend(weight * max(hashes[place] - _FREE_COLLISIONS, 0))
         return hashable
 
+    def fill(self, table: Any, keys: Sequence[Any], values: Sequence[Any] | None = None) -> None:
+        """Put `keys`, which `check_all` has seen, into a set, or with `values` into a mapping.
+
+        Which slots a key passes is the interpreter's business, so a large table pays for the
+        processor time that it takes. Honest keys need a small part of what their bytes earn.
+        """
+        update: Any = dict.update if type(table) is Counter else type(table).update
+        if len(table) + len(keys) <= _SMALL_TABLE:
+            update(table, keys if values is None else zip(keys, values, strict=True))
+            return
+        with collector_paused():
+            for start in range(0, len(keys), _KEYS_PER_READING):
+                part = slice(start, start + _KEYS_PER_READING)
+                batch = keys[part] if values is None else zip(keys[part], values[part], strict=True)
+                began = thread_time_ns()
+                update(table, batch)
+                self.spend((thread_time_ns() - began) // _NANOSECONDS_PER_STEP)
+
     def _weigh(self, key: Any) -> int:
         """Count the objects that hashing or comparing `key` would visit, a level at a time."""
         level, weight = [key], 0
@@ -74,9 +105,12 @@ class KeyGuard:
             weight += len(level)
             below: list[Any] = []
             for node in level:
-                parts = _hashed_parts(node)
-                self.spend(len(parts))
-                below += parts
+                if type(node) in _TEXTS:
+                    self.spend(length := len(node) // _COMPARED_BYTES_PER_STEP)
+                    weight += length
+                elif type(node) is not int:
+                    self.spend(len(parts := _hashed_parts(node)))
+                    below += parts
             if not below:
                 return weight
             level = below

@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from zlib import crc32
 
+from ormsgpack import packb
+
 from ivalue.errors import WireError
 from ivalue.wire.header import Frame
 
@@ -61,18 +63,21 @@ def marks_of(buffers: Sequence[Frame]) -> list[Mark]:
     return marks
 
 
+def _fits(buffer: Frame, mark: Mark) -> bool:
+    if len(mark) > 2 + len(buffer) // _PIECE_BYTES:
+        raise WireError("the header is damaged: a mark names more pieces than its frame has")
+    return all(crc32(_piece(buffer, number)) == crc for number, crc in mark)
+
+
 def check_marks(buffers: Sequence[Frame], marks: list[Mark]) -> None:
     """Raise WireError if a buffer stands in the place of another."""
-    misfits = [
-        at
-        for at, (buffer, mark) in enumerate(zip(buffers, marks, strict=True))
-        if any(crc32(_piece(buffer, number)) != crc for number, crc in dict(mark).items())
-    ]
+    misfits = [at for at, pair in enumerate(zip(buffers, marks, strict=True)) if not _fits(*pair)]
     if not misfits:
         return
     # A buffer that fits no place is no error: a sender may write to the tensors that it shares.
-    places = {(len(buffers[at]), *map(tuple, mark)): at for at, mark in enumerate(marks)}
+    # The keys are bytes, whose hashes a message cannot steer.
+    places = {packb((len(buffers[at]), mark)): at for at, mark in enumerate(marks)}
     actual = marks_of(buffers)
     for at in misfits:
-        if (place := places.get((len(buffers[at]), *actual[at]))) is not None:
+        if (place := places.get(packb((len(buffers[at]), actual[at])))) is not None:
             raise WireError(f"the frames are out of order: frame {at + 1} holds frame {place + 1}")

@@ -51,8 +51,9 @@ def _filled(receiver: Receiver, mapping: Any, rest: list[Any]) -> Any:
     keys = rest[::2]
     if not receiver.budget.check_all(keys):  # torch's tensors can be keys, and arrays cannot
         mapping = IdentityDict()
-    for key, value in zip(keys, rest[1::2], strict=True):
-        mapping[key] = value
+    if len(rest) % 2:
+        raise WireError("expected keys, each followed by a value")
+    receiver.budget.fill(mapping, keys, rest[1::2])
     return mapping
 
 
@@ -129,12 +130,16 @@ def _tuple(receiver: Receiver, record: list[Any]) -> tuple[Any, ...]:
 
 @builds("set", ...)
 def _set(receiver: Receiver, items: list[Any]) -> set[Any]:
-    return set(receiver.admitted(items))
+    if not receiver.budget.check_all(items):
+        raise WireError("a set cannot hold an unhashable item, such as a tensor made an array")
+    made: set[Any] = set()
+    receiver.budget.fill(made, items)
+    return made
 
 
 @builds("frozenset", ...)
 def _frozenset(receiver: Receiver, items: list[Any]) -> frozenset[Any]:
-    return frozenset(receiver.admitted(items))
+    return frozenset(_set(receiver, items))
 
 
 @takes(deque)

@@ -62,7 +62,8 @@ def _cell(receiver: Receiver, content: Any, numbers: list[Any]) -> Cell:
     if not {int}.issuperset(map(type, numbers)):
         raise WireError("expected the numbers of groups of aliases")
     groups = receiver.shared.setdefault(Group, defaultdict(Group))
-    return Cell.in_groups(content, [groups[number] for number in receiver.admitted(numbers)])
+    # As bytes, whose hashes a message cannot steer.
+    return Cell.in_groups(content, [groups[number.to_bytes(9, signed=True)] for number in numbers])
 
 
 def take_named_tuple(items: tuple[Any, ...], fields: tuple[str, ...]) -> Parts:

@@ -83,12 +83,6 @@ class Receiver:
         elif isinstance(field, np.ndarray):
             self.spend_bytes(field.nbytes)
 
-    def admitted(self, keys: list[Any]) -> list[Any]:
-        """Return `keys`, unless hashing them would take too long or too deep a stack."""
-        if not self.budget.check_all(keys):
-            raise WireError("a set cannot hold an unhashable item, such as a tensor made an array")
-        return keys
-
 
 FORMS: dict[str, Callable[[Receiver, list[Any]], Any]] = {}
 """By tag, what returns the value of a record."""
