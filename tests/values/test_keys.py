@@ -25,7 +25,7 @@ def keys_along_one_path(bits, width):
 @pytest.mark.parametrize("tag", ["dict", "counter", "identity_dict", "set", "frozenset"])
 def test_keys_that_pass_through_the_same_slots_are_refused(tag):
     if "set" in tag:
-        fields = keys_along_one_path(16, 10)
+        fields = keys_along_one_path(17, 10)
     else:
         fields = [field for key in keys_along_one_path(15, 1) for field in (key, None)]
     with limits.override(repeats=0), pytest.raises(LimitError, match="repeats"):
