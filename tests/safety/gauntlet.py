@@ -40,7 +40,13 @@ COMMANDS = [
     "graph in --inline",
     "graph in --dot",
     "graph in --code",
+    "run in 3",
+    "run in.echo in.pt",
+    "run in.echo in.pt -o out.npy",
+    "run in.echo in.pt -o out.result.pt",
 ]
+ECHO = forward_of("x: Any) -> Any", "return x")
+ENDLESS = b"def m59("  # marks the doubled calls: a model that is called may loop as it likes
 
 
 def _use(watch, value, twin):
@@ -56,15 +62,20 @@ def _use(watch, value, twin):
 
 
 def _file(watch, data):
-    Path("in").write_bytes(data)
+    for name, content in {"in": data, "in.pt": data, "in.echo": ECHO}.items():
+        Path(name).write_bytes(content)
     lines = COMMANDS
     if (value := watch("load", ivalue.load, "in")) is None:
-        lines = {line.split()[0]: line for line in lines}.values()  # the options change little
+        lines = {
+            tuple(line.split()[:2]): line for line in lines
+        }.values()  # the options change little
     else:
         watch("load typed", ivalue.load, "in", typed=True)
         _use(watch, value, watch("mmap", ivalue.load, "in", mmap=True))
     for line in lines:
-        if not line.startswith("graph") or b"constants.pkl" in data:
+        if line.startswith(("graph", "run in ")) and b"constants.pkl" not in data:
+            continue
+        if line != "run in 3" or ENDLESS not in data:
             watch(line, command, *line.split())
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.cli.results import print_result, save_result
 from ivalue.cli.script_methods import find_owner, keep_inputs
-from ivalue.errors import FormatError, UsageError, brief, describe, printable
+from ivalue.errors import FormatError, UsageError, brief
 from ivalue.formats.loading import load
-from ivalue.tensors.bridge import is_torch_tensor, to_numpy
 from ivalue.types import model
 from ivalue.types.model import DictType, ListType, TupleType, Type
 from ivalue.types.schema import without_optional
@@ -64,9 +64,9 @@ def run(options: argparse.Namespace) -> int:
             args.append(_argument(text, next(by_position, model.ANY), options.tensors))
     result = (owner if name == "forward" else method)(*args, **kwargs)
     if options.output is not None:
-        _save(result, options.output)
+        save_result(result, options.output)
     elif result is not None:
-        print("\n".join(map(printable, repr(result).split("\n"))))
+        print_result(result)
     return 0
 
 
@@ -121,20 +121,3 @@ def _with_tensors(literal: Any, declared: Type, tensors: str) -> Any:
         case DictType(_, item), dict():
             return {key: _with_tensors(each, item, tensors) for key, each in literal.items()}
     return literal
-
-
-def _save(result: Any, path: Path) -> None:
-    from ivalue.files.writing.replacement import Replacement
-    from ivalue.formats.saving import save
-    from ivalue.values.flattening import state_dict, to_plain
-
-    if path.suffix.lower() != ".npy":
-        is_flat = path.suffix.lower() == ".safetensors" and not isinstance(result, dict)
-        return save(state_dict(result) if is_flat else to_plain(result), path)
-    array = to_numpy(result) if is_torch_tensor(result) else result
-    if not isinstance(array, np.ndarray | int | float | complex):
-        raise UsageError(f"a .npy file holds one tensor, got {describe(result)}; save it as .pt")
-    if isinstance(array, np.ndarray) and array.dtype.type.__module__ != "numpy":
-        raise UsageError(f"a .npy file cannot hold {array.dtype}; save it as .pt")
-    with Replacement() as replacement, replacement.create(path) as file:
-        return np.save(file, array, allow_pickle=False)

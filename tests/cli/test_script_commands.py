@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import ivalue
 from ivalue.cli import main
 from tests.processes import cli_without_torch
-from tests.script.handwritten import archive_from
+from tests.script.handwritten import archive_from, forward_of
 from tests.script.oracle import archive_of
 
 
@@ -154,3 +154,26 @@ def test_run_says_what_is_wrong(command, path, tmp_path):
 
 def test_run_needs_no_torch(path):
     assert cli_without_torch("run", path, "[1., 2.]").stdout == "array([1., 2.], dtype=float32)\n"
+
+
+def test_run_prints_a_shared_part_unless_it_is_repeated_beyond_use(command, tmp_path):
+    (tmp_path / "echo.pt").write_bytes(forward_of("x: Any) -> Any", "return x"))
+    value = [0] * 3
+    ivalue.save([value, value], "twice.pt")
+    assert command("run", "echo.pt", "twice.pt") == "[[0, 0, 0], [0, 0, 0]]\n"
+    for _ in range(80):
+        value = [value, value]
+    ivalue.save(value, "doubled.pt")
+    assert "repeats=" in command("run", "echo.pt", "doubled.pt", status=1)
+    command("run", "echo.pt", "doubled.pt", "-o", "y.pt")
+    assert ivalue.diff(ivalue.load("y.pt"), value) == []
+
+
+def test_run_does_not_spell_out_a_huge_expanded_result(command, tmp_path):
+    (tmp_path / "echo.pt").write_bytes(forward_of("x: Any) -> Any", "return x"))
+    torch.save(torch.ones(1).expand(2**40), "long.pt")
+    torch.save(torch.ones(1).expand([2] * 40), "deep.pt")
+    assert "1., ..., 1." in command("run", "echo.pt", "long.pt")
+    assert "repeats=" in command("run", "echo.pt", "deep.pt", status=1)
+    assert "inflation=" in command("run", "echo.pt", "long.pt", "-o", "y.npy", status=1)
+    assert not (tmp_path / "y.npy").exists()
