@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.cli.progress import byte_progress
-from ivalue.files.bulk import in_parallel
+from ivalue.files.threads import in_parallel
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.blocks import ExpansionBudget, blocks
 from ivalue.tensors.bridge import Array
@@ -77,5 +77,5 @@ def statistics_of(tensors: Sequence[Any]) -> list[dict[str, Any] | None]:
                     found[at] = _figures(array, stored.size // array.size)
                 progress(sizes[at])
 
-        in_parallel(summarize, len(tensors), sum(sizes))
+        in_parallel(summarize, range(len(tensors)), sum(sizes))
     return found

@@ -15,7 +15,8 @@ from ivalue.files.reading import Access, Maker, Reading
 from ivalue.files.source import Source
 from ivalue.files.storages import StoredData, byte_count, id_text, storage_dtype
 from ivalue.files.unpickling.pickles import unpickle
-from ivalue.files.zip_directory import STORED, Record, read_directory
+from ivalue.files.zip_directory import Record, read_directory
+from ivalue.files.zip_layout import STORED
 from ivalue.files.zip_records import RecordReader
 from ivalue.tensors.bridge import Array
 

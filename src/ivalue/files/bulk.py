@@ -1,12 +1,10 @@
-"""Read and checksum long runs of bytes on several threads."""
+"""Read many runs of bytes: the short ones together, and the long ones on several threads."""
 
 from __future__ import annotations
 
 import ctypes
 import mmap
-import os
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 from typing import NamedTuple
@@ -16,12 +14,11 @@ from isal import isal_zlib
 
 from ivalue.files.reading import Access, Reading
 from ivalue.files.source import Source
+from ivalue.files.threads import in_parallel
 from ivalue.tensors.bridge import Array
 
 _CHUNK = 256 << 10  # still in the processor's cache when its CRC is taken
 _PIECE = 16 << 20
-_BYTES_PER_THREAD = 2 << 20
-_MOST_THREADS = 8
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 1 << 10
 _HUGE_PAGES_FROM = 4 << 20
@@ -53,10 +50,10 @@ def aligned_bytes(size: int) -> Array:
     return np.frombuffer(padded.data, BYTE, size, -padded.ctypes.data % _CACHE_LINE)
 
 
-def owned_copy(data: bytes) -> Array:
-    """Return a short run of bytes in writable memory of its own."""
+def owned(data: bytearray) -> Array:
+    """Return a short run of bytes, which nothing else holds, as a root array."""
     if len(data) < _WORTH_ALIGNING:
-        return np.ndarray(len(data), BYTE, bytearray(data))
+        return np.ndarray(len(data), BYTE, data)
     copy = aligned_bytes(len(data))
     copy.data[:] = data
     return copy
@@ -73,31 +70,6 @@ def _back_with_pages(fresh: Array) -> None:
         _madvise(ctypes.c_void_p(address - skew), ctypes.c_size_t(len(fresh) + skew), _POPULATE)
 
 
-def in_parallel(work: Callable[[int], None], count: int, nbytes: int) -> None:
-    """Call `work` with each number below `count`, on as many threads as `nbytes` are worth."""
-    numbers, failures = iter(range(count)), list[BaseException]()
-
-    def drain() -> None:
-        try:
-            for number in numbers:
-                if failures:
-                    return
-                work(number)
-        except BaseException as failure:
-            failures.append(failure)
-
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    wanted = min(cores or 1, _MOST_THREADS, count, nbytes // _BYTES_PER_THREAD)
-    helpers = [threading.Thread(target=drain) for _ in range(wanted - 1)]
-    for helper in helpers:
-        helper.start()
-    drain()
-    for helper in helpers:
-        helper.join()
-    if failures:
-        raise failures[0]
-
-
 def read_runs(
     source: Source,
     runs: Sequence[Run],
@@ -107,10 +79,9 @@ def read_runs(
 ) -> list[int]:
     """Read each run, and return their CRCs, which are zero without `checksum`."""
     pieces = [(at, start) for at, run in enumerate(runs) for start in range(0, run.size, _PIECE)]
-    piece_crcs = [0] * len(pieces)
 
-    def read_piece(number: int) -> None:
-        at, first = pieces[number]
+    def read_piece(piece: tuple[int, int]) -> int:
+        at, first = piece
         offset, size, target = runs[at]
         last, crc = min(first + _PIECE, size), 0
         scratch = np.empty(min(_CHUNK, size) if target is None else 0, np.uint8)
@@ -122,10 +93,10 @@ def read_runs(
             source.read_into(chunk, offset + start)
             if checksum:
                 crc = isal_zlib.crc32(chunk.data, crc)
-        piece_crcs[number] = crc
         progress(last - first)
+        return crc
 
-    in_parallel(read_piece, len(pieces), sum(run.size for run in runs))
+    piece_crcs = in_parallel(read_piece, pieces, sum(run.size for run in runs))
     crcs = [0] * len(runs)
     for (at, start), crc in zip(pieces, piece_crcs, strict=True):
         length = min(_PIECE, runs[at].size - start)
@@ -133,7 +104,7 @@ def read_runs(
     return crcs
 
 
-def gathered(source: Source, spans: Sequence[tuple[int, int]]) -> Iterator[tuple[bytes, int]]:
+def gathered(source: Source, spans: Sequence[tuple[int, int]]) -> Iterator[tuple[bytearray, int]]:
     """Yield a buffer that holds each `(start, end)`, and where in the source that buffer starts.
 
     The spans are short and in order. Those that lie close together are read in one call.
@@ -141,12 +112,12 @@ def gathered(source: Source, spans: Sequence[tuple[int, int]]) -> Iterator[tuple
     base = reached = count = 0
     for start, end in spans:
         if count and (start > reached + _WORTH_SKIPPING or start > base + _CHUNK):
-            yield from repeat((source.read(base, reached - base), base), count)
+            yield from repeat((bytearray(source.read(base, reached - base)), base), count)
             count = 0
         if not count:
             base = start
         reached, count = end, count + 1
-    yield from repeat((source.read(base, reached - base), base), count)
+    yield from repeat((bytearray(source.read(base, reached - base)), base), count)
 
 
 def unchecked_roots(
@@ -161,9 +132,10 @@ def unchecked_roots(
     for start, size in spans:
         if size < LONG_RUN:
             data, base = next(buffers)
-            roots.append(owned_copy(data[start - base : start - base + size]))
+            roots.append(owned(data[start - base : start - base + size]))
         else:
             roots.append(aligned_bytes(size))
             runs.append(Run(start, size, roots[-1]))
-    read_runs(source, runs, checksum=False)
+    if runs:
+        read_runs(source, runs, checksum=False)
     return roots

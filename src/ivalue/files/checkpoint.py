@@ -7,10 +7,11 @@ from typing import Any
 
 from ivalue.errors import FormatError
 from ivalue.files.archive import Archive
-from ivalue.files.legacy import PickleStream, is_legacy, read_legacy
+from ivalue.files.legacy import is_legacy, read_legacy
 from ivalue.files.reading import Reading
 from ivalue.files.source import Readable, Source, joined_archives, open_source
-from ivalue.files.zip_directory import LOCAL_SIGNATURE
+from ivalue.files.unpickling.pickles import pickles_in
+from ivalue.files.zip_layout import LOCAL_HEADER
 from ivalue.values.collector import collector_paused
 
 ScriptReader = Callable[[Archive, Reading], Any]
@@ -21,11 +22,11 @@ _DATA_PER_STEP = 64  # a zip's pickle earns for itself; its data needs a little,
 
 def format_of(head: bytes) -> str | None:
     """Name the format of the file that starts with `head`."""
-    # The length of a safetensors header can spell any of the shorter signatures.
-    if head[8:9] == b"{" and head[5:8] == bytes(3) and not head.startswith(LOCAL_SIGNATURE):
-        return "safetensors"
-    if head.startswith(LOCAL_SIGNATURE):
+    if head.startswith(LOCAL_HEADER.signature):
         return "zip"
+    # The length of a safetensors header can spell any of the shorter signatures.
+    if head[8:9] == b"{" and head[5:8] == bytes(3):
+        return "safetensors"
     if is_legacy(head):
         return "legacy"
     if head[257:262] == b"ustar":
@@ -61,7 +62,7 @@ def read_source(source: Source, reading: Reading, read_script: ScriptReader = _n
 
         value, end = read_safetensors(source, reading)
     elif found == "legacy":
-        value, end = read_legacy(source, reading)
+        value, end = read_legacy(pickles_in(source, reading))
     elif found == "pickle":
         value, end = _read_pickle(source, reading)
     else:
@@ -88,7 +89,7 @@ def _read_archive(archive: Archive, reading: Reading, read_script: ScriptReader)
 
 
 def _read_pickle(source: Source, reading: Reading) -> tuple[Any, int]:
-    stream = PickleStream(source, reading)
+    stream = pickles_in(source, reading)
     return stream.value(), stream.position
 
 

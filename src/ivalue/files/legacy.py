@@ -1,18 +1,20 @@
-"""The stream that `torch.save` wrote before its zip format, and bare pickles.
+"""The stream that `torch.save` wrote before its zip format.
 
 The stream is three small pickles, the value, the keys of its storages, and then their data.
 """
 
 from __future__ import annotations
 
+import copy
 from typing import Any, NamedTuple
 
 from ivalue.errors import FormatError, brief, describe
 from ivalue.files.bulk import gathered, unchecked_roots
 from ivalue.files.reading import Reading
-from ivalue.files.source import Source, source_in_memory
-from ivalue.files.storages import StoredData, byte_count, id_text, storage_dtype
-from ivalue.files.unpickling.pickles import read_table_row, skim, unpickle_next
+from ivalue.files.source import source_in_memory
+from ivalue.files.storages import STORAGE_CLASSES, StoredData, byte_count, id_text, storage_dtype
+from ivalue.files.unpickling.builder import Rule, only_named
+from ivalue.files.unpickling.stream import PickleStream
 from ivalue.tensors.bridge import Array
 from ivalue.types.dtypes import DType
 from ivalue.values.foreign import Foreign
@@ -50,52 +52,23 @@ def _reference(saved_id: Any) -> _Reference | None:
     raise FormatError(f"expected a reference to a storage, got {describe(saved_id)}")
 
 
-class PickleStream:
-    """The pickles and raw bytes that follow one another in a source."""
-
-    def __init__(self, source: Source, reading: Reading) -> None:
-        self.source, self.reading, self.position = source, reading, 0
-        self._data, self._base = source.buffer()
-
-    def _run(self, run: Any, *arguments: Any) -> Any:
-        start, end = self._base + self.position, self._base + self.source.size
-        value, stop = run(self._data, start, end, self.reading, *arguments)
-        self.position = stop - self._base
-        return value
-
-    def value(self, *persistent: Any) -> Any:
-        return self._run(unpickle_next, *persistent)
-
-    def table_row(self) -> Any:
-        return self._run(read_table_row)
-
-    def skim(self, persistent: Any) -> None:
-        self._run(skim, persistent)
-
-    def take(self, count: int) -> bytes:
-        self.source.require(self.position, count)
-        self.position += count
-        return self._data[self._base + self.position - count : self._base + self.position]
-
-
 class _Storages:
     """Serves the references of the value that starts at the stream's position."""
 
     def __init__(self, stream: PickleStream) -> None:
-        self._source, self._reading, self._start = stream.source, stream.reading, stream.position
+        self._source, self._reading, self._ahead = stream.source, stream.reading, copy.copy(stream)
         self._roots: dict[str, Array] | None = None
         self._made: dict[tuple[str, DType | None], StoredData] = {}
         self.end: int | None = None
 
     def _read_all(self) -> dict[str, Array]:
         """Find the data. Only the pickle says how wide each storage's elements are, so skim it."""
-        stream, references = PickleStream(self._source, self._reading), dict[str, _Reference]()
+        stream, references = self._ahead, dict[str, _Reference]()
 
         def note(saved_id: Any) -> None:
             if (reference := _reference(saved_id)) is not None:
                 references.setdefault(reference.key, reference)
 
-        stream.position = self._start
         stream.skim(note)
         keys = read_keys(stream)
         if sorted(keys) != sorted(references):
@@ -155,9 +128,8 @@ def _read_preamble(stream: PickleStream) -> None:
     stream.value()  # about the machine that wrote it; the data is little-endian all the same
 
 
-def read_legacy(source: Source, reading: Reading) -> tuple[Any, int]:
+def read_legacy(stream: PickleStream) -> tuple[Any, int]:
     """Return the value of the stream, and where it ends."""
-    stream = PickleStream(source, reading)
     _read_preamble(stream)
     storages = _Storages(stream)
     value = stream.value(storages)
@@ -166,9 +138,13 @@ def read_legacy(source: Source, reading: Reading) -> tuple[Any, int]:
     return value, storages.end or stream.position
 
 
+def _storage_class(name: str) -> Rule | None:
+    return only_named if name in STORAGE_CLASSES else None
+
+
 def read_embedded_storage(data: bytes, reading: Reading) -> StoredData:
     """Return the one storage of a stream that lies inside another pickle."""
-    stream = PickleStream(source_in_memory(data), reading.for_embedded())
+    stream = PickleStream(source_in_memory(data), reading, _storage_class)
     _read_preamble(stream)
     storages, found = _Storages(stream), list[Any]()
     stream.value(lambda saved_id: found.append(storages(saved_id)))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from enum import Enum, auto
 from functools import lru_cache
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-from ivalue.errors import ConversionError, FormatError, UsageError, brief, describe
+from ivalue.errors import ConversionError, UsageError, brief, describe
 from ivalue.tensors.bridge import Array, require_torch, to_torch
 from ivalue.tensors.devices import CPU, Device
 from ivalue.tensors.info import PLAIN, TensorInfo
@@ -90,7 +89,6 @@ class Reading:
         """Is given each count of bytes that has been checked, from any thread."""
         self.budget = KeyGuard()
         self._is_placed = place is not None or device is not None
-        self._is_embedded = False
         self.formats: dict[str, None] = {}
         """Of the files read: zip, torchscript, legacy, tar, safetensors or pickle."""
         self.metadata: dict[str, str] = {}
@@ -99,14 +97,6 @@ class Reading:
         """Each class or function named that is neither harmless nor registered, in order."""
         self.type_tags: list[tuple[Any, str]] = []
         """The lists and dicts whose type the file records, with the text of that type."""
-
-    def for_embedded(self) -> Self:
-        """Return the reading of a file inside a pickle, which shares the findings of this one."""
-        if self._is_embedded:
-            raise FormatError("expected the bytes of one storage, got further files inside them")
-        inner = copy.copy(self)
-        inner._is_embedded = True
-        return inner
 
     def info_for(self, location: str, requires_grad: bool = False) -> TensorInfo:
         """Return the facts about a tensor from `location`. One that was placed anew forgets it."""

@@ -8,9 +8,8 @@ import os
 import stat
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import IO, Any, TypeAlias
+from collections.abc import Callable
+from typing import IO, Any, Self, TypeAlias
 
 import numpy as np
 
@@ -74,7 +73,13 @@ class _Disk:
             options: dict[str, Any] = {"access": mmap.ACCESS_COPY if writable else mmap.ACCESS_READ}
             if writable and _NO_RESERVE:
                 options = {"flags": mmap.MAP_PRIVATE | _NO_RESERVE}
-            self._mappings[writable] = mmap.mmap(self._descriptor, 0, **options, **_NO_DESCRIPTOR)
+            options |= _NO_DESCRIPTOR
+            with self._lock:  # Windows rewinds the descriptor, behind the back of the file's buffer
+                position = os.lseek(self._descriptor, 0, os.SEEK_CUR)
+                try:
+                    self._mappings[writable] = mmap.mmap(self._descriptor, 0, **options)
+                finally:
+                    os.lseek(self._descriptor, position, os.SEEK_SET)
         return self._mappings[writable]
 
 
@@ -87,6 +92,17 @@ class Source:
         """Whether the caller holds the file open, and may have saved more values after this one."""
         self.consumed = size
         """Where the value ended, if it may continue."""
+        self.release: Callable[[Self], object] | None = None
+        """Is called at the end of a `with` block."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Error):
+            error.within(self.name)
+        if self.release is not None:
+            self.release(self)
 
     @property
     def is_mappable(self) -> bool:
@@ -147,15 +163,18 @@ def source_in_memory(data: bytes, name: str = "the given bytes") -> Source:
     return Source(_Memory(data), 0, len(data), name)
 
 
-def _is_regular(file: Any) -> bool:
+def _rest_of(file: Any, start: int, name: str) -> Source:
+    """Return what an open file holds from its position, which is `start`."""
     # Wrappers such as GzipFile give the descriptor of other bytes than those that they read.
     is_direct = type(file) in (io.BufferedReader, io.BufferedRandom) and type(file.raw) is io.FileIO
-    return is_direct and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+    if is_direct and stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        return Source(_Disk(file), start, max(file.seek(0, os.SEEK_END) - start, 0), name)
+    return source_in_memory(bytes(file.read()), name)
 
 
 def _open_path(path: str) -> IO[bytes]:
     try:
-        return open(path, "rb")
+        return open(path, "rb", io.DEFAULT_BUFFER_SIZE)
     except (FileNotFoundError, NotADirectoryError):
         cause = "is a link to nothing" if os.path.islink(path) else "does not exist"
         raise MissingFileError(f"{path} {cause}") from None
@@ -165,7 +184,18 @@ def _open_path(path: str) -> IO[bytes]:
         raise UsageError(f"expected a path, got {describe(path)}: {error}") from None
 
 
-def _from_file(file: Any, cleanup: ExitStack) -> Source:
+def _from_path(path: str) -> Source:
+    file = _open_path(path)
+    try:
+        source = _rest_of(file, 0, path)
+    except BaseException:
+        file.close()
+        raise
+    source.release = lambda source: file.close()
+    return source
+
+
+def _from_file(file: Any) -> Source:
     if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
         raise UsageError(f"expected a path, bytes or a binary file, got {describe(file)}")
     name = file.name if isinstance(getattr(file, "name", None), str) else "the given file"
@@ -173,34 +203,22 @@ def _from_file(file: Any, cleanup: ExitStack) -> Source:
         raise UsageError(f"{name} is not open for reading")
     is_seekable = hasattr(file, "seekable") and file.seekable()
     start = file.tell() if is_seekable else 0
-    if _is_regular(file):
-        source = Source(_Disk(file), start, max(file.seek(0, os.SEEK_END) - start, 0), name)
-    else:
-        source = source_in_memory(bytes(file.read()), name)
+    source = _rest_of(file, start, name)
     if start and not source.size:
         raise UsageError(f"{name} is open at its end; call seek(0) first")
     if is_seekable:
         source.may_continue = True
-        cleanup.callback(lambda: file.seek(start + source.consumed))
+        source.release = lambda source: file.seek(start + source.consumed)
     return source
 
 
-@contextmanager
-def open_source(given: Readable) -> Iterator[Source]:
-    """Open `given` for a `with` block, and put its name on the errors raised inside.
+def open_source(given: Readable) -> Source:
+    """Open `given` for a `with` block, which puts its name on the errors raised inside.
 
     An open file is read from its position, and is left open just after what was read.
     """
-    with ExitStack() as cleanup:
-        if isinstance(given, bytes | bytearray | memoryview):
-            source = source_in_memory(bytes(given))
-        elif isinstance(given, str | os.PathLike):
-            source = _from_file(cleanup.enter_context(_open_path(os.fsdecode(given))), cleanup)
-            source.may_continue = False
-        else:
-            source = _from_file(given, cleanup)
-        try:
-            yield source
-        except Error as error:
-            error.within(source.name)
-            raise
+    if isinstance(given, bytes | bytearray | memoryview):
+        return source_in_memory(bytes(given))
+    if isinstance(given, str | os.PathLike):
+        return _from_path(os.fsdecode(given))
+    return _from_file(given)

@@ -6,16 +6,16 @@ import contextlib
 import tarfile
 
 from ivalue.errors import Error
-from ivalue.files.legacy import PickleStream
 from ivalue.files.reading import Audit, Reading
 from ivalue.files.source import Source
+from ivalue.files.unpickling.pickles import pickles_in
 
 
 def audit_stream(source: Source, format: str, reading: Reading, audit: Audit) -> None:
     """Note what `torch.load` and `pickle` would find, where one file is two formats at once."""
     if format in ("safetensors", "tar"):
         with contextlib.suppress(Error):  # pickle would call what it met before it failed
-            PickleStream(source, reading).value()
+            pickles_in(source, reading).value()
     if format != "tar":
         with contextlib.suppress(tarfile.HeaderError):
             tarfile.TarInfo.frombuf(source.peek(0, tarfile.BLOCKSIZE), "utf-8", "replace")

@@ -8,10 +8,11 @@ from typing import Any
 
 from ivalue.errors import FormatError, brief, describe
 from ivalue.files.bulk import unchecked_roots
-from ivalue.files.legacy import PickleStream
 from ivalue.files.reading import Reading
 from ivalue.files.source import Source, joined_archives
 from ivalue.files.storages import StoredData, byte_count, id_text, storage_dtype
+from ivalue.files.unpickling.pickles import pickles_in
+from ivalue.files.unpickling.stream import PickleStream
 from ivalue.tensors.placing import with_info
 from ivalue.types.dtypes import DType
 from ivalue.values.foreign import Foreign
@@ -109,7 +110,7 @@ def _read_tensors(stream: PickleStream, storages: dict[str, Any]) -> dict[str, A
 
 def read_tar(source: Source, reading: Reading) -> Any:
     members = _members(source, reading)
-    streams = {name: PickleStream(members[name], reading) for name in _KNOWN if name in members}
+    streams = {name: pickles_in(members[name], reading) for name in _KNOWN if name in members}
     objects = _read_storages(streams["storages"])
     if "tensors" in streams:
         objects |= _read_tensors(streams["tensors"], objects)

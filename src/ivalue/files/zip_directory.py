@@ -13,17 +13,23 @@ from typing import NamedTuple
 from ivalue import limits
 from ivalue.errors import FormatError, brief
 from ivalue.files.source import Source, joined_archives
+from ivalue.files.zip_layout import (
+    END,
+    END64,
+    ENTRY,
+    EXTRA_FIELD,
+    FULL_32,
+    LOCAL_HEADER,
+    LOCATOR,
+    STORED,
+    ZIP64_TAG,
+)
 
-LOCAL_SIGNATURE = b"PK\x03\x04"
-LOCAL_HEADER = struct.Struct("<4s22xHH")
-STORED, DEFLATED = 0, 8
-
-_END = struct.Struct("<4s6xHIIH")
-_LOCATOR = struct.Struct("<4s4xQ4x")
-_END64 = struct.Struct("<4s28xQQQ")
-_ENTRY = struct.Struct("<4s4xHH4xIIIHHH8xI")
-_EXTRA = struct.Struct("<HH")
-_IN_ZIP64_FIELD = 0xFFFF_FFFF
+_END, _END64 = END.only("count size start"), END64.only("count size start")
+_LOCATOR = LOCATOR.only("offset")
+_ENTRY = ENTRY.only(
+    "flags method crc stored_size size name_length extra_length comment_length offset"
+)
 _LONGEST_COMMENT = 0xFFFF
 _ENCRYPTED = 1
 
@@ -60,7 +66,7 @@ def _find_end(source: Source) -> int:
     for length in (_END.size, _END.size + _LONGEST_COMMENT):
         start = max(source.size - length, 0)
         tail = source.peek(start, length)
-        found = tail.rfind(b"PK\x05\x06", 0, max(len(tail) - _END.size + 4, 0))
+        found = tail.rfind(END.signature, 0, max(len(tail) - _END.size + 4, 0))
         if found >= 0:
             return start + found
     raise FormatError(
@@ -72,22 +78,22 @@ def _find_end(source: Source) -> int:
 def read_directory(source: Source) -> Directory:
     """Parse the directory, and check that it belongs to this file and that no records overlap."""
     end = _find_end(source)
-    _, count, size, start, _ = _END.unpack(source.read(end, _END.size))
+    _, count, size, start = _END.unpack(source.read(end, _END.size))
     spare = source.size - end - _END.size
-    if source.peek(end + _END.size, 4) == LOCAL_SIGNATURE:
+    if spare and source.peek(end + _END.size, 4) == LOCAL_HEADER.signature:
         raise joined_archives()
     shift = None
     if end >= _LOCATOR.size + _END64.size:
         zip64 = source.read(end - _LOCATOR.size - _END64.size, _LOCATOR.size + _END64.size)
         signature, claimed = _LOCATOR.unpack_from(zip64, _END64.size)
-        if signature == b"PK\x06\x07":
+        if signature == LOCATOR.signature:
             end -= len(zip64)
             shift = end - claimed
             signature, count, size, start = _END64.unpack_from(zip64)
-            if signature != b"PK\x06\x06":
+            if signature != END64.signature:
                 raise _damaged("its zip64 end record is missing")
     gap = end - size - start
-    if gap > 0 and shift in (None, gap) and source.peek(gap, 4) == LOCAL_SIGNATURE:
+    if gap > 0 and shift in (None, gap) and source.peek(gap, 4) == LOCAL_HEADER.signature:
         raise joined_archives()
     if gap or shift:
         raise _damaged(f"it should end at byte {start + size}, but ends at byte {end}")
@@ -106,13 +112,13 @@ def read_directory(source: Source) -> Directory:
 
 def _parse_entries(data: bytes) -> tuple[list[Record], int]:
     records, at, end, comments = list[Record](), 0, len(data), 0
-    unpack, fixed = _ENTRY.unpack_from, _ENTRY.size
+    unpack, fixed, expected = _ENTRY.unpack_from, ENTRY.size, ENTRY.signature
     try:
         while at < end:
             signature, flags, method, crc, stored, size, named, extra, comment, offset = unpack(
                 data, at
             )
-            if signature != b"PK\x01\x02":
+            if signature != expected:
                 raise _damaged(f"entry {len(records)} has no signature")
             at += fixed + named
             record = Record(data[at - named : at], method, crc, size, stored, offset)
@@ -134,12 +140,12 @@ def _parse_entries(data: bytes) -> tuple[list[Record], int]:
 
 def _read_zip64_field(record: Record, extra: bytes) -> None:
     at = 0
-    while at + _EXTRA.size <= len(extra):
-        tag, length = _EXTRA.unpack_from(extra, at)
-        at += _EXTRA.size
-        if tag == 1:
+    while at + EXTRA_FIELD.size <= len(extra):
+        tag, length = EXTRA_FIELD.unpack_from(extra, at)
+        at += EXTRA_FIELD.size
+        if tag == ZIP64_TAG:
             for field in ("size", "stored_size", "offset"):
-                if getattr(record, field) == _IN_ZIP64_FIELD:
+                if getattr(record, field) == FULL_32:
                     setattr(record, field, struct.unpack_from("<Q", extra, at)[0])
                     at += 8
             return

@@ -8,20 +8,15 @@ import numpy as np
 from isal import isal_zlib
 
 from ivalue.errors import FormatError
-from ivalue.files.bulk import (
-    LONG_RUN,
-    Run,
-    aligned_bytes,
-    gathered,
-    in_parallel,
-    owned_copy,
-    read_runs,
-)
+from ivalue.files.bulk import LONG_RUN, Run, aligned_bytes, gathered, owned, read_runs
 from ivalue.files.source import Source
-from ivalue.files.zip_directory import DEFLATED, LOCAL_HEADER, LOCAL_SIGNATURE, STORED, Record
+from ivalue.files.threads import in_parallel
+from ivalue.files.zip_directory import Record
+from ivalue.files.zip_layout import DEFLATED, LOCAL_HEADER, STORED
 from ivalue.tensors.bridge import Array
 
 _INFLATE_STEP = 1 << 20
+_LOCAL_HEADER = LOCAL_HEADER.only("name_length extra_length")
 
 
 def _crc_fault(record: Record, crc: int) -> FormatError | None:
@@ -40,16 +35,16 @@ class RecordReader:
 
     def _located(
         self, records: Sequence[Record], spans: list[tuple[int, int]]
-    ) -> Iterator[tuple[Record, bytes, int, int]]:
+    ) -> Iterator[tuple[Record, bytearray, int, int]]:
         """Read the span of each record, and check the local header with which it starts.
 
         Yield the record, a buffer, where that starts, and where the record's data starts.
         """
-        unpack, fixed = LOCAL_HEADER.unpack_from, LOCAL_HEADER.size
+        unpack, fixed, wanted = _LOCAL_HEADER.unpack_from, LOCAL_HEADER.size, LOCAL_HEADER.signature
         for record, (data, base) in zip(records, gathered(self._source, spans), strict=True):
             at = record.offset - base
             signature, named, extra = unpack(data, at)
-            if signature != LOCAL_SIGNATURE or data[at + fixed : at + fixed + named] != record.name:
+            if signature != wanted or data[at + fixed : at + fixed + named] != record.name:
                 raise record.damaged("is damaged: its header does not match the zip directory")
             start = record.offset + fixed + named + extra
             if start + record.stored_size > record.limit:
@@ -69,10 +64,11 @@ class RecordReader:
             content = data[start - base : start - base + record.size]
             if (crc := crc32(content)) != record.crc and (fault := _crc_fault(record, crc)):
                 raise fault
-            contents[record] = owned_copy(content)
-        long = {r: aligned_bytes(r.size) for r in records if r not in contents}
-        self.check(list(long), list(long.values()))
-        contents.update(long)
+            contents[record] = owned(content)
+        if len(contents) < len(records):
+            long = {r: aligned_bytes(r.size) for r in records if r not in contents}
+            self.check(list(long), list(long.values()))
+            contents.update(long)
         return contents
 
     def check(self, records: Sequence[Record], targets: Sequence[Array] | None = None) -> None:
@@ -96,15 +92,14 @@ class RecordReader:
         )
         faults = {at: _crc_fault(records[at], crc) for at, crc in zip(stored, found, strict=True)}
 
-        def inflate(number: int) -> None:
-            at = packed[number]
+        def inflate(at: int) -> None:
             try:
                 faults[at] = _crc_fault(records[at], self._inflate(records[at], runs[at]))
             except FormatError as fault:
                 faults[at] = fault
             self.progress(runs[at].size)
 
-        in_parallel(inflate, len(packed), sum(records[at].size for at in packed))
+        in_parallel(inflate, packed, sum(records[at].size for at in packed))
         return {record: fault for at, record in enumerate(records) if (fault := faults[at])}
 
     def _inflate(self, record: Record, run: Run) -> int:

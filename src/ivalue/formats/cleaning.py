@@ -26,7 +26,7 @@ from ivalue.values.leaves import python_number
 from ivalue.values.objects import EnumValue
 from ivalue.values.random_state import random_state_of
 from ivalue.values.registry import find_by_class
-from ivalue.values.structure import code_of, is_namespace, is_object_array
+from ivalue.values.structure import is_namespace, is_object_array
 from ivalue.values.walker import ATOMS, PathBudget, Visit
 
 _NOT_STATE = "not in the module's state dict"
@@ -162,7 +162,7 @@ class _Cleaner(PlainRebuilder):
                 self._count_if_shared(table, len(table))
         elif not self._has_code:
             self._has_code = True
-            self._omit(code_of(module), "the code of the script module, with its constants")
+            self._omit(module._code_entries(), "the code of the script module, with its constants")
         settings = {}
         for name, value in outside_state(module):
             if type(value) in ATOMS:

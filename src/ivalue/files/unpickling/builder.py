@@ -37,6 +37,19 @@ class Constant(NamedTuple):
     value: Any
 
 
+Meanings: TypeAlias = Callable[[str], Rule | Constant | None]
+"""Looks up a qualified name. None leaves it foreign."""
+Persistent: TypeAlias = Callable[[Any], Any]
+"""Returns what a persistent id refers to."""
+
+
+def no_storages(saved_id: Any) -> Any:
+    raise FormatError(
+        "the pickle refers to storages that are not in this file; "
+        "if it is the data.pkl of an unzipped checkpoint, open the zip itself"
+    )
+
+
 def only_named(builder: Builder, *arguments: Any) -> Any:
     """The rule of a class that is harmless as the argument of another rule, and is never called."""
     return NotImplemented
@@ -57,12 +70,7 @@ def name_of(value: Any) -> str | None:
 class Builder:
     """The objects of one pickle, while it runs."""
 
-    def __init__(
-        self,
-        reading: Reading,
-        meaning_of: Callable[[str], Rule | Constant | None],
-        persistent: Callable[[Any], Any],
-    ) -> None:
+    def __init__(self, reading: Reading, meanings: Meanings, persistent: Persistent) -> None:
         self.reading, self.budget, self.persistent = reading, reading.budget, persistent
         self.protocol = 0
         self.memo: list[Any] = []
@@ -73,7 +81,7 @@ class Builder:
         self.hidden: list[Any] = []
         """Lists and dicts of what tensors and arrays hold."""
         self.unfinished: dict[int, tuple[Any, Rule, bool]] = {}
-        self._meaning_of = meaning_of
+        self._meanings = meanings
         self._globals: dict[tuple[str, str], Any] = {}
         self._rules: dict[int, Rule] = {}
         self._memo_index: dict[int, int] = {}
@@ -117,7 +125,7 @@ class Builder:
         return self._globals[module, name]
 
     def _new_global(self, module: str, qualified: str) -> Any:
-        meaning = self._meaning_of(qualified)
+        meaning = self._meanings(qualified)
         if isinstance(meaning, Constant):
             return meaning.value
         found = Foreign(qualified, form="global", module=module)
@@ -207,11 +215,11 @@ class Builder:
             )
         self.budget.spend(len(state))
         self.budget.check_all(state, target)
-        for key, value in state.items():
-            name = id_text(key) if type(key) is bytes else key
+        names = [id_text(key) if type(key) is bytes else key for key in state]
+        for name in names:
             if type(name) is str and _is_reserved(type(target), name):
                 raise FormatError(f"{describe(target)} cannot have the attribute {brief(name)}")
-            vars(target)[name] = value
+        self.budget.fill(vars(target), names, list(state.values()))
 
     def _replace(self, old: Any, new: Any) -> Any:
         if new is not old:
@@ -264,9 +272,8 @@ class Builder:
             self.note_unguarded(target, items)
         if not self.budget.check_all(keys, target) and type(target) is not IdentityDict:
             target = self._replace(target, IdentityDict(target))
-        entries = zip(keys, items[1::2], strict=True)
         try:
-            (dict if type(target) is Counter else type(target)).update(target, entries)
+            self.budget.fill(target, keys, items[1::2])
         except _BAD_ARGUMENTS as error:
             raise _refusal("dict", error) from None
         return target
@@ -287,7 +294,7 @@ class Builder:
         if not self.budget.check_all(items, target):
             return self._replace(target, Foreign("builtins.set", ([*target, *items],), form="call"))
         try:
-            target.update(items)
+            self.budget.fill(target, items)
         except _BAD_ARGUMENTS as error:
             raise _refusal("set", error) from None
         return target

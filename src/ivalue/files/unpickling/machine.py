@@ -6,35 +6,37 @@ change to an object that exists already, goes through a `Builder`.
 
 from __future__ import annotations
 
-import codecs
 import struct
 from collections.abc import Callable
 from typing import Any
 
 from ivalue import limits
-from ivalue.errors import FormatError, LimitError, brief
 from ivalue.files.source import Buffer
 from ivalue.files.unpickling.builder import Builder
+from ivalue.files.unpickling.operands import (
+    Cursor,
+    checked_int,
+    odd_text,
+    parse_decimal,
+    parse_escaped,
+    parse_quoted,
+)
 
 _read_uint = struct.Struct("<I").unpack_from
 _read_int = struct.Struct("<i").unpack_from
 _read_double = struct.Struct(">d").unpack_from
 
 _UNSET = object()
-_LONGEST_LINE_OF_DIGITS = 4000
 _LONG_TEXT = 128
 _STRETCH = 1 << 16
 _MOST_PER_LEVEL = 8  # marks and waiting values that one level of nesting can account for
 
 
-class Machine:
+class Machine(Cursor):
     """Runs the pickle that starts at `start`. Afterwards, `position` is just past its end."""
 
     def __init__(self, data: Buffer, start: int, end: int, builder: Builder) -> None:
-        self._data, self._start, self._last = data, start, end
-        self._bound = min(end, start + limits.current().header_bytes)
-        self._end = self._bound  # of the frame, while one is open
-        self.position = start
+        super().__init__(data, start, end)
         self._builder, self._memo = builder, builder.memo
         self._memo_has_gaps = False
         self._stack: list[Any] = []
@@ -59,18 +61,6 @@ class Machine:
         """Refuse deep nesting before it is built. Outside marks, only open containers pile up."""
         waiting = len(self._outer) + len(self._outer[0] if self._outer else self._stack)
         limits.current().check("depth", waiting // _MOST_PER_LEVEL, "the nesting of the value")
-
-    def _damaged(self, problem: str) -> FormatError:
-        return FormatError(
-            f"the pickle is damaged near byte {self.position - self._start}: {problem}"
-        )
-
-    def _past_end(self) -> Exception:
-        if self._end < self._bound:
-            return self._damaged("an instruction runs past the end of its frame")
-        if self._bound < self._last:
-            return limits.current().exceeded("header_bytes", "the pickle")
-        return FormatError(f"the pickle is cut off after {self._last - self._start} bytes")
 
     def _run_stretch(self) -> bool:
         """Run for a stretch, within one frame, and return whether the pickle stopped.
@@ -114,7 +104,7 @@ class Machine:
                     try:
                         value = data[first:at].decode()
                     except UnicodeDecodeError:
-                        value = _odd_text(data[first:at])
+                        value = odd_text(data[first:at])
                     stack.append(value if at - first < _LONG_TEXT else self._shared(value))
                 elif code == 0x28:  # MARK
                     outer.append(stack)
@@ -160,7 +150,10 @@ class Machine:
                     stack.append(value)
                     at += 5
                 elif code == 0x71:  # BINPUT
-                    self._put(data[at + 1], stack[-1])
+                    if data[at + 1] == len(memo):
+                        memo.append(stack[-1])
+                    else:
+                        self._put(data[at + 1], stack[-1])
                     at += 2
                 elif code in (0x5D, 0x7D):  # EMPTY_LIST, EMPTY_DICT
                     stack.append([] if code == 0x5D else {})
@@ -210,33 +203,6 @@ class Machine:
         """Make equal long strings one object, so that comparing them as keys costs nothing."""
         return self._long_texts.setdefault(text, text)
 
-    def _take(self, count: int) -> bytes:
-        if count > self._end - self.position:
-            raise self._past_end()
-        self.position += count
-        return self._data[self.position - count : self.position]
-
-    def _count(self, width: int) -> int:
-        return int.from_bytes(self._take(width), "little")
-
-    def _sized(self, width: int) -> bytes:
-        return self._take(self._count(width))
-
-    def _line(self) -> bytes:
-        stop = self._data.find(b"\n", self.position, self._end)
-        if stop < 0:
-            raise self._past_end()
-        return self._take(stop + 1 - self.position)[:-1]
-
-    def _parsed_line(self, parse: Callable[[bytes], Any]) -> Any:
-        line = self._line()
-        try:
-            return parse(line)
-        except LimitError:
-            raise
-        except ValueError:
-            raise self._damaged(f"cannot read the text {brief(line)}") from None
-
     def _push(self, value: Any) -> None:
         self._stack.append(value)
 
@@ -247,7 +213,7 @@ class Machine:
         self._push_text(self._builder.decode_old_text(data))
 
     def _push_long(self, width: int) -> None:
-        self._push(_checked_int(int.from_bytes(self._sized(width), "little", signed=True)))
+        self._push(checked_int(int.from_bytes(self._sized(width), "little", signed=True)))
 
     def _pop_many(self, count: int) -> list[Any]:
         items = self._stack[-count:]
@@ -274,20 +240,9 @@ class Machine:
         if self._builder.protocol > 5:
             raise self._damaged(f"expected a protocol up to 5, got {self._builder.protocol}")
 
-    def _frame(self) -> None:
-        size = self._count(8)
-        if self.position == self._end:
-            self._end = self._bound
-        # Python's own two unpicklers disagree on frames that nest or that split an instruction.
-        if self._end < self._bound:
-            raise self._damaged("a frame starts inside another")
-        if size > self._end - self.position:
-            raise self._past_end()
-        self._end = self.position + size
-
     def _global(self) -> Any:
-        module = self._parsed_line(bytes.decode)
-        return self._builder.find(module, self._parsed_line(bytes.decode))
+        module = self._line(bytes.decode)
+        return self._builder.find(module, self._line(bytes.decode))
 
     def _instance(self) -> None:
         cls = self._global()
@@ -310,37 +265,6 @@ class Machine:
         self._push(self._builder.find("copyreg", f"<extension {self._count(width)}>"))
 
 
-def _odd_text(data: bytes) -> str | bytes:
-    """Python writes lone surrogates, and C++ writes any bytes at all, as if they were UTF-8."""
-    try:
-        return data.decode(errors="surrogatepass")
-    except UnicodeDecodeError:
-        return data
-
-
-def _checked_int(number: int) -> int:
-    limits.current().check("integer_bits", number.bit_length(), "an integer")
-    return number
-
-
-def _decimal(line: bytes) -> int:
-    if line in (b"00", b"01"):
-        return line == b"01"
-    if len(line) > _LONGEST_LINE_OF_DIGITS:
-        raise limits.current().exceeded("integer_bits", "an integer")
-    return _checked_int(int(line.removesuffix(b"L"), 0))
-
-
-def _escaped(line: bytes) -> str:
-    return codecs.raw_unicode_escape_decode(line)[0]
-
-
-def _quoted(line: bytes) -> bytes:
-    if len(line) < 2 or line[0] != line[-1] or line[0] not in b"'\"":
-        raise ValueError
-    return codecs.escape_decode(line[1:-1])[0]
-
-
 _CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}  # NONE, NEWTRUE, NEWFALSE, EMPTY_TUPLE
 
 _INSTRUCTIONS: dict[bytes, Callable[[Machine], object]] = {
@@ -349,18 +273,18 @@ _INSTRUCTIONS: dict[bytes, Callable[[Machine], object]] = {
     b"0": Machine._pop,  # POP
     b"1": Machine._pop_marked,  # POP_MARK
     b"2": lambda m: m._push(m._stack[-1]),  # DUP
-    b"g": lambda m: m._get(m._parsed_line(_decimal)),  # GET
-    b"p": lambda m: m._put(m._parsed_line(lambda line: abs(_decimal(line))), m._stack[-1]),  # PUT
-    b"I": lambda m: m._push(m._parsed_line(_decimal)),  # INT
-    b"L": lambda m: m._push(m._parsed_line(_decimal)),  # LONG
-    b"F": lambda m: m._push(m._parsed_line(float)),  # FLOAT
+    b"g": lambda m: m._get(m._line(parse_decimal)),  # GET
+    b"p": lambda m: m._put(m._line(lambda line: abs(parse_decimal(line))), m._stack[-1]),  # PUT
+    b"I": lambda m: m._push(m._line(parse_decimal)),  # INT
+    b"L": lambda m: m._push(m._line(parse_decimal)),  # LONG
+    b"F": lambda m: m._push(m._line(float)),  # FLOAT
     b"\x8a": lambda m: m._push_long(1),  # LONG1
     b"\x8b": lambda m: m._push_long(4),  # LONG4
-    b"S": lambda m: m._push_old_text(m._parsed_line(_quoted)),  # STRING
+    b"S": lambda m: m._push_old_text(m._line(parse_quoted)),  # STRING
     b"U": lambda m: m._push_old_text(m._sized(1)),  # SHORT_BINSTRING
     b"T": lambda m: m._push_old_text(m._sized(4)),  # BINSTRING
-    b"V": lambda m: m._push_text(m._parsed_line(_escaped)),
-    b"\x8d": lambda m: m._push_text(_odd_text(m._sized(8))),  # BINUNICODE8
+    b"V": lambda m: m._push_text(m._line(parse_escaped)),
+    b"\x8d": lambda m: m._push_text(odd_text(m._sized(8))),  # BINUNICODE8
     b"C": lambda m: m._push_text(m._sized(1)),  # SHORT_BINBYTES
     b"B": lambda m: m._push_text(m._sized(4)),  # BINBYTES
     b"\x8e": lambda m: m._push_text(m._sized(8)),  # BINBYTES8
@@ -383,6 +307,6 @@ _INSTRUCTIONS: dict[bytes, Callable[[Machine], object]] = {
     b"\x81": lambda m: m._new(False),  # NEWOBJ
     b"\x92": lambda m: m._new(True),  # NEWOBJ_EX
     b"b": lambda m: m._update_top(m._builder.build, m._stack.pop()),  # BUILD
-    b"P": lambda m: m._push(m._builder.persistent(m._parsed_line(bytes.decode))),  # PERSID
+    b"P": lambda m: m._push(m._builder.persistent(m._line(bytes.decode))),  # PERSID
 }
 _OTHERS = {code[0]: action for code, action in _INSTRUCTIONS.items()}
