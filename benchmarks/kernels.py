@@ -2,12 +2,35 @@
 
 from functools import partial
 
+import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
 import ivalue
 from benchmarks import harness
 
 SHAPES = {"small": (8, 32), "large": (512, 512)}
+
+
+def add_at(x, dim, picks, y):
+    np.add.at(x.flatten(), (picks + np.arange(0, x.size, x.shape[1])[:, None]).ravel(), y.ravel())
+
+
+# Where torch is ahead, the bare call shows how much of the time is NumPy's own.
+BARE = {
+    "add of a row": ("np.add", np.add),
+    "mul by a column": ("np.multiply", np.multiply),
+    "exp": ("np.exp", np.exp),
+    "tanh": ("np.tanh", np.tanh),
+    "sigmoid": ("1 / (1 + np.exp(-x))", lambda x: 1 / (1 + np.exp(-x))),
+    "silu": ("x / (1 + np.exp(-x))", lambda x: x / (1 + np.exp(-x))),
+    "clamp": ("np.clip", np.clip),
+    "cumsum": ("np.cumsum", np.cumsum),
+    "cat": ("np.concatenate", np.concatenate),
+    "index_select": ("np.take", lambda x, dim, lines: np.take(x, lines, dim)),
+    "gather": ("np.take_along_axis", lambda x, dim, picks: np.take_along_axis(x, picks, dim)),
+    "scatter_add": ("np.add.at", add_at),
+}
 
 
 def cases(rows, columns):
@@ -22,6 +45,9 @@ def cases(rows, columns):
         ("exp", "exp.default", x),
         ("tanh", "tanh.default", x),
         ("sigmoid", "sigmoid.default", x),
+        ("silu", "silu.default", x),
+        ("gelu", "gelu.default", x),
+        ("softplus", "softplus.default", x),
         ("erf", "erf.default", x),
         ("erf in float64", "erf.default", x.double()),
         ("clamp", "clamp.default", x, -1, 1),
@@ -58,12 +84,17 @@ def as_numpy(argument):
 
 def run(scratch):
     torch.manual_seed(0)
+    torch.set_num_threads(1)
+    threadpool_limits(1)
     for size, shape in SHAPES.items():
         for case, name, *arguments in cases(*shape):
-            ours = partial(overload(ivalue.ops, name), *as_numpy(arguments))
-            theirs = partial(overload(torch.ops, name), *arguments)
+            arrays = as_numpy(arguments)
+            ours = partial(overload(ivalue.ops, name), *arrays)
+            peers = {"torch": partial(overload(torch.ops, name), *arguments)}
+            if size == "large" and case in BARE:
+                label, function = BARE[case]
+                peers[label] = partial(function, *arrays)
             with torch.inference_mode():
-                row = harness.compare(
-                    f"{case}, {size}", ours, "torch", theirs, budget=0.1, rounds=51
-                )
-            yield row
+                our_time, *times = harness.seconds(ours, *peers.values(), budget=0.08, rounds=41)
+            for peer, their_time in zip(peers, times, strict=True):
+                yield harness.Row(f"{case}, {size}", our_time, peer, their_time)
