@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import ivalue
 from ivalue.calls.kernel_table import find_kernel
+from ivalue.kernels.memory import storage_bytes
 from ivalue.kernels.promotion import kind_of, widen
 from ivalue.tensors.bridge import from_torch_constant, to_numpy
 from ivalue.tensors.sparse import SparseTensor
@@ -33,6 +34,7 @@ TOLERANCES = {
     "bfloat16": (1.6e-2, 5e-2),
 }
 TOLERANCES |= {"complex128": (1e-8, 1e-8), "complex64": (1e-4, 1e-4), "complex32": (1e-2, 1e-2)}
+UNWRITTEN = b"\xfb"  # a huge number in every dtype
 
 
 class Outcome(NamedTuple):
@@ -124,6 +126,36 @@ def aliasing_problem(ours, theirs, our_inputs, their_inputs):
     return None
 
 
+@contextmanager
+def marking_unwritten_memory():
+    """Fill the arrays that NumPy leaves uninitialised, so that what a kernel skips shows."""
+
+    def marking(allocate):
+        def marked(*arguments, **options):
+            array = allocate(*arguments, **options)
+            if array.nbytes and not array.dtype.hasobject:
+                storage_bytes(array)[...] = ord(UNWRITTEN)
+            return array
+
+        return marked
+
+    originals = np.empty, np.empty_like
+    np.empty, np.empty_like = map(marking, originals)
+    try:
+        yield
+    finally:
+        np.empty, np.empty_like = originals
+
+
+def exposure_problem(ours):
+    """`as_strided` can read all of a result's storage, and not only its elements."""
+    if type(ours) is np.ndarray and ours.base is not None:
+        storage = storage_bytes(ours)
+        if storage.nbytes > ours.nbytes and UNWRITTEN * 4 in storage.tobytes():
+            return "storage: holds uninitialised memory"
+    return None
+
+
 def summary(value):
     if not is_tensor(value):
         return value
@@ -164,7 +196,7 @@ class Mirror(TorchDispatchMode):
         self.outcomes.append(Outcome(name, "crashed: not with an ivalue.Error", False, call))
         our_args, our_kwargs = twins((args, kwargs))
         try:
-            with warnings.catch_warnings(action="error"):
+            with warnings.catch_warnings(action="error"), marking_unwritten_memory():
                 ours = ivalue.call(name, *our_args, **our_kwargs)
         except ivalue.Error as error:
             ours = error
@@ -195,8 +227,10 @@ class Mirror(TorchDispatchMode):
         is_pointwise = torch.Tag.pointwise in operator.tags
         for at, (our, their) in enumerate(zip(ours, theirs, strict=True)):
             has_values = not is_random and at not in latitude.UNSPECIFIED_RESULTS.get(name, ())
-            problem = leaf_problem(our, their, has_values, is_pointwise) or aliasing_problem(
-                our, their, our_inputs, their_inputs
+            problem = (
+                leaf_problem(our, their, has_values, is_pointwise)
+                or aliasing_problem(our, their, our_inputs, their_inputs)
+                or exposure_problem(our)
             )
             if self.checks_layout and not problem and is_tensor(their) and their.is_contiguous():
                 problem = None if our.flags.c_contiguous else "layout: expected contiguous"

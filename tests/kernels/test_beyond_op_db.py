@@ -37,6 +37,14 @@ def test_rare_overloads():
         torch.special.zeta(2, x + 1), torch.xlogy(2, x), torch.linspace(x[0, 1], 5, 3)
 
 
+def test_the_incomplete_gamma_function_of_a_large_shape():
+    shape = torch.tensor([3, 9e5, 2e6, 1e8, 1e12, 1e20], dtype=torch.float64)[:, None]
+    x = (shape + shape.sqrt() * torch.tensor([-1e9, -3, -0.5, 0, 1, 4, 1e9])).clamp(min=0)
+    for name in ("igamma", "igammac"):
+        found = ivalue.call(f"aten::{name}", shape.numpy(), x.numpy())
+        np.testing.assert_allclose(found, getattr(torch, name)(shape, x), atol=1e-6)
+
+
 def queries_and_conversions(x: torch.Tensor, n: int):
     flags = [x.is_cuda, x.is_sparse, x.is_nested, x.is_quantized, x.requires_grad, x.is_meta]
     flags += [x.is_floating_point(), x.is_contiguous(), x.dtype == torch.float32]

@@ -115,6 +115,70 @@ def test_one_wrong_index_among_many_is_named(dtype, wrong):
         aten.gather(np.zeros(50), 0, index)
 
 
+def test_tabulated_functions_are_as_exact_as_float32():
+    tiny = torch.logspace(-30, 0, 500)
+    x = torch.cat([torch.linspace(0, 9, 100_001), tiny, torch.tensor([12, 1e9, 3e38, torch.nan])])
+    x = torch.stack([x, -x]).T
+    exact = x.double()
+    np.testing.assert_allclose(aten.erf(x.numpy()), exact.erf(), rtol=3e-7)
+    np.testing.assert_allclose(aten.erfc(x.numpy()), exact.erfc(), rtol=6e-6, atol=1e-40)
+    gelu = exact * (exact * -(0.5**0.5)).erfc() / 2
+    np.testing.assert_allclose(aten.gelu(x.numpy()), gelu, rtol=3e-7, atol=1.5e-7)
+    assert np.nanmax(abs(aten.erf(x.numpy()))) == 1
+    assert np.signbit(aten.erf(np.full(100, -0.0, np.float32))).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
+def test_activations_and_remainders_of_many_elements(dtype):
+    edges = torch.tensor([-torch.inf, -200, -30, -3, -0.0, 0, 3, 19, 21, 200, torch.inf, torch.nan])
+    x = torch.cat([edges, torch.randn(69_988) * 4]).to(dtype).reshape(70, 1000)
+    layers, weights = torch.nn.functional, torch.rand(70, 1000, dtype=dtype)
+    with mirrored():
+        for y in (x, x.T):
+            layers.softplus(y), layers.softplus(y, 2, 5), layers.logsigmoid(y), y.erfc()
+            layers.hardsigmoid(y), layers.hardshrink(y), layers.threshold(y, 1, 7), y.nan_to_num()
+            y % 2, y % -1.5, y.clone().remainder_(y[-1:])
+        x[1:].lerp(x[-1], weights[1:]), x[1:].lerp(x[-1], 0.25), x[1:].lerp(x[-1], 0.75)
+
+
+@pytest.mark.parametrize("shape", [(40_000,), (300, 128), (3, 100, 131)])
+def test_running_sums_of_long_rows(shape):
+    x = torch.rand(shape)
+    np.testing.assert_allclose(aten.cumsum(x.numpy(), -1), x.cumsum(-1), rtol=1.2e-7)
+    x[..., 70] = torch.inf
+    np.testing.assert_allclose(aten.cumsum(x.numpy(), -1), x.cumsum(-1), rtol=1.2e-7)
+
+
+@pytest.mark.parametrize("scale", [1, 2**40])
+def test_many_integers_are_sorted_and_counted(scale):
+    x = torch.randint(-50, 50, (3, 700)) * scale
+    for descending in (False, True):
+        expected = x.sort(stable=True, descending=descending).indices
+        assert aten.argsort(x.numpy(), -1, descending).tolist() == expected.tolist()
+    with mirrored():
+        x.unique(), x.unique(True, True, True), x.unique_consecutive(True, True)
+        x.topk(1), x.topk(1, 0, False), x.median(1)
+
+
+def test_many_short_rows():
+    x = torch.randn(2, 5000, 4)
+    x[0, 7, 1] = torch.nan
+    with mirrored(checks_layout=True):
+        x.amax(-1), x.amin(2, True), x.sum(1), x.mean([0, 1], True), x.std(1), (x > 0).sum(1)
+        x.transpose(0, 1).contiguous(), x.bfloat16().transpose(0, 1).contiguous()
+        x[:1].expand(3, -1, -1).contiguous(), x[..., :1].contiguous()
+
+
+def test_many_slices_are_accumulated():
+    x, values = torch.randn(9, 20, 40), torch.randn(1000, 40)
+    rows, columns = torch.randint(-9, 9, (1000,)), torch.randint(20, (1000,))
+    with mirrored():
+        x.index_put((rows, columns), values, True), x[:, 0].index_put((rows,), values, True)
+        x.transpose(0, 1).clone().index_put_((columns, rows[0]), values, True)
+    with pytest.raises(IndexError, match="index 20 is out of bounds"):
+        aten.index_put(x.numpy(), [rows.numpy(), columns.numpy() + 1], values.numpy(), True)
+
+
 def test_erf_in_double_has_every_digit():
     tiny = torch.logspace(-300, 0, 500, dtype=torch.float64)
     edges = torch.tensor([0, torch.inf, torch.nan])

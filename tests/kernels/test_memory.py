@@ -1,5 +1,7 @@
 """Layouts, and the promises about what a kernel may read and write."""
 
+import io
+
 import numpy as np
 import pytest
 from hypothesis import given, strategies as st
@@ -51,6 +53,43 @@ def test_empty_tensors_hold_zeros():
         made = [aten.empty([600]), aten.empty_like(like), aten.new_empty(like, [600])]
         made += [aten.empty_strided([300], [2]).base, aten.resize_(np.empty(0, "f"), [600])]
         assert not any(array.any() for array in made)
+
+
+class Growing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.empty(0))
+
+    def forward(self, x):
+        if self.total.numel() == 0:
+            self.total.resize_(x.shape).zero_()
+        return self.total.add_(x).diagonal().clone()
+
+
+@pytest.mark.parametrize("side", [2, 40])
+def test_an_empty_buffer_of_a_model_can_grow(side):
+    archive = io.BytesIO()
+    torch.jit.save(torch.jit.script(Growing()), archive)
+    model = ivalue.load(archive.getvalue())
+    for calls in range(1, 6):
+        assert model(np.ones((side, side), np.float32)).tolist() == [calls] * side
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: aten.resize_(x, [2]),
+        lambda x: aten.resize_(x, [20]),
+        lambda x: aten.resize_(x[:0], [2]),
+        lambda x: aten.set_(x, np.ones(3)),
+        lambda x: aten.exp(np.ones(3), out=x),
+    ],
+)
+def test_what_would_move_an_array_is_refused_and_changes_nothing(change):
+    x = np.arange(6.0)
+    with pytest.raises(ivalue.MissingOperatorError, match="use torch tensors"):
+        change(x)
+    assert x.tolist() == [0, 1, 2, 3, 4, 5]
 
 
 def layouts():

@@ -56,6 +56,22 @@ def test_products(layout, rows, count, width):
     assert_same(aten.addmm(*map(ours, (addend, matrix, dense)), beta=2), 2 * addend + expected)
 
 
+@pytest.mark.parametrize("count", [0, 30])
+def test_softmax_of_the_stored_elements(count):
+    for dense in ((), (2,)):
+        for dim in (0, 1):
+            check("_sparse_softmax", scattered(5, 7, count, *dense), dim)
+
+
+def test_rows_from_their_bounds_and_a_tensor_without_entries():
+    matrix = scattered(5, 7, 9).to_sparse_csr()
+    parts = matrix.crow_indices(), matrix.col_indices()
+    check("_convert_indices_from_csr_to_coo", *parts)
+    check("_convert_indices_from_csr_to_coo", *parts, out_int32=True, transpose=True)
+    found = aten.sparse_coo_tensor([2, 3], dtype=np.int64)
+    assert_same(found, torch.sparse_coo_tensor(size=(2, 3), dtype=torch.int64))
+
+
 @pytest.mark.parametrize("count", [0, 1, 30])
 @pytest.mark.parametrize("dense", [(), (2,)])
 def test_entries(count, dense):

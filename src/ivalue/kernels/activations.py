@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from math import inf, pi, sqrt
+from math import erfc, inf, pi, sqrt
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,8 @@ import numpy as np
 from ivalue.calls.kernel_table import Call, Function, kernel, staged_kernel
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.checks import require, require_kind, wrap_dim
-from ivalue.kernels.comparisons import clamping
+from ivalue.kernels.comparisons import choose, clamping
+from ivalue.kernels.elementary import log1p
 from ivalue.kernels.error_function import erf
 from ivalue.kernels.layers import Layer, constant, planned_for
 from ivalue.kernels.pointwise import aten, blockwise
@@ -30,23 +31,15 @@ from ivalue.kernels.promotion import (
     widen,
 )
 from ivalue.kernels.seeding import generator
+from ivalue.kernels.tabulated import tabulated
+from ivalue.kernels.views import along
 from ivalue.tensors.bridge import Array
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
-# GELU is x * sigmoid(x * p(x * x)). The coefficients of p, highest first: for the exact form a
-# minimax fit that is off by less than 7e-8, and for the tanh form its definition.
-_GELU_POLYNOMIALS = {
-    "none": (
-        3.6112465130799548e-09,
-        -2.6689343187760875e-07,
-        7.938228877899215e-06,
-        -0.00011048039000019246,
-        -6.625974351239699e-05,
-        0.0726685667063275,
-        1.5957684323322336,
-    ),
-    "tanh": (0.044715 * sqrt(8 / pi), sqrt(8 / pi)),
-}
+# It must come down to zero, since GELU multiplies it by numbers of any size.
+_normal_cdf = tabulated(lambda x: erfc(-x * sqrt(0.5)) / 2 if x > -5.9 else 0, -6, 6, 512)
+_SOFTPLUS_IS_LINEAR = 17
+"""From here on softplus is its argument in float32."""
 _SMALL = 4096
 """Up to this size the cost of a call exceeds that of its work."""
 
@@ -179,19 +172,23 @@ def silu(_dtype: Dtype, _is_small: bool) -> Function:
 
 @_activation("gelu")
 def gelu(dtype: Dtype, _is_small: bool, approximate: str) -> Function:
-    if approximate not in _GELU_POLYNOMIALS:
+    if approximate == "tanh":
+        return _tanh_gelu(dtype)
+    if approximate != "none":
         raise OperatorError(f"expected approximate 'none' or 'tanh', got {brief(approximate)}")
-    if approximate == "none" and dtype != FLOAT32:
+    if dtype != FLOAT32:
         return lambda x, out=...: np.multiply(x * 0.5, 1 + erf(np.asarray(x * sqrt(0.5))), out=out)
-    first, *middle, last = (constant(-term, dtype) for term in _GELU_POLYNOMIALS[approximate])
+    return lambda x, out=...: np.multiply(x, _normal_cdf(x), out=out)
+
+
+def _tanh_gelu(dtype: Dtype) -> Function:
+    """Half of 1 + tanh(y) is the sigmoid of 2y, which takes less time."""
+    linear, cubic = (constant(-sqrt(8 / pi) * term, dtype) for term in (1, 0.044715))
 
     def function(x: Array, out: Any = ...) -> Any:
-        square = x * x
-        gate = np.multiply(square, first, out=...)
-        for term in middle:
-            gate += term
-            gate *= square
-        gate += last
+        gate = np.multiply(x, x, out=...)
+        gate *= cubic
+        gate += linear
         gate *= x
         return _gated(x, gate, out)
 
@@ -204,26 +201,24 @@ def glu(x: Array, dim: int) -> Any:
     require_kind(x.dtype, "f")
     axis = wrap_dim(dim, x.ndim)
     require(x.ndim and not x.shape[axis] % 2, "expected a dimension of even size to halve")
-    values, gate = np.split(x, 2, axis)
-    return _gated(values, -gate)
+    half = x.shape[axis] // 2
+    return _gated(x[along(axis, slice(half))], -x[along(axis, slice(half, None))])
 
 
-def _ramp(dtype: Dtype, is_small: bool) -> Layer:
-    clip, three = clamping(dtype, is_small, 0, 6), constant(3, dtype)
+def _ramp(dtype: Dtype, is_small: bool) -> Function:
+    clip = clamping(dtype, is_small, 0, 6)
+    three, sixth = constant(3, dtype), constant(1 / 6, dtype)
 
-    def ramp(x: Array) -> Array:
-        shifted: Array = np.add(x, three, out=...)
+    def ramp(x: Array, out: Any = ...) -> Array:
+        shifted: Array = np.add(x, three, out=out)
         clip(shifted, out=shifted)
-        shifted /= constant(6, dtype)
+        shifted *= sixth
         return shifted
 
     return ramp
 
 
-@_activation("hardsigmoid")
-def hardsigmoid(dtype: Dtype, is_small: bool) -> Function:
-    ramp = _ramp(dtype, is_small)
-    return lambda x, out=...: np.positive(ramp(x), out=out)
+_activation("hardsigmoid")(_ramp)
 
 
 @_activation("hardswish")
@@ -244,22 +239,34 @@ def mish(_dtype: Dtype, _is_small: bool) -> Function:
     return function
 
 
-def _softplus(x: Array) -> Any:
-    return x.clip(0, inf) + np.log1p(np.exp(-np.abs(x)))
+def _softplus(dtype: Dtype, is_small: bool) -> Function:
+    positive_part = clamping(dtype, is_small, 0, None)
+
+    def function(x: Array, out: Any = ...) -> Any:
+        bend = np.absolute(x, out=...)
+        np.exp(np.negative(bend, bend), bend)
+        return np.add(positive_part(x), log1p(bend, bend), out=out)
+
+    return function
 
 
 @_activation("softplus")
-def softplus(_dtype: Dtype, _is_small: bool, beta: float, threshold: float) -> Function:
+def softplus(dtype: Dtype, is_small: bool, beta: float, threshold: float) -> Function:
+    plain = _softplus(dtype, is_small)
+    if beta == 1 and threshold >= _SOFTPLUS_IS_LINEAR and dtype == FLOAT32:
+        return plain
+
     def function(x: Array, out: Any = ...) -> Any:
         scaled = x * beta
-        return np.positive(np.where(scaled > threshold, x, _softplus(scaled) / beta), out=out)
+        return np.positive(choose(scaled > threshold, x, plain(scaled) / beta), out=out)
 
     return function
 
 
 @_activation("log_sigmoid")
-def log_sigmoid(_dtype: Dtype, _is_small: bool) -> Function:
-    return lambda x, out=...: np.negative(_softplus(-x), out=out)
+def log_sigmoid(dtype: Dtype, is_small: bool) -> Function:
+    plain = _softplus(dtype, is_small)
+    return lambda x, out=...: np.negative(plain(np.negative(x, out=...)), out=out)
 
 
 @_activation("softshrink")
@@ -271,10 +278,10 @@ def softshrink(dtype: Dtype, _is_small: bool, width: float) -> Function:
 @kernel("aten::hardshrink")
 def hardshrink(x: Array, width: float) -> Array:
     require_kind(x.dtype, "f")
-    return np.where(np.abs(x) <= cast(width, x.dtype), constant(0, x.dtype), x)
+    return choose(np.abs(x) <= cast(width, x.dtype), constant(0, x.dtype), x)
 
 
 @kernel("aten::threshold")
 def threshold(x: Array, limit: Any, value: Any) -> Array:
     require_kind(x.dtype, "if")
-    return np.where(widen(x) <= cast(limit, opmath(x.dtype)), checked_number(value, x.dtype), x)
+    return choose(widen(x) <= cast(limit, opmath(x.dtype)), checked_number(value, x.dtype), x)

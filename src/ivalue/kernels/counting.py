@@ -9,6 +9,7 @@ import numpy as np
 from ivalue.calls.kernel_table import kernel
 from ivalue.kernels.checks import require, require_kind, require_same_dtype, wrap_dim
 from ivalue.kernels.promotion import FLOAT32, FLOAT64, INT64, cast, widen
+from ivalue.kernels.sorting import order_of
 from ivalue.tensors.bridge import Array
 
 Distinct = tuple[Array, Array, Array]
@@ -31,20 +32,21 @@ def _distinct(
     if not count:
         return items.copy(), inverse, counts
     keys = widen(items if dim is None else np.moveaxis(items, axis, 0).reshape(count, -1))
-    if sorts:
-        order = keys.argsort() if dim is None else np.lexsort(keys.T[::-1])
-    else:
-        order = np.arange(count)
-    keys = keys[order]
+    order = None
+    if sorts and dim is None and not with_inverse and keys is items:
+        keys = items = np.sort(items)
+    elif sorts:
+        order = order_of(keys) if dim is None else np.lexsort(keys.T[::-1])
+        keys = keys[order]
     # One flag for the start of each run, and one for the end of the last.
     is_edge, differs = np.ones(count + 1, bool), keys[1:] != keys[:-1]
     is_edge[1:-1] = differs if dim is None else differs.any(1)
     edges = is_edge.nonzero()[0]
     if with_inverse:
-        inverse.reshape(-1)[order] = is_edge[:-1].cumsum() - 1
+        inverse.reshape(-1)[... if order is None else order] = is_edge[:-1].cumsum() - 1
     if with_counts:
         counts = edges[1:] - edges[:-1]
-    return items.take(order[edges[:-1]], axis), inverse, counts
+    return items.take(edges[:-1] if order is None else order[edges[:-1]], axis), inverse, counts
 
 
 @kernel("aten::_unique2")

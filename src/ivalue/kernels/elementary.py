@@ -30,7 +30,7 @@ def _logistic(x: Array, out: Any = ...) -> Any:
     return np.divide(_ONE, result, result)
 
 
-def _log1p(x: Array, out: Any = ...) -> Any:
+def log1p(x: Array, out: Any = ...) -> Any:
     """Correct log(1 + x) for the rounding of the sum: NumPy's log1p is seldom vectorised."""
     if x.size < 512 or x.dtype != _ONE.dtype:
         return np.log1p(x, out=out)
@@ -65,7 +65,7 @@ for _names, _ufunc in {
     register(_names, unary(_ufunc, to_float=True))
 
 sigmoid = register("sigmoid special_expit", unary(blockwise(_logistic), to_float=True))
-register("log1p special_log1p", unary(blockwise(_log1p), to_float=True))
+register("log1p special_log1p", unary(blockwise(log1p), to_float=True))
 register("sinc special_sinc", nary(np.sinc, to_float=True))
 register("deg2rad", unary(np.deg2rad, "f", to_float=True))
 register("rad2deg", unary(np.rad2deg, "f", to_float=True))
@@ -159,7 +159,7 @@ register("sgn", nary(_sign))
 
 @kernel("aten::nan_to_num")
 def nan_to_num(x: Array, nan: float | None, high: float | None, low: float | None) -> Array:
-    if kind_of(x.dtype) in "bi":
+    if kind_of(x.dtype) in "bi" or np.isfinite(widen(x)).all():
         return copy_in_format(x, None)
     part = real_dtype(x.dtype)
     largest = float(np.nextafter(cast(np.inf, part), cast(0, part)))

@@ -12,33 +12,17 @@ import numpy as np
 from ivalue.kernels.memory import blank_like
 from ivalue.kernels.pointwise import blockwise, nary, register, unary
 from ivalue.kernels.promotion import FLOAT32, FLOAT64, cast
+from ivalue.kernels.tabulated import each_element, tabulated
 from ivalue.tensors.bridge import Array
 
-# erf(x) = x P(x²) / Q(x²): a minimax fit on [0, 3.92], within four float32 ulps as evaluated.
-# Highest power first; Q also has a leading 1.
-_P = (0.053819735, 7.4788704, 98.856866, 1384.7822, 4998.636, 29622.671)
-_Q = (30.519451, 392.9787, 2995.6423, 13180.713, 26252.409)
-_NUMERATOR, _DENOMINATOR = ([np.array(c, FLOAT32) for c in terms] for terms in (_P, _Q))
-# The fit has passed 1 by here, so that large arguments give exactly 1.
-_SATURATED = np.float32(4.5)
-_ONE = np.float32(1)
-_WORTH_MANY_PASSES = 160
+_WORTH_MANY_PASSES = {FLOAT32: 48, FLOAT64: 160}
 _NODES_PER_UNIT, _LAST_NODE = 256, 6
 _ROOT_HALF = math.sqrt(0.5)
 
 
-def each_element(function: Callable[[float], float], x: Array) -> Array:
-    """Apply a function of `math` to every element, in double precision."""
-    return np.fromiter(map(function, x.ravel().tolist()), FLOAT64, x.size).reshape(x.shape)
-
-
-def _horner(total: Array, x: Array, coefficients: list[Array]) -> Array:
-    """Carry on from `total`, which already holds the leading term times `x`."""
-    for coefficient in coefficients[:-1]:
-        total += coefficient
-        total *= x
-    total += coefficients[-1]
-    return total
+_single_erf = tabulated(math.erf, -5, 5, 1024)
+# From 11 on, the factor that this leaves out is zero in float32.
+_single_erfcx = tabulated(lambda x: math.erfc(x) * math.exp(x * x), 0, 11, 1024)
 
 
 @cache
@@ -69,22 +53,28 @@ def _double_erf(x: Array, result: Array) -> Any:
 
 def _erf(x: Array, out: Any = ...) -> Any:
     result = blank_like(x) if out is ... else out
-    if x.size < _WORTH_MANY_PASSES:
+    if x.size < _WORTH_MANY_PASSES[x.dtype]:
         result[...] = each_element(math.erf, x)
         return result
-    if x.dtype != FLOAT32:
-        return _double_erf(x, result)
-    x.clip(-_SATURATED, _SATURATED, result)
-    square = np.multiply(result, result, out=...)
-    scratch = np.multiply(square, _NUMERATOR[0], out=...)
-    result *= _horner(scratch, square, _NUMERATOR[1:])
-    np.add(square, _DENOMINATOR[0], scratch)
-    scratch *= square
-    result /= _horner(scratch, square, _DENOMINATOR[1:])
-    return result.clip(-_ONE, _ONE, result)
+    return (_single_erf if x.dtype == FLOAT32 else _double_erf)(x, result)
+
+
+def _erfc(x: Array, out: Any = ...) -> Any:
+    if x.dtype != FLOAT32 or x.size < 2 * _WORTH_MANY_PASSES[FLOAT32]:
+        result = blank_like(x) if out is ... else out
+        result[...] = each_element(math.erfc, x)
+        return result
+    size = abs(x)
+    tail = _single_erfcx(size)
+    size *= size
+    tail *= np.exp(np.negative(size, size), size)
+    tail -= (x < 0) * np.float32(2)
+    return np.absolute(tail, out=out)
 
 
 erf = register("erf special_erf", unary(blockwise(_erf), "f", to_float=True))
+register("erfc special_erfc", unary(blockwise(_erfc), "f", to_float=True))
+register("special_ndtr", nary(lambda x: _erfc(np.asarray(x * -_ROOT_HALF)) / 2, "f", to_float=True))
 
 
 def register_in_double(names: str, function: Callable[..., Any]) -> None:
@@ -93,10 +83,6 @@ def register_in_double(names: str, function: Callable[..., Any]) -> None:
         names,
         nary(lambda *xs: function(*[cast(x, FLOAT64) for x in xs]), "f", to_float=True),
     )
-
-
-def _erfc(x: Array) -> Array:
-    return each_element(math.erfc, x)
 
 
 def _erfcx(x: Array) -> Any:
@@ -123,13 +109,11 @@ def _ndtri(p: Array) -> Any:
 def _erfinv(y: Array) -> Any:
     x = np.copysign(_ndtri((1 - abs(y)) / 2) * _ROOT_HALF, y)
     # A step of Newton's method restores the digits of a small y that 1 - y has lost.
-    step = (each_element(math.erf, x) - y) * np.exp(x * x) * math.sqrt(math.pi) / 2
+    step = (_erf(x) - y) * np.exp(x * x) * math.sqrt(math.pi) / 2
     return np.where(abs(y) < 0.5, x - step, x)
 
 
-register_in_double("erfc special_erfc", _erfc)
 register_in_double("special_erfcx", _erfcx)
 register_in_double("erfinv special_erfinv", _erfinv)
-register_in_double("special_ndtr", lambda x: _erfc(-x * _ROOT_HALF) / 2)
 register_in_double("special_log_ndtr", _log_ndtr)
 register_in_double("special_ndtri", _ndtri)

@@ -12,13 +12,13 @@ import numpy as np
 from ivalue.calls.kernel_table import kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, wrap_dim
-from ivalue.kernels.memory import LARGE
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import BOOL, INT32, INT64, cast
 from ivalue.tensors.bridge import Array
 
 _ALL = slice(None)
 _FEW = 16
+_REMEMBERED = 8192
 
 
 def require_indices(index: Array, size: int | None = None) -> None:
@@ -85,8 +85,7 @@ def index_select(x: Array, dim: int, index: Array) -> Array:
     return np.ascontiguousarray(x[(_ALL,) * dim + (index.ravel(),)])
 
 
-def _line_starts(shape: tuple[int, ...], dim: int, index_shape: tuple[int, ...]) -> Array:
-    """Return where, in a contiguous tensor, the line along `dim` starts that each index is on."""
+def _new_starts(shape: tuple[int, ...], dim: int, index_shape: tuple[int, ...]) -> Array:
     if len(shape) != len(index_shape) or any(
         at != dim and size > shape[at] for at, size in enumerate(index_shape)
     ):
@@ -101,7 +100,16 @@ def _line_starts(shape: tuple[int, ...], dim: int, index_shape: tuple[int, ...])
     return starts
 
 
-_remembered_starts = lru_cache(64)(_line_starts)
+@lru_cache(64)
+def _remembered_starts(shape: tuple[int, ...], dim: int, index_shape: tuple[int, ...]) -> Array:
+    """Equal shapes add faster than broadcast ones."""
+    return np.broadcast_to(_new_starts(shape, dim, index_shape), index_shape).copy()
+
+
+def line_starts(shape: tuple[int, ...], dim: int, index_shape: tuple[int, ...]) -> Array:
+    """Return where, in a contiguous tensor, the line along `dim` starts that each index is on."""
+    is_small = 0 < math.prod(index_shape) <= _REMEMBERED
+    return (_remembered_starts if is_small else _new_starts)(shape, dim, index_shape)
 
 
 def row_places(shape: tuple[int, ...], dim: int, index: Array) -> tuple[Array, int]:
@@ -116,7 +124,7 @@ def row_places(shape: tuple[int, ...], dim: int, index: Array) -> tuple[Array, i
         and index.shape[-1] == shape[-1]
     ):
         width, shape, index = width * shape[-1], shape[:-1], index[..., 0]
-    starts = (_remembered_starts if index.size < LARGE else _line_starts)(shape, dim, index.shape)
+    starts = line_starts(shape, dim, index.shape)
     require_indices(index, shape[dim])
     step = math.prod(shape[dim + 1 :])
     return np.add(index if step == 1 else index * np.int64(step), starts, order="C"), width

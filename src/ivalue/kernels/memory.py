@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -110,13 +111,16 @@ def zeros_in_order(shape: Sequence[int], dtype: Any, order: Sequence[int]) -> Ar
 
 def contiguous_copy(x: Array) -> Array:
     """Return `x.copy()`, made in slabs where NumPy's own order of work would be slow."""
-    if x.size < LARGE or x.strides[-1] == x.itemsize or x.size < 64 * x.shape[-1]:
+    if x.size < LARGE or x.flags.c_contiguous or x.size < 64 * x.shape[-1]:
         return x.copy()
-    length, step = x.shape[-1], x.strides[-1]
+    length, step, result = x.shape[-1], x.strides[-1], np.empty(x.shape, x.dtype)
+    if step == x.itemsize:  # NumPy starts its loop afresh for each row, unless that is one element
+        row = f"V{length * step}"
+        result.view(row)[...] = x.view(row)
+        return result
     # NumPy pays for each short row, and reads far apart evict one another from the cache, the
     # sooner the rounder their distance.
     width = 1 if length <= 4 else length if step < 512 else 128 if step % 512 else 16
-    result = np.empty(x.shape, x.dtype)
     for start in range(0, length, width):
         result[..., start : start + width] = x[..., start : start + width]
     return result
@@ -147,6 +151,9 @@ def adopt_layout(array: Array, view: Array) -> Array:
     shape, strides = view.shape, view.strides
     if view.size != array.size or (view.size and address_of(view) != address_of(array)):
         raise MissingOperatorError("an array cannot move to other elements of its storage")
+    if array.size and array.flags.c_contiguous and view.flags.c_contiguous:
+        array.resize(shape, refcheck=False)
+        return array
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         # NumPy checks each assignment, so go by way of strides that fit any shape.
         dense = [array.itemsize] * array.ndim
@@ -161,16 +168,22 @@ def adopt_layout(array: Array, view: Array) -> Array:
 
 
 def resize(array: Array, shape: Sequence[int]) -> Array:
-    """Change the shape of `array` itself. It can grow only from empty, when nothing views it."""
-    keeps_size = array.size == np.prod(shape)
+    """Change the shape of `array` itself. It can grow only from a storage that is empty."""
+    keeps_size = array.size == math.prod(shape)
     if array.shape == tuple(shape):
         return array
+    if min(shape, default=0) < 0:
+        raise OperatorError(f"the shape {list(shape)} has a negative size")
     if keeps_size and is_dense(array):
         return adopt_layout(array, _by_stride(array).reshape(shape))
-    if array.size or not array.flags.owndata:
+    if array.size or storage_bytes(array).size:
         raise MissingOperatorError(
             f"an array of shape {list(array.shape)} cannot be resized to {list(shape)}: "
             'its memory cannot move, so use torch tensors (or tensors="torch")'
         )
-    array.resize(shape, refcheck=False)
+    if not array.flags.writeable:
+        raise OperatorError("cannot resize a read-only array; copy it first")
+    # `array.resize` refuses an array that is a view or has weak references, as loaded ones do.
+    state: Any = 1, tuple(shape), array.dtype, False, bytes(math.prod(shape) * array.itemsize)
+    array.__setstate__(state)
     return array

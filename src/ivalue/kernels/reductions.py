@@ -12,6 +12,8 @@ import numpy as np
 from ivalue.calls.kernel_table import Call, Function, kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import reduced_axes, require, require_kind, wrap_dim
+from ivalue.kernels.copies import contiguous
+from ivalue.kernels.memory import LARGE, contiguous_copy
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import (
     BOOL,
@@ -33,6 +35,8 @@ Dims = Sequence[int] | None
 
 _SHORT = 2048
 """Up to this many float32 terms may be added one after another without visible error."""
+_NARROW = 16
+"""Rows up to this length are best turned into columns, since NumPy pays for each row."""
 _ONES = {dtype: np.ones(_SHORT, dtype) for dtype in (FLOAT32, FLOAT64)}
 
 
@@ -63,13 +67,16 @@ def _summation(job: _Reduction, dtype: Dtype) -> Function:
     first, last, count = min(axes, default=0), max(axes, default=0), _count(shape, axes)
     is_block = job.is_contiguous and last - first == len(axes) - 1
     outer, width = math.prod(shape[:first]), math.prod(shape[last + 1 :])
+    kept = shape[:first] + (1,) * len(axes) * keepdim + shape[last + 1 :]
     if is_block and dtype in _ONES and 1 < count <= _SHORT and outer * width >= 8:
         # NumPy starts its loop afresh for each row, which BLAS does not.
         ones = _ONES[dtype][:count]
-        kept = shape[:first] + (1,) * len(axes) * keepdim + shape[last + 1 :]
         if width == 1:
             return lambda x: x.reshape(outer, count).dot(ones).reshape(kept)
         return lambda x: (ones @ x.reshape(outer, count, width)).reshape(kept)
+    if is_block and count > _SHORT and 1 < width <= _NARROW:
+        lines = (outer, count, width)
+        return lambda x: contiguous_copy(x.reshape(lines).mT).sum(-1, dtype).reshape(kept)
     # NumPy adds pairwise only along the dimension that is innermost in memory.
     is_lossy = dtype == FLOAT32 and count > _SHORT and not (is_block and width == 1)
     add = partial(np.add.reduce, axis=axes, dtype=FLOAT64 if is_lossy else dtype, out=...)
@@ -97,25 +104,31 @@ def _plan_mean(job: _Reduction, code: int | None) -> Function:
     return mean if opmath(dtype) == dtype else lambda x: cast(mean(x), dtype)
 
 
-def _planned(make_plan: Function, whole: str, by_dims: str) -> Function:
-    """Register a reduction whose plan depends on the layout of its input alone."""
-    recall = lru_cache(512)(lambda code, *job: make_plan(_Reduction(*job), code))
+def _planner(make_plan: Function) -> Function:
+    """Remember the plans of a reduction, which depend on the layout of its input alone."""
+    recall = lru_cache(512)(lambda option, *job: make_plan(_Reduction(*job), option))
 
-    def plan(x: Array, dims: Dims, keepdim: bool, code: int | None) -> Any:
-        return recall(code, x.shape, x.dtype, x.flags.c_contiguous, tuple(dims or ()), keepdim)
+    def plan(x: Array, dims: Dims, keepdim: bool, option: Any) -> Any:
+        return recall(option, x.shape, x.dtype, x.flags.c_contiguous, tuple(dims or ()), keepdim)
 
-    def run(x: Array, dims: Dims, keepdim: bool, code: int | None = None) -> Any:
-        return plan(x, dims, keepdim, code)(x)
+    return plan
 
-    kernel(by_dims, shaped=lambda x, *options: Call(plan(x, *options), (x,)))(run)
-    kernel(whole, shaped=lambda x, code: Call(plan(x, None, False, code), (x,)))(
-        lambda x, code: run(x, None, False, code)
+
+def _register_planned(names: str, plan: Function) -> None:
+    kernel(*aten(names), shaped=lambda x, *options: Call(plan(x, *options), (x,)))(
+        lambda x, *options: plan(x, *options)(x)
     )
-    return run
 
 
-total = _planned(_plan_sum, "aten::sum", "aten::sum.dim_IntList")
-mean = _planned(_plan_mean, "aten::mean", "aten::mean.dim")
+def _register_sum(make_plan: Function, whole: str, by_dims: str) -> Function:
+    plan = _planner(make_plan)
+    _register_planned(whole, lambda x, code: plan(x, None, False, code))
+    _register_planned(by_dims, plan)
+    return lambda x, dims, keepdim, code=None: plan(x, dims, keepdim, code)(x)
+
+
+total = _register_sum(_plan_sum, "sum", "sum.dim_IntList")
+mean = _register_sum(_plan_mean, "mean", "mean.dim")
 
 
 @kernel("aten::sum_to_size")
@@ -164,6 +177,9 @@ def _extreme(ufunc: np.ufunc, find: Function) -> Function:
     def run(x: Array, dims: int | Dims = None, keepdim: bool = False) -> Array:
         require_kind(x.dtype, "bif")
         axes = reduced_axes(_listed(dims), x.ndim)
+        if axes == (x.ndim - 1,) and x.size >= LARGE and x.shape[-1] <= _NARROW:
+            columns = _reduce(ufunc, contiguous_copy(np.moveaxis(x, -1, 0)), (0,), False)
+            return columns[..., None] if keepdim else columns
         if axes == (x.ndim - 1,) and 0 < x.shape[-1] < min(512, x.size // 256):
             # A search starts on each of many short rows sooner than a reduction does.
             return picked(x, -1, keepdim, partial(find, axis=-1))[0]
@@ -200,7 +216,7 @@ def picked(x: Array, dim: int, keepdim: bool, choose: Function) -> tuple[Array, 
     if x.ndim and not x.shape[dim]:
         raise OperatorError(f"cannot pick an element from dimension {dim}, which is empty")
     order = [*range(dim), *range(dim + 1, x.ndim), dim]
-    rows = x.transpose(order).reshape(-1, x.shape[dim]) if x.ndim else x.reshape(1, 1)
+    rows = contiguous(x.transpose(order)).reshape(-1, x.shape[dim]) if x.ndim else x.reshape(1, 1)
     positions = np.asarray(choose(widen(rows)), INT64, order="C")
     shape = x.shape[:dim] + (1,) * (keepdim and x.ndim > 0) + x.shape[dim + 1 :]
     return rows[np.arange(len(rows)), positions].reshape(shape), positions.reshape(shape)
@@ -226,34 +242,41 @@ kernel(*aten("count_nonzero count_nonzero.dim_IntList"))(
 )
 
 
-def _moments(x: Array, dims: Dims, correction: Any, keepdim: bool) -> tuple[Any, Any]:
-    """Return the variance and the mean, in the dtype that they were computed in."""
-    require_kind(x.dtype, "fc")
-    x, axes = widen(x), reduced_axes(dims, x.ndim)
-    centre = mean(x, dims, True)
-    gaps = np.subtract(x, centre, out=...)
-    squares = np.asarray((gaps * gaps.conj()).real) if x.dtype.kind == "c" else gaps
-    if squares is gaps:
-        gaps *= gaps
-    variance = total(squares, dims, keepdim)
-    variance /= max(_count(x.shape, axes) - (1 if correction is None else correction), 0)
-    return variance, centre.reshape(variance.shape)
+def _plan_spread(job: _Reduction, correction: Any, is_root: bool, with_mean: bool) -> Function:
+    """Plan the variance, or its root, from the gaps to the mean: a sum of squares would cancel."""
+    require_kind(job.dtype, "fc")
+    dtype, work = job.dtype, opmath(job.dtype)
+    part, result_dtype = real_dtype(work), real_dtype(dtype)
+    centre_of = _plan_mean(job._replace(dtype=work, keepdim=True), None)
+    total_of = _summation(job._replace(dtype=part), part)
+    freedom = _count(job.shape, job.axes) - (1 if correction is None else correction)
+    divisor = np.array(max(freedom, 0), part)
+
+    def spread(x: Array) -> Any:
+        x = widen(x)
+        centre = centre_of(x)
+        gaps = np.subtract(x, centre, out=...)
+        gaps = gaps if part == work else np.absolute(gaps, out=...)
+        result = total_of(np.multiply(gaps, gaps, gaps))
+        np.divide(result, divisor, result)
+        result = cast(np.sqrt(result, result) if is_root else result, result_dtype)
+        return (result, cast(centre, dtype).reshape(result.shape)) if with_mean else result
+
+    return spread
 
 
-def _register_spread(name: str, finish: Function) -> None:
-    def with_mean(x: Array, dims: Dims, correction: Any, keepdim: bool) -> tuple[Array, Array]:
-        variance, centre = _moments(x, dims, correction, keepdim)
-        return cast(finish(variance), real_dtype(x.dtype)), cast(centre, x.dtype)
-
+def _register_spread(name: str) -> None:
+    plan = _planner(partial(_plan_spread, is_root="std" in name, with_mean="mean" in name))
     # The older overloads pass `unbiased`, which is a correction of 1 or 0.
-    kernel(f"aten::{name}_mean.dim", f"aten::{name}_mean.correction")(with_mean)
-    kernel(f"aten::{name}_mean")(lambda x, unbiased: with_mean(x, None, unbiased, False))
-    kernel(f"aten::{name}.dim", f"aten::{name}.correction")(lambda *given: with_mean(*given)[0])
-    kernel(f"aten::{name}")(lambda x, unbiased: with_mean(x, None, unbiased, False)[0])
+    _register_planned(name, lambda x, unbiased: plan(x, None, False, unbiased))
+    _register_planned(
+        f"{name}.dim {name}.correction",
+        lambda x, dims, correction, keepdim: plan(x, dims, keepdim, correction),
+    )
 
 
-_register_spread("var", np.asarray)
-_register_spread("std", np.sqrt)
+for _name in ("var", "std", "var_mean", "std_mean"):
+    _register_spread(_name)
 
 
 @kernel(*aten("logsumexp special_logsumexp"))

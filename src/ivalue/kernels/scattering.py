@@ -20,6 +20,7 @@ from ivalue.kernels.copies import fill_value
 from ivalue.kernels.indexing import numpy_index, require_indices, require_mask, row_places
 from ivalue.kernels.memory import (
     CONTIGUOUS,
+    LARGE,
     copy_in_format,
     element_strides,
     storage_bytes,
@@ -56,10 +57,24 @@ def index_put(x: Array, indices: list[Array | None], values: Array, accumulate: 
         if len(masks) == 1 and masks[0].dtype.kind == "b":  # torch runs this as masked_fill
             values = checked_number(values.item(), x.dtype)
     require_same_dtype(x, values)
-    if accumulate:
-        np.add.at(x, index, values)
-    else:
+    if not accumulate:
         x[index] = values
+    elif len(index) < x.ndim and values.size >= LARGE and all(map(_is_positions, indices)):
+        _add_slices(x, index, values)
+    else:
+        np.add.at(x, index, values)
+
+
+def _is_positions(index: Array | None) -> bool:
+    return index is not None and index.dtype.kind == "i"
+
+
+def _add_slices(x: Array, index: tuple[Array, ...], values: Array) -> None:
+    """Do what `np.add.at` does, which is quick only where the indices name single elements."""
+    outer, inner = x.shape[: len(index)], x.shape[len(index) :]
+    np.empty(outer, "V0")[index]  # refuses an index that is out of range
+    places = np.asarray(np.ravel_multi_index(index, outer, "wrap"))
+    combine(x, math.prod(inner), places, np.broadcast_to(values, places.shape + inner), "sum")
 
 
 @kernel(*aten("_index_put_impl_ _index_put_impl_.hacked_twin"))
@@ -109,8 +124,9 @@ def scatter(
         )
     if how is not None:
         combine(x, width, places, values, how, includes_self)
-    elif width == 1:
-        x.put(places, values)
+    elif x.flags.c_contiguous:
+        rows = x.reshape(-1) if width == 1 else x.reshape(-1, width)
+        rows[places] = values.reshape(places.shape + rows.shape[1:])
     else:
         x[np.unravel_index(places, x.shape[: places.ndim])] = values
 

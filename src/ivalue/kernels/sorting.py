@@ -10,6 +10,8 @@ from ivalue.calls.kernel_table import Function, kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.arithmetic import interpolated
 from ivalue.kernels.checks import require, require_kind, require_same_dtype, wrap_dim
+from ivalue.kernels.copies import contiguous
+from ivalue.kernels.indexing import line_starts
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import FLOAT32, INT32, INT64, cast, promoted, widen
 from ivalue.kernels.reductions import picked
@@ -20,25 +22,30 @@ _WORTH_SEARCHING = 1 << 14
 _FEW = 16
 
 
-def _packed_order(rows: Array, descending: bool) -> Array:
-    """Sort each float32 and its position as one integer: NumPy's vectorised sort is not stable."""
-    bits = (rows + np.float32(0)).view(INT32)  # -0.0 becomes 0.0
-    keys = np.where(rows == rows, bits ^ (bits >> 31 & 0x7FFFFFFF), 0x7FFFFFFF)
-    packed: Array = (~keys if descending else keys).astype(INT64, order="C")
-    packed <<= 32
-    packed |= np.arange(rows.shape[-1])
-    packed.sort()
-    packed &= 0xFFFFFFFF
-    return packed
+def _keys(rows: Array) -> Array | None:
+    """Return integers of 32 bits that are ordered as `rows` are, if there are such."""
+    if rows.dtype == FLOAT32:
+        bits = (rows + np.float32(0)).view(INT32)  # -0.0 becomes 0.0
+        return np.where(rows == rows, bits ^ (bits >> 31 & 0x7FFFFFFF), 0x7FFFFFFF)
+    # NumPy sorts narrower integers by radix, which is stable.
+    is_wide = rows.dtype in (INT32, INT64)
+    return rows if is_wide and rows.min() >= -(2**31) and rows.max() < 2**31 else None
 
 
-def _order(rows: Array, descending: bool = False) -> Array:
-    """Return the positions that sort the last dimension."""
-    if rows.dtype == FLOAT32 and rows.size >= _WORTH_PACKING and rows.shape[-1] < 2**32:
-        return _packed_order(rows, descending)
+def order_of(rows: Array, descending: bool = False) -> Array:
+    """Return the positions that sort the last dimension, with ties in their order."""
+    length = rows.shape[-1]
+    if rows.size >= _WORTH_PACKING and length < 2**32 and (keys := _keys(rows)) is not None:
+        # NumPy's vectorised sort is not stable, so each key and its position become one integer.
+        packed: Array = (~keys if descending else keys).astype(INT64, order="C")
+        packed <<= 32
+        packed |= np.arange(length)
+        packed.sort()
+        packed &= 0xFFFFFFFF
+        return packed
     if descending:
         from_end: Array = rows[..., ::-1].argsort(stable=True)[..., ::-1]
-        return np.asarray(rows.shape[-1] - 1 - from_end)
+        return np.asarray(length - 1 - from_end)
     return rows.argsort(stable=True)
 
 
@@ -46,26 +53,26 @@ def _taken(rows: Array, positions: Array) -> Array:
     """Return the elements at `positions` along the last dimension."""
     if rows.ndim == 1 or not positions.size:
         return rows.ravel()[positions]
-    starts = np.arange(0, rows.size, rows.shape[-1]).reshape(*rows.shape[:-1], 1)
-    return rows.take(positions + starts)
+    return rows.take(positions + line_starts(rows.shape, rows.ndim - 1, positions.shape))
 
 
 def _reordered(x: Array, dim: int, choose: Function) -> tuple[Array, Array]:
     """Return the elements at the positions that `choose` gives for each row, and the positions."""
     require_kind(x.dtype, "bif")
     dim = wrap_dim(dim, x.ndim)
-    rows = x.swapaxes(dim, -1) if x.ndim else x[None]
-    positions = np.asarray(choose(widen(rows)), INT64)
-    values, positions = (
-        np.ascontiguousarray(part.swapaxes(dim, -1)) if x.ndim else part.reshape(())
-        for part in (_taken(rows, positions), positions)
-    )
-    return values, positions
+    if not x.ndim:
+        values, positions = _reordered(x[None], 0, choose)
+        return values.reshape(()), positions.reshape(())
+    if dim != x.ndim - 1:
+        values, positions = _reordered(contiguous(x.swapaxes(dim, -1)), -1, choose)
+        return contiguous(values.swapaxes(dim, -1)), contiguous(positions.swapaxes(dim, -1))
+    positions = np.ascontiguousarray(choose(widen(x)), INT64)
+    return _taken(x, positions), positions
 
 
 @kernel("aten::sort")
 def sort(x: Array, dim: int, descending: bool) -> tuple[Array, Array]:
-    return _reordered(x, dim, lambda rows: _order(rows, descending))
+    return _reordered(x, dim, lambda rows: order_of(rows, descending))
 
 
 kernel("aten::sort.stable")(lambda x, stable, dim, descending: sort(x, dim, descending))
@@ -101,14 +108,16 @@ def topk(x: Array, count: int, dim: int, largest: bool, is_sorted: bool) -> tupl
         raise OperatorError(f"cannot take the top {count} of {length} elements")
 
     def choose(rows: Array) -> Array:
+        if count == 1 and (largest or rows.dtype.kind != "f"):  # `argmin` would choose NaN
+            return np.asarray((rows.argmax if largest else rows.argmin)(-1, keepdims=True))
         if not count or count * 4 > length or rows.size < _WORTH_PACKING:
-            return _order(rows, largest)[..., : count if x.ndim else 1]
+            return order_of(rows, largest)[..., : count if x.ndim else 1]
         is_few = count <= _FEW and rows.size >= _WORTH_SEARCHING and rows.dtype.kind == "f"
         if is_few and (found := _one_by_one(rows, count, largest)) is not None:
             return found
         parted = rows.argpartition(length - count if largest else count - 1)
         kept = np.sort(parted[..., length - count :] if largest else parted[..., :count])
-        return _taken(kept, _order(_taken(rows, kept), largest))
+        return _taken(kept, order_of(_taken(rows, kept), largest))
 
     return _reordered(x, dim, choose)
 
@@ -117,7 +126,7 @@ def topk(x: Array, count: int, dim: int, largest: bool, is_sorted: bool) -> tupl
 def kthvalue(x: Array, rank: int, dim: int, keepdim: bool) -> tuple[Array, Array]:
     require_kind(x.dtype, "if")
     require(1 <= rank <= _length(x, dim), f"k={rank} is out of range for dimension {dim}")
-    return picked(x, dim, keepdim, lambda rows: _order(rows)[:, rank - 1])
+    return picked(x, dim, keepdim, lambda rows: order_of(rows)[:, rank - 1])
 
 
 def _register_median(name: str, skips_nan: bool) -> None:
@@ -126,7 +135,7 @@ def _register_median(name: str, skips_nan: bool) -> None:
         # The first NaN stands right after the numbers.
         middle = (np.where(numbers, numbers, rows.shape[-1]) - 1) // 2
         rank = middle if skips_nan else np.where(numbers < rows.shape[-1], numbers, middle)
-        return _taken(_order(rows), rank)[:, 0]
+        return _taken(order_of(rows), rank)[:, 0]
 
     @kernel(f"aten::{name}.dim")
     def along_dim(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
@@ -143,7 +152,7 @@ _register_median("nanmedian", True)
 
 
 def _last_of_commonest(rows: Array) -> Array:
-    order = _order(rows)
+    order = order_of(rows)
     values, places = _taken(rows, order), np.arange(rows.shape[-1])
     run_starts = np.maximum.accumulate(places * (values != np.roll(values, 1, -1)), -1)
     return _taken(order, (places - run_starts).argmax(-1, keepdims=True))[:, 0]

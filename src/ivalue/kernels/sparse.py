@@ -5,6 +5,7 @@ The layouts are COO, and CSR and CSC for single matrices. Indices are checked wh
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from ivalue.calls.kernel_table import Function, kernel
 from ivalue.errors import OperatorError, brief
-from ivalue.kernels.accumulating import fold_rows
+from ivalue.kernels.accumulating import combine, fold_rows
 from ivalue.kernels.checks import (
     require,
     require_cpu,
@@ -113,6 +114,13 @@ def from_entries_alone(indices: Array, values: Array, *options: Any) -> Any:
     return from_entries(indices, values, shape, *options)
 
 
+@kernel("aten::sparse_coo_tensor.size")
+def without_entries(shape: list[int], *options: Any) -> Any:
+    return from_entries(
+        np.zeros((len(shape), 0), INT64), np.zeros(0, np.float32), shape, *options, True
+    )
+
+
 def _from_compressed(layout: Layout) -> Function:
     return lambda bounds, plain, values, shape, code, _, device, pinned: SparseTensor(
         layout, shape, (bounds, plain, _converted(values, code, device))
@@ -207,6 +215,36 @@ def _dense_rank(x: Any) -> Any:
 def compress_rows(rows: Array, count: int, as_int32: bool) -> Array:
     require(rows.ndim == 1, f"expected a vector of rows, got {rows.ndim} dimensions")
     return _row_bounds(rows, count).astype(np.int32 if as_int32 else INT64)
+
+
+@kernel("aten::_convert_indices_from_csr_to_coo")
+def expand_rows(bounds: Array, columns: Array, as_int32: bool, is_transposed: bool) -> Array:
+    require(bounds.ndim == columns.ndim == 1, "expected vectors of row bounds and of columns")
+    counts = np.diff(bounds)
+    require(counts.sum() == len(columns), f"the rows must hold all {len(columns)} columns")
+    pair = np.arange(len(counts)).repeat(counts), columns
+    return np.array(pair[::-1] if is_transposed else pair, np.int32 if as_int32 else INT64)
+
+
+@kernel("aten::_sparse_softmax.int")
+def sparse_softmax(x: SparseTensor, dim: int, code: int | None) -> SparseTensor:
+    """Elements that are not stored count as minus infinity."""
+    x = coalesce(x)
+    indices, values = x.parts[0], _converted(x.values, code, None)
+    require_kind(values.dtype, "f")
+    dim, wide = wrap_dim(dim, len(x.shape)), widen(values)
+    if dim >= len(indices):
+        raise unsupported("softmax along a dense dimension of a sparse tensor")
+    lines = np.unique(np.delete(indices, dim, 0), return_inverse=True, axis=1)[1].ravel()
+
+    def over_lines(terms: Array, how: str) -> Array:
+        folded = np.zeros_like(terms, order="C")
+        combine(folded, math.prod(terms.shape[1:]), lines, terms, how, includes_self=False)
+        return folded[lines]
+
+    weights = np.exp(wide - over_lines(wide, "amax"))
+    weights /= over_lines(weights, "sum")
+    return SparseTensor(COO, x.shape, (indices.copy(), cast(weights, values.dtype)), True)
 
 
 @kernel("aten::_sparse_sum.dim_dtype")

@@ -9,15 +9,18 @@ import numpy as np
 
 from ivalue.calls.kernel_table import kernel
 from ivalue.kernels.checks import require, require_kind
-from ivalue.kernels.error_function import each_element, register_in_double
+from ivalue.kernels.error_function import register_in_double
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import FLOAT64, cast, floating
+from ivalue.kernels.tabulated import each_element
 from ivalue.tensors.bridge import Array
 
 _EVEN_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 _ASYMPTOTIC = 12
 """From here on the asymptotic series of the gamma family are exact in double precision."""
 _MOST_TERMS = 20_000
+_NEARLY_NORMAL = 1e6
+"""From this shape on a series loses more digits than an approximation of the gamma law."""
 
 
 def _is_pole(x: Array) -> Any:
@@ -33,8 +36,8 @@ def _digamma(x: Array) -> Any:
     z = np.where(x < 0, 1 - x, x)
     far = z + _ASYMPTOTIC
     result = np.log(far) - 0.5 / far - sum(1 / (z + k) for k in range(_ASYMPTOTIC))
-    for k, bernoulli in enumerate(_EVEN_BERNOULLI, 1):
-        result -= bernoulli / (2 * k) / far ** (2 * k)
+    terms = [bernoulli / (2 * k) for k, bernoulli in enumerate(_EVEN_BERNOULLI, 1)]
+    result -= np.polyval([*reversed(terms), 0], 1 / (far * far))
     reflected = np.where(_is_pole(x), np.nan, result - np.pi / np.tan(np.pi * np.modf(x)[0]))
     return np.select([x < 0, x == 0], [reflected, -1 / x], result)
 
@@ -90,14 +93,19 @@ def _incomplete_gamma(a: Array, x: Array) -> tuple[Any, Any]:
     """Return the regularised lower and upper functions, each from where it converges."""
     a, x = np.broadcast_arrays(a, x)
     by_series = x < a + 1
-    largest = np.max(a, initial=0, where=np.isfinite(a))
-    terms = min(100 + int(10 * math.sqrt(largest)), _MOST_TERMS)
+    is_normal = a > _NEARLY_NORMAL
+    terms = 100 + int(10 * math.sqrt(np.max(a, initial=0, where=a <= _NEARLY_NORMAL)))
     series, fraction = np.ones_like(x), x + 2 * terms + 1 - a
     for k in range(terms, 0, -1):
         series = 1 + series * x / (a + k)
         fraction = x + 2 * k - 1 - a - k * (k - a) / fraction
     scale = np.exp(a * np.log(x) - x - log_gamma(a))
     found = np.where(by_series, scale * series / a, scale / fraction)
+    if is_normal.any():  # Wilson and Hilferty: the cube root of x / a is normally distributed
+        score = (np.expm1(np.log1p((x - a) / a) / 3) + 1 / (9 * a)) * np.sqrt(4.5 * a)
+        found = np.where(
+            is_normal, each_element(math.erfc, np.where(by_series, -score, score)) / 2, found
+        )
     is_undefined = ~((a >= 0) & (x >= 0)) | ((a == x) & ((a == 0) | np.isinf(a)))
     cases = [is_undefined, (a == 0) | np.isinf(x), np.isinf(a)]
     return (
@@ -124,6 +132,9 @@ register_in_double("digamma special_digamma special_psi", _digamma)
 register_in_double("special_zeta special_zeta.self_scalar special_zeta.other_scalar", _zeta)
 register_in_double("igamma special_gammainc", lambda a, x: _incomplete_gamma(a, x)[0])
 register_in_double("igammac special_gammaincc", lambda a, x: _incomplete_gamma(a, x)[1])
+register_in_double(
+    "special_spherical_bessel_j0", lambda x: np.select([x == 0, np.isinf(x)], [1, 0], np.sin(x) / x)
+)
 register_in_double("special_i0e", lambda x: scaled_bessel(0, x))
 register_in_double("special_i1e", lambda x: scaled_bessel(1, x))
 register_in_double(

@@ -269,9 +269,11 @@ def _replay_layout(name: str, run: Function) -> None:
     """These views start where their input does, so a shape and strides say it all."""
 
     @shaped_kernel(name)
-    def shaped(x: Array, *options: Any) -> Call:
+    def shaped(x: Array, *options: Any) -> Call | None:
+        if not (x.flags.forc and x.size):  # NumPy checks that a view fits only into one block
+            return None
         result = run(x, *options)
-        return Call(restrided, (x, result.shape, result.strides))
+        return Call(np.ndarray, (result.shape, x.dtype, x, 0, result.strides))
 
 
 _replay_layout("aten::expand", expand)
