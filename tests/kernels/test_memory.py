@@ -46,6 +46,11 @@ def test_a_view_is_writable_only_if_its_input_is(view):
     assert not view(x).flags.writeable
 
 
+def test_as_strided_refuses_a_reversed_array():
+    with pytest.raises(ivalue.OperatorError, match="reversed array"):
+        aten.as_strided(np.arange(6.0)[::-1], [2, 2], [1, 1], 0)
+
+
 def test_empty_tensors_hold_zeros():
     for _ in range(8):
         np.full(600, 7.0, np.float32)  # leaves a freed block of the right size

@@ -283,6 +283,8 @@ _replay_layout("aten::unfold", unfold)
 
 @kernel("aten::as_strided")
 def as_strided(x: Array, shape: list[int], strides: list[int], offset: int | None = None) -> Array:
+    if any(step < 0 and size > 1 for size, step in zip(x.shape, x.strides, strict=True)):
+        raise OperatorError("a reversed array lies in memory as no tensor does; copy it first")
     start = storage_offset(x) if offset is None else offset
     try:
         return strided_view(storage_bytes(x), x.dtype, start, shape, strides)
