@@ -97,7 +97,7 @@ def test_constants_survive_printing(value, type):
     [
         ("graph(%x : Tensor):\n  return (%y)", "%y is not defined at line 2, column 11"),
         ("graph(%x : Nonsense):\n  return ()", "unknown type 'Nonsense'"),
-        ("graph():\n  %a : int = relu()\n  return ()", "expected '::'"),
+        ("graph():\n  %a : int = relu()\n  return ()", "expected an operator such as aten::add"),
         ("graph():\n  return ()\nwith a::b_0 = graph():\n  return ()", "no node has this subgraph"),
         ("graph():\n  %a : int[] = prim::Constant[value=[1.5]]()\n  return ()", "expected int"),
     ],

@@ -11,6 +11,7 @@ import heapq
 import math
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import count
 from typing import Any
 
@@ -18,9 +19,10 @@ from ivalue.calls.kernel_table import Function
 from ivalue.ir import runtime
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.failures import LINE_TABLE, Site
-from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.graph import Graph
 from ivalue.ir.int_ranges import HIGHEST, LOWEST, find_overflows
 from ivalue.ir.literals import Elided
+from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.operations import is_immutable
 from ivalue.ir.schedule import Schedule
 from ivalue.ir.spelling import ENTERED, UNPACKING, Callees, spell
@@ -36,8 +38,6 @@ _DEEPEST_BLOCK = 12
 # Python compares ints of one digit several times faster than longer ones.
 _SMALL = 2**30 - 1
 _VARIABLE = re.compile(r"v[0-9]+")
-# Python refuses `1.shape`, and warns of `None[0]` and `1 is None`.
-_NO_PLACE_FOR_LITERALS = re.compile(r"[0-9]\}[\[.]| is ")
 _UNSPELLED = ("prim::Constant", "prim::If", "prim::Loop")
 
 
@@ -73,10 +73,13 @@ class _Generator:
             if node.kind not in _UNSPELLED
         }
         self._schedule = Schedule(graph, self._spellings)
+        self._operations = {
+            node: it.operation for node, it in self._spellings.items() if it.operation
+        }
         inlined = {
-            node: spelling.operation.schema.full_name
-            for node, spelling in self._spellings.items()
-            if spelling.operation and not spelling.helpers and _is_arithmetic(node)
+            node: operation.schema.full_name
+            for node, operation in self._operations.items()
+            if not self._spellings[node].helpers and _is_arithmetic(node)
         }
         self._overflows = find_overflows(graph, inlined)
         has_with = any(ENTERED in spelling.text for spelling in self._spellings.values())
@@ -114,9 +117,7 @@ class _Generator:
 
     def _line(self, level: int, text: str, node: Node | None = None) -> None:
         self._lines.append("    " * level + text)
-        spelling = self._spellings.get(node) if node else None
-        operation = spelling.operation if spelling else None
-        self._sites.append(Site(node.kind, node.location, operation) if node else None)
+        self._sites.append(node and Site(node.kind, node.location, self._operations.get(node)))
 
     def _helper(self, helper: Any) -> str:
         """Return a literal for a number, and a name for anything else."""
@@ -197,7 +198,7 @@ class _Generator:
         spelling, outputs = self._spellings[node], node.outputs
         operands = [self._texts[value] for value in node.inputs]
         refer = self._helper
-        if _NO_PLACE_FOR_LITERALS.search(spelling.text):
+        if _needs_names(spelling.text):
             refer = self._global
             operands = [self._literals.get(text, text) for text in operands]
         text = spelling.text.format(*operands, h=list(map(refer, spelling.helpers)))
@@ -333,6 +334,12 @@ class _Generator:
 
 
 _REFUSALS = (TypeError, ValueError, ArithmeticError)
+
+
+@lru_cache(maxsize=256)
+def _needs_names(template: str) -> bool:
+    """Python refuses `1.shape`, and warns of `None[0]` and `1 is None`."""
+    return re.search(r"[0-9]\}[\[.]| is ", template) is not None
 
 
 def _is_arithmetic(node: Node) -> bool:

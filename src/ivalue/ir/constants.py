@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ivalue.ir.attributes import AttributeKind
-from ivalue.ir.graph import Block, Node, Value
+from ivalue.ir.nodes import Block, Node, Value
 from ivalue.tensors.devices import Device
 from ivalue.types import model
 from ivalue.types.model import OptionalType, Type
@@ -24,7 +24,7 @@ def constant_node(value: Any, type: Type | None = None) -> Node:
     if plain is model.DEVICE:
         return node.set_attribute("value", str(value))
     is_bool_alone = isinstance(value, bool) and plain is not model.BOOL
-    if isinstance(value, int | float | complex | str) and not is_bool_alone:
+    if isinstance(value, (int, float, complex, str)) and not is_bool_alone:
         return node.set_attribute("value", int(bool(value)) if plain is model.BOOL else value)
     if isinstance(plain, model.TensorType):
         return node.set_attribute("value", value)

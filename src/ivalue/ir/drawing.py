@@ -6,8 +6,10 @@ from collections.abc import Iterator
 
 from ivalue.errors import printable
 from ivalue.ir.constants import is_constant
-from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.graph import Graph
+from ivalue.ir.links import descend
 from ivalue.ir.literals import literal_text, type_text
+from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.printing import Names, operation_text
 
 _LONGEST_LABEL = 120
@@ -20,17 +22,9 @@ def to_dot(graph: Graph) -> str:
     Constants are written into the boxes that use them. Text from the graph occurs in labels only.
     """
     drawing = _Drawing()
-    lines = ["digraph {", '  node [shape=box, style=rounded, fontname="monospace"];']
-    pending = [drawing.block(graph)]
-    while pending:
-        step = next(pending[-1], None)
-        if step is None:
-            pending.pop()
-        elif isinstance(step, Block):
-            pending.append(drawing.block(step))
-        else:
-            lines.append("  " + step)
-    return "\n".join([*lines, *drawing.edges, "}"]) + "\n"
+    descend(graph, drawing.block)
+    style = 'node [shape=box, style=rounded, fontname="monospace"];'
+    return "\n  ".join(["digraph {", style, *drawing.boxes, *drawing.edges]) + "\n}\n"
 
 
 def _label(text: str) -> str:
@@ -40,6 +34,7 @@ def _label(text: str) -> str:
 
 class _Drawing:
     def __init__(self) -> None:
+        self.boxes: list[str] = []
         self.edges: list[str] = []
         self._names = Names()
         self._literals: dict[Value, str] = {}
@@ -48,28 +43,29 @@ class _Drawing:
     def _id(self, drawn: object) -> str:
         return self._ids.setdefault(drawn, f"n{len(self._ids)}")
 
-    def block(self, block: Block) -> Iterator[str | Block]:
+    def block(self, block: Block) -> Iterator[Block]:
+        add = self.boxes.append
         for value in block.inputs:
-            yield f"{self._id(value)} [{_label(self._names.typed([value]))}, shape=ellipse];"
+            add(f"{self._id(value)} [{_label(self._names.typed([value]))}, shape=ellipse];")
         for node in block.nodes():
             if node.kind != "prim::Constant":
-                yield self._node(node, operation_text(node))
+                add(self._node(node, operation_text(node)))
             for number, inner in enumerate(node.blocks):
-                yield f"subgraph cluster_{self._id(inner)} {{"
-                yield f"{_label(f'{node.kind} block{number}')};"
+                add(f"subgraph cluster_{self._id(inner)} {{")
+                add(f"{_label(f'{node.kind} block{number}')};")
                 yield inner
-                yield "}"
+                add("}")
                 self.edges.append(
-                    f"  {self._id(inner.return_node)} -> {self._id(node)} [style=dashed];"
+                    f"{self._id(inner.return_node)} -> {self._id(node)} [style=dashed];"
                 )
-        yield self._node(block.return_node, "return" if block.owner is None else "->")
+        add(self._node(block.return_node, "return" if block.owner is None else "->"))
 
     def _node(self, node: Node, operation: str) -> str:
         for value in node.inputs:
             if not is_constant(value):
                 source = value if value.node.kind == "prim::Param" else value.node
                 label = _label(type_text(value.type))
-                self.edges.append(f"  {self._id(source)} -> {self._id(node)} [{label}];")
+                self.edges.append(f"{self._id(source)} -> {self._id(node)} [{label}];")
         assigned = self._names.listed(node.outputs) + " = " * bool(node.outputs)
         operands = ", ".join(map(self._operand, node.inputs))
         return f"{self._id(node)} [{_label(f'{assigned}{operation}({operands})')}];"

@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from ivalue.ir.constants import constant_value, is_constant
-from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.graph import Graph
+from ivalue.ir.links import descend
+from ivalue.ir.nodes import Block, Node, Value
 from ivalue.types import model
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
@@ -161,12 +163,7 @@ class _Analysis:
 
     def run(self, graph: Graph) -> None:
         self.overflows = {}
-        pending = [self._steps(graph)]
-        while pending:
-            if (block := next(pending[-1], None)) is None:
-                pending.pop()
-            else:
-                pending.append(self._steps(block))
+        descend(graph, self._steps)
 
     def _of(self, value: Value) -> Interval:
         return self._intervals.get(value, _ANY)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from ivalue.calls.confinement import reaches_outside
@@ -17,7 +17,7 @@ from ivalue.calls.registry import (
 from ivalue.calls.schema_table import table_schemas, tags_of
 from ivalue.calls.schemas import Schema
 from ivalue.errors import Error, MissingOperatorError, ScriptError
-from ivalue.ir.graph import Node
+from ivalue.ir.nodes import Node
 from ivalue.ir.overloads import node_schema
 from ivalue.ir.verifier import STRUCTURAL_KINDS
 from ivalue.types import model
@@ -65,7 +65,7 @@ class Traits(NamedTuple):
 
 def find_operation(node: Node, tensors: Backend) -> Operation:
     """Return what runs an operator's node, or raise the error that reaching it should give."""
-    types = tuple(value.type for value in node.inputs)
+    types = tuple([value.type for value in node.inputs])
     key = node.kind, node.overload, types, len(node.outputs), tensors, revision()
     operation = _found.get(key)
     if operation is None:
@@ -133,9 +133,11 @@ def is_runnable(node: Node, tensors: Backend = "numpy") -> bool:
 
 def traits_of(schema: Schema) -> Traits:
     """Return what may be assumed of an overload: nothing, unless it is one of torch's own."""
-    is_known = any(known is schema or known == schema for known in table_schemas(schema.name))
-    if not is_known:
-        return Traits()
+    return _traits_of_known(schema) if schema in table_schemas(schema.name) else Traits()
+
+
+@cache
+def _traits_of_known(schema: Schema) -> Traits:
     tags = tags_of(schema.full_name)
     writes = tuple(at for at, argument in enumerate(schema.arguments) if argument.is_mutable)
     is_quiet = not writes and bool(schema.returns) and schema.name not in _HAVE_EFFECTS

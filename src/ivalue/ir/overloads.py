@@ -15,8 +15,8 @@ from ivalue.calls.registry import all_schemas_of, find_schema, revision, schemas
 from ivalue.calls.schemas import Schema
 from ivalue.errors import BindError, MissingOperatorError
 from ivalue.ir.constants import add_constant
-from ivalue.ir.graph import Block, Node, Value
 from ivalue.ir.locations import Location
+from ivalue.ir.nodes import Block, Node, Value
 from ivalue.types import model
 from ivalue.types.model import ListType, OptionalType, TupleType, Type
 from ivalue.types.relations import erase, has_variables, is_subtype, match_variables, substitute
@@ -72,7 +72,7 @@ def add_call(
     Raises MissingOperatorError if there is no such operator, and BindError if no overload fits.
     """
     keywords, values = tuple(kwargs or ()), [*args, *(kwargs or {}).values()]
-    match = _best_match(name, tuple(erase(value.type) for value in values), keywords, revision())
+    match = _best_match(name, tuple([erase(value.type) for value in values]), keywords, revision())
     if not isinstance(match, _Match):
         raise type(match)(*match.args)
     site = _Site(block, values, location)
@@ -83,7 +83,7 @@ def add_call(
 
 def node_schema(node: Node) -> Schema:
     """Return the overload that a node runs: the one that it names, else the one that fits."""
-    types = tuple(value.type for value in node.inputs)
+    types = tuple([value.type for value in node.inputs])
     return _node_schema(node.kind, node.overload, types, len(node.outputs), revision())
 
 

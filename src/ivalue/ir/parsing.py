@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from ivalue import limits
 from ivalue.errors import ConversionError, GraphError, describe
-from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.graph import Graph
 from ivalue.ir.literals import Elided, GraphTypeParser, LiteralParser
 from ivalue.ir.locations import SourceLine
+from ivalue.ir.nodes import Block, Node, Value
 from ivalue.types import model
 from ivalue.types.lexer import Lexer
 from ivalue.types.model import Type
@@ -19,7 +20,12 @@ from ivalue.values.box import IValue
 from ivalue.values.collector import collector_paused
 
 _MOST_BLOCKS = 256
-_VALUE_NAME = re.compile(r"%([\w.]+)")
+_SPACE = r"(?:\s|#[^\n]*+)*+"
+_DEFINED = re.compile(rf"%([\w.]++){_SPACE}(:)?")
+_OPERANDS = re.compile(rf"\({_SPACE}(?:%[\w.]++{_SPACE}(?:,{_SPACE}|(?=\))))*+(\))?")
+_OPERAND = re.compile(r"%([\w.]++)|#[^\n]*+")
+_KIND = re.compile(rf"([^\W\d]\w*+){_SPACE}::{_SPACE}([^\W\d]\w*+)")
+_SHORT_TYPE = re.compile(r" (\w{1,20}+(?:\[\]|\?){0,3}+)(?= =|,)")
 _BLOCK = re.compile(r"block[0-9]+")
 _SCOPE = re.compile(r",[ \t]*scope:[^\n]*")
 _NUMBERED_KIND = re.compile(r"(.*)_[0-9]+", re.DOTALL)
@@ -54,6 +60,7 @@ class _GraphParser:
         self._literals = LiteralParser(self._lexer, self._types)
         self._values: dict[str, Value] = {}
         self._numbered: dict[str, list[Node]] = {}
+        self._short_types: dict[str, Type] = {}
 
     def parse(self) -> Graph:
         lexer = self._lexer
@@ -104,40 +111,50 @@ class _GraphParser:
             self._values[name] = block.add_input(type, name)
         self._lexer.expect(":")
 
-    def _name(self) -> str:
-        lexer = self._lexer
-        match = _VALUE_NAME.match(lexer.source, lexer.start)
-        if match is None:
-            raise lexer.expected("a value such as %x")
-        lexer.seek(match.end())
-        return match[1]
-
     def _definition(self) -> tuple[str, Type]:
-        return self._name(), self._types.parse() if self._lexer.accept(":") else model.TENSOR
-
-    def _operand(self) -> Value:
-        start, name = self._lexer.start, self._name()
-        if name not in self._values:
-            raise self._lexer.error(f"%{name[:80]} is not defined", start)
-        return self._values[name]
+        lexer = self._lexer
+        found = _DEFINED.match(lexer.source, lexer.start)
+        if found is None:
+            raise lexer.expected("a value such as %x")
+        short = _SHORT_TYPE.match(lexer.source, found.end()) if found[2] else None
+        if short and short[1] in self._short_types:
+            lexer.seek(short.end())
+            return found[1], self._short_types[short[1]]
+        lexer.seek(found.end())
+        type = self._types.parse() if found[2] else model.TENSOR
+        if short:
+            self._short_types[short[1]] = type
+        return found[1], type
 
     def _operands(self) -> list[Value]:
-        self._lexer.expect("(")
-        return self._lexer.separated(self._operand, ")")
+        lexer, values = self._lexer, []
+        listed = _OPERANDS.match(lexer.source, lexer.start)
+        if listed is None:
+            raise lexer.expected("'('")
+        for operand in _OPERAND.finditer(lexer.source, *listed.span()):
+            if (name := operand[1]) in self._values:
+                values.append(self._values[name])
+            elif name:
+                raise lexer.error(f"%{name[:80]} is not defined", operand.start())
+        lexer.seek(listed.end())
+        if not listed[1]:
+            raise lexer.expected("a value such as %x, and then ',' or ')'")
+        return values
 
     def _kind(self) -> str:
         lexer = self._lexer
-        if lexer.kind == "string":
-            return lexer.string()
-        namespace = lexer.take("name", "an operator such as aten::add")
-        lexer.expect("::")
-        return f"{namespace}::{lexer.take('name')}"
+        if found := _KIND.match(lexer.source, lexer.start):
+            lexer.seek(found.end())
+            return f"{found[1]}::{found[2]}"
+        if lexer.kind != "string":
+            raise lexer.expected("an operator such as aten::add")
+        return lexer.string()
 
     def _node(self, block: Block) -> Node:
         lexer, start = self._lexer, self._lexer.start
         outputs = lexer.separated(self._definition, "=")
         types = [type for _, type in outputs]
-        if python_call := _PYTHON_CALL.match(lexer.source, lexer.start):
+        if lexer.text == "^" and (python_call := _PYTHON_CALL.match(lexer.source, lexer.start)):
             lexer.seek(python_call.end())
             kind, attributes = "prim::PythonOp", {"name": python_call[1]}
         else:
@@ -157,9 +174,9 @@ class _GraphParser:
             raise lexer.error(str(error), start) from None
         for (name, _), value in zip(outputs, node.outputs, strict=True):
             value.name, self._values[name] = name, value
-        if kind[-1].isdigit():
+        if kind[-1:].isdigit():
             self._numbered.setdefault(kind, []).append(node)
-        if scope := _SCOPE.match(lexer.source, lexer.start):
+        if lexer.text == "," and (scope := _SCOPE.match(lexer.source, lexer.start)):
             lexer.seek(scope.end())
         return node
 

@@ -10,10 +10,11 @@ from ivalue import limits
 from ivalue.errors import Error
 from ivalue.ir.budget import is_cheap
 from ivalue.ir.constants import constant_node, constant_value, is_constant
-from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Linker
 from ivalue.ir.literals import Elided
 from ivalue.ir.locations import inlined
+from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.operations import Operation, Traits, find_operation, is_immutable, traits_of
 from ivalue.ir.overloads import node_schema
 from ivalue.ir.runtime import quietly
@@ -24,6 +25,7 @@ from ivalue.types import model
 # A node takes far more time and memory than an entry of a table.
 _WEIGHT_OF_A_NODE = 4
 _CONSTRUCTS = ("prim::TupleConstruct", "prim::ListConstruct")
+_PASS_VALUES_ON = frozenset({"prim::If", "prim::Loop", "prim::Param"})
 _WITHOUT_EFFECTS = CASTS | {
     *_CONSTRUCTS,
     *("prim::Constant", "prim::DictConstruct", "prim::TupleUnpack", "prim::TupleIndex"),
@@ -149,8 +151,9 @@ def _fold(node: Node) -> None:
 
 
 def _evaluate(node: Node) -> tuple[Any, ...] | None:
-    values = (*node.inputs, *node.outputs)
-    if not all(map(_known, node.inputs)) or not all(is_immutable(it.type) for it in values):
+    if not all(map(_known, node.inputs)):
+        return None
+    if not all(is_immutable(value.type) for value in (*node.inputs, *node.outputs)):
         return None
     arguments = [constant_value(value) for value in node.inputs]
     try:
@@ -201,23 +204,14 @@ def _has_effects(node: Node) -> bool:
 
 def sweep(graph: Graph, needed: set[Node]) -> None:
     """Destroy every node that neither the graph's outputs nor the `needed` nodes depend on."""
-    kept: set[Node] = set()
-    live: set[Value] = set()
-    pending: list[Node | Value] = [*needed, *graph.outputs]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, Node):
-            if item not in kept:
-                kept.add(item)
-                pending += _needs_of_node(item)
-        elif item not in live:
-            live.add(item)
-            pending += _needs_of_value(item)
-    owners = [node for node in graph.walk() if node.blocks and node in kept]
-    doomed = [node for node in graph.walk() if node not in kept]
+    kept, live = _reached(graph, needed)
+    nodes = list(graph.walk())
+    owners = [node for node in nodes if node.blocks and node in kept]
+    doomed = [node for node in nodes if node not in kept]
     for node in doomed:
-        for user in (node, *(block.return_node for block in node.blocks)):
-            user.set_inputs(())
+        node.set_inputs(())
+        for block in node.blocks:
+            block.return_node.set_inputs(())
     unused = {owner: _cut_unused_outputs(owner, live) for owner in owners}
     for node in reversed(doomed):
         node.destroy()
@@ -227,23 +221,40 @@ def sweep(graph: Graph, needed: set[Node]) -> None:
             owner.blocks[0].param_node.remove_outputs(offset + 1 for offset in offsets)
 
 
-def _needs_of_node(node: Node) -> list[Node | Value]:
-    needs: list[Node | Value] = [node.block.owner] if node.block and node.block.owner else []
-    if node.kind == "prim::Loop":
-        return [*needs, *node.inputs[:2], node.blocks[0].outputs[0]]
-    return [*needs, *node.inputs]
+def _reached(graph: Graph, needed: set[Node]) -> tuple[set[Node], set[Value]]:
+    """Return the nodes and values that the outputs and the `needed` nodes depend on."""
+    kept: set[Node] = set()
+    live: set[Value] = set()
+    nodes, values = list(needed), list(graph.outputs)
+    while nodes or values:
+        for value in values:
+            if value not in live:
+                live.add(value)
+                nodes.append(node := value.node)
+                if node.kind in _PASS_VALUES_ON:
+                    values += _sources_of(value)
+        values = []
+        for node in nodes:
+            if node not in kept:
+                kept.add(node)
+                if (block := node.block) is not None and block.owner is not None:
+                    nodes.append(block.owner)
+                if node.kind == "prim::Loop":
+                    values += (node.input(0), node.input(1), node.blocks[0].return_node.input(0))
+                else:
+                    values += node.inputs
+        nodes = []
+    return kept, live
 
 
-def _needs_of_value(value: Value) -> list[Node | Value]:
+def _sources_of(value: Value) -> list[Value]:
     node, at = value.node, value.offset
     if node.kind == "prim::If":
-        return [node, *(block.return_node.input(at) for block in node.blocks)]
+        return [block.return_node.input(at) for block in node.blocks]
     if node.kind == "prim::Loop":
-        return [node, node.input(at + 2), node.blocks[0].return_node.input(at + 1)]
-    if node.kind == "prim::Param":
-        loop = node.block and node.block.owner
-        return [loop.output_at(at - 1)] if loop and at else []
-    return [node]
+        return [node.input(at + 2), node.blocks[0].return_node.input(at + 1)]
+    loop = node.block and node.block.owner
+    return [loop.output_at(at - 1)] if loop and at else []
 
 
 def _cut_unused_outputs(owner: Node, live: set[Value]) -> list[int]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copyreg
 from typing import Any
 
-from ivalue.ir.graph import Block, Graph, Value
+from ivalue.ir.graph import Graph
 from ivalue.ir.locations import SourceLine
+from ivalue.ir.nodes import Block, Value
 
 _Record = tuple[Any, ...]
 
@@ -48,3 +50,6 @@ def rebuilt(tables: list[list[_Record]]) -> Graph:
                 node.set_attribute(*attribute)
             blocks += [node.add_block() for _ in range(count)]
     return graph
+
+
+copyreg.pickle(Graph, lambda graph: (rebuilt, (flattened(graph),)))

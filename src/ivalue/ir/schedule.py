@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from itertools import count
 
-from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.graph import Graph
+from ivalue.ir.links import descend
+from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.templates import Spelling
 
 _DEEPEST_EXPRESSION = 12
@@ -23,12 +25,7 @@ class Schedule:
         self.nested: set[Node] = set()
         self.last_use: dict[Value, int] = {}
         self._positions = count()
-        pending = [self._number(graph)]
-        while pending:
-            if (block := next(pending[-1], None)) is None:
-                pending.pop()
-            else:
-                pending.append(self._number(block))
+        descend(graph, self._number)
         self._find_last_uses(spellings)
 
     def _number(self, block: Block) -> Iterator[Block]:

@@ -18,9 +18,10 @@ from ivalue.calls.registry import Backend
 from ivalue.errors import Error
 from ivalue.ir import runtime
 from ivalue.ir.constants import constant_value, is_constant
-from ivalue.ir.graph import Graph, Node, Value
+from ivalue.ir.graph import Graph
 from ivalue.ir.int_ranges import is_power_of_two
 from ivalue.ir.linking import Callee, Linker
+from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation, find_operation, named_operation
 from ivalue.ir.templates import Spelling, call_of, placeholders
 from ivalue.ir.torch_spelling import spell_for_torch

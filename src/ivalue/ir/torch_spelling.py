@@ -12,7 +12,7 @@ from typing import Any
 from ivalue.calls.kernel_table import Function
 from ivalue.calls.torch_kernels import TO_TORCH, python_binding, torch_device, torch_dtype
 from ivalue.ir.constants import constant_value, is_constant
-from ivalue.ir.graph import Node, Value
+from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation
 from ivalue.ir.templates import Spelling, call_of
 from ivalue.tensors.bridge import from_torch_constant, require_torch

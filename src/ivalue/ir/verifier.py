@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from ivalue import limits
 from ivalue.errors import Error, GraphError, describe
-from ivalue.ir.attributes import AttributeKind
+from ivalue.ir.attributes import AttributeKind, GraphBase
 from ivalue.ir.constants import constant_value
-from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.links import descend
 from ivalue.ir.literals import Elided
+from ivalue.ir.nodes import Block, Node, Value
 from ivalue.types import model
 from ivalue.types.kinds import Kind
 from ivalue.types.model import Type
@@ -76,17 +77,17 @@ STRUCTURAL_KINDS = frozenset(_FORMS)
 """The kinds of node that the compiler implements itself. Any other is an operator."""
 
 
-def verify(graph: Graph) -> None:
+def verify(graph: Block) -> None:
     """Raise GraphError for the first fault in `graph` or in the graphs of its attributes."""
-    if not isinstance(graph, Graph):
+    if not isinstance(graph, GraphBase):
         what = repr(graph) if isinstance(graph, Block) else describe(graph)
         raise GraphError(f"expected a Graph, got {what}")
-    graphs = [(graph, 0)]
+    graphs: list[tuple[Block, int]] = [(graph, 0)]
     for current, depth in graphs:
         limits.current().check("type_depth", depth, "the nesting of subgraphs")
         for node in _in_scope_order(current):
-            if node.kind in _FORMS:
-                _check_form(node, _FORMS[node.kind])
+            if (form := _FORMS.get(node.kind)) is not None:
+                _check_form(node, form)
             if node.has_attribute("Subgraph") and node.kind_of("Subgraph") == AttributeKind.GRAPH:
                 graphs.append((node.attribute("Subgraph"), depth + 1))
 
@@ -96,37 +97,31 @@ def _fault(node: Node, problem: str) -> GraphError:
     return GraphError(f"{node.kind}: {problem}{place}")
 
 
-def _in_scope_order(graph: Graph) -> Iterator[Node]:
-    """Yield every node, having checked that its inputs are defined where it stands."""
+def _in_scope_order(graph: Block) -> list[Node]:
+    """Return every node, having checked that its inputs are defined where it stands."""
     visible: set[Value] = set()
+    order: list[Node] = []
 
     def check(node: Node) -> None:
-        for offset, value in enumerate(node.inputs):
-            if value not in visible:
-                name = f" (%{value.name})" if value.name else ""
-                raise _fault(node, f"input {offset}{name} is not defined before this use")
+        if not visible.issuperset(inputs := node.inputs):
+            offset, value = next(pair for pair in enumerate(inputs) if pair[1] not in visible)
+            name = f" (%{value.name})" if value.name else ""
+            raise _fault(node, f"input {offset}{name} is not defined before this use")
 
-    def steps(block: Block) -> Iterator[Node | Block]:
+    def steps(block: Block) -> Iterator[Block]:
         defined = list(block.inputs)
         visible.update(defined)
         for node in block.nodes():
             check(node)
-            yield node
+            order.append(node)
             yield from node.blocks
-            visible.update(node.outputs)
-            defined += node.outputs
+            visible.update(outputs := node.outputs)
+            defined += outputs
         check(block.return_node)
         visible.difference_update(defined)
 
-    pending = [steps(graph)]
-    while pending:
-        step = next(pending[-1], None)
-        if step is None:
-            pending.pop()
-        elif isinstance(step, Block):
-            pending.append(steps(step))
-        else:
-            yield step
+    descend(graph, steps)
+    return order
 
 
 def _check_form(node: Node, form: _Form) -> None:
@@ -150,7 +145,6 @@ def _types(values: Sequence[Value]) -> list[Type]:
 
 
 def _check_types(node: Node) -> None:
-    outputs = _types(node.outputs)
     match node.kind:
         case "prim::Constant":
             _check_constant(node)
@@ -158,20 +152,20 @@ def _check_types(node: Node) -> None:
             _check_flow(node, "the condition", node.inputs, [model.BOOL])
             for block in node.blocks:
                 _check_flow(node, "the inputs of a branch", block.inputs, [])
-                _check_flow(node, "the outputs of a branch", block.outputs, outputs)
+                _check_flow(node, "the outputs of a branch", block.outputs, _types(node.outputs))
         case "prim::Loop":
             (body,) = node.blocks
             carried = _types(body.inputs[1:])
             _check_flow(node, "the inputs", node.inputs, [model.INT, model.BOOL, *carried])
             _check_flow(node, "the counter", body.inputs[:1], [model.INT])
             _check_flow(node, "the outputs of the body", body.outputs, [model.BOOL, *carried])
-            _check_flow(node, "the carried values", body.outputs[1:], outputs)
+            _check_flow(node, "the carried values", body.outputs[1:], _types(node.outputs))
         case "prim::CallFunction":
             callee = node.inputs[0]
             if callee.type is not model.FUNCTION or not callee.node.has_attribute("name"):
                 raise _fault(node, "expected a constant of type Function as the first input")
-        case "prim::CreateObject" if not isinstance(outputs[0], model.ClassType):
-            raise _fault(node, f"expected a class as the output's type, got {outputs[0]}")
+        case "prim::CreateObject" if not isinstance(node.output.type, model.ClassType):
+            raise _fault(node, f"expected a class as the output's type, got {node.output.type}")
         case "prim::DictConstruct" if len(node.inputs) % 2:
             raise _fault(node, "expected a value for each key")
         case "prim::fork" | "prim::awaitable":
@@ -185,7 +179,7 @@ def _check_constant(node: Node) -> None:
     except Error as error:
         raise _fault(node, str(error)) from None
     cls = _CLASSES.get(wanted.kind)
-    if cls and not isinstance(payload, cls | Elided):
+    if cls and not isinstance(payload, (cls, Elided)):
         raise _fault(node, f"expected a value of type {wanted}, got {describe(payload)}")
 
 

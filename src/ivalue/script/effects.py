@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from ivalue import limits
 from ivalue.calls.registry import find_schema
 from ivalue.ir.constants import constant_value
-from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.graph import Graph
+from ivalue.ir.nodes import Block, Node, Value
 from ivalue.script.definitions import CUSTOM_CLASSES
 from ivalue.script.emitter import ABSENT
 from ivalue.script.weights import may_hold_tensors

@@ -8,7 +8,8 @@ from typing import Any
 
 from ivalue.errors import BindError, MissingOperatorError
 from ivalue.ir.constants import add_constant, constant_value, is_constant
-from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.graph import Graph
+from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.overloads import add_call
 from ivalue.ir.verifier import STRUCTURAL_KINDS
 from ivalue.script import upgraders
@@ -23,6 +24,7 @@ from ivalue.values.registry import find_by_name
 
 ABSENT = "absent"
 """The attribute that names the operator which a node stands in for."""
+_POOLED = (type(None), bool, int)
 
 
 class Emitter:
@@ -40,6 +42,7 @@ class Emitter:
         self.absent: set[str] = set()
         """The operators and custom classes that are called and not known."""
         self.is_unreachable = False
+        self._constants: dict[tuple[object, ...], Value] = {}
         self._allowance = function.section.end - function.section.header.offset
 
     def charge(self, values: int) -> None:
@@ -64,7 +67,13 @@ class Emitter:
         return self.block.add(kind, inputs, types, attributes, location=self.origin(at))
 
     def constant(self, value: Any, type: Type | None = None) -> Value:
-        return add_constant(self.block, value, type or self.table.type_of(value))
+        type = type or self.table.type_of(value)
+        if value.__class__ not in _POOLED:
+            return add_constant(self.block, value, type)
+        key = self.block, type, value.__class__, value
+        if key not in self._constants:
+            self._constants[key] = add_constant(self.block, value, type)
+        return self._constants[key]
 
     def function(self, name: str) -> Value:
         return self.add("prim::Constant", (), [model.FUNCTION], None, {"name": name}).output

@@ -6,7 +6,8 @@ import ast
 from collections.abc import Sequence
 
 from ivalue.errors import ConversionError
-from ivalue.ir.graph import Graph, Value
+from ivalue.ir.graph import Graph
+from ivalue.ir.nodes import Value
 from ivalue.script.definitions import FunctionDefinition, of_sane_size
 from ivalue.script.emitter import Emitter, known_value
 from ivalue.script.literals import NOT_CONSTANT, named_constant, scalar

@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ivalue.errors import ConversionError
-from ivalue.ir.graph import Block, Graph, Value
+from ivalue.ir.graph import Graph
+from ivalue.ir.nodes import Block, Value
 from ivalue.script.definitions import FunctionDefinition
 from ivalue.script.expressions import Expressions
 from ivalue.script.syntax import Statement, decoded, statements

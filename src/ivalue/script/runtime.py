@@ -11,8 +11,9 @@ from ivalue.calls.kernel_table import Function
 from ivalue.calls.registry import revision, schemas_of
 from ivalue.errors import Error, MissingOperatorError, ScriptError, brief
 from ivalue.ir.constants import constant_value, is_constant
-from ivalue.ir.graph import Graph, Node
+from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Callee, Linker
+from ivalue.ir.nodes import Node
 from ivalue.ir.program import Program
 from ivalue.script import upgraders, weights
 from ivalue.script.boundary import Boundary

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.ir.graph import Value
+from ivalue.ir.nodes import Value
 from ivalue.ir.specializing.residual import LONGEST_LIST, Residual
 from ivalue.ir.specializing.terms import UNKNOWN, Entry, Layout, Term, has_layout, is_frozen, key_of
 from ivalue.kernels.packed import Packed

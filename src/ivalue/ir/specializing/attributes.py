@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ivalue.ir.graph import Node
+from ivalue.ir.nodes import Node
 from ivalue.ir.specializing.assumptions import Assumptions
 from ivalue.ir.specializing.residual import Residual
 from ivalue.ir.specializing.terms import Term

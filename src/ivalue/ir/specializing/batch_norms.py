@@ -9,7 +9,7 @@ import numpy as np
 
 from ivalue.calls.kernel_table import Function
 from ivalue.ir.constants import constant_value, is_constant
-from ivalue.ir.graph import Node, Value
+from ivalue.ir.nodes import Node, Value
 from ivalue.ir.specializing.residual import Residual
 from ivalue.ir.specializing.terms import UNKNOWN, is_frozen
 from ivalue.types.model import TENSOR

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ivalue.ir.graph import Node, Value
+from ivalue.ir.nodes import Node, Value
 from ivalue.ir.specializing.residual import Residual
 
 
@@ -14,10 +14,14 @@ def dead_operands(residual: Residual) -> dict[Node, Value]:
     Only memory that a probed operator made is considered, and only while all that touches it or
     its views is probed too. So no argument, attribute or returned array is ever overwritten.
     """
+    if not residual.probes:
+        return {}
     buffers: dict[Value, frozenset[Value]] = {}
     last_users: dict[Value, Node] = {}
     exposed: set[Value] = set()
     for node in residual.graph.walk():
+        if node not in residual.probes and buffers.keys().isdisjoint(node.inputs):
+            continue
         used = [buffers.get(value, frozenset()) for value in node.inputs]
         touched = frozenset[Value]().union(*used)
         last_users.update(dict.fromkeys(touched, node))

@@ -9,10 +9,11 @@ from ivalue.errors import Error
 from ivalue.ir import runtime
 from ivalue.ir.codegen import is_shared
 from ivalue.ir.constants import constant_value
-from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Callee
 from ivalue.ir.literals import Elided
 from ivalue.ir.locations import Location, inlined
+from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.operations import is_immutable
 from ivalue.ir.plain import PlainCode
 from ivalue.ir.specializing.assumptions import Assumptions
@@ -25,6 +26,7 @@ from ivalue.ir.templates import Spelling, call_of
 from ivalue.ir.verifier import STRUCTURAL_KINDS
 from ivalue.types import model
 from ivalue.types.relations import erase, is_subtype
+from ivalue.values.walker import ATOMS
 
 _DEEPEST = 96
 # On torch nothing is computed ahead from weights, so a long unrolled loop gains little.
@@ -50,6 +52,7 @@ class Evaluator:
         self.attributes = Attributes(residual, assumptions)
         self.operators = Operators(residual, self.attributes, knows_layouts)
         self._terms: dict[Value, Term] = {}
+        self._literals: dict[Node, Term] = {}
         self._call_site: Location | None = None
         self._depth = 0
         self.has_unrolled = False
@@ -86,6 +89,9 @@ class Evaluator:
         try:
             for node in block.nodes():
                 residual.spend(1)
+                if (known := self._literals.get(node)) is not None:
+                    terms[node.output] = known
+                    continue
                 residual.location = inlined(self._call_site, node.location)
                 inputs = [terms[value] for value in node.inputs]
                 if node.kind in STRUCTURAL_KINDS:
@@ -129,7 +135,13 @@ class Evaluator:
 
     def _constant(self, node: Node, inputs: list[Term]) -> list[Term]:
         value, residual = node.output, self._residual
-        payload = runtime.adapted_tensors(constant_value(value), value.type, residual.tensors)
+        payload = constant_value(value)
+        if type(payload) in ATOMS:
+            term = self._literals[node] = Term(
+                value.type, constant=payload, is_some=payload is not None
+            )
+            return [term]
+        payload = runtime.adapted_tensors(payload, value.type, residual.tensors)
         is_long = isinstance(payload, list) and len(payload) > LONGEST_LIST
         if isinstance(payload, Elided):
             raise CannotSpecialize("a constant is missing")

@@ -8,9 +8,16 @@ import numpy as np
 
 from ivalue.ir.budget import cost_of
 from ivalue.ir.constants import constant_value, is_constant
-from ivalue.ir.graph import Node
+from ivalue.ir.nodes import Node
 from ivalue.ir.operations import Operation, is_immutable
-from ivalue.ir.specializing.probing import QUERIES, VIEWS, arrays_in, gives_new_tensors, is_small
+from ivalue.ir.specializing.probing import (
+    QUERIES,
+    VIEWS,
+    arrays_in,
+    gives_new_tensors,
+    is_small,
+    may_view,
+)
 from ivalue.ir.specializing.residual import LONGEST_LIST, Residual
 from ivalue.ir.specializing.terms import UNKNOWN, Layout, Term, has_layout, is_frozen
 from ivalue.tensors.bridge import require_torch
@@ -131,9 +138,7 @@ class Folder:
             source
             for term in terms
             for source in term.items or [term]
-            if any(
-                it is array or np.may_share_memory(it, array) for it in arrays_in(source.constant)
-            )
+            if any(may_view(operation, array, it) for it in arrays_in(source.constant))
         ]
         if viewed and viewed[0].content is None:
             return [residual.from_payload(array, model.TENSOR)]  # a view of a weight

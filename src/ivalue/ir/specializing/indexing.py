@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.ir.constants import constant_value, is_constant
-from ivalue.ir.graph import Node, Value
+from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import named_operation
 from ivalue.ir.specializing.residual import Residual
 from ivalue.ir.templates import Spelling

@@ -7,7 +7,7 @@ from typing import Any
 
 from ivalue.calls.kernel_table import Call, Function
 from ivalue.ir.constants import constant_value, is_constant
-from ivalue.ir.graph import Node, Value
+from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation, named_operation
 from ivalue.ir.plain import PlainCode
 from ivalue.ir.specializing.assumptions import Assumptions

@@ -8,7 +8,7 @@ from typing import Any
 
 from ivalue.errors import Error
 from ivalue.ir.constants import constant_value, is_constant
-from ivalue.ir.graph import Node, Value
+from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation, find_operation, is_immutable, named_operation
 from ivalue.ir.specializing import probing
 from ivalue.ir.specializing.attributes import Attributes

@@ -107,19 +107,26 @@ def gives_new_tensors(operation: Operation) -> bool:
     return not may_alias and _is_listed(operation, _COMPUTING)
 
 
+def may_view(operation: Operation, result: Any, source: Any) -> bool:
+    """Whether an array is a view of an argument. An empty view shares no memory, yet is one."""
+    if result is source or np.may_share_memory(result, source):
+        return True
+    return not result.size and not gives_new_tensors(operation)
+
+
 def can_probe(operation: Operation) -> bool:
     return _is_listed(operation, _COMPUTING) or _is_listed(operation, _MAY_ALIAS)
 
 
 def arrays_in(value: Any) -> Iterator[Any]:
-    for item in value if isinstance(value, list | tuple) else (value,):
+    for item in value if isinstance(value, (list, tuple)) else (value,):
         if isinstance(item, np.ndarray) or is_torch_tensor(item):
             yield item
 
 
 def signature_of(value: Any) -> Any:
     """Return a hashable stand-in for an argument, in which a tensor counts by its layout."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return tuple(map(signature_of, value))
     return Layout.of(value) if has_layout(value) else (type(value), value)
 
@@ -156,7 +163,7 @@ def probe(operation: Operation, arguments: Sequence[Any]) -> Probe | None:
         at
         for at, argument in enumerate(arguments)
         for source in arrays_in(argument)
-        if any(array is source or np.may_share_memory(array, source) for array in arrays)
+        if any(may_view(operation, array, source) for array in arrays)
     )
     starts_alike = (
         name in VIEWS

@@ -9,8 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ivalue.calls.registry import Backend
-from ivalue.ir.graph import Block, Graph, Node, Value
+from ivalue.ir.constants import constant_value
+from ivalue.ir.graph import Graph
 from ivalue.ir.locations import Location
+from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.operations import Operation
 from ivalue.ir.passes import sweep
 from ivalue.ir.runtime import tuple_class
@@ -98,8 +100,7 @@ class Residual:
     def copy(self, node: Node, inputs: Iterable[Value]) -> Node:
         """Add a node like `node`, with other inputs."""
         copy = self.add(node.kind, inputs, [value.type for value in node.outputs])
-        for name, value in node.attributes.items():
-            copy.set_attribute(name, value, node.kind_of(name))
+        copy.copy_attributes(node)
         return copy
 
     def add_operator(self, node: Node, operation: Operation, inputs: Iterable[Value]) -> Node:
@@ -165,7 +166,7 @@ class Residual:
 
     def from_payload(self, payload: Any, type: Type) -> Term:
         """Return the term of a constant of the model. Each run gets lists of its own."""
-        if isinstance(payload, list | tuple):
+        if isinstance(payload, (list, tuple)):
             sort = ListType if isinstance(payload, list) else TupleType
             type = next((it for it in alternatives(type) if isinstance(it, sort)), model.ANY)
             parts = type.parts * len(payload) if sort is ListType else type.parts
@@ -232,7 +233,7 @@ class Residual:
         values = [self.read(item, keeps_tensors) for item in term.items]
         self.spend(len(values) // 4)
         if all(value.node.kind == "prim::Constant" for value in values):
-            payloads = [value.node.attribute("value")._payload for value in values]
+            payloads = list(map(constant_value, values))
             shared = self.derive("list", [term.type, payloads], lambda: payloads)
             return self.constant(shared, term.type)
         return self.add("prim::ListConstruct", values, [term.type]).output

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ivalue.ir.graph import Block, Node, Value
+from ivalue.ir.nodes import Block, Node, Value
 from ivalue.tensors.bridge import is_torch_tensor, require_torch
 from ivalue.types.model import Type
 
@@ -137,8 +136,8 @@ def is_frozen(value: Any) -> bool:
 
 def key_of(payload: Any) -> Any:
     """Return a hashable stand-in for a constant, in which a tensor counts by its identity."""
-    if isinstance(payload, list | tuple):
+    if isinstance(payload, (list, tuple)):
         return type(payload), *map(key_of, payload)
-    if isinstance(payload, float | complex):
+    if isinstance(payload, (float, complex)):
         return repr(payload)  # keeps the zeros apart, and NaN equal to itself
-    return (type(payload), payload) if isinstance(payload, Hashable) else id(payload)
+    return (type(payload), payload) if payload.__hash__ is not None else id(payload)
