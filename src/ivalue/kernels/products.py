@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from math import prod
 from typing import Any
@@ -24,6 +23,9 @@ from ivalue.kernels.promotion import cast, in_opmath, kind_of, promoted, widen
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.sparse import SparseTensor
 
+_REREAD_ELEMENTS = 1 << 22
+"""A matrix up to this size is still in a shared cache when the next row is multiplied by it."""
+
 
 def plan_affine(matrix: Array, bias: Array | None, shape: tuple[int, ...]) -> Layer:
     """Return `x @ matrix + bias` as a function of any `x` of `shape`."""
@@ -34,19 +36,26 @@ def plan_affine(matrix: Array, bias: Array | None, shape: tuple[int, ...]) -> La
         rows, result_shape = (prod(shape[:-1]), inputs), (*shape[:-1], outputs)
         on_rows = plan_affine(matrix, bias, rows)
         return lambda x: on_rows(x.reshape(rows)).reshape(result_shape)
-    # dot starts sooner than matmul, but clears its result first.
-    is_small = prod(shape[:-1]) * outputs <= CACHED_ELEMENTS
-    multiply: Callable[[Array, Array], Array] = np.ndarray.dot if is_small else np.matmul
+    multiply = _multiplier(matrix, prod(shape[:-1]))
     if bias is None:
-        return lambda x: multiply(x, matrix)
+        return multiply
     shift = spread(bias, (*shape[:-1], outputs))
 
     def run(x: Array) -> Array:
-        result = multiply(x, matrix)
+        result = multiply(x)
         result += shift
         return result
 
     return run
+
+
+def _multiplier(matrix: Array, rows: int) -> Layer:
+    """For a few rows, most of a product's time goes to BLAS's repacking of the matrix."""
+    if 1 < rows <= 4 and CACHED_ELEMENTS <= matrix.size <= _REREAD_ELEMENTS:
+        return partial(np.matvec, matrix.T, order="C")  # which repacks nothing
+    if rows * matrix.shape[1] <= CACHED_ELEMENTS:
+        return lambda x: x.dot(matrix)  # it starts sooner than matmul, but clears its result first
+    return lambda x: x @ matrix
 
 
 def _for_blas(matrix: Array) -> Array:

@@ -32,6 +32,8 @@ Steps = Callable[[Array, State, Array], State]
 """Takes the input's share of each step's gates, the first state as a list of matrices, and an
 array to fill with each step's hidden state. Returns the last state."""
 Planner = Callable[[tuple[int, ...]], Layer]
+_FEW_UNITS = 640
+"""For this many, a needless pass over one gate costs less than the calls that would avoid it."""
 
 
 class CellWeights(NamedTuple):
@@ -93,23 +95,30 @@ def _lstm_steps(weights: CellWeights, from_hidden: Layer) -> Steps:
 
     def steps(inputs: Array, state: State, outs: Array) -> State:
         hidden, batch = state[0], inputs.shape[1]
-        gates = np.empty((batch, 4 * size), one.dtype)
-        admit_and_forget, proposal = gates[:, : 2 * size], gates[:, 2 * size : 3 * size]
-        emit = gates[:, 3 * size :]
+        sums = np.empty((batch, 4 * size), one.dtype)
+        # Ufuncs are quickest on whole arrays, so each gate of a batch is moved into one piece.
+        by_gate = sums.reshape(batch, 4, size).swapaxes(0, 1)
+        gates = np.ascontiguousarray(by_gate)
+        admit_and_forget, proposal, emit = gates[:2], gates[2], gates[3]
+        divisors = (admit_and_forget, emit) if proposal.size > _FEW_UNITS else (gates,)
         # The negated candidate and the memory lie side by side, as their two gates do.
-        both = np.empty((batch, 2 * size), one.dtype)
-        candidate, memory = both[:, :size], both[:, size:]
+        both = np.empty((2, batch, size), one.dtype)
+        candidate, memory = both[0], both[1]
         memory[...] = state[1]
         for negated, out in zip(np.negative(inputs), outs, strict=False):
-            subtract(negated, from_hidden(hidden), gates)
+            subtract(negated, from_hidden(hidden), sums)
+            if batch > 1:
+                gates[...] = by_gate
             tanh(proposal, candidate)
-            add(exp(gates, gates), one, gates)
+            for part in divisors:
+                add(exp(part, part), one, part)
             divide(both, admit_and_forget, both)
             subtract(memory, candidate, memory)
+            tanh(memory, candidate)
             if projection is None:
-                hidden = divide(tanh(memory), emit, out)
+                hidden = divide(candidate, emit, out)
             else:
-                hidden = np.matmul(tanh(memory) / emit, projection, out)
+                hidden = np.matmul(candidate / emit, projection, out)
         return [hidden, memory.copy()]
 
     return steps
