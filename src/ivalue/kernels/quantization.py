@@ -53,15 +53,25 @@ def rounded(
     if dtype not in _BY_INTEGERS.values():
         raise unsupported(f"quantizing to {dtype}")
     low, high = integer_range(dtype.numpy)
-    require(
-        low <= np.min(zero_point) <= np.max(zero_point) <= high, "the zero point is out of range"
-    )
+    _check_zero_point(zero_point, low, high)
     units = np.asarray(units, np.float64 if dtype is DType.qint32 else None)
     np.rint(units, units)
     units += _along(zero_point, axis, units.ndim)
     return QuantizedTensor(
         units.clip(low, high, units).astype(dtype.numpy), dtype, scale, zero_point, axis
     )
+
+
+def clamped(x: QuantizedTensor, least: int, most: int, out: Array | None = None) -> QuantizedTensor:
+    """Clamp the integers. NumPy does so many times faster between bounds of their own type."""
+    number = x.int_repr.dtype.type
+    integers = np.asarray(x.int_repr.clip(number(least), number(most), out))
+    return QuantizedTensor(integers, x.dtype, x.scale, x.zero_point)
+
+
+def _check_zero_point(zero_point: Any, least: int, most: int) -> None:
+    low, high = (zero_point, zero_point) if type(zero_point) is int else extremes(zero_point)
+    require(least <= low <= high <= most, "the zero point is out of range")
 
 
 def _in_units(x: Array, scale: Any) -> Array:
@@ -160,9 +170,7 @@ _register_reader("q_per_channel_axis", "axis", True)
 )
 def _fake_quantize(x: Array, scale: Any, zero_point: Any, least: int, most: int) -> Array:
     require_kind(x.dtype, "f")
-    require(
-        least <= np.min(zero_point) <= np.max(zero_point) <= most, "the zero point is out of range"
-    )
+    _check_zero_point(zero_point, least, most)
     zero = np.asarray(zero_point, FLOAT32)
     integers = (np.rint(_in_units(widen(x), scale)) + zero).clip(least, most)
     return cast((integers - zero) * np.asarray(scale, FLOAT32), x.dtype).reshape(x.shape)

@@ -8,8 +8,8 @@ import numpy as np
 
 from ivalue.calls.kernel_table import Function, Kernel, find_kernel
 from ivalue.kernels.checks import unsupported
-from ivalue.kernels.promotion import integer_range
-from ivalue.kernels.quantization import centred, per_tensor, quantize, rounded
+from ivalue.kernels.promotion import FLOAT32, integer_range
+from ivalue.kernels.quantization import centred, clamped, per_tensor, quantize, rounded
 from ivalue.kernels.quantized_static import concatenate
 from ivalue.tensors.quantized import QuantizedTensor
 
@@ -70,17 +70,16 @@ _SCALING = frozenset(
         "avg_pool3d",
         "leaky_relu",
         "mean",
-        "relu",
         "upsample_bilinear2d",
     ]
 )
-_KEEPING_SCALE = frozenset(
-    ["clamp", "constant_pad_nd", "gelu", "hardtanh", "pad", "relu6", "threshold"]
-)
+_KEEPING_SCALE = frozenset(("clamp", "constant_pad_nd", "gelu", "pad", "threshold"))
+# What these make of the least and the greatest integer bounds all the others.
+_CLAMPING = frozenset(("hardtanh", "relu", "relu6"))
 # The scale of a bounded function's output, and its zero point counted from the least integer.
 _BOUNDED = {"sigmoid": (1 / 256, 0), "hardsigmoid": (1 / 256, 0), "tanh": (1 / 128, 128)}
 _MEASURING = frozenset(("dim", "size", "len", "numel"))
-_KNOWN = _MEASURING | _MOVING | _SCALING | _KEEPING_SCALE | set(_BOUNDED)
+_KNOWN = _MEASURING | _MOVING | _SCALING | _KEEPING_SCALE | _CLAMPING | set(_BOUNDED)
 
 
 def _rewrap(result: Any, x: QuantizedTensor) -> Any:
@@ -99,6 +98,9 @@ def _apply(operator: str, run: Function, x: QuantizedTensor, options: list[Any])
     if operator in _SCALING:
         return rounded(run(centred(x), *options), x.scale, x.zero_point, x.dtype)
     scale, zero_point = x.scale, x.zero_point
+    if operator in _CLAMPING:
+        ends = (np.array(integer_range(x.int_repr.dtype), FLOAT32) - zero_point) * scale
+        return clamped(x, *quantize(run(ends, *options), scale, zero_point, x.dtype).int_repr)
     if operator in _BOUNDED:
         scale, above_least = _BOUNDED[operator]
         zero_point = integer_range(x.int_repr.dtype)[0] + above_least

@@ -16,7 +16,7 @@ from ivalue.kernels.layers import Layer, per_dimension
 from ivalue.kernels.packed import ConvOptions, PackedConv, PackedConv2d, PackedConv3d, PackedLinear
 from ivalue.kernels.products import plan_affine
 from ivalue.kernels.promotion import FLOAT32, integer_range
-from ivalue.kernels.quantization import centred, per_tensor, quantize, quantized, rounded
+from ivalue.kernels.quantization import centred, clamped, per_tensor, quantize, quantized, rounded
 from ivalue.kernels.quantized_dynamic import integer_matrix
 from ivalue.kernels.softmax import softmax
 from ivalue.tensors.basics import clone
@@ -25,8 +25,7 @@ from ivalue.tensors.quantized import QuantizedTensor
 
 
 def _rectified(x: QuantizedTensor) -> QuantizedTensor:
-    x.int_repr.clip(x.zero_point, integer_range(x.int_repr.dtype)[1], x.int_repr)
-    return x
+    return clamped(x, x.zero_point, integer_range(x.int_repr.dtype)[1], x.int_repr)
 
 
 def _register(name: str, run: Function, *overloads: str) -> None:
@@ -163,9 +162,8 @@ def _elu(x: Any, scale: float, zero_point: int, *options: Any) -> Any:
 
 @kernel("quantized::relu6")
 def _relu6(x: Any, in_place: bool) -> QuantizedTensor:
-    result = quantize(activations.relu6(per_tensor(x).dequantize()), x.scale, x.zero_point, x.dtype)
-    if in_place:
-        x.int_repr[...] = result.int_repr
+    six = quantize(np.array(6, FLOAT32), per_tensor(x).scale, x.zero_point, x.dtype).int_repr.item()
+    result = clamped(x, x.zero_point, six, x.int_repr if in_place else None)
     return per_tensor(x) if in_place else result
 
 
