@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from math import prod
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from ivalue.calls.kernel_table import staged_kernel
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.checks import require, require_kind, require_same_dtype
-from ivalue.kernels.correlation import Filters, plan
+from ivalue.kernels.correlation import Filters
 from ivalue.kernels.layers import (
     Layer,
     per_dimension,
@@ -22,10 +21,11 @@ from ivalue.kernels.layers import (
 )
 from ivalue.kernels.promotion import widen
 from ivalue.kernels.windows import Sizes, Window, add_patches, make_window
+from ivalue.kernels.winograd import planner
 from ivalue.tensors.bridge import Array
 
 Ints = Sequence[int]
-_COLUMNS = 1024
+_COLUMNS = 2048
 
 
 def _planned(weight: Array, channels: int, plan_batch: Callable[[Sizes], Layer]) -> Layer:
@@ -83,7 +83,7 @@ def convolve(
         None if bias is None else widen(bias).reshape(groups, outputs, 1),
         window,
     )
-    return _planned(weight, weight.shape[1] * groups, partial(plan, filters))
+    return _planned(weight, weight.shape[1] * groups, planner(filters))
 
 
 def convolve_transposed(
@@ -117,17 +117,20 @@ def convolve_transposed(
 
         # Small samples go together, with the batch innermost, so that rows and products are long.
         together = _COLUMNS // (prod(counts) or 1)
-        pieces = list(tiles((batch,), together if together >= 8 else 1))
+        is_joint = batch > 1 and (together >= 16 or min(together, batch) >= 4)
+        pieces = list(tiles((batch,), together if is_joint else 1))
 
         def run(x: Array) -> Array:
             result = np.empty((batch, channels, *extent), x.dtype)
             for piece in pieces:
                 source, target = x[piece].transpose(batch_last), result[piece].transpose(batch_last)
-                samples = target.shape[-1:] if together >= 8 and batch > 1 else ()
+                samples = target.shape[-1:] if is_joint else ()
                 sliding = window.extended() if samples else window
                 spread = matrices @ source.reshape(groups, inputs, prod(source.shape[1:]))
                 spread = spread.reshape(channels, *sliding.size, *counts, *samples)
-                target[...] = add_patches(sliding, spread, extent + samples).reshape(target.shape)
+                add_patches(
+                    sliding, spread, extent + samples, target if samples else target[..., 0]
+                )
             if shift is not None:
                 result += shift
             return result

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ivalue.kernels.layers import CACHED_ELEMENTS, Index, Layer, constant, spread, tiles
+from ivalue.kernels.layers import CACHED_ELEMENTS, Index, Layer, constant, spread, strided, tiles
 from ivalue.kernels.pieces import in_pieces
 from ivalue.kernels.windows import Sizes, Window, pad_for, patches, positions
 from ivalue.tensors.bridge import Array
@@ -62,6 +62,9 @@ def plan(filters: Filters, shape: Sizes) -> Layer:
     if not prod(shape):
         return lambda x: _add_bias(filters, result_shape)(np.zeros(result_shape, x.dtype))
     is_pointwise = counts == shape[2:] and prod(window.size + window.stride) == 1
+    is_large = (batch == 1 or places >= 64) and prod(result_shape) > CACHED_ELEMENTS
+    if filters.bias is not None and is_large and outputs > (2 if is_pointwise else 1) * depth:
+        return _widening(filters, filters.bias, result_shape)
     if is_pointwise and (batch == 1 or places >= 64 or outputs * depth <= 1024):
         return _pointwise(filters, result_shape)
     if batch * places * groups * depth <= _GATHERED_ELEMENTS and counts[-1] < 32:
@@ -70,6 +73,11 @@ def plan(filters: Filters, shape: Sizes) -> Layer:
     has_short_rows = counts[-1] < (32 if window.stride[-1] > 1 and depth > 9 else 16)
     if filters.is_depthwise and shape[1] == groups >= 64 and has_short_rows:
         return _channels_last_depthwise(filters, shape, result_shape)
+    if len(counts) == groups == window.stride[0] == 1 and 2 * _FEW_OUTPUTS < outputs <= 64:
+        (taps,), (dilation,) = window.size, window.dilation
+        is_long = places >= 8 * taps * max(dilation, 128)
+        if is_long and taps >= 7 and taps * dilation >= 128 and shape[1] >= 16:
+            return _dilated(filters, result_shape)
     return _blocked(filters, shape, result_shape)
 
 
@@ -89,9 +97,7 @@ def _add_bias(filters: Filters, shape: Sizes) -> Layer:
 
 def _pointwise(filters: Filters, result_shape: Sizes) -> Layer:
     matrices, batch = filters.matrices, result_shape[0]
-    groups, outputs, depth = matrices.shape
-    if filters.bias is not None and outputs > 2 * depth and prod(result_shape) > CACHED_ELEMENTS:
-        return _widening_pointwise(np.concatenate((matrices, filters.bias), 2), result_shape)
+    groups, _, depth = matrices.shape
     finish = _add_bias(filters, result_shape)
     multiply: Callable[[Array, Array], Array] = np.multiply if depth == 1 else np.matmul
     shape: Sizes = (batch, groups, depth, -1)
@@ -101,16 +107,28 @@ def _pointwise(filters: Filters, result_shape: Sizes) -> Layer:
     return lambda x: finish(multiply(matrices, np.ascontiguousarray(x).reshape(shape)))
 
 
-def _widening_pointwise(matrices: Array, result_shape: Sizes) -> Layer:
-    """The bias is the weight of a channel of ones: adding that costs less than adding the bias."""
-    groups, _, depth = matrices.shape
-    batch, places = result_shape[0], prod(result_shape[2:])
+def _widening(filters: Filters, bias: Array, result_shape: Sizes) -> Layer:
+    """With more outputs than a patch has inputs, what counts is to write the result only once.
+
+    So the bias is the weight of a row of ones among the patches.
+    """
+    matrices, window = np.concatenate((filters.matrices, bias), 2), filters.window
+    (groups, outputs, depth), batch = matrices.shape, result_shape[0]
+    places = prod(result_shape[2:])
 
     def run(x: Array) -> Array:
-        channels = np.empty((batch, groups, depth, places), x.dtype)
-        channels[:, :, :-1] = x.reshape(batch, groups, depth - 1, places)
-        channels[:, :, -1] = 1
-        return (matrices @ channels).reshape(result_shape)
+        result = np.empty((batch, groups, outputs, places), x.dtype)
+
+        def convolve(samples: slice) -> None:
+            view = patches(window, pad_for(window, x[samples]), result_shape[2:])
+            view = view.reshape(len(view), groups, -1, *view.shape[2:])
+            columns = np.empty((len(view), groups, depth, places), x.dtype)
+            columns[:, :, :-1].reshape(view.shape, copy=False)[...] = view
+            columns[:, :, -1] = 1
+            np.matmul(matrices, columns, result[samples])
+
+        in_pieces(convolve, batch, groups * depth * places)
+        return result.reshape(result_shape)
 
     return run
 
@@ -188,6 +206,46 @@ def _channels_last_depthwise(filters: Filters, shape: Sizes, result_shape: Sizes
             result[samples] = sums.reshape(-1, *counts, groups).transpose(to_second)
 
         in_pieces(convolve, len(x), prod(result_shape[1:]))
+        return result
+
+    return run
+
+
+def _dilated(filters: Filters, result_shape: Sizes) -> Layer:
+    """Convolve long signals with no copy for each tap.
+
+    Cut into runs as long as the dilation, and stored run by run with the channels of each together,
+    a signal holds each patch in one piece. Several stretches side by side widen the products.
+    """
+    matrices, bias, window = filters
+    (taps,), (dilation,), (_, outputs, depth) = window.size, window.dilation, matrices.shape
+    channels, places = depth // taps, result_shape[2]
+    matrix = matrices.reshape(outputs, channels, taps).swapaxes(1, 2).reshape(outputs, depth)
+    stretches = max(1, min(_BLOCK_COLUMNS // 2, places // (8 * taps)) // dilation)
+    width = stretches * dilation
+    runs = -(-places // (width * max(2, places // (width * 4 * taps))))
+    block = runs * width
+    # The last block reaches back over the one before it, so that all have one shape.
+    starts = [min(start, places - block) for start in range(0, places, block)]
+
+    whole_run = np.dtype((np.void, dilation * matrix.itemsize))  # is moved as one element
+
+    def by_run(signal: Array, count: int, start: int) -> Array:
+        steps = dilation, signal.shape[1], runs * dilation, 1
+        view = strided(signal, (count, len(signal), stretches, dilation), steps, start)
+        return view.view(whole_run)[..., 0]
+
+    def run(x: Array) -> Array:
+        result = np.empty(result_shape, x.dtype)
+        for source, target in zip(pad_for(window, x), result, strict=True):
+            for start in starts:
+                stored = by_run(source, runs + taps - 1, start).copy().view(x.dtype)
+                product = matrix @ strided(
+                    stored, (runs, depth, width), (channels * width, width, 1)
+                )
+                by_run(target, runs, start)[...] = product.view(whole_run)
+        if bias is not None:
+            result += bias
         return result
 
     return run

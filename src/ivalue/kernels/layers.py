@@ -94,6 +94,11 @@ def spread(operand: Array, shape: tuple[int, ...]) -> Array:
     return full
 
 
+def strided(x: Array, shape: Sequence[int], steps: Sequence[int], start: int = 0) -> Array:
+    """View a C-ordered array with `steps` counted in elements. NumPy checks that the view fits."""
+    return np.ndarray(shape, x.dtype, x, start * x.itemsize, [step * x.itemsize for step in steps])
+
+
 def extremes(x: Array) -> tuple[float, float]:
     """Return the least and the greatest element, or NaN. `min` and `max` are slower to start."""
     return x.item(x.argmin()), x.item(x.argmax())

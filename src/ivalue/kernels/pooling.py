@@ -30,7 +30,7 @@ from ivalue.kernels.layers import (
 )
 from ivalue.kernels.pieces import in_pieces
 from ivalue.kernels.promotion import INT64, cast, integer_range, kind_of, opmath, widen
-from ivalue.kernels.windows import make_window
+from ivalue.kernels.windows import make_window, tap_slices
 from ivalue.tensors.bridge import Array
 
 Ints = Sequence[int]
@@ -56,11 +56,8 @@ def _fixed_axis(size: int, kernel: int, stride: int, pad: int, dilation: int, ce
     require(outputs > 0, f"a kernel of size {kernel} does not fit an input of size {size}")
     places = np.arange(outputs)[:, None] * stride + np.arange(kernel) * dilation - pad
     is_inside = (places >= 0) & (places < size)
-    taps = []
-    for column, inside in zip(places.T, is_inside.T, strict=True):
-        if (users := inside.nonzero()[0]).size:
-            first, last = int(users[0]), int(users[-1])
-            taps.append((slice(first, last + 1), slice(column[first], column[last] + 1, stride)))
+    window = make_window([kernel], [stride], [pad], [dilation])
+    taps = [tap[1:] for tap in tap_slices(window, 0, size, outputs)]
     taps.sort(key=lambda tap: tap[0].start - tap[0].stop)
     earliest = np.take_along_axis(places, is_inside.argmax(1)[:, None], 1)
     padded_counts = (places < size + pad).sum(1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from math import prod
 from operator import mul
@@ -16,6 +16,7 @@ from ivalue.kernels.layers import Index, per_dimension
 from ivalue.tensors.bridge import Array
 
 Sizes = tuple[int, ...]
+_FEW_PHASES = 16
 
 
 class Window(NamedTuple):
@@ -105,25 +106,46 @@ def patches(window: Window, padded: Array, counts: Sizes, trailing: int = 0) -> 
     return np.ndarray(view_shape, padded.dtype, padded, 0, view_strides)
 
 
-def add_patches(window: Window, values: Array, extent: Sizes) -> Array:
-    """Sum `(*leading, *window.size, *counts)` values into the places that `patches` reads."""
+def tap_slices(window: Window, axis: int, size: int, count: int) -> list[tuple[int, slice, slice]]:
+    """Return each tap that ever falls inside, the outputs for which it does, and its places."""
+    stride, found = window.stride[axis], []
+    for tap in range(window.size[axis]):
+        offset = tap * window.dilation[axis] - window.before[axis]
+        first, stop = max(-(offset // stride), 0), min(-((offset - size) // stride), count)
+        if first < stop:
+            places = slice(first * stride + offset, (stop - 1) * stride + offset + 1, stride)
+            found.append((tap, slice(first, stop), places))
+    return found
+
+
+def add_patches(window: Window, values: Array, extent: Sizes, out: Array | None = None) -> Array:
+    """Sum `(*leading, *window.size, *counts)` values into the places that `patches` reads.
+
+    Places that lie a stride apart are summed side by side, and interleaved last.
+    """
     rank = len(extent)
     lead, counts = values.shape[: -2 * rank], values.shape[-rank:]
     coarse = tuple(-(-n // s) for n, s in zip(window.padded(extent), window.stride, strict=True))
-    canvas = np.zeros(lead + tuple(map(mul, coarse, window.stride)), values.dtype)
-    cells = patches(window._replace(size=window.stride, dilation=(1,) * rank), canvas, coarse)
-    # With a short stride, places that far apart are summed side by side and interleaved last.
-    is_interleaved = prod(window.stride) > 1 and window.stride[-1] < 16
-    phases = np.zeros(cells.shape, values.dtype) if is_interleaved else cells
     rest: Index = (slice(None),) * rank
-    for runs in product(*map(_tap_runs, window.size, window.stride, window.dilation, counts)):
-        taps, phase, places = zip(*runs, strict=True)
-        target = phases[..., *phase, *places]
-        target += values[..., *taps, *rest]
-    for last in range(window.stride[-1]) if is_interleaved else ():
-        index: Index = (..., last, *rest)
-        cells[index] = phases[index]
-    return np.ascontiguousarray(canvas[window.interior(extent)])
+    if window.size == window.stride == window.reach and coarse == counts:
+        phases = values
+    else:
+        phases = np.zeros(lead + window.stride + coarse, values.dtype)
+        for runs in product(*map(_tap_runs, window.size, window.stride, window.dilation, counts)):
+            taps, phase, places = zip(*runs, strict=True)
+            target = phases[..., *phase, *places]
+            target += values[..., *taps, *rest]
+    out = np.empty(lead + extent, values.dtype) if out is None else out
+    cell = window._replace(size=window.stride, dilation=(1,) * rank)
+    if prod(window.stride) > _FEW_PHASES:
+        canvas = np.empty(lead + tuple(map(mul, coarse, window.stride)), values.dtype)
+        patches(cell, canvas, coarse)[...] = phases
+        out[...] = canvas[window.interior(extent)]
+        return out
+    for slices in product(*map(partial(tap_slices, cell), range(rank), extent, coarse)):
+        phase, cells, places = zip(*slices, strict=True)
+        out[..., *places] = phases[..., *phase, *cells]
+    return out
 
 
 def _tap_runs(size: int, stride: int, dilation: int, count: int) -> Iterator[tuple[slice, ...]]:
