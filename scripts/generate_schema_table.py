@@ -12,11 +12,19 @@ from ivalue.calls.schemas import parse_schema
 
 _XNNPACK = "__torch__.torch.classes.xnnpack"
 _CLAMP = "Scalar? output_min=None, Scalar? output_max=None"
+_REGIONS = (
+    "Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height, SymInt pooled_width"
+)
 # Archives call these, but they come with torchvision, or with builds of torch for phones.
 OTHER_SCHEMAS = [
     "torchvision::nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor",
-    "torchvision::roi_align(Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height,"
-    " SymInt pooled_width, int sampling_ratio, bool aligned) -> Tensor",
+    f"torchvision::roi_align({_REGIONS}, int sampling_ratio, bool aligned) -> Tensor",
+    f"torchvision::roi_pool({_REGIONS}) -> (Tensor, Tensor)",
+    f"torchvision::ps_roi_align({_REGIONS}, int sampling_ratio) -> (Tensor, Tensor)",
+    f"torchvision::ps_roi_pool({_REGIONS}) -> (Tensor, Tensor)",
+    "torchvision::deform_conv2d(Tensor input, Tensor weight, Tensor offset, Tensor mask,"
+    " Tensor bias, SymInt stride_h, SymInt stride_w, SymInt pad_h, SymInt pad_w, SymInt dilation_h,"
+    " SymInt dilation_w, SymInt groups, SymInt offset_groups, bool use_mask) -> Tensor",
     f"prepacked::linear_clamp_prepack(Tensor W, Tensor? B=None, {_CLAMP})"
     f" -> {_XNNPACK}.LinearOpContext",
     f"prepacked::linear_clamp_run(Tensor X, {_XNNPACK}.LinearOpContext W_prepack) -> Tensor Y",

@@ -287,3 +287,68 @@ def test_fractional_windows_are_placed_in_the_inputs_precision(dtype):
     expected, _ = torch.ops.aten.fractional_max_pool2d(x, [2, 2], [8, 8], samples)
     found, _ = ivalue.ops.aten.fractional_max_pool2d(to_numpy(x), [2, 2], [8, 8], to_numpy(samples))
     assert ivalue.diff(found, expected) == []
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "padding"),
+    [
+        ((1, 32, 12, 12), 40, 1),
+        ((9, 40, 7, 11), 32, 0),
+        ((2, 32, 70, 45), 32, (0, 2)),
+        ((1, 32, 8, 300), 32, (9, 1)),
+        ((12, 190, 8, 8), 180, "same"),
+    ],
+)
+def test_convolutions_of_many_channels_by_3_x_3(mirror, shape, outputs, padding):
+    x, weight = noise(*shape), noise(outputs, shape[1], 3, 3)
+    functional.conv2d(x, weight, noise(outputs), padding=padding)
+    functional.conv2d(x.contiguous(memory_format=torch.channels_last), weight, padding=padding)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
+def test_an_extreme_input_reaches_only_the_outputs_that_read_it(value):
+    x, weight = noise(1, 32, 16, 16), noise(32, 32, 3, 3)
+    x[0, 3, 5, 6] = value
+    got = ivalue.ops.aten.conv2d(x.numpy(), weight.numpy())
+    np.testing.assert_allclose(got, functional.conv2d(x, weight), rtol=1e-4, atol=1e-4)
+
+
+def test_convolutions_of_whole_numbers_are_exact():
+    mask, ones = (noise(1, 32, 16, 16) > 2.5).float(), torch.ones(32, 32, 3, 3)
+    got = ivalue.ops.aten.conv2d(mask.numpy(), ones.numpy())
+    np.testing.assert_array_equal(got, functional.conv2d(mask, ones))
+
+
+@pytest.mark.parametrize(("taps", "dilation", "length"), [(13, 10, 14_001), (7, 300, 19_000)])
+def test_dilated_convolutions_of_long_signals(mirror, taps, dilation, length):
+    x, weight = noise(2, 16, length), noise(20, 16, taps)
+    functional.conv1d(x, weight, noise(20), dilation=dilation)
+    functional.conv1d(x[1:].double(), weight.double(), padding=5, dilation=dilation)
+
+
+def test_convolutions_of_few_inputs_to_many_outputs(mirror):
+    functional.conv2d(noise(70, 1, 12, 15), noise(32, 1, 3, 3), noise(32), padding=1)
+    functional.conv1d(noise(3, 4, 2000), noise(40, 2, 5), noise(40), stride=3, groups=2)
+
+
+@pytest.mark.parametrize("rows", [2, 4, 5])
+def test_linear_layers_of_a_few_rows(mirror, rows):
+    functional.linear(noise(rows, 200), noise(300, 200), noise(300))
+    noise(200, rows).T @ noise(200, 300)
+
+
+def test_lstm_of_a_wide_batch(mirror):
+    nn.LSTM(4, 40)(noise(3, 20, 4))
+
+
+def test_grouped_products_in_each_form(mirror):
+    ends = torch.tensor([4, 4, 12], dtype=torch.int32)
+    aten._grouped_mm(noise(12, 8), noise(3, 16, 8).mT, ends)
+    aten._grouped_mm(noise(3, 4, 8), noise(8, 12), ends)
+    aten._grouped_mm(noise(4, 12), noise(12, 8), ends)
+    aten._grouped_mm(noise(3, 4, 8).bfloat16(), noise(3, 8, 16).bfloat16())
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+def test_grid_sampling_of_many_small_images(mirror, mode):
+    functional.grid_sample(noise(400, 1, 4, 5), noise(400, 7, 7, 2), mode, align_corners=True)

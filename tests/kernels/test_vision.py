@@ -62,6 +62,75 @@ def test_roi_align_averages_bilinear_samples(ratio, aligned):
     np.testing.assert_allclose(got, expected, atol=1e-12)
 
 
+REGIONS = np.array([[0, 1, 2, 15, 11], [1, -6, -5, 4, 30], [1, 3, 3, 3, 5], [0, 40, 40, 50, 50.0]])
+
+
+def pixels_of_bins(box, bins, extra, limits):
+    """Yield each bin of a region at half scale, with its rows and its columns."""
+    left, top, right, bottom = (int(math.copysign(abs(n) / 2 + 0.5, n)) for n in box)
+
+    def pixels(start, stop, at, count, limit):
+        step = max(stop - start + extra, 1) / count
+        covered = range(start + math.floor(at * step), start + math.ceil((at + 1) * step))
+        return [place for place in covered if 0 <= place < limit]
+
+    for i, j in np.ndindex(bins):
+        rows, columns = (
+            pixels(top, bottom, i, bins[0], limits[0]),
+            pixels(left, right, j, bins[1], limits[1]),
+        )
+        yield i, j, list(itertools.product(rows, columns))
+
+
+def test_roi_pool_finds_the_greatest_pixel_that_is_a_number():
+    x = np.random.default_rng(0).standard_normal((2, 1, 7, 9))
+    x[0, 0, 2, 2] = np.nan
+    maxima, places = ivalue.ops.torchvision.roi_pool(x, REGIONS, 0.5, 2, 3)
+    assert places.dtype == np.int32
+    for at, (image, *box) in enumerate(REGIONS):
+        plane = x[int(image), 0]
+        for i, j, pixels in pixels_of_bins(box, (2, 3), 1, (7, 9)):
+            found = [(plane[p], p[0] * 9 + p[1]) for p in pixels if not np.isnan(plane[p])]
+            assert (maxima[at, 0, i, j], places[at, 0, i, j]) == max(found, default=(0, -1))
+
+
+def test_ps_roi_pool_averages_each_bin_in_its_own_channel():
+    x = np.random.default_rng(0).standard_normal((2, 12, 7, 9))
+    means, channels = ivalue.ops.torchvision.ps_roi_pool(x, REGIONS, 0.5, 2, 3)
+    assert channels.tolist() == [np.arange(12).reshape(2, 2, 3).tolist()] * 4
+    for at, (image, *box) in enumerate(REGIONS):
+        for i, j, pixels in pixels_of_bins(box, (2, 3), 0, (6, 8)):
+            total = sum(x[int(image), i * 3 + j :: 6, *pixel] for pixel in pixels)
+            np.testing.assert_allclose(means[at, :, i, j], total / max(len(pixels), 1))
+
+
+@pytest.mark.parametrize("ratio", [-1, 2])
+def test_ps_roi_align_takes_each_bin_from_its_own_channel(ratio):
+    x = np.random.default_rng(0).standard_normal((2, 12, 7, 9))
+    every = ivalue.ops.torchvision.roi_align(x, REGIONS, 0.5, 2, 3, ratio, True)
+    expected = np.einsum("rcijij->rcij", every.reshape(4, 2, 2, 3, 2, 3))
+    expected[2] *= np.nan if ratio < 0 else 1  # it has no width, and so no samples
+    got, _ = ivalue.ops.torchvision.ps_roi_align(x, REGIONS, 0.5, 2, 3, ratio)
+    np.testing.assert_allclose(got, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_deform_conv2d_samples_at_the_moved_taps(is_masked):
+    noise = np.random.default_rng(0).standard_normal
+    x, weight, bias = noise((2, 6, 5, 6)), noise((4, 3, 2, 3)), noise(4)
+    offsets, mask = noise((2, 3, 2, 3, 2, 3, 2)) * 2, noise((2, 3, 2, 3, 3, 2))
+    framed, expected = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), np.zeros((2, 4, 3, 2))
+    for n, channel, i, j, row, column in np.ndindex(2, 6, 2, 3, 3, 2):
+        point = offsets[n, channel // 2, i, j, :, row, column] + [2 * row + i - 1, column + 2 * j]
+        value = sample(framed[n, channel, None], *point + 1)
+        value *= mask[n, channel // 2, i, j, row, column] if is_masked else 1
+        outputs = slice(channel // 3 * 2, channel // 3 * 2 + 2)
+        expected[n, outputs, row, column] += weight[outputs, channel % 3, i, j] * value
+    tensors = x, weight, offsets.reshape(2, -1, 3, 2), mask.reshape(2, -1, 3, 2), bias
+    got = ivalue.ops.torchvision.deform_conv2d(*tensors, 2, 1, 1, 0, 1, 2, 2, 3, is_masked)
+    np.testing.assert_allclose(got, expected + bias[:, None, None], atol=1e-12)
+
+
 def test_roi_align_refuses_an_image_outside_the_batch():
     with pytest.raises(ivalue.Error, match="outside the batch"):
         ivalue.ops.torchvision.roi_align(

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import product
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from ivalue.calls.kernel_table import kernel
 from ivalue.kernels.checks import require, require_kind, require_same_dtype
 from ivalue.kernels.interpolation import cubic_weight
-from ivalue.kernels.layers import require_rank, require_shape
+from ivalue.kernels.layers import Index, require_rank, require_shape
+from ivalue.kernels.pieces import in_pieces
 from ivalue.kernels.promotion import INT64, in_opmath
 from ivalue.tensors.bridge import Array
 
@@ -27,10 +29,9 @@ def _bring_inside(places: Array, size: int, padding: int, aligned: bool) -> Arra
 
 
 def _taps(
-    points: Array, size: int, mode: int, padding: int, aligned: bool
+    places: Array, size: int, mode: int, padding: int, aligned: bool
 ) -> list[tuple[Array, Array]]:
     """Return places and weights along one axis. What lies outside has the place `size`."""
-    places = (points + 1) * ((size - 1) / 2) if aligned else (points + 1) * (size / 2) - 0.5
     if mode == _CUBIC:
         sources = [np.floor(places) + offset for offset in range(-1, 3)]
         taps = [
@@ -48,6 +49,42 @@ def _taps(
     ]
 
 
+def sample_at(
+    x: Array,
+    places: Sequence[Array],
+    mode: int = _LINEAR,
+    padding: int = _ZEROS,
+    aligned: bool = False,
+) -> Array:
+    """Return `(batch, channels, points)`. Each axis has `places` in pixels, `(batch, points)`."""
+    (batch, channels, *extent), count = x.shape, places[0].shape[1]
+    result = np.empty((batch, channels, count), x.dtype)
+    outer = [size + 1 for size in extent]
+    inside: Index = (..., *map(slice, extent))
+
+    def sample(images: slice) -> None:
+        source = x[images].swapaxes(0, 1)
+        bordered = np.zeros((*source.shape[:2], *outer), x.dtype)
+        bordered[inside] = source
+        planes = bordered.reshape(channels, prod(bordered.shape[1:]))
+        corners: list[tuple[Array, Any]] = [(np.arange(source.shape[1])[:, None], 1)]
+        for along, size in zip(places, extent, strict=True):
+            taps = _taps(along[images], size, mode, padding, aligned)
+            corners = [
+                (index * (size + 1) + at, weight * factor)
+                for (index, weight), (at, factor) in product(corners, taps)
+            ]
+        total = np.zeros((*source.shape[:2], count), x.dtype)
+        for index, weight in corners:
+            term = planes.take(index, 1, None, "wrap")
+            term *= weight
+            total += term
+        result[images] = total.swapaxes(0, 1)
+
+    in_pieces(sample, batch, (channels + 4) * count)
+    return result
+
+
 @kernel("aten::grid_sampler", "aten::grid_sampler_2d", "aten::grid_sampler_3d")
 @in_opmath
 def grid_sample(x: Array, grid: Array, mode: int, padding: int, aligned: bool) -> Array:
@@ -60,22 +97,12 @@ def grid_sample(x: Array, grid: Array, mode: int, padding: int, aligned: bool) -
     require(all(extent), "cannot sample an empty image")
     require(mode in range(3) and padding in range(3), "unknown interpolation or padding mode")
     require(mode != _CUBIC or len(extent) == 2, "only images can be sampled bicubically")
-    count = prod(grid.shape[1:-1])
-    result = np.zeros((batch, channels, count), x.dtype)
-    bordered = np.zeros((channels, *[size + 1 for size in extent]), x.dtype)
-    planes = bordered.reshape(channels, prod(bordered.shape[1:]))
-    for image, points, out in zip(x, grid.reshape(batch, count, len(extent)), result, strict=True):
-        bordered[:, *map(slice, extent)] = image
-        axes = [
-            _taps(along, size, mode, padding, aligned)
-            for along, size in zip(points.T[::-1], extent, strict=True)
-        ]
-        for corner in product(*axes):
-            places, weights = zip(*corner, strict=True)
-            term = planes.take(np.ravel_multi_index(places, bordered.shape[1:]), 1, None, "wrap")
-            term *= prod(weights)
-            out += term
-    return result.reshape(batch, channels, *grid.shape[1:-1])
+    points = grid.reshape(batch, prod(grid.shape[1:-1]), len(extent)).transpose(2, 0, 1)[::-1]
+    places = [
+        (along + 1) * ((size - 1) / 2) if aligned else (along + 1) * (size / 2) - 0.5
+        for along, size in zip(points, extent, strict=True)
+    ]
+    return sample_at(x, places, mode, padding, aligned).reshape(batch, channels, *grid.shape[1:-1])
 
 
 @kernel("aten::affine_grid_generator")

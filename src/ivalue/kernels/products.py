@@ -19,7 +19,7 @@ from ivalue.kernels.layers import (
     require_shape,
     spread,
 )
-from ivalue.kernels.promotion import cast, in_opmath, kind_of, promoted, widen
+from ivalue.kernels.promotion import INT32, cast, dtype_for, in_opmath, kind_of, promoted, widen
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.sparse import SparseTensor
 
@@ -114,6 +114,33 @@ def mm(first: Array, second: Array) -> Array:
 @kernel("aten::bmm")
 def bmm(first: Array, second: Array) -> Array:
     return _checked_product(first, second, 3, 3)
+
+
+@kernel("aten::_grouped_mm")
+def grouped_mm(
+    first: Array, second: Array, ends: Array | None, bias: Array | None, code: int | None
+) -> Array:
+    """Multiply group by group. A batch has a matrix for each group; a matrix is cut at `ends`."""
+    require(bias is None, "a grouped product takes no bias")
+    require(code is None or dtype_for(code) == first.dtype, "expected the factors' dtype as result")
+    require_rank(first, "a first factor", 2, 3)
+    require_rank(second, "a second factor", 2, 3)
+    if first.ndim == second.ndim == 3:
+        require(ends is None, "two batches of matrices take no offsets")
+        return bmm(first, second)
+    if ends is None or ends.dtype != INT32 or ends.ndim != 1:
+        raise OperatorError("expected offsets of one dimension and dtype int32")
+    require(all(x.ndim == 2 or len(x) == len(ends) for x in (first, second)), "the groups differ")
+    is_stacked = first.ndim == second.ndim
+    result = np.zeros((*ends.shape * is_stacked, first.shape[-2], second.shape[-1]), first.dtype)
+    for at, span in enumerate(map(slice, [0, *ends], ends)):
+        if is_stacked:
+            result[at] = mm(first[:, span], second[span])
+        elif first.ndim == 2:
+            result[span] = mm(first[span], second[at])
+        else:
+            result[:, span] = mm(first[at], second[:, span])
+    return result
 
 
 @kernel("aten::mv")
