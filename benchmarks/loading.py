@@ -1,11 +1,16 @@
 """Loading, beside torch's default `torch.load` and the safetensors library."""
 
 import gc
+import io
+import json
 import random
+import warnings
 
 import safetensors.numpy
 import safetensors.torch
 import torch
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
 
 import ivalue
 from benchmarks.harness import Row, compare, new_process, peak_bytes
@@ -43,14 +48,14 @@ def plain_values():
     }
 
 
-def beside_torch(case, path, target=None, **options):
+def beside_torch(case, path, target=None, load=ivalue.load, **options):
     return compare(
         case,
-        lambda: ivalue.load(path, **options),
+        lambda: load(path, **options),
         "torch.load",
         lambda: torch.load(path, mmap=options.get("mmap")),
         target,
-        rounds=5,
+        rounds=7 if target else 3,
         **ONE_CALL_A_ROUND,
     )
 
@@ -64,12 +69,62 @@ def small_rows(path):
     torch.save(weights, path)
     yield beside_torch("5,000 small tensors", path, 6)
     yield beside_torch("5,000 small tensors, as torch tensors", path, tensors="torch")
+    yield beside_torch("5,000 small tensors, `torch_load`", path, load=ivalue.torch_load)
+    yield beside_torch("5,000 small tensors, typed=True", path, typed=True)
     torch.save(weights, path, _use_new_zipfile_serialization=False)
     yield beside_torch("5,000 small tensors, legacy format", path)
     safetensors.torch.save_file(weights, path)
     yield beside_safetensors("5,000 small tensors, safetensors", path)
     torch.save(plain_values(), path)
     yield beside_torch("a million numbers and strings", path, 2)
+
+
+def tiny_rows(path):
+    torch.save(weights := small_tensors(1), path)
+    data = path.read_bytes()
+    for kind, source in ("a path", lambda: path), ("a stream", lambda: io.BytesIO(data)):
+        yield compare(
+            f"one small tensor, from {kind}",
+            lambda source=source: ivalue.load(source()),
+            "torch.load",
+            lambda source=source: torch.load(source()),
+            budget=0.1,
+        )
+    safetensors.torch.save_file(weights, path)
+    ours, theirs = lambda: ivalue.load(path), lambda: safetensors.numpy.load_file(path)
+    yield compare("one small tensor, safetensors", ours, "safetensors", theirs, budget=0.1)
+
+
+def sharded_rows(folder):
+    folder.mkdir()
+    weights, index = small_tensors(1000), folder / "model.safetensors.index.json"
+    homes = {name: f"{at // 100}.safetensors" for at, name in enumerate(weights)}
+    index.write_text(json.dumps({"weight_map": homes}))
+    for shard in set(homes.values()):
+        held = {name: weights[name] for name in homes if homes[name] == shard}
+        safetensors.torch.save_file(held, folder / shard)
+
+    def each_shard():
+        shards = set(json.loads(index.read_text())["weight_map"].values())
+        return [safetensors.torch.load_file(folder / shard) for shard in shards]
+
+    yield compare(
+        "1,000 small torch tensors in 10 shards",
+        lambda: ivalue.load(index, tensors="torch"),
+        "safetensors",
+        each_shard,
+    )
+    with warnings.catch_warnings(action="ignore"):  # that there is only one process
+        checkpoint.save(weights, checkpoint_id=folder)
+        row = compare(
+            "1,000 small tensors, distributed checkpoint",
+            lambda: ivalue.load(folder),
+            "torch",
+            lambda: _load_state_dict_from_keys(checkpoint_id=folder),
+            rounds=3,
+            **ONE_CALL_A_ROUND,
+        )
+    yield row
 
 
 def beside_safetensors(case, path):
@@ -96,4 +151,6 @@ def large_rows(path):
 
 def run(scratch):
     yield from small_rows(scratch / "small")
+    yield from tiny_rows(scratch / "tiny")
+    yield from sharded_rows(scratch / "sharded")
     yield from large_rows(scratch / "large")

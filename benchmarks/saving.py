@@ -1,5 +1,6 @@
 """Saving, converting and comparing, beside torch and safetensors. Every file written is new."""
 
+import io
 import subprocess
 import sys
 import time
@@ -8,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 
@@ -87,6 +89,12 @@ def saving(scratch, large):
     yield row("5,000 small tensors for libtorch", small, "torch.save", by_torch, format="libtorch")
     by_library = partial(safetensors.torch.save_file, small, flat)
     yield row("5,000 small tensors as safetensors", small, "safetensors", by_library, to=flat)
+    arrays = as_arrays(small)
+    by_library = partial(safetensors.numpy.save_file, arrays, flat)
+    yield row("5,000 small arrays as safetensors", arrays, "safetensors", by_library, to=flat)
+    one = weights(1, 4, 4)
+    ours, theirs = lambda: ivalue.save(one, io.BytesIO()), lambda: torch.save(one, io.BytesIO())
+    yield compare("save one small tensor to a stream", ours, "torch.save", theirs, budget=0.1)
     plain = [{"step": n, "loss": n / 7, "name": f"run{n}", "ids": [n, -n]} for n in range(100_000)]
     yield row("100,000 small dicts", plain, "torch.save", partial(torch.save, plain, path))
     numbers = [n / 7 for n in range(1_000_000)]

@@ -7,6 +7,7 @@ import pathlib
 import pickle
 import random
 import struct
+import zoneinfo
 
 import numpy as np
 
@@ -86,6 +87,8 @@ def object_pickles():
         [datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC), range(3), 1j, bytearray(b"a")],
         [np.arange(3.0), np.float32(1), np.array([None, "a"], object), np.array(["2020"], "M8[Y]")],
         [np.zeros(1, [("a", "U1"), ("b", "i2", (2,))]), np.random.default_rng(0), random.Random],
+        [np.ones((1, 2)).view(np.matrix), np.ma.array([1.5, 2], mask=[0, 1], fill_value=3)],
+        [np.rec.array([(1, "x")], [("a", "i4"), ("b", "O")]), zoneinfo.ZoneInfo("UTC")],
     ):
         for protocol in 0, 2, 5:
             yield pickle.dumps(value, protocol)

@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import mmap
 import os
 import pickle
 import random
@@ -109,6 +110,34 @@ def test_an_owned_value_does_not_depend_on_its_file(tmp_path, legacy):
     assert ivalue.diff(found, VALUE) == []
     assert found["small"].flags.writeable and found["long"].flags.writeable
     assert found["long"].ctypes.data % 64 == 0
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_files_are_read_with_the_calls_that_windows_has(tmp_path, monkeypatch, mapped):
+    def rewinding(descriptor, *arguments, real=mmap.mmap, **options):
+        if descriptor >= 0:
+            os.lseek(descriptor, 0, os.SEEK_SET)
+        return real(descriptor, *arguments, **options)
+
+    monkeypatch.setattr(mmap, "mmap", rewinding)
+    for missing in "pread", "preadv":
+        monkeypatch.delattr(os, missing, raising=False)
+    tensors = {"small": VALUE["small"], "long": VALUE["long"]}
+    legacy, path = saved(tensors, legacy=True), tmp_path / "file"
+    for data in (
+        saved(tensors),
+        legacy,
+        safetensors.torch.save(tensors),
+        pickle.dumps(tensors),
+        old_tar(),
+    ):
+        path.write_bytes(data)
+        assert_loads(path, ivalue.load(data), mmap=mapped)
+    path.write_bytes(legacy * 2)
+    with path.open("rb") as file:
+        for _ in range(2):
+            assert_loads(file, tensors, mmap=mapped)
+        assert file.read() == b""
 
 
 def test_long_records_are_read_in_pieces_on_threads(tmp_path, monkeypatch):
@@ -245,6 +274,7 @@ CAUSES = {
     "other files.*model.pt": [zipped({"model.pt": ZIP})],
     "unpack it first": [tar_of({"model.pt": ZIP})],
     "unzipped checkpoint": [members_of(ZIP)["archive/data.pkl"]],
+    "joblib.dump": [b"\x80\x04" + call("joblib.numpy_pickle.NumpyArrayWrapper") + bytes(16)],
     "bytes follow": [SAFETENSORS + b"!", pickle.dumps([1]) + b"!"],
     "name twice": [safetensors_of(b'{"a": 1, "a": 2}')],
     "header is damaged": [safetensors_of(b'{"a": ' + b"[" * 100_000)],
@@ -254,7 +284,7 @@ CAUSES = {
     "two offsets": [
         safetensors_of({"a": bad}) for bad in ({}, entry([-1, -2]), entry([2.0]), entry(dtype=[]))
     ],
-    "no array can": [safetensors_of({"a": entry([0, 2**70], (0, 0))}, b"")],
+    "no array can": [safetensors_of({"a": entry([0, 2**62], (0, 0))}, b"")],
 }
 
 

@@ -1,4 +1,5 @@
 import collections
+import itertools
 import pickle
 import random
 import struct
@@ -10,6 +11,7 @@ import pytest
 import ivalue
 from tests.files.making import archive_of, call, floats, group, literal, name, storage, tensor
 from tests.processes import run_without_torch
+from tests.values.test_keys import keys_along_one_path
 
 DOUBLING = b"K\x00\x85" + b"2\x86" * 200  # a tuple of 2**200 leaves
 MANY = b"](" + b"K\x01" * 20_000 + b"eq\x00"
@@ -24,6 +26,7 @@ PAST_A_LIMIT = {
     "deep lists": b"]" * 5000 + b"a" * 4999,
     "dicts that never close": b"}N" * 100_000,
     "deep tuples": b"N" + b"\x85" * 200_000,
+    "deep tuples that are all listed": b"Nq\x00(" + b"h\x00\x85q\x00" * 200_000 + b"l",
     "deep foreign calls": name("a.b") + b")R" * 5000,
     "deep key": b"})" + b"\x85" * 200_000 + b"Ns",
     "deep deques": name("collections.deque") + b"q\x00" + b"h\x00)R" * 5000 + b"a" * 4999,
@@ -70,6 +73,19 @@ def test_a_pickle_past_a_limit_is_refused(case):
 def test_many_shallow_nests_of_deques_are_no_deep_one():
     value = [collections.deque([collections.deque([n])]) for n in range(3000)]
     assert ivalue.load(pickle.dumps(value)) == value
+
+
+@pytest.mark.parametrize(("count", "link"), [(1000, lambda x: (x,)), (5000, lambda x: [x])])
+def test_a_chain_whose_links_are_listed_loads_if_python_can_bear_it(count, link):
+    links = list(itertools.accumulate(range(count + 1), lambda last, _: link(last)))[1:]
+    found = ivalue.load(pickle.dumps([links, [(n,) for n in range(2000)]]))[0]
+    assert all(found[at][0] is found[at - 1] for at in range(1, count))
+
+
+def test_keys_that_pass_through_the_same_slots_are_refused():
+    entries = b"".join(literal(key) + b"N" for key in keys_along_one_path(15, 1))
+    with ivalue.limits.override(repeats=0), pytest.raises(ivalue.LimitError, match="repeats"):
+        ivalue.load(archive_of(b"}(" + entries + b"u"))
 
 
 def test_limits_can_be_changed():

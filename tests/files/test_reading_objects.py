@@ -12,6 +12,7 @@ import pickle
 import random
 import types
 import uuid
+import zoneinfo
 
 import ml_dtypes
 import numpy as np
@@ -22,6 +23,7 @@ from omegaconf import OmegaConf
 
 import ivalue
 from tests.files.making import archive_of, call, group, name, saved
+from tests.saving.support import command
 
 each_protocol = pytest.mark.parametrize("protocol", range(6))
 
@@ -125,6 +127,54 @@ def test_random_state_goes_on_where_it_stopped(protocol):
     assert found[5].random() == wanted[5]
 
 
+ARRAY_SUBCLASSES = {
+    "matrix": np.arange(6.0).reshape(2, 3).T.view(np.matrix),
+    "records": np.rec.array([(1, 2.5), (3, 4.5)], names="a,b"),
+    "records with text": np.rec.array([(1, "x"), (2, None)], [("a", "i4"), ("b", "O")]),
+    "masked": np.ma.array(np.arange(4.0).reshape(2, 2).T, mask=[[0, 1], [0, 0]], fill_value=7),
+    "masked text": np.ma.array(["a", "bc"], mask=[1, 0]),
+    "unmasked": np.ma.array([1, 2], np.int8),
+}
+
+
+@each_protocol
+@pytest.mark.parametrize("case", ARRAY_SUBCLASSES)
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_subclasses_of_arrays_come_back_and_are_saved_as_themselves(case, protocol, tmp_path):
+    data = pickle.dumps(ARRAY_SUBCLASSES[case], protocol)
+    found, wanted = ivalue.torch_load(data), pickle.loads(data)
+    ivalue.save(found, path := tmp_path / "again.pt")
+    for each in found, ivalue.load(path), torch.load(path, weights_only=False):
+        assert (type(each), repr(each)) == (type(wanted), repr(wanted))
+
+
+def test_commands_take_subclasses_of_arrays(tmp_path, capsys):
+    torch.save(ARRAY_SUBCLASSES, source := tmp_path / "in.pt")
+    for arguments in ("inspect", "--stats", source), ("verify", source), ("diff", source, source):
+        assert command(capsys, *arguments)[0] == 0
+    assert command(capsys, "convert", source, tmp_path / "out.pt", "--dtype", "float16")[0] == 0
+    plain = torch.load(tmp_path / "out.pt")
+    assert plain.pop("matrix").tolist() == ARRAY_SUBCLASSES["matrix"].tolist()
+    assert plain == {key: ARRAY_SUBCLASSES[key].tolist() for key in plain}
+
+
+def test_records_that_hold_objects_stay_foreign():
+    records = np.array([(1, [2])], [("a", "i4"), ("b", "O")])
+    assert isinstance(ivalue.load(pickle.dumps(records)), ivalue.Foreign)
+
+
+@each_protocol
+def test_a_time_in_a_named_zone(protocol):
+    moment = datetime.datetime(2024, 7, 1, 12, tzinfo=zoneinfo.ZoneInfo("Europe/Paris"))
+    found = ivalue.torch_load(pickle.dumps(moment, protocol))
+    assert found == moment and found.tzinfo is moment.tzinfo
+
+
+@pytest.mark.parametrize("key", ["../../../etc/passwd", "/etc/localtime", "this/s", 3])
+def test_a_zone_that_the_system_does_not_list_stays_foreign(key):
+    assert ivalue.load(archive_of(call("zoneinfo.ZoneInfo", key))).args == (key,)
+
+
 def test_a_path_of_the_other_system_is_pure():
     alien = "PosixPath" if os.name == "nt" else "WindowsPath"
     found = ivalue.load(archive_of(call(f"pathlib.{alien}", "runs", "best.pt")))
@@ -197,7 +247,7 @@ def test_unknown_classes_are_inert_and_readable(protocol):
 def test_slots_keywords_and_factories():
     slotted = Slotted()
     slotted.size = 3
-    original = [slotted, Keyworded(), collections.defaultdict(Settings, a=1), np.ma.array([1])]
+    original = [slotted, Keyworded(), collections.defaultdict(Settings, a=1), np.char.array(["a"])]
     found = ivalue.load(pickle.dumps(original, 4))
     assert all(isinstance(part, ivalue.Foreign) for part in found)
     assert (found[0].size, found[1].args, found[1].pickle_kwargs, found[2]["a"]) == (

@@ -230,7 +230,7 @@ class Unregistered:
         (argparse.Namespace(hook=print), "builtin_function_or_method.* at hook"),
         (defaultdict(lambda: 1), "function"),
         ([ivalue.UNDEFINED], r"undefined tensor.* at \[0\]"),
-        ([np.ma.masked_array([1], [True])], "MaskedArray"),
+        ([np.ma.masked_array([None], [True])], "MaskedArray"),
         ([torch.nn.UninitializedParameter()], "holds no elements"),
     ],
 )

@@ -361,3 +361,26 @@ def test_a_key_that_is_a_foreign_call_of_a_tensor(convert):
     value = {ivalue.Foreign("a.f", args=(np.ones(1),)): 1}
     path, printed = convert(value, "out.pt", save=partial(ivalue.save, keep_foreign=True))
     assert read(path) == {"a.f#0": 1} and "left out a.f#0, with tensors" in printed
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_every_tie_of_bfloat16_is_rounded_as_torch_rounds_it(dtype, tmp_path):
+    upper = np.arange(0x7F7F, dtype=np.uint32)[:, None] << 16
+    bits = upper + np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
+    numbers = torch.from_numpy(np.tile(bits.view(np.float32), (8, 1))).to(dtype)
+    state = {"up": numbers, "down": (-numbers).t()}
+    torch.save(state, source := tmp_path / "in.pt")
+    cli_without_torch("convert", source, tmp_path / "out.safetensors", "--dtype", "bfloat16")
+    for name, found in safetensors.torch.load_file(tmp_path / "out.safetensors").items():
+        assert torch.equal(found.view(torch.int16), state[name].bfloat16().view(torch.int16))
+
+
+def test_on_windows_an_input_that_is_replaced_is_not_mapped(tmp_path, capsys, monkeypatch):
+    def mapped(*arguments, **options):
+        raise AssertionError("Windows could not replace this file")
+
+    torch.save(state := {"w": torch.ones(3)}, path := tmp_path / "in.pt")
+    monkeypatch.setattr(import_module("ivalue.cli.convert"), "_REPLACES_MAPPED_FILES", False)
+    monkeypatch.setattr("ivalue.files.source.Source.mapped", mapped)
+    assert command(capsys, "convert", path, path, "--force")[0] == 0
+    assert ivalue.diff(torch.load(path), state) == []

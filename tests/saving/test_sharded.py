@@ -59,6 +59,13 @@ def test_an_index_as_other_programs_write_it(index):
     assert ivalue.diff(ivalue.load(index), STATE) == []
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be"])
+def test_an_index_that_powershell_wrote_again(index, encoding):
+    wanted = ivalue.load(index)
+    index.write_text(index.read_text(), encoding)
+    assert ivalue.diff(ivalue.load(index), wanted) == []
+
+
 def test_a_missing_shard(index):
     (index.parent / "two.bin").unlink()
     with pytest.raises(ivalue.MissingFileError, match=r"'two\.bin' is missing"):

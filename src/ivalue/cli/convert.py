@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from ivalue.types.dtypes import DType
 _FLOATS = ("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2")
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", re.IGNORECASE | re.ASCII)
 _MOST_LISTED = 20
+_REPLACES_MAPPED_FILES = sys.platform != "win32"
 
 
 def _size(text: str) -> int:
@@ -59,6 +61,9 @@ def run(options: argparse.Namespace) -> int:
     if not options.force:
         refuse_existing([destination])
     reading = Reading(Access.MAPPED_CHECKED)
+    if not _REPLACES_MAPPED_FILES:
+        outputs = [destination, *other_shards({}, destination)]
+        reading.unmapped += [path for path in outputs if path.exists()]
     value = read_any(options.source, reading)
     settings = Settings(
         choose_format(destination, options.format),

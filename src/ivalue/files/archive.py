@@ -21,6 +21,7 @@ from ivalue.files.zip_records import RecordReader
 from ivalue.tensors.bridge import Array
 
 _MAIN_RECORDS = (b"data.pkl", b"model.json")
+_SETTINGS = ("byteorder", "version", ".data/version")
 _NEWEST_VERSION = 10
 
 
@@ -34,29 +35,30 @@ class Archive:
         inflated = sum(map(attrgetter("size"), everything))
         limits.current().check_inflation(source.size, inflated, "the content of the archive")
         paths = [record.name.replace(b"\\", b"/") for record in everything]  # as Windows zips them
-        if len(set(paths)) < len(paths):
-            last = dict(zip(paths, everything, strict=True))
+        by_path = dict(zip(paths, everything, strict=True))
+        if len(by_path) < len(paths):
             repeated = next(
-                r for path, r in zip(paths, everything, strict=True) if last[path] is not r
+                r for path, r in zip(paths, everything, strict=True) if by_path[path] is not r
             )
             raise repeated.damaged("occurs twice, so readers may disagree on it")
         self.root = root = _find_root(paths)
-        self.records: dict[str, Record] = {}
-        storages, others = root + b"data/", []
-        for path, record in zip(paths, everything, strict=True):
-            if not path.startswith(storages):
-                others.append(record)
-                if not path.startswith(root):
-                    continue
-            self.records[path[len(root) :].decode("utf-8", "surrogateescape")] = record
+        skipped, storages = len(root), root + b"data/"
+        self.records = {
+            path[skipped:].decode("utf-8", "surrogateescape"): record
+            for path, record in by_path.items()
+            if path.startswith(root)
+        }
+        others = [record for path, record in by_path.items() if not path.startswith(storages)]
         self.used: dict[str, Array | None] = {}
         """The records read so far, with the bytes of those that are storages."""
         # One flipped bit in a name could otherwise hide a record that changes the meaning.
         self.reader.data_offsets(others)
-        self.byteorder = self._setting("byteorder", "little")
+        found = self.read_all(filter(self.records.__contains__, _SETTINGS))
+        settings = {name: data[:32].decode("latin-1").strip() for name, data in found.items()}
+        self.byteorder = settings.get("byteorder", "little")
         if self.byteorder not in ("little", "big"):
             raise FormatError(f"expected the byte order little or big, got {brief(self.byteorder)}")
-        self.version = self._version()
+        self.version = _version(settings.get(".data/version", settings.get("version", "1")))
 
     @property
     def names(self) -> list[str]:
@@ -85,7 +87,8 @@ class Archive:
         """Like `read`, for many records. Those that lie close together are read in one call."""
         wanted = {name: self._record(name) for name in names}
         for name, record in wanted.items():
-            limits.current().check("header_bytes", record.size, f"the record {brief(name)}")
+            if record.size > (bounds := limits.current()).header_bytes:
+                raise bounds.exceeded("header_bytes", f"the record {brief(name)}")
             self.used.setdefault(name)
         contents = self.reader.read(sorted(wanted.values(), key=attrgetter("offset")))
         return {name: contents.pop(record).tobytes() for name, record in wanted.items()}
@@ -94,17 +97,6 @@ class Archive:
         """Like `read`, for a record of which each byte may become an object."""
         limits.current().check_parsed(self.source.size, self.size_of(name), f"the record {name}")
         return self.read(name)
-
-    def _setting(self, name: str, default: str) -> str:
-        return self.read(name)[:32].decode("latin-1").strip() if name in self else default
-
-    def _version(self) -> int:
-        text = self._setting(".data/version", self._setting("version", "1"))
-        if not (text.isascii() and text.isdigit() and 1 <= int(text) <= _NEWEST_VERSION):
-            raise FormatError(
-                f"expected an archive of version 1 to {_NEWEST_VERSION}, got {brief(text)}"
-            )
-        return int(text)
 
     def _roots(self, records: list[Record], reading: Reading) -> dict[Record, Array]:
         source, self.reader.progress = self.source, reading.progress
@@ -116,7 +108,7 @@ class Archive:
                 else np.frombuffer(bytes(r.size), np.uint8)
                 for r in records
             }
-        if not (reading.access.maps and source.is_mappable):
+        if not reading.maps(source):
             return self.reader.read(records)
         stored = [record for record in records if record.method == STORED]
         if reading.access is Access.MAPPED_CHECKED:
@@ -185,6 +177,14 @@ class Archive:
         if reading.audit is not None:
             reading.audit.note_unexplained(f"after the pickle in {record}", len(data) - end)
         return value
+
+
+def _version(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and 1 <= int(text) <= _NEWEST_VERSION):
+        raise FormatError(
+            f"expected an archive of version 1 to {_NEWEST_VERSION}, got {brief(text)}"
+        )
+    return int(text)
 
 
 def _find_root(paths: list[bytes]) -> bytes:

@@ -7,7 +7,7 @@ import mmap
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from isal import isal_zlib
@@ -30,6 +30,9 @@ BYTE = np.dtype(np.uint8)
 LONG_RUN = 32 << 10
 """From this size on, a run is worth its own system call and a place in `read_runs`."""
 
+Placed: TypeAlias = tuple[int, int, np.dtype[Any], Any]
+"""The offset and the size of some bytes, and the dtype and the shape of the array that they are."""
+
 
 class Run(NamedTuple):
     """Bytes of a source, and the array to fill with them if they are to be kept."""
@@ -50,13 +53,13 @@ def aligned_bytes(size: int) -> Array:
     return np.frombuffer(padded.data, BYTE, size, -padded.ctypes.data % _CACHE_LINE)
 
 
-def owned(data: bytearray) -> Array:
-    """Return a short run of bytes, which nothing else holds, as a root array."""
+def owned(data: bytearray, dtype: np.dtype[Any], shape: Any) -> Array:
+    """Return a short run of bytes, which nothing else holds, as an array."""
     if len(data) < _WORTH_ALIGNING:
-        return np.ndarray(len(data), BYTE, data)
+        return np.ndarray(shape, dtype, data)
     copy = aligned_bytes(len(data))
     copy.data[:] = data
-    return copy
+    return np.ndarray(shape, dtype, copy)
 
 
 def _back_with_pages(fresh: Array) -> None:
@@ -120,22 +123,29 @@ def gathered(source: Source, spans: Sequence[tuple[int, int]]) -> Iterator[tuple
     yield from repeat((bytearray(source.read(base, reached - base)), base), count)
 
 
+def unchecked_arrays(source: Source, wanted: Sequence[Placed], reading: Reading) -> list[Array]:
+    """Return the arrays, each on a storage of its own. They are in order, and fit."""
+    if (is_mapped := reading.maps(source)) or reading.access is Access.SKIPPED:
+        return [
+            np.ndarray(shape, dtype, source.mapped(offset, size, writable=is_mapped))
+            for offset, size, dtype, shape in wanted
+        ]
+    short = [(start, start + size) for start, size, _, _ in wanted if size < LONG_RUN]
+    buffers, arrays, runs = gathered(source, short), [], []
+    for start, size, dtype, shape in wanted:
+        if size < LONG_RUN:
+            data, base = next(buffers)
+            arrays.append(owned(data[start - base : start - base + size], dtype, shape))
+        else:
+            runs.append(Run(start, size, root := aligned_bytes(size)))
+            arrays.append(np.ndarray(shape, dtype, root))
+    if runs:
+        read_runs(source, runs, checksum=False)
+    return arrays
+
+
 def unchecked_roots(
     source: Source, spans: Sequence[tuple[int, int]], reading: Reading
 ) -> list[Array]:
-    """Return one array of bytes for each `(offset, size)`, which are in order and fit."""
-    if reading.access is Access.SKIPPED or (reading.access.maps and source.is_mappable):
-        writable = reading.access.maps
-        return [source.mapped(offset, size, writable=writable) for offset, size in spans]
-    short = [(start, start + size) for start, size in spans if size < LONG_RUN]
-    buffers, roots, runs = gathered(source, short), [], []
-    for start, size in spans:
-        if size < LONG_RUN:
-            data, base = next(buffers)
-            roots.append(owned(data[start - base : start - base + size]))
-        else:
-            roots.append(aligned_bytes(size))
-            runs.append(Run(start, size, roots[-1]))
-    if runs:
-        read_runs(source, runs, checksum=False)
-    return roots
+    """Like `unchecked_arrays`, for the plain bytes at each `(offset, size)`."""
+    return unchecked_arrays(source, [(offset, size, BYTE, size) for offset, size in spans], reading)

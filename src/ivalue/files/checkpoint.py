@@ -16,7 +16,7 @@ from ivalue.values.collector import collector_paused
 
 ScriptReader = Callable[[Archive, Reading], Any]
 
-_HEAD = 512
+HEAD_BYTES = 512
 _DATA_PER_STEP = 64  # a zip's pickle earns for itself; its data needs a little, for sparse indices
 
 
@@ -47,7 +47,7 @@ def read_file(given: Readable, reading: Reading) -> Any:
 @collector_paused()
 def read_source(source: Source, reading: Reading, read_script: ScriptReader = _no_scripts) -> Any:
     """Return the value that `source` holds. A TorchScript archive goes to `read_script`."""
-    head = source.peek(0, _HEAD)
+    head = source.peek(0, HEAD_BYTES)
     found = format_of(head)
     reading.budget.earn(source.size // _DATA_PER_STEP if found == "zip" else source.size)
     if found == "zip":
@@ -90,7 +90,14 @@ def _read_archive(archive: Archive, reading: Reading, read_script: ScriptReader)
 
 def _read_pickle(source: Source, reading: Reading) -> tuple[Any, int]:
     stream = pickles_in(source, reading)
-    return stream.value(), stream.position
+    try:
+        return stream.value(), stream.position
+    except FormatError:
+        if "joblib.numpy_pickle.NumpyArrayWrapper" in reading.foreign_names:
+            raise FormatError(
+                "the file is from joblib.dump, whose arrays only joblib reads"
+            ) from None
+        raise
 
 
 def _read_unmarked(source: Source, head: bytes, reading: Reading) -> tuple[Any, int]:
@@ -111,7 +118,7 @@ def _read_unmarked(source: Source, head: bytes, reading: Reading) -> tuple[Any, 
 def _check_rest(source: Source, end: int, format: str, reading: Reading) -> None:
     if end == source.size:
         return
-    following = format_of(source.peek(end, _HEAD))
+    following = format_of(source.peek(end, HEAD_BYTES))
     if source.may_continue and (following is not None or format == "legacy"):
         source.consumed = end
     elif following is not None:

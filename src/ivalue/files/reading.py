@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ivalue.errors import ConversionError, UsageError, brief, describe
+from ivalue.files.source import Source
 from ivalue.tensors.bridge import Array, require_torch, to_torch
 from ivalue.tensors.devices import CPU, Device
 from ivalue.tensors.info import PLAIN, TensorInfo
@@ -25,10 +27,6 @@ class Access(Enum):
     """Mapped, after a pass that checks the CRCs and keeps nothing."""
     SKIPPED = auto()
     """Not read. Arrays have the right layout, are read-only, and hold nothing of meaning."""
-
-    @property
-    def maps(self) -> bool:
-        return self in (Access.MAPPED, Access.MAPPED_CHECKED)
 
 
 class Maker(NamedTuple):
@@ -87,6 +85,8 @@ class Reading:
         """Moves an untyped torch storage, given its saved location. None leaves it on the CPU."""
         self.progress = progress
         """Is given each count of bytes that has been checked, from any thread."""
+        self.unmapped: list[os.PathLike[str]] = []
+        """Files that are read whatever the access, since a mapping would keep them in place."""
         self.budget = KeyGuard()
         self._is_placed = place is not None or device is not None
         self.formats: dict[str, None] = {}
@@ -97,6 +97,11 @@ class Reading:
         """Each class or function named that is neither harmless nor registered, in order."""
         self.type_tags: list[tuple[Any, str]] = []
         """The lists and dicts whose type the file records, with the text of that type."""
+
+    def maps(self, source: Source) -> bool:
+        """Whether the data of `source` is to be mapped copy-on-write."""
+        is_wanted = self.access in (Access.MAPPED, Access.MAPPED_CHECKED) and source.is_mappable
+        return is_wanted and not any(os.path.samefile(source.name, path) for path in self.unmapped)
 
     def info_for(self, location: str, requires_grad: bool = False) -> TensorInfo:
         """Return the facts about a tensor from `location`. One that was placed anew forgets it."""

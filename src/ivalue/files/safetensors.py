@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import json
+import math
+import sys
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from ivalue import limits
 from ivalue.errors import Error, FormatError, brief, describe
-from ivalue.files.bulk import unchecked_roots
+from ivalue.files.bulk import Placed, unchecked_arrays
 from ivalue.files.reading import Reading
 from ivalue.files.source import Source
-from ivalue.tensors.bridge import Array
+from ivalue.tensors.views import is_shape
 from ivalue.types.dtypes import DType, numpy_dtype
 
 _DTYPES = {dtype.safetensors_name: dtype for dtype in DType if dtype.safetensors_name}
 _LENGTH_BYTES = 8
-
-_Entry = tuple[int, int, str, np.dtype[Any], list[int]]
+_DECODER = json.JSONDecoder(object_pairs_hook=tuple)
 
 
 def _table(pairs: Any) -> dict[str, Any]:
@@ -36,42 +38,45 @@ def _read_header(source: Source) -> tuple[dict[str, Any], int]:
     source.require(_LENGTH_BYTES, size, "its header")
     limits.current().check("header_bytes", size, "the safetensors header")
     try:
-        pairs = json.loads(source.read(_LENGTH_BYTES, size).decode(), object_pairs_hook=tuple)
+        pairs = _DECODER.decode(source.read(_LENGTH_BYTES, size).decode())
     except (ValueError, RecursionError) as error:
         raise FormatError(f"the safetensors header is damaged: {error}") from None
     return _table(pairs), _LENGTH_BYTES + size
 
 
-def _entry(name: str, pairs: Any) -> _Entry:
-    """Return where a tensor's data starts and ends, and its name, dtype and shape."""
-    fields, count = _table(pairs), 1
-    try:
-        spelled, shape, (start, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
-        dtype = _DTYPES.get(spelled)
-        if (
-            type(start) is not int
-            or type(end) is not int
-            or type(shape) is not list
-            or len(shape) > 64
-        ):
-            raise TypeError
-        for length in shape:
-            if type(length) is not int or length < 0:
-                raise TypeError
-            count *= length
-    except (KeyError, TypeError, ValueError):
-        raise FormatError(
-            f"expected a dtype, a shape and two offsets, got {brief(fields)}"
-        ) from None
-    if dtype is None:
+@lru_cache(maxsize=1024, typed=True)  # a file has few
+def _layout(spelled: Any, *shape: Any) -> tuple[int, np.dtype[Any], tuple[int, ...]]:
+    """Return the size in bytes, the dtype and the shape of the array that a header describes."""
+    if not is_shape(shape):
+        raise TypeError
+    if (dtype := _DTYPES.get(spelled)) is None:
         raise FormatError(f"expected a dtype that torch has, got {brief(spelled)}")
     if spelled == "F4":  # the header counts halves of bytes, and torch counts pairs of them
         if not shape or shape[-1] % 2:
             raise FormatError(f"expected an even last dimension for F4, got {brief(shape)}")
-        shape, count = [*shape[:-1], shape[-1] // 2], count // 2
-    if count * dtype.itemsize != end - start:
+        shape = (*shape[:-1], shape[-1] // 2)
+    if math.prod(filter(None, shape)) * dtype.itemsize > sys.maxsize:
+        raise FormatError(f"no array can have the shape {brief(shape)}")
+    return math.prod(shape) * dtype.itemsize, numpy_dtype(dtype), shape
+
+
+def _entry(pairs: Any, base: int) -> Placed:
+    """Return where in the file a tensor lies, whose offsets count from `base`."""
+    fields = _table(pairs)
+    try:
+        spelled, shape, (start, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
+        if not (type(start) is type(end) is int and type(shape) is list and type(spelled) is str):
+            raise TypeError
+        size, dtype, shape = _layout(spelled, *shape)
+    except Error:
+        raise
+    except (KeyError, TypeError, ValueError):
+        raise FormatError(
+            f"expected a dtype, a shape and two offsets, got {brief(fields)}"
+        ) from None
+    if size != end - start:
         raise FormatError(f"{brief(end - start)} bytes do not hold {dtype} of shape {brief(shape)}")
-    return start, end, name, numpy_dtype(dtype), shape
+    return base + start, size, dtype, shape
 
 
 def _read_metadata(pairs: Any) -> dict[str, str]:
@@ -85,29 +90,22 @@ def read_safetensors(source: Source, reading: Reading) -> tuple[dict[str, Any], 
     """Return the tensors by name, in the order of the header, and where their data ends."""
     header, base = _read_header(source)
     reading.metadata |= _read_metadata(header.pop("__metadata__", None))
-    placed, spans, reached = [], [], 0
+    reached = base
     try:
         for name, pairs in header.items():
-            placed.append(_entry(name, pairs))
-        placed.sort()
-        for start, end, name, _, _ in placed:  # noqa: B007 - an error is given the name
+            header[name] = _entry(pairs, base)
+        names = sorted(header, key=lambda name: header[name][:2])
+        for name in names:
+            start, size, _, _ = header[name]
             if start != reached:
-                problem = f"data starts at {brief(start)}, expected {reached}"
+                problem = f"data starts at {brief(start - base)}, expected {reached - base}"
                 raise FormatError(f"the file is damaged: {problem}")
-            source.require(base + start, end - start, "a tensor")
-            spans.append((base + start, end - start))
-            reached = end
-        roots = unchecked_roots(source, spans, reading)
-        for (_, _, name, dtype, shape), root in zip(placed, roots, strict=True):
-            header[name] = reading.adopt(_shaped(root, dtype, shape))
+            if (reached := start + size) > source.size:
+                source.require(start, size, "a tensor")
     except Error as error:
         error.at(name)
         raise
-    return header, base + reached
-
-
-def _shaped(root: Array, dtype: np.dtype[Any], shape: list[int]) -> Array:
-    try:
-        return np.ndarray(shape, dtype, root)
-    except (ValueError, OverflowError):
-        raise FormatError(f"no array can have the shape {brief(shape)}") from None
+    arrays = unchecked_arrays(source, list(map(header.__getitem__, names)), reading)
+    tensors = arrays if reading.torch is None else map(reading.adopt, arrays)
+    header.update(zip(names, tensors, strict=True))
+    return header, reached

@@ -92,7 +92,7 @@ class Source:
         """Whether the caller holds the file open, and may have saved more values after this one."""
         self.consumed = size
         """Where the value ended, if it may continue."""
-        self.release: Callable[[Self], object] | None = None
+        self.release: Callable[[Source], object] | None = None
         """Is called at the end of a `with` block."""
 
     def __enter__(self) -> Self:

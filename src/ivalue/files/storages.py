@@ -111,7 +111,7 @@ class StoredData:
         is_whole = array.nbytes == len(self.root) > 0 and array.flags.c_contiguous
         if self._placed is None and is_whole:  # the one tensor brings the storage with it
             tensor = to_torch(array)
-            if self._place(tensor, reading) is tensor.untyped_storage():
+            if self._place(own := tensor.untyped_storage(), reading) is own:
                 return tensor
         storage = self._torch_storage(reading, dtype.itemsize)
         empty = reading.torch.empty(0, dtype=to_torch_constant(dtype), device=storage.device)
@@ -119,10 +119,8 @@ class StoredData:
         start = offset if array.size or offset * dtype.itemsize <= len(self.root) else 0
         return empty.set_(storage, start, shape, strides)
 
-    def _place(self, whole: Any, reading: Reading) -> Any:
-        self._placed = whole.untyped_storage()
-        if reading.place is not None:
-            self._placed = reading.place(self._placed, self.location)
+    def _place(self, storage: Any, reading: Reading) -> Any:
+        self._placed = storage if reading.place is None else reading.place(storage, self.location)
         return self._placed
 
     def _torch_storage(self, reading: Reading, alignment: int) -> Any:
@@ -130,7 +128,8 @@ class StoredData:
             return self._placed
         # Some formats leave mapped data unaligned, on which torch's kernels may fault.
         is_aligned = not self.root.ctypes.data % alignment
-        return self._place(to_torch(self.root if is_aligned else self.root.copy()), reading)
+        whole = to_torch(self.root if is_aligned else self.root.copy())
+        return self._place(whole.untyped_storage(), reading)
 
     def with_bits_applied(self, dtype: DType, conjugate: bool, negate: bool) -> Array:
         """Return a copy of the bytes as a tensor with these bits set reads them."""

@@ -8,7 +8,7 @@ import numpy as np
 from isal import isal_zlib
 
 from ivalue.errors import FormatError
-from ivalue.files.bulk import LONG_RUN, Run, aligned_bytes, gathered, owned, read_runs
+from ivalue.files.bulk import BYTE, LONG_RUN, Run, aligned_bytes, gathered, owned, read_runs
 from ivalue.files.source import Source
 from ivalue.files.threads import in_parallel
 from ivalue.files.zip_directory import Record
@@ -64,7 +64,7 @@ class RecordReader:
             content = data[start - base : start - base + record.size]
             if (crc := crc32(content)) != record.crc and (fault := _crc_fault(record, crc)):
                 raise fault
-            contents[record] = owned(content)
+            contents[record] = owned(content, BYTE, record.size)
         if len(contents) < len(records):
             long = {r: aligned_bytes(r.size) for r in records if r not in contents}
             self.check(list(long), list(long.values()))

@@ -117,7 +117,7 @@ class _Cleaner(PlainRebuilder):
         if isinstance(tensor, TensorRecord):
             bare = tensor.with_parts([part.view() for part in tensor.parts])
         else:
-            bare = tensor.view()
+            bare = tensor.view(np.ndarray)
         if info.is_parameter or info.requires_grad:
             set_tensor_info(bare, TensorInfo(info.is_parameter, info.requires_grad))
         return bare

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from ivalue.errors import ForeignError, FormatError, UsageError, brief, describe
 from ivalue.files.archive import Archive
-from ivalue.files.checkpoint import ScriptReader, format_of, read_source
+from ivalue.files.checkpoint import HEAD_BYTES, ScriptReader, format_of, read_source
 from ivalue.files.reading import Access, Reading, move_storage
 from ivalue.files.source import Readable, open_source
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ivalue.values.box import IValue
 
 _Tensors = Literal["numpy", "torch"]
+_BEFORE_JSON = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"  # spaces and marks of byte order, also in UTF-16
 
 
 @overload
@@ -123,17 +124,16 @@ def _load_module(archive: Archive, reading: Reading) -> Any:
 
 def read_any(src: Readable, reading: Reading, read_script: ScriptReader = _load_module) -> Any:
     """Return the value of one file, of an index of shards, or of a folder of them."""
-    is_path = isinstance(src, str | os.PathLike)
-    if not (isinstance(src, str | os.PathLike) and os.path.isdir(src)):
+    path = src if isinstance(src, str | os.PathLike) else None
+    if path is None or not os.path.isdir(path):
         with open_source(src) as source:
-            head = source.peek(0, 512)
-            is_json = head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") and not format_of(head)
-            if not is_json:
+            head = source.peek(0, HEAD_BYTES)
+            if not head.lstrip(_BEFORE_JSON).startswith(b"{") or format_of(head):
                 return read_source(source, reading, read_script)
-            if not is_path:
+            if path is None:
                 raise FormatError("the file is JSON; an index of shards must be given by its path")
     from pathlib import Path
 
     from ivalue.files.sharded import load_sharded
 
-    return load_sharded(Path(src), reading)  # type: ignore[arg-type]
+    return load_sharded(Path(os.fsdecode(path)), reading)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ivalue import limits
 from ivalue.errors import UnsupportedValueError, UsageError, brief
-from ivalue.files.writing.safetensors_writer import dense_dtype, why_unwritable
+from ivalue.files.writing.safetensors_writer import dense_dtype, writable_dtype
 from ivalue.formats.cleaning import is_any_module, outside_state
 from ivalue.formats.omissions import Omission, Path, TensorFinder, dotted
 from ivalue.tensors.basics import is_tensor
@@ -132,8 +132,10 @@ def for_safetensors(
         elif isinstance(tensor, SparseTensor | QuantizedTensor):
             notes.append(f"{tensor!r}, and written as dense {dense_dtype(tensor)}: {name}")
         for part_name, part in forms.items():
-            if (problem := why_unwritable(part, dense=True)) is not None:
-                omissions.append(Omission((*base, part_name), problem, part))
+            try:
+                writable_dtype(part, dense=True)
+            except UnsupportedValueError as refusal:
+                omissions.append(Omission((*base, part_name), str(refusal), part))
             else:
                 _add(kept, part_name, part)
     return kept, notes, omissions

@@ -22,9 +22,10 @@ from ivalue.files.unpickling.operands import (
     parse_quoted,
 )
 
-_read_uint = struct.Struct("<I").unpack_from
-_read_int = struct.Struct("<i").unpack_from
-_read_double = struct.Struct(">d").unpack_from
+# Each skips the code of the instruction.
+_read_uint = struct.Struct("<xI").unpack_from
+_read_int = struct.Struct("<xi").unpack_from
+_read_double = struct.Struct(">xd").unpack_from
 
 _UNSET = object()
 _LONG_TEXT = 128
@@ -70,6 +71,7 @@ class Machine(Cursor):
         """
         data, at, end = self._data, self.position, self._end
         stack, outer, memo, builder = self._stack, self._outer, self._memo, self._builder
+        call, persistent = builder.call, builder.persistent
         pause = min(end, at + _STRETCH)
         value: Any
         try:
@@ -78,7 +80,7 @@ class Machine(Cursor):
                     return False
                 code = data[at]
                 if code == 0x72:  # LONG_BINPUT
-                    (index,) = _read_uint(data, at + 1)
+                    (index,) = _read_uint(data, at)
                     at += 5
                     if index == len(memo):
                         memo.append(stack[-1])
@@ -95,7 +97,7 @@ class Machine(Cursor):
                 elif code == 0x58 or code == 0x8C:  # BINUNICODE, SHORT_BINUNICODE
                     if code == 0x58:  # BINUNICODE
                         first = at + 5
-                        at = first + _read_uint(data, at + 1)[0]
+                        at = first + _read_uint(data, at)[0]
                     else:
                         first = at + 2
                         at = first + data[at + 1]
@@ -117,26 +119,26 @@ class Machine(Cursor):
                     at += 1
                 elif code == 0x52:  # REDUCE
                     value = stack.pop()
-                    stack[-1] = builder.call(stack[-1], value, "call")
+                    stack[-1] = call(stack[-1], value, "call")
                     at += 1
                 elif code == 0x86:  # TUPLE2
                     value = stack.pop()
                     stack[-1] = (stack[-1], value)
                     at += 1
-                elif code in _CONSTANTS:
-                    stack.append(_CONSTANTS[code])
+                elif code == 0x89 or code == 0x29:  # NEWFALSE, EMPTY_TUPLE
+                    stack.append(False if code == 0x89 else ())
                     at += 1
                 elif code == 0x51:  # BINPERSID
-                    stack[-1] = builder.persistent(stack[-1])
+                    stack[-1] = persistent(stack[-1])
                     at += 1
                 elif code == 0x47:  # BINFLOAT
-                    stack += _read_double(data, at + 1)
+                    stack += _read_double(data, at)
                     at += 9
                 elif code == 0x4D:  # BININT2
                     stack.append(data[at + 1] + data[at + 2] * 256)
                     at += 3
                 elif code == 0x4A:  # BININT
-                    stack += _read_int(data, at + 1)
+                    stack += _read_int(data, at)
                     at += 5
                 elif code == 0x94 and not self._memo_has_gaps:  # MEMOIZE
                     memo.append(stack[-1])
@@ -145,7 +147,7 @@ class Machine(Cursor):
                     stack[-1] = (stack[-1],)
                     at += 1
                 elif code == 0x6A:  # LONG_BINGET
-                    if (value := memo[_read_uint(data, at + 1)[0]]) is _UNSET:
+                    if (value := memo[_read_uint(data, at)[0]]) is _UNSET:
                         raise IndexError
                     stack.append(value)
                     at += 5
@@ -165,6 +167,9 @@ class Machine(Cursor):
                 elif code == 0x75:  # SETITEMS
                     value, stack = stack, outer.pop()
                     stack[-1] = builder.assign(stack[-1], value)
+                    at += 1
+                elif code == 0x4E or code == 0x88:  # NONE, NEWTRUE
+                    stack.append(None if code == 0x4E else True)
                     at += 1
                 elif code == 0x2E:  # STOP
                     at += 1
@@ -264,8 +269,6 @@ class Machine(Cursor):
     def _extension(self, width: int) -> None:
         self._push(self._builder.find("copyreg", f"<extension {self._count(width)}>"))
 
-
-_CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}  # NONE, NEWTRUE, NEWFALSE, EMPTY_TUPLE
 
 _INSTRUCTIONS: dict[bytes, Callable[[Machine], object]] = {
     b"\x80": Machine._protocol,  # PROTO

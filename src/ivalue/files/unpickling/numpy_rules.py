@@ -14,6 +14,7 @@ import numpy as np
 
 from ivalue.files.storages import id_text
 from ivalue.files.unpickling.builder import Builder, Rule, expect, name_of, only_named
+from ivalue.tensors.bridge import Array
 from ivalue.tensors.info import TensorInfo, set_tensor_info
 from ivalue.types.dtypes import DType
 from ivalue.values.random_state import (
@@ -22,10 +23,19 @@ from ivalue.values.random_state import (
     new_bit_generator,
     set_random_state,
 )
+from ivalue.values.walker import ATOMS
 
 _FROM_NUMPY = TensorInfo(is_numpy_array=True)
 _TYPE_CODE = re.compile(r"[biufcmMOSUV?]\d{0,9}")
-_ARRAY_CLASSES = ("numpy.ndarray", "numpy.memmap", "numpy.core.memmap.memmap")
+_ARRAY_CLASSES: dict[Any, type[Array]] = {
+    **dict.fromkeys(("numpy.ndarray", "numpy.memmap", "numpy.core.memmap.memmap"), np.ndarray),
+    **dict.fromkeys(("numpy.matrix", "numpy.matrixlib.defmatrix.matrix"), np.matrix),
+    **dict.fromkeys(
+        ("numpy.recarray", "numpy.rec.recarray", "numpy.core.records.recarray"), np.recarray
+    ),
+}
+_MASKED_CLASSES = ("numpy.ma.MaskedArray", "numpy.ma.core.MaskedArray")
+_RECORD_CLASSES = ("numpy.record", "numpy.core.records.record")
 _EXTRA_FLOATS = {
     f"ml_dtypes.{dtype.name}": dtype for dtype in DType if dtype.name.startswith(("bf", "float8"))
 }
@@ -42,7 +52,7 @@ def _dtype(builder: Builder, *arguments: Any) -> Any:
 
 
 def _finish_dtype(builder: Builder, stand_in: Any, state: Any) -> Any:
-    code = stand_in.args[0]
+    code = "V" if name_of(stand_in.args[0]) in _RECORD_CLASSES else stand_in.args[0]
     if (extra := _EXTRA_FLOATS.get(name_of(code) or "")) is not None:
         return extra.numpy
     if type(code) not in (str, bytes) or not _TYPE_CODE.fullmatch(code := id_text(code)):
@@ -74,9 +84,9 @@ def _compound_dtype(builder: Builder, repeated: Any, names: Any, fields: Any, si
             expect(expect(fields, dict)[expect(n, str)], tuple) for n in builder.items(names)
         ]
     parts = [layout[0] for layout in layouts]
-    if not all(
-        isinstance(p, np.dtype) and not p.hasobject and _levels(p, builder) < 8 for p in parts
-    ):
+    if not all(isinstance(part, np.dtype) and _levels(part, builder) < 8 for part in parts):
+        return NotImplemented
+    if any(part.hasobject for part in parts) and (repeated or any(p.kind == "V" for p in parts)):
         return NotImplemented
     if repeated is not None:
         return np.dtype((parts[0], _shape(repeated[1])))
@@ -95,6 +105,11 @@ def _elements(builder: Builder, data: Any, dtype: np.dtype[Any], count: int) -> 
         items = builder.items(data)
         builder.hidden.append(items)
         flat = np.fromiter(items, dtype, len(items))
+    elif dtype.hasobject:
+        builder.budget.spend_bytes(len(data) * dtype.itemsize)
+        flat = np.zeros(len(data), dtype)
+        with np.errstate(all="raise"):
+            flat[:] = data
     else:
         # NumPy's own copy would leave the padding between fields uninitialised.
         flat = np.frombuffer(bytearray(builder.raw_bytes(data)), dtype)
@@ -107,17 +122,29 @@ def _elements(builder: Builder, data: Any, dtype: np.dtype[Any], count: int) -> 
     return flat
 
 
+def _are_plain_rows(builder: Builder, rows: Any) -> bool:
+    """Whether records hold only numbers and text. No walk of a value looks into their fields."""
+    for row in builder.items(rows):
+        fields = builder.items(expect(row, tuple))
+        if not ATOMS.issuperset(map(type, fields)):
+            return False
+        builder.budget.spend_bytes(sum(len(each) for each in fields if type(each) in (str, bytes)))
+    return True
+
+
 def _array(
     builder: Builder, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None
 ) -> Any:
     if not isinstance(dtype, np.dtype) or not dtype.itemsize:
+        return NotImplemented
+    if dtype.hasobject and dtype.names and not _are_plain_rows(builder, data):
         return NotImplemented
     flat = _elements(builder, data, dtype, math.prod(_shape(shape)))
     if axes is None:
         array = flat.reshape(shape, order=expect(order, str))
     else:
         array = flat.reshape(shape).transpose(_shape(axes))
-    if dtype.hasobject:
+    if dtype.kind == "O":
         builder.note_unguarded(array, data)
     set_tensor_info(array, _FROM_NUMPY)
     return array
@@ -130,10 +157,46 @@ def _reconstruct(builder: Builder, *arguments: Any) -> Any:
 
 
 def _finish_array(builder: Builder, stand_in: Any, state: Any) -> Any:
-    shape, dtype, is_fortran, data = expect(state, tuple)[-4:]
+    return _from_state(builder, stand_in.args[0], *expect(state, tuple)[-4:])
+
+
+def _from_state(
+    builder: Builder, named: Any, shape: Any, dtype: Any, is_fortran: Any, data: Any
+) -> Any:
+    """Return the array of the class `named` that a state describes."""
+    cls = _ARRAY_CLASSES.get(name_of(named))
+    if cls is None or (cls is not np.ndarray and getattr(dtype, "kind", None) == "O"):
+        return NotImplemented
     # Objects are listed row by row, whatever their order in memory was.
     by_column = expect(is_fortran, bool, int) and type(data) is not list
-    return _array(builder, data, dtype, shape, "F" if by_column else "C")
+    array = _array(builder, data, dtype, shape, "F" if by_column else "C")
+    if array is not NotImplemented and cls is not np.ndarray:
+        set_tensor_info(array := array.view(cls), _FROM_NUMPY)
+    return array
+
+
+def _masked(builder: Builder, *arguments: Any) -> Any:
+    if name_of(arguments[0]) not in _MASKED_CLASSES:
+        return NotImplemented
+    return builder.stand_in("numpy.ma.core._mareconstruct", arguments, _finish_masked, "call")
+
+
+def _finish_masked(builder: Builder, stand_in: Any, state: Any) -> Any:
+    _, shape, dtype, is_fortran, data, mask, filler = expect(state, tuple)
+    array = _from_state(builder, stand_in.args[1], shape, dtype, is_fortran, data)
+    if type(array) is not np.ndarray or array.dtype.kind in "OV":
+        return NotImplemented
+    if filler is not None:
+        if type(filler) not in ATOMS and not isinstance(filler, np.ndarray | np.generic):
+            return NotImplemented
+        if (filler := np.asarray(filler)).ndim or filler.dtype.kind in "OV":
+            return NotImplemented
+        builder.budget.spend_bytes(filler.nbytes + array.itemsize)
+    mask = _from_state(builder, stand_in.args[1], shape, np.dtype(bool), is_fortran, mask)
+    with np.errstate(all="ignore"):
+        made = np.ma.MaskedArray(array, mask, fill_value=filler)
+    set_tensor_info(made, _FROM_NUMPY)
+    return made
 
 
 def _dill_array(
@@ -143,9 +206,7 @@ def _dill_array(
     rule = meaning_of(name_of(function) or "")
     if rule is not _reconstruct or extra is not None:
         return NotImplemented
-    if name_of(expect(arguments, tuple)[0]) not in _ARRAY_CLASSES:
-        return NotImplemented
-    return _finish_array(builder, None, state)
+    return _from_state(builder, expect(arguments, tuple)[0], *expect(state, tuple)[-4:])
 
 
 def _scalar(builder: Builder, dtype: Any, data: Any) -> Any:
@@ -204,10 +265,13 @@ def _finish_seed_sequence(builder: Builder, stand_in: Any, state: Any) -> Any:
 
 
 _RULES: dict[str, Rule] = {
-    **dict.fromkeys([*_ARRAY_CLASSES, *_EXTRA_FLOATS], only_named),
+    **dict.fromkeys(
+        [*_ARRAY_CLASSES, *_MASKED_CLASSES, *_RECORD_CLASSES, *_EXTRA_FLOATS], only_named
+    ),
     "dill._dill._create_array": _dill_array,
     "numpy.dtype": _dtype,
     "numpy.core.multiarray._reconstruct": _reconstruct,
+    "numpy.ma.core._mareconstruct": _masked,
     "numpy.core.multiarray.scalar": _scalar,
     "numpy.core.numeric._frombuffer": _array,
     "numpy.random.__RandomState_ctor": partial(_random, "RandomState"),

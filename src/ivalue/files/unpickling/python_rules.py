@@ -112,7 +112,7 @@ def _path(name: str, builder: Builder, *parts: Any) -> Any:
 def _moment(name: str, builder: Builder, state: Any, zone: Any = None) -> Any:
     import datetime
 
-    if zone is not None and type(zone) is not datetime.timezone:
+    if zone is not None and not isinstance(zone, datetime.tzinfo):
         return NotImplemented
     made = getattr(datetime, name)(builder.raw_bytes(state), *[zone] * (zone is not None))
     return made.replace()  # the packed form is taken on trust, where this checks each field
@@ -128,6 +128,20 @@ def _time_zone(builder: Builder, *arguments: Any) -> Any:
     import datetime
 
     return _from_scalars(datetime.timezone, (datetime.timedelta, str), builder, *arguments)
+
+
+def _named_zone(builder: Builder, key: Any, is_cached: Any = None) -> Any:
+    from ivalue.values.time_zones import find_zone
+
+    return (find_zone(key) if type(key) is str else None) or NotImplemented
+
+
+def _get_attribute(builder: Builder, owner: Any = None, *names: Any) -> Any:
+    """`getattr` is how a class method is pickled."""
+    is_zone = name_of(owner) == "zoneinfo.ZoneInfo" and list(map(type, names)) == [str]
+    if is_zone and names[0] == "_unpickle":
+        return builder.find("zoneinfo", "ZoneInfo._unpickle")
+    return get_attribute(builder, owner, *names)
 
 
 def _decimal(builder: Builder, text: Any) -> Any:
@@ -204,7 +218,7 @@ MEANINGS: dict[str, Rule | Constant] = {
     "builtins.slice": partial(_from_scalars, slice, (int, type(None))),
     "builtins.set": partial(_set, set),
     "builtins.frozenset": partial(_set, frozenset),
-    "builtins.getattr": get_attribute,
+    "builtins.getattr": _get_attribute,
     "dill._dill._load_type": _builtin_class,
     "dill.dill._load_type": _builtin_class,
     "_codecs.encode": _encode,
@@ -224,6 +238,8 @@ MEANINGS: dict[str, Rule | Constant] = {
     **{f"datetime.{name}": partial(_moment, name) for name in ("date", "time", "datetime")},
     "datetime.timedelta": _time_delta,
     "datetime.timezone": _time_zone,
+    "zoneinfo.ZoneInfo": _named_zone,
+    "zoneinfo.ZoneInfo._unpickle": _named_zone,
     "decimal.Decimal": _decimal,
     "fractions.Fraction": _fraction,
     "uuid.UUID": partial(_made_from_state, "uuid.UUID", _uuid, "new"),

@@ -6,7 +6,7 @@ Where no part is shared they need no memo, so Python's own pickler can write the
 from __future__ import annotations
 
 import io
-from collections.abc import KeysView
+from collections.abc import Iterable, KeysView
 from itertools import chain
 from pickle import EMPTY_LIST, PROTO, STOP, Pickler
 from typing import Any
@@ -25,14 +25,13 @@ def plain_parts(container: Any, levels: int, written: KeysView[Any]) -> set[int]
     They may nest `levels` deep, and may not be among the ids `written`.
     """
     inner: set[int] = set()
-    parents, dicts = [container], [container] if type(container) is dict else []
+    lists, dicts = ([], [container]) if type(container) is dict else ([container], [])
     for _ in range(levels + 1):
-        items = [*chain.from_iterable(parents), *chain.from_iterable(map(dict.values, dicts))]
-        by_class = _plain_by_class(items)
-        if by_class is None or not _are_small_tuples(by_class.get(tuple, [])):
+        by_class = _plain_by_class(lists, dicts, map(dict.values, dicts))
+        if by_class is None or not _are_small_tuples(by_class[tuple]):
             return None
-        dicts = by_class.get(dict, [])
-        parents = dicts + by_class.get(list, [])
+        lists, dicts = by_class[list], by_class[dict]
+        parents = lists + dicts
         if not parents:
             return inner
         expected = len(inner) + len(parents)
@@ -42,16 +41,19 @@ def plain_parts(container: Any, levels: int, written: KeysView[Any]) -> set[int]
     return None
 
 
-def _plain_by_class(items: list[Any]) -> dict[type, list[Any]] | None:
-    """Sort out `items`. None if one is not plain, or too large to spell out at each use."""
-    classes = set(map(type, items))
-    if not classes <= _PLAIN:
-        return None
-    by_class = {
-        cls: items if len(classes) == 1 else list(filter(cls.__instancecheck__, items))
-        for cls in classes - {type(None), bool, float}
-    }
-    numbers, texts = by_class.get(int, [0]), by_class.get(str, [])
+def _plain_by_class(*groups: Iterable[Iterable[Any]]) -> dict[type, list[Any]] | None:
+    """Sort out what some containers hold. None if a part is not plain, or too large to repeat."""
+    by_class: dict[type, list[Any]] = {cls: [] for cls in _PLAIN}
+    for group in groups:
+        items = list(chain.from_iterable(group))
+        if not (classes := set(map(type, items))) <= _PLAIN:
+            return None
+        if len(classes) == 1:
+            by_class[classes.pop()] += items
+        else:
+            for item in items:
+                by_class[type(item)].append(item)
+    numbers, texts = by_class[int] or [0], by_class[str]
     is_narrow = min(numbers) >= -(2**63) and max(numbers) < 2**64
     return by_class if is_narrow and sum(map(len, texts)) <= _USUAL_TEXT * len(texts) else None
 
@@ -59,8 +61,8 @@ def _plain_by_class(items: list[Any]) -> dict[type, list[Any]] | None:
 def _are_small_tuples(tuples: list[tuple[Any, ...]]) -> bool:
     if max(map(len, tuples), default=0) > SMALL_TUPLE:
         return False
-    by_class = _plain_by_class(list(chain.from_iterable(tuples)))
-    return by_class is not None and _ATOMS.issuperset(by_class)
+    by_class = _plain_by_class(tuples)
+    return by_class is not None and not any(by_class[cls] for cls in _PLAIN - _ATOMS)
 
 
 def encode_items(container: Any) -> bytes:

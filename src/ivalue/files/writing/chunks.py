@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator
-from functools import cache
-from itertools import islice, repeat
+from functools import cache, partial
+from itertools import islice
 
 import numpy as np
 
 from ivalue.errors import ConversionError
+from ivalue.files.threads import in_parallel
 from ivalue.tensors.blocks import BLOCK_ELEMENTS, blocks
 from ivalue.tensors.bridge import Array, array_dtype
 from ivalue.types.dtypes import DType
 
-_MOST_THREADS = 4
+_BLOCKS_AT_ONCE = 16
+_LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
 
 
 class CastOverflowError(ConversionError):
@@ -28,6 +29,7 @@ def cast_dtype(dtype: DType, floats: DType | None) -> DType:
 
 def chunks(array: Array, floats: DType | None = None) -> Iterable[Array]:
     """Return the elements of `array` as contiguous buffers, none of them large."""
+    array = np.asarray(array)  # a matrix cannot be flat
     if floats is not None:
         dtype = array_dtype(array)
         if cast_dtype(dtype, floats) is not dtype:
@@ -45,27 +47,42 @@ def _as_bytes(block: Array) -> Array:
 
 def _cast_blocks(array: Array, dtype: DType) -> Iterator[Array]:
     pending = blocks(array)
-    if array.size <= 2 * BLOCK_ELEMENTS:
-        yield from map(_cast, pending, repeat(dtype))
-        return
-    from concurrent.futures import ThreadPoolExecutor
-
     # NumPy casts to small floats one element at a time, more slowly than a file is written.
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-        while batch := list(islice(pending, 4 * _MOST_THREADS)):
-            yield from pool.map(_cast, batch, repeat(dtype))
+    while batch := list(islice(pending, _BLOCKS_AT_ONCE)):
+        yield from in_parallel(partial(_cast, dtype), batch, sum(each.nbytes for each in batch))
 
 
-def _cast(block: Array, dtype: DType) -> Array:
-    bits, magnitude, largest = _finite_range(dtype)
+def _cast(dtype: DType, block: Array) -> Array:
     # Not every pair of small float types has a cast, and float32 holds them all.
     source = block.astype(np.float32) if block.itemsize < 4 else block
+    if dtype is DType.bfloat16 and _fits_bfloat16(source):
+        return _rounded_to_bfloat16(source)
+    bits, magnitude, largest = _finite_range(dtype)
     with np.errstate(all="ignore"):
         cast = source.astype(dtype.numpy, order="C").ravel()
         # Integers are far quicker to search than small floats.
         if (cast.view(bits) & magnitude).max(initial=0) > largest:
             _refuse_overflow(source.ravel(), cast, dtype)
     return cast.view(np.uint8)
+
+
+def _fits_bfloat16(source: Array) -> bool:
+    low, high = source.min(initial=0), source.max(initial=0)
+    return bool(low >= -_LARGEST_BFLOAT16 and high <= _LARGEST_BFLOAT16)  # a NaN fails both
+
+
+def _rounded_to_bfloat16(source: Array) -> Array:
+    """Round to the upper half of a float32, with ties to even.
+
+    Importing ml_dtypes takes as long as converting a gigabyte this way.
+    """
+    bits = source.astype(np.float32, copy=False).ravel().view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
+    return rounded.astype(np.uint16).view(np.uint8)
 
 
 @cache

@@ -6,6 +6,7 @@ import errno
 import functools
 import os
 import stat
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO, Self, TypeAlias
@@ -49,7 +50,7 @@ class Replacement:
             for source, target in aside + self._pending:
                 if aside:
                     undo.callback(_move_back, source, target)
-                os.replace(source, target)
+                _move(source, target)
             undo.pop_all()
         self._pending.clear()
         _delete(old for _, old in aside)
@@ -91,6 +92,18 @@ class Replacement:
 def _hidden_beside(path: str, ending: str) -> str:
     folder, name = os.path.split(path)
     return os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.{ending}")
+
+
+def _move(source: str, target: str) -> None:
+    try:
+        os.replace(source, target)
+    except PermissionError as error:
+        if sys.platform == "win32":
+            error.strerror = (
+                f"{error.strerror}; Windows cannot replace a file that is open, "
+                "or that tensors loaded with mmap=True still map"
+            )
+        raise
 
 
 def _move_back(source: str, target: str) -> None:

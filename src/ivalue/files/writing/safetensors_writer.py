@@ -7,6 +7,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ivalue.errors import Error, UnsupportedValueError, brief, describe
 from ivalue.files.writing.chunks import cast_dtype, chunks
 from ivalue.files.writing.zip_writer import Sink
@@ -17,10 +19,12 @@ from ivalue.tensors.peeking import peek
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.records import TensorRecord, parts_of
 from ivalue.tensors.sparse import SparseTensor
-from ivalue.types.dtypes import DType
+from ivalue.types.dtypes import DType, find_dtype
 
 METADATA = "__metadata__"
 _LARGEST_HEADER = 100_000_000  # what the format's own library accepts
+_HALF_BYTES = DType.float4_e2m1fn_x2
+_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
 
 
 def dense_dtype(tensor: Any) -> DType:
@@ -28,20 +32,21 @@ def dense_dtype(tensor: Any) -> DType:
     return DType.float32 if isinstance(tensor, QuantizedTensor) else dtype_of(tensor)
 
 
-def why_unwritable(value: Any, dense: bool = False) -> str | None:
-    """Say why safetensors cannot hold `value`, if need be made `dense`; None if it can."""
-    if not is_tensor(value):
-        return f"safetensors holds only tensors, got {describe(value)}"
-    require_data(value)
-    record = as_record(value)
-    if record is not None and not (dense and isinstance(value, SparseTensor | QuantizedTensor)):
-        return f"safetensors holds only dense tensors, got {record!r}"
-    dtype = dense_dtype(value)
+def writable_dtype(value: Any, dense: bool = False) -> DType:
+    """Return the dtype in which safetensors holds `value`, if need be made `dense`, or refuse."""
+    dtype = find_dtype(value.dtype) if type(value) is np.ndarray else None
+    if dtype is None:
+        if not is_tensor(value):
+            raise UnsupportedValueError(f"safetensors holds only tensors, got {describe(value)}")
+        require_data(value)
+        record, dtype = as_record(value), dense_dtype(value)
+        if record is not None and not (dense and isinstance(value, SparseTensor | QuantizedTensor)):
+            raise UnsupportedValueError(f"safetensors holds only dense tensors, got {record!r}")
     if dtype.safetensors_name is None:
-        return f"safetensors has no dtype {dtype}"
-    if dtype is DType.float4_e2m1fn_x2 and not value.ndim:
-        return f"safetensors has no {dtype} without dimensions"
-    return None
+        raise UnsupportedValueError(f"safetensors has no dtype {dtype}")
+    if dtype is _HALF_BYTES and not value.ndim:
+        raise UnsupportedValueError(f"safetensors has no {dtype} without dimensions")
+    return dtype
 
 
 class SafetensorsFile:
@@ -61,14 +66,15 @@ class SafetensorsFile:
         budget = ExpansionBudget("the size of the tensors spelled out")
         for name, tensor in tensors.items():
             try:
-                _check_entry(name, tensor, dense)
-                dtype = cast_dtype(dense_dtype(tensor), floats)
+                if not isinstance(name, str) or name == METADATA:
+                    raise UnsupportedValueError(f"safetensors cannot name a tensor {brief(name)}")
+                dtype = cast_dtype(writable_dtype(tensor, dense), floats)
                 shape = list(tensor.shape)
                 size = math.prod(shape) * dtype.itemsize
                 budget.charge(size, *parts_of(tensor))
             except Error as error:
                 raise error.at(name) from None
-            if dtype is DType.float4_e2m1fn_x2:
+            if dtype is _HALF_BYTES:
                 shape[-1] *= 2  # the format counts the halves of each byte
             entries[name] = {"dtype": dtype.safetensors_name, "shape": shape}
             by_width[dtype.itemsize].append((name, size))
@@ -90,17 +96,10 @@ class SafetensorsFile:
                 sink.write(chunk)
 
 
-def _check_entry(name: object, tensor: object, dense: bool) -> None:
-    if not isinstance(name, str) or name == METADATA:
-        raise UnsupportedValueError(f"safetensors cannot name a tensor {brief(name)}")
-    if (problem := why_unwritable(tensor, dense)) is not None:
-        raise UnsupportedValueError(problem)
-
-
 def _header(entries: dict[str, Any], metadata: dict[str, str]) -> bytes:
     if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
         raise UnsupportedValueError(f"metadata must map strings to strings, got {brief(metadata)}")
-    text = json.dumps({METADATA: metadata, **entries}, ensure_ascii=False, separators=(",", ":"))
+    text = _ENCODER.encode({METADATA: metadata, **entries})
     try:
         header = text.encode()
     except UnicodeEncodeError as error:

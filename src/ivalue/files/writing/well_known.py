@@ -72,12 +72,12 @@ def recipe_of(value: Any) -> Recipe | None:
 
 def array_recipe(array: Any) -> Recipe:
     """Return the recipe of an array that is to come back as a NumPy array."""
-    return _reduced(np.asarray(array))
+    return _reduced(array if _reduces_harmlessly(array) else np.asarray(array))
 
 
 def _reduces_harmlessly(value: Any) -> bool:
     if isinstance(value, np.ndarray):
-        return type(value) is np.ndarray
+        return type(value) in (np.ndarray, np.matrix, np.recarray) or _is_masked(value)
     if type(value).__module__.partition(".")[0] == "numpy":
         generators = np.random.RandomState, np.random.Generator, np.random.BitGenerator
         seeds = np.random.SeedSequence
@@ -88,15 +88,21 @@ def _reduces_harmlessly(value: Any) -> bool:
     return is_opaque and type(value).__module__ != "zoneinfo"
 
 
+def _is_masked(array: Any) -> bool:
+    """Whether this is a masked array of the sort that `load` gives back."""
+    is_masked = hasattr(type(array), "mask") and type(array) is np.ma.MaskedArray
+    return is_masked and array.baseclass is np.ndarray and array.dtype.kind not in "OV"
+
+
 def _reduced(value: Any) -> Recipe:
     if isinstance(value, np.ndarray | np.void) and value.dtype.names:
         # The padding between fields holds whatever was in that memory before.
         fields, value = value, np.zeros(value.shape, value.dtype)
         _copy_fields(np.asarray(fields), value)
-        value = value[()] if isinstance(fields, np.void) else value
+        value = value[()] if isinstance(fields, np.void) else value.view(type(fields))
     callee, arguments, *rest = value.__reduce_ex__(2)
     named = tuple(name_of(each) if isinstance(each, type) else each for each in arguments)
-    if type(value).__module__.startswith("numpy.random"):
+    if type(value).__module__.startswith(("numpy.random", "numpy.ma")):
         named, *rest = _with_numpy_arrays((named, *rest))
     return Recipe(name_of(callee), named, *rest)
 
@@ -109,7 +115,7 @@ def _copy_fields(source: Any, target: Any) -> None:
 
 
 def _with_numpy_arrays(state: Any) -> Any:
-    """Keep the arrays in a generator's state from becoming tensors, which it would refuse."""
+    """Keep the arrays in the state of an object from becoming tensors, which it would refuse."""
     if type(state) is dict:
         return {key: _with_numpy_arrays(part) for key, part in state.items()}
     if type(state) is tuple:

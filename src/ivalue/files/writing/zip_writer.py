@@ -5,7 +5,6 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
-from operator import call
 from typing import Any, Protocol
 
 from isal.isal_zlib import crc32
@@ -112,8 +111,8 @@ class ZipWriter:
                 crc = crc32(chunk, crc)
                 write(chunk)
             else:
-                steps = partial(write, chunk), partial(crc32, chunk, crc)
-                _, crc = in_parallel(call, steps, 2 * len(chunk))
+                steps: list[Any] = [partial(write, chunk), partial(crc32, chunk, crc)]
+                _, crc = in_parallel(lambda step: step(), steps, 2 * len(chunk))
         if is_wide:
             trailer, wide = _pack_descriptor64(crc, size, size), _zip64_field(size, size, offset)
             entry = _pack_entry64(crc, FULL_32, FULL_32, length, len(wide), FULL_32)
