@@ -1,5 +1,7 @@
 import copy
+import inspect
 import pickle
+import pydoc
 import traceback
 import warnings
 
@@ -294,3 +296,28 @@ def test_torchs_constants_come_back_as_their_numbers():
         assert ops.aten.promote_types(torch.int8, torch.float32, tensors="torch") == float32
         assert ops.prim.layout(x) == 0
         assert ops.aten.qscheme(torch.quantize_per_tensor(x, 1.0, 0, torch.qint8)) == 0
+
+
+def test_a_numpy_matrix_computes_as_the_array_that_it_is():
+    matrix = np.arange(4.0).reshape(2, 2).view(np.matrix)
+    for _ in THRICE:
+        assert ops.aten.sum(matrix, [0]).tolist() == [2, 4]
+        assert ops.aten.flatten(matrix).shape == (4,)
+
+
+def test_help_and_signature_show_the_schema():
+    def signature(operator):
+        return str(inspect.signature(operator)).replace("'", "")
+
+    add = ops.aten.add
+    assert signature(add.Tensor) == "(self: Tensor, other: Tensor, *, alpha: Scalar = 1) -> Tensor"
+    assert signature(ops.aten.uniform_.default).startswith("(self: Tensor, from_: float = 0.0, /,")
+    assert signature(add) == "(*args, **kwargs)"
+    assert signature(ivalue.Operator) == "(name: str) -> None"
+    for shown in add, add.Tensor:
+        assert str(add.Tensor.schema) in pydoc.render_doc(shown)
+
+
+def test_a_name_without_its_namespace_says_what_is_expected():
+    with pytest.raises(ivalue.MissingOperatorError, match='such as "aten::add"'):
+        ivalue.call("aten.add", 1, 2)

@@ -201,3 +201,28 @@ def test_a_name_is_registered_once():
     with pytest.raises(ivalue.RegistrationError, match="already"):
         ivalue.operator("mine::once(str x) -> str")(plain)
     assert ops.mine.once.overloads() == ["default"]
+
+
+def test_numpy_scalars_become_tensors_wherever_a_result_declares_one():
+    @ivalue.operator("mine::losses")
+    def losses(x: Tensor) -> tuple[Tensor | None, list[Tensor], dict[str, Tensor], float]:
+        return x.sum(), [x.sum(), x], {"mean": x.mean()}, x.sum()
+
+    total, listed, named, number = losses(X)
+    assert {type(each) for each in (total, *listed, named["mean"])} == {np.ndarray}
+    assert type(number) is float and listed[1] is X
+
+
+def test_a_built_in_without_a_signature_can_be_an_operator():
+    relu = ivalue.operator("mine::relu(Tensor x) -> Tensor")(torch.relu)
+    assert relu(-torch.ones(1)).tolist() == [0]
+    with pytest.raises(ivalue.RegistrationError, match="expected a Python function"):
+        ivalue.operator("mine::three() -> int")(3)
+
+
+def test_a_function_may_ask_for_a_numpy_dtype():
+    @ivalue.operator("mine::cast")
+    def cast(x: Tensor, dtype: np.dtype | None = None) -> Tensor:
+        return x.astype(dtype)
+
+    assert cast(X, torch.int8).dtype == np.int8 and cast(X).dtype == np.float64

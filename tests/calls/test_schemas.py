@@ -196,3 +196,12 @@ def test_which_operators_reach_outside():
     for name in "aten::relu", "aten::_unsafe_view", "quantized::linear", "torchvision::nms":
         assert not reaches_outside(find_schema(name))
     assert not reaches_outside(parse_schema("mine::f() -> ()"))
+
+
+def test_a_remembered_argument_keeps_its_own_name_and_place():
+    parse_schema("a::f(int[2] k=1, *, int[2] s=1) -> (int[2] r, int[2])")
+    text = "a::g(int[2] x=1, int[2] y=1, *, int[2] z=1) -> (int[2], int[2] w)"
+    assert str(parse_schema(text)) == text
+    for broken in "a::g(, int[2] x=1) -> ()", "a::g(int[2]=1) -> ()", "a::g() -> int[2], int[2]":
+        with pytest.raises(ivalue.ParseError):
+            parse_schema(broken)

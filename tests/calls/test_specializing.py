@@ -33,6 +33,7 @@ GROUPS = [
     [(1, 2), (1,), (), (1, "a"), (1.5, 2.5), torch.Size([1, 2])],
     [ARRAYS[:1], ARRAYS[:2], ARRAYS[:3], [ARRAYS[0], None], [None, ARRAYS[0]], [None], []],
     [{"a": 1}, {"a": "b"}, {}],
+    [*map(ivalue.IValue, [*ARRAYS, torch.ones(1), None, 1, ivalue.UNDEFINED])],
     [ivalue.IValue(1), ivalue.IValue("a"), ivalue.IValue([1, 2]), ivalue.UNDEFINED, object()],
 ]
 _numbers = itertools.count()
@@ -83,7 +84,7 @@ def test_positions_keywords_and_defaults():
             assert_as_general(*recorded, args, {name: values[name] for name in keywords})
 
 
-@pytest.mark.parametrize("count", [40, 41, 200])
+@pytest.mark.parametrize("count", [30, 31, 200])
 def test_many_arguments(count):
     recorded = recorder(
         [", ".join(f"{'int[]' if at % 2 else 'float'} a{at}" for at in range(count))]

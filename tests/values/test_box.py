@@ -307,3 +307,14 @@ def test_heavy_sharing_and_depth_stay_cheap():
         deep = [deep]
     with pytest.raises(ivalue.LimitError, match="depth=1000"):
         IValue(deep)
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_plain_items_compare_by_kind_and_value(count):
+    def box(*last):
+        return IValue([None] * count + list(last), "Any[]")
+
+    assert box(1, "a") == box(1, "a") and box(1) != box(2)
+    assert box(1) != box(True) and box(1) != box(1.0) and box(math.nan) != box(math.nan)
+    assert IValue({"a": 1, "b": 2}) == IValue({"b": 2, "a": 1}) != IValue({"a": 2, "b": 1})
+    assert IValue({"a": [1]}) == IValue({"a": [1]}) != IValue({"b": [1]})

@@ -197,3 +197,22 @@ def test_shared_containers_convert_once_and_stay_shared():
         shared = [shared, shared]
     converted = IValue(shared, "float" + "[]" * 51).payload
     assert converted[0] is converted[1]
+
+
+@pytest.mark.parametrize(
+    ("value", "text", "expected"),
+    [
+        ((3, 3), "Union[int, List[int]]", [3, 3]),
+        ([3, 3], "Union[int, Tuple[int, int]]", (3, 3)),
+        ([1, 2], "Union[Tuple[float, float], List[float]]", [1.0, 2.0]),
+    ],
+)
+def test_a_list_and_a_tuple_stand_for_each_other_in_a_union(value, text, expected):
+    assert repr(IValue(value, text).payload) == repr(expected)
+
+
+def test_an_annotation_follows_a_later_registration():
+    Shade = enum.Enum("Shade", "DARK")
+    assert ivalue.to_type(list[Shade]).item.name.endswith("test_conversion.Shade")
+    ivalue.register(Shade, "paint.Shade")
+    assert ivalue.to_type(list[Shade]).item.name == "__torch__.paint.Shade"

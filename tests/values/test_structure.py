@@ -1,5 +1,6 @@
 """Foreign objects, the class registry, and the flat and plain forms of a value."""
 
+import collections
 import dataclasses
 import enum
 import typing
@@ -115,3 +116,15 @@ def test_registration_errors():
         ivalue.register(dict)
     with pytest.raises(ivalue.RegistrationError, match="already"):
         ivalue.register(Settings, "other.Name")
+
+
+def test_state_dict_looks_into_any_mapping_and_dataclass():
+    weight = np.ones(2)
+    batch = dataclasses.make_dataclass("Batch", ["inputs"])(collections.UserDict(ids=weight))
+    assert state_dict({"batch": batch}) == {"batch.inputs.ids": weight}
+
+
+def test_state_dict_asks_a_live_module_for_what_it_saves():
+    layers = torch.nn.Sequential(torch.ao.nn.quantized.Conv1d(1, 2, 3), torch.nn.Linear(2, 2))
+    found = state_dict(layers)
+    assert list(found) == list(layers.state_dict()) and found["1.bias"] is layers[1].bias

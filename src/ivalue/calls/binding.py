@@ -15,7 +15,7 @@ import numpy as np
 
 from ivalue.errors import Attribute, BindError, ConversionError, brief
 from ivalue.tensors.devices import Device
-from ivalue.tensors.info import tensor_info
+from ivalue.tensors.info import HAVE_INFO, tensor_info
 from ivalue.tensors.records import UNDEFINED
 from ivalue.types import model
 from ivalue.types.model import OptionalType, Type
@@ -23,6 +23,7 @@ from ivalue.types.relations import has_variables
 from ivalue.types.schema import FunctionSchema, without_optional
 from ivalue.values.box import IValue
 from ivalue.values.conversion import converter, type_of_converted
+from ivalue.values.leaves import own_type
 
 Converter = Callable[[Any], Any]
 
@@ -33,6 +34,7 @@ class _Absent:
 
 ABSENT: Any = _Absent()
 """Stands for an argument that the call leaves out."""
+_TO_ANY = converter(model.ANY)
 
 
 class Binder:
@@ -42,6 +44,9 @@ class Binder:
         self._schema = schema
         self._positions = {argument.name: at for at, argument in enumerate(schema.arguments)}
         self.positional_count = sum(not each.is_keyword_only for each in schema.arguments)
+        required = [at for at, each in enumerate(schema.arguments) if not each.has_default]
+        self._fewest = max(required, default=-1) + 1
+        self._absent = [ABSENT] * len(schema.arguments)
         self.converters = [
             _kernel_converter(argument.declared_type, schema.allows_numbers_as_tensors)
             for argument in schema.arguments
@@ -53,6 +58,8 @@ class Binder:
         schema, most = self._schema, self.positional_count
         if len(args) > most and not schema.is_vararg:
             raise self._error(f"expected at most {most} positional argument(s), got {len(args)}")
+        if not kwargs and self._fewest <= len(args) <= most:
+            return [*args, *self._absent[len(args) :]]
         values = list(args[:most])
         for name in kwargs:
             if name not in self._positions:
@@ -67,7 +74,7 @@ class Binder:
 
     def convert(self, arranged: Sequence[Any]) -> list[Any]:
         """Return arranged values as a kernel takes them."""
-        return self._apply(self.converters, converter(model.ANY), arranged)
+        return self._apply(self.converters, _TO_ANY, arranged)
 
     def boxes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[IValue]:
         """Return the IValue of each argument of a call."""
@@ -83,10 +90,11 @@ class Binder:
     ) -> list[Any]:
         results: list[Any] = []
         arguments = self._schema.arguments
+        if len(arranged) > len(converters):
+            converters = converters + [for_varargs] * (len(arranged) - len(converters))
         try:
             for at, value in enumerate(arranged):
-                convert = converters[at] if at < len(converters) else for_varargs
-                results.append(convert(arguments[at].default if value is ABSENT else value))
+                results.append(converters[at](arguments[at].default if value is ABSENT else value))
         except ConversionError as error:
             name = arguments[at].name if at < len(arguments) else f"argument {at + 1}"
             raise self._error(error.args[0]).at(Attribute(name), *error.path) from None
@@ -102,8 +110,15 @@ def boxer(declared: Type, numbers_as_tensors: bool) -> Converter:
     if declared.kind is None or has_variables(declared):
         return partial(IValue, type=declared, numbers_as_tensors=numbers_as_tensors)
     convert = converter(declared, numbers_as_tensors=numbers_as_tensors)
-    fixed, wrap = type_of_converted(None, declared), IValue.wrap
-    return lambda value: wrap(fixed, convert(value))
+    fixed = type_of_converted(None, declared)
+
+    def box(value: Any) -> IValue:
+        made = object.__new__(IValue)  # calling `wrap` would cost as much as all the rest
+        made._type = fixed
+        made._payload = value if own_type(value) is fixed else convert(value)
+        return made
+
+    return box
 
 
 def is_wrapped_number(value: object) -> bool:
@@ -121,6 +136,12 @@ def _kernel_converter(declared: Type, numbers_as_tensors: bool) -> Converter:
     undefined = None if isinstance(declared, OptionalType) else UNDEFINED
 
     def convert_tensor(value: Any) -> Any:
+        if (
+            own_type(value) is model.TENSOR
+            and value is not UNDEFINED
+            and id(value) not in HAVE_INFO
+        ):
+            return value
         tensor = convert(value)
         if numbers_as_tensors and is_wrapped_number(tensor):
             return tensor.item()

@@ -7,56 +7,43 @@ a view without saying so, and others say so and return a copy. The memory itself
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from itertools import chain
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, Self
-
-import numpy as np
 
 from ivalue.calls.backends import leaves
 from ivalue.calls.schemas import Schema
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.records import UNDEFINED
-from ivalue.tensors.storage import storage_key
+from ivalue.tensors.storage import storage_keys
 from ivalue.types.kinds import Kind
 from ivalue.values.cells import Borrow, Cell, Group
 from ivalue.values.comparing import INLINE, alias_keys, kind_of
 from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.objects import payload_of
 from ivalue.values.registry import find_by_class
-from ivalue.values.structure import Rebuilder, children
-from ivalue.values.walker import ATOMS, Visit, Walker, at_once
+from ivalue.values.structure import Entries, Substitution, children, contents
+from ivalue.values.walker import ATOMS
 
 _NOT_DATA = (type, FunctionType, MethodType, BuiltinFunctionType, ModuleType, enum.Enum, Cell)
 _UNCHANGING = INLINE | {Kind.TUPLE, Kind.COMPLEX, Kind.STRING, Kind.BLOB, Kind.STREAM}
 
 
-class _Memory(Walker[None]):
-    """Finds the alias keys of all that a value can reach and a borrower could change.
+def _entries_in_memory(node: Any) -> Entries | None:
+    """Return all that a borrower of `node` could reach in one step."""
+    if isinstance(node, _NOT_DATA):
+        return None
+    # The state of a custom class may be a copy, or leave things out; its attributes do not.
+    entries = None if find_by_class(type(node)) and not isinstance(node, tuple) else children(node)
+    return _attributes(node) if entries is None else entries
 
-    The walker keeps what it has seen alive, so the keys hold for as long as it does.
-    """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.keys: set[Hashable] = set()
-
-    def cycle(self, node: Any) -> Visit[None]:
-        return at_once(None)
-
-    def visit(self, node: Any) -> Visit[None]:
-        if isinstance(node, _NOT_DATA):
-            return
-        kind = kind_of(node)
-        if kind not in _UNCHANGING and node is not UNDEFINED:
-            self.keys.update(alias_keys(kind, node))
-        # The state of a custom class may be a copy, or leave things out; its attributes do not.
-        entries = (
-            None if find_by_class(type(node)) and not isinstance(node, tuple) else children(node)
-        )
-        for key, child in _attributes(node) if entries is None else entries:
-            if type(child) not in ATOMS:
-                yield key, child
+def _keys_in_memory(node: Any) -> list[Hashable]:
+    """Return the alias keys of one object, if a borrower could change it."""
+    if node is UNDEFINED or isinstance(node, _NOT_DATA) or (kind := kind_of(node)) in _UNCHANGING:
+        return []
+    return alias_keys(kind, node)
 
 
 def _attributes(node: Any) -> Iterable[tuple[object, Any]]:
@@ -70,42 +57,36 @@ def _attributes(node: Any) -> Iterable[tuple[object, Any]]:
                     yield name, getattr(node, name, None)
 
 
-class _Opener(Rebuilder):
-    """Copies the containers that hold cells, with each cell's value in its place."""
-
-    def visit(self, node: Any) -> Visit[Any]:
-        if isinstance(node, CONTAINERS):
-            return super().visit(node)
-        return at_once(node._content if isinstance(node, Cell) else node)
-
-
-def _cells_in(value: Any) -> list[Cell]:
-    return [leaf for leaf in leaves([value]) if isinstance(leaf, Cell)]
+def cells_in(values: Iterable[Any]) -> list[Cell]:
+    """Return the cells among `values`, and in the containers among them."""
+    return [leaf for leaf in leaves(values) if isinstance(leaf, Cell)]
 
 
 def _opened(value: Any) -> Any:
+    """Return `value` with the content of each cell in its place."""
     if isinstance(value, Cell):
         return value._content
-    return _Opener().run(value) if isinstance(value, CONTAINERS) and _cells_in(value) else value
+    has_cells = isinstance(value, CONTAINERS) and cells_in([value])
+    return Substitution(_opened).run(value) if has_cells else value
 
 
 class CellCall:
     """One call on cells. `args` and `kwargs` hold their values, borrowed for reading."""
 
     def __init__(self, cells: list[Cell], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._cells = dict.fromkeys(cells)
+        self._cells = cells
         self._given = args, kwargs
-        self._written: set[Cell] = set()
-        self._first_keys: dict[Cell, set[Hashable]] = {}
-        self._groups: dict[Hashable, dict[Group, None]] = {}
-        self._kept_alive: list[object] = []
+        self._changing: dict[Cell, list[Hashable]] = {}
+        """The cells whose memory the call may replace, with their keys before it."""
+        self._groups: dict[Hashable, tuple[Group, ...]] = {}
+        self._kept_alive: list[object] = []  # a key holds only for as long as its object lives
 
     def __enter__(self) -> Self:
         self._borrow = Borrow(self._cells)
         try:
             args, kwargs = self._given
-            self.args = [_opened(value) for value in args]
-            self.kwargs = {name: _opened(value) for name, value in kwargs.items()}
+            self.args = list(map(_opened, args))
+            self.kwargs = kwargs and {name: _opened(value) for name, value in kwargs.items()}
         except BaseException:
             self._borrow.release()
             raise
@@ -116,55 +97,54 @@ class CellCall:
 
     def borrow_for(self, schema: Schema) -> None:
         """Borrow for writing what the chosen overload writes. Within a group, writing wins."""
-        self._schema = schema
+        self._schema, groups = schema, self._groups
+        written: Collection[Cell] = ()
         if schema.is_mutable:
-            given = schema.binder.arrange(*self._given)
-            for argument, value in zip(schema.arguments, given, strict=False):
-                if argument.is_mutable:
-                    self._written.update(_cells_in(value))
-            self._borrow.change(self._cells, self._written)
-        for cell in self._cells:
-            self._first_keys[cell] = self._keys_of(payload_of(cell._content))
-            for key in self._first_keys[cell]:
-                self._groups.setdefault(key, {}).update(dict.fromkeys(cell._groups))
+            given = zip(schema.arguments, schema.binder.arrange(*self._given), strict=False)
+            written = set(cells_in([value for argument, value in given if argument.is_mutable]))
+            self._borrow.change(self._cells, written)
+        for cell in dict.fromkeys(self._cells):
+            value = payload_of(cell._content)
+            keys = self._keys_of(value)
+            # A method changes its object though its schema does not say so.
+            if cell in written or not is_tensor(value):
+                self._changing[cell] = keys
+            for key in keys:
+                groups[key] = (
+                    _joined([groups[key], cell._groups]) if key in groups else cell._groups
+                )
 
-    def _keys_of(self, value: Any) -> set[Hashable]:
-        if type(value) in ATOMS:
-            return set()
-        if type(value) is np.ndarray and not value.dtype.hasobject:
+    def _keys_of(self, value: Any) -> list[Hashable]:
+        if is_tensor(value) and value is not UNDEFINED:
             self._kept_alive.append(value)
-            return {storage_key(value)}
-        memory = _Memory()
-        memory.run(value)
-        self._kept_alive.append(memory)
-        return memory.keys
+            return storage_keys(value)
+        nodes = [] if type(value) in ATOMS else contents(value, (object,), _entries_in_memory)
+        self._kept_alive.append(nodes)
+        return [key for node in nodes for key in _keys_in_memory(node)]
 
     def results(self, result: Any) -> Any:
         """Return what the kernel returned with a cell in place of each result."""
-        for cell in self._first_keys:
-            # A method changes its object though its schema does not say so.
-            if cell in self._written or not is_tensor(payload_of(cell._content)):
-                self._follow_changes(cell)
+        for cell, first_keys in self._changing.items():
+            # After `set_` or `append`, a cell holds memory that it did not hold before.
+            for key in set(self._keys_of(payload_of(cell._content))).difference(first_keys):
+                for group in self._groups.get(key, ()):
+                    cell._groups[0].merge(group)
+                self._groups.setdefault(key, cell._groups)
         cells = tuple(map(self._cell_of, self._schema.results_in(result)))
         return self._schema.result_from(cells)
 
-    def _follow_changes(self, cell: Cell) -> None:
-        """After `set_` or `append`, a cell holds memory that it did not hold before."""
-        for key in self._keys_of(payload_of(cell._content)) - self._first_keys[cell]:
-            for group in self._groups.get(key, ()):
-                cell._groups[0].merge(group)
-            self._groups.setdefault(key, dict.fromkeys(cell._groups))
-
-    def _groups_of(self, value: Any) -> dict[Group, None]:
-        fresh = {Group(): None}
-        found: dict[Group, None] = {}
-        for key in self._keys_of(value):
-            found |= self._groups.setdefault(key, fresh)
-        return found
+    def _groups_of(self, value: Any) -> tuple[Group, ...]:
+        fresh = (Group(),)
+        found = [self._groups.setdefault(key, fresh) for key in self._keys_of(value)]
+        return found[0] if len(found) == 1 else _joined(found)
 
     def _cell_of(self, value: Any) -> Cell:
+        if not isinstance(value, CONTAINERS):
+            return Cell.in_groups(value, self._groups_of(value))
         items = value.values() if isinstance(value, DICTS) else value
-        is_container = isinstance(value, CONTAINERS)
-        held = [item for item in items if type(item) not in ATOMS] if is_container else []
-        item_groups = [(item, self._groups_of(item)) for item in held]
+        item_groups = [(item, self._groups_of(item)) for item in items if type(item) not in ATOMS]
         return Cell.in_groups(value, self._groups_of(value), item_groups)
+
+
+def _joined(several: Iterable[tuple[Group, ...]]) -> tuple[Group, ...]:
+    return tuple(dict.fromkeys(chain.from_iterable(several)))

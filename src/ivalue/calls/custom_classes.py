@@ -214,8 +214,8 @@ def make_custom_class(cls: type | str, /, *args: Any, **kwargs: Any) -> IValue:
             f"{found.__qualname__} has no __init__, so it cannot be constructed"
         )
     instance = found.__new__(found)
-    methods["__init__"](instance, *args, **kwargs)
-    return IValue(instance)
+    (construct := methods["__init__"])(instance, *args, **kwargs)
+    return IValue.wrap(construct.schema.arguments[0].declared_type, instance)
 
 
 def is_custom_class(value: object) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ivalue.calls.failures import UnknownOperatorError
 from ivalue.calls.kernel_table import Function
 from ivalue.calls.overloads import Operator, find_operator, find_overload
 from ivalue.calls.registry import operator_names
@@ -61,8 +62,9 @@ def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _look_up(name: object) -> Function:
-    if not isinstance(name, str):
-        raise UsageError(f"expected the name of an operator, got {describe(name)}")
+    if not isinstance(name, str) or "::" not in name:
+        error = UnknownOperatorError if isinstance(name, str) else UsageError
+        raise error(f'expected the name of an operator, such as "aten::add", got {describe(name)}')
     found = find_overload(name.removesuffix(".default")) if "." in name else find_operator(name)
     _by_name[name] = found
     return found

@@ -6,9 +6,10 @@ operators of the same shape share one compiled body.
 
 from __future__ import annotations
 
+import itertools
 import keyword
 import linecache
-import zlib
+import weakref
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from types import CodeType
@@ -16,6 +17,8 @@ from typing import Any
 
 from ivalue.calls.kernel_table import Function
 from ivalue.types.schema import Argument
+
+_numbers = itertools.count()
 
 
 class FunctionBuilder:
@@ -62,6 +65,14 @@ class FunctionBuilder:
 
 @lru_cache(maxsize=2048)
 def _compile(source: str) -> CodeType:
-    filename = f"<ivalue call {zlib.crc32(source.encode()):08x}>"
+    return compile_visibly(source, "call")
+
+
+def compile_visibly(source: str, label: str) -> CodeType:
+    """Compile definitions. Tracebacks show their lines for as long as the first function lives."""
+    filename = f"<ivalue {label} {next(_numbers)}>"
+    code = compile(source, filename, "exec")
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
-    return compile(source, filename, "exec")
+    first = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
+    weakref.finalize(first, linecache.cache.pop, filename, None).atexit = False
+    return code

@@ -5,13 +5,15 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from functools import cached_property, update_wrapper
+from itertools import chain, repeat
 from typing import Any
 
 from ivalue.calls import registry
 from ivalue.calls.backends import CHOICE, backends_of, leaves, split_choice, wrapped_to_torch
 from ivalue.calls.binding import ABSENT, Converter, boxer
-from ivalue.calls.cell_calls import CellCall
+from ivalue.calls.cell_calls import CellCall, cells_in
 from ivalue.calls.failures import UnknownOperatorError, missing_kernel, unknown_operator
+from ivalue.calls.introspection import SchemaSignature
 from ivalue.calls.kernel_table import Function, Kernel, find_quantized_kernel
 from ivalue.calls.registry import Backend
 from ivalue.calls.schema_table import table_schemas
@@ -36,6 +38,7 @@ class _Dispatcher:
 
     __slots__ = ("__call__", "__dict__", "__weakref__")
     __call__: Function
+    __signature__ = SchemaSignature()
 
     def __init__(self, own_kernel: Kernel | None = None) -> None:
         self._own_kernel = own_kernel
@@ -54,12 +57,11 @@ class _Dispatcher:
         while args and args[-1] is ABSENT:
             args = args[:-1]
         choice, kwargs = split_choice(self._schemas(), kwargs)
-        cells = [leaf for leaf in leaves((*args, *kwargs.values())) if isinstance(leaf, Cell)]
-        if cells:
+        if cells := cells_in((*args, *kwargs.values())):
             with CellCall(cells, args, kwargs) as call:
-                plan, values = self._plan(call.args, call.kwargs, choice)
-                call.borrow_for(plan.schema)
-                return call.results(_run(plan, values, call.args, call.kwargs))
+                call.borrow_for(self._choose(call.args, call.kwargs)[0])
+                chosen = {CHOICE: choice} if choice else {}
+                return call.results(self.__call__(*call.args, **call.kwargs, **chosen))
         plan, values = self._plan(args, kwargs, choice)
         if self._is_worth_compiling((choice, *shape_of(args, kwargs))):
             self._compile(plan, args, kwargs, choice)
@@ -75,16 +77,19 @@ class _Dispatcher:
         count = self._calls_of_shape[shape] = self._calls_of_shape.get(shape, 0) + 1
         return count > 1 and count.bit_count() == 1
 
-    def _plan(
-        self, args: Sequence[Any], kwargs: dict[str, Any], choice: Backend | None
-    ) -> tuple[Plan, list[Any]]:
+    def _choose(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Schema, list[Any]]:
         schemas = self._schemas()
         try:
-            schema, values = choose_overload(schemas, args, kwargs)
+            return choose_overload(schemas, args, kwargs)
         except BindError:
             if len(more := self._more_schemas()) == len(schemas):
                 raise
-            schema, values = choose_overload(more, args, kwargs)
+            return choose_overload(more, args, kwargs)
+
+    def _plan(
+        self, args: Sequence[Any], kwargs: dict[str, Any], choice: Backend | None
+    ) -> tuple[Plan, list[Any]]:
+        schema, values = self._choose(args, kwargs)
         if self._own_kernel is not None:
             return Plan(schema, self._own_kernel, "numpy", is_programs_own=True), values
         return _choose_kernel(schema, values, choice), values
@@ -148,6 +153,7 @@ class Overload(_Dispatcher):
     def __init__(self, schema: Schema, own_kernel: Kernel | None = None) -> None:
         super().__init__(own_kernel)
         self.schema = schema
+        self.__name__, self.__doc__ = schema.full_name.rpartition("::")[2], str(schema)
 
     def _schemas(self) -> Sequence[Schema]:
         return (self.schema,)
@@ -155,6 +161,7 @@ class Overload(_Dispatcher):
     def stand_for(self, function: Function) -> None:
         """Take the name and the documentation of the Python function that implements this."""
         update_wrapper(self, function, updated=())
+        self.__doc__ = self.__doc__ or str(self.schema)
 
     def call_boxed(self, stack: list[Any], *, tensors: Backend | None = None) -> None:
         """Pop one IValue for each argument off `stack`, and push one for each result.
@@ -174,17 +181,19 @@ class Overload(_Dispatcher):
         if schema.is_mutable and len(self._fully_typed) < count:
             values[:count] = _fitting_written_boxes(schema, values)
         kwargs = {CHOICE: tensors} if tensors else {}
-        by_position = schema.binder.positional_count
-        for argument in schema.arguments[by_position:]:
-            kwargs[argument.name] = values.pop(by_position)
-        results = schema.results_in(self.__call__(*values, **kwargs))
-        if results and type(results[0]) is Cell:
+        for name in self._keywords_from_last:
+            kwargs[name] = values.pop(count := count - 1)
+        returned, boxers = self.__call__(*values, **kwargs), self._boxers
+        if len(boxers) == 1 and not schema.is_varret:
+            stack[start:] = (returned if type(returned) is Cell else boxers[0](returned),)
+        elif (results := schema.results_in(returned)) and type(results[0]) is Cell:
             stack[start:] = results
-        elif len(results) == len(self._boxers) == 1:
-            stack[start:] = (self._boxers[0](results[0]),)
         else:
-            boxers = self._boxers + [IValue] * (len(results) - len(self._boxers))
-            stack[start:] = list(map(operator.call, boxers, results))
+            stack[start:] = list(map(operator.call, chain(boxers, repeat(IValue)), results))
+
+    @cached_property
+    def _keywords_from_last(self) -> list[str]:
+        return [each.name for each in reversed(self.schema.arguments) if each.is_keyword_only]
 
     @cached_property
     def _fully_typed(self) -> list[int]:
@@ -236,7 +245,8 @@ class Operator(_Dispatcher):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self._name = name
+        self._name, self.__name__ = name, name.rpartition("::")[2]
+        self.__doc__ = "\n".join(map(str, registry.schemas_of(name)))
 
     def _schemas(self) -> Sequence[Schema]:
         return registry.schemas_of(self._name) or self._more_schemas()

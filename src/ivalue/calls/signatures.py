@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import inspect
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -25,8 +25,10 @@ from ivalue.types.model import ClassType, TupleType, Type, TypeVariable
 from ivalue.types.schema import Argument, freeze, without_optional
 from ivalue.values.annotations import to_type
 from ivalue.values.conversion import convert, converter
+from ivalue.values.fitting import fit_of
+from ivalue.values.inference import dict_like
 from ivalue.values.leaves import is_device
-from ivalue.values.objects import Capsule, Object
+from ivalue.values.objects import Capsule, Object, tuple_like
 from ivalue.values.registry import find_by_type_name
 from ivalue.values.walker import ATOMS
 
@@ -148,6 +150,8 @@ def _adapter(annotation: Any, declared: Type) -> Adapter | None:
     torch_class = next((cls for cls in classes if getattr(cls, "__module__", "") == "torch"), None)
     if declared is model.DEVICE and torch_class is not None:
         return lambda device: torch_class(str(device))
+    if declared is model.SCALAR_TYPE and np.dtype in (*classes, *map(typing.get_origin, classes)):
+        return lambda code: DType(code).numpy
     constant: Any = _CONSTANTS.get(declared)
     if constant is not None and torch_class is not None:
         return lambda code: to_torch_constant(constant(code))
@@ -172,9 +176,12 @@ def as_kernel(function: Function, schema: Schema, adapters: Mapping[int, Adapter
             code.add(f"if a{at} is not None: a{at} = {code.constant(adapter, 'adapt')}(a{at})")
     passed = [code.passing(schema.arguments, names)] if _takes_keywords(function, schema) else names
     code.add(f"result = function({', '.join(filter(None, passed + rest))})")
-    if [result.type for result in schema.returns] == [model.TENSOR] and not schema.is_varret:
+    if _result_type(schema) is model.TENSOR:
         code.add("if type(result) is ndarray and result.dtype in tensor_dtypes: return result")
         code.add("if is_torch_tensor(result): return result")
+    else:
+        fits = code.constant(fit_of(_result_type(schema)).one, "fits")
+        code.add(f"if {fits}(result): return result")
     code.add("return checked(result)")
     return code.build("run", names + rest)
 
@@ -192,7 +199,12 @@ def _instance_of(declared: ClassType, value: Any) -> Any:
 
 def _takes_keywords(function: Function, schema: Schema) -> bool:
     """Whether keyword-only arguments go by name. A function may take all by position instead."""
-    signature = _signature_of(function)
+    try:
+        signature = _signature_of(function)
+    except RegistrationError:
+        if callable(function):  # many built-ins do not tell their signature
+            return True
+        raise
     count = schema.binder.positional_count
     for by_position in count, len(schema.arguments):
         try:
@@ -205,17 +217,23 @@ def _takes_keywords(function: Function, schema: Schema) -> bool:
     raise RegistrationError(f"a function of {signature} cannot take the arguments of {schema}")
 
 
-def _result_checker(schema: Schema) -> Adapter:
+def _result_type(schema: Schema) -> Type:
+    """Return the type of all that a kernel returns."""
     types = [result.declared_type for result in schema.returns]
-    declared = model.NONE if not types else types[0] if len(types) == 1 else TupleType(types)
-    convert_result = converter(model.ANY if schema.is_varret else declared)
-    tensors = [at for at, each in enumerate(types) if each is model.TENSOR and not schema.is_varret]
+    if schema.is_varret:
+        return model.ANY
+    return model.NONE if not types else types[0] if len(types) == 1 else TupleType(types)
+
+
+def _result_checker(schema: Schema) -> Adapter:
+    declared = _result_type(schema)
+    convert_result = converter(declared)
 
     def checked(result: Any) -> Any:
         try:
-            if tensors:
-                result = _with_tensors(result, tensors, len(types))
-            return convert_result(result)
+            if result is None and declared is model.TENSOR:  # a forgotten `return`
+                raise ConversionError("expected Tensor, got None")
+            return convert_result(_with_arrays(result, declared))
         except ConversionError as error:
             failure = OperatorTypeError(error.args[0]).at(Attribute("result"), *error.path)
             raise failure.within(str(schema)) from None
@@ -223,15 +241,22 @@ def _result_checker(schema: Schema) -> Adapter:
     return checked
 
 
-def _with_tensors(result: Any, positions: Sequence[int], count: int) -> Any:
-    """Make arrays of the scalars that NumPy reduces to, and refuse a forgotten `return`."""
-    if count == 1:
-        if result is None:
-            raise ConversionError("expected Tensor, got None")
-        return np.asarray(result) if isinstance(result, np.generic) else result
-    if not isinstance(result, tuple | list):
-        return result
-    return tuple(
-        np.asarray(item) if at in positions and isinstance(item, np.generic) else item
-        for at, item in enumerate(result)
-    )
+def _with_arrays(result: Any, declared: Type) -> Any:
+    """Make arrays of the scalars that NumPy reduces to, where tensors are declared."""
+    match without_optional(declared), result:
+        case model.TensorType(), np.generic():
+            return np.asarray(result)
+        case _ if not _holds_tensors(declared) or fit_of(declared).one(result):
+            return result
+        case model.ListType(item), list() | tuple():
+            return [_with_arrays(each, item) for each in result]
+        case TupleType(items), list() | tuple() if len(result) == len(items):
+            arrays = list(map(_with_arrays, result, items))
+            return tuple_like(result, arrays) if isinstance(result, tuple) else arrays
+        case model.DictType(_, item), dict():
+            return dict_like(result, ((key, _with_arrays(v, item)) for key, v in result.items()))
+    return result
+
+
+def _holds_tensors(declared: Type) -> bool:
+    return declared is model.TENSOR or any(map(_holds_tensors, declared.parts))

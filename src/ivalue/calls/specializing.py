@@ -28,8 +28,9 @@ from ivalue.tensors.bridge import as_constant, is_torch_tensor
 from ivalue.types import model
 from ivalue.types.dtypes import DType, find_dtype
 from ivalue.types.kinds import Kind
-from ivalue.types.model import ListType, OptionalType, TupleType, Type, UnionType
+from ivalue.types.model import ClassType, ListType, OptionalType, TupleType, Type, UnionType
 from ivalue.types.schema import Argument, without_optional
+from ivalue.values.fitting import fit_of
 from ivalue.values.identity_dict import CONTAINERS
 from ivalue.values.leaves import ATOM_TYPES, INT64, is_device
 from ivalue.values.objects import Box
@@ -42,7 +43,7 @@ TENSOR_DTYPES = {dtype.numpy for dtype in DType if hasattr(np, dtype.name)}
 """NumPy dtypes that are known to be torch's too. The rarer ones join as calls show them."""
 
 _MOST_BRANCHES = 16
-_MOST_ARGUMENTS = 40  # each may nest two blocks, and Python allows a hundred
+_MOST_ARGUMENTS = 30  # each may nest three blocks, and Python allows a hundred
 _NUMBERS = (bool, int, float, complex)
 _TENSORLESS = {Kind.INT, Kind.DOUBLE, Kind.COMPLEX, Kind.BOOL, Kind.STRING, Kind.DEVICE}
 # For each class, a value that converts to every type that any value of the class converts to.
@@ -229,6 +230,10 @@ class _Branch:
         if value is None:
             self._require(f"{name} is None")
             return code.constant(convert(None))
+        if isinstance(value, Box) and inner is model.TENSOR:
+            self._require(self._class_check(name, value))
+            self._add(f"in_{name} = {name}._payload")
+            return self.argument(f"in_{name}", argument, value._payload, convert)
         takes_numbers = self._plan.schema.allows_numbers_as_tensors and inner is model.TENSOR
         if isinstance(value, np.ndarray) and not self._is_backends_tensor(value):
             return None
@@ -286,7 +291,8 @@ class _Branch:
             usual = self._code.constant(value.dtype, "dtype")
             is_known = f"{name}.dtype is {usual} or {name}.dtype in tensor_dtypes"
             return f"{self._class_check(name, value)} and ({is_known})"
-        if target is model.TENSOR and is_torch_tensor(value):
+        is_instance = isinstance(target, ClassType) and fit_of(target).one(value)
+        if is_instance or (target is model.TENSOR and is_torch_tensor(value)):
             return self._class_check(name, value)
         is_number = target is model.SCALAR and cls in _NUMBERS
         if not is_number and (cls not in ATOM_TYPES or ATOM_TYPES[cls].kind is not target.kind):

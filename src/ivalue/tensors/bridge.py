@@ -50,7 +50,15 @@ def is_torch_tensor(value: object) -> bool:
 def is_torch_instance(value: object, *names: str) -> bool:
     """Whether `value` is an instance of one of the classes that torch exports as `names`."""
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, tuple([getattr(torch, n, ()) for n in names]))
+    try:
+        return torch is not None and isinstance(value, _torch_classes(names))
+    except AttributeError:  # torch is still being imported
+        return False
+
+
+@cache
+def _torch_classes(names: tuple[str, ...]) -> tuple[type, ...]:
+    return tuple(getattr(loaded_torch(), name) for name in names)
 
 
 def as_constant(value: object) -> TorchConstant | None:
@@ -91,7 +99,10 @@ def array_dtype(array: Array) -> DType:
 def has_torch_layout(array: Array) -> bool:
     """Whether a torch tensor could view the same memory in the same way."""
     size = array.itemsize
-    return array.dtype.isnative and all(step >= 0 and not step % size for step in array.strides)
+    for step in array.strides:
+        if step < 0 or step % size:
+            return False
+    return array.dtype.isnative
 
 
 def resolve_bits(tensor: Any) -> Any:
@@ -119,7 +130,7 @@ def to_numpy(tensor: Any) -> Array:
 def to_torch(array: Array) -> Any:
     """Return an array as a torch tensor, which shares its memory wherever torch safely can."""
     dtype = array_dtype(array)
-    if not (array.flags.writeable and array.flags.aligned and has_torch_layout(array)):
+    if not (array.flags.behaved and has_torch_layout(array)):
         array = array.astype(dtype.numpy, order="K")
     carrier = _carrier(dtype)
     if carrier is dtype:

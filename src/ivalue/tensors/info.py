@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 from ivalue.tensors.bridge import is_torch_tensor, require_torch
@@ -55,13 +56,19 @@ def set_tensor_info(tensor: object, info: TensorInfo) -> None:
     entry.key, entry.info = id(tensor), info
 
 
+@cache
+def _parameter_class() -> type:
+    cls: type = require_torch().nn.Parameter
+    return cls
+
+
 def tensor_info(tensor: Any) -> TensorInfo:
     """Return what is known of `tensor`. A torch tensor answers for what it can carry itself."""
     entry = _table.get(id(tensor))
     info = PLAIN if entry is None else entry.info
     if not is_torch_tensor(tensor):
         return info
-    is_parameter = isinstance(tensor, require_torch().nn.Parameter)
+    is_parameter = isinstance(tensor, _parameter_class())
     if info is PLAIN and tensor.is_cpu and not is_parameter and not tensor.requires_grad:
         return info
     return info._replace(

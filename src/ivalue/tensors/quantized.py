@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.errors import brief
 from ivalue.tensors.bridge import (
     Array,
     from_torch_constant,
@@ -48,10 +47,12 @@ class QuantizedTensor(TensorRecord):
         require(
             getattr(dtype, "category", None) == "quantized"
             and part_dtype(int_repr).numpy == dtype.numpy,
-            f"expected the integers of a quantized dtype, got {brief(int_repr)} as {brief(dtype)}",
+            "expected the integers of a quantized dtype, got {} as {}",
+            int_repr,
+            dtype,
         )
         self.dtype, self.axis = dtype, axis
-        self.shape = checked_shape(tuple(int_repr.shape) if shape is None else shape)
+        self.shape = tuple(int_repr.shape) if shape is None else checked_shape(shape)
         is_packed = dtype in PACKED_BITS
         stored = (packed_bytes(dtype, math.prod(self.shape)),) if is_packed else self.shape
         require(tuple(int_repr.shape) == stored, "a quantized tensor's data and shape differ")
@@ -59,7 +60,9 @@ class QuantizedTensor(TensorRecord):
         if axis is None:
             require(
                 isinstance(scale, float) and type(zero_point) is int and abs(zero_point) < 2**63,
-                f"expected a scale and a zero point, got {brief(scale)} and {brief(zero_point)}",
+                "expected a scale and a zero point, got {} and {}",
+                scale,
+                zero_point,
             )
             self._numbers, self.parts = (scale, zero_point), (int_repr,)
             return

@@ -28,20 +28,21 @@ from ivalue.tensors.views import is_shape, span_of
 from ivalue.types.dtypes import DType
 
 
-def require(condition: object, problem: str) -> None:
+def require(condition: object, problem: str, *shown: object) -> None:
+    """Raise unless `condition` holds. Only then is each `{}` of `problem` filled in."""
     if not condition:
-        raise ConversionError(problem)
+        raise ConversionError(problem.format(*map(brief, shown)))
 
 
 def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    require(is_shape(shape), f"expected a shape, got {brief(shape)}")
+    require(is_shape(shape), "expected a shape, got {}", shape)
     return tuple(shape)
 
 
 def part_dtype(part: Any) -> DType:
     if isinstance(part, np.ndarray):
         return array_dtype(part)
-    require(is_torch_tensor(part), f"expected a dense tensor, got {brief(part)}")
+    require(is_torch_tensor(part), "expected a dense tensor, got {}", part)
     dtype: DType = from_torch_constant(part.dtype)
     return dtype
 
@@ -111,7 +112,7 @@ class MetaTensor(TensorRecord):
     def __init__(self, dtype: DType, shape: Sequence[int], strides: Sequence[int]) -> None:
         self.dtype, self.parts = dtype, ()
         self.shape, self.strides = checked_shape(shape), checked_shape(strides)
-        require(isinstance(dtype, DType), f"expected a dtype, got {brief(dtype)}")
+        require(isinstance(dtype, DType), "expected a dtype, got {}", dtype)
         require(len(shape) == len(strides), "a meta tensor needs one stride for each dimension")
 
     def to_torch(self) -> Any:

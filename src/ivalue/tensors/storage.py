@@ -73,7 +73,7 @@ def storage_root(array: Array) -> Any:
     """Return the array, or else the torch tensor, that holds all the memory that `array` views."""
     root: Any = array
     while (base := root.base) is not None:
-        if is_torch_tensor(base):
+        if type(base) is not np.ndarray and is_torch_tensor(base):
             return base
         # `as_strided` hides the array behind a stand-in.
         if type(base).__name__ == "DummyArray":
@@ -89,19 +89,30 @@ def storage_key(value: Any) -> Hashable:
 
     A key holds for as long as `value` lives and is not resized.
     """
-    if is_torch_tensor(value) and not value.is_meta:
-        value = as_record(value) or value
-    if isinstance(value, TensorRecord):
-        return storage_key(value.parts[-1]) if value.parts else ("object", id(value))
-    if isinstance(value, Storage):
-        value = value.data
+    return storage_keys(value)[-1]
+
+
+def storage_keys(value: Any) -> list[Hashable]:
+    """Like `storage_key`, with a key for each part of a tensor that is not dense."""
     if isinstance(value, np.ndarray):
         value = storage_root(value)
         if isinstance(value, np.ndarray):
-            return ("cpu", address_of(value)) if value.nbytes else ("object", id(value))
+            return [("cpu", address_of(value)) if value.nbytes else ("object", id(value))]
     if is_torch_tensor(value):
-        value = value.untyped_storage()
-    value = getattr(value, "_untyped_storage", value)
-    if value.device.type == "meta" or not value.nbytes():
-        return ("object", value._cdata)
-    return (str(value.device), value.data_ptr())
+        # A meta tensor has no data, yet torch knows which ones share a storage.
+        record = None if value.is_meta else as_record(value)
+        if record is None:
+            return [_torch_key(value.untyped_storage(), value.is_cpu)]
+        value = record
+    if isinstance(value, TensorRecord):
+        return [*map(storage_key, value.parts)] or [("object", id(value))]
+    if isinstance(value, Storage):
+        return storage_keys(value.data)
+    return [_torch_key(getattr(value, "_untyped_storage", value), is_cpu=False)]
+
+
+def _torch_key(storage: Any, is_cpu: bool) -> Hashable:
+    device = "cpu" if is_cpu else str(storage.device)
+    if device == "meta" or not storage.nbytes():
+        return ("object", storage._cdata)
+    return (device, storage.data_ptr())

@@ -18,8 +18,11 @@ from ivalue.types.model import (
     UnionType,
 )
 from ivalue.types.relations import is_subtype, optional, unify, union
+from ivalue.types.schema import AliasInfo, Argument
 
 __all__ = [
+    "AliasInfo",
+    "Argument",
     "AwaitType",
     "ClassType",
     "DictType",

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from enum import Enum
 from functools import cache, lru_cache
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -27,14 +27,14 @@ class DType(Enum):
     """The C++ name: graphs print it, and the typed storage class is named after it."""
     safetensors_name: str | None
 
-    def __new__(
-        cls, code: int, itemsize: int, category: Category, scalar: str, safe: str | None = None
-    ) -> DType:
-        member = object.__new__(cls)
-        member._value_ = member.code = code
-        member.itemsize, member.category = itemsize, category
-        member.scalar_name, member.safetensors_name = scalar, safe
-        return member
+    if not TYPE_CHECKING:  # a checker would take this for the signature of `DType(6)`
+
+        def __new__(cls, code, itemsize, category, scalar_name, safetensors_name=None):
+            member = object.__new__(cls)
+            member._value_ = member.code = code
+            member.itemsize, member.category = itemsize, category
+            member.scalar_name, member.safetensors_name = scalar_name, safetensors_name
+            return member
 
     uint8 = 0, 1, "int", "Byte", "U8"
     int8 = 1, 1, "int", "Char", "I8"

@@ -26,3 +26,6 @@ class Kind(Enum):
     OBJECT = auto()
     CAPSULE = auto()
     OPAQUE = auto()
+
+    # Enum hashes its members in Python, which shows wherever a kind is looked up.
+    __hash__ = object.__hash__

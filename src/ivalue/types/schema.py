@@ -59,7 +59,8 @@ class Argument(NamedTuple):
     @property
     def default(self) -> Any:
         """The default, or None where `has_default` is false. A list is made afresh each time."""
-        return _thaw(self.frozen_default)
+        default = self.frozen_default
+        return _thaw(default) if type(default) is tuple else default
 
     @property
     def num_elements(self) -> int:

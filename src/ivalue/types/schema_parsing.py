@@ -147,7 +147,8 @@ class _SchemaParser(TypeParser):
 
     def _items(self, is_keyword_only: bool | None, is_list: bool = True) -> list[Argument]:
         """Read an argument, or a result if `is_keyword_only` is None, or a run of known ones."""
-        lexer, items = self.lexer, []
+        lexer = self.lexer
+        items: list[Argument] = []
         end, source = lexer.start, "" if self._resolve or lexer.text == "," else lexer.source
         while short := _SHORT_ITEM.match(source, end):
             spelling, name, default = short.groups("")

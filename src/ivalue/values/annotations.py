@@ -7,6 +7,7 @@ import enum
 import numbers
 import types
 import typing
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ from ivalue.types.parsing import parse_type
 from ivalue.types.relations import union
 from ivalue.values.leaves import ATOM_TYPES, enum_type
 from ivalue.values.objects import Box, Capsule, Object
-from ivalue.values.registry import find_by_class, find_by_type_name, type_name
+from ivalue.values.registry import find_by_class, find_by_type_name, registered_count, type_name
 
 _PLAIN: dict[Any, Type] = {
     **ATOM_TYPES,
@@ -54,6 +55,7 @@ _PLAIN: dict[Any, Type] = {
     Stream: model.STREAM,
     Storage: model.STORAGE,
     Size: ListType(model.INT),
+    np.dtype: model.SCALAR_TYPE,
     DType: model.SCALAR_TYPE,
     Layout: model.LAYOUT,
     MemoryFormat: model.MEMORY_FORMAT,
@@ -89,6 +91,16 @@ def to_type(annotation: Any) -> Type:
     if isinstance(annotation, str):
         return parse_type(annotation, _registered_type if "." in annotation else None)
     try:
+        hash(annotation)
+    except TypeError:
+        return _convert_whole.__wrapped__(annotation, 0)
+    return _convert_whole(annotation, registered_count())
+
+
+@lru_cache(maxsize=1024)
+def _convert_whole(annotation: Any, registered: int) -> Type:
+    """`registered` only keys the cache: registering a class may change its type."""
+    try:
         return _convert(annotation)
     except RecursionError:
         raise ConversionError(f"the annotation {annotation!r} contains itself") from None
@@ -112,8 +124,8 @@ def _convert(annotation: Any) -> Type:
         return exact[0] if exact else _convert(arguments[0])
     if origin is typing.Literal:
         return union(*(_convert(type(choice)) for choice in arguments))
-    if origin is np.ndarray:
-        return model.TENSOR
+    if origin in (np.ndarray, np.dtype):
+        return _PLAIN[origin]
     if hasattr(annotation, "__supertype__"):  # NewType
         return _convert(annotation.__supertype__)
     if type(origin or annotation).__name__ == "TypeAliasType":

@@ -58,32 +58,24 @@ class Borrow:
 
     def change(self, read: Collection[Cell], written: Collection[Cell]) -> None:
         """Trade what is held for these borrows in one step. After a conflict nothing is held."""
+        wanted: dict[Group, bool] = {}
         with _lock:
-            self.release()
-            wanted = {group.root(): False for cell in read for group in cell._groups}
-            wanted.update((group.root(), True) for cell in written for group in cell._groups)
-            for group, is_write in wanted.items():
-                if group.writers or (is_write and group.readers):
-                    raise BorrowError(
-                        f"cannot borrow the cell for {'writing' if is_write else 'reading'}: it or "
-                        f"an alias is borrowed for {'writing' if group.writers else 'reading'}"
-                    )
-            self._count(wanted, 1)
+            if self._held:
+                self.release()
+            for cells, is_write in (written, True), (read, False):
+                for cell in cells:
+                    for group in cell._groups:
+                        wanted.setdefault(root := group.root(), is_write)
+                        if root.writers or (is_write and root.readers):
+                            raise _conflict(root, is_write)
+            _count(wanted, 1)
             self._held = wanted
 
     def release(self) -> None:
         """End the borrow. Doing so again is harmless."""
         with _lock:
             held, self._held, self.value = self._held, {}, None
-            self._count(held, -1)
-
-    @staticmethod
-    def _count(groups: dict[Group, bool], step: int) -> None:
-        for group, is_write in groups.items():
-            if is_write:
-                group.root().writers += step
-            else:
-                group.root().readers += step
+            _count(held, -1)
 
     def __enter__(self) -> Any:
         if not self._held:
@@ -97,6 +89,21 @@ class Borrow:
     def __del__(self) -> None:
         if self._held and not self._is_entered:
             self.release()
+
+
+def _count(groups: dict[Group, bool], step: int) -> None:
+    for group, is_write in groups.items():
+        if is_write:
+            group.root().writers += step
+        else:
+            group.root().readers += step
+
+
+def _conflict(group: Group, is_write: bool) -> BorrowError:
+    return BorrowError(
+        f"cannot borrow the cell for {'writing' if is_write else 'reading'}: it or "
+        f"an alias is borrowed for {'writing' if group.writers else 'reading'}"
+    )
 
 
 class Cell(Portable):
@@ -122,9 +129,9 @@ class Cell(Portable):
         cls, value: Any, groups: Iterable[Group], items: Iterable[tuple[Any, Iterable[Group]]] = ()
     ) -> Self:
         """Return a cell that is in all of `groups`. `items` says which of them each item is in."""
-        cell = cls(value)
-        cell._groups = tuple(groups) or cell._groups
-        cell._item_groups = {id(item): (item, tuple(own)) for item, own in items}
+        cell = cls.__new__(cls)
+        cell._content, cell._groups = value, tuple(groups) or (Group(),)
+        cell._item_groups = {id(item): (item, tuple(own)) for item, own in items} if items else {}
         return cell
 
     def _borrow(self, is_write: bool) -> Borrow:

@@ -2,35 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import operator
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ivalue.errors import KindError
 from ivalue.tensors.bridge import is_torch_tensor
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Stream
 from ivalue.tensors.peeking import peek
 from ivalue.tensors.records import UNDEFINED, TensorRecord
-from ivalue.tensors.storage import storage_key
+from ivalue.tensors.storage import storage_key, storage_keys
 from ivalue.types.kinds import Kind
 from ivalue.values.identity_dict import CONTAINERS, IdentityDict
-from ivalue.values.leaves import classify
+from ivalue.values.leaves import classify, own_type
 from ivalue.values.registry import type_name
 from ivalue.values.structure import reachable
+from ivalue.values.texts import LONG
 from ivalue.values.walker import Visit, Walker, at_once
 
 INLINE = frozenset({Kind.NONE, Kind.DOUBLE, Kind.INT, Kind.BOOL, Kind.DEVICE})
 """The kinds that torch holds by value. All others are handles to something shared."""
 
 _BY_VALUE = INLINE | {Kind.COMPLEX, Kind.STRING, Kind.BLOB, Kind.STREAM, Kind.ENUM, Kind.STORAGE}
+_PLAIN = frozenset({type(None), bool, int, float, str})
 _CONTAINER_KINDS = frozenset({Kind.TUPLE, Kind.LIST, Kind.DICT})
 _OVERLAPPING = _CONTAINER_KINDS | {Kind.TENSOR, Kind.OBJECT, Kind.STORAGE}
 
 
 def kind_of(payload: Any) -> Kind:
     """Return the kind of an item of a container, without looking inside it."""
+    if (own := own_type(payload)) is not None:
+        return own.kind or Kind.OPAQUE
     if isinstance(payload, CONTAINERS):
         is_list = isinstance(payload, list)
         return Kind.LIST if is_list else Kind.TUPLE if isinstance(payload, tuple) else Kind.DICT
@@ -43,6 +47,8 @@ def kind_of(payload: Any) -> Kind:
 
 def _comparable(kind: Kind, payload: Any) -> Any:
     """Return what decides the equality of a payload that is compared by value."""
+    if type(payload) in _PLAIN:
+        return payload
     match kind:
         case Kind.DEVICE:
             return Device(payload)
@@ -89,12 +95,12 @@ class _Equality(Walker[bool]):
         kind, left, right = node
         if kind not in _CONTAINER_KINDS:
             return _leaves_equal(kind, left, right)
-        if left is right and kind is not Kind.TUPLE:
-            return True
-        if len(left) != len(right):
-            return False
+        if (settled := _settled(kind, left, right)) is not None:
+            return settled
         pairs: Any = zip(range(len(left)), left, right, strict=True)
-        if kind is Kind.DICT:
+        if kind is Kind.DICT and _have_same_names(left, right):
+            pairs = ((key, value, right[key]) for key, value in left.items())
+        elif kind is Kind.DICT:
             # Python takes 1, 1.0 and True for one key; torch does not.
             others = IdentityDict(((kind_of(key), key), value) for key, value in right.items())
             if any((kind_of(key), key) not in others for key in left):
@@ -111,6 +117,38 @@ class _Equality(Walker[bool]):
         return True
 
 
+def _settled(kind: Kind, left: Any, right: Any) -> bool | None:
+    """Compare two containers where that needs no walk; else return None."""
+    if left is right and kind is not Kind.TUPLE:
+        return True
+    if len(left) != len(right):
+        return False
+    if kind is not Kind.DICT:
+        return _plain_items_equal(left, right)
+    if not _have_same_names(left, right):
+        return None
+    return _plain_items_equal(list(left.values()), list(map(right.__getitem__, left)))
+
+
+def _have_same_names(left: Any, right: Any) -> bool:
+    """Whether two dicts have the same keys, and all are short strings."""
+    are_names = {*map(type, left), *map(type, right)} == {str} and max(map(len, left)) < LONG
+    return are_names and left.keys() == right.keys()
+
+
+def _plain_items_equal(left: Sequence[Any], right: Sequence[Any]) -> bool | None:
+    classes = list(map(type, left))
+    distinct = set(classes)
+    # A long string may be repeated, and the walker compares it only once.
+    if not distinct <= _PLAIN or (
+        str in distinct and max([len(item) for item in left if type(item) is str]) >= LONG
+    ):
+        return None
+    if classes != list(map(type, right)):
+        return None
+    return all(map(operator.eq, left, right))  # `==` on lists takes one NaN for equal to itself
+
+
 def _leaves_equal(kind: Kind, left: Any, right: Any) -> bool:
     if kind is Kind.TENSOR:
         each = elementwise_equal(left, right)
@@ -124,13 +162,16 @@ def _leaves_equal(kind: Kind, left: Any, right: Any) -> bool:
 
 def payloads_equal(kind: Kind, left: Any, right: Any) -> bool:
     """Torch's `==` for two payloads of one kind."""
-    if kind in _CONTAINER_KINDS:
-        return _Equality().run((kind, left, right))
-    return _leaves_equal(kind, left, right)
+    if kind not in _CONTAINER_KINDS:
+        return _leaves_equal(kind, left, right)
+    settled = _settled(kind, left, right)
+    return _Equality().run((kind, left, right)) if settled is None else settled
 
 
 class _TupleHash(Walker[int]):
     def visit(self, node: Any) -> Visit[int]:
+        if _PLAIN.issuperset(map(type, node)):
+            return hash_payload(Kind.TUPLE, node)
         hashes = []
         for at, item in enumerate(node):
             is_tuple = isinstance(item, tuple)
@@ -140,12 +181,13 @@ class _TupleHash(Walker[int]):
 
 def hash_payload(kind: Kind, payload: Any) -> int:
     """Torch's hash: by value for numbers, strings, devices and tuples; by identity for tensors."""
-    if kind is Kind.TUPLE:
-        return _TupleHash().run(payload)
-    if kind in (Kind.TENSOR, Kind.STORAGE):
-        return id(payload) if kind is Kind.TENSOR else hash(storage_key(payload))
     if kind in INLINE or kind is Kind.STRING:
         return 0 if payload is None else hash(_comparable(kind, payload))
+    if kind is Kind.TUPLE:
+        is_plain = _PLAIN.issuperset(map(type, payload))
+        return hash(tuple(payload)) if is_plain else _TupleHash().run(payload)
+    if kind in (Kind.TENSOR, Kind.STORAGE):
+        return id(payload) if kind is Kind.TENSOR else hash(storage_key(payload))
     raise KindError(f"a value of kind {kind.name} is not hashable")
 
 
@@ -154,9 +196,7 @@ def alias_keys(kind: Kind, payload: Any) -> list[Hashable]:
     if kind in INLINE:
         return []
     if kind is Kind.TENSOR:
-        # A meta tensor has no data, yet torch knows which ones share a storage.
-        record = None if getattr(payload, "is_meta", False) else as_record(payload)
-        return [storage_key(part) for part in (record and record.parts) or (payload,)]
+        return storage_keys(payload)
     return [storage_key(payload) if kind is Kind.STORAGE else ("object", id(payload))]
 
 

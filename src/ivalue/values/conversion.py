@@ -7,7 +7,7 @@ is, never copies a tensor, and loses nothing: 1.5 is not an int, and neither 2 n
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -30,6 +30,7 @@ from ivalue.types.model import (
     UnionType,
 )
 from ivalue.types.relations import erase, has_variables, is_subtype
+from ivalue.values.fitting import Fit, fit_of
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.inference import Inference, dict_like, infer
 from ivalue.values.leaf_conversion import (
@@ -42,25 +43,33 @@ from ivalue.values.leaf_conversion import (
     to_tensor,
     to_tensor_or_wrapped,
 )
-from ivalue.values.leaves import FEW, classify, common_types, enum_type, own_type, python_number
+from ivalue.values.leaves import classify, enum_type, own_type, python_number
 from ivalue.values.objects import Box, Object, fields_of, make_named_tuple, tuple_like
 from ivalue.values.registry import find_by_class, find_by_type_name
 
 _BYTES_OF_AN_ITEM = 40
+_SEQUENCES = (Kind.LIST, Kind.TUPLE)
 _REPEATABLE: dict[Type, type] = {model.INT: int, model.FLOAT: float}
 
 
 def convert(value: Any, target: Type, *, numbers_as_tensors: bool = False) -> Any:
     """Return the payload that `value` has as a `target`, or raise ConversionError with the path."""
-    return _converter(target, numbers_as_tensors)(value, {})
+    return value if fit_of(target).one(value) else _converter(target, numbers_as_tensors)(value, {})
 
 
 def converter(target: Type, *, numbers_as_tensors: bool = False) -> Callable[[Any], Any]:
     """Return `convert` with its type decided."""
-    inner = _converter(target, numbers_as_tensors)
-    if target.parts:
-        return lambda value: inner(value, {})
-    return lambda value: value if own_type(value) is target else inner(value, {})
+    fits, inner = fit_of(target).one, _converter(target, numbers_as_tensors)
+    return lambda value: value if fits(value) else inner(value, {})
+
+
+def typed(value: Any, declared: Type, numbers_as_tensors: bool) -> tuple[Type, Any]:
+    """Return the type and the payload that `value` has as a `declared`."""
+    payload = convert(value, declared, numbers_as_tensors=numbers_as_tensors)
+    is_kept = declared.kind is None and isinstance(value, Box) and payload is value._payload
+    if is_kept and (has_variables(declared) or value._type.is_subtype_of(declared)):
+        return value._type, payload
+    return _fixed_type(declared) or type_of_converted(payload, declared), payload
 
 
 @lru_cache(maxsize=4096)
@@ -77,10 +86,10 @@ def type_of_converted(payload: Any, declared: Type) -> Type:
         return fixed
     if isinstance(declared, OptionalType) and payload is not None:
         return type_of_converted(payload, declared.item)
-    if isinstance(declared, UnionType):
+    if isinstance(declared, UnionType) and own_type(payload) is None:
         member, _ = _choose_member(declared, payload, {})
         return type_of_converted(payload, member)
-    return infer(payload)[0]
+    return own_type(payload) or infer(payload)[0]
 
 
 def _mismatch(target: Type, value: Any) -> ConversionError:
@@ -184,10 +193,12 @@ def _choose_member(target: UnionType, value: Any, memo: Memo) -> tuple[Type, Any
     """Pick the member that the value is by inference, or else a container that it converts to."""
     found, payload = _inference(memo).infer(value)
     for member in target.members:
-        if is_subtype(found, member):
+        if found.is_subtype_of(member):
             return member, payload
-    for member in target.members:
-        if (member.parts and member.kind is found.kind) or isinstance(member, InterfaceType):
+    # A list may stand for a tuple and a tuple for a list, but a member of its own kind comes first.
+    kinds = _SEQUENCES if found.kind in _SEQUENCES else (found.kind,)
+    for member in sorted(target.members, key=lambda member: member.kind is not found.kind):
+        if (member.parts and member.kind in kinds) or isinstance(member, InterfaceType):
             try:
                 return member, _converter(member, False)(value, memo)
             except ConversionError:
@@ -210,17 +221,9 @@ def _each(
     return payloads if changed else None
 
 
-def _all_fit(values: Collection[Any], wanted: Type) -> bool:
-    """Whether it is plain from their classes that all `values` are of `wanted` as they stand."""
-    if not isinstance(wanted, TupleType):
-        return common_types(values) in ([wanted], [])
-    return (
-        wanted.name is None
-        and set(map(type, values)) == {tuple}
-        and set(map(len, values)) == {len(wanted.items)}
-        and not any(part.parts for part in wanted.items)
-        and all(map(_all_fit, zip(*values, strict=True), wanted.items))
-    )
+def _flat_fit(target: Type) -> Fit:
+    """Below the top, a check of nested lists would be repeated for each holder of a shared one."""
+    return fit if (fit := fit_of(target)).is_flat else Fit()
 
 
 def _spelled_out(numbers: Any, stored_bytes: int) -> list[Any]:
@@ -233,6 +236,7 @@ def _list_attempt(target: ListType, convert_item: Convert) -> Convert:
     item = erase(target.item)
     holds_numbers = item in (model.INT, model.FLOAT, model.COMPLEX, model.BOOL, model.SCALAR)
     repeated = None if target.size is None else _REPEATABLE.get(item)
+    all_fit = _flat_fit(item).all
 
     def attempt(value: Any, memo: Memo) -> Any:
         if isinstance(value, tuple | set | frozenset):
@@ -246,7 +250,7 @@ def _list_attempt(target: ListType, convert_item: Convert) -> Convert:
             if repeated is None or type(python_number(value)) is not repeated:
                 return REFUSED
             return [convert_item(value, memo)] * (target.size or 0)
-        if len(value) > FEW and _all_fit(value, item):
+        if all_fit(value):
             return value
         if item is model.TENSOR:  # None is an undefined tensor only on its own
             for at, tensor in enumerate(value):
@@ -278,12 +282,14 @@ def _tuple_attempt(target: TupleType, parts: list[Convert]) -> Convert:
 
 
 def _dict_attempt(target: DictType, convert_key: Convert, convert_value: Convert) -> Convert:
+    keys_fit, values_fit = _flat_fit(target.key).all, _flat_fit(target.value).all
+
     def attempt(value: Any, memo: Memo) -> Any:
         if not isinstance(value, DICTS):
             if not isinstance(value, Mapping):
                 return REFUSED
             value = dict(value)
-        if _all_fit(value.keys(), target.key) and _all_fit(value.values(), target.value):
+        if keys_fit(value.keys()) and values_fit(value.values()):
             return value
         keys = _each(value, value, [convert_key] * len(value), memo)
         values = _each(value, value.values(), [convert_value] * len(value), memo)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from ivalue import limits
 from ivalue.errors import UnsupportedValueError, brief
@@ -16,10 +16,11 @@ from ivalue.values.identity_dict import DICTS
 from ivalue.values.keys import KeyGuard
 from ivalue.values.objects import Box, Object
 from ivalue.values.structure import Entries, Rebuilder, children
-from ivalue.values.torch_layers import packed_entries
+from ivalue.values.torch_layers import is_quantized, packed_entries
 from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 
 _ROOT_NAME = "tensor"
+_WRAPPERS = (Foreign, Box)
 _TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
 _BYTES_OF_AN_ENTRY, _BYTES_OF_A_KEY, _BYTES_OF_A_STEP = 8, 32, 64
 
@@ -30,42 +31,51 @@ def state_dict(value: Any) -> dict[str, Any]:
     A module gives its parameters and persistent buffers, named as by torch's own `state_dict`.
     A tensor that several paths reach appears under each; a bare tensor is named "tensor".
     """
-    flat: dict[str, Any] = {}
-    for name, tensor in _Flattener().run(value).named():
-        if flat.setdefault(name, tensor) is not tensor:
-            raise UnsupportedValueError(f"two different tensors would be named {brief(name)}")
-    return flat
+    return _Flattener().run(value).named()
 
 
 def state_entries(node: Any) -> Entries | None:
     """Like `children`, but a module has only what belongs in its state dict."""
-    attributes: Mapping[Any, Any] = {}
-    if isinstance(node, Foreign):
-        attributes = attributes_of(node)
-    elif isinstance(node, Object):
+    if isinstance(node, Object):
         return node._state_attributes()
-    elif (torch := loaded_torch()) is not None and isinstance(node, torch.nn.Module):
-        attributes = vars(node)
-    if not is_module(attributes):
+    if not isinstance(node, Foreign):
+        return _program_entries(node) if (held := children(node)) is None else held
+    if not is_module(attributes := attributes_of(node)):
         return children(node)
-    buffers, transient = attributes["_buffers"].items(), attributes.get(_TRANSIENT_BUFFERS)
-    if isinstance(transient, set) and transient:
-        buffers = [each for each in buffers if type(each[0]) is not str or each[0] not in transient]
-    packed = packed_entries(node.name, attributes) if isinstance(node, Foreign) else []
-    return [*attributes["_parameters"].items(), *buffers, *packed, *attributes["_modules"].items()]
+    entries = [*attributes["_parameters"].items()]
+    if buffers := attributes["_buffers"]:
+        transient = attributes.get(_TRANSIENT_BUFFERS)
+        hidden = transient if isinstance(transient, set) else ()
+        entries += [
+            each for each in buffers.items() if type(each[0]) is not str or each[0] not in hidden
+        ]
+    if is_quantized(node.name):
+        entries += packed_entries(node.name, attributes)
+    entries += attributes["_modules"].items()
+    return entries
 
 
-class _Tree:
+def _program_entries(node: Any) -> Entries | None:
+    """Look into what no file gives, but a program may keep its tensors in."""
+    if (torch := loaded_torch()) is not None and isinstance(node, torch.nn.Module):
+        entries: Entries = torch.nn.Module.state_dict(node, keep_vars=True).items()
+        return entries
+    if isinstance(node, Mapping):
+        return node.items()
+    fields = getattr(type(node), "__dataclass_fields__", None)
+    return fields and [(name, getattr(node, name, None)) for name in fields]
+
+
+class _Tree(NamedTuple):
     """The tensors below one node, whose names are spelled only once their size is known."""
 
-    __slots__ = ("branches", "count", "text_bytes")
+    branches: list[tuple[object, Any]]
+    """Each a step or SAME_PLACE, and a tensor or a tree that holds some."""
+    tensors: int
+    text_bytes: int
 
-    def __init__(self) -> None:
-        self.branches: list[tuple[object, Any]] = []
-        """Each a step or SAME_PLACE, and a tensor or a tree that holds some."""
-        self.count = self.text_bytes = 0
-
-    def named(self) -> Iterator[tuple[str, Any]]:
+    def named(self) -> dict[str, Any]:
+        flat: dict[str, Any] = {}
         stack = [iter(self.branches)]
         steps: list[str] = []
         while stack:
@@ -77,12 +87,17 @@ class _Tree:
                     break
                 prefix = "".join(steps) if prefix is None else prefix
                 if step is SAME_PLACE:
-                    yield prefix[:-1] if prefix else _ROOT_NAME, below
+                    name = prefix[:-1] if prefix else _ROOT_NAME
                 else:
-                    yield f"{prefix}{step}", below
+                    name = f"{prefix}{step}"
+                if flat.setdefault(name, below) is not below:
+                    raise UnsupportedValueError(
+                        f"two different tensors would be named {brief(name)}"
+                    )
             else:
                 stack.pop()
                 del steps[-1:]
+        return flat
 
 
 class _Flattener(Walker[_Tree]):
@@ -98,32 +113,32 @@ class _Flattener(Walker[_Tree]):
         return tree
 
     def revisit(self, node: Any, result: _Tree) -> _Tree:
-        self._repeats += result.count
+        self._repeats += result.tensors
         self._limits.check("repeats", self._repeats, "the number of paths to shared tensors")
         return result
 
     def cycle(self, node: Any) -> Visit[_Tree]:
-        return at_once(_Tree())
+        return at_once(_Tree([], 0, 0))
 
     def visit(self, node: Any) -> Visit[_Tree]:
-        tree = _Tree()
+        branches: list[tuple[object, Any]] = []
+        tensors = text_bytes = 0
         for position, (key, child) in enumerate(state_entries(node) or ()):
             if type(child) in ATOMS or child is UNDEFINED:
                 continue
             count = 1
             if not is_tensor(child):
                 child = yield key, child
-                if not (count := child.count):
+                if not (count := child.tensors):
                     continue
-                tree.text_bytes += child.text_bytes
+                text_bytes += child.text_bytes
             if key is not SAME_PLACE:
                 key = key if type(key) is str else step_text(key, position)
-                tree.text_bytes += len(key) * count
-            tree.branches.append((key, child))
-            tree.count += count
-        tree.text_bytes += _BYTES_OF_A_STEP * tree.count
-        self._entries += len(tree.branches)
-        return tree
+                text_bytes += len(key) * count
+            branches.append((key, child))
+            tensors += count
+        self._entries += len(branches)
+        return tuple.__new__(_Tree, (branches, tensors, text_bytes + _BYTES_OF_A_STEP * tensors))
 
 
 def step_text(key: Any, position: int) -> str:
@@ -153,7 +168,7 @@ class PlainRebuilder(Rebuilder):
     def visit(self, node: Any) -> Visit[Any]:
         if isinstance(node, Object):
             return self.fill(self.remember(node, {}), vars(node))
-        if isinstance(node, Foreign | Box):
+        if isinstance(node, _WRAPPERS):
             return self._unwrapped(node)
         return self._tuple(node) if isinstance(node, tuple) else super().visit(node)
 

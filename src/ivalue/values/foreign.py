@@ -64,13 +64,14 @@ class Foreign(Portable):
         # Protocols such as copying, NumPy's and notebooks' must never be answered by a file.
         if name.startswith(("__", "_repr_", "_ipython_")) or name in Foreign.__slots__:
             raise AttributeError(name)
-        attributes, held = attributes_of(self), _held(self)
-        tables = [attributes, *(attributes.get(table) for table in MODULE_TABLES)]
-        if isinstance(held, DICTS) and name in ("keys", "values", "items", "get"):
+        if name in ("keys", "values", "items", "get") and isinstance(held := _held(self), DICTS):
             return getattr({key: _unwrapped(value) for key, value in held.items()}, name)
-        for table in (*tables, held):
+        attributes = attributes_of(self)
+        for table in (attributes, *map(attributes.get, MODULE_TABLES)):
             if isinstance(table, DICTS) and name in table:
                 return _unwrapped(table[name])
+        if isinstance(held := _held(self), DICTS) and name in held:
+            return _unwrapped(held[name])
         if name == "value" and self.pickle_form == "call" and len(self.args) == 1:
             return self.args[0]  # a member of an enum
         raise AttributeError(f"{self!r} has no attribute {name!r}")
@@ -127,7 +128,9 @@ def _is_tensor_wrapper(foreign: Foreign) -> bool:
 
 def attributes_of(foreign: Foreign) -> Mapping[Any, Any]:
     """Return the attributes that the state would have set, from `__dict__` and from slots."""
-    state = foreign.args[3] if _is_tensor_wrapper(foreign) else foreign.state
+    state = foreign.state
+    if foreign.pickle_callee is not None and _is_tensor_wrapper(foreign):
+        state = foreign.args[3]
     if isinstance(state, DICTS):
         return state
     if type(state) is tuple and len(state) == 2:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from ivalue import limits
@@ -26,6 +27,7 @@ from ivalue.types.model import (
     TypeVariable,
 )
 from ivalue.types.relations import has_variables, substitute, unify
+from ivalue.values.fitting import fit_of
 from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.leaves import FEW, classify, common_types, own_type
 from ivalue.values.objects import Box, fields_of, tuple_like
@@ -37,6 +39,7 @@ Typed = tuple[Type, Any]
 
 _EMPTY = TypeVariable("item of an empty container")
 _HEAVIEST_PART = 4096
+_MOST_GUESSES = 16  # each may read all of the value, where its parts are shared
 
 
 @per_class
@@ -46,9 +49,30 @@ def _is_container(cls: type) -> bool:
 
 def infer(value: Any) -> Typed:
     """Return the type of `value` and its payload, or raise ConversionError with the path."""
-    if _is_container(type(value)):
-        return Inference(None).infer(value)
-    return _leaf(value)
+    if not _is_container(type(value)):
+        return _leaf(value)
+    found = _small_type(value, levels=2)
+    return Inference(None).infer(value) if found is None else (found, value)
+
+
+def _small_type(value: Any, levels: int) -> Type | None:
+    """Return the type of a few plain items, which need no walk, if `value` is no more than that."""
+    cls: type = type(value)
+    if cls not in (list, tuple, dict) or not 0 < len(value) <= FEW or not levels:
+        return None
+    types = []
+    for item in (*value, *value.values()) if cls is dict else value:
+        if (found := own_type(item) or _small_type(item, levels - 1)) is None:
+            return None
+        types.append(found)
+    return _container_type(cls, *types)
+
+
+@lru_cache(maxsize=1024)
+def _container_type(cls: type, *types: Type) -> Type:
+    if cls is dict:
+        return DictType(_common(types[: len(types) // 2]), _common(types[len(types) // 2 :]))
+    return TupleType(types) if cls is tuple else ListType(_common(types))
 
 
 def infer_loaded(value: Any, recorded: Mapping[int, Type]) -> Typed:
@@ -69,6 +93,10 @@ def _leaf(value: Any) -> Typed:
             "(register its class, or wrap it with IValue.opaque)"
         )
     return typed
+
+
+def _is_exact(found: Type) -> bool:
+    return found.kind is not None and all(map(_is_exact, found.parts))
 
 
 def _filled(partial: Type, sibling: Type) -> Type:
@@ -103,6 +131,7 @@ class Inference(Walker[Typed]):
         self._recorded = recorded
         self._deepest_part = limits.current().type_depth // 2
         self._met_empty = False
+        self._guesses_left = _MOST_GUESSES
         self._cyclic_copy: Substitution | None = None
         self._texts: dict[int, tuple[Typed, object]] = {}
 
@@ -137,11 +166,21 @@ class Inference(Walker[Typed]):
         typed = None if as_constant(value) is not None else classify(value)
         return typed or (OPAQUE, value)
 
+    def _guess(self, items: Collection[Any]) -> Type | None:
+        """Return the type of the first of many small containers, if all the others have it too."""
+        first = None if self._recorded else _small_type(next(iter(items)), levels=2)
+        if first is None or not self._guesses_left or not _is_exact(first):
+            return None
+        self._guesses_left -= 1
+        return first if fit_of(first).all(items) else None
+
     def _items(self, keys: Iterable[Any], items: Collection[Any]) -> Visit[Any]:
         """Return the type of each item, or of each class of them, and the payloads if changed."""
         is_long = len(items) > FEW and not isinstance(items, tuple)
         if is_long and (common := common_types(items)) is not None:
             return common, None
+        if is_long and (guess := self._guess(items)) is not None:
+            return [guess], None
         types, payloads, changed = [], [], False
         for key, item in zip(keys, items, strict=False):
             if (own := own_type(item)) is not None:

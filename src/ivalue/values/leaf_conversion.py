@@ -31,6 +31,8 @@ _ABSTRACT = {
 
 
 def to_tensor(value: Any, memo: Memo) -> Any:
+    if isinstance(value, np.matrix):  # its `*` multiplies matrices, and it keeps two dimensions
+        value = value.A
     return value if is_tensor(value) else UNDEFINED if value is None else REFUSED
 
 

@@ -15,7 +15,6 @@ from ivalue.tensors.bridge import as_constant, is_torch_instance
 from ivalue.tensors.devices import Device, Stream
 from ivalue.tensors.storage import is_storage
 from ivalue.types import model
-from ivalue.types.caching import per_class
 from ivalue.types.dtypes import find_dtype
 from ivalue.types.model import ClassType, EnumType, FutureType, Type
 from ivalue.values.foreign import Foreign
@@ -31,6 +30,8 @@ ATOM_TYPES: dict[type, Type] = {
     str: model.STR,
     bytes: model.BYTES,
 }
+TYPE_OF_CLASS = {cls: found for cls, found in ATOM_TYPES.items() if cls is not int}
+"""Where the class alone decides. The classes of tensors join as they are met."""
 INT64 = range(-(2**63), 2**63)
 INT_PAYLOADS = range(-(2**63), 2**64)
 """Torch holds the upper half as a Scalar only, under a tag of its own."""
@@ -107,6 +108,8 @@ def classify(value: Any) -> tuple[Type, Any] | None:
         return model.INT if value in INT_PAYLOADS else model.OPAQUE, value
     if is_tensor(value):
         return model.TENSOR, value
+    if is_device(value):
+        return model.DEVICE, value
     if (constant := as_constant(value)) is not None:
         return model.INT, constant.code
     registered = find_by_class(cls)
@@ -124,10 +127,11 @@ def classify(value: Any) -> tuple[Type, Any] | None:
     return None if found is None else (found, value)
 
 
-@per_class
 def _type_of_all(cls: type) -> Type | None:
     """Return the type that every instance of `cls` has as it stands, if there is one."""
-    return model.TENSOR if is_tensor_class(cls) else None if cls is int else ATOM_TYPES.get(cls)
+    if cls not in TYPE_OF_CLASS and is_tensor_class(cls):
+        TYPE_OF_CLASS[cls] = model.TENSOR
+    return TYPE_OF_CLASS.get(cls)
 
 
 def own_type(value: Any) -> Type | None:
@@ -135,9 +139,11 @@ def own_type(value: Any) -> Type | None:
     cls = type(value)
     if cls is int:
         return model.INT if -(2**63) <= value < 2**63 else None
+    if cls in TYPE_OF_CLASS:
+        return TYPE_OF_CLASS[cls]
     if cls is np.ndarray:
         return None if find_dtype(value.dtype) is None else model.TENSOR
-    return _type_of_all(cls)
+    return _type_of_all(cls) if is_tensor_class(cls) else None
 
 
 def common_types(values: Collection[Any]) -> list[Type] | None:
@@ -146,10 +152,14 @@ def common_types(values: Collection[Any]) -> list[Type] | None:
     found = [_type_of_all(cls) for cls in classes - {int, np.ndarray}]
     for cls in classes & {int, np.ndarray}:
         members: Any = values if len(classes) == 1 else [v for v in values if type(v) is cls]
-        if cls is int:
-            found += own_type(min(members)), own_type(max(members))
-        else:
+        if cls is np.ndarray:
             found += map(own_type, {array.dtype: array for array in members}.values())
+            continue
+        try:
+            np.fromiter(members, np.int64, len(members))  # quicker than `min` and `max`
+        except OverflowError:
+            return None
+        found.append(model.INT)
     return None if None in found else list(dict.fromkeys(filter(None, found)))
 
 
@@ -161,7 +171,6 @@ def _handle_type(value: Any) -> Type | None:
     if is_torch_instance(value, "ScriptObject"):
         return ClassType(value._type().qualified_name())
     for matches, found in (
-        (is_device, model.DEVICE),
         (is_stream, model.STREAM),
         (is_storage, model.STORAGE),
         (is_generator, model.GENERATOR),

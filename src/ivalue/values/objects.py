@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from types import FunctionType
-from typing import Any, ClassVar, NoReturn, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 from ivalue.errors import ConversionError, KindError, brief, printable
 from ivalue.types.model import ClassType, EnumType, MethodSignature, Type
@@ -82,6 +82,11 @@ class Object(Portable):
     def __init__(self, name: str | ClassType, attributes: Mapping[str, Any] | None = None) -> None:
         self._class_type = ClassType(name) if isinstance(name, str) else name
         vars(self).update(attributes or {})
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
 
     def __init_subclass__(cls) -> None:
         _fix_members(cls)

@@ -12,9 +12,10 @@ from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.records import UNDEFINED
 from ivalue.types.kinds import Kind
 from ivalue.types.lexer import quote
-from ivalue.types.model import ANY, DictType, ListType, OptionalType, TupleType, Type
+from ivalue.types.model import ANY, FLOAT, INT, DictType, ListType, OptionalType, TupleType, Type
 from ivalue.values.comparing import kind_of
 from ivalue.values.inference import infer_loaded
+from ivalue.values.leaves import own_type
 from ivalue.values.objects import Object
 from ivalue.values.registry import type_name
 from ivalue.values.walker import Visit, Walker, at_once
@@ -58,10 +59,13 @@ class _Printer(Walker[str]):
         if declared.kind is None:
             declared = self._shallow_type(kind, payload)
         texts, length = [], 0
+        is_tuple, is_dict = kind is Kind.TUPLE, kind is Kind.DICT
         for at, item in enumerate(payload):
-            text = yield at, (declared.parts[at if kind is Kind.TUPLE else 0], item)
-            if kind is Kind.DICT:
-                text += ": " + (yield item, (declared.parts[1], payload[item]))
+            part = declared.parts[at if is_tuple else 0]
+            text = self._number(part, item) or (yield at, (part, item))
+            if is_dict:
+                part, value = declared.parts[1], payload[item]
+                text += ": " + (self._number(part, value) or (yield item, (part, value)))
             length += len(text) + 2
             if length > self._longest:
                 texts.append(text[: max(0, int(self._longest) - length + len(text))] + "...")
@@ -74,6 +78,13 @@ class _Printer(Walker[str]):
         if self._literal and (not payload or any(part.kind is None for part in declared.parts)):
             return f"annotate({declared},{' ' * (kind is Kind.LIST)}{text})"
         return text
+
+    @staticmethod
+    def _number(declared: Type, item: Any) -> str | None:
+        """Spell the items of which there can be most, without a visit."""
+        if own_type(item) is not declared:
+            return None
+        return str(item) if declared is INT else float_text(item) if declared is FLOAT else None
 
     @staticmethod
     def _shallow_type(kind: Kind, payload: Any) -> Type:

@@ -41,6 +41,11 @@ find_by_name: Callable[[str], RegisteredClass | None] = _by_name.get
 find_by_class: Callable[[type], RegisteredClass | None] = _by_class.get
 
 
+def registered_count() -> int:
+    """Return a number that grows whenever a class is registered."""
+    return len(_by_class)
+
+
 def add_class(entry: RegisteredClass) -> None:
     """Put a class in the registry. A name or a class can be registered only once."""
     if (taken := find_by_name(entry.name) or find_by_class(entry.cls)) is not None:

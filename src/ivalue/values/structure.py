@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, repeat
 from typing import Any
@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import Attribute, UnsupportedValueError
-from ivalue.tensors.info import set_tensor_info, tensor_info
+from ivalue.tensors.basics import is_tensor
+from ivalue.tensors.info import HAVE_INFO, set_tensor_info, tensor_info
 from ivalue.values.cells import Cell
 from ivalue.values.foreign import CONTENT_FIELDS, Foreign, plain_form
 from ivalue.values.identity_dict import CONTAINERS, DICTS
@@ -23,6 +24,9 @@ from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 
 Entries = Iterable[tuple[object, Any]]
 EntriesOf = Callable[[Any], Entries | None]
+
+_COLLECTIONS = (list, tuple, set, frozenset, deque)
+_MUTABLE = (*DICTS, list, deque)
 
 
 def is_namespace(value: object) -> bool:
@@ -52,9 +56,11 @@ def children(node: Any) -> Entries | None:
     """
     if isinstance(node, DICTS):
         return node.items()
+    if is_tensor(node):
+        return None
     if isinstance(node, tuple) and type(node) is not tuple and (fields := fields_of(node)):
         return _attributes(zip(fields, node, strict=True))
-    if isinstance(node, list | tuple | set | frozenset | deque):
+    if isinstance(node, _COLLECTIONS):
         return enumerate(node)
     if isinstance(node, Foreign):
         return None if node.pickle_form == "global" else [(SAME_PLACE, plain_form(node))]
@@ -117,7 +123,7 @@ def _all_entries(node: Any) -> Entries:
         return ((SAME_PLACE, getattr(node, field)) for field in CONTENT_FIELDS)
     entries = children(node)
     if entries is None:
-        return [(SAME_PLACE, tensor_info(node).attributes)]
+        return [(SAME_PLACE, tensor_info(node).attributes)] if id(node) in HAVE_INFO else ()
     if not isinstance(node, DICTS):
         return entries
     extras = getattr(node, "__dict__", None) or None, getattr(node, "default_factory", None)
@@ -164,8 +170,10 @@ class Rebuilder(Walker[Any]):
         return target
 
     def visit(self, node: Any) -> Visit[Any]:
-        if isinstance(node, (*DICTS, list, deque)):
+        if isinstance(node, _MUTABLE):
             return self._mutable_container(node)
+        if is_tensor(node):
+            return at_once(self.leaf(node))
         if isinstance(node, Foreign):
             return self._foreign(node)
         if isinstance(node, Object) or is_namespace(node):
@@ -180,7 +188,8 @@ class Rebuilder(Walker[Any]):
         return shell
 
     def _mutable_container(self, node: Any) -> Visit[Any]:
-        shell = self.remember(node, copy.copy(node))
+        is_built_in = type(node) in (dict, list, OrderedDict)
+        shell = self.remember(node, type(node)() if is_built_in else copy.copy(node))
         shell.clear()
         if isinstance(node, DICTS):
             yield from self.fill(shell, node)
@@ -231,9 +240,3 @@ class Substitution(Rebuilder):
 
     def visit(self, node: Any) -> Visit[Any]:
         return super().visit(node) if isinstance(node, CONTAINERS) else at_once(self._replace(node))
-
-
-def code_of(module: Any) -> dict[str, Any]:
-    """Return what a script module has besides attributes. A frozen one's weights are constants."""
-    constants = list(module._code.constants)
-    return {"code": module.sources, "constants": constants, "extra_files": module.extra_files}

@@ -18,7 +18,7 @@ _CONVOLUTION_FIELDS = (
 _SAVED_AS_THEY_ARE = ("param", "_packed_weight_ih", "_packed_weight_hh")
 
 
-def _is_quantized(name: str) -> bool:
+def is_quantized(name: str) -> bool:
     return ".quantized." in name and name.startswith(_QUANTIZED_PACKAGES)
 
 
@@ -26,7 +26,7 @@ def layer_attributes(name: str, args: tuple[Any, ...], state: Any) -> dict[Any, 
     """Return the attributes of a traced graph or a quantized convolution; else None."""
     if name == "torch.fx.graph_module.reduce_graph_module" and args and type(args[0]) is dict:
         return args[0]
-    if type(state) is tuple and len(state) == len(_CONVOLUTION_FIELDS) and _is_quantized(name):
+    if type(state) is tuple and len(state) == len(_CONVOLUTION_FIELDS) and is_quantized(name):
         fields = zip(_CONVOLUTION_FIELDS, state, strict=True)
         return dict(fields, _parameters={}, _buffers={}, _modules={})
     return None
@@ -34,8 +34,6 @@ def layer_attributes(name: str, args: tuple[Any, ...], state: Any) -> dict[Any, 
 
 def packed_entries(name: str, attributes: Mapping[Any, Any]) -> list[tuple[str, Any]]:
     """Return what a quantized layer adds to its state dict from its plain attributes."""
-    if not _is_quantized(name):
-        return []
     match _unpacked(attributes.get("_packed_params")), _unpacked(attributes.get("_packed_weight")):
         case (_, _) as weight_and_bias, _:
             return [("dtype", attributes.get("dtype")), ("_packed_params", weight_and_bias)]

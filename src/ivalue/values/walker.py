@@ -7,7 +7,7 @@ bounds the depth, visits a shared object once, notices cycles and puts the path 
 
 from __future__ import annotations
 
-from collections.abc import Generator, Hashable
+from collections.abc import Callable, Generator, Hashable
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from ivalue import limits
@@ -62,7 +62,10 @@ class Walker(Generic[R]):
 
     def run(self, root: Any) -> R:
         """Walk `root` and return its result."""
-        seen, keys, identify = self._seen, self._keys, self.identity
+        seen, keys = self._seen, self._keys
+        identify: Callable[[Any], Hashable] = self.identity
+        if type(self).identity is Walker.identity:
+            identify = id
         deepest = limits.current().depth
         stack: list[tuple[Visit[R], Hashable, object]] = []
         key, node = SAME_PLACE, root
