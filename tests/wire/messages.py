@@ -20,7 +20,7 @@ def message(*records, arrays=(), blocks=(), buffers=(), version=1):
     return [b"\x89IVW" + struct.pack("<IQ", version, len(body)) + body, *buffers]
 
 
-def tags_in(header):
-    """Return the tags of the records in a header."""
-    records = ormsgpack.unpackb(header[16:])[4]
+def tags_in(data):
+    """Return the tags of the records in the header that `data` starts with."""
+    records = ormsgpack.unpackb(data[16 : 16 + int.from_bytes(data[8:16], "little")])[4]
     return {ormsgpack.unpackb(each, ext_hook=lambda *_: None)[0] for each in records}

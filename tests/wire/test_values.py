@@ -5,11 +5,13 @@ import concurrent.futures
 import datetime
 import enum
 import pathlib
+import random
 import re
 import zoneinfo
 from typing import NamedTuple
 
 import numpy as np
+import ormsgpack
 import pytest
 import torch
 from hypothesis import given, strategies as st
@@ -24,6 +26,15 @@ from tests.wire.samples import Batch, Color, Point, Stack, assert_same, samples
 GOLDEN = pathlib.Path(__file__).with_name("golden")
 
 
+SUBCLASSES = [
+    np.arange(4).reshape(2, 2).view(np.matrix),
+    np.rec.array([(1, 2.5)], [("a", "i1"), ("b", "f4")]),
+    np.ma.array(np.int8([1, 2])),
+    np.ma.array([[1.5, 2]], mask=[[True, False]], fill_value=-1, hard_mask=True),
+    np.ma.array(["a", "b"], mask=[False, True]),
+]
+
+
 def sent(value, **options):
     return ivalue.decode(ivalue.encode(value), **options)
 
@@ -33,6 +44,14 @@ def test_a_value_arrives_exactly(name):
     value = samples()[name]
     assert_same(sent(value), value)
     assert_same(ivalue.loads(ivalue.dumps(value)), value)
+
+
+@pytest.mark.parametrize("array", SUBCLASSES, ids=lambda array: type(array).__name__)
+def test_numpys_own_subclasses_arrive_as_themselves(array):
+    arrived = sent(array, tensors="torch")
+    assert (type(arrived), repr(arrived)) == (type(array), repr(array))
+    assert getattr(arrived, "hardmask", None) == getattr(array, "hardmask", None)
+    assert_same(np.asarray(arrived), np.asarray(array))
 
 
 def test_golden_message_of_every_sort_of_value():
@@ -56,8 +75,9 @@ def test_golden_message_of_large_torch_tensors():
 
 
 def test_every_tag_has_a_sample_and_is_specified():
-    covered = tags_in(ivalue.encode([samples(), pathlib.Path("a"), torch.Generator()])[0])
-    assert set(FORMS) - covered == {"zone"}
+    covered = tags_in(ivalue.encode([samples(), SUBCLASSES, torch.Generator()])[0])
+    golden = tags_in((GOLDEN / "values.v1").read_bytes())
+    assert set(FORMS) - covered - golden == {"zone"}
     page = pathlib.Path(__file__).parents[2] / "docs" / "wire-format.md"
     assert set(FORMS) <= set(re.findall(r"`(\w+)`", page.read_text(encoding="utf-8")))
 
@@ -162,6 +182,42 @@ def test_what_occurs_twice_arrives_as_one(part):
     assert first is second
 
 
+def sharing(value, seen):
+    """Spell `value` with the number of each container in place of its later occurrences."""
+    if not isinstance(value, list | tuple | dict | Batch) or value == ():
+        return value
+    if id(value) in seen:
+        return "again", seen[id(value)]
+    seen[id(value)] = len(seen)
+    mapping = vars(value) if isinstance(value, Batch) else value
+    pairs = mapping.items() if isinstance(mapping, dict) else enumerate(value)
+    return type(value), [(type(key), key, sharing(item, seen)) for key, item in pairs]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_graph_keeps_its_shape_and_is_left_unchanged(seed):
+    chance, nodes = random.Random(seed), [1, 2**70, "é", "\ud800", "x" * 2000, bytearray(2)]
+    makers = [
+        list,
+        tuple,
+        Batch,
+        lambda items: dict(enumerate(items)),
+        lambda items: dict(zip("abc", items, strict=False)),
+        lambda items: dict(zip(map(np.str_, "abc"), items, strict=False)),
+    ]
+    for _ in range(60):
+        nodes.append(chance.choice(makers)(chance.choices(nodes, k=chance.randrange(4))))
+    value = chance.choices(nodes, k=40)
+    before = sharing(value, {})
+    assert sharing(sent(value), {}) == before == sharing(value, {})
+
+
+def test_an_unusual_part_leaves_the_plain_data_around_it_in_one_record():
+    shared = [1]
+    value = [[{"id": [number]} for number in range(100)], {1: shared}, {2}, shared]
+    assert len(ormsgpack.unpackb(ivalue.encode(value)[0][16:])[4]) == 4
+
+
 def test_exponential_sharing_stays_small():
     value = [0]
     for _ in range(200):
@@ -207,7 +263,7 @@ def test_a_cell_arrives_fresh_with_its_aliases():
         memoryview(b"a"),
         type("Mine", (dict,), {})(),
         collections.defaultdict(lambda: 0),
-        np.ma.array([1]),
+        np.ones(1).view(type("Mine", (np.ndarray,), {})),
         torch.nn.UninitializedParameter(),
         IValue.opaque(object()),
     ],
@@ -239,9 +295,15 @@ def test_a_script_module_is_not_sent_without_its_code(tmp_path):
     assert sent(ivalue.to_plain(module))["training"] is True
 
 
-def test_a_cycle_is_refused_with_its_path():
+def test_too_wide_an_integer_is_refused_with_its_path():
+    with pytest.raises(ivalue.LimitError, match=r"integer_bits.* at \[1\]\[99\]"):
+        ivalue.encode([0, [*range(99), 1 << 9000]])
+
+
+@pytest.mark.parametrize("wrap", [list, tuple, Batch, lambda items: {1: items}])
+def test_a_cycle_is_refused_with_its_path(wrap):
     value = {"a": []}
-    value["a"].append(value)
+    value["a"].append(wrap([value]))
     with pytest.raises(UnsupportedValueError, match=r"contains itself at \['a'\]"):
         ivalue.encode(value)
 

@@ -78,6 +78,18 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+def kept_strides(array: Array) -> tuple[int, ...]:
+    """Return the strides, in elements, of a contiguous array that is written as it lies."""
+    # A dimension of one element may have any stride, even one that torch could not hold.
+    if not array.size or (
+        1 in array.shape and not (has_torch_layout(array) and all(array.strides))
+    ):
+        if array.flags.c_contiguous:
+            return contiguous_strides(array.shape)
+        return contiguous_strides(array.shape[::-1])[::-1]
+    return _in_elements(array.strides, array.itemsize)
+
+
 def entangled(arrays: Sequence[Array], sources: Sequence[Any] = ()) -> set[int]:
     """Return the positions of the arrays whose range of addresses meets that of another.
 
@@ -85,6 +97,8 @@ def entangled(arrays: Sequence[Array], sources: Sequence[Any] = ()) -> set[int]:
     `sources` may give the torch tensor that each array was made from, which knows its address.
     """
     # Asking for an address is slow, and needless if each array has a different owner.
+    if len(arrays) == 1:
+        return set()
     owners = set()
     for array in arrays:
         owner = array.base
@@ -93,7 +107,7 @@ def entangled(arrays: Sequence[Array], sources: Sequence[Any] = ()) -> set[int]:
         elif type(owner) is not np.ndarray or owner.base is not None:
             break
         owners.add(id(owner))
-    if len(owners) == len(arrays) or len(arrays) == 1:
+    if len(owners) == len(arrays):
         return set()
 
     torch_tensor = getattr(loaded_torch(), "Tensor", None)
@@ -257,9 +271,8 @@ def _overlapping(run: list[_Placed]) -> list[list[_Placed]]:
 def _lone_region(array: Array) -> Region:
     size, strides = array.itemsize, array.strides
     if not array.size or (array.flags.c_contiguous and array.dtype.isnative):
-        # A dimension of one element may have any stride, even one that torch could not hold.
-        if not array.size or (1 in array.shape and not (has_torch_layout(array) and all(strides))):
-            strides = tuple([step * size for step in contiguous_strides(array.shape)])
+        if not array.size or 1 in array.shape:
+            strides = tuple([step * size for step in kept_strides(array)])
         return Region([_Placed(array, 0, strides)], array.nbytes, in_place=array.size > 0)
     if not has_torch_layout(array):
         placed = _Placed(array, 0, _spelled_out(array))

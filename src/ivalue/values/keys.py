@@ -36,7 +36,7 @@ class KeyGuard:
     def __init__(self, size: int = 0) -> None:
         self._limits = limits.current()
         self._left = self._limits.repeats
-        self._hashes: Counter[str] = Counter()
+        self._hashes: dict[str, int] = {}
         self.earn(size)
 
     def earn(self, size: int) -> None:
@@ -61,7 +61,7 @@ class KeyGuard:
             self.spend(sum(map(len, keys)) // _COMPARED_BYTES_PER_STEP)
             return True
         hashable = True
-        hashes = Counter[str]() if container is None else self._hashes
+        hashes = {} if container is None else self._hashes
         for key in keys:
             cls = type(key)
             if (cls is int and key.bit_length() <= _SMALL_INTEGER_BITS) or cls in _SMALL:
@@ -75,8 +75,9 @@ class KeyGuard:
             except TypeError:
                 hashable, hashed = False, _hash_by_identity(key)
             place = f"{id(container)} {hashed}"  # text, whose hash a file cannot steer
-            hashes[place] += 1
-            self.spend(weight * max(hashes[place] - _FREE_COLLISIONS, 0))
+            count = hashes[place] = hashes.get(place, 0) + 1
+            if count > _FREE_COLLISIONS:
+                self.spend(weight * (count - _FREE_COLLISIONS))
         return hashable
 
     def fill(self, table: Any, keys: Sequence[Any], values: Sequence[Any] | None = None) -> None:

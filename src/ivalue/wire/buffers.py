@@ -15,9 +15,9 @@ from numpy import ndarray
 
 from ivalue import limits
 from ivalue.errors import WireError, brief
-from ivalue.tensors.bridge import Array, require_torch, to_torch
+from ivalue.tensors.bridge import Array, require_torch, to_numpy, to_torch
 from ivalue.tensors.lending import LARGE_BYTES, lend
-from ivalue.tensors.packing import entangled, pack
+from ivalue.tensors.packing import entangled, kept_strides, pack
 from ivalue.tensors.storage import address_of
 from ivalue.tensors.views import strided_view, torch_view
 from ivalue.types.dtypes import DType, find_dtype
@@ -27,9 +27,11 @@ from ivalue.wire.marks import marks_of
 Library: TypeAlias = Literal["numpy", "torch"]
 Flavor: TypeAlias = Literal["numpy", "torch", "raw"]
 """What the sender held. A raw array is no tensor, so it arrives as NumPy's whatever is asked."""
+_ToTorch: TypeAlias = Callable[[Array], Any]
 
 _POOL_ALIGNMENT = 16
 _SLACK = _POOL_ALIGNMENT - 1
+_BYTE = np.dtype(np.uint8)
 _NO_NAME: Any = object()
 _PADDING = [bytes(size) for size in range(_POOL_ALIGNMENT)]
 
@@ -42,16 +44,18 @@ def element_name(flavor: Flavor, dtype: np.dtype[Any]) -> str | None:
 
 
 def write_frames(
-    arrays: list[Array], names: list[Any], sources: list[Any], records: list[bytes], loose: bool
+    arrays: list[Array], names: list[str], sources: list[Any], records: list[bytes], loose: bool
 ) -> list[Frame]:
     """Return the frames of a message with these records, and arrays with these element names.
 
     `sources` are the tensors that the arrays were made from. Frames that are `loose` go to the
     caller, who may keep them for long or mix them up; others are sent at once, in order.
     """
+    if not arrays:
+        return [write_header(((), (), (), (), records))]
     entries: list[Any] = []
     pieces: list[Any] = []
-    views: list[int] = []
+    others: list[int] = []
     shared = entangled(arrays, sources)
     for at, array in enumerate(arrays):
         entries.append((names[at], array.shape))
@@ -61,23 +65,49 @@ def write_frames(
             if size % _POOL_ALIGNMENT:
                 pieces.append(_PADDING[-size % _POOL_ALIGNMENT])
         else:
-            views.append(at)
-    if not views:
+            others.append(at)
+    if not others:
         pool = b"".join(pieces)
         header = write_header(((len(pool),) if pool else (), (), (), entries, records))
         return [header, pool] if pool else [header]
 
-    regions, places = pack([_flipped(arrays[at], arrays[at].strides) for at in views])
-    for at, (block, offset, strides) in zip(views, places, strict=True):
-        signed = zip(strides, arrays[at].strides, strict=True)
-        entries[at] += block, offset, [-step if old < 0 else step for step, old in signed]
-    if loose:
-        blocks = lend(regions, places, [sources[at] for at in views])
-    else:
-        blocks = [region.data() for region in regions]
+    blocks: list[Array] = []
+    views: list[int] = []
+    for at in others:
+        if (array := arrays[at]).flags.forc and at not in shared:
+            entries[at] += len(blocks), 0, kept_strides(array)
+            blocks.append(_block_of(array, sources[at] if loose else None))
+        else:
+            views.append(at)
+    if views:
+        lenders = [sources[at] for at in views] if loose else None
+        places = _add_views([arrays[at] for at in views], lenders, blocks)
+        for at, place in zip(views, places, strict=True):
+            entries[at] += place
     buffers, block_sizes = _buffers_of(blocks, pieces)
-    marks = marks_of(buffers) if loose else []
+    marks = marks_of(buffers) if loose and len(buffers) > 1 else []
     return [write_header((list(map(len, buffers)), marks, block_sizes, entries, records)), *buffers]
+
+
+def _block_of(array: Array, lender: Any) -> Array:
+    """Return the memory of a contiguous array. A torch `lender` will refuse to resize it."""
+    if array.nbytes >= LARGE_BYTES and getattr(lender, "is_cpu", False):
+        array = to_numpy(lender)
+    return array.ravel("K").view(_BYTE)
+
+
+def _add_views(
+    arrays: list[Array], lenders: list[Any] | None, blocks: list[Array]
+) -> list[tuple[int, int, list[int]]]:
+    """Add the blocks that hold `arrays`, and return the block, offset and strides of each."""
+    regions, views = pack([_flipped(array, array.strides) for array in arrays])
+    places = []
+    for array, (region, offset, strides) in zip(arrays, views, strict=True):
+        pairs = zip(strides, array.strides, strict=True)
+        signed = [-new if old < 0 else new for new, old in pairs]
+        places.append((len(blocks) + region, offset, signed))
+    blocks += lend(regions, views, lenders) if lenders else [region.data() for region in regions]
+    return places
 
 
 def _buffers_of(blocks: list[Array], pieces: list[Any]) -> tuple[list[Frame], list[int | None]]:
@@ -117,7 +147,7 @@ def wrong_sizes(buffers: Sequence[Frame], sizes: list[Any]) -> WireError:
 
 
 @cache
-def _element(name: str, library: Library | None) -> tuple[Any, Callable[[Array], Any] | None]:
+def _element(name: str, library: Library | None) -> tuple[Any, _ToTorch | None]:
     """Return the dtype of these elements, and what turns them into a torch tensor if need be."""
     flavor, _, dtype_name = name.partition(".")
     dtype = DType.__members__.get(dtype_name)
@@ -141,8 +171,7 @@ def read_arrays(
     used = 0
     if block_sizes:
         roots, buffers, used = _read_blocks(buffers, block_sizes)
-        _prepare_blocks(roots, entries, library, writable)
-        blocks = _Blocks(roots)
+        blocks = _Blocks(roots, entries, library, writable)
     (pool,) = buffers or (b"",)
     pool_bytes, tensors = len(pool), []
     name = _NO_NAME
@@ -157,7 +186,7 @@ def read_arrays(
                 break
             tensors.append(array.copy() if as_torch is None else as_torch(array.copy()))
         else:
-            tensors.append(blocks.view(dtype, entry, as_torch is not None))
+            tensors.append(blocks.view(entry, dtype, as_torch))
     if used != pool_bytes:
         raise WireError(f"expected {used} bytes of small tensors, got {pool_bytes}")
     return tensors
@@ -171,48 +200,55 @@ def _read_blocks(
     taken = used = 0
     for size in sizes:
         if size is None:
-            blocks.append(np.frombuffer(buffers[taken], np.uint8))
+            blocks.append(np.frombuffer(buffers[taken], _BYTE))
             taken += 1
-        else:
-            pool = np.frombuffer(buffers[-1] if size else b"", np.uint8)
-            blocks.append(strided_view(pool, pool.dtype, used, (size,), (1,)).copy())
+        elif size >= 0:
+            pool, start = (buffers[-1], used) if size else (b"", 0)
+            blocks.append(np.frombuffer(pool, _BYTE, size, start).copy())
             used += (size + _SLACK) & ~_SLACK
+        else:
+            raise WireError(f"expected the size of a block, got {size}")
     return blocks, buffers[taken:], used
-
-
-def _prepare_blocks(
-    blocks: list[Array], entries: list[Any], library: Library | None, writable: bool
-) -> None:
-    """Copy each block that its tensors cannot use where it lies: as a whole, so they overlap."""
-    for entry in entries:
-        if len(entry) > 2:
-            dtype, as_torch = _element(entry[0], library)
-            block = blocks[entry[2]]
-            # Torch has no read-only tensors, and aligns a complex number to its whole size.
-            must_write = writable or as_torch is not None
-            alignment = dtype.alignment if as_torch is None else dtype.itemsize
-            if (must_write and not block.flags.writeable) or address_of(block) % alignment:
-                blocks[entry[2]] = block.copy()
 
 
 class _Blocks:
     """Cuts views from the blocks of one message."""
 
-    def __init__(self, roots: list[Array]) -> None:
-        self._roots = roots
-        self._torch_roots: dict[int, Any] = {}
-        self._stored, self._copied = sum(map(len, roots)), 0
+    _copied = 0
 
-    def view(self, dtype: np.dtype[Any], entry: list[Any], as_torch: bool) -> Any:
+    def __init__(
+        self, roots: list[Array], entries: list[Any], library: Library | None, writable: bool
+    ) -> None:
+        """Copy each block that its tensors cannot use where it lies: whole, so they overlap."""
+        self._roots, self._stored = roots, sum(map(len, roots))
+        self._users = [0] * len(roots)
+        self._torch_roots: dict[int, Any] = {}
+        for entry in entries:
+            if len(entry) > 2:
+                self._users[entry[2]] += 1
+                if (root := roots[entry[2]]).base is None:  # it is a copy already
+                    continue
+                dtype, as_torch = _element(entry[0], library)
+                # Torch has no read-only tensors, and aligns a complex number to its whole size.
+                must_write = writable or as_torch is not None
+                alignment = dtype.alignment if as_torch is None else dtype.itemsize
+                if (must_write and not root.flags.writeable) or address_of(root) % alignment:
+                    roots[entry[2]] = root.copy()
+
+    def view(self, entry: list[Any], dtype: np.dtype[Any], as_torch: _ToTorch | None) -> Any:
         _, shape, block, offset, strides = entry
-        array = strided_view(self._roots[block], dtype, offset, shape, list(map(abs, strides)))
-        flipped = _flipped(array, strides)
-        if not as_torch:
-            return flipped
-        if flipped is not array:  # torch has no negative strides
+        steps = list(map(abs, strides))
+        array = strided_view(self._roots[block], dtype, offset, shape, steps)
+        if steps != strides:
+            array = _flipped(array, strides)
+        if as_torch is None:
+            return array
+        if steps != strides:  # torch has no negative strides
             self._copied += array.nbytes
             limits.current().check_inflation(self._stored, self._copied, "a reversed view")
-            return to_torch(flipped.copy())
+            return as_torch(array.copy())
+        if self._users[block] == 1:
+            return as_torch(array)
         if block not in self._torch_roots:
             self._torch_roots[block] = require_torch().from_numpy(self._roots[block])
         return torch_view(self._torch_roots[block], array, offset)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Sequence
+from gc import get_referents
 from types import NoneType
 from typing import Any
 
+from numpy import ndarray
 from ormsgpack import unpackb
 
 from ivalue.errors import Error, UsageError, WireError, brief, describe
@@ -36,32 +37,34 @@ def read_value(
         raise UsageError(f'expected tensors="numpy" or "torch", got {describe(library)}')
     sizes, marks, blocks, entries, records = tables
     values: list[Any] = []
-    receiver = None
+    receiver, refers_to_records = None, False
     try:
         if list(map(len, buffers)) != sizes:
             raise wrong_sizes(buffers, sizes)
         if marks:
             check_marks(buffers, marks)
         arrays = read_arrays(buffers, blocks, entries, library, writable)
-        targets = {RECORD_REFERENCE: values, ARRAY_REFERENCE: arrays}
-        references = 0
 
         def resolve(sort: int, number: bytes) -> Any:
-            nonlocal references
-            references += 1
-            return targets[sort][_from_bytes(number)]
+            nonlocal refers_to_records
+            if sort == ARRAY_REFERENCE:
+                return arrays[_from_bytes(number)]
+            if sort != RECORD_REFERENCE:
+                raise LookupError(sort)
+            refers_to_records = True
+            return values[_from_bytes(number)]
 
         receiver = Receiver(library, header_bytes, sizes)
         # Each level takes at least a byte, so a short header cannot nest too deeply.
-        depths = _Depths(bounds) if header_bytes > bounds.depth else None
+        depths = _Depths(bounds, arrays) if header_bytes > bounds.depth else None
         for data in records:
-            references = 0
+            refers_to_records = False
             record = unpackb(data, ext_hook=resolve)
             if type(record) is not list or (read := FORMS.get(record[0])) is None:
                 raise WireError(f"record {len(values)} has no known tag: {brief(record)}")
             value = read(receiver, record)
             if depths is not None:
-                depths.add(value, record, references > 0)
+                depths.add(value, record, refers_to_records)
             values.append(value)
         value = values[-1]
     except (Error, MemoryError):
@@ -83,26 +86,33 @@ def _problem(error: Exception) -> str:
 class _Depths:
     """How deeply the value of each record nests."""
 
-    def __init__(self, bounds: Limits) -> None:
+    def __init__(self, bounds: Limits, arrays: list[Any]) -> None:
         self._bounds = bounds
         self._by_id: dict[int, int] = {}
+        self._has_torch = not {ndarray}.issuperset(map(type, arrays))
 
-    def add(self, value: Any, record: list[Any], has_references: bool) -> None:
+    def add(self, value: Any, record: list[Any], refers_to_records: bool) -> None:
         """Measure the record that gave `value`, and raise LimitError if it is too deep."""
-        deepest = reached = -1 if record[0] == "value" else 0  # which is no level of its own
-        level: list[Any] = [record]
-        while level:
-            reached += 1
-            # The collector lists the items of many lists and dicts far faster than a loop can.
-            level = gc.get_referents(*level)
-            if has_references:
+        deepest = reached = int(record[0] != "value")  # which is no level of its own
+        level = record
+        while True:
+            # The collector lists the items of many lists and dicts far faster than a loop can. It
+            # would also go into torch's tensors, and into values that are measured already.
+            if refers_to_records or self._has_torch:
+                if _FLAT.issuperset(map(type, level)):
+                    break
                 nested, level = [item for item in level if type(item) not in _FLAT], []
                 for item in nested:
-                    if (known := self._by_id.get(id(item))) is not None:
-                        deepest = max(deepest, reached + known)
-                    elif type(item) is list or type(item) is dict:
-                        level.append(item)
-        deepest = max(deepest, reached - (not has_references))
+                    if (known := self._by_id.get(id(item))) is None:
+                        if type(item) is list or type(item) is dict:
+                            level.append(item)
+                    elif reached + known > deepest:
+                        deepest = reached + known
+            if not (level := get_referents(*level)):
+                break
+            reached += 1
+        if reached > deepest:
+            deepest = reached
         if deepest > self._bounds.depth + 1:
             raise self._bounds.exceeded("depth", "the nesting of the message")
         if type(value) not in _FLAT:

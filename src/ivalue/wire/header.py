@@ -19,6 +19,20 @@ MAGIC, VERSION = b"\x89IVW", 1
 RECORD_REFERENCE, ARRAY_REFERENCE = 0, 1
 """The MessagePack extension types whose data is the number of a record, or of an array."""
 
+
+class _References(dict[int, ormsgpack.Ext]):
+    """The references of one sort by number. The first few, which every message uses, are kept."""
+
+    def __init__(self, sort: int) -> None:
+        self._sort = sort
+        self.update({number: self[number] for number in range(1024)})
+
+    def __missing__(self, number: int) -> ormsgpack.Ext:
+        return ormsgpack.Ext(self._sort, number.to_bytes(4))
+
+
+RECORD_REFERENCES, ARRAY_REFERENCES = _References(RECORD_REFERENCE), _References(ARRAY_REFERENCE)
+
 # In the host's byte order, as tensor data is: hosts that differ in it refuse each other's version.
 _PREAMBLE = struct.Struct("=4sIQ")
 _PREAMBLE_BYTES = _PREAMBLE.size
@@ -49,7 +63,7 @@ def read_header(data: Frame, bounds: Limits) -> tuple[int, list[Any]]:
     if end > len(data):
         raise WireError(f"the header is short: expected {end} bytes, got {len(data)}")
     try:
-        tables = ormsgpack.unpackb(data[_PREAMBLE_BYTES:end])
+        tables = ormsgpack.unpackb(memoryview(data)[_PREAMBLE_BYTES:end])
     except ValueError as error:
         raise WireError(f"the header is damaged: {error}") from None
     if type(tables) is not list or len(tables) != 5:

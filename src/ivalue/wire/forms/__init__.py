@@ -12,10 +12,10 @@ from ivalue.tensors.basics import is_tensor
 from ivalue.types.model import Type
 from ivalue.values.objects import Object, fields_of
 from ivalue.values.registry import find_by_class
-from ivalue.wire.forms import numpy_values, objects, standard, tensors
+from ivalue.wire.forms import builtin, numpy_values, objects, standard, tensors
 from ivalue.wire.forms.table import FORMS, TAKERS, Elements, Parts, Receiver, class_name, refusal
 
-__all__ = ["FORMS", "Elements", "Parts", "Receiver", "standard", "take_apart"]
+__all__ = ["FORMS", "Elements", "Parts", "Receiver", "builtin", "standard", "take_apart"]
 
 
 def take_apart(value: Any) -> Parts | Elements:

@@ -38,15 +38,6 @@ _CLASSES: dict[str, type] = {
 }
 
 
-def is_unicode(text: str) -> bool:
-    """Whether `text` has no lone surrogate, so that MessagePack can hold it."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
-
-
 def _filled(receiver: Receiver, mapping: Any, rest: list[Any]) -> Any:
     keys = rest[::2]
     if not receiver.budget.check_all(keys):  # torch's tensors can be keys, and arrays cannot
@@ -64,7 +55,7 @@ def _value(receiver: Receiver, record: list[Any]) -> Any:
 
 
 @takes(int)
-def _take_int(number: int) -> Parts:
+def take_int(number: int) -> Parts:
     limits.current().check("integer_bits", number.bit_length(), "an integer")
     return Parts("int", [number.to_bytes(number.bit_length() // 8 + 1, signed=True)])
 

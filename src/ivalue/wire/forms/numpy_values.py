@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import sys
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from ivalue.wire.forms.table import Elements, Parts, Receiver, builds, refusal, 
 
 # What `dtype.str` gives for a dtype that has no fields.
 _SIMPLE_DTYPE = re.compile(r"[<>|]([biufcSUV][0-9]{1,9}|O|[mM]8(\[[0-9]{0,9}[A-Za-z]{1,2}\])?)")
+_SUBCLASSES = ("matrix", "recarray")
 _WIDEST_SEED_POOL = 64
 
 
@@ -51,6 +53,39 @@ def _array(receiver: Receiver, is_tensor: bool, dtype: np.dtype[Any], data: Arra
         raise WireError("an array of text holds a character that is not Unicode")
     as_torch = is_tensor and receiver.wants_torch(False) and find_dtype(dtype) is not None
     return to_torch(array) if as_torch else array
+
+
+@takes(*(f"numpy.{name}" for name in _SUBCLASSES))
+def _take_subclass(array: Array) -> Parts:
+    return Parts("array_subclass", [type(array).__name__, take_array(np.asarray(array), "raw")])
+
+
+@builds("array_subclass", str, np.ndarray)
+def _subclass(receiver: Receiver, name: str, array: Array) -> Any:
+    if name not in _SUBCLASSES:
+        raise WireError(f"expected the name of a class of arrays, got {brief(name)}")
+    return array.view(getattr(np, name))
+
+
+@takes("numpy.MaskedArray")
+def _take_masked(array: Any) -> Parts:
+    if array.dtype.kind in "OV":
+        raise refusal(array, ": it holds objects or fields")
+    mask = None if array.mask is np.ma.nomask else take_array(array.mask, "raw")
+    # The default may be one that the dtype cannot hold.
+    is_default = array.fill_value == np.ma.default_fill_value(array)
+    fill = None if is_default else array.fill_value
+    return Parts("masked_array", [take_array(array.data, "raw"), mask, fill, array.hardmask])
+
+
+@builds("masked_array", np.ndarray, (np.ndarray, NoneType), (np.generic, NoneType), bool)
+def _masked(receiver: Receiver, data: Array, mask: Array | None, fill: Any, is_hard: bool) -> Any:
+    if type(data) is not np.ndarray or data.dtype.kind in "OV":
+        raise WireError("expected a masked array of plain data")
+    if mask is not None and (mask.shape != data.shape or mask.dtype != bool):
+        raise WireError(f"expected a mask of booleans of the shape {list(data.shape)}")
+    given = np.ma.nomask if mask is None else mask
+    return np.ma.MaskedArray(data, given, fill_value=fill, hard_mask=is_hard)
 
 
 def _blank(receiver: Receiver, dtype: np.dtype[Any], shape: list[Any]) -> Array:

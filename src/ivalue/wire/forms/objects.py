@@ -24,7 +24,7 @@ from ivalue.wire.forms.table import (
     OPTIONAL_STR,
     Parts,
     Receiver,
-    attribute_entries,
+    attributes_of,
     builds,
     named_pairs,
     refusal,
@@ -67,8 +67,8 @@ def _cell(receiver: Receiver, content: Any, numbers: list[Any]) -> Cell:
 
 
 def take_named_tuple(items: tuple[Any, ...], fields: tuple[str, ...]) -> Parts:
-    entries = zip(map(Attribute, fields), items, strict=True)
-    return Parts("named_tuple", [type_name(type(items))], entries=entries)
+    attributes = zip(fields, items, strict=True)
+    return Parts("named_tuple", [type_name(type(items))], attributes=attributes)
 
 
 @builds("named_tuple", str, ...)
@@ -106,7 +106,7 @@ def take_object(instance: Object) -> Parts:
             f"{instance!r} cannot be sent, since it has methods and a message holds no code (send "
             "its file, its ivalue.state_dict or ivalue.to_plain of it, or pickle it)"
         )
-    return Parts("object", [instance._class_type.name], entries=attribute_entries(instance))
+    return Parts("object", [instance._class_type.name], attributes=attributes_of(instance))
 
 
 @builds("object", str, ...)
@@ -123,8 +123,7 @@ def take_instance(instance: Any, entry: RegisteredClass) -> Parts:
     if entry.form == "enum":
         return Parts("member", [entry.name, instance.name, state if type(state) is int else None])
     if entry.form == "dataclass":
-        fields = [(Attribute(name), value) for name, value in state.items()]
-        return Parts("dataclass", [entry.name], entries=fields)
+        return Parts("dataclass", [entry.name], attributes=state.items())
     return Parts("instance", [entry.name], [(SAME_PLACE, state)])
 
 

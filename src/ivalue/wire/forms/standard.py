@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import os
-from functools import cache
 from types import NoneType, SimpleNamespace
 from typing import Any
 
@@ -14,7 +13,7 @@ from ivalue.wire.forms.table import (
     OPTIONAL_STR,
     Parts,
     Receiver,
-    attribute_entries,
+    attributes_of,
     builds,
     harmless,
     named_pairs,
@@ -32,10 +31,10 @@ def _with_attributes(holder: Any, rest: list[Any]) -> Any:
 
 @takes(SimpleNamespace, "argparse.Namespace")
 def _take_namespace(holder: Any) -> Parts:
-    entries = attribute_entries(holder)
+    attributes = attributes_of(holder)
     harmless(vars(holder), type(holder), UnsupportedValueError)
     tag = "simple_namespace" if type(holder) is SimpleNamespace else "namespace"
-    return Parts(tag, entries=entries)
+    return Parts(tag, attributes=attributes)
 
 
 @builds("simple_namespace", ...)
@@ -125,21 +124,13 @@ def _take_zone(zone: Any) -> Parts:
     return Parts("zone", [zone.key])
 
 
-@cache
-def _zone_keys() -> set[str]:
-    import zoneinfo
-
-    return zoneinfo.available_timezones()
-
-
 @builds("zone", str)
 def _zone(receiver: Receiver, key: str) -> Any:
-    import zoneinfo
+    from ivalue.values.time_zones import find_zone
 
-    # The key becomes a path, and the name of a module, so only a listed one is looked up.
-    if key not in _zone_keys():
+    if (zone := find_zone(key)) is None:
         raise WireError(f"this system has no time zone {brief(key)}")
-    return zoneinfo.ZoneInfo(key)
+    return zone
 
 
 @takes("decimal.Decimal")

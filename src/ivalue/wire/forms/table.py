@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
+from operator import itemgetter
 from types import NoneType
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,11 +24,14 @@ from ivalue.errors import (
 from ivalue.types.caching import per_class
 from ivalue.values.keys import KeyGuard
 from ivalue.values.registry import is_harmless_attribute
+from ivalue.values.walker import SAME_PLACE
 from ivalue.wire.buffers import Flavor, Library
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 OPTIONAL_INT, OPTIONAL_STR, OPTIONAL_DICT = (int, NoneType), (str, NoneType), (dict, NoneType)
+_SIZED = str, bytes, list, tuple, dict
+_second = itemgetter(1)
 
 
 class Parts(NamedTuple):
@@ -37,6 +42,24 @@ class Parts(NamedTuple):
     items: Iterable[tuple[object, Any]] = ()
     entries: Iterable[tuple[object, Any]] = ()
     """Pairs of which the key is sent too."""
+    attributes: Iterable[tuple[str, Any]] = ()
+    """Like `entries`, for keys that a path shows as attributes."""
+
+    def record(self) -> list[Any]:
+        tag, fields, items, entries, attributes = self
+        record = [tag, *fields]
+        if items:
+            record += map(_second, items)
+        if entries or attributes:
+            record += chain.from_iterable(chain(entries, attributes))
+        return record
+
+    def steps(self) -> Iterator[tuple[object, Any]]:
+        """Yield each part, with the key that names it in a path."""
+        yield from ((SAME_PLACE, field) for field in self.fields)
+        yield from self.items
+        yield from ((key, part) for key, item in self.entries for part in (key, item))
+        yield from ((Attribute(name), item) for name, item in self.attributes)
 
 
 class Elements:
@@ -78,7 +101,7 @@ class Receiver:
         limits.current().check_inflation(self._message_bytes, self._allocated, what)
 
     def spend_on(self, field: Any) -> None:
-        if isinstance(field, str | bytes | list | tuple | dict):
+        if isinstance(field, _SIZED):
             self.budget.spend(len(field) // 2)
         elif isinstance(field, np.ndarray):
             self.spend_bytes(field.nbytes)
@@ -125,6 +148,7 @@ def builds(tag: str, *classes: Any) -> Callable[[F], F]:
     has_rest = ... in classes
     count = len(classes) - has_rest
     checks = [(at, cls) for at, cls in enumerate(classes[:count], 1) if cls is not object]
+    sized = [at for at, cls in checks if cls not in (bool, int, float, OPTIONAL_INT)]
 
     def register(build: F) -> F:
         @reads(tag)
@@ -134,6 +158,7 @@ def builds(tag: str, *classes: Any) -> Callable[[F], F]:
             for at, expected in checks:
                 if not isinstance(record[at], expected):
                     raise WireError(f"field {at} of a {tag} cannot be {describe(record[at])}")
+            for at in sized:
                 receiver.spend_on(record[at])
             if not has_rest:
                 return build(receiver, *record[1:])
@@ -175,9 +200,9 @@ def harmless(attributes: Mapping[Any, Any], cls: type, error: type[Error]) -> Ma
     return attributes
 
 
-def attribute_entries(holder: object) -> list[tuple[object, Any]]:
-    """Return the attributes of `holder` as the entries of a record."""
+def attributes_of(holder: object) -> list[tuple[str, Any]]:
+    """Return the attributes of `holder` as those of a record."""
     for name in vars(holder):
         if not isinstance(name, str):
             raise UnsupportedValueError(f"the attribute name {brief(name)} cannot be sent")
-    return [(Attribute(name), value) for name, value in vars(holder).items()]
+    return [(str(name), value) for name, value in vars(holder).items()]
