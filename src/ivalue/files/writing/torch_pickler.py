@@ -23,10 +23,10 @@ import numpy as np
 
 from ivalue import limits
 from ivalue.errors import Attribute, UnsupportedValueError, describe
-from ivalue.files.writing.bulk import SMALL_TUPLE, encode_items, plain_parts
 from ivalue.files.writing.chunks import cast_dtype
 from ivalue.files.writing.opcodes import BOOLS, encode_int, encode_name, encode_text, encode_tuple
 from ivalue.files.writing.pickler import Pickled, Pickler, foreign_custom_class
+from ivalue.files.writing.plain_data import SMALL_TUPLE, encode_items, plain_parts
 from ivalue.files.writing.storages import Use
 from ivalue.files.writing.tensor_calls import no_hooks
 from ivalue.files.writing.well_known import Name, Recipe, array_recipe, name_of, recipe_of
