@@ -1,5 +1,8 @@
 """Calls of operators, beside torch's and beside apache-tvm-ffi's."""
 
+import inspect
+from pathlib import Path
+
 import numpy as np
 import torch
 import tvm_ffi
@@ -90,11 +93,68 @@ def on_torch(tensor):
         yield row._replace(target=round(row.theirs / (row.theirs + ALLOWANCE), 2))
 
 
+def schemas(tensor):
+    texts = [str(schema) for schema in torch._C._jit_get_all_schemas()][::2]
+    yield harness.compare(
+        f"`parse_schema` of {len(texts):,} of torch's schemas, more than its cache holds",
+        lambda: list(map(ivalue.parse_schema, texts)),
+        "torch._C.parse_schema",
+        lambda: list(map(torch._C.parse_schema, texts)),
+        rounds=3,
+    )
+    add = ivalue.ops.aten.add.Tensor
+    schema, signature = add.schema, inspect.signature(add)
+    yield compare(
+        "`Schema.bind`",
+        lambda: schema.bind(tensor, tensor),
+        "inspect.Signature.bind, unchecked",
+        lambda: signature.bind(tensor, tensor).apply_defaults(),
+    )
+
+
+def other_ways(array, tensor):
+    add, theirs = ivalue.ops.aten.add.Tensor, torch.ops.aten.add.Tensor
+    stack, cells = add.schema.bind(array, array), (ivalue.Cell(array), ivalue.Cell(array.copy()))
+    for case, ours in [
+        ("by name", lambda: ivalue.call("aten::add.Tensor", array, array)),
+        ("boxed", lambda: add.call_boxed(stack.copy())),
+        ("on cells", lambda: add(*cells)),
+    ]:
+        yield compare(f"aten.add.Tensor, {case}", ours, "torch.ops", lambda: theirs(tensor, tensor))
+
+
+class Pair:
+    def __init__(self, x: int, y: int):
+        self.x, self.y = x, y
+
+    def add(self, z: int) -> int:
+        return (self.x + self.y) * z
+
+
+def custom_classes():
+    torch.ops.load_library(next(Path(torch.__file__).parent.glob("lib/*torchbind_test.*")))
+    cls, peer = ivalue.custom_class("benchmark.Pair")(Pair), "a C++ class in torch"
+    their_cls = torch.classes._TorchScriptTesting._Foo
+    ours, theirs, add = cls(1, 2), their_cls(1, 2), ivalue.custom_methods(cls)["add"]
+    yield compare(
+        "checked method of a custom class", lambda: add(ours, 2), peer, lambda: theirs.add(2)
+    )
+    yield compare(
+        "`make_custom_class`",
+        lambda: ivalue.make_custom_class(cls, 1, 2),
+        peer,
+        lambda: their_cls(1, 2),
+    )
+
+
 def run(scratch):
     array, tensor = np.ones(4, np.float32), torch.ones(4)
     yield from python_operators(array, tensor)
     yield from on_numpy(array, tensor)
     yield from on_torch(tensor)
+    yield from other_ways(array, tensor)
+    yield from custom_classes()
+    yield from schemas(tensor)
     yield harness.compare(
         "first call in a new process",
         harness.new_process("import ivalue; ivalue.ops.aten.ones([4])"),

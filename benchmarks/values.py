@@ -1,25 +1,32 @@
 """Typed values, beside the nearest thing that torch offers from Python."""
 
 import copy
+import itertools
+import pickle
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map
 
 import ivalue
-from benchmarks.harness import compare
+from benchmarks import harness
 from ivalue import IValue
 
 INFER = "torch._C._jit_try_infer_type"
+PARSE = "torch._C.parse_schema"
 
 
-def identity_of(annotation):
-    """A script function whose call converts its argument to an IValue and back."""
-    return torch.jit.CompilationUnit(f"def f(x: {annotation}):\n    return x\n").f
+def compare(*row):
+    return harness.compare(*row, budget=0.14)
 
 
-def run(scratch):
+def scripted(parameters, result):
+    """A script function, whose call converts its arguments to IValues and its result back."""
+    return torch.jit.CompilationUnit(f"def f({parameters}):\n    return {result}\n").f
+
+
+def conversions(weights):
     infer = torch._C._jit_try_infer_type
-    weights = {f"layer{at}.weight": torch.ones(4) for at in range(1000)}
     cases = {
         "an int": (3, "int"),
         "a torch tensor": (torch.ones(4), "Tensor"),
@@ -27,9 +34,10 @@ def run(scratch):
         "100,000 ints": (list(range(100_000)), "List[int]"),
         "a dict of 1,000 torch tensors": (weights, "Dict[str, Tensor]"),
         "1,000 pairs": ([(at, "x") for at in range(1000)], "List[Tuple[int, str]]"),
+        "1,000 rows of 5 floats": ([[at / 2] * 5 for at in range(1000)], "List[List[float]]"),
     }
     for name, (value, text) in cases.items():
-        wanted, through = ivalue.parse_type(text), identity_of(text)
+        wanted, through = ivalue.parse_type(text), scripted(f"x: {text}", "x")
         yield compare(
             f"`IValue(x)`, {name}", lambda v=value: IValue(v), INFER, lambda v=value: infer(v)
         )
@@ -39,13 +47,62 @@ def run(scratch):
             "a script function that returns `x`",
             lambda v=value, f=through: f(v),
         )
-    text = "Dict(str, (Tensor?, int[]))"
+
+
+def types():
+    def in_torch(text):
+        return torch._C.parse_schema(f"a::f({text} x) -> ()")
+
+    text, numbers = "Dict(str, (Tensor?, int[]))", itertools.count()
     yield compare(
-        "`parse_type`, repeated",
-        lambda: ivalue.parse_type(text),
-        "torch._C.parse_schema",
-        lambda: torch._C.parse_schema(f"a::f({text} x) -> ()"),
+        "`parse_type`, repeated", lambda: ivalue.parse_type(text), PARSE, lambda: in_torch(text)
     )
+    yield compare(
+        "`parse_type`, new text",
+        lambda: ivalue.parse_type(f"{text} #{next(numbers)}"),
+        PARSE,
+        lambda: in_torch(f"{text} #{next(numbers)}\n"),
+    )
+    ours, theirs = ivalue.parse_type(text), in_torch(text).arguments[0].type
+    our_base, their_base = ivalue.types.optional(ours), torch._C.OptionalType(theirs)
+    yield compare("`str` of a type, repeated", lambda: str(ours), "torch", lambda: str(theirs))
+    yield compare(
+        "`is_subtype_of`, repeated",
+        lambda: ours.is_subtype_of(our_base),
+        "isSubtypeOf",
+        lambda: theirs.isSubtypeOf(their_base),
+    )
+
+
+def comparisons():
+    for name, text, make in [
+        ("ints", "int", lambda: 3),
+        ("lists of 10,000 ints", "List[int]", lambda: list(range(10_000))),
+    ]:
+        pair, equal = (make(), make()), scripted(f"x: {text}, y: {text}", "x == y")
+        yield compare(
+            f"`==` of two {name}",
+            lambda boxes=tuple(map(IValue, pair)): boxes[0] == boxes[1],  # noqa: B008
+            "a script function",
+            lambda pair=pair, equal=equal: equal(*pair),
+        )
+    triple = 1, 2.0, "a"
+    box, hashed = IValue(triple), scripted("x: Tuple[int, float, str]", "hash(x)")
+    yield compare(
+        "`hash` of a small tuple", lambda: hash(box), "a script function", lambda: hashed(triple)
+    )
+    whole = torch.ones(4)
+    part = whole[1:]
+    left, right = IValue(whole), IValue(part)
+    yield compare(
+        "`is_alias_of`, torch tensors",
+        lambda: left.is_alias_of(right),
+        "torch._C._is_alias_of",
+        lambda: torch._C._is_alias_of(whole, part),
+    )
+
+
+def copies(weights):
     arrays = {name: np.ones(4, np.float32) for name in weights}
     for kind, value in ("arrays", arrays), ("torch tensors", weights):
         yield compare(
@@ -54,6 +111,17 @@ def run(scratch):
             "copy.deepcopy, torch tensors",
             lambda: copy.deepcopy(weights),
         )
+    for kind, value in ("arrays", arrays), ("torch tensors", weights):
+        some = dict(itertools.islice(value.items(), 100))
+        yield compare(
+            f"pickle and unpickle an IValue, 100 {kind}",
+            lambda box=IValue(some): pickle.loads(pickle.dumps(box, 5)),  # noqa: B008
+            "pickle of the bare dict",
+            lambda some=some: pickle.loads(pickle.dumps(some, 5)),
+        )
+
+
+def trees(weights, scratch):
     network = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(500)))
     torch.save(network, scratch / "network.pt")
     loaded = ivalue.load(scratch / "network.pt")
@@ -63,3 +131,19 @@ def run(scratch):
         "Module.state_dict",
         network.state_dict,
     )
+    checkpoint = {name: {"mean": weight, "step": 3} for name, weight in weights.items()}
+    yield compare(
+        "`to_plain` of 1,000 dicts",
+        lambda: ivalue.to_plain(checkpoint),
+        "torch's tree_map",
+        lambda: tree_map(lambda leaf: leaf, checkpoint),
+    )
+
+
+def run(scratch):
+    weights = {f"layer{at}.weight": torch.ones(4) for at in range(1000)}
+    yield from conversions(weights)
+    yield from types()
+    yield from comparisons()
+    yield from copies(weights)
+    yield from trees(weights, scratch)

@@ -8,7 +8,8 @@ from typing import Any, Self, SupportsIndex
 class Portable:
     """Hands both jobs to the walker, which keeps `tensor_info` and needs no recursion.
 
-    Its modules are imported on use, because they import the subclasses.
+    Copying and pickling know the subclasses, so they are imported on use. These two are the only
+    imports of this package that point upward.
     """
 
     __slots__ = ()
