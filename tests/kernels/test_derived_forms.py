@@ -66,3 +66,11 @@ def test_in_place_views_change_the_array_object_itself(view):
     assert aten.unsqueeze_(aten.t_(x), 0) is x
     assert x.tolist() == expected.tolist()
     assert aten.squeeze_(x, 0).shape == expected.shape[1:]
+
+
+def test_an_expanded_tensor_can_be_filled():
+    x = np.ones((2, 1), np.float32)
+    expanded = aten.expand(x, [3, 2, 4])
+    assert aten.fill_(expanded, 7) is expanded
+    assert x.tolist() == [[7], [7]]
+    assert not aten.zero_(expanded).any()

@@ -24,6 +24,8 @@ from ivalue.types.schema import Argument, FunctionSchema
 _CASTING_OUT = frozenset(aten("cat concat concatenate stack hstack vstack dstack diff"))
 # These accumulate in the dtype of their `out`, as factories make that dtype.
 _ACCUMULATING = frozenset(aten("sum nansum mean nanmean prod cumsum cumprod"))
+# These write one value everywhere, so it does not matter that elements share memory.
+_FILLS = frozenset(aten("fill zero"))
 
 
 def derive_kernel(name: str) -> Kernel | None:
@@ -81,7 +83,18 @@ def _derive_in_place(schema: FunctionSchema) -> Kernel | None:
         return None
     if "inplace_view" in tags_of(schema.full_name):
         return Kernel(lambda x, *options: adopt_layout(x, base.run(x, *options)))
-    return _in_place(base)
+    return _filling(_in_place(base)) if name in _FILLS else _in_place(base)
+
+
+def _filling(base: Kernel) -> Kernel:
+    def run(target: Array, *value: Any) -> Array:
+        distinct = target
+        if not target.flags.forc:
+            distinct = target[tuple(slice(None if step else 1) for step in target.strides)]
+        base.run(distinct, *value)
+        return target
+
+    return Kernel(run)
 
 
 def _in_place(base: Kernel) -> Kernel:
