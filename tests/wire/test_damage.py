@@ -12,6 +12,7 @@ import pytest
 
 import ivalue
 from ivalue import LimitError, UsageError, WireError, limits
+from ivalue.wire.header import write_header
 from tests.wire.messages import message, record, tensor
 from tests.wire.samples import assert_same, samples
 
@@ -168,6 +169,31 @@ def test_no_tensor_reaches_outside_its_bytes(entry):
     frames = message(["value", tensor(0)], arrays=[entry], blocks=blocks, buffers=[bytes(16)])
     with pytest.raises((WireError, ivalue.FormatError)):
         ivalue.decode(frames)
+
+
+@pytest.mark.parametrize(
+    "user",
+    [
+        ["sparse", False, "sparse_coo", [1], False, record(0), tensor(2)],
+        ["storage", None, "cpu", record(0)],
+        ["numpy_scalar", record(0)],
+    ],
+    ids=lambda user: user[0],
+)
+def test_a_mask_hides_no_element_from_a_check(user):
+    arrays = [["raw.int64", [1, 2]], ["raw.bool", [1, 2]], ["raw.float64", [2]]]
+    pool = np.int64([0, 99]).tobytes() + b"\0\1".ljust(32, b"\0")
+    masked = ["masked_array", tensor(0), tensor(1), None, False]
+    with pytest.raises(ivalue.Error, match=r"plain array|ind(ex|ices)"):
+        ivalue.decode(message(masked, user, arrays=arrays, buffers=[pool]))
+
+
+def test_a_mark_cannot_have_a_frame_read_again_and_again():
+    header, *buffers = message(["value", 0], blocks=[None], buffers=[bytes(1 << 16)])
+    tables = ormsgpack.unpackb(header[16:])
+    tables[1] = [[[1, zlib.crc32(buffers[0])]] * 1000]
+    with pytest.raises(WireError, match="more pieces"):
+        ivalue.decode([write_header(tables), *buffers])
 
 
 def test_bytes_never_become_pointers():

@@ -12,6 +12,7 @@ from ivalue import DType
 from ivalue.tensors.bridge import to_numpy, to_torch_constant
 from ivalue.tensors.info import TensorInfo, set_tensor_info
 from tests.processes import run_without_torch
+from tests.tensors.dtypes import DENSE_DTYPES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -29,7 +30,7 @@ def data_bytes(value):
 
 
 @SIZES
-@pytest.mark.parametrize("dtype", [each for each in DType if each.category != "quantized"])
+@pytest.mark.parametrize("dtype", DENSE_DTYPES)
 def test_every_dtype_travels_between_both_libraries(dtype, size):
     bits = torch.arange(size * 16).remainder(2).to(torch.uint8)
     tensor = bits.view(to_torch_constant(dtype))

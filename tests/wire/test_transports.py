@@ -76,6 +76,17 @@ def test_a_cell_is_borrowed_until_it_has_been_sent():
     assert cell.try_borrow_mut() is not None
 
 
+@pytest.mark.parametrize("size", [1 << 16, 1 << 18, (1 << 18) + 1])
+def test_a_connection_gives_writable_arrays(size):
+    array = np.arange(size).astype(np.uint8)
+    ours, theirs = multiprocessing.Pipe()
+    sender = threading.Thread(target=connections.send, args=(ours, array))
+    sender.start()
+    arrived = connections.recv(theirs)
+    sender.join()
+    assert np.array_equal(arrived, array) and arrived.flags.writeable
+
+
 def test_a_connection_tells_its_end_from_a_cut_message():
     ours, theirs = multiprocessing.Pipe()
     connections.send(ours, samples())

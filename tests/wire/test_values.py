@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import datetime
 import enum
+import gc
 import pathlib
 import random
 import re
@@ -18,6 +19,7 @@ from hypothesis import given, strategies as st
 
 import ivalue
 from ivalue import Cell, IValue, Kind, UnsupportedValueError, WireError
+from ivalue.wire.encoding import with_frames
 from ivalue.wire.forms import FORMS
 from tests.corpus import CORPUS, each_entry
 from tests.wire.messages import tags_in
@@ -341,6 +343,15 @@ def test_an_expected_type_passes(value, expected):
 def test_another_type_is_refused(value, expected, problem):
     with pytest.raises(WireError, match=problem):
         sent(value, expect=expected)
+
+
+def test_the_collector_runs_again_after_a_large_value():
+    value = [(number,) for number in range(5000)]
+    assert with_frames(value, lambda frames: gc.isenabled())
+    assert sent(value) == value
+    with pytest.raises(UnsupportedValueError):
+        ivalue.encode([*value, print])
+    assert gc.isenabled()
 
 
 def test_threads_encode_and_decode_at_once():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from ivalue import limits
 from ivalue.errors import UsageError, WireError, brief, describe
+from ivalue.values.collector import collector_paused
 from ivalue.wire.buffers import Library
 from ivalue.wire.decoding import read_value
 from ivalue.wire.encoding import with_frames
@@ -17,6 +19,7 @@ from ivalue.wire.header import Frame, read_header
 ALIGNMENT = 64
 """In the bytes of `dumps`, each frame starts at a multiple of this."""
 
+_LONG_HEADER = 1 << 14
 _ONE_FRAME = (bytes, bytearray, memoryview, str)
 
 
@@ -47,12 +50,7 @@ def decode(
     views = [frame if type(frame) is bytes else _bytes_of(frame) for frame in frames]
     if not views:
         raise WireError("a frame is missing: expected a header, got no frames")
-    bounds = limits.current()
-    header = views.pop(0)
-    size, tables = read_header(header, bounds)
-    if size != len(header):
-        raise WireError(f"the header is too long: expected {size} bytes, got {len(header)}")
-    return read_value(size, tables, views, tensors, expect, writable, bounds)
+    return _read(views.pop(0), views, tensors, expect, writable)
 
 
 def dumps(value: Any) -> bytes:
@@ -64,24 +62,44 @@ def loads(
     data: Any, *, tensors: Library | None = None, expect: Any = None, writable: bool = False
 ) -> Any:
     """Like `decode`, for the bytes that `dumps` gave. Large tensors view `data`."""
-    view, bounds = _bytes_of(data), limits.current()
-    size, tables = read_header(view, bounds)
-    buffers, end = [], size
-    for length in buffer_sizes(tables):
+    return _read(data if type(data) is bytes else _bytes_of(data), None, tensors, expect, writable)
+
+
+def _read(
+    data: Frame, buffers: list[Frame] | None, library: Library | None, expect: Any, writable: bool
+) -> Any:
+    """Read the message whose header starts `data`. Unless they are given, its buffers follow."""
+    if len(data) > _LONG_HEADER and gc.isenabled():
+        with collector_paused():
+            return _read(data, buffers, library, expect, writable)
+    bounds = limits.current()
+    size, tables = read_header(data, bounds)
+    if buffers is None:
+        buffers = _cut(memoryview(data), size, buffer_sizes(tables))
+    elif size != len(data):
+        raise WireError(f"the header is too long: expected {size} bytes, got {len(data)}")
+    return read_value(size, tables, buffers, library, expect, writable, bounds)
+
+
+def _cut(view: memoryview, end: int, sizes: list[int]) -> list[Frame]:
+    """Return the buffers that `dumps` put after the `end` of the header."""
+    buffers: list[Frame] = []
+    for length in sizes:
         start = end + -end % ALIGNMENT
         end = start + length
         buffers.append(view[start:end])
     if end != len(view):
         problem = "cut short" if end > len(view) else "followed by other bytes"
         raise WireError(f"the message is {problem}: expected {end} bytes, got {len(view)}")
-    return read_value(size, tables, buffers, tensors, expect, writable, bounds)
+    return buffers
 
 
 def buffer_sizes(tables: list[Any]) -> list[int]:
     """Return the size of each frame that follows the header with these tables."""
     sizes: list[int] = tables[0]
-    if type(sizes) is not list or not all(type(size) is int and size > 0 for size in sizes):
-        raise WireError(f"the header is damaged: expected the sizes of frames, got {brief(sizes)}")
+    for size in sizes if type(sizes) is list else [None]:
+        if type(size) is not int or size <= 0:
+            raise WireError(f"the header is damaged: expected sizes of frames, got {brief(sizes)}")
     return sizes
 
 

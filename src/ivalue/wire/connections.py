@@ -22,8 +22,8 @@ def send(connection: Any, value: Any) -> None:
     def send_frames(frames: list[Frame]) -> None:
         connection.send_bytes(frames[0])
         for frame in frames[1:]:
-            for piece in _pieces(frame):
-                connection.send_bytes(piece)
+            for start in range(0, len(frame), _PIECE_BYTES):
+                connection.send_bytes(frame, start, min(len(frame) - start, _PIECE_BYTES))
 
     with_frames(value, send_frames)
 
@@ -35,25 +35,28 @@ def recv(connection: Any, **options: Any) -> Any:
     """
     header = connection.recv_bytes()
     sizes = buffer_sizes(read_header(header, limits.current())[1])
-    return decode([header, *(_read_buffer(connection, size) for size in sizes)], **options)
+    frames = [header, *[_read_buffer(connection, size) for size in sizes]]
+    return decode(frames, **{"writable": True, **options})
 
 
-def _pieces(frame: Frame) -> list[memoryview]:
-    view = memoryview(frame)
-    return [view[start : start + _PIECE_BYTES] for start in range(0, len(view), _PIECE_BYTES)]
-
-
-def _read_buffer(connection: Any, size: int) -> memoryview:
+def _read_buffer(connection: Any, size: int) -> Frame:
+    if size <= _PIECE_BYTES:
+        return _read_piece(connection, size)
     buffer = new_buffer(size)
     for start in range(0, size, _PIECE_BYTES):
-        try:
-            piece = connection.recv_bytes()
-        except EOFError:
-            raise WireError("the connection was closed in the middle of a message") from None
-        if len(piece) != (expected := min(size - start, _PIECE_BYTES)):
-            raise WireError(f"expected {expected} bytes of a frame, got {len(piece)}")
-        buffer[start : start + expected] = piece
+        end = min(start + _PIECE_BYTES, size)
+        buffer[start:end] = _read_piece(connection, end - start)
     return buffer
+
+
+def _read_piece(connection: Any, size: int) -> bytes:
+    try:
+        piece: bytes = connection.recv_bytes()
+    except EOFError:
+        raise WireError("the connection was closed in the middle of a message") from None
+    if len(piece) != size:
+        raise WireError(f"expected {size} bytes of a frame, got {len(piece)}")
+    return piece
 
 
 def new_buffer(size: int) -> memoryview:

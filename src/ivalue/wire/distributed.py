@@ -58,11 +58,12 @@ def broadcast(value: Any, src: int, *, group: Any = None, **options: Any) -> Any
 
 def _as_tensor(buffer: Any) -> Any:
     """View a buffer that the caller keeps alive. It may be read-only if it is only to be sent."""
-    array = np.frombuffer(buffer, np.uint8)
-    if not array.flags.writeable:  # which torch would warn of
+    torch = require_torch()
+    if memoryview(buffer).readonly:  # which torch would warn of
+        array = np.frombuffer(buffer, np.uint8)
         interface = array.__array_interface__ | {"data": (address_of(array), False)}
-        array = np.asarray(SimpleNamespace(__array_interface__=interface))
-    return require_torch().from_numpy(array)
+        buffer = np.asarray(SimpleNamespace(__array_interface__=interface))
+    return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
 def _send_frames(transfer: _Transfer, frames: list[Frame]) -> None:

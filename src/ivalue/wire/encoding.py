@@ -39,9 +39,13 @@ def with_frames(value: Any, use: Callable[[list[Frame]], R], loose: bool = False
         try:
             survey.run(value)
             records = _packed(survey.records, survey.references)
+            frames = write_frames(survey.arrays, survey.names, survey.sources, records, loose)
         except Error as error:
             raise _Locator(survey).placed(error, value) from error.__cause__
-        return use(write_frames(survey.arrays, survey.names, survey.sources, records, loose))
+        finally:
+            if survey.pause is not None:
+                survey.pause.close()
+        return use(frames)
     finally:
         if survey.borrows is not None:
             survey.borrows.close()
@@ -64,7 +68,7 @@ def _packed(records: dict[int, list[Any]], references: dict[int, Any]) -> list[b
 
     pending = [*records]
     while pending:
-        if (identity := pending.pop()) in references:
+        if references.get(identity := pending.pop()) is not None:
             continue
         data = packb(records[identity], refer, _EXACT_CLASSES_ONLY)
         if not missing:

@@ -23,6 +23,7 @@ from ivalue.tensors.bridge import from_torch_constant
 from ivalue.tensors.info import HAVE_INFO
 from ivalue.tensors.peeking import peek, peek_all
 from ivalue.values.cells import Cell
+from ivalue.values.collector import collector_paused
 from ivalue.wire.buffers import Flavor, element_name
 from ivalue.wire.forms import Elements, Parts, take_apart
 from ivalue.wire.header import ARRAY_REFERENCES
@@ -33,30 +34,33 @@ _UNASKED = frozenset({list, dict, str, bytes, bytearray})
 _LONGEST_REPEATED = 1024
 """A longer string is sent once however often it occurs."""
 _LEVELS_PER_RECORD = 200
-_MANY = 32
+_MANY, _VERY_MANY = 32, 512
 
 
 class Survey:
-    """What goes into one message. Cells stay borrowed until `borrows` is closed."""
+    """What goes into one message."""
 
     borrows: ExitStack | None = None
+    """Holds the cells that were met, until it is closed."""
+    pause: ExitStack | None = None
+    """Keeps the collector off for a large value, until it is closed."""
     _is_on_host = True
 
     def __init__(self) -> None:
         self.records: dict[int, list[Any]] = {}
         """By the id of the object that MessagePack will ask about; the root's comes first."""
-        self.references: dict[int, Ext] = {}
-        """What to put for an object, by its id. At first only arrays have one."""
+        self.references: dict[int, Ext | None] = {}
+        """What to put for each object that was met, by its id. At first only arrays have one."""
         self.arrays: list[Any] = []
         self.names: list[str] = []
         self.sources: list[Any] = []
+        self._met: list[Any] = []  # all but plain tensors, outer first; so no id is used again
         self._stand_ins: dict[int, Any] = {}
 
     def run(self, root: Any) -> None:
         """Go through `root` a level at a time, which leaves the least work for each item."""
-        records, arrays, references = self.records, self.arrays, self.references
+        records, references, arrays, met = self.records, self.references, self.arrays, self._met
         torch_tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-        seen: dict[int, Any] = {}
         apart: set[int] = set()
         plain_keys: set[str] = set()
         dtype = name = None
@@ -69,11 +73,21 @@ class Survey:
                     continue
                 if cls is str and len(item) <= _LONGEST_REPEATED and item.isascii():
                     continue
-                if (identity := id(item)) in seen:
+                if (identity := id(item)) in references:
                     if cls in _UNASKED and not _is_short(item):
                         apart.add(identity)
                     continue
-                seen[identity] = item
+                if (cls is ndarray or cls is torch_tensor) and identity not in HAVE_INFO:
+                    if item.dtype is not dtype:  # neighbours mostly have one dtype
+                        name = _plain_name(dtype := item.dtype)
+                    if name and (array := item if cls is ndarray else _bare(item)) is not None:
+                        references[identity] = ARRAY_REFERENCES[len(arrays)]
+                        arrays.append(array)
+                        self.names.append(name)
+                        self.sources.append(item)
+                        continue
+                references[identity] = None
+                met.append(item)
                 if cls is list:
                     below += item
                 elif cls is dict and (
@@ -85,16 +99,6 @@ class Survey:
                 elif cls is tuple:
                     records[identity] = ["tuple", *item]
                     below += item
-                elif (cls is ndarray or cls is torch_tensor) and identity not in HAVE_INFO:
-                    if item.dtype is not dtype:  # neighbours mostly have one dtype
-                        name = _plain_name(dtype := item.dtype)
-                    if name is None or (array := item if cls is ndarray else _bare(item)) is None:
-                        below += self._add(item)
-                    else:
-                        references[identity] = ARRAY_REFERENCES[len(arrays)]
-                        arrays.append(array)
-                        self.names.append(name)
-                        self.sources.append(item)
                 elif not (_is_unicode(item) if cls is str else cls is bytes and _is_short(item)):
                     below += self._add(item)
             if depth > deepest and below:
@@ -102,14 +106,22 @@ class Survey:
             depth += 1
             if not depth % _LEVELS_PER_RECORD:
                 apart.update(id(item) for item in level if type(item) in (list, dict))
-            level = [] if len(below) > _MANY and _NUMBERS.issuperset(map(type, below)) else below
+            level = below if len(below) <= _MANY else self._long_level(below)
         if id(root) not in records:
             self.records = {0: ["value", root], **records}
-        self._seen = seen  # so that no id is taken by another object
         if not self._is_on_host:
             self.arrays = peek_all(arrays)
         if apart or self._stand_ins:
             self._substitute(apart - self._stand_ins.keys())
+
+    def _long_level(self, items: list[Any]) -> list[Any]:
+        """Prepare for a level of many items, and return those that need a look."""
+        if _NUMBERS.issuperset(map(type, items)):
+            return []
+        if len(items) > _VERY_MANY and self.pause is None:
+            self.pause = ExitStack()
+            self.pause.enter_context(collector_paused())
+        return items
 
     def parts_of(self, item: Any) -> Parts | tuple[Elements, Any]:
         """Take any object apart, or raise the error that says why it cannot be sent.
@@ -151,8 +163,8 @@ class Survey:
         stand_ins = self._stand_ins
         stand_ins.update((identity, object()) for identity in apart)
         added = []
-        for identity, item in reversed(self._seen.items()):  # inner containers first
-            if identity in apart:
+        for item in reversed(self._met):
+            if (identity := id(item)) in apart:
                 added.append((id(stand_ins[identity]), ["value", _with(stand_ins, item)]))
             elif identity not in stand_ins and (copy := _with(stand_ins, item)) is not item:
                 stand_ins[identity] = copy

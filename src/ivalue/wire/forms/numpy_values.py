@@ -17,7 +17,7 @@ from ivalue.tensors.views import is_shape
 from ivalue.types.dtypes import DType, find_dtype
 from ivalue.values.random_state import BIT_GENERATORS, new_bit_generator, set_random_state
 from ivalue.wire.buffers import Flavor, element_name
-from ivalue.wire.forms.table import Elements, Parts, Receiver, builds, refusal, takes
+from ivalue.wire.forms.table import Elements, Parts, Receiver, builds, plain, refusal, takes
 
 # What `dtype.str` gives for a dtype that has no fields.
 _SIMPLE_DTYPE = re.compile(r"[<>|]([biufcSUV][0-9]{1,9}|O|[mM]8(\[[0-9]{0,9}[A-Za-z]{1,2}\])?)")
@@ -46,7 +46,7 @@ def take_array(array: Array, flavor: Flavor) -> Parts | Elements:
 @builds("array", bool, np.dtype, np.ndarray)
 def _array(receiver: Receiver, is_tensor: bool, dtype: np.dtype[Any], data: Array) -> Any:
     is_plain = not dtype.hasobject and dtype.subdtype is None
-    if not is_plain or data.dtype != np.uint8 or data.shape[-1] != dtype.itemsize:
+    if not is_plain or plain(data).dtype != np.uint8 or data.shape[-1] != dtype.itemsize:
         raise WireError(f"expected {dtype.itemsize} bytes of plain data for each element")
     array = data.view(dtype)[..., 0]
     if dtype.kind == "U" and data.view(dtype.str[0] + "u4").max(initial=0) > sys.maxunicode:
@@ -64,7 +64,7 @@ def _take_subclass(array: Array) -> Parts:
 def _subclass(receiver: Receiver, name: str, array: Array) -> Any:
     if name not in _SUBCLASSES:
         raise WireError(f"expected the name of a class of arrays, got {brief(name)}")
-    return array.view(getattr(np, name))
+    return plain(array).view(getattr(np, name))
 
 
 @takes("numpy.MaskedArray")
@@ -80,9 +80,9 @@ def _take_masked(array: Any) -> Parts:
 
 @builds("masked_array", np.ndarray, (np.ndarray, NoneType), (np.generic, NoneType), bool)
 def _masked(receiver: Receiver, data: Array, mask: Array | None, fill: Any, is_hard: bool) -> Any:
-    if type(data) is not np.ndarray or data.dtype.kind in "OV":
+    if plain(data).dtype.kind in "OV":
         raise WireError("expected a masked array of plain data")
-    if mask is not None and (mask.shape != data.shape or mask.dtype != bool):
+    if mask is not None and (plain(mask).shape != data.shape or mask.dtype != bool):
         raise WireError(f"expected a mask of booleans of the shape {list(data.shape)}")
     given = np.ma.nomask if mask is None else mask
     return np.ma.MaskedArray(data, given, fill_value=fill, hard_mask=is_hard)
@@ -134,7 +134,7 @@ def take_scalar(scalar: np.generic) -> Parts:
 
 @builds("numpy_scalar", np.ndarray)
 def _scalar(receiver: Receiver, array: Array) -> Any:
-    if array.ndim:
+    if plain(array).ndim:
         raise WireError("expected an array of no dimensions")
     return array[()]
 

@@ -177,9 +177,16 @@ def refusal(value: object, advice: str = "") -> UnsupportedValueError:
     return UnsupportedValueError(f"an object of class {name} cannot be sent{advice}")
 
 
+def plain(part: Any) -> Any:
+    """Return `part`, unless it is of a subclass of arrays: a mask hides elements from checks."""
+    if isinstance(part, np.ndarray) and type(part) is not np.ndarray:
+        raise WireError(f"expected a plain array, got a {type(part).__name__}")
+    return part
+
+
 def one_run(data: Any) -> Any:
     """Return an array that is a run of bytes. Copying any other could take far longer."""
-    if data.dtype != np.uint8 or data.ndim != 1 or not data.flags.c_contiguous:
+    if plain(data).dtype != np.uint8 or data.ndim != 1 or not data.flags.c_contiguous:
         raise WireError("expected bytes in one run")
     return data
 

@@ -40,6 +40,7 @@ from ivalue.wire.forms.table import (
     Receiver,
     builds,
     one_run,
+    plain,
     refusal,
     takes,
 )
@@ -119,6 +120,8 @@ def _take_record(record: TensorRecord, flavor: Flavor) -> Parts:
 
 def _delivered(receiver: Receiver, is_torch: bool, record: TensorRecord) -> Any:
     """Return `record`, or the torch tensor that it stands for."""
+    for part in record.parts:
+        plain(part)
     if not receiver.wants_torch(is_torch):
         return record
     if not all(map(is_torch_tensor, record.parts)):
