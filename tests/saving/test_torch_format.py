@@ -13,13 +13,12 @@ import torch
 from hypothesis import given, strategies as st
 
 import ivalue
-from ivalue import DType
 from tests.corpus import each_entry
 from tests.processes import run_without_torch
 from tests.saving.support import doubled, saved, storage_bytes, through_ivalue, through_torch
+from tests.tensors.dtypes import DENSE_DTYPES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-DENSE_DTYPES = [dtype for dtype in DType if dtype.category != "quantized"]
 
 
 def raw(tensor):

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import ivalue
-from ivalue import DType
 from ivalue.tensors.bridge import to_numpy, to_torch
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.info import HAVE_INFO, set_tensor_info
 from ivalue.tensors.views import strided_view
+from tests.tensors.dtypes import DENSE_DTYPES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -92,7 +92,7 @@ def test_meta_and_nested_records():
     assert ivalue.diff(list(record.to_torch().unbind()), pieces) == []
 
 
-@pytest.mark.parametrize("dtype", [d for d in DType if d.category != "quantized"], ids=str)
+@pytest.mark.parametrize("dtype", DENSE_DTYPES, ids=str)
 def test_the_bridge_shares_memory_for_every_dtype(dtype):
     tensor = torch.zeros(3, 2 * dtype.itemsize, dtype=torch.uint8).view(getattr(torch, dtype.name))
     array = to_numpy(tensor.t())

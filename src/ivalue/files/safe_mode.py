@@ -27,7 +27,11 @@ _NAMES = frozenset(
         *("torch.storage.TypedStorage", "torch.storage.UntypedStorage"),
         *("torch.serialization._get_layout", "torch._tensor._rebuild_from_type_v2"),
         *(f"torch._utils._rebuild_{name}" for name in _REBUILT.split()),
-        *(f"torch.{constant.name}" for constant in (*DType, *QScheme)),
+        *(
+            f"torch.{constant.name}"
+            for constant in (*DType, *QScheme)
+            if constant is not DType.bcomplex32
+        ),
         *(f"torch.{dtype.storage_class}" for dtype in _TYPED),
         *(f"torch.cuda.{d.storage_class}" for d in _TYPED if d.category != "quantized"),
         *(

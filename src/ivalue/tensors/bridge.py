@@ -71,13 +71,19 @@ def as_constant(value: object) -> TorchConstant | None:
 @cache
 def from_torch_constant(constant: Any) -> Any:
     """Return our counterpart of `torch.float32`, `torch.strided` and their kin."""
-    return CONSTANT_CLASSES[type(constant).__name__][str(constant).removeprefix("torch.")]
+    try:
+        return CONSTANT_CLASSES[type(constant).__name__][str(constant).removeprefix("torch.")]
+    except KeyError:
+        raise ConversionError(f"{constant} is newer than this version of ivalue") from None
 
 
 @cache
 def to_torch_constant(constant: TorchConstant) -> Any:
     """Return torch's counterpart of one of our dtypes, layouts, memory formats or qschemes."""
-    return getattr(require_torch(), constant.name)
+    torch = require_torch()
+    if not hasattr(torch, constant.name):
+        raise DependencyError(f"{constant!r} needs a newer torch than {torch.__version__}")
+    return getattr(torch, constant.name)
 
 
 @cache

@@ -82,6 +82,7 @@ class DType(Enum):
     int7 = 43, 1, "bits", "Int7"
     float8_e8m0fnu = 44, 1, "float", "Float8_e8m0fnu", "F8_E8M0"
     float4_e2m1fn_x2 = 45, 1, "bits", "Float4_e2m1fn_x2", "F4"
+    bcomplex32 = 46, 4, "complex", "BComplex32"  # from torch 2.14
 
     # Enum hashes its members in Python, which shows in loops over many tensors.
     __hash__ = object.__hash__

@@ -58,6 +58,11 @@ def only_named(builder: Builder, *arguments: Any) -> Any:
 def expect(value: Any, *classes: type) -> Any:
     """Return an argument of a rule, which must be of exactly one of `classes`."""
     if type(value) not in classes:
+        if (name := name_of(value)) and name.startswith("torch."):
+            raise FormatError(
+                f"expected {classes[0].__name__}, got the unknown name {brief(name)}; "
+                "the file may be from a newer torch than this version of ivalue knows"
+            )
         raise TypeError(f"expected {classes[0].__name__}, got {describe(value)}")
     return value
 
