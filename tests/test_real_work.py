@@ -75,6 +75,10 @@ assert_type(Counter(1).count, int)
 ivalue.ops.aten.add.Tensor(scale(np.ones(2)), 1)
 with ivalue.limits.override(depth=10), ivalue.Cell(np.ones(2)).borrow() as held:
     print(held, [node.kind for node in ivalue.ir.parse("").nodes()])
+assert_type(ivalue.IValue([1]).to(list[int]), list[int])
+borrow: ivalue.Borrow = ivalue.Cell(ivalue.DType(6)).borrow()
+record = ivalue.Object("a.B")
+record.x = record.y
 ivalue.lode("run.pt")  # type: ignore[attr-defined]
 ivalue.load("run.pt", tensors="jax")  # type: ignore[call-overload]
 """

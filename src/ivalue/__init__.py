@@ -66,7 +66,7 @@ if TYPE_CHECKING:
     from ivalue.types.parsing import parse_type as parse_type
     from ivalue.values.annotations import to_type as to_type
     from ivalue.values.box import IValue as IValue, WeakIValue as WeakIValue
-    from ivalue.values.cells import Cell as Cell
+    from ivalue.values.cells import Borrow as Borrow, Cell as Cell
     from ivalue.values.differences import Difference as Difference, diff as diff
     from ivalue.values.flattening import state_dict as state_dict, to_plain as to_plain
     from ivalue.values.foreign import Foreign as Foreign
@@ -116,7 +116,7 @@ _EXPORTS = {
     "tensors.storage": ("Storage",),
     "values.annotations": ("to_type",),
     "values.box": ("IValue", "WeakIValue"),
-    "values.cells": ("Cell",),
+    "values.cells": ("Borrow", "Cell"),
     "values.differences": ("Difference", "diff"),
     "values.flattening": ("state_dict", "to_plain"),
     "values.foreign": ("Foreign",),
