@@ -22,7 +22,7 @@ from hypothesis import given, strategies as st
 from omegaconf import OmegaConf
 
 import ivalue
-from tests.files.making import archive_of, call, group, name, saved
+from tests.files.making import archive_of, call, group, literal, name, saved
 from tests.saving.support import command
 
 each_protocol = pytest.mark.parametrize("protocol", range(6))
@@ -173,6 +173,11 @@ def test_a_time_in_a_named_zone(protocol):
 @pytest.mark.parametrize("key", ["../../../etc/passwd", "/etc/localtime", "this/s", 3])
 def test_a_zone_that_the_system_does_not_list_stays_foreign(key):
     assert ivalue.load(archive_of(call("zoneinfo.ZoneInfo", key))).args == (key,)
+
+
+def test_a_memory_format():
+    body = b"\x80\x04" + literal("torch._utils") + literal("torch.channels_last") + b"\x93"
+    assert pickle.loads(body + b".") is ivalue.torch_load(archive_of(body)) is torch.channels_last
 
 
 def test_a_path_of_the_other_system_is_pure():

@@ -9,6 +9,7 @@ import enum
 import fractions
 import io
 import pathlib
+import pickle
 import pickletools
 import random
 import types
@@ -306,3 +307,15 @@ def test_the_padding_of_records_is_not_written(part):
     dirty["a"] = dirty["b"]["f0"] = dirty["b"]["f1"] = 0
     assert saved(dirty[part]) == saved(clean[part])
     assert through_ivalue(dirty[part]).tolist() == clean[part].tolist()
+
+
+class Outer:
+    class Inner:
+        pass
+
+
+def test_a_nested_class_from_protocol_4_is_written_back():
+    data = saved(ivalue.load(pickle.dumps([Outer.Inner(), {1}], 4)), keep_foreign=True)
+    inner, members = torch.load(io.BytesIO(data), weights_only=False)
+    assert (type(inner), members) == (Outer.Inner, {1})
+    assert ivalue.load(data)[0].name.endswith(".Outer.Inner")

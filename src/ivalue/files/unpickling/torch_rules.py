@@ -108,6 +108,8 @@ _RULES: dict[str, Rule] = {
 _CONSTANTS: dict[str, TorchConstant] = {
     f"torch.{member.name}": member for member in (*DType, *Layout, *MemoryFormat, *QScheme)
 }
+# A memory format knows no module, so pickle names the first in which it can reach `torch`.
+_CONSTANTS |= {f"torch._utils.torch.{member.name}": member for member in MemoryFormat}
 
 
 def meaning_of(name: str, reading: Reading) -> Rule | Constant | None:

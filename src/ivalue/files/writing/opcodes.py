@@ -22,6 +22,7 @@ from pickle import (
     MARK,
     NEWFALSE,
     NEWTRUE,
+    PROTO,
     STACK_GLOBAL,
     TUPLE,
     TUPLE1,
@@ -60,9 +61,11 @@ def encode_text(text: str) -> bytes:
 
 def encode_name(module: str, name: str) -> bytes:
     if module and name and (module + name).isprintable():
-        return GLOBAL + f"{module}\n{name}\n".encode()
-    # A line break in the short form would let the rest of the name be read as instructions.
-    return encode_text(module) + encode_text(name) + STACK_GLOBAL
+        encoded = GLOBAL + f"{module}\n{name}\n".encode()
+    else:  # a line break in the short form would let the rest of the name be read as instructions
+        encoded = encode_text(module) + encode_text(name) + STACK_GLOBAL
+    # Python follows the dots in the name of a nested class only from protocol 4.
+    return PROTO + b"\4" + encoded + PROTO + b"\2" if "." in name else encoded
 
 
 def tuple_brackets(length: int) -> tuple[bytes, bytes]:
