@@ -1,6 +1,7 @@
-"""Script modules beside torch's JIT: starting up, scalar code, and running on torch's tensors."""
+"""Script modules beside torch's JIT: archives, scalar code, torch's tensors and graph tools."""
 
 import contextlib
+import copy
 import io
 import math
 import warnings
@@ -11,12 +12,14 @@ from torch import nn
 
 import ivalue
 from benchmarks.harness import compare, new_process
+from ivalue import ir
 from tests.corpus import entries
 from tests.models.comparing import archive, as_arrays, make_argument
 
 WARM_UP_CALLS = 4
 ITERATIONS = 20_000
 SLOWEST_ON_TORCH = round(1 / 1.3, 2)
+BRIEFLY = {"budget": 0.1, "rounds": 3}
 
 FIRST_RESULT_OURS = """
 import sys, numpy, ivalue
@@ -98,6 +101,56 @@ def against_the_jit(case, model, tensors, target):
         return compare(case, ours, "torch JIT", warmed(theirs, arguments), target)
 
 
+def stack_of_layers(count):
+    layers = [layer for _ in range(count) for layer in (nn.Linear(32, 32), nn.ReLU())]
+    return archive(nn.Sequential(*layers).eval(), torch.ones(1, 32))
+
+
+def whole_archives(name, data, arguments):
+    def theirs_loaded():
+        return torch.jit.load(io.BytesIO(data))
+
+    ours, theirs, arrays = ivalue.load(data), theirs_loaded(), as_arrays(arguments)
+    jobs = {
+        "load": (partial(ivalue.load, data), theirs_loaded),
+        "load and call twice": (
+            lambda: [module(*arrays) for module in [ivalue.load(data)] * 2],
+            lambda: [module(*arguments) for module in [theirs_loaded()] * 2],
+        ),
+        "save": (
+            lambda: ivalue.save(ours, io.BytesIO()),
+            lambda: torch.jit.save(theirs, io.BytesIO()),
+        ),
+        "fork, beside deepcopy": (ours.fork, partial(copy.deepcopy, theirs)),
+    }
+    for job, (our_job, their_job) in jobs.items():
+        yield compare(f"{name}, {job}", our_job, "torch JIT", their_job, **BRIEFLY)
+
+
+def graph_tools():
+    steps = (f"  if n > {n}:\n    x = (x * {n}.5).relu().view([n, -1])\n" for n in range(100))
+    source = f"def f(x: Tensor, n: int):\n{''.join(steps)}  return x\n"
+    text = str(torch.jit.CompilationUnit(source).f.graph)
+    ours, theirs, native = ir.parse(text), torch._C.parse_ir(text), torch._C
+    jobs = {
+        "parse": (partial(ir.parse, text), partial(native.parse_ir, text)),
+        "print": (partial(str, ours), partial(str, theirs)),
+        "copy": (ours.clone, theirs.copy),
+        "verify": (ours.verify, theirs.lint),
+        "fold constants": (
+            partial(ir.fold_constants, ours),
+            partial(native._jit_pass_constant_propagation, theirs),
+        ),
+        "remove dead code": (
+            partial(ir.remove_dead_code, ours),
+            partial(native._jit_pass_dce, theirs),
+        ),
+    }
+    size = sum(1 for _ in ours.walk())
+    for job, (our_job, their_job) in jobs.items():
+        yield compare(f"A graph of {size} nodes, {job}", our_job, "torch", their_job, **BRIEFLY)
+
+
 def run(scratch):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -112,3 +165,6 @@ def run(scratch):
         yield against_the_jit(case, from_corpus(entry), "torch", SLOWEST_ON_TORCH)
     case = "A small nn.Transformer on torch tensors"
     yield against_the_jit(case, small_transformer(), "torch", SLOWEST_ON_TORCH)
+    yield from whole_archives("Two traced layers", stack_of_layers(2), [torch.ones(1, 32)])
+    yield from whole_archives("100 traced layers", stack_of_layers(100), [torch.ones(1, 32)])
+    yield from graph_tools()

@@ -1,6 +1,9 @@
 """Specialising a model on its weights, options and shapes changes no result."""
 
+import gc
 import io
+import linecache
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -189,3 +192,55 @@ def test_a_transformer_keeps_none_of_its_checks(tensors):
         for _ in range(2):
             compiled(ours, *inputs, *[None] * 8, False)
     assert "else:" not in ir.source_of(compiled)
+
+
+@pytest.mark.parametrize("start", [0, 2])
+def test_a_write_through_an_empty_view_of_a_folded_tensor_does_nothing(start):
+    def function(x, start: int):
+        mask = torch.zeros(2, x.size(0)).to(torch.bool)
+        mask[-1, :0] = True
+        mask[start:start].fill_(1)
+        return mask
+
+    compiled = ir.compile(ir.parse(str(torch.jit.script(function).graph)))
+    for _ in range(3):
+        assert_same(compiled(np.ones(3), start), torch.zeros(2, 3, dtype=torch.bool))
+
+
+class Widths(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(3), nn.Linear(3, 4)
+
+    def forward(self, x):
+        y = self.linear(self.norm(x))
+        sizes = [y.size(0), y.size(1), y.dim(), y.numel(), x.dim(), self.norm.bias.numel()]
+        return y.view(y.shape), x.view(x.shape), sizes
+
+
+def test_torch_weights_that_change_shape_in_place_are_noticed():
+    ours, theirs = exported(Widths(), "torch")
+    x = sample(2, 3)
+    for _ in range(3):
+        result = ours(x)
+        assert_same(result, theirs(x))
+        assert result[1] is not x
+    for module in ours, theirs:
+        module.linear.weight.data, module.linear.bias.data = sample(5, 3), sample(5)
+    for _ in range(3):
+        assert_same(ours(x), theirs(x))
+    ours.linear.bias.data = sample(6)
+    with pytest.raises(ivalue.ScriptError, match="aten::linear"):
+        ours(x)
+
+
+def test_generated_lines_show_in_tracebacks_until_their_function_goes():
+    text = "graph(%a : int):\n  %b : int = aten::floordiv(%a, %a)\n  return (%b)"
+    compiled = ir.compile(ir.parse(text))
+    with pytest.raises(ivalue.ScriptError) as caught:
+        compiled(0)
+    frame = traceback.extract_tb(caught.value.__cause__.__traceback__)[-1]
+    assert "//" in frame.line and frame.line in ir.source_of(compiled)
+    del compiled, caught
+    gc.collect()
+    assert frame.filename not in linecache.cache

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import ivalue
 from tests.script.handwritten import archive_from, fields, forward_of, instance
@@ -131,3 +132,16 @@ def test_setstate_waits_for_what_it_needs():
         return sum(state)
 
     assert (module(), module.size, module.missing()) == (7, 7, [])
+
+
+def test_torchvision_operators_run_on_torch_tensors_without_torchvision():
+    data = forward_of(
+        "boxes: Tensor, scores: Tensor) -> Tensor", "return ops.torchvision.nms(boxes, scores, 0.5)"
+    )
+    module = ivalue.load(data, tensors="torch")
+    boxes = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 5], [7, 7, 9, 9]])
+    scores = torch.tensor([0.5, 0.9, 0.1])
+    assert module.missing() == []
+    assert torch.equal(module(boxes, scores), torch.tensor([1, 2]))
+    with pytest.raises(ivalue.MissingOperatorError, match="import torchvision to get gradients"):
+        module(boxes.requires_grad_(), scores)

@@ -288,6 +288,27 @@ def anything(value: Any):
     return -1
 
 
+def _sort_of(value: list[int] | list[str] | dict[str, int] | dict[str, str]):
+    if torch.jit.isinstance(value, list[int]):
+        return 1
+    if torch.jit.isinstance(value, list[str]):
+        return 2
+    return 3 if torch.jit.isinstance(value, dict[str, int]) else 4
+
+
+@program((torch.ones(1),), (-torch.ones(1),), (-torch.ones(9),))
+def empty_containers_keep_their_item_types(x):
+    words: list[str] = []
+    numbers: list[int] = []
+    table: dict[str, str] = {}
+    either: list[int] | list[str] | dict[str, int] | dict[str, str] = numbers
+    if bool(x.sum() > 0):
+        either = words
+    elif bool(x.sum() < -5):
+        either = table
+    return _sort_of(words), _sort_of(table), _sort_of(either), _sort_of(["a"][1:])
+
+
 @program((1,), (2,))
 def enums(n: int):
     colour = Colour.RED if n == 1 else Colour.GREEN

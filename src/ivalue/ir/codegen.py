@@ -15,6 +15,7 @@ from functools import lru_cache
 from itertools import count
 from typing import Any
 
+from ivalue.calls.generated import compile_visibly
 from ivalue.calls.kernel_table import Function
 from ivalue.ir import runtime
 from ivalue.ir.constants import constant_value, is_constant
@@ -111,13 +112,14 @@ class _Generator:
             self._function_body(block, 1)
         source = "\n".join(self._lines) + "\n"
         self._namespace.update({LINE_TABLE: self._sites, SOURCE: source})
-        exec(compile(source, "<ivalue graph>", "exec"), self._namespace)
+        exec(compile_visibly(source, "graph"), self._namespace)
         function: Function = self._namespace["run"]
         return function
 
     def _line(self, level: int, text: str, node: Node | None = None) -> None:
         self._lines.append("    " * level + text)
-        self._sites.append(node and Site(node.kind, node.location, self._operations.get(node)))
+        site = Site(node.kind, node.location, self._operations.get(node)) if node else None
+        self._sites.append(site)
 
     def _helper(self, helper: Any) -> str:
         """Return a literal for a number, and a name for anything else."""

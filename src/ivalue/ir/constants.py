@@ -9,6 +9,7 @@ from ivalue.ir.nodes import Block, Node, Value
 from ivalue.tensors.devices import Device
 from ivalue.types import model
 from ivalue.types.model import OptionalType, Type
+from ivalue.values.box import IValue
 from ivalue.values.inference import infer
 from ivalue.values.objects import Box
 
@@ -28,8 +29,6 @@ def constant_node(value: Any, type: Type | None = None) -> Node:
         return node.set_attribute("value", int(bool(value)) if plain is model.BOOL else value)
     if isinstance(plain, model.TensorType):
         return node.set_attribute("value", value)
-    from ivalue.values.box import IValue
-
     return node.set_attribute("value", IValue.wrap(plain if plain.kind else infer(value)[0], value))
 
 

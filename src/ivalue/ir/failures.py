@@ -30,7 +30,7 @@ def explained(error: Exception) -> Exception:
     trace, is_users = error.__traceback__, False
     while trace is not None:
         frame = trace.tb_frame
-        if frame.f_code.co_filename == "<ivalue graph>":
+        if frame.f_code.co_filename.startswith("<ivalue graph"):
             site: Site | None = frame.f_globals[LINE_TABLE][trace.tb_lineno - 1]
             sites += [site] if site else []
         elif sites and not frame.f_globals.get("__name__", "ivalue.").startswith("ivalue."):

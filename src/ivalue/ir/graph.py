@@ -8,6 +8,7 @@ from ivalue.ir.attributes import GraphBase
 from ivalue.ir.nodes import Block, copy_blocks
 from ivalue.ir.printing import graph_text
 from ivalue.ir.verifier import verify
+from ivalue.values.collector import collector_paused
 
 
 class Graph(Block, GraphBase):
@@ -18,6 +19,7 @@ class Graph(Block, GraphBase):
     def __init__(self) -> None:
         super().__init__()
 
+    @collector_paused()
     def clone(self) -> Graph:
         """Return a copy that shares only tensors and other constants."""
         copy = Graph()

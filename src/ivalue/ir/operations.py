@@ -17,6 +17,7 @@ from ivalue.calls.registry import (
 from ivalue.calls.schema_table import table_schemas, tags_of
 from ivalue.calls.schemas import Schema
 from ivalue.errors import Error, MissingOperatorError, ScriptError
+from ivalue.ir.borrowing import borrowed_kernel
 from ivalue.ir.nodes import Node
 from ivalue.ir.overloads import node_schema
 from ivalue.ir.verifier import STRUCTURAL_KINDS
@@ -103,6 +104,8 @@ def operation_of(schema: Schema, tensors: Backend) -> Operation:
             "which touches files, the network, raw memory or Python objects"
         )
     kernel = find_implementation(schema, tensors)
+    if kernel is None and tensors == "torch":
+        kernel = borrowed_kernel(schema)
     if kernel is None:
         other = ', or load with tensors="torch"' if tensors == "numpy" else ""
         raise MissingOperatorError(

@@ -21,6 +21,7 @@ from ivalue.ir.runtime import quietly
 from ivalue.ir.spelling import CASTS
 from ivalue.ir.verifier import STRUCTURAL_KINDS, verify
 from ivalue.types import model
+from ivalue.values.collector import collector_paused
 
 # A node takes far more time and memory than an entry of a table.
 _WEIGHT_OF_A_NODE = 4
@@ -41,6 +42,7 @@ class _Remembering(Linker):
         vars(self).update(function=cache(linker.function), method=cache(linker.method))
 
 
+@collector_paused()
 def inline(graph: Graph, linker: Linker) -> Graph:
     """Replace calls by copies of the graphs that `linker` finds for them, at any depth.
 
@@ -181,6 +183,7 @@ def _run(operation: Operation, arguments: list[Any]) -> tuple[Any, ...]:
     return result if len(operation.schema.returns) > 1 else (result,)
 
 
+@collector_paused()
 def remove_dead_code(graph: Graph) -> Graph:
     """Destroy what has no effect and gives nothing that is used, as torch's own pass does.
 

@@ -58,6 +58,10 @@ def spell_for_torch(node: Node, operation: Operation) -> Spelling | None:
         return Spelling(text, helpers) if is_plain else None
     if name in _TAKE_SIZES and _is_filled(inputs[1]):
         method = getattr(require_torch()._C.TensorBase, name.removeprefix("aten::"))
+        if is_constant(inputs[1]):
+            sizes = constant_value(inputs[1])
+            listed = ", ".join(f"{{h[{at + 1}]}}" for at in range(len(sizes)))
+            return Spelling(f"{{h[0]}}({{0}}, {listed})", (method, *sizes))
         return Spelling("{h[0]}({0}, *{1})", (method,))
     if name == "aten::index.Tensor":
         return call_of(partial(_index, operation.kernel.run), 2)
@@ -73,7 +77,7 @@ def _is(value: Value, wanted: Any) -> bool:
 
 def _is_filled(sizes: Value) -> bool:
     if is_constant(sizes):
-        return bool(constant_value(sizes))
+        return isinstance(listed := constant_value(sizes), list) and 0 < len(listed) <= 64
     return sizes.node.kind == "prim::ListConstruct" and sizes.use_count == 1 <= len(
         sizes.node.inputs
     )

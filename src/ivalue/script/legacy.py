@@ -16,7 +16,7 @@ from ivalue.files.archive import Archive
 from ivalue.files.reading import Reading
 from ivalue.files.storages import StoredData
 from ivalue.files.unpickling.pickles import unpickle
-from ivalue.script.loading import Builder, check_source_size, read_sources
+from ivalue.script.building import Builder, check_source_size, read_sources
 from ivalue.script.syntax import SourceFile
 from ivalue.tensors.info import TensorInfo
 from ivalue.tensors.placing import with_info

@@ -20,6 +20,7 @@ from ivalue.script.syntax import Statement, decoded, statements
 from ivalue.types import model
 from ivalue.types.model import ClassType, ListType, TupleType, Type
 from ivalue.types.relations import is_subtype
+from ivalue.values.collector import collector_paused
 from ivalue.values.walker import SAME_PLACE, Visit, Walker
 
 _IF = re.compile(r"if (.+):")
@@ -38,6 +39,7 @@ class Lowered(NamedTuple):
     """The operators and custom classes that it calls, and that were unknown or did not fit."""
 
 
+@collector_paused()
 def lower(function: FunctionDefinition) -> Lowered:
     """Return the graph of a function, with each operator's overload resolved."""
     lowering = _Lowering(function)

@@ -8,6 +8,7 @@ from ivalue.errors import printable
 from ivalue.script.definitions import FunctionDefinition
 from ivalue.script.syntax import decoded
 from ivalue.script.trees import call
+from ivalue.values.collector import collector_paused
 
 if TYPE_CHECKING:
     from ivalue.calls.schemas import Schema
@@ -53,7 +54,8 @@ class ScriptMethod:
         """A new copy of the graph. Editing it does not change the method."""
         runtime = self.owner._code.runtime
         runtime.notice_registrations()
-        return runtime.graph(self._function).clone()
+        with collector_paused():
+            return runtime.graph(self._function).clone()
 
     @property
     def inlined_graph(self) -> Graph:

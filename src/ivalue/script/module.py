@@ -19,6 +19,7 @@ from ivalue.errors import (
 from ivalue.script import assigning, weights
 from ivalue.script.code import Code
 from ivalue.script.definitions import ClassDefinition
+from ivalue.script.instances import Instance
 from ivalue.script.methods import ScriptMethod
 from ivalue.script.restoring import SAVED_STATE, BoundedRunner, is_unrestored
 from ivalue.script.syntax import decoded
@@ -26,19 +27,13 @@ from ivalue.script.trees import Tree, call
 from ivalue.tensors.basics import is_tensor
 from ivalue.types import model
 from ivalue.types.model import MethodSignature, TupleType
-from ivalue.values.objects import Object
 
 
 class NoSuchMemberError(UsageError, AttributeError, KeyError, IndexError):
     """An object has no attribute, constant, method or submodule of this name or number."""
 
 
-class _Attributes(Object):
-    __slots__ = ("_attributes",)
-    _attributes: dict[str, Any]
-
-
-class ScriptObject(_Attributes):
+class ScriptObject(Instance):
     """An instance of a class that an archive defines.
 
     Attributes, constants, properties and methods read as Python's do. A name that this class
@@ -47,7 +42,7 @@ class ScriptObject(_Attributes):
 
     __slots__ = ("_code", "_definition", "_extra_files", "_trainable", "_tree")
     # Python's own lookup does not see this dict, so every read by a user reaches `__getattr__`.
-    __dict__ = vars(_Attributes)["_attributes"]
+    __dict__ = vars(Instance)["_attributes"]
     _code: Code
     _definition: ClassDefinition
     _extra_files: dict[str, bytes]
@@ -197,7 +192,7 @@ class ScriptModule(ScriptObject):
 
     def missing(self) -> list[str]:
         """Return the operators and custom classes that a call may need and that are not there."""
-        from ivalue.script.needs import needs_of
+        from ivalue.script.needs import needs_of  # it needs the compiler
 
         return needs_of(self).missing
 

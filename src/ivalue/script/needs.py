@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ivalue.errors import Error
 from ivalue.ir.operations import is_runnable
 from ivalue.script import weights
 from ivalue.script.definitions import FunctionDefinition
 from ivalue.script.effects import Effects
-from ivalue.script.module import ScriptModule, ScriptObject
+from ivalue.script.instances import instances_in, methods_in
 from ivalue.script.restoring import is_absent_instance, is_unrestored
 from ivalue.values.collector import collector_paused
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.registry import find_by_name
 from ivalue.values.structure import reachable
 
-_ONLY_FOR_FILES = ("__getstate__", "__setstate__")
+if TYPE_CHECKING:
+    from ivalue.script.module import ScriptModule, ScriptObject
 
 
 class Needs(NamedTuple):
@@ -29,17 +30,6 @@ class Needs(NamedTuple):
     """The dotted names of the attributes that a call may assign, or change in place."""
     faults: list[str]
     """Why a method cannot be read, for each such method."""
-
-
-def methods_in(found: Iterable[Any]) -> list[FunctionDefinition]:
-    """Return the methods that a user can call on the objects among `found`."""
-    classes = dict.fromkeys(each._definition for each in found if isinstance(each, ScriptObject))
-    return [
-        method
-        for definition in classes
-        for name, method in definition.methods.items()
-        if name not in _ONLY_FOR_FILES and name != "__init__"
-    ]
 
 
 @collector_paused()
@@ -60,7 +50,7 @@ def needs_of(module: ScriptModule) -> Needs:
 
     add(methods_in(found))
     changed = _changed(module, effects)
-    waiting = [each for each in found if isinstance(each, ScriptObject) and is_unrestored(each)]
+    waiting = filter(is_unrestored, instances_in(found))
     add(dict.fromkeys(each._definition.methods["__setstate__"] for each in waiting))
     held = reachable([value for value in found if is_absent_instance(value)])
     classes = effects.custom_classes | {value.name for value in held if is_absent_instance(value)}
@@ -77,8 +67,9 @@ def _changed(module: ScriptModule, effects: Effects) -> list[str]:
 
     def changes(owner: ScriptObject, name: str, value: Any) -> bool:
         slot = owner._class_type, name
-        if type(value) is ScriptObject and value._class_type in changed_classes:
-            return True
+        for held in instances_in([value]):
+            if held._class_type in changed_classes and not held._definition.is_module:
+                return True
         return slot in written or (slot in resized and isinstance(value, (*DICTS, list, tuple)))
 
     return [

@@ -19,6 +19,7 @@ from ivalue.script import upgraders, weights
 from ivalue.script.boundary import Boundary
 from ivalue.script.definitions import CUSTOM_CLASSES, FunctionDefinition
 from ivalue.script.effects import Effects, Slot, check_dispatch
+from ivalue.script.instances import methods_in
 from ivalue.script.lowering import lower
 from ivalue.script.packed_methods import packed_method
 from ivalue.types.model import ClassType, InterfaceType, Type
@@ -138,8 +139,6 @@ class Runtime(Linker):
 
     def state_of(self, found: Iterable[Any]) -> set[Slot]:
         """Return the attributes that any method of the objects among `found` may change."""
-        from ivalue.script.needs import methods_in
-
         self.analyse(methods_in(found))
         return self.written | self.effects.assigned
 

@@ -11,7 +11,9 @@ from ivalue.errors import UnsupportedValueError
 from ivalue.files.writing.libtorch_pickler import Fields, LibtorchPickler
 from ivalue.files.writing.zip_writer import ZipWriter
 from ivalue.script import weights
-from ivalue.script.loading import DEBUG_SUFFIX, EXTRA_FOLDER
+from ivalue.script.building import DEBUG_SUFFIX
+from ivalue.script.instances import instances_in
+from ivalue.script.loading import EXTRA_FOLDER
 from ivalue.script.module import ScriptModule, ScriptObject
 from ivalue.script.restoring import SAVED_STATE, BoundedRunner, is_absent_instance, is_unrestored
 from ivalue.tensors.bridge import is_torch_tensor
@@ -56,10 +58,7 @@ class _States:
     def __init__(self, found: list[Any], runner: BoundedRunner) -> None:
         self._runner = runner
         trainable = [
-            vars(owner).get(name)
-            for owner in found
-            if isinstance(owner, ScriptObject)
-            for name in owner._trainable
+            vars(owner).get(name) for owner in instances_in(found) for name in owner._trainable
         ]
         self._marked = weights.substitution({id(t): _requiring_grad(t) for t in trainable})
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ivalue.errors import Error, ScriptError
 from ivalue.script import restoring, weights
+from ivalue.script.instances import instances_in
 from ivalue.values.identity_dict import CONTAINERS
 from ivalue.values.registry import find_by_name
 from ivalue.values.structure import contents
@@ -130,9 +131,7 @@ class Tree:
 
     def adopt(self, found: list[Any]) -> list[ScriptObject]:
         """Make the objects among `found` members of this tree, and return them."""
-        from ivalue.script.module import ScriptObject
-
-        members = [value for value in found if isinstance(value, ScriptObject)]
+        members = instances_in(found)
         for each in members:
             object.__setattr__(each, "_tree", self)
         return members

@@ -178,14 +178,19 @@ class Assumptions:
         layout = Layout.of(tensor)
         if len(path) > 1 and not self._history.admits(path, "layout", layout):
             return None
-        self._residual.guard(
-            "type({0}) is not {h[0]} or {0}.is_nested or {0}.shape != {h[1]} "
-            "or {0}.dtype is not {h[2]} or not {0}.is_cpu",
-            (type(tensor), layout.shape, layout.dtype),
-            value,
-        )
-        self.checked_layouts += 1
-        return self._residual.unknown(value, layout)
+
+        def check_layout() -> None:
+            mismatch = (
+                "{0}.is_nested or {0}.shape != {h[0]} or {0}.dtype is not {h[1]} or not {0}.is_cpu"
+            )
+            self._residual.guard(mismatch, (layout.shape, layout.dtype), value)
+            self._residual.layouts[value] = layout
+            self.checked_layouts += 1
+
+        self._residual.guard("type({0}) is not {h[0]}", (type(tensor),), value)
+        term = Term(value.type, value, layout=layout)
+        term.check_layout = check_layout
+        return term
 
     def _sequence(self, payload: Any, value: Value, path: Path, is_attribute: bool) -> Term:
         residual, is_list = self._residual, isinstance(payload, list)

@@ -25,6 +25,7 @@ from ivalue.ir.spelling import CASTS, ENTERED, uninitialized
 from ivalue.ir.templates import Spelling, call_of
 from ivalue.ir.verifier import STRUCTURAL_KINDS
 from ivalue.types import model
+from ivalue.types.model import DictType, ListType, Type
 from ivalue.types.relations import erase, is_subtype
 from ivalue.values.walker import ATOMS
 
@@ -53,6 +54,7 @@ class Evaluator:
         self.operators = Operators(residual, self.attributes, knows_layouts)
         self._terms: dict[Value, Term] = {}
         self._literals: dict[Node, Term] = {}
+        self._merged: dict[Term, tuple[Node, Term, Term]] = {}
         self._call_site: Location | None = None
         self._depth = 0
         self.has_unrolled = False
@@ -173,9 +175,9 @@ class Evaluator:
             key: term for key, term in first_slots.items() if second_slots.get(key) is term
         }
         pairs = zip(node.outputs, first, second, strict=True)
-        return [self._merge(branch, value, one, other) for value, one, other in pairs]
+        return [self._merge(branch, value.type, one, other) for value, one, other in pairs]
 
-    def _merge(self, branch: Node, original: Value, first: Term, second: Term) -> Term:
+    def _merge(self, branch: Node, type: Type, first: Term, second: Term) -> Term:
         is_shared_pair = first.value is None and second.value is None
         if first is second or (
             is_shared_pair and key_of(first.constant) == key_of(second.constant)
@@ -184,7 +186,9 @@ class Evaluator:
         for block, term in zip(branch.blocks, (first, second), strict=True):
             block.add_output(self._residual.escaped(term))
         layout = first.layout if self._knows_layouts and first.layout == second.layout else None
-        return self._residual.unknown(branch.add_output(original.type), layout)
+        merged = self._residual.unknown(branch.add_output(type), layout)
+        self._merged[merged] = branch, first, second
+        return merged
 
     def _loop(self, node: Node, inputs: list[Term]) -> list[Term]:
         (body,), (trips, condition, *carried) = node.blocks, inputs
@@ -311,13 +315,25 @@ class Evaluator:
         return self._keep(node, inputs) if is_number and inputs[0].items is None else inputs
 
     def _is_instance(self, node: Node, inputs: list[Term]) -> list[Term]:
-        (term,), types = inputs, node.attribute("types")
+        answer = self._known_instance(inputs[0], node.attribute("types"))
+        return self._keep(node, inputs) if answer is None else [answer]
+
+    def _known_instance(self, term: Term, types: list[Type]) -> Term | None:
+        """Answer from where a value was made. A run cannot tell the item type of an empty list."""
+        self._residual.spend(1)
+        if term in self._merged:
+            branch, *sides = self._merged[term]
+            answers = [self._known_instance(side, types) for side in sides]
+            if answers[0] and answers[1]:
+                return self._merge(branch, model.BOOL, answers[0], answers[1])
         payload = term.layout.blank() if term.layout else term.constant
         if payload is not UNKNOWN:
             answer = runtime.is_instance(payload, types, self._code.linker)
-        elif not (answer := any(is_subtype(erase(term.type), type) for type in types)):
-            return self._keep(node, inputs)
-        return [Term(model.BOOL, constant=answer, is_some=True)]
+        else:
+            answer = any(is_subtype(erase(term.type), type) for type in types)
+            if not (answer or isinstance(term.type, ListType | DictType)):
+                return None
+        return Term(model.BOOL, constant=answer, is_some=True)
 
     def _set_attribute(self, node: Node, inputs: list[Term]) -> list[Term]:
         self.attributes.assign(node, *inputs)

@@ -198,7 +198,7 @@ class Folder:
 
 def _is_traced_scalar(term: Term) -> bool:
     """Tracing turns each number that meets a tensor into a constant without dimensions."""
-    if term.value is None or term.layout is None or not is_constant(term.value):
+    if term.value is None or not is_constant(term.value) or term.layout is None:
         return False
     return not term.layout.shape and not constant_value(term.value).requires_grad
 

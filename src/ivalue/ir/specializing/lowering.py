@@ -26,6 +26,12 @@ _WRITE_NO_TENSOR = (
     BOOKKEEPING,
 )
 _LONGEST_CHAIN = 32
+_KEEP_ORDER = frozenset(
+    f"aten::{name}" for name in ("view", "reshape", "slice", "expand", "expand_as")
+)
+_MAKE_VIEWS = _KEEP_ORDER | {
+    f"aten::{name}" for name in ("transpose", "permute", "select", "unsqueeze")
+}
 _LAYERS = ("aten::linear", "aten::conv", "aten::_convolution", "aten::batch_norm")
 
 
@@ -37,9 +43,29 @@ def lower(residual: Residual, code: PlainCode, assumptions: Assumptions) -> None
             fix_statistics(residual, assumptions.snapshot)
         _lower_to_kernels(residual, code)
     else:
+        _skip_whole_views(residual)
         merge_subscripts(residual)
         _activate_in_place(residual)
     residual.sweep()
+
+
+def _skip_whole_views(residual: Residual) -> None:
+    """Use a tensor itself for a view that shows all of it, where no one could tell them apart."""
+    layouts = residual.layouts
+    for node in residual.graph.walk():
+        if node.kind not in _KEEP_ORDER or node not in residual.probes:
+            continue
+        source, view = node.input(0), node.output
+        if layouts[view] != layouts.get(source):
+            continue
+        users = [residual.operations.get(user) for user, _ in view.uses]
+        if all(it and (it.schema.name in _MAKE_VIEWS or _only_reads(it)) for it in users):
+            view.replace_all_uses_with(source)
+            node.destroy()
+
+
+def _only_reads(operation: Operation) -> bool:
+    return operation.traits.is_pure and gives_new_tensors(operation)
 
 
 def _activate_in_place(residual: Residual) -> None:

@@ -261,11 +261,11 @@ class Operators:
         # No number affects the layout of a pointwise result, and no index that of a selection.
         is_select = operation.schema.name == "aten::select" and terms[1].constant is not UNKNOWN
         ignores_numbers = operation.traits.is_pointwise or is_select
-        guessed = []
+        guessed, bystanders = [], probing.bystanders(operation, terms)
 
         def example(term: Term, make: Callable[[Layout], Any] = Layout.blank) -> Any:
-            if term.layout is not None:
-                return make(term.layout)
+            if (layout := term.seen_layout if term in bystanders else term.layout) is not None:
+                return make(layout)
             guessed.append(term)
             return _STAND_INS.get(term.type, UNKNOWN) if ignores_numbers else UNKNOWN
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from ivalue.ir.budget import is_cheap
 from ivalue.ir.operations import Operation
-from ivalue.ir.specializing.terms import Layout, has_layout, is_frozen
+from ivalue.ir.specializing.terms import Layout, Term, has_layout, is_frozen
 from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.tensors.records import UNDEFINED
 from ivalue.tensors.storage import address_of
@@ -66,6 +66,10 @@ _COMPUTING = _aten(
     "zeros ones full empty zeros_like ones_like full_like empty_like new_zeros new_ones new_full "
     "new_empty arange linspace eye prim::NumToTensor stft fft_fft fft_ifft fft_rfft fft_irfft"
 )
+_KEEP_LAYOUT = _aten(
+    "batch_norm instance_norm layer_norm group_norm _transformer_encoder_layer_fwd"
+)
+_ADD_BIAS = _aten("linear conv1d conv2d conv3d _convolution convolution")
 _DEPEND_ON_DATA = _aten("lstm.data gru.data rnn_tanh.data rnn_relu.data narrow.Tensor where")
 
 
@@ -116,6 +120,14 @@ def may_view(operation: Operation, result: Any, source: Any) -> bool:
 
 def can_probe(operation: Operation) -> bool:
     return _is_listed(operation, _COMPUTING) or _is_listed(operation, _MAY_ALIAS)
+
+
+def bystanders(operation: Operation, arguments: Sequence[Term]) -> set[Term]:
+    """Return the arguments whose layouts can make an operator fail, but not change its result's."""
+    name = operation.schema.name
+    if name in _KEEP_LAYOUT:
+        return set(arguments[1:]) - {arguments[0]}
+    return {arguments[2]} - set(arguments[:2]) if name in _ADD_BIAS else set()
 
 
 def arrays_in(value: Any) -> Iterator[Any]:

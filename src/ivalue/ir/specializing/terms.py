@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,7 +85,7 @@ class Term:
 
     __slots__ = (
         *("_constant", "_items", "content", "entry", "has_escaped"),
-        *("is_some", "layout", "type", "value"),
+        *("check_layout", "is_some", "seen_layout", "type", "value"),
     )
 
     def __init__(
@@ -100,10 +101,20 @@ class Term:
         is_some: bool = False,
     ) -> None:
         self.type, self.value, self._constant, self._items = type, value, constant, items
-        self.content, self.layout, self.entry = content, layout, entry
+        self.content, self.seen_layout, self.entry = content, layout, entry
+        self.check_layout: Callable[[], None] | None = None
+        """Makes each run check `seen_layout`, which is worth its time only if that is relied on."""
         self.is_some = is_some or not (items is None and layout is None and entry is None)
         """It is known not to be None."""
         self.has_escaped = False
+
+    @property
+    def layout(self) -> Layout | None:
+        """Its layout in every run, if it is a tensor and that is known."""
+        if (check := self.check_layout) is not None:
+            self.check_layout = None
+            check()
+        return self.seen_layout
 
     @property
     def constant(self) -> Any:

@@ -1,7 +1,8 @@
 """Keep the specialised functions of one graph, and build another when none fits a call.
 
 The first call gets a variant that knows the weights and options. Shapes that come again get one
-that knows them too. All of them compute the same bits.
+that knows them too, though a large model whose time goes into its kernels must first have run long
+enough to pay for it. All of them compute the same bits.
 """
 
 from __future__ import annotations
@@ -33,8 +34,11 @@ from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.values.collector import collector_paused
 
 _MOST_VARIANTS = 12
-# Weights that are replaced this many times more slowly than a variant is built stay prepared.
+# Building is worth its time once the model has run this many times longer. So weights that are
+# replaced more slowly than that stay prepared.
 _PAYBACK = 20
+# With fewer operators, a variant is built too quickly for anyone to notice.
+_MANY_OPERATORS = 150
 _MOST_SIGNATURES = 1024
 _MOST_BUILDS_WITHOUT_LAYOUTS = 24
 
@@ -53,6 +57,7 @@ class Variant(NamedTuple):
     knows_layouts: bool
     weights: dict[Path, Any]
     derived: Derived
+    operators: int
 
 
 class Variants:
@@ -69,6 +74,8 @@ class Variants:
         self._may_build = {False: optimize, True: optimize}
         self._unrolls = True
         self._paid_off_at = 0.0
+        self._patience = 2
+        """How often some shapes must come before they get a variant."""
 
     def run(self, arguments: Sequence[Any]) -> Any:
         """Serve a call that fits none of `shaped`."""
@@ -93,20 +100,24 @@ class Variants:
         modes = torch_modes() if self._code.tensors == "torch" else None
         signature = _signature(arguments, 3), modes
         self._misses[signature] += 1
-        return self._misses[signature] >= 2 << max(0, self._builds[True] - 3)
+        return self._misses[signature] >= max(self._patience, 2 << max(0, self._builds[True] - 3))
 
     def _build_and_run(
         self, arguments: Sequence[Any], knows_layouts: bool, known: tuple[Variant, ...]
     ) -> Any:
         while self._may_build[knows_layouts]:
             with _building:
-                is_first = self.variants is known
+                is_first, start = self.variants is known, time.thread_time()
                 if is_first:
                     self._add_variant(arguments, knows_layouts)
-                known = self.variants
+                known, built = self.variants, time.thread_time()
             # What another thread has built meanwhile may fit as well.
             for variant in known:
                 if (result := variant.function(*arguments)) is not UNKNOWN:
+                    if is_first and not knows_layouts and variant.operators > _MANY_OPERATORS:
+                        self._patience = _calls_to_pay_for(
+                            built - start, time.thread_time() - built
+                        )
                     return result
             if is_first:
                 break
@@ -166,11 +177,18 @@ class Variants:
             return self._specialize(arguments, knows_layouts)  # what seemed a weight is state
         lower(residual, code, assumptions)
         function = generate(residual.graph, code, residual.spellings)
-        return Variant(function, knows_layouts, assumptions.weights, residual.derived)
+        return Variant(
+            function, knows_layouts, assumptions.weights, residual.derived, len(residual.operations)
+        )
 
 
 # A graph can claim any type for a value. Plain code finds that out when it runs, and says where.
 _FROM_UNSOUND_GRAPHS = (TypeError, ValueError, LookupError, RecursionError, MemoryError)
+
+
+def _calls_to_pay_for(build: float, call: float) -> int:
+    """Layouts save Python's time and not the kernels', so they gain little on a long call."""
+    return 2 if call * _PAYBACK <= build else max(2, int(_PAYBACK * build / call))
 
 
 def _signature(value: Any, depth: int) -> Any:
