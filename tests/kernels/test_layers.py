@@ -352,3 +352,34 @@ def test_grouped_products_in_each_form(mirror):
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
 def test_grid_sampling_of_many_small_images(mirror, mode):
     functional.grid_sample(noise(400, 1, 4, 5), noise(400, 7, 7, 2), mode, align_corners=True)
+
+
+def test_convolutions_whose_outer_taps_read_only_padding(mirror):
+    weight, bias = noise(6, 4, 3, 3), noise(6)
+    for extent in (8, 8), (8, 20), (1, 1):
+        functional.conv2d(noise(2, 4, *extent), weight, bias, padding=12, dilation=12)
+    functional.conv2d(noise(2, 4, 1, 2), weight, bias, stride=2, padding=1)
+    functional.conv1d(noise(2, 4, 4), noise(6, 4, 2), bias, padding=5, dilation=10)
+
+
+def test_pools_of_long_windows(mirror):
+    x = noise(2, 3, 50, 400)
+    for pool in functional.avg_pool2d, functional.max_pool2d:
+        pool(x, (40, 160), (5, 80))
+        pool(x, (35, 50), (7, 70), (17, 9), ceil_mode=True)
+
+
+@pytest.mark.parametrize(
+    "equation",
+    ["bij,bjk->bik", "bij,bkj->kbi", "bij,ijk->kb", "bij,bjk->ik", "bii,bik->bk", "bij,bjk->bk"],
+)
+def test_einsum_of_two_tensors(equation):
+    for first, second in [(3, 3, 3), (3, 3, 3)], [(3, 1, 1), (3, 3, 3)], [(3, 3, 3), (1, 3, 3)]:
+        x, y = noise(*first), noise(*second).flip(1)
+        got = ivalue.ops.aten.einsum(equation, [x.numpy(), y.numpy()])
+        np.testing.assert_allclose(got, torch.einsum(equation, x, y), atol=1e-5)
+
+
+def test_grid_points_far_outside_sample_zero(mirror):
+    grid = torch.tensor([-1e9, -7, -1.2, 0, 1.2, 7, 1e9])
+    functional.grid_sample(noise(2, 3, 4, 5), torch.cartesian_prod(grid, grid).expand(2, 1, -1, 2))

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import chain
 from math import prod
 from string import ascii_letters
 from typing import Any
@@ -26,6 +29,7 @@ from ivalue.kernels.promotion import (
 from ivalue.tensors.bridge import Array
 
 _WORTH_PLANNING = 1 << 18
+_TWO_TERMS = re.compile("([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]+)")
 
 
 def _sum_dropped_ellipsis(equation: str, operands: list[Array]) -> Any:
@@ -38,6 +42,38 @@ def _sum_dropped_ellipsis(equation: str, operands: list[Array]) -> Any:
     )
     extra = tuple(range(np.ndim(result) - len(output))) if drops else ()
     return result.sum(extra, result.dtype) if extra else result
+
+
+@lru_cache(maxsize=128)
+def _as_matmul(equation: str, *shapes: tuple[int, ...]) -> Callable[[Array, Array], Array] | None:
+    """Plan the usual contraction of two tensors once. NumPy would plan it at every call."""
+    if not (match := _TWO_TERMS.fullmatch(equation)):
+        return None
+    first, second, output = match.groups()
+    if (len(first), len(second)) != tuple(map(len, shapes)):
+        return None
+    sizes = dict(zip(first + second, chain(*shapes), strict=True))
+    batch = [c for c in output if c in first and c in second]
+    rows, columns = ([c for c in output if c in x and c not in batch] for x in (first, second))
+    summed = [c for c in first if c in second and c not in output]
+    orders = batch + rows + summed, batch + summed + columns, batch + rows + columns
+    is_plain = all(
+        sorted(order) == sorted(term) == sorted(set(term))
+        for order, term in zip(orders, (first, second, output), strict=True)
+    )
+    if not (is_plain and summed and rows + columns and tuple(map(sizes.get, first)) == shapes[0]):
+        return None
+    lead = [sizes[c] for c in batch]
+    height, depth, width = (prod(sizes[c] for c in part) for part in (rows, summed, columns))
+    left, right = list(map(first.index, orders[0])), list(map(second.index, orders[1]))
+    shape, last = [sizes[c] for c in orders[2]], list(map(orders[2].index, output))
+
+    def contract(one: Array, other: Array) -> Array:
+        one, other = one.transpose(left), other.transpose(right)
+        product: Array = one.reshape(*lead, height, depth) @ other.reshape(*lead, depth, width)
+        return product.reshape(shape).transpose(last)
+
+    return contract
 
 
 def _sums_alone(equation: str) -> bool:
@@ -65,6 +101,8 @@ def einsum(equation: str, operands: list[Array], _path: Sequence[int] | None = N
     equation, dtype = equation.replace(" ", ""), operands[0].dtype
     if kind_of(dtype) in "bi" and _sums_alone(equation):
         dtype = INT64  # as torch's sum does
+    if len(operands) == 2 and (contract := _as_matmul(equation, *[x.shape for x in operands])):
+        return cast(contract(*map(widen, operands)), dtype)
     return cast(_sum_dropped_ellipsis(equation, [widen(cast(x, dtype)) for x in operands]), dtype)
 
 

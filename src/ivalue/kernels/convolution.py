@@ -10,7 +10,7 @@ import numpy as np
 from ivalue.calls.kernel_table import staged_kernel
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.checks import require, require_kind, require_same_dtype
-from ivalue.kernels.correlation import Filters
+from ivalue.kernels.correlation import Filters, multiplier
 from ivalue.kernels.layers import (
     Layer,
     per_dimension,
@@ -107,6 +107,7 @@ def convolve_transposed(
     )
     matrices = widen(weight).reshape(groups, inputs, prod(weight.shape[1:])).mT
     shift = None if bias is None else widen(bias).reshape(-1, *[1] * len(extra))
+    multiply = multiplier(inputs)
     batch_last = (*range(1, weight.ndim), 0)
 
     def plan_transposed(shape: Sizes) -> Layer:
@@ -126,7 +127,7 @@ def convolve_transposed(
                 source, target = x[piece].transpose(batch_last), result[piece].transpose(batch_last)
                 samples = target.shape[-1:] if is_joint else ()
                 sliding = window.extended() if samples else window
-                spread = matrices @ source.reshape(groups, inputs, prod(source.shape[1:]))
+                spread = multiply(matrices, source.reshape(groups, inputs, prod(source.shape[1:])))
                 spread = spread.reshape(channels, *sliding.size, *counts, *samples)
                 add_patches(
                     sliding, spread, extent + samples, target if samples else target[..., 0]

@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import lru_cache
 from math import prod
-from operator import methodcaller
+from operator import ge, methodcaller
 from typing import NamedTuple
 
 import numpy as np
 
 from ivalue.kernels.layers import CACHED_ELEMENTS, Index, Layer, constant, spread, strided, tiles
 from ivalue.kernels.pieces import in_pieces
-from ivalue.kernels.windows import Sizes, Window, pad_for, patches, positions
+from ivalue.kernels.windows import Sizes, Window, pad_for, patches, positions, tap_slices
 from ivalue.tensors.bridge import Array
 
 _GATHERED_ELEMENTS = 1 << 14
@@ -61,11 +61,16 @@ def plan(filters: Filters, shape: Sizes) -> Layer:
     places, result_shape = prod(counts), (batch, groups * outputs, *counts)
     if not prod(shape):
         return lambda x: _add_bias(filters, result_shape)(np.zeros(result_shape, x.dtype))
+    if any(map(ge, window.before, shape[2:])):
+        filters = _without_idle_taps(filters, shape[2:], counts)
+        depth, window = filters.matrices.shape[2], filters.window
     is_pointwise = counts == shape[2:] and prod(window.size + window.stride) == 1
     is_large = (batch == 1 or places >= 64) and prod(result_shape) > CACHED_ELEMENTS
     if filters.bias is not None and is_large and outputs > (2 if is_pointwise else 1) * depth:
         return _widening(filters, filters.bias, result_shape)
-    if is_pointwise and (batch == 1 or places >= 64 or outputs * depth <= 1024):
+    # A product for each sample repacks the weights each time; one for all transposes the data.
+    repacks_less = outputs * depth <= max(1024, 4 * places * (outputs + depth))
+    if is_pointwise and (batch == 1 or places >= 64 or repacks_less):
         return _pointwise(filters, result_shape)
     if batch * places * groups * depth <= _GATHERED_ELEMENTS and counts[-1] < 32:
         gather = _gathered_depthwise if filters.is_depthwise else _gathered
@@ -79,6 +84,28 @@ def plan(filters: Filters, shape: Sizes) -> Layer:
         if is_long and taps >= 7 and taps * dilation >= 128 and shape[1] >= 16:
             return _dilated(filters, result_shape)
     return _blocked(filters, shape, result_shape)
+
+
+def multiplier(depth: int) -> Callable[[Array, Array], Array]:
+    """Return the matrix product over `depth` terms. For one, `matmul` does without BLAS."""
+    return np.multiply if depth == 1 else np.matmul
+
+
+def _without_idle_taps(filters: Filters, extent: Sizes, counts: Sizes) -> Filters:
+    """Drop the outer taps that read nothing but padding, as wide dilations do on small images."""
+    matrices, bias, window = filters
+    kept, sides = [], []
+    for axis, (size, _, dilation, before, after) in enumerate(zip(*window, strict=True)):
+        used = [tap for tap, _, _ in tap_slices(window, axis, extent[axis], counts[axis])] or [0]
+        kept.append(slice(used[0], used[-1] + 1))
+        sides.append((before - used[0] * dilation, after - (size - 1 - used[-1]) * dilation))
+    taps: Index = (..., *kept)
+    weights = matrices.reshape(*matrices.shape[:2], -1, *window.size)[taps]
+    if 2 * weights.size > matrices.size or np.min(sides) < 0:
+        return filters
+    befores, afters = zip(*sides, strict=True)
+    narrower = window._replace(size=weights.shape[3:], before=befores, after=afters)
+    return Filters(np.ascontiguousarray(weights.reshape(*matrices.shape[:2], -1)), bias, narrower)
 
 
 def _add_bias(filters: Filters, shape: Sizes) -> Layer:
@@ -99,7 +126,7 @@ def _pointwise(filters: Filters, result_shape: Sizes) -> Layer:
     matrices, batch = filters.matrices, result_shape[0]
     groups, _, depth = matrices.shape
     finish = _add_bias(filters, result_shape)
-    multiply: Callable[[Array, Array], Array] = np.multiply if depth == 1 else np.matmul
+    multiply = multiplier(depth)
     shape: Sizes = (batch, groups, depth, -1)
     if batch == groups == 1 and depth > 1 and prod(result_shape) <= CACHED_ELEMENTS:
         # dot starts sooner than matmul, but clears its result first.

@@ -12,13 +12,13 @@ import numpy as np
 from ivalue.calls.kernel_table import kernel
 from ivalue.kernels.checks import require, require_kind, require_same_dtype
 from ivalue.kernels.interpolation import cubic_weight
-from ivalue.kernels.layers import Index, require_rank, require_shape
-from ivalue.kernels.pieces import in_pieces
+from ivalue.kernels.layers import Index, require_rank, require_shape, tiles
 from ivalue.kernels.promotion import INT64, in_opmath
 from ivalue.tensors.bridge import Array
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
+_POINTS_AT_ONCE = 8192
 
 
 def _bring_inside(places: Array, size: int, padding: int, aligned: bool) -> Array:
@@ -31,7 +31,7 @@ def _bring_inside(places: Array, size: int, padding: int, aligned: bool) -> Arra
 def _taps(
     places: Array, size: int, mode: int, padding: int, aligned: bool
 ) -> list[tuple[Array, Array]]:
-    """Return places and weights along one axis. What lies outside has the place `size`."""
+    """Return places and weights along one axis. What lies outside has the place -1 or `size`."""
     if mode == _CUBIC:
         sources = [np.floor(places) + offset for offset in range(-1, 3)]
         taps = [
@@ -44,9 +44,8 @@ def _taps(
         taps = [(floors, floors + 1 - places), (floors + 1, places - floors)]
         if mode == _NEAREST:
             taps = [(np.rint(places), np.ones_like(places))]
-    return [
-        (np.where((at >= 0) & (at < size), at, size).astype(INT64), weight) for at, weight in taps
-    ]
+    outside = np.array([-1, size])
+    return [(at.astype(INT64).clip(*outside), weight) for at, weight in taps]
 
 
 def sample_at(
@@ -58,31 +57,27 @@ def sample_at(
 ) -> Array:
     """Return `(batch, channels, points)`. Each axis has `places` in pixels, `(batch, points)`."""
     (batch, channels, *extent), count = x.shape, places[0].shape[1]
-    result = np.empty((batch, channels, count), x.dtype)
-    outer = [size + 1 for size in extent]
+    # The zeros after each row, plane and image are also those before the next, or the first.
+    bordered = np.zeros((channels, batch, *[size + 1 for size in extent]), x.dtype)
     inside: Index = (..., *map(slice, extent))
-
-    def sample(images: slice) -> None:
-        source = x[images].swapaxes(0, 1)
-        bordered = np.zeros((*source.shape[:2], *outer), x.dtype)
-        bordered[inside] = source
-        planes = bordered.reshape(channels, prod(bordered.shape[1:]))
-        corners: list[tuple[Array, Any]] = [(np.arange(source.shape[1])[:, None], 1)]
+    bordered[inside] = x.swapaxes(0, 1)
+    planes = bordered.reshape(channels, prod(bordered.shape[1:]))
+    result = np.zeros((channels, batch, count), x.dtype)
+    for piece in tiles((batch, count), _POINTS_AT_ONCE):
+        corners: list[tuple[Array, Any]] = [(np.arange(batch)[piece[0], None], 1)]
         for along, size in zip(places, extent, strict=True):
-            taps = _taps(along[images], size, mode, padding, aligned)
+            taps = _taps(along[piece], size, mode, padding, aligned)
+            scaled = [(index * (size + 1), weight) for index, weight in corners]
             corners = [
-                (index * (size + 1) + at, weight * factor)
-                for (index, weight), (at, factor) in product(corners, taps)
+                (start + at, weight * factor)
+                for (start, weight), (at, factor) in product(scaled, taps)
             ]
-        total = np.zeros((*source.shape[:2], count), x.dtype)
+        total = result[:, *piece]
         for index, weight in corners:
             term = planes.take(index, 1, None, "wrap")
             term *= weight
             total += term
-        result[images] = total.swapaxes(0, 1)
-
-    in_pieces(sample, batch, (channels + 4) * count)
-    return result
+    return np.ascontiguousarray(result.swapaxes(0, 1))
 
 
 @kernel("aten::grid_sampler", "aten::grid_sampler_2d", "aten::grid_sampler_3d")

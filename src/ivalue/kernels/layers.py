@@ -19,6 +19,8 @@ Index: TypeAlias = tuple[Any, ...]
 
 CACHED_ELEMENTS = 1 << 15
 """How many elements several passes can work on without leaving a core's own cache."""
+LONGEST_DOT = 1 << 14
+"""BLAS is quicker than `sum`, but adds rows longer than this less exactly."""
 _REMEMBERED_SHAPES = 16
 
 # Until glibc has seen a large block freed, it hands each layer's memory back to the system, and

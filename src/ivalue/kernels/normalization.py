@@ -13,6 +13,7 @@ from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_kind, require_writable, wrap_dim
 from ivalue.kernels.layers import (
     CACHED_ELEMENTS,
+    LONGEST_DOT,
     Layer,
     constant,
     dtype_mismatch,
@@ -27,7 +28,6 @@ from ivalue.kernels.promotion import Dtype, cast, in_opmath, opmath, widen
 from ivalue.tensors.bridge import Array
 
 Maybe = Array | None
-_LONGEST_DOT = 8192
 
 
 def _parameter_dtype(*parameters: Maybe) -> Dtype | None:
@@ -56,9 +56,8 @@ def _flat(parameter: Maybe) -> Maybe:
 @lru_cache(maxsize=64)
 def _centring(size: int, dtype: Dtype) -> Callable[[Array, Maybe], tuple[Array, Array, Array]]:
     """Return a function from rows to the rows less their means, the means and the variances."""
-    # BLAS is quicker than `sum`, but adds long rows less exactly, so it gets them in parts.
-    is_short = size <= _LONGEST_DOT
-    part = size if is_short else next(n for n in range(_LONGEST_DOT, 0, -1) if not size % n)
+    is_short = size <= LONGEST_DOT
+    part = size if is_short else next(n for n in range(LONGEST_DOT, 0, -1) if not size % n)
     count, ones = constant(size, dtype), constant(1, dtype, (part, 1))
 
     def in_parts(rows: Array) -> Array:
@@ -167,45 +166,51 @@ def _by_channel(x: Array, *parameters: Maybe) -> Array:
     return x.reshape(batch, channels, prod(x.shape[2:]))
 
 
-def _normalize_groups(
-    planes: Array, groups: int, weight: Maybe, bias: Maybe, eps: float
-) -> tuple[Array, Array, Array]:
-    """Normalise each group of each sample. Also return their means and variances."""
-    batch, channels, places = planes.shape
-    size = channels // groups
-    rows = planes.reshape(batch * groups, size * places)
-    result = np.empty(rows.shape, planes.dtype)
-    means, variances = np.empty((2, len(rows), 1), planes.dtype)
-    centre = _centring(size * places, planes.dtype)
-    by_channel = result.reshape(len(rows), size, places)
+def _plan_groups(
+    shape: tuple[int, ...], dtype: Dtype, groups: int, weight: Maybe, bias: Maybe, eps: float
+) -> Callable[[Array], tuple[Array, Array, Array]]:
+    """Plan to normalise each group of each sample, and also return their means and variances."""
+    batch, channels, places = shape
+    count, size = batch * groups, channels // groups
+    centre, offset = _centring(size * places, dtype), constant(eps, dtype)
     scales, shifts = (
-        each if each is None else np.tile(widen(each).reshape(groups, size, 1), (batch, 1, 1))
+        each
+        if each is None
+        else widen(each).reshape(1, -1).repeat(batch, 0).reshape(count, size, 1)
         for each in (weight, bias)
     )
 
-    def normalize(piece: slice) -> None:
-        _, means[piece], variances[piece] = centre(rows[piece], result[piece])
-        scale = (variances[piece, None] + eps) ** -0.5
-        if scales is not None:
-            scale = scale * scales[piece]
-        _scale_and_shift(by_channel[piece], scale, shifts if shifts is None else shifts[piece])
+    def run(x: Array) -> tuple[Array, Array, Array]:
+        rows, result = x.reshape(count, size * places), np.empty((count, size * places), dtype)
+        means, variances = np.empty((count, 1), dtype), np.empty((count, 1), dtype)
+        by_channel = result.reshape(count, size, places)
 
-    in_pieces(normalize, *rows.shape)
-    return (
-        result.reshape(planes.shape),
-        means.reshape(batch, groups),
-        variances.reshape(batch, groups),
-    )
+        def normalize(piece: slice) -> None:
+            _, means[piece], variances[piece] = centre(rows[piece], result[piece])
+            scale = (1 if scales is None else scales[piece]) / np.sqrt(
+                variances[piece, None] + offset
+            )
+            _scale_and_shift(by_channel[piece], scale, shifts if shifts is None else shifts[piece])
+
+        in_pieces(normalize, *rows.shape)
+        return (
+            result.reshape(x.shape),
+            means.reshape(batch, groups),
+            variances.reshape(batch, groups),
+        )
+
+    return run
 
 
 @staged_kernel("aten::group_norm")
 def group_norm(groups: int, weight: Maybe, bias: Maybe, eps: float, _cudnn: bool = False) -> Layer:
-    def run(x: Array) -> Array:
-        planes = _by_channel(x, weight, bias)
+    def plan(x: Array) -> Layer:
+        shape = _by_channel(x, weight, bias).shape
         require(groups > 0 and not x.shape[1] % groups, f"the channels have no {groups} groups")
-        return _normalize_groups(planes, groups, weight, bias, eps)[0].reshape(x.shape)
+        normalize = _plan_groups(shape, opmath(x.dtype), groups, weight, bias, eps)
+        return lambda x: normalize(x)[0]
 
-    return _normalizer(lambda _: run, weight, bias)
+    return _normalizer(plan, weight, bias)
 
 
 @kernel("aten::native_group_norm")
@@ -265,7 +270,8 @@ def _with_own_statistics(
         batch, channels, places = planes.shape
         if across_batch:
             planes = planes.swapaxes(0, 1).reshape(1, channels, -1)
-        result, means, variances = _normalize_groups(planes, channels, weight, bias, eps)
+        normalize = _plan_groups(planes.shape, x.dtype, channels, weight, bias, eps)
+        result, means, variances = normalize(planes)
         count = np.asarray(planes.shape[2], x.dtype)
         _track(mean, means.mean(0), momentum)
         _track(variance, variances.mean(0) * count / (count - 1), momentum)

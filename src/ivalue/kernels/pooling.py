@@ -18,6 +18,7 @@ from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_kind
 from ivalue.kernels.layers import (
     CACHED_ELEMENTS,
+    LONGEST_DOT,
     Index,
     Layer,
     constant,
@@ -46,6 +47,8 @@ class _Axis(NamedTuple):
     padded_counts: Array
     taps: tuple[tuple[slice, slice], ...] = ()
     """Where windows are evenly spaced: for each tap, the outputs that have it and its places."""
+    spans: tuple[slice, ...] = ()
+    """Where windows are uneven or long, and so better combined one by one: their places."""
 
 
 @lru_cache(maxsize=256)
@@ -61,9 +64,14 @@ def _fixed_axis(size: int, kernel: int, stride: int, pad: int, dilation: int, ce
     taps.sort(key=lambda tap: tap[0].start - tap[0].stop)
     earliest = np.take_along_axis(places, is_inside.argmax(1)[:, None], 1)
     padded_counts = (places < size + pad).sum(1)
-    return _Axis(
-        np.where(is_inside, places, earliest), is_inside.sum(1), padded_counts, tuple(taps)
-    )
+    counts = is_inside.sum(1)
+    is_long = dilation == 1 and len(taps) > min(4 * outputs, 32)
+    spans = _spans(earliest[:, 0], counts) if is_long else ()
+    return _Axis(np.where(is_inside, places, earliest), counts, padded_counts, tuple(taps), spans)
+
+
+def _spans(starts: Array, counts: Array) -> tuple[slice, ...]:
+    return tuple(map(slice, starts.tolist(), (starts + counts).tolist()))
 
 
 @lru_cache(maxsize=256)
@@ -77,7 +85,7 @@ def _adaptive_axis(size: int, outputs: int) -> _Axis:
     )
     counts = stops - starts
     places = np.minimum(starts[:, None] + np.arange(counts.max(initial=1)), stops[:, None] - 1)
-    return _Axis(places, counts, counts)
+    return _Axis(places, counts, counts, (), _spans(starts, counts))
 
 
 def _fractional_axis(size: int, kernel: int, outputs: int, shift: Any) -> _Axis:
@@ -122,10 +130,15 @@ def _pool_along(combine: np.ufunc, x: Array, dim: int, axis: _Axis) -> Array:
     lead: Index = (slice(None),) * dim
     outputs = len(axis.places)
     shape = (*x.shape[:dim], outputs, *x.shape[dim + 1 :])
-    if not axis.taps or len(axis.taps) > 4 * outputs:
+    if axis.spans and dim == x.ndim - 1:
+        # reduceat also combines what lies between two windows, and cannot name the end.
+        bounds = [bound for span in axis.spans for bound in (span.start, span.stop)]
+        extended = np.concatenate((x, x[..., :1]), -1)
+        return np.asarray(combine.reduceat(extended, bounds, -1, x.dtype)[..., ::2])
+    if axis.spans:
         result = np.empty(shape, x.dtype)
-        for at, places in enumerate(axis.places):
-            combine.reduce(x.take(np.unique(places), dim), dim, out=result[*lead, at])
+        for at, span in enumerate(axis.spans):
+            combine.reduce(x[*lead, span], dim, out=result[*lead, at])
         return result
     whole = [x[*lead, places] for users, places in axis.taps[:2] if users == slice(0, outputs)]
     if whole:
@@ -145,7 +158,7 @@ def _plan_pool(combine: np.ufunc, x: Array, axes: list[_Axis]) -> Layer:
     extent, sizes = x.shape[-len(axes) :], [len(axis.places) for axis in axes]
     shape, area = (*x.shape[: -len(axes)], *sizes), prod(extent)
     if prod(sizes) == 1 and prod(axis.counts[0] for axis in axes) == area:
-        if combine is np.add and area <= 4096:
+        if combine is np.add and area <= LONGEST_DOT:
             ones = constant(1, opmath(x.dtype), (area,))
             return lambda x: x.reshape(-1, area).dot(ones).reshape(shape)
         return lambda x: combine.reduce(x.reshape(-1, area), 1, x.dtype).reshape(shape)

@@ -11,17 +11,18 @@ import numpy as np
 
 from ivalue.calls.kernel_table import Call, Function, kernel
 from ivalue.kernels.checks import require, require_kind, wrap_dim
-from ivalue.kernels.layers import Layer, constant, extremes, widened
+from ivalue.kernels.layers import LONGEST_DOT, Layer, constant, extremes, widened
 from ivalue.kernels.pieces import in_pieces
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import Dtype, cast, dtype_for
+from ivalue.kernels.reductions import amax
 from ivalue.tensors.bridge import Array
 
 
 def _total(values: Array, axis: int) -> Array:
     """Sum along `axis`, keeping it. BLAS adds short rows several times faster than `sum`."""
     shape = values.shape
-    if axis != -1 or shape[-1] > 4096:
+    if axis != -1 or shape[-1] > LONGEST_DOT:
         return np.asarray(values.sum(axis, keepdims=True))
     totals: Array = values.reshape(-1, shape[-1]).dot(constant(1, values.dtype, shape[-1:]))
     return totals.reshape(*shape[:-1], 1)
@@ -37,7 +38,7 @@ def exponentiate(scores: Array, axis: int, out: Array, *, masked_is_zero: bool =
     least, greatest = extremes(totals)
     if least > 1e-18 and greatest < 1e18:
         return totals
-    peaks = scores.max(axis, keepdims=True)
+    peaks = amax(scores, axis, True)
     is_masked = (peaks == -np.inf) & masked_is_zero
     peaks[is_masked] = 0
     totals = _total(np.exp(np.subtract(scores, peaks, out), out), axis)
@@ -50,7 +51,7 @@ def _softmax(scores: Array, axis: int, out: Array, masked_is_zero: bool = False)
 
 
 def _log_softmax(scores: Array, axis: int, out: Array) -> None:
-    np.subtract(scores, scores.max(axis, keepdims=True), out)
+    np.subtract(scores, amax(scores, axis, True), out)
     out -= np.log(_total(np.exp(out), axis))
 
 
