@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -58,9 +59,9 @@ def assert_close(ours, theirs, tolerance):
 def assert_runs_like_torch(data, calls, method="forward", tolerance=1e-4, compared=lambda x: x):
     """Make the `calls` in turn on fresh loads. No input, and no earlier result, may change."""
     with warnings.catch_warnings(action="ignore"):
-        theirs = getattr(torch.jit.load(io.BytesIO(data), map_location="cpu"), method)
+        theirs = attrgetter(method)(torch.jit.load(io.BytesIO(data), map_location="cpu"))
         with torch.inference_mode(), torch.jit.optimized_execution(False):
             expected = [compared(as_arrays(theirs(*arguments))) for arguments in calls]
-    ours, arrays = getattr(ivalue.load(data), method), as_arrays(calls)
+    ours, arrays = attrgetter(method)(ivalue.load(data)), as_arrays(calls)
     assert_close([compared(ours(*arguments)) for arguments in arrays], expected, tolerance)
     assert_close(arrays, as_arrays(calls), 0)

@@ -7,13 +7,23 @@ from tests.models.comparing import assert_runs_like_torch, make_argument
 LATITUDE = {
     # It can move a quantized activation to its next level.
     "model_micro_mobile_2021-07-13.jit": {"tolerance": 1e-3},
-    # This one iterates a factorisation. It then goes on suspecting metrics while a residual
-    # shrinks, even once that residual is nothing but noise.
+    # This one starts a factorisation from where singular vectors are `== 0`, which for entries
+    # that are zero in exact arithmetic depends on LAPACK's rounding. It then goes on suspecting
+    # metrics while a residual shrinks, even once that residual is nothing but noise.
     "metrics_correlation.pt": {
         "tolerance": 2e-3,
         "compared": lambda events: [(e["event_window"], e["event_pattern"]) for e in events],
     },
 }
+
+
+@each_entry(lambda entry: entry["file"].endswith("metrics_correlation.pt"))
+def test_the_steps_around_an_unstable_one_give_torchs_answers(entry):
+    torch.manual_seed(0)
+    data, metrics = entry["path"].read_bytes(), torch.randn(6, 128)
+    assert_runs_like_torch(data, [(metrics, 3, True)], "compute_activity_scores", 1e-5)
+    factors = torch.rand(6, 127), torch.rand(6, 3), torch.rand(3, 127)
+    assert_runs_like_torch(data, [factors], "NMF.step", 1e-5)
 
 
 @each_entry(lambda entry: "run" in entry)
