@@ -130,6 +130,12 @@ DAMAGED = {
     "tensor of no storage": call(
         "torch._utils._rebuild_tensor_v2", [1], 0, (1,), (1,), False, None
     ),
+    **{
+        f"{cls.__name__} as a tensor": call(
+            "torch._utils._rebuild_parameter", np.ones((1, 1)).view(cls), False, None
+        )
+        for cls in (np.matrix, np.ma.MaskedArray)
+    },
     "state of a tensor": WHOLE + group(storage(2), 0, (9,), (1,)) + b"b",
     "state of a class": name("collections.OrderedDict") + literal({"a": 1}) + b"b",
     "state of a constant": name("torch.float32") + literal({"itemsize": 1}) + b"b",

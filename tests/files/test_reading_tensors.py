@@ -25,6 +25,7 @@ from tests.files.making import (
     storage,
     tensor,
 )
+from tests.tensors.dtypes import DENSE_DTYPES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 either_kind = pytest.mark.parametrize("tensors", ["numpy", "torch"])
@@ -34,9 +35,7 @@ either_format = pytest.mark.parametrize("legacy", [False, True], ids=["zip", "le
 @either_kind
 def test_every_dtype_that_torch_reads_back(tensors):
     checked = 0
-    for dtype in ivalue.DType:
-        if dtype.category == "quantized":
-            continue
+    for dtype in DENSE_DTYPES:
         raw = torch.arange(96, dtype=torch.uint8) % (2 if dtype.name == "bool" else 96)
         original = raw.view(to_torch_constant(dtype)).reshape(2, -1).t()
         try:

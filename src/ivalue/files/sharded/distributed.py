@@ -151,7 +151,7 @@ def _mapped_scratch(size: int) -> mmap.mmap:
 def _place(
     wholes: dict[str, Array], name: str, tensor: SplitTensor, chunk: Chunk, data: Any, how: Reading
 ) -> None:
-    is_dense = isinstance(data, np.ndarray) and is_tensor(data)
+    is_dense = type(data) is np.ndarray and is_tensor(data)
     if not is_dense or dtype_of(data) is not tensor.dtype or data.shape != chunk.shape:
         got = f"{dtype_of(data)} {list(data.shape)}" if is_dense else describe(data)
         raise FormatError(f"expected a chunk of {tensor.dtype} {list(chunk.shape)}, got {got}")
