@@ -1,4 +1,4 @@
-"""Encode plus decode beside pickle and msgspec, and whole messages over ZeroMQ and gloo."""
+"""Encode plus decode beside pickle and msgspec, and whole messages over each transport."""
 
 import multiprocessing
 import os
@@ -8,13 +8,14 @@ from functools import partial
 
 import msgspec
 import numpy as np
+import ormsgpack
 import torch
 import torch.distributed as dist
 import zmq
 
 import ivalue
 from benchmarks.harness import compare
-from ivalue.wire import distributed, zeromq
+from ivalue.wire import connections, distributed, zeromq
 
 
 def messages(convert):
@@ -42,6 +43,27 @@ def plain_data():
         for n in range(2000)
     ]
     return {"2,000 plain records": rows, "100,000 floats": [n / 3 for n in range(100_000)]}
+
+
+def mixed_data():
+    """Values that MessagePack cannot write by itself."""
+    network = torch.nn.Sequential(*(torch.nn.Linear(8, 4) for _ in range(50)))
+    optimizer = torch.optim.Adam(network.parameters())
+    for parameter in network.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    return {
+        "Adam's state for 100 parameters": optimizer.state_dict(),
+        "2,000 tuples": [(n, n / 7, "a") for n in range(2000)],
+    }
+
+
+def through_bytes(value):
+    return ivalue.loads(ivalue.dumps(value))
+
+
+def through_ormsgpack(value):
+    return ormsgpack.unpackb(ormsgpack.packb(value))
 
 
 def through_frames(value):
@@ -73,6 +95,8 @@ def in_process():
         ),
         ("", plain_data(), "pickle 5", through_pickle, [None] * 2),
         ("", plain_data(), "msgspec", through_msgspec, [None] * 2),
+        ("", plain_data(), "ormsgpack alone", through_ormsgpack, [None] * 2),
+        ("", mixed_data(), "pickle 5", through_pickle, [None] * 2),
     ]
     for label, values, peer, theirs, targets in suites:
         for (name, value), target in zip(values.items(), targets, strict=True):
@@ -85,6 +109,9 @@ def in_process():
     yield compare("Encode and decode a state dict of 1,000 tensors", ours, "pickle 5", theirs)
     large, smaller = (partial(through_frames, np.ones(size << 18, np.float32)) for size in (64, 1))
     yield compare("Encode and decode an array of 64 MB", large, "the same for 1 MB", smaller)
+    for name, value in messages(np.asarray).items():
+        ours, theirs = partial(through_bytes, value), partial(through_pickle, value)
+        yield compare(f"`dumps` and `loads` of {name} (NumPy)", ours, "pickle 5", theirs)
 
 
 def join_group(rank, scratch):
@@ -96,7 +123,7 @@ def join_group(rank, scratch):
     )
 
 
-def acknowledge(port, scratch):
+def acknowledge(port, pipe, scratch):
     """Decode each run of messages in the way that is named before it, then answer."""
     join_group(1, scratch)
     with zmq.Context() as context, context.socket(zmq.PAIR) as peer:
@@ -104,6 +131,8 @@ def acknowledge(port, scratch):
         receivers = {
             "ours over ZeroMQ": partial(zeromq.recv, peer),
             "send_pyobj": peer.recv_pyobj,
+            "ours over a pipe": partial(connections.recv, pipe),
+            "pickle 5": pipe.recv,
             "ours over gloo": partial(distributed.recv, 0),
             "send_object_list": partial(dist.recv_object_list, [None], 0),
         }
@@ -125,7 +154,8 @@ def end_to_end(scratch):
     with zmq.Context() as context, context.socket(zmq.PAIR) as peer:
         port = peer.bind_to_random_port("tcp://127.0.0.1")
         spawn = multiprocessing.get_context("spawn")
-        receiver = spawn.Process(target=acknowledge, args=(port, scratch), daemon=True)
+        pipe, far_end = spawn.Pipe()
+        receiver = spawn.Process(target=acknowledge, args=(port, far_end, scratch), daemon=True)
         receiver.start()
         join_group(0, scratch)
         transports = [
@@ -135,17 +165,23 @@ def end_to_end(scratch):
                 "send_pyobj",
                 partial(peer.send_pyobj, protocol=5),
             ),
+            ("a pipe", partial(connections.send, pipe), "pickle 5", partial(send_pickle, pipe)),
             ("gloo", partial(distributed.send, dst=1), "send_object_list", send_object),
         ]
         for transport, send, way, their_send in transports:
+            target = None if transport == "a pipe" else 3
             for (name, value), count in zip(messages(as_torch).items(), (20, 1, 1), strict=True):
                 ours = partial(deliver, peer, f"ours over {transport}", send, value, count)
                 theirs = partial(deliver, peer, way, their_send, value, count)
-                row = compare(f"Send {name} over {transport}", ours, way, theirs, 3)
+                row = compare(f"Send {name} over {transport}", ours, way, theirs, target)
                 yield row._replace(ours=row.ours / count, theirs=row.theirs / count)
         peer.send_json(None)
         receiver.join()
     dist.destroy_process_group()
+
+
+def send_pickle(pipe, value):
+    pipe.send_bytes(pickle.dumps(value, 5))
 
 
 def send_object(value):

@@ -1,11 +1,11 @@
 """The bytes of `ivalue.dumps`. What decodes must encode again."""
 
 import ivalue
-from tests.wire.samples import samples
+from tests.wire.samples import SUBCLASSES, samples
 
 
 def seeds():
-    for value in samples().values():
+    for value in *samples().values(), *SUBCLASSES:
         yield ivalue.dumps(value)
 
 

@@ -168,6 +168,15 @@ def samples():
     }
 
 
+SUBCLASSES = [
+    np.arange(4).reshape(2, 2).view(np.matrix),
+    np.rec.array([(1, 2.5)], [("a", "i1"), ("b", "f4")]),
+    np.ma.array(np.int8([1, 2])),
+    np.ma.array([[1.5, 2]], mask=[[True, False]], fill_value=-1, hard_mask=True),
+    np.ma.array(["a", "b"], mask=[False, True]),
+]
+
+
 def spelled(value):
     """Return nested plain data that is equal only for values that are the same in every detail."""
     return type(value), _content(value)

@@ -23,18 +23,9 @@ from ivalue.wire.encoding import with_frames
 from ivalue.wire.forms import FORMS
 from tests.corpus import CORPUS, each_entry
 from tests.wire.messages import tags_in
-from tests.wire.samples import Batch, Color, Point, Stack, assert_same, samples
+from tests.wire.samples import SUBCLASSES, Batch, Color, Point, Stack, assert_same, samples
 
 GOLDEN = pathlib.Path(__file__).with_name("golden")
-
-
-SUBCLASSES = [
-    np.arange(4).reshape(2, 2).view(np.matrix),
-    np.rec.array([(1, 2.5)], [("a", "i1"), ("b", "f4")]),
-    np.ma.array(np.int8([1, 2])),
-    np.ma.array([[1.5, 2]], mask=[[True, False]], fill_value=-1, hard_mask=True),
-    np.ma.array(["a", "b"], mask=[False, True]),
-]
 
 
 def sent(value, **options):
