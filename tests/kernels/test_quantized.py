@@ -148,6 +148,12 @@ OF_ONE_TENSOR = {
     "adaptive_avg_pool": lambda s, x: s.aten.adaptive_avg_pool2d(x, [1, 1]),
     "upsample": lambda s, x: s.aten.upsample_nearest2d(x, [12, 16]),
     "flatten": lambda s, x: s.aten.flatten(x, 1),
+    "stack": lambda s, x: s.aten.stack([x, s.activations(2, 4, 6, 8, scale=0.02)], 1),
+    "view_as": lambda s, x: s.aten.view_as(x, s.activations(8, 48)),
+    "repeat_interleave": lambda s, x: s.aten.repeat_interleave(x, 2, 1),
+    "topk": lambda s, x: s.aten.topk(x, 3)[0],
+    "comparisons": lambda s, x: (s.aten.gt(x, 0.12), s.aten.eq(x, s.aten.relu(x))),
+    "relu6": lambda s, x: s.quantized.relu6(s.activations(500, scale=0.01)),
     "readers": lambda s, x: (
         s.aten.int_repr(x),
         s.aten.q_zero_point(x),

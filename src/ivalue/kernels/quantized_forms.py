@@ -10,54 +10,25 @@ from ivalue.calls.kernel_table import Function, Kernel, find_kernel
 from ivalue.kernels.checks import unsupported
 from ivalue.kernels.promotion import FLOAT32, integer_range
 from ivalue.kernels.quantization import centred, clamped, per_tensor, quantize, rounded
-from ivalue.kernels.quantized_static import concatenate
+from ivalue.kernels.quantized_static import joined, real_values
 from ivalue.tensors.quantized import QuantizedTensor
 
 # These move or pick elements, so they run on the integers.
 _MOVING = frozenset(
-    [
-        "alias",
-        "channel_shuffle",
-        "chunk",
-        "clone",
-        "contiguous",
-        "detach",
-        "dropout",
-        "expand",
-        "feature_dropout",
-        "flatten",
-        "flip",
-        "index",
-        "index_select",
-        "max",
-        "max_pool1d",
-        "max_pool2d",
-        "max_pool3d",
-        "min",
-        "narrow",
-        "permute",
-        "pixel_shuffle",
-        "pixel_unshuffle",
-        "reflection_pad1d",
-        "reflection_pad2d",
-        "repeat",
-        "reshape",
-        "select",
-        "slice",
-        "split",
-        "split_with_sizes",
-        "squeeze",
-        "t",
-        "transpose",
-        "unbind",
-        "unflatten",
-        "unsqueeze",
-        "upsample_nearest1d",
-        "upsample_nearest2d",
-        "upsample_nearest3d",
-        "view",
-    ]
+    """
+    alias as_strided channel_shuffle chunk clone contiguous detach dropout expand feature_dropout
+    flatten flip index index_select max max_pool1d max_pool2d max_pool3d min moveaxis movedim mT
+    narrow numpy_T permute pixel_shuffle pixel_unshuffle ravel reflection_pad1d reflection_pad2d
+    repeat repeat_interleave reshape select slice sort split split_with_sizes squeeze t tensor_split
+    tile topk transpose unbind unflatten unfold unsqueeze upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d view
+    """.split()  # noqa: SIM905
 )
+# These read only the shape of their second tensor.
+_SHAPED_LIKE = frozenset(("expand_as", "reshape_as", "view_as"))
+_JOINING = frozenset(("cat", "concat", "hstack", "stack", "vstack"))
+_COMPARING = frozenset(("eq", "ge", "gt", "le", "lt", "ne"))
 # These commute with scaling, so they run on the centred integers, in which ties are exact.
 _SCALING = frozenset(
     [
@@ -79,7 +50,9 @@ _CLAMPING = frozenset(("hardtanh", "relu", "relu6"))
 # The scale of a bounded function's output, and its zero point counted from the least integer.
 _BOUNDED = {"sigmoid": (1 / 256, 0), "hardsigmoid": (1 / 256, 0), "tanh": (1 / 128, 128)}
 _MEASURING = frozenset(("dim", "size", "len", "numel"))
-_KNOWN = _MEASURING | _MOVING | _SCALING | _KEEPING_SCALE | _CLAMPING | set(_BOUNDED)
+_KNOWN = _MEASURING.union(
+    _MOVING, _SHAPED_LIKE, _JOINING, _COMPARING, _SCALING, _KEEPING_SCALE, _CLAMPING, _BOUNDED
+)
 
 
 def _rewrap(result: Any, x: QuantizedTensor) -> Any:
@@ -115,15 +88,21 @@ def accepting_quantized(name: str) -> Kernel | None:
     """
     spelled = name.removeprefix("aten::").partition(".")[0]
     operator, plain = spelled.removesuffix("_"), find_kernel(name)
-    if plain is None or (operator not in _KNOWN and name != "aten::cat"):
+    if plain is None or operator not in _KNOWN:
         return None
+    if plain.takes_torch and operator not in _MEASURING:
+        return None  # a namesake on numbers or lists
 
     def run(*arguments: Any) -> Any:
         x, *options = arguments
-        if operator == "cat" and x and isinstance(x[0], QuantizedTensor):
-            return concatenate(x, *options)
+        if operator in _JOINING and x and isinstance(x[0], QuantizedTensor):
+            return joined(lambda values: plain.run(values, *options), x)
         if not isinstance(x, QuantizedTensor):
             return plain.run(*arguments)
+        if operator in _COMPARING:
+            return plain.run(*map(real_values, arguments))
+        if operator in _SHAPED_LIKE:
+            return _rewrap(plain.run(x.int_repr, np.broadcast_to(0, options[0].shape)), x)
         if any(isinstance(option, QuantizedTensor) for option in options):
             raise unsupported(f"{name} of two quantized tensors")
         if operator in _MEASURING:

@@ -110,14 +110,16 @@ def _batch_norm(x: Any, weight: Any, bias: Any, mean: Array, variance: Array, ep
     return normalization.batch_norm(weight, bias, mean, variance, False, 0, eps)(x)
 
 
+def real_values(argument: Any) -> Any:
+    """Dequantize an argument if it is a quantized tensor."""
+    return argument.dequantize() if isinstance(argument, QuantizedTensor) else argument
+
+
 def _in_float(function: Function) -> Function:
     """Make a kernel of a function of real values, whose last arguments map its output."""
 
     def run(x: Any, *options: Any) -> QuantizedTensor:
-        values = [
-            each.dequantize() if isinstance(each, QuantizedTensor) else each
-            for each in (x, *options[:-2])
-        ]
+        values = map(real_values, (x, *options[:-2]))
         return quantize(function(*values), options[-2], options[-1], quantized(x).dtype)
 
     return run
@@ -167,17 +169,20 @@ def _relu6(x: Any, in_place: bool) -> QuantizedTensor:
     return per_tensor(x) if in_place else result
 
 
-def concatenate(
-    tensors: list[Any], dim: int, scale: float | None = None, zero_point: int | None = None
+def joined(
+    join: Function, tensors: list[Any], scale: float | None = None, zero_point: int | None = None
 ) -> QuantizedTensor:
     """Join quantized tensors, by default under the first one's mapping."""
     first = per_tensor(tensors[0])
-    values = np.concatenate([per_tensor(x).dequantize() for x in tensors], dim)
+    values = join([per_tensor(x).dequantize() for x in tensors])
     zero_point = first.zero_point if zero_point is None else zero_point
     return quantize(values, first.scale if scale is None else scale, zero_point, first.dtype)
 
 
-_register("cat{}", concatenate)
+_register(
+    "cat{}",
+    lambda tensors, dim, *mapping: joined(partial(np.concatenate, axis=dim), tensors, *mapping),
+)
 
 
 def _add_number(x: Any, number: Any) -> QuantizedTensor:
