@@ -23,7 +23,7 @@ _EXPRESSIONS = """
     T.sum() | torch.cat([T, T]) | torch.cat([T]) | torch.stack([T, T], -1) | T[T > 1] | T @ T
     torch.where(T > 1, T, T) | torch.zeros_like(T) | T.new_ones([I, 2]) | T.flip(0)
     T.masked_fill(T > 1, 3) | T.cumsum(0) | T.triu() | T[[0]] | T.index_select(0, torch.arange(I))
-    T.repeat(1, 2)
+    T.repeat(1, 2) | T.repeat_interleave(I, 0) | torch.where(T > 1, T, 2.)
     T.clone().view(-1) | torch.constant_pad_nd(T, [0, I]) | torch.broadcast_tensors(T, T)[0]
     T if n > 1 else T | T if T.numel() > 3 else T | T if bool(x.sum() > 9) else T | T.permute(1, 0)
 """

@@ -5,6 +5,8 @@ import io
 import linecache
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +15,10 @@ from torch import nn
 
 import ivalue
 from ivalue import ir
+from ivalue.ir.specializing import variants
 from tests.ir.oracle import assert_same
 from tests.ir.programs import sample
+from tests.script.oracle import archive_of
 
 
 def exported(module, tensors="numpy"):
@@ -189,7 +193,7 @@ def test_a_transformer_keeps_none_of_its_checks(tensors):
         for _ in range(3):
             assert_same(ours(*inputs), theirs(*inputs))
         compiled = ir.compile(ours.forward.inlined_graph, tensors)
-        for _ in range(2):
+        for _ in range(5):
             compiled(ours, *inputs, *[None] * 8, False)
     assert "else:" not in ir.source_of(compiled)
 
@@ -244,3 +248,28 @@ def test_generated_lines_show_in_tracebacks_until_their_function_goes():
     del compiled, caught
     gc.collect()
     assert frame.filename not in linecache.cache
+
+
+@pytest.mark.parametrize(("seconds", "calls"), [(0, 3), (0.01, None)])
+def test_a_large_model_is_specialised_on_shapes_only_if_that_pays(monkeypatch, seconds, calls):
+    steps = "  x = x + x.size(0)\n" * 100
+    graph = torch.jit.CompilationUnit(f"def f(x):\n{steps}  return x\n").f.graph
+    clocks = {"monotonic": count(1).__next__, "perf_counter": count(0, seconds).__next__}
+    monkeypatch.setattr(variants, "time", SimpleNamespace(**clocks))
+    compiled, knows_shapes = ir.compile(ir.parse(str(graph))), {}
+    for call in range(1, 8):
+        assert compiled(np.zeros(2)).tolist() == [200, 200]
+        knows_shapes.setdefault(".strides" in ir.source_of(compiled), call)
+    assert knows_shapes.get(True) == calls
+
+
+def test_a_write_to_an_intermediate_leaves_traced_sizes_known():
+    def function(x):
+        y = (x + 1).relu_()
+        return y.view(y.size(0) * 2, y.size(1) // 2)
+
+    data = archive_of(function, x := sample(2, 4))
+    compiled = ir.compile((module := ivalue.load(data, tensors="torch")).inlined_graph, "torch")
+    for _ in range(3):
+        assert_same(compiled(module, x), function(x))
+    assert ", 4, 2)" in ir.source_of(compiled)

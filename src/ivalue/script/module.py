@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cmp_to_key
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from ivalue import limits
 from ivalue.errors import (
@@ -17,7 +17,6 @@ from ivalue.errors import (
     printable,
 )
 from ivalue.script import assigning, weights
-from ivalue.script.code import Code
 from ivalue.script.definitions import ClassDefinition
 from ivalue.script.instances import Instance
 from ivalue.script.methods import ScriptMethod
@@ -27,6 +26,9 @@ from ivalue.script.trees import Tree, call
 from ivalue.tensors.basics import is_tensor
 from ivalue.types import model
 from ivalue.types.model import MethodSignature, TupleType
+
+if TYPE_CHECKING:
+    from ivalue.script.code import Code
 
 
 class NoSuchMemberError(UsageError, AttributeError, KeyError, IndexError):

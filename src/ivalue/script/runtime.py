@@ -21,6 +21,7 @@ from ivalue.script.definitions import CUSTOM_CLASSES, FunctionDefinition
 from ivalue.script.effects import Effects, Slot, check_dispatch
 from ivalue.script.instances import methods_in
 from ivalue.script.lowering import lower
+from ivalue.script.module import new_object
 from ivalue.script.packed_methods import packed_method
 from ivalue.types.model import ClassType, InterfaceType, Type
 from ivalue.types.relations import implements
@@ -187,8 +188,6 @@ class Runtime(Linker):
         return super().function(name) if function is None else self.graph(function)
 
     def create(self, owner: ClassType) -> Any:
-        from ivalue.script.module import new_object
-
         if owner.name.startswith(CUSTOM_CLASSES):
             cls: Any = _custom_class(owner.name).cls
             return cls.__new__(cls)

@@ -1,11 +1,39 @@
-"""Find the tensors that nothing can see once an operator has read them."""
+"""Follow the memory that a run makes: what its writes stay within, and what it may overwrite."""
 
 from __future__ import annotations
 
 import math
 
 from ivalue.ir.nodes import Node, Value
-from ivalue.ir.specializing.residual import Residual
+from ivalue.ir.specializing.probing import VIEWS, gives_new_tensors
+from ivalue.ir.specializing.residual import BOOKKEEPING, Residual
+
+_WRITE_NO_TENSOR = (
+    *("prim::SetAttr", "prim::RaiseException", "prim::Print", "prim::ListUnpack", "aten::warn"),
+    BOOKKEEPING,
+)
+_LONGEST_CHAIN = 32
+
+
+def keeps_to_itself(residual: Residual, effect: Node) -> bool:
+    """Whether a node with effects writes to no tensor that the run did not make."""
+    operation = residual.operations.get(effect)
+    if operation is None:
+        return effect.kind in _WRITE_NO_TENSOR
+    if operation.kernel.takes_torch or not operation.traits.writes:
+        return all(argument.name != "running_mean" for argument in operation.schema.arguments)
+    sources = [effect.input(at) for at in operation.traits.writes]
+    for _ in range(_LONGEST_CHAIN):
+        made = residual.operations.get(sources[-1].node)
+        if made is None:
+            return False
+        if made.traits.writes == (0,) or made.schema.name in VIEWS:
+            sources[-1] = sources[-1].node.input(0)
+        elif not gives_new_tensors(made):
+            return False
+        elif sources.pop() and not sources:
+            return True
+    return False
 
 
 def dead_operands(residual: Residual) -> dict[Node, Value]:

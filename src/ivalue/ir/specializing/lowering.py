@@ -12,20 +12,15 @@ from ivalue.ir.operations import Operation, named_operation
 from ivalue.ir.plain import PlainCode
 from ivalue.ir.specializing.assumptions import Assumptions
 from ivalue.ir.specializing.batch_norms import fix_statistics, fold_batch_norms
-from ivalue.ir.specializing.buffers import dead_operands
+from ivalue.ir.specializing.buffers import dead_operands, keeps_to_itself
 from ivalue.ir.specializing.indexing import merge_subscripts
 from ivalue.ir.specializing.probing import QUERIES, VIEWS, arrays_in, gives_new_tensors
-from ivalue.ir.specializing.residual import BOOKKEEPING, Residual
+from ivalue.ir.specializing.residual import Residual
 from ivalue.ir.specializing.terms import UNKNOWN, is_frozen
 from ivalue.ir.templates import Spelling, call_of, placeholders
 from ivalue.types.symbols import Symbol
 
 _ACTIVATIONS = ("aten::relu", "aten::elu", "aten::leaky_relu")
-_WRITE_NO_TENSOR = (
-    *("prim::SetAttr", "prim::RaiseException", "prim::Print", "prim::ListUnpack", "aten::warn"),
-    BOOKKEEPING,
-)
-_LONGEST_CHAIN = 32
 _KEEP_ORDER = frozenset(
     f"aten::{name}" for name in ("view", "reshape", "slice", "expand", "expand_as")
 )
@@ -39,7 +34,7 @@ def lower(residual: Residual, code: PlainCode, assumptions: Assumptions) -> None
     """Drop what is not needed, and fill `residual.spellings`."""
     residual.sweep()
     if residual.tensors == "numpy":
-        if all(_keeps_to_itself(residual, node) for node in residual.live_effects()):
+        if all(keeps_to_itself(residual, node) for node in residual.live_effects()):
             fix_statistics(residual, assumptions.snapshot)
         _lower_to_kernels(residual, code)
     else:
@@ -124,27 +119,6 @@ def _restore_views(residual: Residual) -> None:
 def _may_write(residual: Residual, node: Node) -> bool:
     operation = residual.operations.get(node)
     return bool(operation and operation.traits.writes and not operation.kernel.takes_torch)
-
-
-def _keeps_to_itself(residual: Residual, effect: Node) -> bool:
-    """Whether a node with effects writes to no tensor that the run did not make."""
-    operation = residual.operations.get(effect)
-    if operation is None:
-        return effect.kind in _WRITE_NO_TENSOR
-    if operation.kernel.takes_torch or not operation.traits.writes:
-        return all(argument.name != "running_mean" for argument in operation.schema.arguments)
-    sources = [effect.input(at) for at in operation.traits.writes]
-    for _ in range(_LONGEST_CHAIN):
-        made = residual.operations.get(sources[-1].node)
-        if made is None:
-            return False
-        if made.traits.writes == (0,) or made.schema.name in VIEWS:
-            sources[-1] = sources[-1].node.input(0)
-        elif not gives_new_tensors(made):
-            return False
-        elif sources.pop() and not sources:
-            return True
-    return False
 
 
 def _is_sole_user(residual: Residual, node: Node) -> bool:

@@ -12,6 +12,7 @@ from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation, find_operation, is_immutable, named_operation
 from ivalue.ir.specializing import probing
 from ivalue.ir.specializing.attributes import Attributes
+from ivalue.ir.specializing.buffers import keeps_to_itself
 from ivalue.ir.specializing.folding import BY_IDENTITY, Folder
 from ivalue.ir.specializing.probing import Probe
 from ivalue.ir.specializing.residual import LONGEST_LIST, Residual
@@ -221,7 +222,7 @@ class Operators:
         if not is_pure:
             residual.effects.append(call)
             self._changes_modes |= not call.outputs
-            self._folder.may_have_written |= not operation.kernel.takes_torch
+            self._folder.may_have_written |= not keeps_to_itself(residual, call)
         if probe is None:
             is_some = is_pure and not operation.kernel.takes_torch
             return [

@@ -64,13 +64,19 @@ _COMPUTING = _aten(
     "cat concat stack hstack vstack repeat tile flip roll tril triu clone copy fill zero "
     "gather scatter scatter_add index_select index index_put index_add cosine_similarity "
     "zeros ones full empty zeros_like ones_like full_like empty_like new_zeros new_ones new_full "
-    "new_empty arange linspace eye prim::NumToTensor stft fft_fft fft_ifft fft_rfft fft_irfft"
+    "new_empty arange linspace eye prim::NumToTensor stft fft_fft fft_ifft fft_rfft fft_irfft "
+    "where polar istft tensordot repeat_interleave hann_window hamming_window "
+    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_bilinear2d_aa "
+    "_upsample_bicubic2d_aa"
 )
 _KEEP_LAYOUT = _aten(
     "batch_norm instance_norm layer_norm group_norm _transformer_encoder_layer_fwd"
 )
 _ADD_BIAS = _aten("linear conv1d conv2d conv3d _convolution convolution")
-_DEPEND_ON_DATA = _aten("lstm.data gru.data rnn_tanh.data rnn_relu.data narrow.Tensor where")
+_DEPEND_ON_DATA = _aten(
+    "lstm.data gru.data rnn_tanh.data rnn_relu.data narrow.Tensor where "
+    "repeat_interleave.Tensor repeat_interleave.self_Tensor"
+)
 
 
 class Probe(NamedTuple):

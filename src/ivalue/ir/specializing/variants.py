@@ -39,6 +39,8 @@ _MOST_VARIANTS = 12
 _PAYBACK = 20
 # With fewer operators, a variant is built too quickly for anyone to notice.
 _MANY_OPERATORS = 150
+# Layouts save Python's time and not the kernels', so little where an operator takes these seconds.
+_LONG_OPERATOR = 20e-6
 _MOST_SIGNATURES = 1024
 _MOST_BUILDS_WITHOUT_LAYOUTS = 24
 
@@ -74,18 +76,23 @@ class Variants:
         self._may_build = {False: optimize, True: optimize}
         self._unrolls = True
         self._paid_off_at = 0.0
-        self._patience = 2
-        """How often some shapes must come before they get a variant."""
+        self._owed = 0.0
+        """How much longer long calls must run before layouts are worth a variant."""
+        self._long_call = 0.0
 
     def run(self, arguments: Sequence[Any]) -> Any:
         """Serve a call that fits none of `shaped`."""
         known = self.variants
-        if self._may_build[True] and self._has_come_before(arguments):
+        if self._may_build[True] and self._has_come_before(arguments) and self._owed <= 0:
             result = self._build_and_run(arguments, True, known)
             if result is not UNKNOWN:
                 return result
+        start = time.perf_counter()
         for function in self._general:
             if (result := function(*arguments)) is not UNKNOWN:
+                if self._owed > 0:
+                    spent = time.perf_counter() - start
+                    self._owed = self._owed - spent if spent > self._long_call else 0.0
                 return result
         result = self._build_and_run(arguments, False, known)
         return self._code.callable(self._graph)(*arguments) if result is UNKNOWN else result
@@ -100,24 +107,20 @@ class Variants:
         modes = torch_modes() if self._code.tensors == "torch" else None
         signature = _signature(arguments, 3), modes
         self._misses[signature] += 1
-        return self._misses[signature] >= max(self._patience, 2 << max(0, self._builds[True] - 3))
+        return self._misses[signature] >= 2 << max(0, self._builds[True] - 3)
 
     def _build_and_run(
         self, arguments: Sequence[Any], knows_layouts: bool, known: tuple[Variant, ...]
     ) -> Any:
         while self._may_build[knows_layouts]:
             with _building:
-                is_first, start = self.variants is known, time.thread_time()
+                is_first = self.variants is known
                 if is_first:
                     self._add_variant(arguments, knows_layouts)
-                known, built = self.variants, time.thread_time()
+                known = self.variants
             # What another thread has built meanwhile may fit as well.
             for variant in known:
                 if (result := variant.function(*arguments)) is not UNKNOWN:
-                    if is_first and not knows_layouts and variant.operators > _MANY_OPERATORS:
-                        self._patience = _calls_to_pay_for(
-                            built - start, time.thread_time() - built
-                        )
                     return result
             if is_first:
                 break
@@ -136,7 +139,10 @@ class Variants:
             self._may_build[True] = False
             self._may_build[False] &= knows_layouts or isinstance(error, LayoutsChange)
             return
-        self._paid_off_at = start + _PAYBACK * (time.monotonic() - start)
+        payback = _PAYBACK * (time.monotonic() - start)
+        self._paid_off_at = start + payback
+        if variant.operators > _MANY_OPERATORS:
+            self._owed, self._long_call = payback, variant.operators * _LONG_OPERATOR
         # A variant for weights that have been replaced would only keep them alive.
         current = [
             other
@@ -184,11 +190,6 @@ class Variants:
 
 # A graph can claim any type for a value. Plain code finds that out when it runs, and says where.
 _FROM_UNSOUND_GRAPHS = (TypeError, ValueError, LookupError, RecursionError, MemoryError)
-
-
-def _calls_to_pay_for(build: float, call: float) -> int:
-    """Layouts save Python's time and not the kernels', so they gain little on a long call."""
-    return 2 if call * _PAYBACK <= build else max(2, int(_PAYBACK * build / call))
 
 
 def _signature(value: Any, depth: int) -> Any:
