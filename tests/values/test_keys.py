@@ -1,5 +1,6 @@
 """Keys that are made to be slow are refused, and honest ones of every pattern are not."""
 
+import time
 from collections import Counter, OrderedDict
 
 import pytest
@@ -49,3 +50,21 @@ def test_honest_keys_fill_a_table(table, key):
     assert guard.check_all(keys)
     guard.fill(made, keys, None if table is set else range(3000))
     assert made == (set(keys) if table is set else dict(zip(keys, range(3000), strict=True)))
+
+
+class SlowKey:
+    """Hashes as slowly as a Fraction does under a debugger."""
+
+    def __hash__(self):
+        end = time.perf_counter() + 20e-6
+        while time.perf_counter() < end:
+            pass
+        return id(self) >> 4
+
+
+@pytest.mark.parametrize("table", [dict, ivalue.IdentityDict, set])
+def test_keys_that_are_slow_in_any_table_are_not_taken_for_a_crowd(table):
+    keys, made = [SlowKey() for _ in range(2000)], table()
+    with limits.override(repeats=0):
+        KeyGuard(6 * len(keys)).fill(made, keys, None if table is set else keys)
+    assert list(map(id, sorted(made, key=id))) == sorted(map(id, keys))

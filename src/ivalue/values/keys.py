@@ -8,8 +8,8 @@ different hashes that all lead through the same slots of a table.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from time import thread_time_ns
+from collections.abc import Collection, Iterator, Sequence
+from time import perf_counter_ns, thread_time_ns
 from typing import Any
 
 from ivalue import limits
@@ -27,11 +27,14 @@ _TEXTS = frozenset({str, bytes})
 _SMALL = frozenset({bool, float, type(None)})
 _SMALL_INTEGER_BITS = 64
 _FREE_COLLISIONS = 8
-_SMALL_TABLE, _KEYS_PER_READING = 256, 1024
+_TINY_TABLE, _SMALL_TABLE, _KEYS_PER_READING = 16, 256, 1024
+_HONEST_SLOWDOWN = 4
 
 
 class KeyGuard:
     """The budget of one file or message of `size` bytes. Overspending raises LimitError."""
+
+    _spare_time = 0
 
     def __init__(self, size: int = 0) -> None:
         self._limits = limits.current()
@@ -83,20 +86,28 @@ class KeyGuard:
     def fill(self, table: Any, keys: Sequence[Any], values: Sequence[Any] | None = None) -> None:
         """Put `keys`, which `check_all` has seen, into a set, or with `values` into a mapping.
 
-        Which slots a key passes is the interpreter's business, so a large table pays for the
-        processor time that it takes. Honest keys need a small part of what their bytes earn.
+        Which slots a key passes is the interpreter's business, so a large table pays for time:
+        for what its keys take beyond a few times their cost in tables too small to be crowded.
+        A slow machine, a tracer and a costly `__hash__` raise both sides alike.
         """
-        update: Any = dict.update if type(table) is Counter else type(table).update
         if len(table) + len(keys) <= _SMALL_TABLE:
-            update(table, keys if values is None else zip(keys, values, strict=True))
+            _update(table, keys, values)
             return
         with collector_paused():
-            for start in range(0, len(keys), _KEYS_PER_READING):
-                part = slice(start, start + _KEYS_PER_READING)
-                batch = keys[part] if values is None else zip(keys[part], values[part], strict=True)
-                began = thread_time_ns()
-                update(table, batch)
-                self.spend((thread_time_ns() - began) // _NANOSECONDS_PER_STEP)
+            for batch in _batches(keys, values, _KEYS_PER_READING):
+                began, began_running = perf_counter_ns(), thread_time_ns()
+                _update(table, *batch)
+                # One clock goes on while others run, and the other may tick only now and then.
+                took = min(perf_counter_ns() - began, thread_time_ns() - began_running)
+                if took > len(batch[0]) * _NANOSECONDS_PER_STEP:
+                    self._pay_time(took - _HONEST_SLOWDOWN * _time_apart(type(table), *batch))
+
+    def _pay_time(self, nanoseconds: int) -> None:
+        """Time that is left over pays for later batches, as for one in which a table grows."""
+        self._spare_time -= nanoseconds
+        if self._spare_time < 0:
+            self.spend(-self._spare_time // _NANOSECONDS_PER_STEP)
+            self._spare_time = 0
 
     def _weigh(self, key: Any) -> int:
         """Count the objects that hashing or comparing `key` would visit, a level at a time."""
@@ -116,6 +127,24 @@ class KeyGuard:
                 return weight
             level = below
         raise self._limits.exceeded("type_depth", "the nesting of a key")
+
+
+def _update(table: Any, keys: Sequence[Any], values: Sequence[Any] | None) -> None:
+    update: Any = dict.update if type(table) is Counter else type(table).update
+    update(table, keys if values is None else zip(keys, values, strict=True))
+
+
+def _batches(keys: Sequence[Any], values: Any, size: int) -> Iterator[tuple[Sequence[Any], Any]]:
+    for start in range(0, len(keys), size):
+        yield keys[start : start + size], values and values[start : start + size]
+
+
+def _time_apart(cls: type, keys: Sequence[Any], values: Sequence[Any] | None) -> int:
+    """Return the nanoseconds that it takes to put `keys` into tiny tables of a class."""
+    began = perf_counter_ns()
+    for batch in _batches(keys, values, _TINY_TABLE):
+        _update(cls(), *batch)
+    return perf_counter_ns() - began
 
 
 def _hash_by_identity(key: Any) -> int:
