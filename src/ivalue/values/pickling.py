@@ -10,7 +10,7 @@ import pickle
 import threading
 import weakref
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -30,7 +30,7 @@ from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Size
 from ivalue.tensors.info import PLAIN, full_info
 from ivalue.tensors.lending import lend
-from ivalue.tensors.packing import pack
+from ivalue.tensors.packing import entangled, pack
 from ivalue.tensors.peeking import peek_all
 from ivalue.tensors.placing import with_info
 from ivalue.tensors.records import UNDEFINED, TensorRecord
@@ -41,7 +41,7 @@ from ivalue.values.cells import Cell, Group
 from ivalue.values.copying import deep_copy
 from ivalue.values.foreign import Foreign
 from ivalue.values.objects import Box, Object
-from ivalue.values.registry import find_by_class
+from ivalue.values.registry import blank, find_by_class
 from ivalue.values.structure import Rebuilder
 from ivalue.values.walker import SAME_PLACE, Visit, at_once
 
@@ -126,10 +126,8 @@ class _StandIn:
         return self.recipe
 
 
-class _Dense(NamedTuple):
-    tensor: Any
-    stand_in: _StandIn
-    is_torch: bool
+_Dense = tuple[Any, _StandIn, bool]
+"""A dense tensor, what stands for it, and whether it is to arrive as torch's."""
 
 
 class _Preparer(Rebuilder):
@@ -145,8 +143,8 @@ class _Preparer(Rebuilder):
         self._has_state = self._has_cells = False
         with ExitStack() as self._borrows:
             prepared = self.run(value)
-            if self._dense:
-                self._place_tensors()
+            if rest := self._unlike_numpys(self._dense):
+                self._place_tensors(rest)
         return prepared
 
     def visit(self, node: Any) -> Visit[Any]:
@@ -191,26 +189,47 @@ class _Preparer(Rebuilder):
 
     def _tensor(self, tensor: Any) -> Visit[Any]:
         is_torch, record = is_torch_tensor(tensor), as_record(tensor)
-        parts = [tensor] if record is None else record.parts
-        dense = [_Dense(part, _StandIn(), is_torch) for part in parts]
-        self._dense += dense
-        stand_ins = [part.stand_in for part in dense]
-        if record is not None:
-            stand_ins = [_StandIn(_record, (record.with_parts(()), stand_ins, is_torch))]
+        if record is None:
+            stand_in = self._dense_part(tensor, is_torch)
+        else:
+            parts = [self._dense_part(part, is_torch) for part in record.parts]
+            stand_in = _StandIn(_record, (record.with_parts(()), parts, is_torch))
         if (info := full_info(tensor)) == PLAIN:
-            return stand_ins[0]
+            return stand_in
         attributes = (yield SAME_PLACE, dict(info.attributes)) if info.attributes else None
-        return _StandIn(with_info, (stand_ins[0], info._replace(attributes=attributes)))
+        return _StandIn(with_info, (stand_in, info._replace(attributes=attributes)))
 
-    def _place_tensors(self) -> None:
-        tensors = [dense.tensor for dense in self._dense]
+    def _dense_part(self, tensor: Any, is_torch: bool) -> _StandIn:
+        self._dense.append((tensor, stand_in := _StandIn(), is_torch))
+        return stand_in
+
+    def _unlike_numpys(self, dense: list[_Dense]) -> list[_Dense]:
+        """Leave to NumPy the arrays that it pickles just as we would, and return the rest."""
+        arrays = [tensor for tensor, _, _ in dense if type(tensor) is np.ndarray]
+        if not self._has_buffers or self._has_state or len(arrays) < len(dense):
+            return dense
+        shared, rest = entangled(arrays), []
+        for at, (array, stand_in, is_torch) in enumerate(dense):
+            if (
+                is_torch
+                or at in shared
+                or not array.flags.c_contiguous
+                or array.dtype.isbuiltin != 1
+            ):
+                rest.append(dense[at])
+            else:
+                stand_in.recipe = array.__reduce_ex__(5)
+        return rest
+
+    def _place_tensors(self, dense: list[_Dense]) -> None:
+        tensors = [tensor for tensor, _, _ in dense]
         arrays = peek_all(tensors)
         regions, views = pack(arrays)
         roots = [_StandIn() for _ in regions]
         torch_roots = [_StandIn(_as_torch, (root,)) for root in roots]
         written: set[int] = set()
         of_torch: set[int] = set()
-        for (_, stand_in, is_torch), array, view in zip(self._dense, arrays, views, strict=True):
+        for (_, stand_in, is_torch), array, view in zip(dense, arrays, views, strict=True):
             layout = array_dtype(array).name, view.offset, array.shape, view.strides
             whole = torch_roots[view.region] if is_torch else None
             is_writable = is_torch or array.flags.writeable
@@ -242,7 +261,7 @@ def _last(*values: Any) -> Any:
 
 
 def _blank(cls: type) -> Any:
-    return object.__new__(cls)
+    return blank(cls)
 
 
 def _set_attributes(instance: Object, attributes: dict[str, Any]) -> None:

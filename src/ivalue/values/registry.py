@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
+from types import BuiltinFunctionType, WrapperDescriptorType
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from ivalue.errors import ConversionError, RegistrationError, brief, describe
@@ -15,6 +16,9 @@ C = TypeVar("C", bound=type)
 Form = Literal["dataclass", "enum", "named_tuple", "custom_class"]
 FACTORIES = (list, dict, set, int, float, str, bool, tuple, OrderedDict, Counter)
 """The classes that may be saved as values, as the factory of a defaultdict is."""
+CONTENTS = "[]"
+"""In the state of a dataclass that is also a dict or list, the key of what it holds as one."""
+_HELD_AS = {(dict, dict), (dict, OrderedDict), (list, list)}
 
 
 class RegisteredClass(NamedTuple):
@@ -30,7 +34,7 @@ class RegisteredClass(NamedTuple):
     from_state: Callable[[Any], Any]
     """Checks such a state, which may come from a file, and returns the instance."""
     set_state: Callable[[Any, Any], None] | None = None
-    """Fills an instance from `cls.__new__`, where the class is mutable."""
+    """Fills an instance from `blank`, where the class is mutable."""
     signatures: tuple[MethodSignature, ...] = ()
 
 
@@ -97,6 +101,21 @@ def is_harmless_attribute(cls: type, name: object) -> bool:
     return isinstance(name, str) and name not in PROTOCOL_ATTRIBUTES and not hasattr(cls, name)
 
 
+def built_in_base(cls: type) -> Any:
+    """Return the nearest base of `cls` that is written in C and makes its own instances."""
+    return next(
+        base
+        for base in cls.__mro__
+        if isinstance(vars(base).get("__new__"), BuiltinFunctionType)
+        or isinstance(vars(base).get("__init__"), WrapperDescriptorType)
+    )
+
+
+def blank(cls: type) -> Any:
+    """Return an empty instance for `set_state` to fill, with none of the class's own code run."""
+    return built_in_base(cls).__new__(cls)
+
+
 def _describe_class(cls: Any, name: str) -> RegisteredClass:
     if issubclass(cls, enum.Enum):
         return _enum_entry(cls, name)
@@ -130,26 +149,49 @@ def _named_tuple_entry(cls: Any, name: str) -> RegisteredClass:
     return RegisteredClass(cls, name, "named_tuple", tuple, from_state)
 
 
+def move_contents(contents: Any, instance: Any) -> None:
+    """Fill `instance` past its own methods. Were `contents` kept, a file could copy it for ever."""
+    base = built_in_base(type(instance))
+    if (type(contents), base) not in _HELD_AS:
+        raise ConversionError(f"{type(instance).__name__} cannot hold {describe(contents)}")
+    if base is list:
+        list.extend(instance, contents)
+    else:
+        for key, value in contents.items():
+            base.__setitem__(instance, key, value)
+    contents.clear()
+
+
 def _dataclass_entry(cls: Any, name: str) -> RegisteredClass:
     import dataclasses
 
     fields = {field.name: field for field in dataclasses.fields(cls)}
+    base = built_in_base(cls)
+    if base not in (object, dict, OrderedDict, list):
+        raise RegistrationError(
+            f"cannot register {cls.__qualname__}: its fields do not say what it holds as "
+            f"a {base.__name__} (a dataclass may derive from dict, OrderedDict or list)"
+        )
 
     def get_state(instance: Any) -> dict[str, Any]:
         held = {field: getattr(instance, field) for field in fields if hasattr(instance, field)}
+        if base is not object:
+            held[CONTENTS] = list.copy(instance) if base is list else dict(base.items(instance))
         return held | getattr(instance, "__dict__", {})
 
     def set_state(instance: Any, state: Any) -> None:
         # These are the other two shapes in which pickle stores a dataclass that has slots.
         if isinstance(state, list) and len(state) == len(fields):
             state = dict(zip(fields, state, strict=True))
-        elif isinstance(state, tuple) and len(state) == 2 and state[0] is None:
-            state = state[1]
+        elif isinstance(state, tuple) and len(state) == 2:
+            state = {**state[0], **state[1]} if state[0] else state[1]
         if not isinstance(state, Mapping):
             raise ConversionError(f"expected the fields of {name}, got {describe(state)}")
         for key, value in state.items():
             if key in fields:
                 object.__setattr__(instance, key, value)
+            elif key == CONTENTS:
+                move_contents(value, instance)
             elif hasattr(instance, "__dict__") and is_harmless_attribute(cls, key):
                 vars(instance)[key] = value  # what __post_init__ added
             else:
@@ -165,7 +207,9 @@ def _dataclass_entry(cls: Any, name: str) -> RegisteredClass:
                 raise ConversionError(f"the field {key!r} of {name} is missing")
 
     def from_state(state: Any) -> Any:
-        instance = object.__new__(cls)
+        if base is not object and CONTENTS not in state:
+            raise ConversionError(f"what {name} holds as a {base.__name__} is missing")
+        instance = base.__new__(cls)
         set_state(instance, state)
         return instance
 

@@ -19,7 +19,7 @@ from ivalue.values.cells import Cell
 from ivalue.values.foreign import CONTENT_FIELDS, Foreign, plain_form
 from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.objects import Box, Object, fields_of, tuple_like
-from ivalue.values.registry import find_by_class
+from ivalue.values.registry import blank, find_by_class
 from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 
 Entries = Iterable[tuple[object, Any]]
@@ -83,6 +83,10 @@ def children(node: Any) -> Entries | None:
     return None
 
 
+def _is_bare_tensor(node: Any) -> bool:
+    return is_tensor(node) and id(node) not in HAVE_INFO
+
+
 class _Contents(Walker[None]):
     def __init__(self, entered: tuple[type, ...], entries_of: EntriesOf) -> None:
         super().__init__()
@@ -95,7 +99,7 @@ class _Contents(Walker[None]):
         for key, child in self._entries_of(node) or ():
             if type(child) in ATOMS:
                 continue
-            if isinstance(child, entered):
+            if isinstance(child, entered) and not _is_bare_tensor(child):
                 yield key, child
             else:
                 found[id(child)] = child
@@ -111,7 +115,7 @@ def contents(
 
     Only instances of `entered` are looked into.
     """
-    if not isinstance(root, entered):
+    if not isinstance(root, entered) or _is_bare_tensor(root):
         return [root]
     walker = _Contents(entered, entries_of)
     walker.run(root)
@@ -209,7 +213,7 @@ class Rebuilder(Walker[Any]):
     def _assembled(self, node: Any, entries: Entries) -> Visit[Any]:
         entry = find_by_class(type(node))
         if entry is not None and entry.set_state is not None:
-            shell = self.remember(node, object.__new__(entry.cls))
+            shell = self.remember(node, blank(entry.cls))
             entry.set_state(shell, (yield SAME_PLACE, entry.get_state(node)))
             return shell
         if is_object_array(node):

@@ -7,7 +7,15 @@ from typing import Any
 
 from ivalue.files.reading import Maker
 from ivalue.files.unpickling.builder import Builder, Rule, expect, name_of
-from ivalue.values.registry import RegisteredClass, find_by_name, find_by_type_name
+from ivalue.values.foreign import Foreign
+from ivalue.values.registry import (
+    RegisteredClass,
+    blank,
+    built_in_base,
+    find_by_name,
+    find_by_type_name,
+    move_contents,
+)
 
 _SCALARS = (str, int, float, bool, bytes, type(None))
 
@@ -39,16 +47,29 @@ def _make_registered(entry: RegisteredClass, builder: Builder, *arguments: Any) 
     builder.holders.add(entry.cls)
     if entry.form == "named_tuple":
         return entry.from_state(arguments)
+    if entry.form == "dataclass" and built_in_base(entry.cls) is not object:
+        stand_in = Foreign(entry.name, arguments, form="call" if arguments else "new")
+        return builder.await_state(stand_in, partial(_from_contents, entry), required=True)
     if arguments:
         return NotImplemented
     if entry.set_state is None:
         return builder.stand_in(entry.name, (), partial(_from_state, entry), "new")
-    made = object.__new__(entry.cls)
+    made = blank(entry.cls)
     return builder.await_state(made, partial(_set_state, entry), required=True)
 
 
 def _from_state(entry: RegisteredClass, builder: Builder, stand_in: Any, state: Any) -> Any:
     return entry.from_state(state)
+
+
+def _from_contents(entry: RegisteredClass, builder: Builder, stand_in: Any, state: Any) -> Any:
+    """Finish a dataclass that is a dict or list. Some repeat their fields as arguments."""
+    if stand_in.args and (type(state) is not dict or len(state) < len(stand_in.args)):
+        return NotImplemented
+    made = blank(entry.cls)
+    for contents in filter(None, [stand_in.pickle_items, stand_in.pickle_entries]):
+        move_contents(contents, made)
+    return _set_state(entry, builder, made, state)
 
 
 def _set_state(entry: RegisteredClass, builder: Builder, made: Any, state: Any) -> Any:

@@ -46,7 +46,7 @@ from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.leaves import is_device, python_number
 from ivalue.values.objects import Box, EnumValue, Object
-from ivalue.values.registry import FACTORIES, RegisteredClass, find_by_class
+from ivalue.values.registry import CONTENTS, FACTORIES, RegisteredClass, find_by_class
 from ivalue.values.structure import children, is_namespace
 from ivalue.values.walker import SAME_PLACE, Visit, at_once
 
@@ -351,6 +351,8 @@ def _registered_recipe(value: Any, entry: RegisteredClass) -> Recipe:
             return Recipe(name, (state,))
         case "named_tuple":
             return Recipe(name, state, is_new=True)
+    contents = state.pop(CONTENTS, None)
+    items, entries = (None, contents.items()) if type(contents) is dict else (contents, None)
     if not hasattr(value, "__dict__"):  # the forms in which pickle sets slots
         state = list(state.values()) if hasattr(value, "__setstate__") else (None, state)
-    return Recipe(name, state=state, is_new=True)
+    return Recipe(name, (), state, items, entries, is_new=True)
