@@ -145,3 +145,11 @@ def test_torchvision_operators_run_on_torch_tensors_without_torchvision():
     assert torch.equal(module(boxes, scores), torch.tensor([1, 2]))
     with pytest.raises(ivalue.MissingOperatorError, match="import torchvision to get gradients"):
         module(boxes.requires_grad_(), scores)
+
+
+def test_a_kernel_that_needs_a_dense_tensor_says_so():
+    data = forward_of(
+        "x: Tensor) -> Tensor", "return torch.std(torch.quantize_per_tensor(x, 0.5, 0, 13), [0])"
+    )
+    with pytest.raises(ivalue.ScriptError, match="expected a dense tensor, got"):
+        ivalue.load(data)(X)

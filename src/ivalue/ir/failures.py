@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ivalue.errors import Error, OperatorError, ScriptError, brief, printable
 from ivalue.ir.locations import Location
 from ivalue.ir.operations import Operation
+from ivalue.tensors.records import TensorRecord
 
 LINE_TABLE = "sites"
 _MOST_LINES = 40
@@ -51,6 +52,8 @@ def _message(error: Exception, site: Site | None) -> str:
     if isinstance(error, KeyError) and error.args:
         is_attribute = site is not None and site.kind == "prim::GetAttr"
         text = f"{'no such attribute' if is_attribute else 'KeyError'}: {brief(error.args[0])}"
+    elif isinstance(error, AttributeError) and isinstance(error.obj, TensorRecord):
+        text = f"expected a dense tensor, got {error.obj!r}"
     elif isinstance(error, Error) or type(error) is RuntimeError:
         text = str(error)
     else:
