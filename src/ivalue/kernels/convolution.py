@@ -10,7 +10,7 @@ import numpy as np
 from ivalue.calls.kernel_table import staged_kernel
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.checks import require, require_kind, require_same_dtype
-from ivalue.kernels.correlation import Filters, multiplier
+from ivalue.kernels.filters import Filters, multiplier
 from ivalue.kernels.layers import (
     Layer,
     per_dimension,

@@ -13,7 +13,7 @@ from math import isfinite
 import numpy as np
 
 from ivalue.kernels import correlation
-from ivalue.kernels.correlation import Filters
+from ivalue.kernels.filters import Filters
 from ivalue.kernels.layers import CACHED_ELEMENTS, Layer, strided, tiles
 from ivalue.kernels.promotion import FLOAT32
 from ivalue.kernels.windows import Sizes, Window, positions
