@@ -78,9 +78,14 @@ def _in_units(x: Array, scale: Any) -> Array:
     return np.asarray(x * (1 / np.asarray(scale, FLOAT32)))
 
 
+def _require_float32(x: Array) -> None:
+    if x.dtype != FLOAT32:
+        raise OperatorError(f"expected a float32 tensor to quantize, got {x.dtype}")
+
+
 def quantize(x: Array, scale: float, zero_point: int, dtype: DType) -> QuantizedTensor:
     """Quantize a float32 array with one scale."""
-    require(x.dtype == FLOAT32, f"expected a float32 tensor to quantize, got {x.dtype}")
+    _require_float32(x)
     return rounded(_in_units(x, scale), scale, zero_point, dtype)
 
 
@@ -94,7 +99,7 @@ def _quantize_per_tensor(x: Array, scale: Any, zero_point: Any, code: int) -> Qu
 def _quantize_per_channel(
     x: Array, scales: Array, zeros: Array, axis: int, code: int
 ) -> QuantizedTensor:
-    require(x.dtype == FLOAT32, f"expected a float32 tensor to quantize, got {x.dtype}")
+    _require_float32(x)
     require(0 <= axis < x.ndim, f"a tensor of {x.ndim} dimensions has no axis {axis}")
     units, dtype = _in_units(x, _along(scales, axis, x.ndim)), dtype_from_code(code)
     if kind_of(zeros.dtype) != "f":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ivalue.kernels.promotion import FLOAT32, integer_range
 from ivalue.kernels.quantization import centred, clamped, per_tensor, quantize, rounded
 from ivalue.kernels.quantized_static import joined, real_values
 from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.types.dtypes import DType
 
 # These move or pick elements, so they run on the integers.
 _MOVING = frozenset(
@@ -45,7 +47,6 @@ _SCALING = frozenset(
     ]
 )
 _KEEPING_SCALE = frozenset(("clamp", "constant_pad_nd", "gelu", "pad", "threshold"))
-# What these make of the least and the greatest integer bounds all the others.
 _CLAMPING = frozenset(("hardtanh", "relu", "relu6"))
 # The scale of a bounded function's output, and its zero point counted from the least integer.
 _BOUNDED = {"sigmoid": (1 / 256, 0), "hardsigmoid": (1 / 256, 0), "tanh": (1 / 128, 128)}
@@ -65,6 +66,13 @@ def _rewrap(result: Any, x: QuantizedTensor) -> Any:
     return result
 
 
+@lru_cache(maxsize=256)
+def _limits(run: Function, dtype: DType, scale: float, zero_point: int, *options: Any) -> list[int]:
+    """Return what a clamp makes of the least and the greatest integer."""
+    ends = (np.array(integer_range(dtype.numpy), FLOAT32) - zero_point) * scale
+    return list(quantize(run(ends, *options), scale, zero_point, dtype).int_repr)
+
+
 def _apply(operator: str, run: Function, x: QuantizedTensor, options: list[Any]) -> Any:
     if operator in _MOVING:
         return _rewrap(run(x.int_repr, *options), x)
@@ -72,8 +80,7 @@ def _apply(operator: str, run: Function, x: QuantizedTensor, options: list[Any])
         return rounded(run(centred(x), *options), x.scale, x.zero_point, x.dtype)
     scale, zero_point = x.scale, x.zero_point
     if operator in _CLAMPING:
-        ends = (np.array(integer_range(x.int_repr.dtype), FLOAT32) - zero_point) * scale
-        return clamped(x, *quantize(run(ends, *options), scale, zero_point, x.dtype).int_repr)
+        return clamped(x, *_limits(run, x.dtype, scale, zero_point, *options))
     if operator in _BOUNDED:
         scale, above_least = _BOUNDED[operator]
         zero_point = integer_range(x.int_repr.dtype)[0] + above_least
