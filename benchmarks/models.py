@@ -99,7 +99,16 @@ def mobilenet():
     return archive(architectures.with_trained_norms(architectures.mobilenet()))
 
 
-LARGE_MODELS = [
+def sequences(batch):
+    return (torch.randn(batch, 100, 32),)
+
+
+def lstm():
+    return archive(torch.nn.LSTM(32, 64, 2, batch_first=True).eval(), sequences(2))
+
+
+OTHER_MODELS = [
+    Model("LSTM (2 layers of 64, 100 steps)", cache(lstm), sequences),
     Model("resnet18 (224 x 224)", cache(resnet), images),
     Model("all-MiniLM-L6-v2 (64 tokens)", cache(minilm), sentences),
     Model("MobileNetV2 (224 x 224)", cache(mobilenet), images),
@@ -210,7 +219,7 @@ def run(scratch):
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     corpus_rows = defaultdict(list)
-    for model in (*corpus_models(), *LARGE_MODELS):
+    for model in (*corpus_models(), *OTHER_MODELS):
         batches = BATCHES[:1] if model.is_from_corpus and not takes_batches(model) else BATCHES
         for batch in batches:
             counts = [n for n in THREADS if is_selected(describe(model.name, batch, n))]
