@@ -80,7 +80,8 @@ def _apply(operator: str, run: Function, x: QuantizedTensor, options: list[Any])
         return rounded(run(centred(x), *options), x.scale, x.zero_point, x.dtype)
     scale, zero_point = x.scale, x.zero_point
     if operator in _CLAMPING:
-        return clamped(x, *_limits(run, x.dtype, scale, zero_point, *options))
+        least, most = _limits(run, x.dtype, scale, zero_point, *options)
+        return clamped(x, least, most)
     if operator in _BOUNDED:
         scale, above_least = _BOUNDED[operator]
         zero_point = integer_range(x.int_repr.dtype)[0] + above_least
