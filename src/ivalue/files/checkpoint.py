@@ -7,9 +7,9 @@ from typing import Any
 
 from ivalue.errors import FormatError
 from ivalue.files.archive import Archive
-from ivalue.files.legacy import is_legacy, read_legacy
 from ivalue.files.reading import Reading
 from ivalue.files.source import Readable, Source, joined_archives, open_source
+from ivalue.files.unpickling.legacy import is_legacy, read_legacy
 from ivalue.files.unpickling.pickles import pickles_in
 from ivalue.files.zip_layout import LOCAL_HEADER
 from ivalue.values.collector import collector_paused

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from ivalue.errors import ConversionError
-from ivalue.files.legacy import read_embedded_storage
 from ivalue.files.reading import Reading
 from ivalue.files.storages import STORAGE_CLASSES, id_text
 from ivalue.files.unpickling import old_tensor_rules, tensor_rules
 from ivalue.files.unpickling.builder import Builder, Constant, Rule, expect, only_named
+from ivalue.files.unpickling.legacy import read_embedded_storage
 from ivalue.files.unpickling.registered_rules import script_object
 from ivalue.files.unpickling.tensor_rules import tensor_argument
 from ivalue.tensors.bridge import to_torch_constant
