@@ -132,6 +132,8 @@ ARRAY_SUBCLASSES = {
     "records": np.rec.array([(1, 2.5), (3, 4.5)], names="a,b"),
     "records with text": np.rec.array([(1, "x"), (2, None)], [("a", "i4"), ("b", "O")]),
     "masked": np.ma.array(np.arange(4.0).reshape(2, 2).T, mask=[[0, 1], [0, 0]], fill_value=7),
+    "one record": np.rec.array([(1, 2.5)], names="a,b")[0],
+    "masked number": np.ma.array(1.5, mask=True),
     "masked text": np.ma.array(["a", "bc"], mask=[1, 0]),
     "unmasked": np.ma.array([1, 2], np.int8),
 }
@@ -168,6 +170,15 @@ def test_a_time_in_a_named_zone(protocol):
     moment = datetime.datetime(2024, 7, 1, 12, tzinfo=zoneinfo.ZoneInfo("Europe/Paris"))
     found = ivalue.torch_load(pickle.dumps(moment, protocol))
     assert found == moment and found.tzinfo is moment.tzinfo
+
+
+def test_a_time_that_occurs_twice_is_saved_as_the_one_that_it_is(tmp_path):
+    second = datetime.datetime(
+        2020, 10, 25, 2, 30, fold=1, tzinfo=zoneinfo.ZoneInfo("Europe/Paris")
+    )
+    ivalue.save(second, path := tmp_path / "time.pt")
+    for found in ivalue.load(path), torch.load(path, weights_only=False):
+        assert found.timestamp() == second.timestamp()
 
 
 @pytest.mark.parametrize("key", ["../../../etc/passwd", "/etc/localtime", "this/s", 3])

@@ -88,9 +88,19 @@ def _named_twice(part):
     return mapping(literal("a"), part, literal("b"), part)
 
 
-def _hollow_array(dtype, shape):
-    empty = call("numpy.core.multiarray._reconstruct", name("numpy.ndarray"), literal((0,)), "b")
-    return empty + group(1, literal(shape), literal(np.dtype(dtype)), False, literal(b"")) + b"b"
+def _state(dtype, shape, *rest):
+    return group(1, literal(shape), literal(np.dtype(dtype)), False, *rest) + b"b"
+
+
+def _hollow_array(dtype, shape, cls="numpy.ndarray"):
+    empty = call("numpy.core.multiarray._reconstruct", name(cls), literal((0,)), "b")
+    return empty + _state(dtype, shape, literal(b""))
+
+
+def _masked(dtype, shape, data=b"C\0", mask=b"C\0", filler=None):
+    classes = name("numpy.ma.MaskedArray"), name("numpy.ndarray")
+    empty = call("numpy.ma.core._mareconstruct", *classes, literal((0,)), "b")
+    return empty + _state(dtype, shape, data, mask, filler)
 
 
 SMALL = view((2,), (1,))
@@ -122,6 +132,9 @@ _HEAVY = {
     "array.array": literal(array.array("b", bytes(_LONG))),
     "NumPy text": literal(np.str_("x" * (_LONG // 4))),
     "array of text": literal(np.full(_LONG // 4, "x")),
+    "masked array": literal(np.ma.array(np.zeros(_LONG // 16, "c16"), mask=True)),
+    "record array": literal(np.zeros(_LONG // 500, "S250,S250").view(np.recarray)),
+    "matrix": literal(np.zeros((1000, 1000), "i1").view(np.matrix)),
     "dtype": literal(np.dtype(",".join(["i1"] * 1000))),
     "class name": name("a." + "x" * _LONG),
     "tensor": view((STORED // 4,), (1,)),
@@ -137,6 +150,7 @@ _HEAVY = {
         "meta_tensor_no_storage", name("torch.float32"), *[literal((1,) * _MANY)] * 2, False
     ),
 }
+_ONE_BYTE_OFTEN = {"names": [*map(str, range(500))], "formats": ["i1"] * 500, "offsets": [0] * 500}
 _KEYS = "text", "bytes", "tuple of numbers", "path", "class name"
 
 _BODIES = {
@@ -169,7 +183,24 @@ _BODIES = {
     "a huge storage": group("storage", name("torch.FloatStorage"), "0", "cpu", 2**50) + b"Q",
     "a huge array of empty items": _hollow_array("V0", (2**40,)),
     "a huge empty array of text": _hollow_array("U1", (2**40, 0)),
+    "a long empty array of text": _hollow_array("U1", (4_000_000, 0)),
+    "many long empty arrays of text": listed(_hollow_array("U1", (20_000, 0)) * 200),
+    "an array of text with many dimensions": literal(np.zeros((100_000, *[1] * 60), "S1")),
+    "records whose fields overlap": literal(np.zeros(_LONG, _ONE_BYTE_OFTEN)),
     "a huge empty array": _hollow_array("f4", (2**40, 0)),
+    "a huge empty matrix": _hollow_array("f4", (2**40, 0), "numpy.matrix"),
+    "a matrix of three dimensions": _hollow_array("f4", (2**20, 2**20, 0), "numpy.matrix"),
+    "huge empty records": _hollow_array("i1,i1", (2**40, 0), "numpy.recarray"),
+    "a huge empty masked array": _masked("f4", (2**40, 0)),
+    "a masked array of huge texts": _masked(f"U{2**28}", (0,)),
+    "a huge text to fill a masked array": _masked(f"U{2**28}", (0,), filler="x"),
+    "many masked arrays of long texts": listed(_masked(f"U{2**22}", (0,)) * 200),
+    "a mask that is too short": _masked("i1", (2,), literal(b"ab"), literal(b"\1")),
+    "a mask of other bytes": _masked("i1", (2,), literal(b"ab"), literal(b"\2\xff")),
+    "a filler that does not fit": _masked("i1", (0,), filler=literal(2**70)),
+    "an expanded filler": _masked("f4", (0,), filler=view((2**40,), (0,))),
+    "many masked arrays": listed(_masked("f4", (0,)) * 200),
+    "a zone that is a path": call("zoneinfo.ZoneInfo", "../../../etc/hostname"),
     "a huge empty tensor": view((2**40, 0), (1, 1)),
     "a huge meta tensor": rebuilt(
         "meta_tensor_no_storage", name("torch.float32"), literal((2**60,)), literal((1,)), False

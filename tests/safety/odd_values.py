@@ -8,6 +8,7 @@ import math
 import pathlib
 import random
 import uuid
+import zoneinfo
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from tests.safety import hostile
 from tests.safety.hostile import SMALL, listed, literal, longs, mapping, rebuilt, view
 
 _NAMES = "", "a", "a.b", "0", "tensor", "_modules", "_metadata", "__metadata__", hostile.NASTY
+_RECORDS = np.rec.array([(1, 2.5)], names="mask,shape")
+_ZONE = zoneinfo.ZoneInfo("Europe/Paris")
 _KEYS = [
     *map(literal, (*_NAMES, "\ud800", 0, None, math.nan, 2**70, 2**3000, b"\xff", (), (1, "a"))),
     *map(literal, (1j, frozenset({1, "a"}), np.float32(1), decimal.Decimal("1.5"), range(2**70))),
@@ -33,6 +36,11 @@ _LEAVES = [
     *map(literal, (np.zeros(1, "i1,f8")[0], np.longdouble(1), np.clongdouble(1), np.bytes_(b"a"))),
     *map(literal, (collections.Counter(a=1), np.random.default_rng(0), np.timedelta64(1, "Y"))),
     literal(decimal.Decimal("sNaN")),
+    *map(literal, (np.ma.array([1.5, math.nan], mask=[1, 0]), np.ma.array(1, mask=True))),
+    *map(literal, (np.ma.array(["a"], fill_value="b"), np.ma.array([None]), np.ma.masked)),
+    *map(literal, (np.ma.array(np.array(["NaT", "2020"], "M8[D]"), mask=[0, 1]), _RECORDS[0])),
+    *map(literal, (np.eye(2).view(np.matrix), np.array([["a"]]).view(np.matrix), _RECORDS)),
+    *map(literal, (np.ones(2).view(np.recarray), _ZONE, datetime.time(2, tzinfo=_ZONE))),
     hostile.storage(),
     view((), ()),
     view((0, 3), (0, 0), "Bool", 1),

@@ -375,6 +375,27 @@ def test_every_tie_of_bfloat16_is_rounded_as_torch_rounds_it(dtype, tmp_path):
         assert torch.equal(found.view(torch.int16), state[name].bfloat16().view(torch.int16))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e5m2"])
+@pytest.mark.parametrize("beside", [0.0, float("inf")])
+def test_doubles_near_a_tie_are_rounded_as_torch_rounds_them(convert, dtype, beside):
+    ties = 1 + torch.arange(4096, dtype=torch.float64) / 4096
+    numbers = torch.cat([ties - 1e-12, ties + 1e-12, ties.new_tensor([beside])])
+    found = read(convert({"w": numbers}, "out.safetensors", "--dtype", dtype)[0])
+    assert ivalue.diff(found, {"w": numbers.to(getattr(torch, dtype))}) == []
+
+
+@pytest.mark.parametrize("number", [1e300, (2 - 2**-8) * 2.0**127 * (1 - 1e-12)])
+def test_a_double_that_overflows_bfloat16_is_refused(convert, number):
+    state = {"w": torch.tensor([number], dtype=torch.float64)}
+    assert state["w"].bfloat16().isinf().all()
+    assert f"{number:g} overflows" in convert(state, "out.pt", "--dtype", "bfloat16", status=1)[1]
+
+
+def test_lists_that_an_array_has_no_bytes_for_are_bounded(convert):
+    assert "listing arrays" in convert(np.zeros((10**6, 0), "U1"), "out.pt", status=1)[1]
+    assert read(convert(np.zeros((2, 0), "U1"), "out.pt")[0]) == [[], []]
+
+
 def test_on_windows_an_input_that_is_replaced_is_not_mapped(tmp_path, capsys, monkeypatch):
     def mapped(*arguments, **options):
         raise AssertionError("Windows could not replace this file")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import array
-import math
+import operator
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -26,11 +27,13 @@ from ivalue.values.leaves import python_number
 from ivalue.values.objects import EnumValue
 from ivalue.values.random_state import random_state_of
 from ivalue.values.registry import find_by_class
-from ivalue.values.structure import is_namespace, is_object_array
+from ivalue.values.structure import is_namespace
 from ivalue.values.walker import ATOMS, PathBudget, Visit
 
 _NOT_STATE = "not in the module's state dict"
 _ITEM_BYTES = 64  # about what a Python object in a list takes
+_ITEMS_PER_CONTAINER = 16  # each later walk spends that much longer on a list than on an item
+_ITEMS_PER_BYTE = 5
 
 
 def clean(value: Any, base: Path = ()) -> tuple[Any, list[Omission]]:
@@ -72,7 +75,7 @@ class _Cleaner(PlainRebuilder):
         self._base, self._paths = base, PathBudget()
         self._has_code = False
         self._met: set[int] = set()
-        self._repeats = self._read = self._spelled = 0
+        self._repeats = self._read = self._spelled = self._excess_items = 0
 
     def _omit(self, value: Any, reason: str, *steps: object) -> None:
         path = self._paths.charge((*self._base, *self.path, *steps))
@@ -84,9 +87,18 @@ class _Cleaner(PlainRebuilder):
         if is_namespace(node) or isinstance(node, defaultdict):
             source = node if isinstance(node, defaultdict) else vars(node)
             return self.fill(self.remember(node, {}), source)
+        if isinstance(node, np.ndarray | np.void) and not is_tensor(node):
+            return self.stand_in(node, self._listed(node))
         if (simpler := _simpler(node)) is not None:
             return self.stand_in(node, simpler)
         return super().visit(node)
+
+    def _listed(self, value: Any) -> Any:
+        """Return an array that is no tensor as lists, in which masked elements are None."""
+        self._excess_items += _count_items(value.dtype, value.shape)
+        self._excess_items -= _ITEMS_PER_BYTE * value.nbytes
+        limits.current().check("repeats", self._excess_items, "the work of listing arrays")
+        return (value.astype(str) if value.dtype.kind in "Mm" else value).tolist()
 
     def key(self, original: Any, rebuilt: Any, position: int) -> Any:
         if is_tensor(original):
@@ -183,14 +195,16 @@ def _layer_versions(state: Mapping[str, Any]) -> dict[str, dict[str, int]]:
     return versions
 
 
+def _count_items(dtype: np.dtype[Any], shape: tuple[int, ...]) -> int:
+    """Weigh the result of `tolist`. Empty rows and fields that overlap take no bytes."""
+    *lists, elements = accumulate(shape, operator.mul, initial=1)
+    fields = [_count_items(dtype[name].base, dtype[name].shape) for name in dtype.names or ()]
+    each = 1 + dtype.itemsize // 8 if dtype.names is None else _ITEMS_PER_CONTAINER + sum(fields)
+    return _ITEMS_PER_CONTAINER * sum(lists) + elements * each
+
+
 def _simpler(value: Any) -> Any:
     """Return the built-in container or value that stands for `value`, or None to keep it."""
-    if isinstance(value, np.ndarray | np.void) and not is_tensor(value):
-        is_wordy = not is_object_array(value) and value.dtype.kind in "Mm"
-        parts = math.prod(size or 1 for size in value.shape) * _ITEM_BYTES
-        limits.current().check_inflation(value.nbytes, parts, "an array as a list")
-        items = (value.astype(str) if is_wordy else value).tolist()
-        return [items] if items is None else items
     if isinstance(value, deque | array.array):
         return list(value)
     if isinstance(value, frozenset):

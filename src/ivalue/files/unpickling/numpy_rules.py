@@ -52,14 +52,16 @@ def _dtype(builder: Builder, *arguments: Any) -> Any:
 
 
 def _finish_dtype(builder: Builder, stand_in: Any, state: Any) -> Any:
-    code = "V" if name_of(stand_in.args[0]) in _RECORD_CLASSES else stand_in.args[0]
+    is_record = name_of(stand_in.args[0]) in _RECORD_CLASSES
+    code = "V" if is_record else stand_in.args[0]
     if (extra := _EXTRA_FLOATS.get(name_of(code) or "")) is not None:
         return extra.numpy
     if type(code) not in (str, bytes) or not _TYPE_CODE.fullmatch(code := id_text(code)):
         return NotImplemented
     _, order, repeated, names, fields, size, *rest = expect(state, tuple)
     if repeated is not None or names is not None:
-        return _compound_dtype(builder, repeated, names, fields, size)
+        made = _compound_dtype(builder, repeated, names, fields, size)
+        return np.dtype((np.record, made)) if is_record and getattr(made, "names", None) else made
     if code[0] in "mM":
         unit, count, *_ = expect(expect(rest[2], tuple)[1], tuple)
         if not id_text(unit).isalpha() or not 0 < expect(count, int) < 2**31:

@@ -53,16 +53,16 @@ def _cast_blocks(array: Array, dtype: DType) -> Iterator[Array]:
 
 
 def _cast(dtype: DType, block: Array) -> Array:
-    # Not every pair of small float types has a cast, and float32 holds them all.
-    source = block.astype(np.float32) if block.itemsize < 4 else block
-    if dtype is DType.bfloat16 and _fits_bfloat16(source):
-        return _rounded_to_bfloat16(source)
-    bits, magnitude, largest = _finite_range(dtype)
     with np.errstate(all="ignore"):
+        # As torch does, go through float32: not every pair of small float types has a cast.
+        source = block.astype(np.float32, copy=False) if dtype.itemsize < 8 else block
+        if dtype is DType.bfloat16 and _fits_bfloat16(source):
+            return _rounded_to_bfloat16(source)
+        bits, magnitude, largest = _finite_range(dtype)
         cast = source.astype(dtype.numpy, order="C").ravel()
         # Integers are far quicker to search than small floats.
         if (cast.view(bits) & magnitude).max(initial=0) > largest:
-            _refuse_overflow(source.ravel(), cast, dtype)
+            _refuse_overflow(block.astype(np.float64).ravel(), cast, dtype)
     return cast.view(np.uint8)
 
 
@@ -76,7 +76,7 @@ def _rounded_to_bfloat16(source: Array) -> Array:
 
     Importing ml_dtypes takes as long as converting a gigabyte this way.
     """
-    bits = source.astype(np.float32, copy=False).ravel().view(np.uint32)
+    bits = source.ravel().view(np.uint32)
     rounded = bits >> 16
     rounded &= 1
     rounded += 0x7FFF

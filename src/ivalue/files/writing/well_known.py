@@ -100,7 +100,8 @@ def _reduced(value: Any) -> Recipe:
         fields, value = value, np.zeros(value.shape, value.dtype)
         _copy_fields(np.asarray(fields), value)
         value = value[()] if isinstance(fields, np.void) else value.view(type(fields))
-    callee, arguments, *rest = value.__reduce_ex__(2)
+    # Below protocol 4, a time forgets which it is of the two that a change of clocks repeats.
+    callee, arguments, *rest = value.__reduce_ex__(4 if hasattr(type(value), "fold") else 2)
     named = tuple(name_of(each) if isinstance(each, type) else each for each in arguments)
     if type(value).__module__.startswith(("numpy.random", "numpy.ma")):
         named, *rest = _with_numpy_arrays((named, *rest))
