@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
@@ -35,20 +36,18 @@ class Archive:
         inflated = sum(map(attrgetter("size"), everything))
         limits.current().check_inflation(source.size, inflated, "the content of the archive")
         paths = [record.name.replace(b"\\", b"/") for record in everything]  # as Windows zips them
-        by_path = dict(zip(paths, everything, strict=True))
-        if len(by_path) < len(paths):
-            repeated = next(
-                r for path, r in zip(paths, everything, strict=True) if by_path[path] is not r
-            )
+        if len(set(paths)) < len(paths):
+            repeated = everything[paths.index(Counter(paths).most_common(1)[0][0])]
             raise repeated.damaged("occurs twice, so readers may disagree on it")
         self.root = root = _find_root(paths)
-        skipped, storages = len(root), root + b"data/"
-        self.records = {
-            path[skipped:].decode("utf-8", "surrogateescape"): record
-            for path, record in by_path.items()
-            if path.startswith(root)
-        }
-        others = [record for path, record in by_path.items() if not path.startswith(storages)]
+        self.records: dict[str, Record] = {}
+        records, others, skipped = self.records, [], len(root)
+        for path, record in zip(paths, everything, strict=True):
+            name = path[skipped:].decode("utf-8", "surrogateescape")
+            if is_inside := path[:skipped] == root:
+                records[name] = record
+            if not is_inside or name[:5] != "data/":
+                others.append(record)
         self.used: dict[str, Array | None] = {}
         """The records read so far, with the bytes of those that are storages."""
         # One flipped bit in a name could otherwise hide a record that changes the meaning.

@@ -6,7 +6,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -112,15 +112,17 @@ def gathered(source: Source, spans: Sequence[tuple[int, int]]) -> Iterator[tuple
 
     The spans are short and in order. Those that lie close together are read in one call.
     """
-    base = reached = count = 0
+    groups, base, reached, count = [], spans[0][0] if spans else 0, sys.maxsize, 0
     for start, end in spans:
-        if count and (start > reached + _WORTH_SKIPPING or start > base + _CHUNK):
-            yield from repeat((bytearray(source.read(base, reached - base)), base), count)
-            count = 0
-        if not count:
-            base = start
+        if start - reached > _WORTH_SKIPPING or start - base > _CHUNK:
+            groups.append((base, reached, count))
+            base, count = start, 0
         reached, count = end, count + 1
-    yield from repeat((bytearray(source.read(base, reached - base)), base), count)
+    groups += [(base, reached, count)] * bool(spans)
+    return chain.from_iterable(
+        repeat((bytearray(source.read(base, end - base)), base), count)
+        for base, end, count in groups
+    )
 
 
 def unchecked_arrays(source: Source, wanted: Sequence[Placed], reading: Reading) -> list[Array]:

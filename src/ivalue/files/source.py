@@ -26,6 +26,7 @@ _NO_DESCRIPTOR: dict[str, Any] = (
     {"trackfd": False} if sys.version_info >= (3, 13) and os.name == "posix" else {}
 )
 _LONGEST_CALL = 1 << 30  # systems read less than was asked for from about 2 GiB
+_SMALL_FILE = 64 << 10
 
 
 class _Memory:
@@ -46,14 +47,21 @@ class _Memory:
 
 
 class _Disk:
-    """A regular file, which several threads may read at once."""
+    """A regular file, which several threads may read at once. A small one is read in one call."""
 
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: Any, size: int) -> None:
         self._file, self._descriptor = file, file.fileno()
         self._lock = threading.Lock()
         self._mappings: dict[bool, mmap.mmap] = {}
+        self._content = b""
+        if size <= _SMALL_FILE:
+            self._content = self.read(0, size)
+            if len(self._content) < size:
+                raise _shrunk()
 
     def read(self, offset: int, count: int) -> bytes:
+        if self._content:
+            return self._content[offset : offset + count]
         if hasattr(os, "pread") and count < _LONGEST_CALL:
             return os.pread(self._descriptor, count, offset)
         with self._lock:
@@ -69,6 +77,8 @@ class _Disk:
             return int(self._file.readinto(target))
 
     def whole(self, writable: bool) -> Buffer:
+        if self._content and not writable:
+            return self._content
         if writable not in self._mappings:
             options: dict[str, Any] = {"access": mmap.ACCESS_COPY if writable else mmap.ACCESS_READ}
             if writable and _NO_RESERVE:
@@ -168,7 +178,8 @@ def _rest_of(file: Any, start: int, name: str) -> Source:
     # Wrappers such as GzipFile give the descriptor of other bytes than those that they read.
     is_direct = type(file) in (io.BufferedReader, io.BufferedRandom) and type(file.raw) is io.FileIO
     if is_direct and stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-        return Source(_Disk(file), start, max(file.seek(0, os.SEEK_END) - start, 0), name)
+        size = file.seek(0, os.SEEK_END)
+        return Source(_Disk(file, size), start, max(size - start, 0), name)
     return source_in_memory(bytes(file.read()), name)
 
 

@@ -48,8 +48,10 @@ def byte_count(dtype: DType | None, count: Any) -> int:
 
 def id_text(value: Any) -> str:
     """Return a short name, such as the key or the location of a storage, as text."""
-    if type(value) in (str, bytes) and len(value) <= _LONGEST_ID:
-        return value if type(value) is str else str(value, "latin-1")
+    if type(value) is str and len(value) <= _LONGEST_ID:
+        return value
+    if type(value) is bytes and len(value) <= _LONGEST_ID:
+        return str(value, "latin-1")
     if type(value) is int and value.bit_length() <= 64:
         return str(value)
     raise FormatError(f"expected a short name, got {describe(value)}")
@@ -58,7 +60,7 @@ def id_text(value: Any) -> str:
 class StoredData:
     """One storage while its pickle is read. `root` holds its bytes."""
 
-    __slots__ = ("_bit_copies", "_is_swapped", "_placed", "dtype", "location", "root")
+    __slots__ = ("_bit_copies", "_is_swapped", "_placed", "_whole", "dtype", "location", "root")
 
     def __init__(
         self,
@@ -71,6 +73,7 @@ class StoredData:
         self.root, self.dtype, self.location = root, dtype, location
         self._is_swapped = byteorder != sys.byteorder and reading.access is not Access.SKIPPED
         self._placed: Any = None
+        self._whole: Any = None  # a torch tensor over all the bytes
         self._bit_copies: dict[tuple[DType, bool, bool], Array] | None = None
         if self._is_swapped and dtype is not None:
             self._swap(dtype)
@@ -109,9 +112,9 @@ class StoredData:
         if reading.torch is None:
             return array
         is_whole = array.nbytes == len(self.root) > 0 and array.flags.c_contiguous
-        if self._placed is None and is_whole:  # the one tensor brings the storage with it
-            tensor = to_torch(array)
-            if self._place(own := tensor.untyped_storage(), reading) is own:
+        if is_whole and self._whole is self._placed is None:  # it brings the storage with it
+            self._whole = tensor = to_torch(array)
+            if reading.place is None or self._torch_storage(reading, 1) is tensor.untyped_storage():
                 return tensor
         storage = self._torch_storage(reading, dtype.itemsize)
         empty = reading.torch.empty(0, dtype=to_torch_constant(dtype), device=storage.device)
@@ -119,17 +122,16 @@ class StoredData:
         start = offset if array.size or offset * dtype.itemsize <= len(self.root) else 0
         return empty.set_(storage, start, shape, strides)
 
-    def _place(self, storage: Any, reading: Reading) -> Any:
-        self._placed = storage if reading.place is None else reading.place(storage, self.location)
-        return self._placed
-
     def _torch_storage(self, reading: Reading, alignment: int) -> Any:
         if self._placed is not None:
             return self._placed
-        # Some formats leave mapped data unaligned, on which torch's kernels may fault.
-        is_aligned = not self.root.ctypes.data % alignment
-        whole = to_torch(self.root if is_aligned else self.root.copy())
-        return self._place(whole.untyped_storage(), reading)
+        if self._whole is None:
+            # Some formats leave mapped data unaligned, on which torch's kernels may fault.
+            is_aligned = not self.root.ctypes.data % alignment
+            self._whole = to_torch(self.root if is_aligned else self.root.copy())
+        storage = self._whole.untyped_storage()
+        self._placed = storage if reading.place is None else reading.place(storage, self.location)
+        return self._placed
 
     def with_bits_applied(self, dtype: DType, conjugate: bool, negate: bool) -> Array:
         """Return a copy of the bytes as a tensor with these bits set reads them."""

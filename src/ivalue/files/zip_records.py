@@ -38,30 +38,30 @@ class RecordReader:
     ) -> Iterator[tuple[Record, bytearray, int, int]]:
         """Read the span of each record, and check the local header with which it starts.
 
-        Yield the record, a buffer, where that starts, and where the record's data starts.
+        Yield the record, a buffer, where that starts, and where in it the record's data starts.
         """
         unpack, fixed, wanted = _LOCAL_HEADER.unpack_from, LOCAL_HEADER.size, LOCAL_HEADER.signature
         for record, (data, base) in zip(records, gathered(self._source, spans), strict=True):
-            at = record.offset - base
-            signature, named, extra = unpack(data, at)
-            if signature != wanted or data[at + fixed : at + fixed + named] != record.name:
+            signature, named, extra = unpack(data, at := record.offset - base)
+            at += fixed + named
+            if signature != wanted or data[at - named : at] != record.name:
                 raise record.damaged("is damaged: its header does not match the zip directory")
-            start = record.offset + fixed + named + extra
-            if start + record.stored_size > record.limit:
+            at += extra
+            if base + at + record.stored_size > record.limit:
                 raise record.damaged("overlaps the next part of the archive")
-            yield record, data, base, start
+            yield record, data, base, at
 
     def data_offsets(self, records: Sequence[Record]) -> list[int]:
         """Return where the stored bytes of each record start. Records come in the file's order."""
         spans = [(r.offset, r.offset + LOCAL_HEADER.size + len(r.name) + 1) for r in records]
-        return [start for _, _, _, start in self._located(records, spans)]
+        return [base + at for _, _, base, at in self._located(records, spans)]
 
     def read(self, records: Sequence[Record]) -> dict[Record, Array]:
         """Return the checked content of each record, in memory of its own."""
         short = [r for r in records if r.method == STORED and r.limit - r.offset < LONG_RUN]
         contents, crc32 = {}, isal_zlib.crc32
-        for record, data, base, start in self._located(short, [(r.offset, r.limit) for r in short]):
-            content = data[start - base : start - base + record.size]
+        for record, data, _, at in self._located(short, [(r.offset, r.limit) for r in short]):
+            content = data[at : at + record.size]
             if (crc := crc32(content)) != record.crc and (fault := _crc_fault(record, crc)):
                 raise fault
             contents[record] = owned(content, BYTE, record.size)

@@ -125,8 +125,13 @@ def _load_module(archive: Archive, reading: Reading) -> Any:
 def read_any(src: Readable, reading: Reading, read_script: ScriptReader = _load_module) -> Any:
     """Return the value of one file, of an index of shards, or of a folder of them."""
     path = src if isinstance(src, str | os.PathLike) else None
-    if path is None or not os.path.isdir(path):
-        with open_source(src) as source:
+    try:
+        source = open_source(src)
+    except (FormatError, PermissionError):  # the latter is how Windows refuses to open a folder
+        if path is None or not os.path.isdir(path):
+            raise
+    else:
+        with source:
             head = source.peek(0, HEAD_BYTES)
             if not head.lstrip(_BEFORE_JSON).startswith(b"{") or format_of(head):
                 return read_source(source, reading, read_script)

@@ -42,11 +42,11 @@ def _is_true(flag: Any) -> bool:
 
 
 def tensor_argument(value: Any) -> Any:
-    if isinstance(value, np.ndarray) or not is_tensor(value):
-        expect(value, np.ndarray)  # a matrix indexes in its own way, and a mask hides elements
-    if not is_tensor(value):
-        raise TypeError("expected a tensor, got an array of another dtype")
-    return value
+    # Of arrays only plain ones will do: a matrix indexes in its own way.
+    if is_tensor(value) and (type(value) is np.ndarray or not isinstance(value, np.ndarray)):
+        return value
+    expect(value, np.ndarray)
+    raise TypeError("expected a tensor, got an array of another dtype")
 
 
 def dense(

@@ -47,8 +47,10 @@ class TensorCalls:
         )  # fmt: skip
         around = self._templates.get(form)
         if around is None:
+            names = len(self._memo.known)
             around = self._around_key(use, record, view)
-            self._templates[form] = self._around_key(use, record, view)  # now defining no names
+            if len(self._memo.known) == names:  # what defines a name cannot be repeated
+                self._templates[form] = around
         return encode_text(record.key).join(around)
 
     def _around_key(self, use: Use, record: StorageRecord, view: View, put: bytes = b"") -> _Around:
