@@ -117,10 +117,15 @@ def other_ways(array, tensor):
     stack, cells = add.schema.bind(array, array), (ivalue.Cell(array), ivalue.Cell(array.copy()))
     for case, ours in [
         ("by name", lambda: ivalue.call("aten::add.Tensor", array, array)),
-        ("boxed", lambda: add.call_boxed(stack.copy())),
         ("on cells", lambda: add(*cells)),
     ]:
         yield compare(f"aten.add.Tensor, {case}", ours, "torch.ops", lambda: theirs(tensor, tensor))
+    yield compare(
+        "aten.add.Tensor, boxed",
+        lambda: add.call_boxed(stack.copy()),
+        "torch.ops, with the same three arguments",
+        lambda: theirs(tensor, tensor, alpha=1),
+    )
 
 
 class Pair:

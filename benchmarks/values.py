@@ -3,9 +3,11 @@
 import copy
 import itertools
 import pickle
+from functools import partial
 
 import numpy as np
 import torch
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.utils._pytree import tree_map
 
 import ivalue
@@ -122,16 +124,26 @@ def copies(weights):
 
 
 def trees(weights, scratch):
-    network = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(500)))
-    torch.save(network, scratch / "network.pt")
-    loaded = ivalue.load(scratch / "network.pt")
-    yield compare(
-        "`state_dict` of a pickled model of 500 layers",
-        lambda: ivalue.state_dict(loaded),
-        "Module.state_dict",
-        network.state_dict,
-    )
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    for name, network in {
+        "model of 500 layers": torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(500))),
+        "transformer of 24 blocks": torch.nn.TransformerEncoder(layer, 24),
+    }.items():
+        torch.save(network, scratch / "network.pt")
+        yield compare(
+            f"`state_dict` of a pickled {name}",
+            partial(ivalue.state_dict, ivalue.load(scratch / "network.pt")),
+            "Module.state_dict",
+            network.state_dict,
+        )
     checkpoint = {name: {"mean": weight, "step": 3} for name, weight in weights.items()}
+    for name, value in ("a dict of 1,000 tensors", weights), ("1,000 dicts", checkpoint):
+        yield compare(
+            f"`state_dict` of {name}",
+            partial(ivalue.state_dict, value),
+            "torch's flatten_state_dict",
+            partial(flatten_state_dict, value),
+        )
     yield compare(
         "`to_plain` of 1,000 dicts",
         lambda: ivalue.to_plain(checkpoint),

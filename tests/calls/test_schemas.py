@@ -99,6 +99,10 @@ def test_the_rest_of_the_language_reads_as_in_torch(text):
     assert parse_schema(str(ours)) == ours
 
 
+def test_a_comment_may_stand_between_any_two_tokens():
+    assert str(parse_schema("a #\n:: #\nf #\n. #\ng(int #\nx) -> ()")) == "a::f.g(int x) -> ()"
+
+
 def test_fields_of_an_argument():
     schema = parse_schema(
         "demo::pool(Tensor(a!) x, SymInt[2] k=1, *, float eps=1e-5) -> Tensor(a!)"

@@ -10,7 +10,7 @@ import torch
 
 import ivalue
 from ivalue import Foreign, IdentityDict, IValue
-from ivalue.tensors.bridge import to_numpy
+from ivalue.tensors.bridge import is_torch_instance, to_numpy
 
 X = np.ones(2, np.float32)
 
@@ -104,12 +104,29 @@ def test_an_abstract_numpy_class_is_no_dtype():
     assert IValue.try_from(np.floating, "int") is None
 
 
-def test_long_names_are_measured_before_they_are_spelled():
-    key = "k" * 100_000
+def test_a_size_converts_to_a_tuple_of_floats():
+    converted = IValue(torch.Size([1, 2]), "Tuple[float, float]").payload
+    assert type(converted) is tuple and list(map(repr, converted)) == ["1.0", "2.0"]
+
+
+@pytest.mark.parametrize("hold", [lambda n: n, lambda n: (n,), lambda n: (n, (0.5,))])
+def test_integers_beyond_64_bits_compare_by_value_wherever_they_stand(hold):
+    first, second, other = (IValue(hold(2**70 + step)) for step in (0, 0, 1))
+    assert first == second != other and hash(first) == hash(second)
+
+
+def test_a_class_that_torch_has_dropped_does_not_hide_the_others():
+    assert is_torch_instance(torch.ones(1), "NoLongerThere", "Tensor")
+
+
+def test_the_text_of_long_names_is_bounded():
+    key = "\U0001f511" * 100_000
     with pytest.raises(ivalue.LimitError, match="the text of the tensor names"):
         ivalue.state_dict(nested(900, lambda inner: {key: inner}, [X] * 100))
-    (name,) = ivalue.state_dict(nested(900, lambda inner: {key[:1000]: inner}, X))
-    assert len(name) == 900 * 1001 - 1
+    with pytest.raises(ivalue.LimitError, match="the text of the tensor names"):
+        ivalue.state_dict([{key: X}] * 1000)
+    (name,) = ivalue.state_dict(nested(900, lambda inner: {key[:100]: inner}, X))
+    assert len(name) == 900 * 101 - 1
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (1 << 40,)])

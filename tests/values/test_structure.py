@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import random
 import typing
 
 import numpy as np
@@ -67,6 +68,27 @@ def test_state_dict_names():
     assert state_dict(a)["tensor"] is a
     with pytest.raises(ivalue.UnsupportedValueError, match=r"would be named 'a\.b'"):
         state_dict({"a.b": a, "a": {"b": b}})
+
+
+def names_by_recursion(value, path=()):
+    if isinstance(value, IValue):
+        return names_by_recursion(value.payload, path)
+    if isinstance(value, np.ndarray):
+        return [(".".join(map(str, path)) if path else "tensor", id(value))]
+    entries = value.items() if isinstance(value, dict) else enumerate(value or ())
+    return [found for key, item in entries for found in names_by_recursion(item, (*path, key))]
+
+
+def test_state_dict_names_a_shared_part_under_each_of_its_paths():
+    chooser = random.Random(0)
+    for _ in range(200):
+        made = [np.ones(1), np.ones(1), None]
+        for _ in range(7):
+            items = chooser.choices(made, k=chooser.randrange(4))
+            named = dict(zip(chooser.sample(["", "a", "long" * 60, -1], 3), items, strict=False))
+            made.append(chooser.choice([items, named, IValue.opaque(chooser.choice(made))]))
+        found = [(name, id(tensor)) for name, tensor in state_dict(made[-1]).items()]
+        assert found == names_by_recursion(made[-1])
 
 
 def test_state_dict_is_bounded_under_heavy_sharing():

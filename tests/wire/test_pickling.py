@@ -78,6 +78,15 @@ def test_only_state_is_copied_out_of_a_read_only_buffer():
     assert np.shares_memory(box.payload, np.frombuffer(buffers[0]))
 
 
+def test_arrays_that_overlap_still_do_beside_ones_that_stand_alone():
+    whole, alone = np.arange(100.0), np.arange(9).astype(">i4")
+    sent = [whole[:10], np.ones(2), whole[5:15], whole[50:52], whole[60:70:3], alone, np.ones(())]
+    data, buffers = out_of_band(IValue(sent))
+    assert sorted(map(len, buffers)) == [8, 16, 16, 32, 36, 120]
+    arrived = pickle.loads(data, buffers=buffers).payload
+    assert all(map(np.array_equal, arrived, sent)) and np.shares_memory(arrived[0], arrived[2])
+
+
 @pytest.mark.parametrize("protocol", [0, 2, 4, 5])
 def test_arrays_in_band_stay_writable(protocol):
     assert pickle.loads(pickle.dumps(IValue(np.ones(2)), protocol)).payload.flags.writeable

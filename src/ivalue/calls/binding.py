@@ -110,15 +110,8 @@ def boxer(declared: Type, numbers_as_tensors: bool) -> Converter:
     if declared.kind is None or has_variables(declared):
         return partial(IValue, type=declared, numbers_as_tensors=numbers_as_tensors)
     convert = converter(declared, numbers_as_tensors=numbers_as_tensors)
-    fixed = type_of_converted(None, declared)
-
-    def box(value: Any) -> IValue:
-        made = object.__new__(IValue)  # calling `wrap` would cost as much as all the rest
-        made._type = fixed
-        made._payload = value if own_type(value) is fixed else convert(value)
-        return made
-
-    return box
+    fixed, wrap = type_of_converted(None, declared), IValue.wrap
+    return lambda value: wrap(fixed, value if own_type(value) is fixed else convert(value))
 
 
 def is_wrapped_number(value: object) -> bool:

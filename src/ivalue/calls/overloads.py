@@ -59,7 +59,7 @@ class _Dispatcher:
         choice, kwargs = split_choice(self._schemas(), kwargs)
         if cells := cells_in((*args, *kwargs.values())):
             with CellCall(cells, args, kwargs) as call:
-                call.borrow_for(self._choose(call.args, call.kwargs)[0])
+                call.borrow_for(self._schema_for(call.args, call.kwargs))
                 chosen = {CHOICE: choice} if choice else {}
                 return call.results(self.__call__(*call.args, **call.kwargs, **chosen))
         plan, values = self._plan(args, kwargs, choice)
@@ -85,6 +85,9 @@ class _Dispatcher:
             if len(more := self._more_schemas()) == len(schemas):
                 raise
             return choose_overload(more, args, kwargs)
+
+    def _schema_for(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Schema:
+        return self._choose(args, kwargs)[0]
 
     def _plan(
         self, args: Sequence[Any], kwargs: dict[str, Any], choice: Backend | None
@@ -158,6 +161,9 @@ class Overload(_Dispatcher):
     def _schemas(self) -> Sequence[Schema]:
         return (self.schema,)
 
+    def _schema_for(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Schema:
+        return self.schema
+
     def stand_for(self, function: Function) -> None:
         """Take the name and the documentation of the Python function that implements this."""
         update_wrapper(self, function, updated=())
@@ -181,8 +187,10 @@ class Overload(_Dispatcher):
         if schema.is_mutable and len(self._fully_typed) < count:
             values[:count] = _fitting_written_boxes(schema, values)
         kwargs = {CHOICE: tensors} if tensors else {}
-        for name in self._keywords_from_last:
-            kwargs[name] = values.pop(count := count - 1)
+        for name, default in self._keywords_from_last:
+            # Kernels have their quickest path for calls that leave the defaults out.
+            if (value := values.pop(count := count - 1)) is not default:
+                kwargs[name] = value
         returned, boxers = self.__call__(*values, **kwargs), self._boxers
         if len(boxers) == 1 and not schema.is_varret:
             stack[start:] = (returned if type(returned) is Cell else boxers[0](returned),)
@@ -192,8 +200,9 @@ class Overload(_Dispatcher):
             stack[start:] = list(map(operator.call, chain(boxers, repeat(IValue)), results))
 
     @cached_property
-    def _keywords_from_last(self) -> list[str]:
-        return [each.name for each in reversed(self.schema.arguments) if each.is_keyword_only]
+    def _keywords_from_last(self) -> list[tuple[str, object]]:
+        keywords = [each for each in reversed(self.schema.arguments) if each.is_keyword_only]
+        return [(each.name, each.default if each.has_default else ABSENT) for each in keywords]
 
     @cached_property
     def _fully_typed(self) -> list[int]:

@@ -21,16 +21,17 @@ from ivalue.tensors.views import span_of
 from ivalue.types.caching import per_class
 from ivalue.types.dtypes import DType, find_dtype
 
+_ARRAY = np.ndarray  # Python is slow to look a name up in NumPy, which has a `__getattr__`
 _WRAPPED_NUMBER = TensorInfo(is_wrapped_number=True)
 
 
-def is_tensor(value: object) -> bool:
+def is_tensor(value: Any) -> bool:
     """Whether `value` is an array of one of torch's dtypes, a torch tensor or a record."""
-    if isinstance(value, np.ndarray):
-        # A masked array is more than its data.
-        is_plain = type(value) is np.ndarray or not hasattr(value, "mask")
-        return is_plain and find_dtype(value.dtype) is not None
-    return is_tensor_class(type(value))
+    cls = type(value)
+    # A masked array is more than its data.
+    if cls is _ARRAY or (issubclass(cls, _ARRAY) and not hasattr(value, "mask")):
+        return find_dtype(value.dtype) is not None
+    return is_tensor_class(cls)
 
 
 @per_class

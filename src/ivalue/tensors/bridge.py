@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -49,16 +49,14 @@ def is_torch_tensor(value: object) -> bool:
 
 def is_torch_instance(value: object, *names: str) -> bool:
     """Whether `value` is an instance of one of the classes that torch exports as `names`."""
-    torch = sys.modules.get("torch")
-    try:
-        return torch is not None and isinstance(value, _torch_classes(names))
-    except AttributeError:  # torch is still being imported
-        return False
+    cls: type = type(value)
+    return _derives_from_torch(cls, names)
 
 
-@cache
-def _torch_classes(names: tuple[str, ...]) -> tuple[type, ...]:
-    return tuple(getattr(loaded_torch(), name) for name in names)
+@lru_cache(maxsize=1024)
+def _derives_from_torch(cls: type, names: tuple[str, ...]) -> bool:
+    # No class can derive from torch's before torch is loaded, so the answer never changes.
+    return issubclass(cls, tuple(getattr(loaded_torch(), name, ()) for name in names))
 
 
 def as_constant(value: object) -> TorchConstant | None:

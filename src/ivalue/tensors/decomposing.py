@@ -14,6 +14,8 @@ from ivalue.tensors.records import MetaTensor, TensorRecord
 from ivalue.tensors.sparse import BY_COLUMN, COMPRESSED, SparseTensor
 from ivalue.types.dtypes import Layout, QScheme
 
+_STRIDED = Layout.strided  # finding a member of an enum costs as much as a call
+
 
 def as_record(tensor: Any) -> TensorRecord | None:
     """Take a tensor that is not dense apart, sharing its memory. A dense one gives None."""
@@ -22,7 +24,7 @@ def as_record(tensor: Any) -> TensorRecord | None:
     if isinstance(tensor, TensorRecord):
         return tensor
     layout = from_torch_constant(tensor.layout)
-    if layout is Layout.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested):
+    if layout is _STRIDED and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested):
         return None
     tensor, dtype = tensor.detach(), from_torch_constant(tensor.dtype)
     if layout is Layout.sparse_coo:

@@ -52,8 +52,6 @@ _DEFAULT_CLASSES: dict[Type, tuple[type, ...]] = {
 }
 _UNFIT: Any = object()
 
-_NAME = r"[^\W\d]\w*+"
-_HEAD = re.compile(rf"({_NAME}(?:\s*+::\s*+{_NAME})?)(?:\s*+\.\s*+({_NAME}))?")
 # A few types and defaults make up most arguments, so what they spell is remembered.
 _SHORT_ITEM = re.compile(
     r"""(?:,[ ])?
@@ -84,15 +82,13 @@ class _SchemaParser(TypeParser):
 
     def schema(self, cls: type[S]) -> S:
         lexer = self.lexer
-        head = _HEAD.match(lexer.source, lexer.start)
-        if head is None:
-            raise lexer.expected("the name of an operator")
-        name, overload_name = "".join(head[1].split()), head[2] or ""
+        name = lexer.take("name", "the name of an operator")
+        if lexer.accept("::"):
+            name += "::" + lexer.take("name", "the name of an operator")
+        start = lexer.end
+        overload_name = lexer.take("name", "the name of an overload") if lexer.accept(".") else ""
         if overload_name == "default" or overload_name.startswith("__"):
-            raise lexer.error(
-                f"an overload may not be called {overload_name[:80]!r}", head.start(2)
-            )
-        lexer.seek(head.end())
+            raise lexer.error(f"an overload may not be called {overload_name[:80]!r}", start)
         lexer.expect("(")
         arguments, is_vararg = self._arguments()
         lexer.expect("->")

@@ -30,7 +30,7 @@ class Accessors(Box):
 
     @property
     def kind(self) -> Kind:
-        return cast("Kind", self._type.kind)
+        return self._type.kind  # type: ignore[return-value]  # the type of a value has a kind
 
     def _wrong(self, wanted: str) -> KindError:
         return KindError(f"expected {wanted}, got {self.kind.name} of type {self._type}")

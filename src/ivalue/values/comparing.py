@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -95,18 +95,18 @@ class _Equality(Walker[bool]):
         kind, left, right = node
         if kind not in _CONTAINER_KINDS:
             return _leaves_equal(kind, left, right)
-        if (settled := _settled(kind, left, right)) is not None:
-            return settled
-        pairs: Any = zip(range(len(left)), left, right, strict=True)
-        if kind is Kind.DICT and _have_same_names(left, right):
-            pairs = ((key, value, right[key]) for key, value in left.items())
-        elif kind is Kind.DICT:
-            # Python takes 1, 1.0 and True for one key; torch does not.
-            others = IdentityDict(((kind_of(key), key), value) for key, value in right.items())
-            if any((kind_of(key), key) not in others for key in left):
+        if left is right and kind is not Kind.TUPLE:
+            return True
+        if len(left) != len(right):
+            return False
+        keys: Iterable[Any] = range(len(left))
+        if kind is Kind.DICT:
+            keys, left, right = left, list(left.values()), _values_under(left, right)
+            if right is None:
                 return False
-            pairs = ((key, value, others[kind_of(key), key]) for key, value in left.items())
-        for key, mine, theirs in pairs:
+        if (settled := _plain_items_equal(left, right)) is not None:
+            return settled
+        for key, mine, theirs in zip(keys, left, right, strict=True):
             inner = kind_of(mine)
             if inner is not kind_of(theirs):
                 return False
@@ -117,34 +117,24 @@ class _Equality(Walker[bool]):
         return True
 
 
-def _settled(kind: Kind, left: Any, right: Any) -> bool | None:
-    """Compare two containers where that needs no walk; else return None."""
-    if left is right and kind is not Kind.TUPLE:
-        return True
-    if len(left) != len(right):
-        return False
-    if kind is not Kind.DICT:
-        return _plain_items_equal(left, right)
-    if not _have_same_names(left, right):
-        return None
-    return _plain_items_equal(list(left.values()), list(map(right.__getitem__, left)))
-
-
-def _have_same_names(left: Any, right: Any) -> bool:
-    """Whether two dicts have the same keys, and all are short strings."""
-    are_names = {*map(type, left), *map(type, right)} == {str} and max(map(len, left)) < LONG
-    return are_names and left.keys() == right.keys()
+def _values_under(keys: Collection[Any], entries: Any) -> list[Any] | None:
+    """Return the value that `entries` has for each of `keys`, or None if it lacks one."""
+    if {*map(type, keys), *map(type, entries)} != {str}:
+        # Python takes 1, 1.0 and True for one key; torch does not.
+        entries = IdentityDict(((kind_of(key), key), value) for key, value in entries.items())
+        keys = [(kind_of(key), key) for key in keys]
+    has_all = all(map(entries.__contains__, keys))
+    return list(map(entries.__getitem__, keys)) if has_all else None
 
 
 def _plain_items_equal(left: Sequence[Any], right: Sequence[Any]) -> bool | None:
+    """Compare all items at once, or return None unless Python's `==` is right for each pair."""
     classes = list(map(type, left))
     distinct = set(classes)
     # A long string may be repeated, and the walker compares it only once.
-    if not distinct <= _PLAIN or (
-        str in distinct and max([len(item) for item in left if type(item) is str]) >= LONG
-    ):
+    if str in distinct and max([len(item) for item in left if type(item) is str]) >= LONG:
         return None
-    if classes != list(map(type, right)):
+    if not distinct <= _PLAIN or classes != list(map(type, right)):
         return None
     return all(map(operator.eq, left, right))  # `==` on lists takes one NaN for equal to itself
 
@@ -155,7 +145,7 @@ def _leaves_equal(kind: Kind, left: Any, right: Any) -> bool:
         if (count := int(np.prod(each.shape))) != 1:
             raise KindError(f"the truth of comparing {count} elements is ambiguous; use equals")
         return bool(each)
-    if kind in _BY_VALUE:
+    if kind in _BY_VALUE or type(left) is type(right) is int:  # one too large to be an INT
         return bool(_comparable(kind, left) == _comparable(kind, right))
     return left is right
 
@@ -164,24 +154,26 @@ def payloads_equal(kind: Kind, left: Any, right: Any) -> bool:
     """Torch's `==` for two payloads of one kind."""
     if kind not in _CONTAINER_KINDS:
         return _leaves_equal(kind, left, right)
-    settled = _settled(kind, left, right)
+    settled = None if left is right or kind is Kind.DICT else _plain_items_equal(left, right)
     return _Equality().run((kind, left, right)) if settled is None else settled
 
 
 class _TupleHash(Walker[int]):
+    """Python's hash of the tuple, with our hash in place of each item that is not plain."""
+
     def visit(self, node: Any) -> Visit[int]:
-        if _PLAIN.issuperset(map(type, node)):
-            return hash_payload(Kind.TUPLE, node)
-        hashes = []
+        items = list(node)
         for at, item in enumerate(node):
-            is_tuple = isinstance(item, tuple)
-            hashes.append((yield at, item) if is_tuple else hash_payload(kind_of(item), item))
-        return hash(tuple(hashes))
+            if isinstance(item, tuple):
+                items[at] = yield at, item
+            elif type(item) not in _PLAIN:
+                items[at] = hash_payload(kind_of(item), item)
+        return hash(tuple(items))
 
 
 def hash_payload(kind: Kind, payload: Any) -> int:
     """Torch's hash: by value for numbers, strings, devices and tuples; by identity for tensors."""
-    if kind in INLINE or kind is Kind.STRING:
+    if type(payload) in _PLAIN or kind in INLINE or kind is Kind.STRING:
         return 0 if payload is None else hash(_comparable(kind, payload))
     if kind is Kind.TUPLE:
         is_plain = _PLAIN.issuperset(map(type, payload))

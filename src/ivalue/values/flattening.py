@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ivalue import limits
 from ivalue.errors import UnsupportedValueError, brief
@@ -22,7 +23,8 @@ from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 _ROOT_NAME = "tensor"
 _WRAPPERS = (Foreign, Box)
 _TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
-_BYTES_OF_AN_ENTRY, _BYTES_OF_A_KEY, _BYTES_OF_A_STEP = 8, 32, 64
+_BYTES_OF_AN_ENTRY, _BYTES_OF_A_KEY = 8, 32
+_USUAL_NAME = 200
 
 
 def state_dict(value: Any) -> dict[str, Any]:
@@ -31,28 +33,39 @@ def state_dict(value: Any) -> dict[str, Any]:
     A module gives its parameters and persistent buffers, named as by torch's own `state_dict`.
     A tensor that several paths reach appears under each; a bare tensor is named "tensor".
     """
-    return _Flattener().run(value).named()
+    flattener = _Flattener()
+    flattener.run({SAME_PLACE: value} if is_tensor(value) else value)
+    flat = dict(flattener.found)
+    if len(flat) < len(flattener.found):
+        for name, tensor in flattener.found:
+            if flat[name] is not tensor:
+                raise UnsupportedValueError(f"two different tensors would be named {brief(name)}")
+    return flat
 
 
 def state_entries(node: Any) -> Entries | None:
     """Like `children`, but a module has only what belongs in its state dict."""
-    if isinstance(node, Object):
-        return node._state_attributes()
     if not isinstance(node, Foreign):
+        if isinstance(node, Object):
+            return node._state_attributes()
         return _program_entries(node) if (held := children(node)) is None else held
     if not is_module(attributes := attributes_of(node)):
         return children(node)
-    entries = [*attributes["_parameters"].items()]
-    if buffers := attributes["_buffers"]:
-        transient = attributes.get(_TRANSIENT_BUFFERS)
-        hidden = transient if isinstance(transient, set) else ()
-        entries += [
-            each for each in buffers.items() if type(each[0]) is not str or each[0] not in hidden
-        ]
+    # Most modules have only parameters, and need no list.
+    entries: Entries = attributes["_parameters"].items()
+    if attributes["_buffers"]:
+        entries = [*entries, *_persistent_buffers(attributes)]
     if is_quantized(node.name):
-        entries += packed_entries(node.name, attributes)
-    entries += attributes["_modules"].items()
-    return entries
+        entries = [*entries, *packed_entries(node.name, attributes)]
+    modules = attributes["_modules"]
+    return [*entries, *modules.items()] if modules else entries
+
+
+def _persistent_buffers(attributes: Mapping[Any, Any]) -> Entries:
+    buffers: Entries = attributes["_buffers"].items()
+    if not (isinstance(hidden := attributes.get(_TRANSIENT_BUFFERS), set) and hidden):
+        return buffers
+    return [each for each in buffers if type(each[0]) is not str or each[0] not in hidden]
 
 
 def _program_entries(node: Any) -> Entries | None:
@@ -66,84 +79,65 @@ def _program_entries(node: Any) -> Entries | None:
     return fields and [(name, getattr(node, name, None)) for name in fields]
 
 
-class _Tree(NamedTuple):
-    """The tensors below one node, whose names are spelled only once their size is known."""
-
-    branches: list[tuple[object, Any]]
-    """Each a step or SAME_PLACE, and a tensor or a tree that holds some."""
-    tensors: int
-    text_bytes: int
-
-    def named(self) -> dict[str, Any]:
-        flat: dict[str, Any] = {}
-        stack = [iter(self.branches)]
-        steps: list[str] = []
-        while stack:
-            prefix = None
-            for step, below in stack[-1]:
-                if type(below) is _Tree:
-                    stack.append(iter(below.branches))
-                    steps.append("" if step is SAME_PLACE else f"{step}.")
-                    break
-                prefix = "".join(steps) if prefix is None else prefix
-                if step is SAME_PLACE:
-                    name = prefix[:-1] if prefix else _ROOT_NAME
-                else:
-                    name = f"{prefix}{step}"
-                if flat.setdefault(name, below) is not below:
-                    raise UnsupportedValueError(
-                        f"two different tensors would be named {brief(name)}"
-                    )
-            else:
-                stack.pop()
-                del steps[-1:]
-        return flat
+_Span = tuple[int, int, int]
+"""Where the tensors of a node start and stop among those found, and the length of its prefix."""
 
 
-class _Flattener(Walker[_Tree]):
+class _Flattener(Walker[_Span]):
+    """Names the tensors. A shared part is walked once; after that its names get a new prefix."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._repeats = self._entries = 0
-        self._limits = limits.current()
+        self.found: list[tuple[str, Any]] = []
+        self._prefix = ""
+        """That of the node to be visited next: the steps to it, each with its dot."""
+        self._repeats = self._long_bytes = 0
 
-    def run(self, root: Any) -> _Tree:
-        tree = super().run({SAME_PLACE: root} if is_tensor(root) else root)
-        stored = self._entries * _BYTES_OF_AN_ENTRY
-        self._limits.check_inflation(stored, tree.text_bytes, "the text of the tensor names")
-        return tree
+    def visit(self, node: Any) -> Visit[_Span]:
+        found, prefix = self.found, self._prefix
+        start, position = len(found), -1
+        for key, child in state_entries(node) or ():
+            position += 1  # `enumerate` costs a tenth of the whole on nodes of a few entries
+            if (cls := type(child)) in ATOMS or child is UNDEFINED:
+                continue
+            if type(key) is str:
+                name = prefix + key
+            elif key is SAME_PLACE:
+                name = prefix[:-1] if prefix else _ROOT_NAME
+            else:
+                name = prefix + step_text(key, position)
+            if len(name) > _USUAL_NAME:
+                self._charge(name)
+            if cls is not Foreign and is_tensor(child):
+                found.append((name, child))
+            else:
+                self._prefix = name = prefix if key is SAME_PLACE else name + "."
+                yield key, child
+        return start, len(found), len(prefix)
 
-    def revisit(self, node: Any, result: _Tree) -> _Tree:
-        self._repeats += result.tensors
-        self._limits.check("repeats", self._repeats, "the number of paths to shared tensors")
+    def revisit(self, node: Any, result: _Span) -> _Span:
+        start, stop, old_length = result
+        self._repeats += stop - start
+        limits.current().check("repeats", self._repeats, "the number of paths to shared tensors")
+        path = self._prefix[:-1]
+        for old_name, tensor in self.found[start:stop]:
+            self.found.append((name := path + old_name[old_length - 1 :], tensor))
+            if len(name) > _USUAL_NAME:
+                self._charge(name)
         return result
 
-    def cycle(self, node: Any) -> Visit[_Tree]:
-        return at_once(_Tree([], 0, 0))
+    def cycle(self, node: Any) -> Visit[_Span]:
+        return at_once((0, 0, 0))
 
-    def visit(self, node: Any) -> Visit[_Tree]:
-        branches: list[tuple[object, Any]] = []
-        tensors = text_bytes = 0
-        for position, (key, child) in enumerate(state_entries(node) or ()):
-            if type(child) in ATOMS or child is UNDEFINED:
-                continue
-            count = 1
-            if not is_tensor(child):
-                child = yield key, child
-                if not (count := child.tensors):
-                    continue
-                text_bytes += child.text_bytes
-            if key is not SAME_PLACE:
-                key = key if type(key) is str else step_text(key, position)
-                text_bytes += len(key) * count
-            branches.append((key, child))
-            tensors += count
-        self._entries += len(branches)
-        return tuple.__new__(_Tree, (branches, tensors, text_bytes + _BYTES_OF_A_STEP * tensors))
+    def _charge(self, name: str) -> None:
+        self._long_bytes += sys.getsizeof(name)
+        stored = (len(self._seen) + len(self.found) - self._repeats) * _BYTES_OF_AN_ENTRY
+        limits.current().check_inflation(stored, self._long_bytes, "the text of the tensor names")
 
 
 def step_text(key: Any, position: int) -> str:
     """Spell one step of a dotted name. A key with no text of its own goes by its position."""
-    if isinstance(key, str):
+    if isinstance(key, str) or (type(key) is int and key.bit_length() < 64):
         return str(key)
     is_simple = isinstance(key, tuple) and len(key) <= 6 and ATOMS.issuperset(map(type, key))
     return brief(key) if is_simple or type(key) in ATOMS else str(position)

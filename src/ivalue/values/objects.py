@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
@@ -243,9 +244,11 @@ def fields_of(value: tuple[Any, ...]) -> tuple[str, ...] | None:
 
 
 def tuple_like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
-    """Return a tuple of the class of `original` that holds `items`."""
+    """Return a tuple that holds `items`, of the class of `original` if that can hold them."""
     cls, items = type(original), tuple(items)
     try:
         return tuple.__new__(cls, items)  # a subclass's own constructor may take anything
     except TypeError:  # a class written in C, such as torch.Size
-        return cls(items)
+        with suppress(TypeError):
+            return cls(items)
+    return items

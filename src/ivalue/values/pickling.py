@@ -143,7 +143,7 @@ class _Preparer(Rebuilder):
         self._has_state = self._has_cells = False
         with ExitStack() as self._borrows:
             prepared = self.run(value)
-            if rest := self._unlike_numpys(self._dense):
+            if rest := self._leave_to_numpy(self._dense):
                 self._place_tensors(rest)
         return prepared
 
@@ -203,22 +203,17 @@ class _Preparer(Rebuilder):
         self._dense.append((tensor, stand_in := _StandIn(), is_torch))
         return stand_in
 
-    def _unlike_numpys(self, dense: list[_Dense]) -> list[_Dense]:
-        """Leave to NumPy the arrays that it pickles just as we would, and return the rest."""
-        arrays = [tensor for tensor, _, _ in dense if type(tensor) is np.ndarray]
+    def _leave_to_numpy(self, dense: list[_Dense]) -> list[_Dense]:
+        """Let NumPy pickle the arrays for which nothing more is needed, and return the rest."""
+        arrays = [each for each, _, is_torch in dense if type(each) is np.ndarray and not is_torch]
         if not self._has_buffers or self._has_state or len(arrays) < len(dense):
             return dense
         shared, rest = entangled(arrays), []
-        for at, (array, stand_in, is_torch) in enumerate(dense):
-            if (
-                is_torch
-                or at in shared
-                or not array.flags.c_contiguous
-                or array.dtype.isbuiltin != 1
-            ):
-                rest.append(dense[at])
-            else:
+        for at, (array, stand_in, _) in enumerate(dense):
+            if array.flags.c_contiguous and array.dtype.isbuiltin == 1 and at not in shared:
                 stand_in.recipe = array.__reduce_ex__(5)
+            else:
+                rest.append(dense[at])
         return rest
 
     def _place_tensors(self, dense: list[_Dense]) -> None:

@@ -68,35 +68,38 @@ class Walker(Generic[R]):
             identify = id
         deepest = limits.current().depth
         stack: list[tuple[Visit[R], Hashable, object]] = []
-        key, node = SAME_PLACE, root
+        key, node, start = SAME_PLACE, root, self.visit
         result: Any
+        final: R
         keys.clear()
         try:
             while True:
                 identity = identify(node)
                 known = seen.get(identity)
                 if known is not None and known[0] is not _OPEN:
-                    result = self.revisit(node, known[0])
+                    result = final = self.revisit(node, known[0])
+                    if not stack:
+                        return final
                 else:
                     keys.append(key)
                     if len(stack) > deepest:
                         raise limits.current().exceeded("depth", "the nesting of the value")
                     seen[identity] = _OPEN, node
-                    visit = self.visit if known is None else self.cycle
-                    stack.append((visit(node), identity, node))
+                    visit = start(node) if known is None else self.cycle(node)
+                    stack.append((visit, identity, node))
                     result = None
-                while stack:
+                while True:
                     try:
-                        key, node = stack[-1][0].send(result)
+                        key, node = visit.send(result)
                         break
                     except StopIteration as finished:
-                        _, identity, node = stack.pop()
-                        keys.pop()
-                        result = finished.value
-                        seen[identity] = result, node
-                else:
-                    final: R = result
-                    return final
+                        result = final = finished.value
+                    _, identity, node = stack.pop()
+                    keys.pop()
+                    seen[identity] = final, node
+                    if not stack:
+                        return final
+                    visit = stack[-1][0]
         except Error as error:
             error.at(*self.path)
             raise
