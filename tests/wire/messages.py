@@ -13,6 +13,10 @@ def tensor(number):
     return ormsgpack.Ext(1, number.to_bytes(4, "big"))
 
 
+def batched(number):
+    return ormsgpack.Ext(2, number.to_bytes(4, "big"))
+
+
 def message(*records, arrays=(), blocks=(), buffers=(), version=1):
     """Return the frames that hold these records, each a list or its packed bytes."""
     packed = [each if isinstance(each, bytes) else ormsgpack.packb(each) for each in records]

@@ -96,6 +96,13 @@ def _used(generator):
     return generator
 
 
+MANY_TUPLES = {
+    "pairs": [(number, (number, "a")) for number in range(40)],
+    "shapes": {f"layer{number}": (number, 3, 3) for number in range(40)},
+}
+"""Each part has enough tuples to share a record. The golden message holds it: never change it."""
+
+
 def samples():
     """Return new values by name. The golden message holds them too, so never change one."""
     indices, matrix = np.array([[0, 1], [1, 0]]), _floats(4, 6)

@@ -13,7 +13,7 @@ import pytest
 import ivalue
 from ivalue import LimitError, UsageError, WireError, limits
 from ivalue.wire.header import write_header
-from tests.wire.messages import message, record, tensor
+from tests.wire.messages import batched, message, record, tensor
 from tests.wire.samples import assert_same, samples
 
 
@@ -127,6 +127,10 @@ def test_an_unknown_class_is_named_and_never_imported(tag):
         ([["complex", 1.0]], "expected 2 fields in a complex, got 1"),
         ([["range", 1, "2", 3]], "field 2 of a range cannot be str '2'"),
         ([["dict", 1]], "each followed by a value"),
+        ([["tuples", 0, []]], "0 items do not make tuples of 0"),
+        ([["tuples", 2, [1, 2, 3]]], "3 items do not make tuples of 2"),
+        ([["tuples", 2**40, []]], "do not make tuples"),
+        ([["tuples", 1, [0]], ["value", batched(1)]], "refers to nothing"),
         ([["range", 1, 2, 0]], "damaged in record 0"),
         ([["dict", [], 1]], "unhashable"),
         ([["set", []]], "unhashable"),
@@ -221,6 +225,10 @@ def hostile_messages():
     return {
         "deep records": message(["list"], *(["list", record(at)] for at in range(100_000))),
         "deep arrays": message(b"\x92\xa5value" + b"\x91" * 1010 + b"\x00"),
+        "deep batches": message(
+            ["tuples", 1, [0]], *(["tuples", 1, [batched(at)]] for at in range(2000))
+        ),
+        "copied batch": message(["value", [0] * 20_000], *[["tuples", 1, record(0)]] * 200),
         "shared key": message(*doubled("tuple", 100), ["set", record(100)]),
         "colliding keys": message(*colliding, ["set", *map(record, range(len(colliding)))]),
         "wide integer": message(["int", b"\x01" * 2000]),

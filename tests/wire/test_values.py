@@ -69,6 +69,7 @@ def test_golden_message_of_large_torch_tensors():
 
 def test_every_tag_has_a_sample_and_is_specified():
     covered = tags_in(ivalue.encode([samples(), SUBCLASSES, torch.Generator()])[0])
+    covered |= tags_in((GOLDEN / "tuples.v1").read_bytes())
     golden = tags_in((GOLDEN / "values.v1").read_bytes())
     assert set(FORMS) - covered - golden == {"zone"}
     page = pathlib.Path(__file__).parents[2] / "docs" / "wire-format.md"

@@ -7,7 +7,7 @@ so they overlap again when read back; where their strides leave gaps in it, the 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -90,25 +90,23 @@ def kept_strides(array: Array) -> tuple[int, ...]:
     return _in_elements(array.strides, array.itemsize)
 
 
-def entangled(arrays: Sequence[Array], sources: Sequence[Any] = ()) -> set[int]:
+def entangled(arrays: Sequence[Array], sources: Sequence[Any] = ()) -> Collection[int]:
     """Return the positions of the arrays whose range of addresses meets that of another.
 
     Each of the rest shares no memory, so if it is contiguous it can be written as it is.
     `sources` may give the torch tensor that each array was made from, which knows its address.
     """
     # Asking for an address is slow, and needless if each array has a different owner.
-    if len(arrays) == 1:
-        return set()
-    owners = set()
+    owners = {}
     for array in arrays:
         owner = array.base
         if owner is None:
             owner = array
         elif type(owner) is not np.ndarray or owner.base is not None:
             break
-        owners.add(id(owner))
-    if len(owners) == len(arrays):
-        return set()
+        owners[id(owner)] = owner
+    if len(owners) == len(arrays) or len(arrays) == 1:
+        return ()
 
     torch_tensor = getattr(loaded_torch(), "Tensor", None)
     spans = []

@@ -44,21 +44,19 @@ def element_name(flavor: Flavor, dtype: np.dtype[Any]) -> str | None:
 
 
 def write_frames(
-    arrays: list[Array], names: list[str], sources: list[Any], records: list[bytes], loose: bool
+    arrays: list[Array], entries: list[Any], sources: list[Any], records: list[bytes], loose: bool
 ) -> list[Frame]:
-    """Return the frames of a message with these records, and arrays with these element names.
+    """Return the frames of a message with these records, and arrays of these elements and shapes.
 
     `sources` are the tensors that the arrays were made from. Frames that are `loose` go to the
     caller, who may keep them for long or mix them up; others are sent at once, in order.
     """
     if not arrays:
         return [write_header(((), (), (), (), records))]
-    entries: list[Any] = []
     pieces: list[Any] = []
     others: list[int] = []
     shared = entangled(arrays, sources)
     for at, array in enumerate(arrays):
-        entries.append((names[at], array.shape))
         size = array.nbytes
         if size < LARGE_BYTES and array.flags.c_contiguous and at not in shared:
             pieces.append(array)

@@ -29,7 +29,11 @@ def encode(value: Any) -> list[Frame]:
     Large tensors are shared, not copied, so leave them unchanged until the frames are sent.
     A part that cannot be sent raises UnsupportedValueError with its path.
     """
-    return with_frames(value, list, loose=True)
+    return with_frames(value, _as_they_are, True)
+
+
+def _as_they_are(frames: list[Frame]) -> list[Frame]:
+    return frames
 
 
 def decode(
@@ -47,7 +51,9 @@ def decode(
     """
     if type(frames) is not list and (isinstance(frames, _ONE_FRAME) or not np.iterable(frames)):
         raise UsageError(f"expected a list of frames, got {describe(frames)}; `loads` takes bytes")
-    views = [frame if type(frame) is bytes else _bytes_of(frame) for frame in frames]
+    views = []
+    for frame in frames:
+        views.append(frame if type(frame) is bytes else _bytes_of(frame))
     if not views:
         raise WireError("a frame is missing: expected a header, got no frames")
     return _read(views.pop(0), views, tensors, expect, writable)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from gc import get_referents
+from itertools import repeat
 from types import NoneType
 from typing import Any
 
@@ -16,7 +17,7 @@ from ivalue.values.annotations import to_type
 from ivalue.wire.buffers import Library, read_arrays, wrong_sizes
 from ivalue.wire.checking import TypeChecker
 from ivalue.wire.forms import FORMS, Receiver
-from ivalue.wire.header import ARRAY_REFERENCE, RECORD_REFERENCE, Frame
+from ivalue.wire.header import ARRAY_REFERENCE, RECORD_REFERENCE, TUPLE_REFERENCE, Frame
 from ivalue.wire.marks import check_marks
 
 _FLAT = frozenset({NoneType, bool, int, float, str, bytes})
@@ -39,7 +40,7 @@ def read_value(
     values: list[Any] = []
     receiver, refers_to_records = None, False
     try:
-        if list(map(len, buffers)) != sizes:
+        if [*map(len, buffers)] != sizes:
             raise wrong_sizes(buffers, sizes)
         if marks:
             check_marks(buffers, marks)
@@ -49,12 +50,15 @@ def read_value(
             nonlocal refers_to_records
             if sort == ARRAY_REFERENCE:
                 return arrays[_from_bytes(number)]
+            refers_to_records = True
+            if sort == TUPLE_REFERENCE:
+                return tuples[_from_bytes(number)]
             if sort != RECORD_REFERENCE:
                 raise LookupError(sort)
-            refers_to_records = True
             return values[_from_bytes(number)]
 
         receiver = Receiver(library, header_bytes, sizes)
+        tuples = receiver.tuples
         # Each level takes at least a byte, so a short header cannot nest too deeply.
         depths = _Depths(bounds, arrays) if header_bytes > bounds.depth else None
         for data in records:
@@ -117,3 +121,5 @@ class _Depths:
             raise self._bounds.exceeded("depth", "the nesting of the message")
         if type(value) not in _FLAT:
             self._by_id[id(value)] = deepest
+        if record[0] == "tuples":  # each counts as the deepest of them
+            self._by_id.update(zip(map(id, value), repeat(deepest - 1)))

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import count
 from typing import Any, TypeVar
 
 import ormsgpack
-from ormsgpack import packb
+from ormsgpack import Ext, packb
 
 from ivalue.errors import Error, UnsupportedValueError
 from ivalue.values.walker import ATOMS, Visit, Walker
 from ivalue.wire.buffers import write_frames
 from ivalue.wire.forms import Parts
-from ivalue.wire.forms.builtin import take_int
-from ivalue.wire.header import RECORD_REFERENCES, Frame
+from ivalue.wire.header import RECORD_REFERENCES, TUPLE_REFERENCE, Frame
 from ivalue.wire.surveying import Survey
 
 R = TypeVar("R")
@@ -29,58 +29,67 @@ _EXACT_CLASSES_ONLY = (
 )
 
 
-def with_frames(value: Any, use: Callable[[list[Frame]], R], loose: bool = False) -> R:
+def with_frames(
+    value: Any, use: Callable[[list[Frame]], R], loose: bool = False, may_batch: bool = True
+) -> R:
     """Return `use(frames of value)`. The cells in `value` are borrowed until it returns.
 
     Unless they are `loose`, the frames must be used in order and must not outlive the call.
     """
-    survey = Survey()
+    survey = Survey(may_batch)
     try:
         try:
             survey.run(value)
-            records = _packed(survey.records, survey.references)
-            frames = write_frames(survey.arrays, survey.names, survey.sources, records, loose)
+            records = _packed(survey)
+            frames = write_frames(survey.arrays, survey.entries, survey.sources, records, loose)
         except Error as error:
-            raise _Locator(survey).placed(error, value) from error.__cause__
+            if not survey.batches:
+                raise _Locator(survey).placed(error, value) from error.__cause__
+            frames = []  # batches may be the cause, as when one tuple holds its neighbour
         finally:
             if survey.pause is not None:
                 survey.pause.close()
-        return use(frames)
+        return use(frames) if frames else with_frames(value, use, loose, may_batch=False)
     finally:
         if survey.borrows is not None:
             survey.borrows.close()
 
 
-def _packed(records: dict[int, list[Any]], references: dict[int, Any]) -> list[bytes]:
+def _packed(survey: Survey) -> list[bytes]:
     """Return the records in MessagePack, each after those that it refers to.
 
     In a tree that is the reverse of the order given. Where parts are shared, a record may find that
     one of its own is still missing, and is then written again once they are all there.
     """
+    records, references = survey.records, survey.references
     packed: list[bytes] = []
     missing: list[Any] = []
-    waiting = set()
+    waiting: dict[int, None] = {}
+    tuple_numbers: dict[int, int] = {}
 
     def refer(item: object) -> Any:
-        if (reference := references.get(id(item))) is None:
-            missing.append(item)
-        return reference
+        if reference := references.get(id(item)):
+            return reference
+        if (number := tuple_numbers.get(id(item))) is not None:
+            return Ext(TUPLE_REFERENCE, number.to_bytes(4))
+        missing.append(item)
+        return None
 
     pending = [*records]
     while pending:
-        if references.get(identity := pending.pop()) is not None:
+        if references.get(identity := pending.pop()):
             continue
         data = packb(records[identity], refer, _EXACT_CLASSES_ONLY)
         if not missing:
             references[identity] = RECORD_REFERENCES[len(packed)]
             packed.append(data)
+            if identity in survey.batches:
+                tuple_numbers.update(zip(survey.batches[identity], count(len(tuple_numbers))))
             continue
         if identity in waiting:
             raise UnsupportedValueError("the value contains itself")
-        waiting.add(identity)
-        pending += identity, *map(id, missing)
-        # The survey does not look at numbers, so wide integers first come up here.
-        records |= {id(item): take_int(item).record() for item in missing if type(item) is int}
+        waiting[identity] = None
+        pending += identity, *map(survey.record_of, missing)
         missing.clear()
     return packed
 

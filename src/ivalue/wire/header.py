@@ -16,8 +16,8 @@ from ivalue.limits import Limits
 Frame: TypeAlias = bytes | memoryview
 
 MAGIC, VERSION = b"\x89IVW", 1
-RECORD_REFERENCE, ARRAY_REFERENCE = 0, 1
-"""The MessagePack extension types whose data is the number of a record, or of an array."""
+RECORD_REFERENCE, ARRAY_REFERENCE, TUPLE_REFERENCE = 0, 1, 2
+"""The MessagePack extension types whose data is the number of a record, an array or a tuple."""
 
 
 class _References(dict[int, ormsgpack.Ext]):
@@ -63,7 +63,7 @@ def read_header(data: Frame, bounds: Limits) -> tuple[int, list[Any]]:
     if end > len(data):
         raise WireError(f"the header is short: expected {end} bytes, got {len(data)}")
     try:
-        tables = ormsgpack.unpackb(memoryview(data)[_PREAMBLE_BYTES:end])
+        tables = ormsgpack.unpackb(data[_PREAMBLE_BYTES:end])
     except ValueError as error:
         raise WireError(f"the header is damaged: {error}") from None
     if type(tables) is not list or len(tables) != 5:

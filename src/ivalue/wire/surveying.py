@@ -3,14 +3,19 @@
 MessagePack writes trees of lists, dicts, numbers and strings by itself, and asks what to put for an
 object of any other class. It would not notice a part that occurs twice, and would refuse or change
 a few others. Each of those is hidden behind a stand-in, in a copy of the containers around it.
+
+A record costs far more than a small tuple, so many tuples of one length share one, as a batch.
 """
 
 from __future__ import annotations
 
 import sys
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from gc import get_referents
+from itertools import chain
 from types import NoneType
 from typing import Any
 
@@ -19,6 +24,7 @@ from numpy import ndarray
 from ormsgpack import Ext
 
 from ivalue import limits
+from ivalue.errors import UnsupportedValueError
 from ivalue.tensors.bridge import from_torch_constant
 from ivalue.tensors.info import HAVE_INFO
 from ivalue.tensors.peeking import peek, peek_all
@@ -26,6 +32,7 @@ from ivalue.values.cells import Cell
 from ivalue.values.collector import collector_paused
 from ivalue.wire.buffers import Flavor, element_name
 from ivalue.wire.forms import Elements, Parts, take_apart
+from ivalue.wire.forms.builtin import take_int
 from ivalue.wire.header import ARRAY_REFERENCES
 
 _NUMBERS = frozenset({NoneType, bool, int, float})
@@ -35,6 +42,10 @@ _LONGEST_REPEATED = 1024
 """A longer string is sent once however often it occurs."""
 _LEVELS_PER_RECORD = 200
 _MANY, _VERY_MANY = 32, 512
+_SAMPLING_STEP = 17
+"""A prime, so that the sample of a level meets each field of its rows."""
+_plain_keys: set[str] = set()
+"""Some keys that were found fit to be written in place. Most dicts repeat those of others."""
 
 
 class Survey:
@@ -46,26 +57,27 @@ class Survey:
     """Keeps the collector off for a large value, until it is closed."""
     _is_on_host = True
 
-    def __init__(self) -> None:
+    def __init__(self, may_batch: bool) -> None:
         self.records: dict[int, list[Any]] = {}
         """By the id of the object that MessagePack will ask about; the root's comes first."""
         self.references: dict[int, Ext | None] = {}
         """What to put for each object that was met, by its id. At first only arrays have one."""
+        self.batches: dict[int, dict[int, None]] = {}
+        """The ids of the tuples that share a record, by its key in `records`."""
         self.arrays: list[Any] = []
-        self.names: list[str] = []
+        self.entries: list[Any] = []
         self.sources: list[Any] = []
         self._met: list[Any] = []  # all but plain tensors, outer first; so no id is used again
         self._stand_ins: dict[int, Any] = {}
+        self._may_batch = may_batch
 
     def run(self, root: Any) -> None:
         """Go through `root` a level at a time, which leaves the least work for each item."""
         records, references, arrays, met = self.records, self.references, self.arrays, self._met
         torch_tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-        apart: set[int] = set()
-        plain_keys: set[str] = set()
-        dtype = name = None
+        apart: dict[int, None] = {}
         level, depth, deepest = [root], 0, limits.current().depth
-        while level:
+        while True:
             below: list[Any] = []
             for item in level:
                 cls = type(item)
@@ -75,44 +87,45 @@ class Survey:
                     continue
                 if (identity := id(item)) in references:
                     if cls in _UNASKED and not _is_short(item):
-                        apart.add(identity)
+                        apart[identity] = None
                     continue
                 if (cls is ndarray or cls is torch_tensor) and identity not in HAVE_INFO:
-                    if item.dtype is not dtype:  # neighbours mostly have one dtype
-                        name = _plain_name(dtype := item.dtype)
+                    name = _PLAIN_NAMES[item.dtype]
                     if name and (array := item if cls is ndarray else _bare(item)) is not None:
                         references[identity] = ARRAY_REFERENCES[len(arrays)]
                         arrays.append(array)
-                        self.names.append(name)
+                        self.entries.append((name, array.shape))
                         self.sources.append(item)
                         continue
                 references[identity] = None
                 met.append(item)
                 if cls is list:
+                    below += item if len(item) <= _MANY else self._long_list(item)
+                elif cls is tuple:
+                    records[identity] = ["tuple", *item]
                     below += item
                 elif cls is dict and (
                     # The collector lists a dict's keys as well, unless each is exactly a str.
                     len(values := get_referents(item)) == len(item)
-                    and (plain_keys.issuperset(item) or _has_plain_keys(item, plain_keys))
+                    and (_plain_keys.issuperset(item) or _has_plain_keys(item))
                 ):
                     below += values
-                elif cls is tuple:
-                    records[identity] = ["tuple", *item]
-                    below += item
                 elif not (_is_unicode(item) if cls is str else cls is bytes and _is_short(item)):
-                    below += self._add(item)
-            if depth > deepest and below:
+                    below += self._add(item, self.parts_of(item))
+            if not below:
+                break
+            if depth > deepest:
                 raise limits.current().exceeded("depth", "the nesting of the value")
             depth += 1
             if not depth % _LEVELS_PER_RECORD:
-                apart.update(id(item) for item in level if type(item) in (list, dict))
+                apart.update((id(item), None) for item in level if type(item) in (list, dict))
             level = below if len(below) <= _MANY else self._long_level(below)
         if id(root) not in records:
             self.records = {0: ["value", root], **records}
         if not self._is_on_host:
             self.arrays = peek_all(arrays)
         if apart or self._stand_ins:
-            self._substitute(apart - self._stand_ins.keys())
+            self._substitute(apart.keys() - self._stand_ins.keys())
 
     def _long_level(self, items: list[Any]) -> list[Any]:
         """Prepare for a level of many items, and return those that need a look."""
@@ -121,7 +134,53 @@ class Survey:
         if len(items) > _VERY_MANY and self.pause is None:
             self.pause = ExitStack()
             self.pause.enter_context(collector_paused())
-        return items
+        if tuple not in map(type, items[::_SAMPLING_STEP]):
+            return items
+        by_length: dict[int, dict[int, Any]] = defaultdict(dict)
+        others = []
+        for item in items:
+            if type(item) is not tuple:
+                others.append(item)
+            elif (identity := id(item)) not in self.references:
+                by_length[len(item)][identity] = item
+        for found in by_length.values():
+            self._met.append(tuples := tuple(found.values()))
+            others += self._batch(tuples) or tuples
+        return others
+
+    def _long_list(self, items: list[Any]) -> list[Any]:
+        """Return what lies below a list of many items, which may be a batch as it is."""
+        # Tuples of one item, nested, would be far more objects than a reader allows for the bytes.
+        is_batch = (
+            type(items[0]) is tuple
+            and len(items[0]) > 1
+            and set(map(type, items)) == {tuple}
+            and len(set(map(len, items))) == 1
+        )
+        return (is_batch and self._batch(items)) or items
+
+    def _batch(self, tuples: Sequence[Any]) -> list[Any] | None:
+        """Give one record to tuples of one length, if they are many and new. Return its fields."""
+        if len(tuples) <= _MANY or not self._may_batch:
+            return None
+        members = dict.fromkeys(map(id, tuples))
+        if len(members) < len(tuples) or not self.references.keys().isdisjoint(members):
+            return None
+        self.references.update(members)
+        parts = Parts("tuples", [len(tuples[0]), list(chain.from_iterable(tuples))])
+        fields = self._add(tuples, parts)
+        self.batches[id(self._stand_ins.get(id(tuples), tuples))] = members
+        return fields
+
+    def record_of(self, item: Any) -> int:
+        """Return the key in `records` that gives `item` its reference."""
+        if type(item) is int:  # numbers get no look, so wide integers first come up here
+            self.records[id(item)] = take_int(item).record()
+        return self._batch_of.get(id(item), id(item))
+
+    @cached_property
+    def _batch_of(self) -> dict[int, int]:
+        return {member: key for key, members in self.batches.items() for member in members}
 
     def parts_of(self, item: Any) -> Parts | tuple[Elements, Any]:
         """Take any object apart, or raise the error that says why it cannot be sent.
@@ -143,17 +202,21 @@ class Survey:
         groups = [self._groups.setdefault(g.root(), len(self._groups)) for g in cell._groups]
         return Parts("cell", [content, *groups])
 
-    def _add(self, item: Any) -> list[Any]:
+    def _add(self, item: Any, parts: Parts | tuple[Elements, Any]) -> list[Any]:
         """Give `item` a record or a place among the arrays, and return what that holds."""
-        parts = self.parts_of(item)
         if not isinstance(parts, Parts):
             self.references[id(item)] = ARRAY_REFERENCES[len(self.arrays)]
             elements, array = parts
             self.arrays.append(array)
-            self.names.append(_name_of(elements.flavor, array.dtype))
+            self.entries.append((_name_of(elements.flavor, array.dtype), tuple(array.shape)))
             self.sources.append(elements.tensor)
             self._is_on_host &= isinstance(array, ndarray)
             return []
+        if parts.tag == "ivalue":
+            # A reader checks its type on a budget by the byte, which batches leave too small.
+            if self.batches:
+                raise UnsupportedValueError("a box cannot be sent beside batches of tuples")
+            self._may_batch = False
         asked = self._stand_ins.setdefault(id(item), object()) if type(item) in _UNASKED else item
         record = self.records[id(asked)] = parts.record()
         return record[1:]
@@ -193,13 +256,15 @@ def _is_short(item: Any) -> bool:
     return type(item) in (str, bytes) and len(item) <= _LONGEST_REPEATED
 
 
-def _has_plain_keys(mapping: dict[str, Any], known: set[str]) -> bool:
-    """Whether MessagePack can write the keys in place. If so, a few become `known`."""
+def _has_plain_keys(mapping: dict[str, Any]) -> bool:
+    """Whether MessagePack can write the keys in place. If so, a few are remembered."""
     for key in mapping:
         if len(key) > _LONGEST_REPEATED or not (key.isascii() or _is_unicode(key)):
             return False
     if len(mapping) <= _MANY:
-        known.update(mapping)
+        if len(_plain_keys) > _VERY_MANY:
+            _plain_keys.clear()
+        _plain_keys.update(mapping)
     return True
 
 
@@ -212,9 +277,15 @@ def _name_of(flavor: Flavor, host_dtype: Any) -> Any:
     return None if dtype.category == "quantized" else element_name(flavor, dtype.numpy)
 
 
-@lru_cache(maxsize=256, typed=True)
-def _plain_name(host_dtype: Any) -> Any:
-    return _name_of("numpy" if isinstance(host_dtype, np.dtype) else "torch", host_dtype)
+class _PlainNames(dict[Any, Any]):
+    """The names of the elements of tensors, by dtype. Only a few dozen dtypes have one to keep."""
+
+    def __missing__(self, dtype: Any) -> Any:
+        name = _name_of("numpy" if isinstance(dtype, np.dtype) else "torch", dtype)
+        return name and self.setdefault(dtype, name)
+
+
+_PLAIN_NAMES = _PlainNames()
 
 
 def _bare(tensor: Any) -> Any:

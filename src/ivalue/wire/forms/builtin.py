@@ -119,6 +119,16 @@ def _tuple(receiver: Receiver, record: list[Any]) -> tuple[Any, ...]:
     return tuple(record[1:])
 
 
+@builds("tuples", int, list)
+def _tuples(receiver: Receiver, length: int, items: list[Any]) -> list[tuple[Any, ...]]:
+    if not 0 < length <= len(items) or len(items) % length:
+        raise WireError(f"{len(items)} items do not make tuples of {length}")
+    receiver.budget.spend(len(items) // length)
+    made = list(zip(*[iter(items)] * length, strict=False))
+    receiver.tuples += made
+    return made
+
+
 @builds("set", ...)
 def _set(receiver: Receiver, items: list[Any]) -> set[Any]:
     if not receiver.budget.check_all(items):

@@ -82,6 +82,8 @@ class Receiver:
     def __init__(self, library: Library | None, header_bytes: int, sizes: list[int]) -> None:
         self._library = library
         self._message_bytes = sum(sizes, header_bytes)
+        self.tuples: list[tuple[Any, ...]] = []
+        """All that the `tuples` records have made so far."""
 
     @cached_property
     def budget(self) -> KeyGuard:
