@@ -305,12 +305,20 @@ def test_convolutions_of_many_channels_by_3_x_3(mirror, shape, outputs, padding)
     functional.conv2d(x.contiguous(memory_format=torch.channels_last), weight, padding=padding)
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e6, 1e15, 1e30])
 def test_an_extreme_input_reaches_only_the_outputs_that_read_it(value):
     x, weight = noise(1, 32, 16, 16), noise(32, 32, 3, 3)
     x[0, 3, 5, 6] = value
     got = ivalue.ops.aten.conv2d(x.numpy(), weight.numpy())
     np.testing.assert_allclose(got, functional.conv2d(x, weight), rtol=1e-4, atol=1e-4)
+
+
+def test_a_convolution_is_zero_where_each_term_is():
+    x, weight = noise(1, 64, 16, 16).relu(), noise(64, 64, 3, 3)
+    x[..., 10:] = 0
+    for filters in weight, nn.init.dirac_(weight.clone()) / 3:
+        got = ivalue.ops.aten.conv2d(x.numpy(), filters.numpy())
+        np.testing.assert_array_equal(got == 0, functional.conv2d(x, filters) == 0)
 
 
 def test_convolutions_of_whole_numbers_are_exact():

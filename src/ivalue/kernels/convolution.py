@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from ivalue.calls.kernel_table import staged_kernel
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.checks import require, require_kind, require_same_dtype
+from ivalue.kernels.correlation import plan
 from ivalue.kernels.filters import Filters, multiplier
 from ivalue.kernels.layers import (
     Layer,
@@ -21,7 +23,6 @@ from ivalue.kernels.layers import (
 )
 from ivalue.kernels.promotion import widen
 from ivalue.kernels.windows import Sizes, Window, add_patches, make_window
-from ivalue.kernels.winograd import planner
 from ivalue.tensors.bridge import Array
 
 Ints = Sequence[int]
@@ -83,7 +84,7 @@ def convolve(
         None if bias is None else widen(bias).reshape(groups, outputs, 1),
         window,
     )
-    return _planned(weight, weight.shape[1] * groups, planner(filters))
+    return _planned(weight, weight.shape[1] * groups, partial(plan, filters))
 
 
 def convolve_transposed(
