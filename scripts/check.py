@@ -31,6 +31,7 @@ run("ruff", "check", ".")
 run("ruff", "format", "--check", ".")
 run("mypy")
 run("lint-imports")
+run("lint-imports", "scripts/import_cycles.toml")
 run(
     "pytest", "--quiet", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile", *sys.argv[1:]
 )
