@@ -177,3 +177,9 @@ def test_run_does_not_spell_out_a_huge_expanded_result(command, tmp_path):
     assert "repeats=" in command("run", "echo.pt", "deep.pt", status=1)
     assert "inflation=" in command("run", "echo.pt", "long.pt", "-o", "y.npy", status=1)
     assert not (tmp_path / "y.npy").exists()
+
+
+def test_run_does_not_drop_a_mask(command, tmp_path):
+    (tmp_path / "echo.pt").write_bytes(forward_of("x: Any) -> Any", "return x"))
+    torch.save(np.ma.array([1.0, 2.0], mask=[True, False]), "masked.pt")
+    assert "save it as .pt" in command("run", "echo.pt", "masked.pt", "-o", "y.npy", status=2)

@@ -15,6 +15,7 @@ from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.bridge import is_torch_tensor, to_numpy
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.records import parts_of
+from ivalue.types.dtypes import find_dtype
 from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.objects import Object
@@ -89,11 +90,11 @@ def save_result(result: Any, path: Path) -> None:
         is_flat = path.suffix.lower() == ".safetensors" and not isinstance(result, dict)
         return save(state_dict(result) if is_flat else to_plain(result), path)
     array = to_numpy(result) if is_torch_tensor(result) else result
-    if not isinstance(array, np.ndarray | int | float | complex):
+    if not isinstance(array, np.ndarray | int | float | complex) or hasattr(array, "mask"):
         raise UsageError(f"a .npy file holds one tensor, got {describe(result)}; save it as .pt")
     array = np.asarray(array)
-    if array.dtype.type.__module__ != "numpy" or array.dtype.hasobject:
-        raise UsageError(f"a .npy file cannot hold {array.dtype}; save it as .pt")
-    ExpansionBudget("the result").charge(array.size * max(1, array.itemsize), array)
+    if array.dtype.type.__module__ != "numpy" or find_dtype(array.dtype) is None:
+        raise UsageError(f"a .npy file cannot hold {array.dtype.name}; save it as .pt")
+    ExpansionBudget("the result").charge(array.nbytes, array)
     with Replacement() as replacement, replacement.create(path) as file:
         return np.save(file, array, allow_pickle=False)
