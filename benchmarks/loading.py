@@ -75,6 +75,10 @@ def small_rows(path):
     yield beside_torch("5,000 small tensors, legacy format", path)
     safetensors.torch.save_file(weights, path)
     yield beside_safetensors("5,000 small tensors, safetensors", path)
+    torch.save(torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(500))), path)
+    ours, theirs = lambda: ivalue.load(path), lambda: torch.load(path, weights_only=False)
+    case, peer = "a pickled model of 500 layers", "torch.load, weights_only=False"
+    yield compare(case, ours, peer, theirs, rounds=5, **ONE_CALL_A_ROUND)
     torch.save(plain_values(), path)
     yield beside_torch("a million numbers and strings", path, 2)
 
@@ -90,6 +94,9 @@ def tiny_rows(path):
             lambda source=source: torch.load(source()),
             budget=0.1,
         )
+    torch.save(torch.rand(3, 224, 224), path)
+    ours, theirs = lambda: ivalue.load(path), lambda: torch.load(path)
+    yield compare("one image of 600 kB, CRC-checked", ours, "torch.load", theirs, budget=0.1)
     safetensors.torch.save_file(weights, path)
     ours, theirs = lambda: ivalue.load(path), lambda: safetensors.numpy.load_file(path)
     yield compare("one small tensor, safetensors", ours, "safetensors", theirs, budget=0.1)

@@ -22,6 +22,7 @@ _PIECE = 16 << 20
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 1 << 10
 _HUGE_PAGES_FROM = 4 << 20
+_WORTH_POPULATING = 4 << 20  # the allocator serves less from pages that it has already
 _WORTH_SKIPPING = 8 << 10
 _POPULATE = 23  # MADV_POPULATE_WRITE
 _madvise = getattr(ctypes.CDLL(None), "madvise", None) if sys.platform == "linux" else None
@@ -42,15 +43,19 @@ class Run(NamedTuple):
     target: Array | None
 
 
+def _address(writable: Any) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(writable))  # faster than NumPy's `ctypes`
+
+
 def aligned_bytes(size: int) -> Array:
     """Return unfilled bytes that start on a cache line, as torch's do: kernels run faster."""
     if size + _CACHE_LINE >= _HUGE_PAGES_FROM:
         # NumPy would ask for huge pages. In a virtual machine that hands idle memory back to its
         # host, filling fresh ones takes twice as long, so leave the choice to the system.
         return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), BYTE)
-    padded = np.empty(size + _CACHE_LINE, BYTE)
     # Through a memoryview, so that the result is the root of its views and the padding is not.
-    return np.frombuffer(padded.data, BYTE, size, -padded.ctypes.data % _CACHE_LINE)
+    padded = np.empty(size + _CACHE_LINE, BYTE).data
+    return np.frombuffer(padded, BYTE, size, -_address(padded) % _CACHE_LINE)
 
 
 def owned(data: bytearray, dtype: np.dtype[Any], shape: Any) -> Array:
@@ -68,7 +73,7 @@ def _back_with_pages(fresh: Array) -> None:
     `mmap.madvise` would keep the other threads waiting meanwhile.
     """
     if _madvise is not None:
-        address = fresh.ctypes.data
+        address = _address(fresh)
         skew = address % mmap.PAGESIZE
         _madvise(ctypes.c_void_p(address - skew), ctypes.c_size_t(len(fresh) + skew), _POPULATE)
 
@@ -82,6 +87,7 @@ def read_runs(
 ) -> list[int]:
     """Read each run, and return their CRCs, which are zero without `checksum`."""
     pieces = [(at, start) for at, run in enumerate(runs) for start in range(0, run.size, _PIECE)]
+    total = sum(run.size for run in runs)
 
     def read_piece(piece: tuple[int, int]) -> int:
         at, first = piece
@@ -89,17 +95,16 @@ def read_runs(
         last, crc = min(first + _PIECE, size), 0
         scratch = np.empty(min(_CHUNK, size) if target is None else 0, np.uint8)
         for start in range(first, last, _CHUNK):
-            if target is None:
-                chunk = scratch[: last - start]
-            else:
-                _back_with_pages(chunk := target[start : start + _CHUNK])
+            chunk = scratch[: last - start] if target is None else target[start : start + _CHUNK]
+            if target is not None and total >= _WORTH_POPULATING:
+                _back_with_pages(chunk)
             source.read_into(chunk, offset + start)
             if checksum:
                 crc = isal_zlib.crc32(chunk.data, crc)
         progress(last - first)
         return crc
 
-    piece_crcs = in_parallel(read_piece, pieces, sum(run.size for run in runs))
+    piece_crcs = in_parallel(read_piece, pieces, total)
     crcs = [0] * len(runs)
     for (at, start), crc in zip(pieces, piece_crcs, strict=True):
         length = min(_PIECE, runs[at].size - start)
