@@ -136,7 +136,8 @@ def _plain_items_equal(left: Sequence[Any], right: Sequence[Any]) -> bool | None
         return None
     if not distinct <= _PLAIN or classes != list(map(type, right)):
         return None
-    return all(map(operator.eq, left, right))  # `==` on lists takes one NaN for equal to itself
+    # `==` on lists takes one NaN for equal to itself.
+    return all(map(operator.eq, left, right)) if float in distinct else [*left] == [*right]
 
 
 def _leaves_equal(kind: Kind, left: Any, right: Any) -> bool:
