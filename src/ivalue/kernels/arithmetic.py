@@ -10,7 +10,6 @@ from ivalue.calls.kernel_table import Call, Function, kernel
 from ivalue.errors import OperatorError
 from ivalue.kernels.checks import require, require_same_dtype
 from ivalue.kernels.comparisons import choose
-from ivalue.kernels.memory import LARGE
 from ivalue.kernels.pointwise import aten, binary, direct_call, nary, register, unary
 from ivalue.kernels.promotion import (
     BOOL,
@@ -108,14 +107,6 @@ def _truncated_quotient(a: Operand, b: Operand, out: Any = ...) -> Any:
     return np.floor_divide(a - np.fmod(a, b), b, out=out)
 
 
-def _remainder(a: Operand, b: Operand, out: Any = ...) -> Any:
-    """NumPy's own remainder of floats also works out the quotient, which takes longer."""
-    if np.size(a) < LARGE or np.result_type(a, b).kind != "f":
-        return np.remainder(a, b, out=out)
-    rest = np.fmod(a, b)
-    return np.positive(choose((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest), out=out)
-
-
 _ROUNDED_DIVISIONS = {
     None: divide,
     "floor": binary(_dividing(np.floor_divide), "if"),
@@ -125,7 +116,7 @@ register("floor_divide floor_divide.Scalar", _ROUNDED_DIVISIONS["floor"])
 register("fmod.Tensor fmod.Scalar", binary(_dividing(np.fmod), "if", compares=True))
 register(
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor",
-    binary(_dividing(_remainder), "if", compares=True),
+    binary(_dividing(np.remainder), "if", compares=True),
 )
 
 

@@ -12,7 +12,6 @@ from ivalue.kernels.arithmetic import divide, multiply, plus, subtract
 from ivalue.kernels.checks import require, require_kind, wrap_dim, wrap_dims
 from ivalue.kernels.elementary import log_add_exp
 from ivalue.kernels.joins import cat
-from ivalue.kernels.memory import LARGE
 from ivalue.kernels.pointwise import aten
 from ivalue.kernels.promotion import (
     BOOL,
@@ -34,8 +33,6 @@ from ivalue.kernels.views import along
 from ivalue.tensors.bridge import Array
 
 _DOUBLED = {FLOAT32: FLOAT64, COMPLEX64: COMPLEX128}
-_BLOCK = 16
-_SUMS_OF_BLOCK = np.triu(np.ones((_BLOCK, _BLOCK)))
 
 
 def _accumulated(ufunc: np.ufunc, x: Array, dim: int) -> Array:
@@ -50,30 +47,9 @@ def _accumulated(ufunc: np.ufunc, x: Array, dim: int) -> Array:
     return cast(running, x.dtype).reshape(x.shape)
 
 
-def _summed_in_blocks(x: Array) -> Array | None:
-    """Let BLAS sum within blocks of the last dimension, so that few sums wait on one another.
-
-    Give None on meeting NaN or infinity, which a product would spread backwards.
-    """
-    *outer, length = x.shape
-    padded = np.empty((*outer, length + -length % _BLOCK))
-    padded[..., :length], padded[..., length:] = x, 0
-    blocks = padded.reshape(-1, _BLOCK)
-    carried = blocks.dot(_SUMS_OF_BLOCK[0]).reshape(*outer, -1).cumsum(-1)
-    if not np.isfinite(carried[..., -1]).all():
-        return None
-    padded[..., _BLOCK::_BLOCK] += carried[..., :-1]
-    sums: Array = blocks.dot(_SUMS_OF_BLOCK).reshape(padded.shape)
-    return sums[..., :length].astype(x.dtype)
-
-
 @kernel("aten::cumsum")
 def cumsum(x: Array, dim: int, code: int | None = None) -> Array:
-    x = cast(x, accumulating_dtype(x.dtype, code))
-    is_long = x.size >= LARGE and dim in (-1, x.ndim - 1) and x.shape[-1] >= 4 * _BLOCK
-    if is_long and x.dtype == FLOAT32 and (sums := _summed_in_blocks(x)) is not None:
-        return sums
-    return _accumulated(np.add, x, dim)
+    return _accumulated(np.add, cast(x, accumulating_dtype(x.dtype, code)), dim)
 
 
 @kernel("aten::cumprod")
