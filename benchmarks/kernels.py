@@ -19,6 +19,8 @@ def add_at(x, dim, picks, y):
 # Where torch is ahead, the bare call shows how much of the time is NumPy's own.
 BARE = {
     "add of a row": ("np.add", np.add),
+    "add in float16": ("np.add", np.add),
+    "atan2": ("np.arctan2", np.arctan2),
     "mul by a column": ("np.multiply", np.multiply),
     "exp": ("np.exp", np.exp),
     "tanh": ("np.tanh", np.tanh),
@@ -40,6 +42,7 @@ def cases(rows, columns):
     return [
         ("add", "add.Tensor", x, y),
         ("add of a row", "add.Tensor", x, y[0]),
+        ("add in float16", "add.Tensor", x.half(), y.half()),
         ("mul by a column", "mul.Tensor", x, y[:, :1].clone()),
         ("mul by a number", "mul.Scalar", x, 0.5),
         ("exp", "exp.default", x),
@@ -50,6 +53,8 @@ def cases(rows, columns):
         ("softplus", "softplus.default", x),
         ("erf", "erf.default", x),
         ("erf in float64", "erf.default", x.double()),
+        ("erfinv", "erfinv.default", x.tanh()),
+        ("atan2", "atan2.default", x, y),
         ("clamp", "clamp.default", x, -1, 1),
         ("where", "where.self", x > 0, x, y),
         ("masked_fill", "masked_fill.Scalar", x, y > 0, -1e9),

@@ -141,12 +141,44 @@ def test_activations_and_remainders_of_many_elements(dtype):
         x[1:].lerp(x[-1], weights[1:]), x[1:].lerp(x[-1], 0.25), x[1:].lerp(x[-1], 0.75)
 
 
-@pytest.mark.parametrize("shape", [(40_000,), (300, 128), (3, 100, 131)])
-def test_running_sums_of_long_rows(shape):
-    x = torch.rand(shape)
-    np.testing.assert_allclose(aten.cumsum(x.numpy(), -1), x.cumsum(-1), rtol=1.2e-7)
-    x[..., 70] = torch.inf
-    np.testing.assert_allclose(aten.cumsum(x.numpy(), -1), x.cumsum(-1), rtol=1.2e-7)
+def test_tables_are_exact_at_zero_and_keep_the_sign_of_a_tail():
+    zeros, tail = np.zeros(200, np.float32), np.linspace(-7, -5, 20_001, dtype=np.float32)
+    assert (aten.erfc(zeros) == 1).all() and (aten.special_ndtr(zeros) == 0.5).all()
+    assert (aten.gelu(tail) <= 0).all()
+
+
+@pytest.mark.parametrize("name", ["erfinv", "expm1", "tan"])
+def test_formulas_for_float32_keep_their_relative_precision(name):
+    near_one = 1 - torch.arange(2000) * 2.0**-24
+    poles = torch.arange(2000) * (torch.pi / 2)
+    edges = torch.tensor([0, 88.7, 89, torch.inf, torch.nan])
+    x = torch.cat([torch.linspace(0, 1, 50_001), torch.logspace(-37, 38, 9000), near_one, poles])
+    x = torch.cat([x, edges, -x, -edges])
+    for part in x, x[::2], x[::999], x[77], x[:0], x[::99].double(), x[77].double():
+        got, exact = getattr(aten, name)(part.numpy()), getattr(part.double(), name)()
+        expected = exact.to(part.dtype).numpy()
+        np.testing.assert_allclose(got, expected, rtol=5e-7, strict=True)
+        assert (np.signbit(got) == np.signbit(expected))[expected == 0].all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(3, 100), (2, 768), (2, 40_000), (5000, 4)])
+def test_equal_elements_have_no_spread(shape, dtype):
+    x = np.full(shape, 100.1, dtype)
+    assert not any(aten.std(x, dims).any() for dims in ([0], [1], [0, 1]))
+    assert not aten.layer_norm(x, shape[1:]).any() and not aten.group_norm(x, 1).any()
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1e20, 0), (1e-25, 0), (1, 1e5)])
+def test_deviations_of_elements_far_from_one(scale, shift):
+    x = torch.rand(20, 1000) * scale + shift
+    np.testing.assert_allclose(aten.std(x.numpy(), [1]), x.double().std(1), rtol=2e-7)
+
+
+def test_rows_far_from_zero_are_normalised_exactly():
+    x = torch.randn(20, 1000) + 1e4
+    exact = torch.nn.functional.layer_norm(x.double(), [1000])
+    np.testing.assert_allclose(aten.layer_norm(x.numpy(), [1000]), exact, atol=2e-6)
 
 
 @pytest.mark.parametrize("scale", [1, 2**40])

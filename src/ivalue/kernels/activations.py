@@ -36,8 +36,8 @@ from ivalue.kernels.views import along
 from ivalue.tensors.bridge import Array
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
-# It must come down to zero, since GELU multiplies it by numbers of any size.
-_normal_cdf = tabulated(lambda x: erfc(-x * sqrt(0.5)) / 2 if x > -5.9 else 0, -6, 6, 512)
+# Its whole first line is zero, since GELU multiplies it by numbers of any size.
+_normal_cdf = tabulated(lambda x: erfc(-x * sqrt(0.5)) / 2 if x > -5.999 else 0, -6, 6, 512)
 _SOFTPLUS_IS_LINEAR = 17
 """From here on softplus is its argument in float32."""
 _SMALL = 4096

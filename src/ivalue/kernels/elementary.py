@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,10 +31,20 @@ def _logistic(x: Array, out: Any = ...) -> Any:
     return np.divide(_ONE, result, result)
 
 
-def log1p(x: Array, out: Any = ...) -> Any:
-    """Correct log(1 + x) for the rounding of the sum: NumPy's log1p is seldom vectorised."""
-    if x.size < 512 or x.dtype != _ONE.dtype:
-        return np.log1p(x, out=out)
+def _for_many_floats(ufunc: np.ufunc) -> Callable[[Function], Function]:
+    """Let a formula stand in for a ufunc that NumPy seldom vectorises, on long float32 arrays."""
+
+    def decorate(formula: Function) -> Function:
+        return lambda x, out=...: (
+            formula(x, out) if x.size >= 512 and x.dtype == _ONE.dtype else ufunc(x, out=out)
+        )
+
+    return decorate
+
+
+@_for_many_floats(np.log1p)
+def log1p(x: Array, out: Any) -> Any:
+    """Correct log(1 + x) for the rounding of the sum."""
     rounded = x + _ONE
     error = rounded - _ONE
     error -= x
@@ -42,16 +53,25 @@ def log1p(x: Array, out: Any = ...) -> Any:
     return np.subtract(np.log(rounded, rounded), error, out=out)
 
 
+@_for_many_floats(np.expm1)
+def _expm1(x: Array, out: Any) -> Any:
+    """Unlike exp(x) - 1, this product cancels no digits."""
+    return np.multiply(np.tanh(x * 0.5), np.exp(x) + _ONE, out=out)
+
+
+@_for_many_floats(np.tan)
+def _tan(x: Array, out: Any) -> Any:
+    return np.divide(np.sin(x), np.cos(x), out=out)
+
+
 for _names, _ufunc in {
     "exp": np.exp,
     "exp2 special_exp2": np.exp2,
-    "expm1 special_expm1": np.expm1,
     "log": np.log,
     "log2": np.log2,
     "log10": np.log10,
     "sin": np.sin,
     "cos": np.cos,
-    "tan": np.tan,
     "sinh": np.sinh,
     "cosh": np.cosh,
     "tanh": np.tanh,
@@ -66,6 +86,8 @@ for _names, _ufunc in {
 
 sigmoid = register("sigmoid special_expit", unary(blockwise(_logistic), to_float=True))
 register("log1p special_log1p", unary(blockwise(log1p), to_float=True))
+register("expm1 special_expm1", unary(blockwise(_expm1), to_float=True))
+register("tan", unary(blockwise(_tan), to_float=True))
 register("sinc special_sinc", nary(np.sinc, to_float=True))
 register("deg2rad", unary(np.deg2rad, "f", to_float=True))
 register("rad2deg", unary(np.rad2deg, "f", to_float=True))

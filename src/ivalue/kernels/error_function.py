@@ -106,14 +106,37 @@ def _ndtri(p: Array) -> Any:
     return np.select([is_inside, p == 0, p == 1], [inside, -np.inf, np.inf], np.nan)
 
 
-def _erfinv(y: Array) -> Any:
+def _erfinv_ratio(depth: float) -> float:
+    """Return erfinv(y) / y where 1 - y² is exp(-depth²). It is smooth, and even, in `depth`."""
+    from statistics import NormalDist
+
+    square = max(depth * depth, 1e-12)
+    y = math.sqrt(-math.expm1(-square))
+    return -NormalDist().inv_cdf(math.exp(-square) / (1 + y) / 2) * _ROOT_HALF / y
+
+
+# The last float32 below 1 has a depth just under 4.
+_single_erfinv_ratio = tabulated(_erfinv_ratio, 0, 4, 1024)
+
+
+def _erfinv(y: Array, out: Any = ...) -> Any:
+    if y.dtype != FLOAT32:
+        return np.positive(_double_erfinv(y), out=out)
+    size = abs(y)
+    depth = np.sqrt(-np.log(np.minimum((1 - size) * (1 + size), 1)), out=...)
+    ratio = _single_erfinv_ratio(depth, depth)
+    ratio[size == 1] = np.inf
+    return np.multiply(y, ratio, out=out)
+
+
+def _double_erfinv(y: Array) -> Any:
     x = np.copysign(_ndtri((1 - abs(y)) / 2) * _ROOT_HALF, y)
     # A step of Newton's method restores the digits of a small y that 1 - y has lost.
-    step = (_erf(x) - y) * np.exp(x * x) * math.sqrt(math.pi) / 2
+    step = (_erf(np.asarray(x)) - y) * np.exp(x * x) * math.sqrt(math.pi) / 2
     return np.where(abs(y) < 0.5, x - step, x)
 
 
 register_in_double("special_erfcx", _erfcx)
-register_in_double("erfinv special_erfinv", _erfinv)
+register("erfinv special_erfinv", unary(blockwise(_erfinv), "f", to_float=True))
 register_in_double("special_log_ndtr", _log_ndtr)
 register_in_double("special_ndtri", _ndtri)

@@ -28,6 +28,8 @@ from ivalue.kernels.promotion import Dtype, cast, in_opmath, opmath, widen
 from ivalue.tensors.bridge import Array
 
 Maybe = Array | None
+_FAR_FROM_ZERO = 32**2
+"""The square of a mean, counted in deviations, up to which its rounding does not show."""
 
 
 def _parameter_dtype(*parameters: Maybe) -> Dtype | None:
@@ -63,7 +65,7 @@ def _centring(size: int, dtype: Dtype) -> Callable[[Array, Maybe], tuple[Array, 
     def in_parts(rows: Array) -> Array:
         return rows.reshape(len(rows), size // part, part)
 
-    def centre(rows: Array, out: Maybe) -> tuple[Array, Array, Array]:
+    def centre_roughly(rows: Array, out: Maybe) -> tuple[Array, Array, Array]:
         means = rows.dot(ones) if is_short else (in_parts(rows) @ ones).sum(1)
         means /= count
         centred = np.subtract(rows, means, out, order="C")
@@ -73,6 +75,14 @@ def _centring(size: int, dtype: Dtype) -> Callable[[Array, Maybe], tuple[Array, 
             squares = np.vecdot(in_parts(centred), in_parts(centred)).sum(1)
         squares /= count
         return centred, means, squares[:, None]
+
+    def centre(rows: Array, out: Maybe) -> tuple[Array, Array, Array]:
+        centred, means, variances = centre_roughly(rows, out)
+        # In a row that is nearly constant, the mean's rounding error is much of what is left.
+        if not np.vdot(means, means / variances) < _FAR_FROM_ZERO:
+            _, errors, variances = centre_roughly(centred, centred)
+            np.add(means, errors, means, where=np.isfinite(errors))
+        return centred, means, variances
 
     return centre
 

@@ -26,6 +26,7 @@ from ivalue.kernels.promotion import (
     dtype_for,
     floating,
     opmath,
+    promote_types,
     real_dtype,
     widen,
 )
@@ -243,20 +244,24 @@ kernel(*aten("count_nonzero count_nonzero.dim_IntList"))(
 
 
 def _plan_spread(job: _Reduction, correction: Any, is_root: bool, with_mean: bool) -> Function:
-    """Plan the variance, or its root, from the gaps to the mean: a sum of squares would cancel."""
+    """Plan the variance, or its root, from the gaps to the mean: a sum of squares would cancel.
+
+    As in torch, the work is in double precision, and equal elements give exactly zero.
+    """
     require_kind(job.dtype, "fc")
-    dtype, work = job.dtype, opmath(job.dtype)
-    part, result_dtype = real_dtype(work), real_dtype(dtype)
+    dtype, work = job.dtype, promote_types(opmath(job.dtype), FLOAT64)
     centre_of = _plan_mean(job._replace(dtype=work, keepdim=True), None)
-    total_of = _summation(job._replace(dtype=part), part)
+    total_of = _summation(job._replace(dtype=FLOAT64), FLOAT64)
     freedom = _count(job.shape, job.axes) - (1 if correction is None else correction)
-    divisor = np.array(max(freedom, 0), part)
+    divisor, result_dtype = np.array(max(freedom, 0), FLOAT64), real_dtype(dtype)
 
     def spread(x: Array) -> Any:
-        x = widen(x)
-        centre = centre_of(x)
-        gaps = np.subtract(x, centre, out=...)
-        gaps = gaps if part == work else np.absolute(gaps, out=...)
+        gaps = widen(x).astype(work)
+        centre = centre_of(gaps)
+        gaps -= centre
+        if dtype == work:  # there were no digits to spare, so the mean was rounded
+            gaps -= centre_of(gaps)
+        gaps = gaps if work == FLOAT64 else np.absolute(gaps, out=...)
         result = total_of(np.multiply(gaps, gaps, gaps))
         np.divide(result, divisor, result)
         result = cast(np.sqrt(result, result) if is_root else result, result_dtype)

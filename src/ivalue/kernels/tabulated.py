@@ -31,7 +31,8 @@ def tabulated(
     """Return `function` for float32 arrays, taking `out=`. It is constant beyond the bounds.
 
     `lines_per_unit` is a power of two. Beside rounding, a result is off by at most the second
-    derivative over `16 * lines_per_unit**2`.
+    derivative over `16 * lines_per_unit**2`. The line at zero is exact there, and may be off by
+    twice as much at its ends.
     """
     floor, ceiling = np.array(low, FLOAT32), np.array(high, FLOAT32)
     # Floats this large are one line apart, so adding it leaves the line's number in the mantissa.
@@ -43,8 +44,9 @@ def tabulated(
         reach = math.sqrt(1 / 8) / lines_per_unit  # Chebyshev's points give the least error
         left, right = (each_element(function, middles + step) for step in (-reach, reach))
         slopes = ((right - left) / (2 * reach)).astype(FLOAT32)
+        heights = np.where(middles == 0, function(0), (left + right) / 2)
         # What is subtracted, unlike what is added, keeps the sign of a zero.
-        return slopes, (slopes * middles - (left + right) / 2).astype(FLOAT32)
+        return slopes, (slopes * middles - heights).astype(FLOAT32)
 
     def run(x: Array, out: Any = ...) -> Array:
         slopes, drops = lines()
