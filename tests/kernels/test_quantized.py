@@ -170,6 +170,24 @@ def test_static_operator(name):
     assert_agree(lambda s: OF_ONE_TENSOR[name](s, s.activations(2, 4, 6, 8)))
 
 
+def test_ties_round_as_in_torch_under_an_odd_zero_point():
+    def results(s):
+        x = s.wrap(np.arange(-64, 64, dtype=np.float32).reshape(2, 64) / 4)
+        fine = s.aten.quantize_per_tensor(x, 0.25, 65, QUINT8)
+        return (
+            s.aten.quantize_per_tensor(x, 0.5, 33, QINT8),
+            s.aten.quantize_per_channel(x, s.wrap(np.ones(2)), s.wrap(np.full(2, 33)), 0, QUINT8),
+            s.quantized.cat([fine, fine], 0, 0.5, 33),
+            s.quantized.add(fine, fine, 1.0, 33),
+            s.aten.hardtanh(fine, -0.375, 0.625),
+            s.aten.constant_pad_nd(fine, [1, 1], 0.625),
+            s.aten.threshold(fine, 0, 0.625),
+        )
+
+    for ours, theirs in zip(results(Side(False)), results(Side(True)), strict=True):
+        np.testing.assert_array_equal(ours.int_repr, theirs.int_repr())
+
+
 def test_each_version_of_a_convolutions_state_means_the_same():
     weight, bias = Side(False).weights(2, 1, 3, 3), np.ones(2, "f")
     numbers = [2, 1, 2, 3, 4, 5, 6, 0, 0, 2, 0]

@@ -9,15 +9,15 @@ import numpy as np
 
 from ivalue.calls.kernel_table import kernel
 from ivalue.errors import OperatorError, describe
-from ivalue.kernels.checks import require, require_kind, unsupported, wrap_dim
-from ivalue.kernels.layers import extremes, require_shape
-from ivalue.kernels.promotion import FLOAT32, INT64, cast, integer_range, kind_of, widen
+from ivalue.kernels.checks import require, unsupported
+from ivalue.kernels.layers import extremes
+from ivalue.kernels.promotion import FLOAT32, INT64, cast, integer_range, kind_of
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.types.dtypes import DType, dtype_from_code
 
 _BY_INTEGERS = {dtype.numpy: dtype for dtype in (DType.quint8, DType.qint8, DType.qint32)}
-_SMALLEST_SCALE = float(np.float32(6.1e-5))
+SMALLEST_SCALE = float(np.float32(6.1e-5))
 
 
 def quantized(x: Any) -> QuantizedTensor:
@@ -35,28 +35,42 @@ def per_tensor(x: Any) -> QuantizedTensor:
     return tensor
 
 
-def _along(values: Any, axis: int | None, rank: int) -> Any:
+def per_channel(values: Any, axis: int | None, rank: int) -> Any:
+    """Shape one value for each channel to broadcast along `axis`, if there is one."""
     return values if axis is None else values.reshape(-1, *[1] * (rank - axis - 1))
 
 
 def centred(x: QuantizedTensor) -> Array:
     """Return the integers less their zero point, as float32: the values in units of the scale."""
     values: Array = x.int_repr.astype(FLOAT32, order="C")
-    values -= _along(x.zero_point, x.axis, values.ndim)
+    values -= per_channel(x.zero_point, x.axis, values.ndim)
     return values
 
 
 def rounded(
-    units: Array, scale: Any, zero_point: Any, dtype: DType, axis: int | None = None
+    units: Array,
+    scale: Any,
+    zero_point: Any,
+    dtype: DType,
+    axis: int | None = None,
+    *,
+    shifts_first: bool = False,
 ) -> QuantizedTensor:
-    """Return the tensor nearest to values given in units of `scale`, which are used up."""
+    """Return the tensor nearest to values given in units of `scale`, which are used up.
+
+    Ties go to even, so it matters that torch adds the zero point after rounding what it has
+    computed, but before rounding what it converts. That is `shifts_first`.
+    """
     if dtype not in _BY_INTEGERS.values():
         raise unsupported(f"quantizing to {dtype}")
     low, high = integer_range(dtype.numpy)
-    _check_zero_point(zero_point, low, high)
+    check_zero_point(zero_point, low, high)
     units = np.asarray(units, np.float64 if dtype is DType.qint32 else None)
-    np.rint(units, units)
-    units += _along(zero_point, axis, units.ndim)
+    if not shifts_first:
+        np.rint(units, units)
+    units += per_channel(zero_point, axis, units.ndim)
+    if shifts_first:
+        np.rint(units, units)
     return QuantizedTensor(
         units.clip(low, high, units).astype(dtype.numpy), dtype, scale, zero_point, axis
     )
@@ -69,12 +83,14 @@ def clamped(x: QuantizedTensor, least: int, most: int, out: Array | None = None)
     return QuantizedTensor(integers, x.dtype, x.scale, x.zero_point)
 
 
-def _check_zero_point(zero_point: Any, least: int, most: int) -> None:
+def check_zero_point(zero_point: Any, least: int, most: int) -> None:
+    """Refuse a zero point, or any of several, outside the range of the integers."""
     low, high = (zero_point, zero_point) if type(zero_point) is int else extremes(zero_point)
     require(least <= low <= high <= most, "the zero point is out of range")
 
 
-def _in_units(x: Array, scale: Any) -> Array:
+def in_units(x: Array, scale: Any) -> Array:
+    """Divide by `scale` as torch does: multiply by its float32 inverse."""
     return np.asarray(x * (1 / np.asarray(scale, FLOAT32)))
 
 
@@ -83,10 +99,12 @@ def _require_float32(x: Array) -> None:
         raise OperatorError(f"expected a float32 tensor to quantize, got {x.dtype}")
 
 
-def quantize(x: Array, scale: float, zero_point: int, dtype: DType) -> QuantizedTensor:
-    """Quantize a float32 array with one scale."""
+def quantize(
+    x: Array, scale: float, zero_point: int, dtype: DType, *, shifts_first: bool = True
+) -> QuantizedTensor:
+    """Quantize a float32 array with one scale. See `rounded` for ties."""
     _require_float32(x)
-    return rounded(_in_units(x, scale), scale, zero_point, dtype)
+    return rounded(in_units(x, scale), scale, zero_point, dtype, shifts_first=shifts_first)
 
 
 @kernel("aten::quantize_per_tensor", "aten::quantize_per_tensor.tensor_qparams")
@@ -101,10 +119,11 @@ def _quantize_per_channel(
 ) -> QuantizedTensor:
     _require_float32(x)
     require(0 <= axis < x.ndim, f"a tensor of {x.ndim} dimensions has no axis {axis}")
-    units, dtype = _in_units(x, _along(scales, axis, x.ndim)), dtype_from_code(code)
+    units, dtype = in_units(x, per_channel(scales, axis, x.ndim)), dtype_from_code(code)
     if kind_of(zeros.dtype) != "f":
-        return rounded(units, scales.astype(np.float64), zeros.astype(INT64), dtype, axis)
-    integers = rounded(units + _along(zeros, axis, x.ndim), 1.0, 0, dtype).int_repr
+        mapping = scales.astype(np.float64), zeros.astype(INT64)
+        return rounded(units, *mapping, dtype, axis, shifts_first=True)
+    integers = rounded(units + per_channel(zeros, axis, x.ndim), 1.0, 0, dtype).int_repr
     return QuantizedTensor(integers, dtype, scales.astype(FLOAT32), zeros.astype(FLOAT32), axis)
 
 
@@ -118,7 +137,7 @@ def choose_mapping(x: Array, least: int, most: int) -> tuple[float, int]:
     if exact < 3e-39:  # its inverse would overflow float32
         return 0.1, least
     zero_point = round(least - low / exact)
-    return max(exact, _SMALLEST_SCALE), min(max(zero_point, least), most)
+    return max(exact, SMALLEST_SCALE), min(max(zero_point, least), most)
 
 
 @kernel("aten::_choose_qparams_per_tensor")
@@ -168,24 +187,3 @@ _register_reader("q_zero_point", "zero_point", False)
 _register_reader("q_per_channel_scales", "scale", True)
 _register_reader("q_per_channel_zero_points", "zero_point", True)
 _register_reader("q_per_channel_axis", "axis", True)
-
-
-@kernel(
-    "aten::fake_quantize_per_tensor_affine", "aten::fake_quantize_per_tensor_affine.tensor_qparams"
-)
-def _fake_quantize(x: Array, scale: Any, zero_point: Any, least: int, most: int) -> Array:
-    require_kind(x.dtype, "f")
-    _check_zero_point(zero_point, least, most)
-    zero = np.asarray(zero_point, FLOAT32)
-    integers = (np.rint(_in_units(widen(x), scale)) + zero).clip(least, most)
-    return cast((integers - zero) * np.asarray(scale, FLOAT32), x.dtype).reshape(x.shape)
-
-
-@kernel("aten::fake_quantize_per_channel_affine")
-def _fake_quantize_channels(
-    x: Array, scales: Array, zeros: Array, dim: int, least: int, most: int
-) -> Array:
-    axis = wrap_dim(dim, x.ndim)
-    require_shape(scales, "scales", (x.shape[axis],))
-    require_shape(zeros, "zero points", scales.shape)
-    return _fake_quantize(x, _along(scales, axis, x.ndim), _along(zeros, axis, x.ndim), least, most)

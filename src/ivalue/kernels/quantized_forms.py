@@ -46,7 +46,9 @@ _SCALING = frozenset(
         "upsample_bilinear2d",
     ]
 )
-_KEEPING_SCALE = frozenset(("clamp", "constant_pad_nd", "gelu", "pad", "threshold"))
+# Torch converts the numbers that these are given, and computes nothing.
+_CONVERTING = frozenset(("clamp", "constant_pad_nd", "pad"))
+_KEEPING_SCALE = _CONVERTING | {"gelu", "threshold"}
 _CLAMPING = frozenset(("hardtanh", "relu", "relu6"))
 # The scale of a bounded function's output, and its zero point counted from the least integer.
 _BOUNDED = {"sigmoid": (1 / 256, 0), "hardsigmoid": (1 / 256, 0), "tanh": (1 / 128, 128)}
@@ -85,7 +87,8 @@ def _apply(operator: str, run: Function, x: QuantizedTensor, options: list[Any])
     if operator in _BOUNDED:
         scale, above_least = _BOUNDED[operator]
         zero_point = integer_range(x.int_repr.dtype)[0] + above_least
-    return quantize(run(x.dequantize(), *options), scale, zero_point, x.dtype)
+    values = run(x.dequantize(), *options)
+    return quantize(values, scale, zero_point, x.dtype, shifts_first=operator in _CONVERTING)
 
 
 def accepting_quantized(name: str) -> Kernel | None:

@@ -120,7 +120,9 @@ def _in_float(function: Function) -> Function:
 
     def run(x: Any, *options: Any) -> QuantizedTensor:
         values = map(real_values, (x, *options[:-2]))
-        return quantize(function(*values), options[-2], options[-1], quantized(x).dtype)
+        scale, zero_point = options[-2:]
+        dtype = quantized(x).dtype
+        return quantize(function(*values), scale, zero_point, dtype, shifts_first=False)
 
     return run
 
