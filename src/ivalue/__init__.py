@@ -75,7 +75,7 @@ if TYPE_CHECKING:
     from ivalue.values.registry import register as register
     from ivalue.wire.codec import decode as decode, dumps as dumps, encode as encode, loads as loads
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _PACKAGES = ("ir", "limits", "types", "wire")
 _EXPORTS = {
