@@ -18,7 +18,7 @@ from ivalue import ir
 from ivalue.ir.specializing import variants
 from tests.ir.oracle import assert_same
 from tests.ir.programs import sample
-from tests.script.oracle import archive_of
+from tests.script.oracle import archive_of, check
 
 
 def exported(module, tensors="numpy"):
@@ -273,3 +273,72 @@ def test_a_write_to_an_intermediate_leaves_traced_sizes_known():
     for _ in range(3):
         assert_same(compiled(module, x), function(x))
     assert ", 4, 2)" in ir.source_of(compiled)
+
+
+class Checked(nn.Module):
+    """Each lookup gives a result that the flag, or a known shape, makes needless."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.table, self.verbose = nn.Embedding(4, 2), {"a": 1}, False
+
+    def forward(self, ids: torch.Tensor, at: int, key: str, step: int):
+        pair = (ids.size(0), 3)
+        words, size, code, part = self.embedding(ids), pair[at], self.table[key], 12 // step
+        if self.verbose:
+            print(size, code, part)
+        return torch.zeros_like(words)
+
+
+@pytest.mark.parametrize(
+    "bad", [([0, 4], 0, "a", 1), ([0, 1], 2, "a", 1), ([0, 1], 0, "b", 1), ([0, 1], 0, "a", 0)]
+)
+def test_a_lookup_is_checked_at_every_call_though_its_result_is_not_needed(bad):
+    good, bad = (torch.tensor([0, 3]), 0, "a", 1), (torch.tensor(bad[0]), *bad[1:])
+    check(archive_of(Checked()), bad, good, good, good, bad, bad, good)
+
+
+class Drawing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.is_noisy = False
+
+    def forward(self, x):
+        draws = [torch.rand_like(x), torch.dropout(x, 0.5, True), torch.rrelu(x, training=True)]
+        draws.append(torch.rrelu_(-x, training=True) + x.clone().normal_())
+        return draws[0] if self.is_noisy else torch.rand(draws[1].shape)
+
+
+def test_draws_that_a_call_does_not_need_still_advance_the_generator():
+    check(archive_of(Drawing()), *[(sample(2, 3),)] * 4, back_ends=["torch"])
+
+
+class SettingUp(nn.Module):
+    scale: torch.Tensor | None
+
+    def __init__(self):
+        super().__init__()
+        self.has_run, self.scale, self.anchors = False, None, [torch.ones(3)]
+
+    def forward(self, x):
+        self.anchors = [anchor.to(x.dtype) for anchor in self.anchors]
+        if self.scale is None:
+            self.scale = x.max()
+        if not self.has_run:
+            self.has_run, x = True, -x
+        scale = self.scale
+        assert scale is not None
+        return x * scale + self.anchors[0]
+
+
+def test_what_a_first_call_sets_up_needs_no_other_variant(monkeypatch):
+    data, calls = archive_of(SettingUp()), [(sample(rows, 3),) for rows in (1, 2, 3)]
+    check(data, *calls, *calls, *calls)
+    builds, specialize = count(), variants.Variants._specialize
+    monkeypatch.setattr(
+        variants.Variants, "_specialize", lambda *given: (next(builds), specialize(*given))[1]
+    )
+    module = ivalue.load(data)
+    for (x,) in calls:
+        module(x.numpy())
+    assert next(builds) == 1

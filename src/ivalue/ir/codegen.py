@@ -161,7 +161,7 @@ class _Generator:
 
         def hold(values: Sequence[Value]) -> None:
             for value in values:
-                if value in self._variables and not is_immutable(value.type):
+                if value in self._variables and _is_worth_freeing(value.type):
                     heapq.heappush(held, (schedule.last_use.get(value, -1), id(value), value))
 
         if self._meter is not None:
@@ -203,7 +203,9 @@ class _Generator:
         if _needs_names(spelling.text):
             refer = self._global
             operands = [self._literals.get(text, text) for text in operands]
-        text = spelling.text.format(*operands, h=list(map(refer, spelling.helpers)))
+        is_bound = "{out}" in spelling.text and outputs[0].use_count
+        out = self._variable(outputs[0]) if is_bound else "w"
+        text = spelling.text.format(*operands, h=list(map(refer, spelling.helpers)), out=out)
         if outputs and outputs[0] in self._overflows:
             text = self._wrapped(text, outputs[0])
         if node in self._schedule.nested:
@@ -342,6 +344,11 @@ _REFUSALS = (TypeError, ValueError, ArithmeticError)
 def _needs_names(template: str) -> bool:
     """Python refuses `1.shape`, and warns of `None[0]` and `1 is None`."""
     return re.search(r"[0-9]\}[\[.]| is ", template) is not None
+
+
+@lru_cache(maxsize=1024)
+def _is_worth_freeing(type: model.Type) -> bool:
+    return not (is_immutable(type) or type is model.OPAQUE)
 
 
 def _is_arithmetic(node: Node) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ivalue.errors import Error, OperatorError, ScriptError, brief, printable
+from ivalue.errors import Error, MissingOperatorError, OperatorError, ScriptError, brief, printable
 from ivalue.ir.locations import Location
 from ivalue.ir.operations import Operation
 from ivalue.tensors.records import TensorRecord
@@ -42,7 +42,8 @@ def explained(error: Exception) -> Exception:
     if (is_users and not isinstance(error, RecursionError)) or isinstance(error, Warning):
         error.add_note("\n".join(map(printable, place.strip().split("\n"))))
         return error
-    if isinstance(error, Error) and type(error) is not OperatorError:
+    is_refusal = isinstance(error, OperatorError) and not isinstance(error, MissingOperatorError)
+    if isinstance(error, Error) and not is_refusal:
         error.args = (f"{error.args[0] if error.args else ''}{place}",)
         return error
     return ScriptError(_message(error, sites[-1] if sites else None) + place)

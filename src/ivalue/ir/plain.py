@@ -9,6 +9,7 @@ from ivalue.ir.codegen import generate
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Callee, Linker
 from ivalue.ir.operations import Operation
+from ivalue.types.model import Type
 
 
 def _quantizes(kind: str) -> bool:
@@ -26,14 +27,18 @@ class PlainCode:
         self._sizes: dict[Graph, int] = {}
         self.meets_quantized = False
         """Ordinary operators may get quantized tensors, which takes them time to test for."""
+        self.assigned: set[tuple[Type, str]] = set()
+        """The attributes that the graphs met so far may assign, by class and name."""
 
     def checked_size(self, graph: Graph) -> int:
         """Verify a graph, once, and return how many nodes it has."""
         if graph not in self._sizes:
             graph.verify()
-            kinds = [node.kind for node in graph.walk()]
-            self.meets_quantized |= any(map(_quantizes, set(kinds)))
-            self._sizes[graph] = len(kinds)
+            nodes = list(graph.walk())
+            self.meets_quantized |= any(map(_quantizes, {node.kind for node in nodes}))
+            stores = [node for node in nodes if node.kind == "prim::SetAttr"]
+            self.assigned.update((it.input(0).type, it.attribute("name")) for it in stores)
+            self._sizes[graph] = len(nodes)
         return self._sizes[graph]
 
     def callable(self, callee: Callee) -> Function:

@@ -14,6 +14,7 @@ class Spelling(NamedTuple):
     text: str
     helpers: tuple[Any, ...] = ()
     is_statement: bool = False
+    """It has no value. If its output is needed, it assigns that to `{out}`."""
     is_total: bool = False
     """It cannot fail and works on numbers alone, so it may be evaluated later than it stands."""
     fallback: Function | None = None

@@ -6,6 +6,7 @@ share its code. What has been seen to vary is no longer taken as given.
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from ivalue.ir.nodes import Value
 from ivalue.ir.specializing.residual import LONGEST_LIST, Residual
 from ivalue.ir.specializing.terms import UNKNOWN, Entry, Layout, Term, has_layout, is_frozen, key_of
+from ivalue.ir.templates import Spelling
 from ivalue.kernels.packed import Packed
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import require_torch
@@ -27,6 +29,7 @@ Path = tuple[object, ...]
 
 _MOST_VALUES = 4
 _LONGEST_ARGUMENT = 16
+_ATTRIBUTES = Spelling("{0}.__dict__")
 
 
 def torch_modes() -> object:
@@ -41,10 +44,12 @@ def torch_modes() -> object:
 class History:
     """What the variants of one graph have taken as given."""
 
-    def __init__(self, written: set[str]) -> None:
+    def __init__(self, written: set[str], assigned: Container[tuple[Type, str]]) -> None:
         self._seen: dict[tuple[Path, str], set[object]] = {}
         self.written = written
         """The names of attributes that some method assigns. Such a one is never a weight."""
+        self.assigned = assigned
+        """Those that some code may assign, by class, whether or not a variant has reached it."""
 
     def forget_weights(self) -> None:
         """Let weights be replaced as often as before."""
@@ -82,8 +87,15 @@ class Assumptions:
             payload = vars(entry.instance).get(name, UNKNOWN)
             if payload is UNKNOWN:
                 return None
-            value = self._residual.load("{0}[{h[0]}]", (name,), entry.attributes, type)
-            self._attributes[key] = self._assume(payload, value, (*entry.path, name), True)
+            value = self._residual.load(entry.attributes, name, type)
+            # A first call often sets a flag, fills a cache or converts a list: none is a given.
+            may_change = (entry.instance._class_type, name) in self._history.assigned
+            if may_change and isinstance(payload, list):
+                self._history.written.add(name)
+            if may_change and isinstance(payload, bool | None) and not self._knows_layouts:
+                self._attributes[key] = self._residual.unknown(value)
+            else:
+                self._attributes[key] = self._assume(payload, value, (*entry.path, name), True)
         return self._attributes[key]
 
     def snapshot(self, value: Value) -> Any:
@@ -149,7 +161,7 @@ class Assumptions:
             return self._residual.unknown(value)
         mismatch = "type({0}) is not {h[0]} or {0}._class_type is not {h[1]}"
         self._residual.guard(mismatch, (cls, class_type), value)
-        attributes = self._residual.load("{0}.__dict__", (), value, model.ANY)
+        attributes = self._residual.at_start(_ATTRIBUTES, value, model.OPAQUE).output
         return Term(class_type, value, entry=Entry(instance, attributes, path))
 
     def _array(self, array: Any, value: Value, path: Path, is_attribute: bool) -> Term | None:
@@ -205,9 +217,7 @@ class Assumptions:
         mismatch = "type({0}) is not {h[0]} or len({0}) != {h[1]}"
         residual.guard(mismatch, (type(payload), len(payload)), value)
         items = [
-            self._assume(
-                item, residual.load("{0}[{h[0]}]", (at,), value, part), (*path, at), is_attribute
-            )
+            self._assume(item, residual.load(value, at, part), (*path, at), is_attribute)
             for at, (item, part) in enumerate(zip(payload, parts, strict=True))
         ]
         return Term(

@@ -124,6 +124,8 @@ class Evaluator:
         copy = residual.copy(node, map(residual.escaped, inputs))
         if node.kind in ("prim::Print", "aten::warn", "prim::ListUnpack", "prim::RaiseException"):
             residual.effects.append(copy)
+        elif node.kind in ("prim::TupleIndex", "prim::ModuleContainerIndex"):
+            residual.keep_check(copy)
         if node.kind == "prim::RaiseException":
             raise _Raised
         return [residual.unknown(value) for value in copy.outputs]

@@ -223,6 +223,10 @@ class Operators:
             residual.effects.append(call)
             self._changes_modes |= not call.outputs
             self._folder.may_have_written |= not keeps_to_itself(residual, call)
+        elif probing.checks_values(operation) and (
+            probe is None or any(residual.concrete(term) is UNKNOWN for term in terms[1:])
+        ):
+            residual.keep_check(call)
         if probe is None:
             is_some = is_pure and not operation.kernel.takes_torch
             return [

@@ -77,6 +77,11 @@ _DEPEND_ON_DATA = _aten(
     "lstm.data gru.data rnn_tanh.data rnn_relu.data narrow.Tensor where "
     "repeat_interleave.Tensor repeat_interleave.self_Tensor"
 )
+_CHECK_VALUES = _aten(
+    "__getitem__ select narrow index index_select gather embedding scatter scatter_add index_put "
+    "index_add _unwrap_optional Int Float floordiv div remainder divmod floor ceil __range_length "
+    "ord chr rindex"
+)
 
 
 class Probe(NamedTuple):
@@ -126,6 +131,14 @@ def may_view(operation: Operation, result: Any, source: Any) -> bool:
 
 def can_probe(operation: Operation) -> bool:
     return _is_listed(operation, _COMPUTING) or _is_listed(operation, _MAY_ALIAS)
+
+
+def checks_values(operation: Operation) -> bool:
+    """Whether an operator may fail on an index, a key or data, and not on layouts alone."""
+    name = operation.schema.name
+    if name in _CHECK_VALUES:
+        return not operation.traits.is_pointwise
+    return not (operation.kernel.takes_torch or name in QUERIES or can_probe(operation))
 
 
 def bystanders(operation: Operation, arguments: Sequence[Term]) -> set[Term]:

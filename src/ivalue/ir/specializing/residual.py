@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from itertools import count
 from typing import Any, TypeVar
 
@@ -63,6 +64,9 @@ class Residual:
         self._earlier = earlier
         self._serials = count()
         self._guards: list[Node] = []
+        self._unguarded: dict[Value, object] = {}
+        """The key of each item that is loaded and has no guard yet."""
+        self._checks: set[Node] = set()
         self._contents: list[Content] = []
         self._constants: dict[object, Value] = {}
         self._end_of_checks = self.graph.add("prim::Constant", (), (model.NONE,))
@@ -116,16 +120,32 @@ class Residual:
         self.spellings[node] = spelling
         return node
 
-    def load(self, text: str, helpers: tuple[Any, ...], source: Value, type: Type) -> Value:
-        """Read something before the run has changed anything."""
-        node = self.spelled(Spelling(text, helpers), [source], type)
-        return node.insert_before(self._end_of_checks).output
+    def at_start(self, spelling: Spelling, source: Value, *types: Type) -> Node:
+        """Add a node that runs before the run has changed anything."""
+        node = Node(BOOKKEEPING, (source,), types, location=self.location)
+        self.spellings[node] = spelling
+        return node.insert_before(self._end_of_checks)
+
+    def load(self, source: Value, key: object, type: Type) -> Value:
+        """Read an item at the start."""
+        value = self.at_start(Spelling("{0}[{h[0]}]", (key,)), source, type).output
+        self._unguarded[value] = key
+        return value
 
     def guard(self, mismatch: str, helpers: tuple[Any, ...], subject: Value) -> None:
         """Make the run return UNKNOWN, before it has changed anything, if `mismatch` holds."""
-        text = f"if {mismatch}: return {{h[{len(helpers)}]}}"
-        node = self.spelled(Spelling(text, (*helpers, UNKNOWN), is_statement=True), [subject])
-        self._guards.append(node.insert_before(self._end_of_checks))
+        # Most of a large model's code is loads and guards, so one statement does both.
+        key = self._unguarded.pop(subject, None)
+        text = _guard_text(mismatch, len(helpers), key is not None)
+        spelling = Spelling(text, (*helpers, UNKNOWN, key), is_statement=True)
+        node = self.at_start(spelling, subject) if key is None else subject.node
+        self.spellings[node] = spelling
+        self._guards.append(node)
+
+    def keep_check(self, node: Node) -> None:
+        """Have a node run for the error that it may raise, even if nothing needs its result."""
+        self.effects.append(node)
+        self._checks.add(node)
 
     def is_in_loop(self) -> bool:
         block: Block | None = self.block
@@ -240,6 +260,7 @@ class Residual:
 
     def abandon(self, attempt: Node, effects: int) -> None:
         """Take back a node that was built when there were so many `effects`."""
+        self._checks.difference_update(self.effects[effects:])
         del self.effects[effects:]
         blocks = {*attempt.blocks, *(it for node in attempt.blocks[0].walk() for it in node.blocks)}
         self._contents = [content for content in self._contents if content.block not in blocks]
@@ -252,4 +273,14 @@ class Residual:
     def sweep(self) -> None:
         writes = [node for it in self._contents if not it.is_known for node in it.writes]
         sweep(self.graph, {self._end_of_checks, *self._guards, *self.effects, *writes})
-        self._constants = {}
+        used = {node for node in self._checks if any(it.use_count for it in node.outputs)}
+        self.effects = [node for node in self.effects if node not in used]
+        self._constants, self._checks = {}, set()
+
+
+@cache
+def _guard_text(mismatch: str, helpers: int, loads: bool) -> str:
+    if loads:
+        load = f"({{out}} := {{0}}[{{h[{helpers + 1}]}}])"
+        mismatch = mismatch.replace("{0}", "{out}").replace("{out}", load, 1)
+    return f"if {mismatch}: return {{h[{helpers}]}}"

@@ -66,7 +66,7 @@ class Variants:
     """Try `shaped` in order, then call `run`. Threads may do both at once."""
 
     def __init__(self, graph: Graph, code: PlainCode, written: set[str], optimize: bool) -> None:
-        self._graph, self._code, self._history = graph, code, History(written)
+        self._graph, self._code, self._history = graph, code, History(written, code.assigned)
         self.variants: tuple[Variant, ...] = ()
         self.shaped: tuple[Function, ...] = ()
         self._general: tuple[Function, ...] = ()
