@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cmp_to_key
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from ivalue import limits
@@ -26,9 +27,12 @@ from ivalue.script.trees import Tree, call
 from ivalue.tensors.basics import is_tensor
 from ivalue.types import model
 from ivalue.types.model import MethodSignature, TupleType
+from ivalue.values.conversion import convert
 
 if TYPE_CHECKING:
     from ivalue.script.code import Code
+
+_USUAL_PATH = 256
 
 
 class NoSuchMemberError(UsageError, AttributeError, KeyError, IndexError):
@@ -183,9 +187,10 @@ class ScriptModule(ScriptObject):
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` here and in every submodule."""
+        mode = convert(mode, model.BOOL)
         for _, module in self.named_modules():
             if module._definition.attributes.get("training") is model.BOOL:
-                module["training"] = mode
+                module._attributes["training"] = mode
         return self
 
     def eval(self) -> Self:
@@ -204,35 +209,39 @@ class ScriptModule(ScriptObject):
         return forked
 
     def named_children(self) -> Iterator[tuple[str, ScriptModule]]:
-        return ((name, held) for name, held in vars(self).items() if isinstance(held, ScriptModule))
+        return iter([entry for entry in self._attributes.items() if type(entry[1]) is ScriptModule])
 
     def named_modules(self) -> Iterator[tuple[str, ScriptModule]]:
         """Yield this module, under the name "", and each one below it once."""
         seen, pending, spelled = set(), [("", self)], 0
         while pending:
-            path, module = pending.pop()
-            if id(module) not in seen:
-                seen.add(id(module))
-                yield path, module
-                spelled += len(path) * len(vars(module))
+            path, module = entry = pending.pop()
+            if id(module) in seen:
+                continue
+            seen.add(id(module))
+            yield entry
+            attributes = module._attributes
+            if len(path) > _USUAL_PATH:
+                spelled += len(path) * len(attributes)
                 limits.current().check_inflation(len(seen) * 64, spelled, "the text of the paths")
-                below = [(_dotted(path, name), child) for name, child in module.named_children()]
-                pending += reversed(below)
+            for name, held in reversed(attributes.items()):
+                if type(held) is ScriptModule:
+                    pending.append((f"{path}.{name}" if path else name, held))
 
-    def _named_tensors(self, names: Callable[[ClassDefinition], Iterable[str]]) -> Iterator[Any]:
-        seen = set()
+    def _named_tensors(self, names: Callable[[ScriptModule], Iterable[str]]) -> Iterator[Any]:
+        seen = {id(None)}
         for path, module in self.named_modules():
-            for name in names(module._definition):
-                if is_tensor(tensor := vars(module).get(name)) and id(tensor) not in seen:
+            for name in names(module):
+                if id(tensor := module._attributes.get(name)) not in seen and is_tensor(tensor):
                     seen.add(id(tensor))
-                    yield _dotted(path, name), tensor
+                    yield f"{path}.{name}" if path else name, tensor
 
     def named_parameters(self) -> Iterator[tuple[str, Any]]:
-        return self._named_tensors(lambda definition: definition.parameters)
+        return self._named_tensors(attrgetter("_definition.parameters"))
 
     def named_buffers(self) -> Iterator[tuple[str, Any]]:
         self._own_tree().make_state_writable(self)
-        return self._named_tensors(lambda definition: definition.buffers)
+        return self._named_tensors(attrgetter("_definition.buffers"))
 
     def children(self) -> Iterator[ScriptModule]:
         return (child for _, child in self.named_children())
@@ -267,9 +276,11 @@ class ScriptModule(ScriptObject):
         return {"code": self.sources, "constants": constants, "extra_files": self.extra_files}
 
     def _state_attributes(self) -> Iterable[tuple[str, Any]]:
-        held, definition = vars(self), self._definition
-        names = [SAVED_STATE, *definition.parameters, *definition.buffers]
-        return [*((name, held[name]) for name in names if name in held), *self.named_children()]
+        held, definition, entries = self._attributes, self._definition, []
+        for name in SAVED_STATE, *definition.parameters, *definition.buffers:
+            if name in held:
+                entries.append((name, held[name]))
+        return [*entries, *self.named_children()]
 
     def __getitem__(self, key: Any) -> Any:
         """Return a member by its name, or a submodule by its position."""
@@ -291,10 +302,6 @@ class ScriptModule(ScriptObject):
 
     def __repr__(self) -> str:
         return f"<ScriptModule {printable(self._class_type.name[:200])}>"
-
-
-def _dotted(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
 
 
 def _compare(left: ScriptObject, right: ScriptObject) -> int:

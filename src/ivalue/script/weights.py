@@ -28,7 +28,11 @@ from ivalue.values.walker import ATOMS
 
 def contents(root: Any) -> list[Any]:
     """Return what the model's code can reach from `root`: nothing inside a custom class."""
-    return structure.contents(root, (*CONTAINERS, Object))
+    return structure.contents(root, (*CONTAINERS, Object), _entries)
+
+
+def _entries(node: Any) -> Any:
+    return vars(node).items() if isinstance(node, Object) else structure.children(node)
 
 
 @lru_cache(maxsize=4096)
@@ -99,9 +103,11 @@ def replace(objects: Iterable[Any], replacements: Mapping[int, Any]) -> None:
     substitute = substitution(replacements)
     for attributes in (vars(node) for node in objects if isinstance(node, Object)):
         for name, value in attributes.items():
-            if type(value) in ATOMS:
+            if id(value) in replacements:
+                attributes[name] = replacements[id(value)]
+            elif type(value) in ATOMS or isinstance(value, Object):
                 continue
-            if any(id(held) in replacements for held in structure.contents(value)):
+            elif any(id(held) in replacements for held in structure.contents(value)):
                 attributes[name] = substitute(value)
 
 
