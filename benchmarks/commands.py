@@ -1,5 +1,6 @@
-"""`ivalue inspect` and `ivalue verify`, each beside what one would run without them."""
+"""The commands, each beside what one would run without it. `saving` has `convert` and `diff`."""
 
+import numpy as np
 import torch
 
 from benchmarks.harness import compare, new_process
@@ -17,22 +18,38 @@ SCAN = "import sys, torch; torch.serialization.get_unsafe_globals_in_checkpoint(
 
 CASES = {
     "1 GB": (lambda: layers(20, 1024), ("inspect --stats", "verify")),
-    "5,000 tensors": (small_tensors, ("inspect",)),
+    "5,000 tensors": (small_tensors, ("inspect", "verify")),
+    "one small tensor": (lambda: {"bias": torch.ones(4)}, ("inspect",)),
 }
 PEERS = {
     "inspect": ("a torch script", LIST.format("")),
     "inspect --stats": ("a torch script", LIST.format(FIGURES)),
     "verify": ("torch's scan for globals and zipfile's CRC test", SCAN + TEST_ZIP),
 }
+GRAPH = "import sys, torch; print(torch.jit.load(sys.argv[1]).inlined_graph)"
+CALL = """import sys, numpy, torch
+with torch.inference_mode():
+    print(torch.jit.load(sys.argv[1])(torch.from_numpy(numpy.load(sys.argv[2]))))
+"""
+
+
+def row(command, label, peer, code, *paths):
+    ours, theirs = new_process(COMMAND, *command.split(), *paths), new_process(code, *paths)
+    return compare(f"{command}, {label}", ours, peer, theirs, 2, rounds=3, **ONE_CALL_A_ROUND)
 
 
 def run(scratch):
-    path = scratch / "model.pt"
+    path, given = scratch / "model.pt", scratch / "x.npy"
     for label, (make, commands) in CASES.items():
         torch.save(make(), path)
         for command in commands:
-            peer, code = PEERS[command]
-            ours, theirs = new_process(COMMAND, *command.split(), path), new_process(code, path)
-            yield compare(
-                f"{command}, {label}", ours, peer, theirs, 2, rounds=3, **ONE_CALL_A_ROUND
-            )
+            yield row(command, label, *PEERS[command], path)
+    block = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    np.save(given, np.ones((1, 32, 256), np.float32))
+    for label, model in {
+        "one layer": torch.nn.Linear(256, 8),
+        "a transformer of 6 blocks": torch.nn.TransformerEncoder(block, 6),
+    }.items():
+        torch.jit.script(model.eval()).save(path)
+        yield row("graph --inline", label, "a torch script", GRAPH, path)
+        yield row("run", label, "a torch script", CALL, path, given)

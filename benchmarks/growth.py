@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 import ivalue
-from benchmarks.harness import Row, new_process, peak_bytes
+from benchmarks.harness import Row, new_process, peak_anonymous_bytes, peak_bytes
 from ivalue import ir
 from tests.safety.printing import command
 
@@ -81,7 +81,7 @@ def _memory_rows(scratch):
 
 
 def _file_costs(path, megabytes):
-    """Return the seconds and the peak memory of each job on a file of this size."""
+    """Return the seconds and the peak anonymous memory of each job on a file of this size."""
     save = f"""
 import sys, numpy, ivalue
 tensors = {{str(n): numpy.zeros(10**8 // 4, "f4") for n in range({megabytes // 100})}}
@@ -99,7 +99,7 @@ ivalue.save(tensors, sys.argv[1])
     costs = {}
     for name, job in jobs.items():
         before = sum(os.times()[2:4])
-        peak = peak_bytes(*job)
+        peak = peak_anonymous_bytes(*job)
         costs[name] = sum(os.times()[2:4]) - before, peak
     path.unlink()
     path.with_suffix(".safetensors").unlink()
@@ -110,7 +110,8 @@ def _huge_file_rows(path):
     usual = _file_costs(path, _MEGABYTES)
     for name, (seconds, peak) in _file_costs(path, _MEGABYTES * 10).items():
         yield Row(f"{name}, 10 GB", seconds, "1 GB", usual[name][0], _IN_PROPORTION)
-        yield Row(f"memory of {name}, 10 GB", peak, "1 GB", usual[name][1], _IN_PROPORTION, "B")
+        case = f"anonymous memory of {name}, 10 GB"
+        yield Row(case, peak, "1 GB", usual[name][1], _IN_PROPORTION, "B")
 
 
 def _hostile_rows():

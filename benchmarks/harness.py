@@ -68,6 +68,19 @@ def peak_bytes(code, *arguments):
     return int(new_process(code + report, *arguments)().split()[-1]) * 1024
 
 
+def peak_anonymous_bytes(code, *arguments):
+    """Sample the memory of a new interpreter that no file backs (Linux)."""
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    peak = 0
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text().partition("RssAnon:")[2]
+            peak = max(peak, int(status.split()[0]) * 1024 if status else 0)
+            time.sleep(0.005)
+    assert process.returncode == 0
+    return peak
+
+
 def amount(value, unit):
     """Spell a time or a size with three significant digits."""
     scales = {"s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs")], "B": [(1e9, "GB"), (1e6, "MB")]}[unit]

@@ -16,7 +16,7 @@ PAGE, CHART = DOCS / "benchmarks.md", DOCS / "benchmarks.svg"
 SUITES = {
     "loading": "Loading",
     "saving": "Saving, converting, comparing",
-    "commands": "Inspecting, verifying",
+    "commands": "Other commands",
     "values": "Typed values",
     "calls": "Calls",
     "wire": "Wire",

@@ -1,12 +1,10 @@
 """Saving, converting and comparing, beside torch and safetensors. Every file written is new."""
 
 import io
-import subprocess
 import sys
 import time
 from collections import deque
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
@@ -14,7 +12,7 @@ import safetensors.torch
 import torch
 
 import ivalue
-from benchmarks.harness import Row, compare, new_process
+from benchmarks.harness import Row, compare, new_process, peak_anonymous_bytes
 
 COMMAND = "import sys; from ivalue.cli import main; sys.exit(main())"
 TORCH_CONVERT = """
@@ -57,19 +55,6 @@ def fastest(*functions, before, rounds):
             times.append(time.perf_counter() - start)
         turns.rotate()  # so that none always follows the same other
     return list(map(min, samples))
-
-
-def peak_anonymous_bytes(code, *arguments):
-    """Sample the memory of a new interpreter that no file backs (Linux)."""
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    peak = 0
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text().partition("RssAnon:")[2]
-            peak = max(peak, int(status.split()[0]) * 1024 if status else 0)
-            time.sleep(0.005)
-    assert process.returncode == 0
-    return peak
 
 
 def saving(scratch, large):
