@@ -12,6 +12,7 @@ from ivalue.files.reading import Access, Reading
 from ivalue.files.writing.replacement import Replacement
 from ivalue.formats.loading import read_any
 from ivalue.ir.drawing import to_dot
+from ivalue.values.collector import collector_paused
 
 _DOT_SUFFIXES = (".dot", ".gv")
 _PICTURE_SUFFIXES = (".svg", ".png", ".pdf")
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@collector_paused()
 def run(options: argparse.Namespace) -> int:
     suffix = "" if options.output is None else options.output.suffix.lower()
     is_drawing = options.dot or suffix in _DOT_SUFFIXES + _PICTURE_SUFFIXES
