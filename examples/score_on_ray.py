@@ -2,6 +2,8 @@
 
 ray start --head
 python examples/score_on_ray.py model.pt rows.npy scores.npy
+
+By default Ray contacts addresses outside the machine; wire_ray.py shows how to keep it local.
 """
 
 import sys
