@@ -105,7 +105,7 @@ def test_statistics_never_fold_a_tensor_that_is_not_finite(inspect):
     for value in model, model.state_dict():
         text = "\n".join(inspect(value, "--stats"))
         assert "NaNs 1" in text and "max inf" in text and " more (" in text
-        assert "2 tensors with NaN or infinity" in text
+        assert "2 tensors with NaN or infinity: 17.weight, 23.bias" in text
 
 
 def test_a_module_has_its_settings_on_one_line_and_hides_no_hook_or_buffer(inspect):
@@ -172,3 +172,10 @@ def test_an_error_is_one_message(inspect):
 def test_real_script_archives(entry, inspect):
     report = inspect(entry["path"].read_bytes(), "--json")
     assert report["formats"] == ["torchscript"] and report["script"]
+
+
+def test_one_line_is_not_folded_into_another(inspect):
+    state = {}
+    for n, name in enumerate("abcdefghijkl"):
+        state |= {f"{n}.weight": torch.ones(2), name: torch.ones(1)}
+    assert not any("more" in line for line in inspect(state))

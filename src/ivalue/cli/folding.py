@@ -59,11 +59,11 @@ class Folder(Walker[_Content]):
                     hidden, nbytes = hidden + 1, nbytes + content.nbytes
                     continue
             if hidden:
-                yield Fold(hidden, nbytes)
+                yield _stretch(entries, position, hidden, nbytes)
             shown, hidden, nbytes = shown + 1, 0, 0
             yield position, entry
         if hidden:
-            yield Fold(hidden, nbytes)
+            yield _stretch(entries, len(entries), hidden, nbytes)
 
     def visit(self, node: Any) -> Visit[_Content]:
         if is_tensor(node):
@@ -80,6 +80,13 @@ class Folder(Walker[_Content]):
 
     def cycle(self, node: Any) -> Visit[_Content]:
         return at_once(_Content())
+
+
+def _stretch(entries: list[Entry], end: int, count: int, nbytes: int) -> tuple[int, Entry] | Fold:
+    """Fold the `count` entries before `end`, unless they take only one line themselves."""
+    _, value = last = entries[end - 1]
+    is_one_line = count == 1 and (type(value) in ATOMS or is_tensor(value))
+    return (end - 1, last) if is_one_line else Fold(count, nbytes)
 
 
 def _likeness(key: Any, value: Any, is_table: bool) -> tuple[Any, ...]:

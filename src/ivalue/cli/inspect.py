@@ -14,7 +14,7 @@ from ivalue.cli.folding import Folder
 from ivalue.cli.outline import Outline, Row, Spelled
 from ivalue.cli.progress import byte_progress
 from ivalue.cli.sizes import byte_text, counted, size_on_disk
-from ivalue.errors import printable
+from ivalue.errors import printable, some_of
 from ivalue.files.archive import Archive
 from ivalue.files.reading import Access, Reading
 from ivalue.formats.loading import read_any
@@ -24,7 +24,7 @@ from ivalue.tensors.records import UNDEFINED, parts_of
 from ivalue.tensors.storage import storage_root
 from ivalue.values.structure import reachable
 
-_WIDEST_ALIGNED, _DEEPEST_INDENT, _MOST_NAMES = 56, 40, 50
+_WIDEST_ALIGNED, _DEEPEST_INDENT, _MOST_NAMES, _MOST_NOT_FINITE = 56, 40, 50, 5
 _TORCH_LAYERS = re.compile(r"^torch\.nn\.modules\.\w+\.")
 
 
@@ -90,8 +90,11 @@ def _statistics(tensors: list[Any]) -> dict[int, dict[str, Any]]:
     return {identity: figures for identity, figures in found if figures is not None}
 
 
-def _is_finite(figures: dict[str, Any]) -> bool:
-    return not figures["nan_count"] and all(map(math.isfinite, (figures["min"], figures["max"])))
+def _is_finite(figures: dict[str, Any] | None) -> bool:
+    if figures is None:
+        return True
+    ends = float(figures["min"]), float(figures["max"])  # they may be spelled out already
+    return not figures["nan_count"] and all(map(math.isfinite, ends))
 
 
 def _totals(tensors: list[Any]) -> dict[str, Any]:
@@ -176,7 +179,9 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         + f", {byte_text(totals['storage_bytes'])} of storage"
     )
     if "not_finite" in totals:
-        yield f"{counted(totals['not_finite'], 'tensor')} with NaN or infinity"
+        paths = [row["path"] for row in report["entries"] if not _is_finite(row.get("stats"))]
+        named = f": {some_of(paths, _MOST_NOT_FINITE)}" * any(paths)
+        yield f"{counted(totals['not_finite'], 'tensor')} with NaN or infinity{named}"
     yield f"{counted(len(names), 'foreign name')}:" if names else "no foreign names"
     yield from (f"  {name[:200]}" for name in names[:_MOST_NAMES])
     if len(names) > _MOST_NAMES:

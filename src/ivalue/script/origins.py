@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from ivalue.errors import Error
+from ivalue.errors import Error, brief
 from ivalue.files.reading import Reading
 from ivalue.files.unpickling.pickles import unpickle
 from ivalue.ir.locations import SourceLine
@@ -31,6 +31,9 @@ class Origin(NamedTuple):
                 return original.describe()
         line = _line_at(self.file.name, self.file.text, self.offset)
         return line._replace(text=decoded(line.text)).describe()
+
+    def __repr__(self) -> str:
+        return f"<Origin {brief(self.file.name)} at {self.offset}>"
 
     def _original(self) -> SourceLine | None:
         record = self.file.debug_record
