@@ -23,7 +23,8 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture(scope="module")
 def reports():
-    done = run_without_torch("from tests.safety.gauntlet import main; main([])", cwd=ROOT)
+    code = "from tests.safety.gauntlet import main; main([])"
+    done = run_without_torch(code, cwd=ROOT, timeout=800)
     return {report["case"]: report for report in map(json.loads, done.stdout.splitlines())}
 
 

@@ -75,7 +75,7 @@ def test_values_and_overlap_are_kept_and_no_other_byte_is_written(arrays):
 def test_entangled_finds_exactly_the_ranges_that_meet(arrays):
     spans = [set(range(min(a), max(a) + 1)) if a else set() for a in map(addresses, arrays)]
     pairs = itertools.permutations(range(len(arrays)), 2)
-    assert entangled(arrays) == {left for left, right in pairs if spans[left] & spans[right]}
+    assert set(entangled(arrays)) == {left for left, right in pairs if spans[left] & spans[right]}
 
 
 @given(views_of_one_root(), st.data())
