@@ -92,6 +92,7 @@ def _holdings():
             # A cache of bounded size is no leak, however long it takes to fill.
             if isinstance(value, _LRU_CACHE) and value.cache_info().maxsize:
                 value.cache_clear()
+    sys._clear_type_cache()  # the interpreter's own, which keeps a few thousand names
     while gc.collect():
         pass
     return sys.getallocatedblocks(), len(os.listdir("/dev/fd"))
