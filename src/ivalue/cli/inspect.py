@@ -90,9 +90,7 @@ def _statistics(tensors: list[Any]) -> dict[int, dict[str, Any]]:
     return {identity: figures for identity, figures in found if figures is not None}
 
 
-def _is_finite(figures: dict[str, Any] | None) -> bool:
-    if figures is None:
-        return True
+def _is_finite(figures: dict[str, Any]) -> bool:
     ends = float(figures["min"]), float(figures["max"])  # they may be spelled out already
     return not figures["nan_count"] and all(map(math.isfinite, ends))
 
@@ -179,7 +177,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         + f", {byte_text(totals['storage_bytes'])} of storage"
     )
     if "not_finite" in totals:
-        paths = [row["path"] for row in report["entries"] if not _is_finite(row.get("stats"))]
+        measured = (row for row in report["entries"] if "stats" in row)
+        paths = [row["path"] for row in measured if not _is_finite(row["stats"])]
         named = f": {some_of(paths, _MOST_NOT_FINITE)}" * any(paths)
         yield f"{counted(totals['not_finite'], 'tensor')} with NaN or infinity{named}"
     yield f"{counted(len(names), 'foreign name')}:" if names else "no foreign names"

@@ -64,18 +64,18 @@ def statistics_of(tensors: Sequence[Any]) -> list[dict[str, Any] | None]:
             budget.charge(tensor.int_repr.nbytes, tensor.int_repr)
         elif array is not None:
             budget.charge(array.nbytes, array)
-    found: list[dict[str, Any] | None] = [None] * len(tensors)
     with byte_progress("statistics", sum(sizes)) as progress:
 
-        def summarize(at: int) -> None:
+        def summarize(at: int) -> dict[str, Any] | None:
             tensor, array = tensors[at], arrays[at]
-            if array is not None:
-                stored = tensor.parts[-1] if isinstance(tensor, TensorRecord) else tensor
-                with np.errstate(all="ignore"):
-                    if isinstance(tensor, QuantizedTensor):
-                        stored = array = tensor.dequantize()
-                    found[at] = _figures(array, stored.size // array.size)
-                progress(sizes[at])
+            if array is None:
+                return None
+            stored = tensor.parts[-1] if isinstance(tensor, TensorRecord) else tensor
+            with np.errstate(all="ignore"):
+                if isinstance(tensor, QuantizedTensor):
+                    stored = array = tensor.dequantize()
+                figures = _figures(array, stored.size // array.size)
+            progress(sizes[at])
+            return figures
 
-        in_parallel(summarize, range(len(tensors)), sum(sizes))
-    return found
+        return in_parallel(summarize, range(len(tensors)), sum(sizes))
