@@ -71,7 +71,7 @@ def _graph_jobs(count):
 
 
 def _memory_rows(scratch):
-    start = peak_bytes("import ivalue.formats.loading")
+    start = peak_bytes("import ivalue.api.loading")
     code = "import sys, ivalue; ivalue.load(sys.argv[1])"
     usual, large = (
         peak_bytes(code, scratch / f"{n}.pt") - start for n in (_TENSORS, _TENSORS * 10)

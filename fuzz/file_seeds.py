@@ -12,11 +12,11 @@ import zoneinfo
 import numpy as np
 
 import ivalue
+from ivalue.api.loading import read_any
 from ivalue.cli.folding import Folder
 from ivalue.cli.outline import Outline
-from ivalue.files.reading import Access, Audit, Reading
-from ivalue.files.zip_audit import read_script_as_data
-from ivalue.formats.loading import read_any
+from ivalue.formats.reading import Access, Audit, Reading
+from ivalue.formats.zip.audit import read_script_as_data
 
 STORAGE = struct.pack("<8q", 0, 1, 2, 1, 0, 1, 0, 1)
 

@@ -14,10 +14,10 @@ import numpy as np
 
 import ivalue
 from ivalue import DType, Foreign
-from ivalue.files.reading import Reading
-from ivalue.files.sharded.distributed import read_contents
-from ivalue.files.sharded.distributed_metadata import parse_metadata
-from ivalue.files.sharded.folder import Folder
+from ivalue.formats.reading import Reading
+from ivalue.formats.sharded.distributed import read_contents
+from ivalue.formats.sharded.distributed_metadata import parse_metadata
+from ivalue.formats.sharded.folder import Folder
 
 
 def saved(value):

@@ -8,8 +8,8 @@ import traceback
 from collections import defaultdict
 from pathlib import Path
 
-from ivalue.calls import kernel_table
 from ivalue.kernels import catalog
+from ivalue.operators import kernel_table
 
 
 def index_text():
@@ -20,7 +20,7 @@ def index_text():
         # Families import one another, so the innermost import is the one at work.
         stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         module = next(frame for frame in stack if frame.f_code.co_name == "<module>")
-        families[module.f_globals["__name__"].rpartition(".")[2]].append(name)
+        families[module.f_globals["__name__"].removeprefix("ivalue.kernels.")].append(name)
         add_kernel(name, entry)
 
     kernel_table.add_kernel = note

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from ivalue.calls.kernel_table import all_kernels, find_kernel
 from ivalue.calls.schema_table import operator_name, table_names, table_schemas
 from ivalue.kernels.catalog import families
+from ivalue.operators.kernel_table import all_kernels, find_kernel
 from tests.kernels import op_db
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
@@ -36,7 +36,7 @@ def family_of(overload):
 
 
 def is_builtin(family):
-    return family.startswith("builtin_")
+    return family.startswith("builtins.")
 
 
 def measure():
@@ -88,7 +88,7 @@ def section(calls, passes, missing):
     for family in sorted(names, key=lambda family: (is_builtin(family), family)):
         count = family_calls[family]
         listed = " ".join(f"`{name.removeprefix('aten::')}`" for name in sorted(names[family]))
-        cells = family.replace("_", " "), f"{count:,}" if count else ""
+        cells = family.replace("_", " ").replace(".", ": "), f"{count:,}" if count else ""
         lines.append(f"| {' | '.join(cells)} | {share(family_passes[family], count)} | {listed} |")
     return "\n".join(lines) + "\n"
 

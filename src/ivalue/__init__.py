@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ivalue import ir as ir, limits as limits, types as types, wire as wire
+    from ivalue.api.loading import load as load, torch_load as torch_load
+    from ivalue.api.saving import save as save
     from ivalue.calls.custom_classes import (
         classes as classes,
         custom_class as custom_class,
@@ -42,9 +44,7 @@ if TYPE_CHECKING:
         UsageError as UsageError,
         WireError as WireError,
     )
-    from ivalue.formats.loading import load as load, torch_load as torch_load
-    from ivalue.formats.saving import save as save
-    from ivalue.kernels.seeding import manual_seed as manual_seed
+    from ivalue.kernels.support.seeding import manual_seed as manual_seed
     from ivalue.script.methods import ScriptMethod as ScriptMethod
     from ivalue.script.module import ScriptModule as ScriptModule, ScriptObject as ScriptObject
     from ivalue.tensors.basics import Tensor as Tensor
@@ -134,12 +134,12 @@ _EXPORTS = {
         "is_custom_class",
         "make_custom_class",
     ),
-    "kernels.seeding": ("manual_seed",),
+    "kernels.support.seeding": ("manual_seed",),
     "wire.codec": ("decode", "dumps", "encode", "loads"),
     "script.methods": ("ScriptMethod",),
     "script.module": ("ScriptModule", "ScriptObject"),
-    "formats.loading": ("load", "torch_load"),
-    "formats.saving": ("save",),
+    "api.loading": ("load", "torch_load"),
+    "api.saving": ("save",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from ivalue.cli import main
-from ivalue.files import safe_mode
+from ivalue.formats.zip import safe_mode
 from tests.corpus import each_entry
 from tests.files.making import archive_of, call, flipped, floats, members_of, saved, zipped
 

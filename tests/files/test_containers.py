@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 
 import ivalue
-from ivalue.files import bulk
+from ivalue.formats import bulk
 from tests.files.making import (
     assert_same_tensor,
     call,

@@ -172,7 +172,7 @@ def test_nothing_that_a_file_names_is_imported_or_run(tmp_path):
     (tmp_path / "a.pt").write_bytes(archive_of(body))
     (tmp_path / "b.pt").write_bytes(archive_of(hidden))
     code = """
-import ivalue, ivalue.formats.loading
+import ivalue, ivalue.api.loading
 events = []
 sys.addaudithook(lambda event, arguments: events.append((event, arguments[:1])))
 found = ivalue.load(sys.argv[1])

@@ -17,9 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import ivalue
-from ivalue.calls.kernel_table import find_kernel
-from ivalue.kernels.memory import storage_bytes
-from ivalue.kernels.promotion import kind_of, widen
+from ivalue.kernels.support.memory import storage_bytes
+from ivalue.kernels.support.promotion import kind_of, widen
+from ivalue.operators.kernel_table import find_kernel
 from ivalue.tensors.bridge import from_torch_constant, to_numpy
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import storage_key

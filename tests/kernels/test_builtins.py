@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from ivalue import IdentityDict
-from ivalue.calls.kernel_table import all_kernels
+from ivalue.operators.kernel_table import all_kernels
 from ivalue.types.model import (
     BOOL,
     COMPLEX,

@@ -2,9 +2,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ivalue.calls.kernel_table import all_kernels
 from ivalue.calls.registry import find_schema
 from ivalue.kernels.catalog import INDEX_PATH
+from ivalue.operators.kernel_table import all_kernels
 from tests.processes import run_without_torch
 
 GENERATOR = Path(__file__).parents[2] / "scripts" / "generate_kernel_index.py"
@@ -29,13 +29,13 @@ def test_a_call_loads_only_the_family_that_it_needs():
         "import sys, numpy, ivalue; ivalue.ops.aten.add_.Scalar(numpy.ones(2), 1); "
         "print(*sys.modules)"
     )
-    assert "ivalue.kernels.arithmetic" in loaded
-    assert not {"ivalue.kernels.sorting", "numpy.random", "ml_dtypes"} & set(loaded)
+    assert "ivalue.kernels.math.arithmetic" in loaded
+    assert not {"ivalue.kernels.math.sorting", "numpy.random", "ml_dtypes"} & set(loaded)
 
 
 def test_loading_every_family_imports_nothing_heavy():
     loaded = printed_by(
-        "import sys; from ivalue.calls.kernel_table import all_kernels; all_kernels(); "
+        "import sys; from ivalue.operators.kernel_table import all_kernels; all_kernels(); "
         "print(*sys.modules)"
     )
     assert not {"numpy.random", "ml_dtypes"} & set(loaded)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import ivalue
-from ivalue.calls.kernel_table import find_kernel
+from ivalue.operators.kernel_table import find_kernel
 
 aten = ivalue.ops.aten
 

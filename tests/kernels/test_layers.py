@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import ivalue
-from ivalue.calls.kernel_table import find_kernel
+from ivalue.operators.kernel_table import find_kernel
 from ivalue.tensors.bridge import to_numpy
 from tests.kernels.mirror import Mirror
 

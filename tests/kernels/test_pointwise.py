@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ivalue
-from ivalue.calls.kernel_table import find_kernel
+from ivalue.operators.kernel_table import find_kernel
 
 torch = pytest.importorskip("torch")
 from tests.kernels.mirror import mirrored, refusable  # noqa: E402

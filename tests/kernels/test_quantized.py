@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import ivalue
-from ivalue.kernels import packed
+from ivalue.kernels.support import packed
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.quantized import QuantizedTensor
 from tests.models.comparing import as_arrays, assert_close

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import ivalue
-from ivalue.calls.kernel_table import all_kernels
 from ivalue.calls.registry import find_schema
+from ivalue.operators.kernel_table import all_kernels
 
 DTYPES = ["float32", "float32", "float64", "float16", "int64", "int32", "uint8", "bool"]
 CHOICES = {

@@ -346,7 +346,7 @@ def test_an_index_is_no_name_for_the_output(convert):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_whole_quantized_model_loads_again(convert):
-    import_module("ivalue.kernels.packed")  # its classes then stand for the packed weights
+    import_module("ivalue.kernels.support.packed")  # its classes then stand for the packed weights
     model, other = (
         torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(4, 4)))
         for _ in range(2)
@@ -402,6 +402,6 @@ def test_on_windows_an_input_that_is_replaced_is_not_mapped(tmp_path, capsys, mo
 
     torch.save(state := {"w": torch.ones(3)}, path := tmp_path / "in.pt")
     monkeypatch.setattr(import_module("ivalue.cli.convert"), "_REPLACES_MAPPED_FILES", False)
-    monkeypatch.setattr("ivalue.files.source.Source.mapped", mapped)
+    monkeypatch.setattr("ivalue.storage.source.Source.mapped", mapped)
     assert command(capsys, "convert", path, path, "--force")[0] == 0
     assert ivalue.diff(torch.load(path), state) == []

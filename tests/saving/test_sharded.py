@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 import ivalue
-from ivalue.files.sharded import distributed
+from ivalue.formats.sharded import distributed
 from tests.processes import cli_without_torch
 from tests.saving import two_ranks
 from tests.saving.support import command

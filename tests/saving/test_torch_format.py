@@ -62,7 +62,7 @@ def test_every_dtype_in_one_file():
 
 
 def test_more_records_than_a_plain_zip_can_count():
-    from ivalue.files.writing.zip_writer import ZipWriter
+    from ivalue.formats.zip.writer import ZipWriter
 
     stream = io.BytesIO()
     archive = ZipWriter(stream)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from ivalue.calls.failures import UnknownOperatorError
-from ivalue.calls.kernel_table import Function
 from ivalue.calls.overloads import Operator, find_operator, find_overload
 from ivalue.calls.registry import operator_names
 from ivalue.errors import UsageError, describe
+from ivalue.operators.kernel_table import Function
 
 
 class _Namespace:

@@ -15,7 +15,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from ivalue.calls.kernel_table import Function
+from ivalue.operators.kernel_table import Function
 from ivalue.types.schema import Argument
 
 _numbers = itertools.count()

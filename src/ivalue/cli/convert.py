@@ -8,13 +8,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from ivalue.api.converting import Conversion, Settings, other_shards, refuse_existing, write_all
+from ivalue.api.loading import read_any
+from ivalue.api.omissions import Omission, TensorFinder
+from ivalue.api.saving import FORMATS, choose_format
 from ivalue.cli.progress import byte_progress
 from ivalue.errors import UsageError, printable
-from ivalue.files.reading import Access, Reading
-from ivalue.formats.converting import Conversion, Settings, other_shards, refuse_existing, write_all
-from ivalue.formats.loading import read_any
-from ivalue.formats.omissions import Omission, TensorFinder
-from ivalue.formats.saving import FORMATS, choose_format
+from ivalue.formats.reading import Access, Reading
 from ivalue.types.dtypes import DType
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2")

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.api.cleaning import clean, is_any_module
+from ivalue.api.loading import read_any
+from ivalue.api.omissions import dotted
+from ivalue.api.reshaping import flatten, select
 from ivalue.cli.progress import byte_progress
 from ivalue.errors import format_path, printable, some_of
-from ivalue.files.reading import Access, Reading
-from ivalue.formats.cleaning import clean, is_any_module
-from ivalue.formats.loading import read_any
-from ivalue.formats.omissions import dotted
-from ivalue.formats.reshaping import flatten, select
+from ivalue.formats.reading import Access, Reading
 from ivalue.values.differences import Difference, diff
 from ivalue.values.structure import reachable
 

@@ -6,12 +6,12 @@ import argparse
 import sys
 from pathlib import Path
 
+from ivalue.api.loading import read_any
 from ivalue.cli.script_methods import find_owner, keep_inputs
 from ivalue.errors import DependencyError, UsageError, printable
-from ivalue.files.reading import Access, Reading
-from ivalue.files.writing.replacement import Replacement
-from ivalue.formats.loading import read_any
+from ivalue.formats.reading import Access, Reading
 from ivalue.ir.drawing import to_dot
+from ivalue.storage.replacement import Replacement
 from ivalue.values.collector import collector_paused
 
 _DOT_SUFFIXES = (".dot", ".gv")

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.api.loading import read_any
 from ivalue.cli.folding import Folder
 from ivalue.cli.outline import Outline, Row, Spelled
 from ivalue.cli.progress import byte_progress
 from ivalue.cli.sizes import byte_text, counted, size_on_disk
 from ivalue.errors import printable, some_of
-from ivalue.files.archive import Archive
-from ivalue.files.reading import Access, Reading
-from ivalue.formats.loading import read_any
+from ivalue.formats.reading import Access, Reading
+from ivalue.formats.zip.archive import Archive
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.nested import NestedTensor
 from ivalue.tensors.records import UNDEFINED, parts_of

@@ -82,8 +82,8 @@ def print_result(result: Any) -> None:
 
 
 def save_result(result: Any, path: Path) -> None:
-    from ivalue.files.writing.replacement import Replacement
-    from ivalue.formats.saving import save
+    from ivalue.api.saving import save
+    from ivalue.storage.replacement import Replacement
     from ivalue.values.flattening import state_dict, to_plain
 
     if path.suffix.lower() != ".npy":

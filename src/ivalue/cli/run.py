@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.api.loading import load
 from ivalue.cli.results import print_result, save_result
 from ivalue.cli.script_methods import find_owner, keep_inputs
 from ivalue.errors import FormatError, UsageError, brief
-from ivalue.formats.loading import load
 from ivalue.types import model
 from ivalue.types.model import DictType, ListType, TupleType, Type
 from ivalue.types.schema import without_optional

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ivalue.errors import Error
-from ivalue.files.archive import Archive
-from ivalue.files.reading import Reading
+from ivalue.formats.reading import Reading
+from ivalue.formats.zip.archive import Archive
 from ivalue.script.loading import load_module
 from ivalue.script.module import ScriptModule
 from ivalue.script.needs import needs_of

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.cli.progress import byte_progress
-from ivalue.files.threads import in_parallel
+from ivalue.storage.threads import in_parallel
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.blocks import ExpansionBudget, blocks
 from ivalue.tensors.bridge import Array

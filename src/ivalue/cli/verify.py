@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
+from ivalue.api.loading import read_any
 from ivalue.cli.progress import byte_progress
 from ivalue.cli.sizes import byte_text, counted, size_on_disk
 from ivalue.errors import Error, printable, some_of
-from ivalue.files.reading import Access, Audit, Reading
-from ivalue.files.zip_audit import read_script_as_data
-from ivalue.formats.loading import read_any
+from ivalue.formats.reading import Access, Audit, Reading
+from ivalue.formats.zip.audit import read_script_as_data
 from ivalue.tensors.records import parts_of
 from ivalue.tensors.storage import storage_key
 

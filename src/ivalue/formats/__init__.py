@@ -1,1 +1,1 @@
-"""`load` and `save`, which pick the format, and the jobs built on both."""
+"""The formats of files, each with its reader and its writer."""

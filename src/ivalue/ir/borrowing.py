@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ivalue.calls.kernel_table import Kernel
 from ivalue.calls.registry import find_implementation
 from ivalue.calls.schemas import Schema
 from ivalue.errors import MissingOperatorError
+from ivalue.operators.kernel_table import Kernel
 from ivalue.tensors.bridge import is_torch_tensor, require_torch, to_numpy, to_torch
 
 

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from ivalue import limits
-from ivalue.calls.kernel_table import Function
 from ivalue.errors import LimitError
 from ivalue.ir.operations import Operation
+from ivalue.operators.kernel_table import Function
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.types import model

@@ -16,7 +16,6 @@ from itertools import count
 from typing import Any
 
 from ivalue.calls.generated import compile_visibly
-from ivalue.calls.kernel_table import Function
 from ivalue.ir import runtime
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.failures import LINE_TABLE, Site
@@ -28,7 +27,8 @@ from ivalue.ir.operations import is_immutable
 from ivalue.ir.schedule import Schedule
 from ivalue.ir.spelling import ENTERED, UNPACKING, Callees, spell
 from ivalue.ir.templates import Spelling
-from ivalue.kernels.builtin_numbers import wrap_int64
+from ivalue.kernels.builtins.numbers import wrap_int64
+from ivalue.operators.kernel_table import Function
 from ivalue.types import model
 from ivalue.values.objects import Box
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from ivalue.calls.kernel_table import Function
 from ivalue.calls.registry import Backend
 from ivalue.errors import BindError, ConversionError, UsageError, describe
 from ivalue.ir.codegen import SOURCE
@@ -13,6 +12,7 @@ from ivalue.ir.linking import Linker
 from ivalue.ir.program import Program
 from ivalue.ir.runtime import adapted_tensors
 from ivalue.ir.verifier import verify
+from ivalue.operators.kernel_table import Function
 from ivalue.types import model
 from ivalue.types.relations import erase
 from ivalue.values.conversion import converter

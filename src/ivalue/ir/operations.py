@@ -6,7 +6,6 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from ivalue.calls.confinement import reaches_outside
-from ivalue.calls.kernel_table import Kernel
 from ivalue.calls.registry import (
     Backend,
     find_implementation,
@@ -21,6 +20,7 @@ from ivalue.ir.borrowing import borrowed_kernel
 from ivalue.ir.nodes import Node
 from ivalue.ir.overloads import node_schema
 from ivalue.ir.verifier import STRUCTURAL_KINDS
+from ivalue.operators.kernel_table import Kernel
 from ivalue.types import model
 from ivalue.types.dtypes import DType
 from ivalue.types.model import Type

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ivalue.calls.kernel_table import Function
 from ivalue.calls.registry import Backend
 from ivalue.ir.budget import Budget
 from ivalue.ir.codegen import generate
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Callee, Linker
 from ivalue.ir.operations import Operation
+from ivalue.operators.kernel_table import Function
 from ivalue.types.model import Type
 
 
@@ -54,7 +54,7 @@ class PlainCode:
 
     def operator(self, operation: Operation) -> Function:
         if self.meets_quantized and self.tensors == "numpy" and not operation.kernel.takes_torch:
-            from ivalue.kernels.quantized_forms import accepting_quantized
+            from ivalue.kernels.quantized.forms import accepting_quantized
 
             return (accepting_quantized(operation.schema.full_name) or operation.kernel).run
         return operation.kernel.run

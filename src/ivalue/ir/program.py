@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ivalue.calls.kernel_table import Function
 from ivalue.calls.quiet import ERROR_STATE
 from ivalue.calls.registry import Backend
 from ivalue.errors import UsageError, brief
@@ -18,6 +17,7 @@ from ivalue.ir.plain import MeteredCode, PlainCode
 from ivalue.ir.runtime import KERNEL_STATE
 from ivalue.ir.specializing.terms import UNKNOWN
 from ivalue.ir.specializing.variants import Variants
+from ivalue.operators.kernel_table import Function
 
 
 class Program:

@@ -15,7 +15,7 @@ from ivalue.calls.quiet import ERROR_STATE, SILENT
 from ivalue.errors import OperatorError, ScriptError, brief, describe, printable
 from ivalue.ir.linking import Linker
 from ivalue.ir.literals import Elided
-from ivalue.kernels.builtin_strings import display_text
+from ivalue.kernels.builtins.strings import display_text
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.bridge import is_torch_tensor, to_numpy, to_torch
 from ivalue.tensors.records import UNDEFINED

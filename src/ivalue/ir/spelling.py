@@ -13,7 +13,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ivalue.calls.kernel_table import Function
 from ivalue.calls.registry import Backend
 from ivalue.errors import Error
 from ivalue.ir import runtime
@@ -25,7 +24,8 @@ from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation, find_operation, named_operation
 from ivalue.ir.templates import Spelling, call_of, placeholders
 from ivalue.ir.torch_spelling import spell_for_torch
-from ivalue.kernels import builtin_numbers
+from ivalue.kernels.builtins import numbers as builtin_numbers
+from ivalue.operators.kernel_table import Function
 from ivalue.tensors.records import UNDEFINED
 from ivalue.types import model
 from ivalue.types.kinds import Kind

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ivalue.calls.kernel_table import Function
 from ivalue.ir.operations import Operation
+from ivalue.operators.kernel_table import Function
 
 
 class Spelling(NamedTuple):

@@ -9,12 +9,12 @@ from __future__ import annotations
 from functools import cache, partial
 from typing import Any
 
-from ivalue.calls.kernel_table import Function
 from ivalue.calls.torch_kernels import TO_TORCH, python_binding, torch_device, torch_dtype
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation
 from ivalue.ir.templates import Spelling, call_of
+from ivalue.operators.kernel_table import Function
 from ivalue.tensors.bridge import from_torch_constant, require_torch
 from ivalue.tensors.devices import Device
 from ivalue.types import model

@@ -9,8 +9,8 @@ import os
 from functools import cache, lru_cache
 from importlib import import_module
 
-from ivalue.calls.kernel_table import Kernel, registered_kernel
 from ivalue.calls.schema_table import operator_name, table_schemas
+from ivalue.operators.kernel_table import Kernel, registered_kernel
 
 INDEX_PATH = os.path.join(os.path.dirname(__file__), "catalog.txt")
 
@@ -25,9 +25,10 @@ def families() -> dict[str, str]:
 @cache
 def load_all() -> None:
     """Register every kernel."""
-    for file in sorted(os.listdir(os.path.dirname(__file__))):
-        if file.endswith(".py") and file != "__init__.py":
-            import_module(f"ivalue.kernels.{file.removesuffix('.py')}")
+    from pkgutil import walk_packages
+
+    for module in walk_packages([os.path.dirname(__file__)], "ivalue.kernels."):
+        import_module(module.name)
 
 
 @lru_cache(4096)
@@ -38,7 +39,7 @@ def load_kernel(name: str) -> Kernel | None:
     elif not table_schemas(operator_name(name)):
         return None
     else:
-        from ivalue.kernels.derived_forms import derive_kernel
+        from ivalue.kernels.support.derived_forms import derive_kernel
 
         if (derived := derive_kernel(name)) is not None:
             return derived
@@ -49,6 +50,6 @@ def load_kernel(name: str) -> Kernel | None:
 
 def load_quantized_kernel(name: str) -> Kernel | None:
     """Return the kernel of the overload `name` for quantized tensors, if it has its own."""
-    from ivalue.kernels.quantized_forms import accepting_quantized
+    from ivalue.kernels.quantized.forms import accepting_quantized
 
     return accepting_quantized(name)

@@ -7,8 +7,8 @@ from typing import Any
 
 from ivalue import limits
 from ivalue.errors import FormatError, LimitError, brief
-from ivalue.files.archive import Archive
-from ivalue.files.reading import Maker, Reading
+from ivalue.formats.reading import Maker, Reading
+from ivalue.formats.zip.archive import Archive
 from ivalue.script import weights
 from ivalue.script.code import Code
 from ivalue.script.definitions import CUSTOM_CLASSES, ClassDefinition
@@ -63,7 +63,7 @@ class Builder:
 
     def resolve(self, name: str) -> Maker | None:
         if name.startswith(CUSTOM_CLASSES):
-            import_module("ivalue.kernels.packed")  # registers torch's own classes
+            import_module("ivalue.kernels.support.packed")  # registers torch's own classes
             return None
         definition = self.code.find_class(name)
         if definition is None:

@@ -12,10 +12,10 @@ from typing import Any
 
 from ivalue import limits
 from ivalue.errors import Error, FormatError, brief
-from ivalue.files.archive import Archive
-from ivalue.files.reading import Reading
-from ivalue.files.storages import StoredData
-from ivalue.files.unpickling.pickles import unpickle
+from ivalue.formats.pickle.pickles import unpickle
+from ivalue.formats.reading import Reading
+from ivalue.formats.storages import StoredData
+from ivalue.formats.zip.archive import Archive
 from ivalue.script.building import Builder, check_source_size, read_sources
 from ivalue.script.syntax import SourceFile
 from ivalue.tensors.info import TensorInfo

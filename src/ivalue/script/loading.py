@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ivalue.errors import FormatError, describe
-from ivalue.files.archive import Archive
-from ivalue.files.reading import Access, Reading
+from ivalue.formats.reading import Access, Reading
+from ivalue.formats.zip.archive import Archive
 from ivalue.script.building import Builder, read_sources
 from ivalue.script.module import ScriptModule
 

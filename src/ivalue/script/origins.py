@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ivalue.errors import Error, brief
-from ivalue.files.reading import Reading
-from ivalue.files.unpickling.pickles import unpickle
+from ivalue.formats.pickle.pickles import unpickle
+from ivalue.formats.reading import Reading
 from ivalue.ir.locations import SourceLine
 from ivalue.script.syntax import SourceFile, decoded
 

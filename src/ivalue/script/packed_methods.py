@@ -5,7 +5,7 @@ from __future__ import annotations
 from operator import methodcaller
 from typing import NamedTuple
 
-from ivalue.calls.kernel_table import Function
+from ivalue.operators.kernel_table import Function
 from ivalue.script.definitions import CUSTOM_CLASSES
 from ivalue.types.model import BOOL, INT, TENSOR, ListType, OptionalType, TupleType, Type
 

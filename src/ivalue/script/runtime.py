@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ivalue.calls.kernel_table import Function
 from ivalue.calls.registry import revision, schemas_of
 from ivalue.errors import Error, MissingOperatorError, ScriptError, brief
 from ivalue.ir.constants import constant_value, is_constant
@@ -15,6 +14,7 @@ from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Callee, Linker
 from ivalue.ir.nodes import Node
 from ivalue.ir.program import Program
+from ivalue.operators.kernel_table import Function
 from ivalue.script import upgraders, weights
 from ivalue.script.boundary import Boundary
 from ivalue.script.definitions import CUSTOM_CLASSES, FunctionDefinition

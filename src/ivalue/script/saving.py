@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import UnsupportedValueError
-from ivalue.files.writing.libtorch_pickler import Fields, LibtorchPickler
-from ivalue.files.writing.zip_writer import ZipWriter
+from ivalue.formats.picklers.libtorch_pickler import Fields, LibtorchPickler
+from ivalue.formats.zip.writer import ZipWriter
 from ivalue.script import weights
 from ivalue.script.building import DEBUG_SUFFIX
 from ivalue.script.instances import instances_in

@@ -14,7 +14,7 @@ from ivalue.values.registry import find_by_name
 from ivalue.values.structure import contents
 
 if TYPE_CHECKING:
-    from ivalue.calls.kernel_table import Function
+    from ivalue.operators.kernel_table import Function
     from ivalue.script.definitions import FunctionDefinition
     from ivalue.script.module import ScriptObject
 

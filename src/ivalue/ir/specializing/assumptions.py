@@ -15,7 +15,7 @@ from ivalue.ir.nodes import Value
 from ivalue.ir.specializing.residual import LONGEST_LIST, Residual
 from ivalue.ir.specializing.terms import UNKNOWN, Entry, Layout, Term, has_layout, is_frozen, key_of
 from ivalue.ir.templates import Spelling
-from ivalue.kernels.packed import Packed
+from ivalue.kernels.support.packed import Packed
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import require_torch
 from ivalue.tensors.records import UNDEFINED

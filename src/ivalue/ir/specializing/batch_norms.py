@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.calls.kernel_table import Function
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.specializing.residual import Residual
 from ivalue.ir.specializing.terms import UNKNOWN, is_frozen
+from ivalue.operators.kernel_table import Function
 from ivalue.types.model import TENSOR
 
 _CONVOLUTIONS = frozenset(

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ivalue.calls.kernel_table import Call, Function
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation, named_operation
@@ -18,6 +17,7 @@ from ivalue.ir.specializing.probing import QUERIES, VIEWS, arrays_in, gives_new_
 from ivalue.ir.specializing.residual import Residual
 from ivalue.ir.specializing.terms import UNKNOWN, is_frozen
 from ivalue.ir.templates import Spelling, call_of, placeholders
+from ivalue.operators.kernel_table import Call, Function
 from ivalue.types.symbols import Symbol
 
 _ACTIVATIONS = ("aten::relu", "aten::elu", "aten::leaky_relu")

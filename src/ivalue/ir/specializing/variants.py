@@ -14,7 +14,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ivalue.calls.kernel_table import Function
 from ivalue.ir.codegen import generate
 from ivalue.ir.graph import Graph
 from ivalue.ir.plain import PlainCode
@@ -30,6 +29,7 @@ from ivalue.ir.specializing.terms import (
     TooLarge,
     has_layout,
 )
+from ivalue.operators.kernel_table import Function
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.values.collector import collector_paused
 

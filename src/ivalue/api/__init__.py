@@ -1,0 +1,1 @@
+"""`load` and `save`, which pick the format, and the jobs built on both."""

@@ -1,1 +1,0 @@
-"""Pickles and the containers that hold them: reading and writing."""

@@ -1,1 +1,0 @@
-"""Writing files: picklers, the zip and safetensors containers, and safe replacement."""

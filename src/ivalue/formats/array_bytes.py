@@ -1,0 +1,100 @@
+"""The bytes of an array as files hold them: row-major, unswapped and perhaps cast."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
+from itertools import islice
+
+import numpy as np
+
+from ivalue.errors import ConversionError
+from ivalue.storage.threads import in_parallel
+from ivalue.tensors.blocks import BLOCK_ELEMENTS, blocks
+from ivalue.tensors.bridge import Array, array_dtype
+from ivalue.types.dtypes import DType
+
+_BLOCKS_AT_ONCE = 16
+_LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
+
+
+class CastOverflowError(ConversionError):
+    """A number is too large for the float type that it is cast to."""
+
+
+def cast_dtype(dtype: DType, floats: DType | None) -> DType:
+    """Return the dtype that a tensor is written in, where floats are cast to `floats`."""
+    return floats if floats is not None and dtype.category == "float" else dtype
+
+
+def chunks(array: Array, floats: DType | None = None) -> Iterable[Array]:
+    """Return the elements of `array` as contiguous buffers, none of them large."""
+    array = np.asarray(array)  # a matrix cannot be flat
+    if floats is not None:
+        dtype = array_dtype(array)
+        if cast_dtype(dtype, floats) is not dtype:
+            return _cast_blocks(array, floats)
+    if array.size <= BLOCK_ELEMENTS:
+        return (_as_bytes(array),)
+    return map(_as_bytes, blocks(array))
+
+
+def _as_bytes(block: Array) -> Array:
+    if not (block.flags.c_contiguous and block.dtype.isnative):
+        block = block.astype(block.dtype.newbyteorder("="), order="C")
+    return block.ravel().view(np.uint8)
+
+
+def _cast_blocks(array: Array, dtype: DType) -> Iterator[Array]:
+    pending = blocks(array)
+    # NumPy casts to small floats one element at a time, more slowly than a file is written.
+    while batch := list(islice(pending, _BLOCKS_AT_ONCE)):
+        yield from in_parallel(partial(_cast, dtype), batch, sum(each.nbytes for each in batch))
+
+
+def _cast(dtype: DType, block: Array) -> Array:
+    with np.errstate(all="ignore"):
+        # As torch does, go through float32: not every pair of small float types has a cast.
+        source = block.astype(np.float32, copy=False) if dtype.itemsize < 8 else block
+        if dtype is DType.bfloat16 and _fits_bfloat16(source):
+            return _rounded_to_bfloat16(source)
+        bits, magnitude, largest = _finite_range(dtype)
+        cast = source.astype(dtype.numpy, order="C").ravel()
+        # Integers are far quicker to search than small floats.
+        if (cast.view(bits) & magnitude).max(initial=0) > largest:
+            _refuse_overflow(block.astype(np.float64).ravel(), cast, dtype)
+    return cast.view(np.uint8)
+
+
+def _fits_bfloat16(source: Array) -> bool:
+    low, high = source.min(initial=0), source.max(initial=0)
+    return bool(low >= -_LARGEST_BFLOAT16 and high <= _LARGEST_BFLOAT16)  # a NaN fails both
+
+
+def _rounded_to_bfloat16(source: Array) -> Array:
+    """Round to the upper half of a float32, with ties to even.
+
+    Importing ml_dtypes takes as long as converting a gigabyte this way.
+    """
+    bits = source.ravel().view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
+    return rounded.astype(np.uint16).view(np.uint8)
+
+
+@cache
+def _finite_range(dtype: DType) -> tuple[str, int, int]:
+    """Return the integer type of a float's bits, the mask of all but its sign, and its maximum."""
+    bits, magnitude = f"u{dtype.itemsize}", (1 << 8 * dtype.itemsize - 1) - 1
+    largest = int(np.array(np.inf).astype(dtype.numpy).view(bits)) - 1
+    return bits, magnitude, largest
+
+
+def _refuse_overflow(source: Array, cast: Array, dtype: DType) -> None:
+    result = cast.astype(source.dtype)
+    lost = source[~np.isfinite(result) & ~np.isnan(source) & (result != source)]
+    if lost.size:
+        raise CastOverflowError(f"{lost[0]:g} overflows {dtype}")

@@ -1,0 +1,158 @@
+"""Read many runs of bytes: the short ones together, and the long ones on several threads."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, repeat
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from isal import isal_zlib
+
+from ivalue.formats.reading import Access, Reading
+from ivalue.storage.source import Source
+from ivalue.storage.threads import in_parallel
+from ivalue.tensors.bridge import Array
+
+_CHUNK = 256 << 10  # still in the processor's cache when its CRC is taken
+_PIECE = 16 << 20
+_CACHE_LINE = 64
+_WORTH_ALIGNING = 1 << 10
+_HUGE_PAGES_FROM = 4 << 20
+_WORTH_POPULATING = 4 << 20  # the allocator serves less from pages that it has already
+_WORTH_SKIPPING = 8 << 10
+_POPULATE = 23  # MADV_POPULATE_WRITE
+_madvise = getattr(ctypes.CDLL(None), "madvise", None) if sys.platform == "linux" else None
+
+BYTE = np.dtype(np.uint8)
+LONG_RUN = 32 << 10
+"""From this size on, a run is worth its own system call and a place in `read_runs`."""
+
+Placed: TypeAlias = tuple[int, int, np.dtype[Any], Any]
+"""The offset and the size of some bytes, and the dtype and the shape of the array that they are."""
+
+
+class Run(NamedTuple):
+    """Bytes of a source, and the array to fill with them if they are to be kept."""
+
+    offset: int
+    size: int
+    target: Array | None
+
+
+def _address(writable: Any) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(writable))  # faster than NumPy's `ctypes`
+
+
+def aligned_bytes(size: int) -> Array:
+    """Return unfilled bytes that start on a cache line, as torch's do: kernels run faster."""
+    if size + _CACHE_LINE >= _HUGE_PAGES_FROM:
+        # NumPy would ask for huge pages. In a virtual machine that hands idle memory back to its
+        # host, filling fresh ones takes twice as long, so leave the choice to the system.
+        return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), BYTE)
+    # Through a memoryview, so that the result is the root of its views and the padding is not.
+    padded = np.empty(size + _CACHE_LINE, BYTE).data
+    return np.frombuffer(padded, BYTE, size, -_address(padded) % _CACHE_LINE)
+
+
+def owned(data: bytearray, dtype: np.dtype[Any], shape: Any) -> Array:
+    """Return a short run of bytes, which nothing else holds, as an array."""
+    if len(data) < _WORTH_ALIGNING:
+        return np.ndarray(shape, dtype, data)
+    copy = aligned_bytes(len(data))
+    copy.data[:] = data
+    return np.ndarray(shape, dtype, copy)
+
+
+def _back_with_pages(fresh: Array) -> None:
+    """Ask Linux for all the pages at once, which is faster than a fault for each. It may refuse.
+
+    `mmap.madvise` would keep the other threads waiting meanwhile.
+    """
+    if _madvise is not None:
+        address = _address(fresh)
+        skew = address % mmap.PAGESIZE
+        _madvise(ctypes.c_void_p(address - skew), ctypes.c_size_t(len(fresh) + skew), _POPULATE)
+
+
+def read_runs(
+    source: Source,
+    runs: Sequence[Run],
+    *,
+    checksum: bool,
+    progress: Callable[[int], object] = lambda count: None,
+) -> list[int]:
+    """Read each run, and return their CRCs, which are zero without `checksum`."""
+    pieces = [(at, start) for at, run in enumerate(runs) for start in range(0, run.size, _PIECE)]
+    total = sum(run.size for run in runs)
+
+    def read_piece(piece: tuple[int, int]) -> int:
+        at, first = piece
+        offset, size, target = runs[at]
+        last, crc = min(first + _PIECE, size), 0
+        scratch = np.empty(min(_CHUNK, size) if target is None else 0, np.uint8)
+        for start in range(first, last, _CHUNK):
+            chunk = scratch[: last - start] if target is None else target[start : start + _CHUNK]
+            if target is not None and total >= _WORTH_POPULATING:
+                _back_with_pages(chunk)
+            source.read_into(chunk, offset + start)
+            if checksum:
+                crc = isal_zlib.crc32(chunk.data, crc)
+        progress(last - first)
+        return crc
+
+    piece_crcs = in_parallel(read_piece, pieces, total)
+    crcs = [0] * len(runs)
+    for (at, start), crc in zip(pieces, piece_crcs, strict=True):
+        length = min(_PIECE, runs[at].size - start)
+        crcs[at] = isal_zlib.crc32_combine(crcs[at], crc, length) if start else crc
+    return crcs
+
+
+def gathered(source: Source, spans: Sequence[tuple[int, int]]) -> Iterator[tuple[bytearray, int]]:
+    """Yield a buffer that holds each `(start, end)`, and where in the source that buffer starts.
+
+    The spans are short and in order. Those that lie close together are read in one call.
+    """
+    groups, base, reached, count = [], spans[0][0] if spans else 0, sys.maxsize, 0
+    for start, end in spans:
+        if start - reached > _WORTH_SKIPPING or start - base > _CHUNK:
+            groups.append((base, reached, count))
+            base, count = start, 0
+        reached, count = end, count + 1
+    groups += [(base, reached, count)] * bool(spans)
+    return chain.from_iterable(
+        repeat((bytearray(source.read(base, end - base)), base), count)
+        for base, end, count in groups
+    )
+
+
+def unchecked_arrays(source: Source, wanted: Sequence[Placed], reading: Reading) -> list[Array]:
+    """Return the arrays, each on a storage of its own. They are in order, and fit."""
+    if (is_mapped := reading.maps(source)) or reading.access is Access.SKIPPED:
+        return [
+            np.ndarray(shape, dtype, source.mapped(offset, size, writable=is_mapped))
+            for offset, size, dtype, shape in wanted
+        ]
+    short = [(start, start + size) for start, size, _, _ in wanted if size < LONG_RUN]
+    buffers, arrays, runs = gathered(source, short), [], []
+    for start, size, dtype, shape in wanted:
+        if size < LONG_RUN:
+            data, base = next(buffers)
+            arrays.append(owned(data[start - base : start - base + size], dtype, shape))
+        else:
+            runs.append(Run(start, size, root := aligned_bytes(size)))
+            arrays.append(np.ndarray(shape, dtype, root))
+    if runs:
+        read_runs(source, runs, checksum=False)
+    return arrays
+
+
+def unchecked_roots(
+    source: Source, spans: Sequence[tuple[int, int]], reading: Reading
+) -> list[Array]:
+    """Like `unchecked_arrays`, for the plain bytes at each `(offset, size)`."""
+    return unchecked_arrays(source, [(offset, size, BYTE, size) for offset, size in spans], reading)

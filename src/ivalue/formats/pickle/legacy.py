@@ -1,0 +1,154 @@
+"""The stream that `torch.save` wrote before its zip format.
+
+The stream is three small pickles, the value, the keys of its storages, and then their data.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, NamedTuple
+
+from ivalue.errors import FormatError, brief, describe
+from ivalue.formats.bulk import gathered, unchecked_roots
+from ivalue.formats.pickle.builder import Rule, only_named
+from ivalue.formats.pickle.stream import PickleStream
+from ivalue.formats.reading import Reading
+from ivalue.formats.storages import STORAGE_CLASSES, StoredData, byte_count, id_text, storage_dtype
+from ivalue.storage.source import source_in_memory
+from ivalue.tensors.bridge import Array
+from ivalue.types.dtypes import DType
+from ivalue.values.foreign import Foreign
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+_SPELLINGS = (_MAGIC.to_bytes(10, "little"), str(_MAGIC).encode())
+_VERSION = 1001
+_COUNT_BYTES = 8
+
+
+def is_legacy(head: bytes) -> bool:
+    return any(spelling in head[:32] for spelling in _SPELLINGS)
+
+
+class _Reference(NamedTuple):
+    dtype: DType | None
+    key: str
+    location: str
+    size: int
+    view: Any
+
+
+def _reference(saved_id: Any) -> _Reference | None:
+    """Parse a persistent id. None means that it is a class, saved with its source."""
+    if type(saved_id) is tuple and len(saved_id) > 1:
+        kind = id_text(saved_id[0])
+        if kind == "module":
+            return None
+        if kind == "storage" and len(saved_id) in (5, 6):
+            _, storage_class, key, location, count, view = (*saved_id, None)[:6]
+            dtype = storage_dtype(storage_class)
+            return _Reference(
+                dtype, id_text(key), id_text(location), byte_count(dtype, count), view
+            )
+    raise FormatError(f"expected a reference to a storage, got {describe(saved_id)}")
+
+
+class _Storages:
+    """Serves the references of the value that starts at the stream's position."""
+
+    def __init__(self, stream: PickleStream) -> None:
+        self._source, self._reading, self._ahead = stream.source, stream.reading, copy.copy(stream)
+        self._roots: dict[str, Array] | None = None
+        self._made: dict[tuple[str, DType | None], StoredData] = {}
+        self.end: int | None = None
+
+    def _read_all(self) -> dict[str, Array]:
+        """Find the data. Only the pickle says how wide each storage's elements are, so skim it."""
+        stream, references = self._ahead, dict[str, _Reference]()
+
+        def note(saved_id: Any) -> None:
+            if (reference := _reference(saved_id)) is not None:
+                references.setdefault(reference.key, reference)
+
+        stream.skim(note)
+        keys = read_keys(stream)
+        if sorted(keys) != sorted(references):
+            raise FormatError("the file is damaged: its storages are not those that its value uses")
+        spans, at = [], stream.position
+        for key in keys:
+            size = references[key].size
+            if at + _COUNT_BYTES + size > self._source.size:
+                self._source.require(at, _COUNT_BYTES + size, f"the storage {brief(key)}")
+            spans.append((at + _COUNT_BYTES, size))
+            at += _COUNT_BYTES + size
+        counts = gathered(self._source, [(start - _COUNT_BYTES, start) for start, _ in spans])
+        for key, (start, size), (data, base) in zip(keys, spans, counts, strict=True):
+            count = int.from_bytes(data[start - base - _COUNT_BYTES : start - base], "little")
+            if count * byte_count(references[key].dtype, 1) != size:
+                raise FormatError(
+                    f"the storage {brief(key)} is damaged: it has two different sizes"
+                )
+        self.end = at
+        return dict(zip(keys, unchecked_roots(self._source, spans, self._reading), strict=True))
+
+    def __call__(self, saved_id: Any) -> Any:
+        reference = _reference(saved_id)
+        if reference is None:
+            if self._reading.audit is not None and type(saved_id[1]) is Foreign:
+                self._reading.audit.model_code.append(f"the source of {saved_id[1].name}")
+            return saved_id[1]
+        if self._roots is None:
+            self._roots = self._read_all()
+        dtype, key, location, _, view = reference
+        if key not in self._roots:
+            raise FormatError(f"the file is damaged: it has no storage {brief(key)}")
+        made = self._made.get((key, dtype))
+        if made is None:
+            made = self._made[key, dtype] = StoredData(
+                self._roots[key], dtype, location, self._reading
+            )
+        if view is None:
+            return made
+        if type(view) is not tuple or len(view) != 3:
+            raise FormatError(f"expected a view of a storage, got {describe(view)}")
+        return made.part(view[1], view[2], self._reading)
+
+
+def read_keys(stream: PickleStream) -> list[str]:
+    keys = stream.value()
+    if type(keys) is not list:
+        raise FormatError(f"expected the list of the storages, got {describe(keys)}")
+    return list(map(id_text, keys))
+
+
+def _read_preamble(stream: PickleStream) -> None:
+    for what, wanted in ("magic number", _MAGIC), ("format version", _VERSION):
+        found = stream.value()
+        if type(found) is not int or found != wanted:
+            raise FormatError(f"expected the {what} {wanted}, got {describe(found)}")
+    stream.value()  # about the machine that wrote it; the data is little-endian all the same
+
+
+def read_legacy(stream: PickleStream) -> tuple[Any, int]:
+    """Return the value of the stream, and where it ends."""
+    _read_preamble(stream)
+    storages = _Storages(stream)
+    value = stream.value(storages)
+    if storages.end is None and read_keys(stream):
+        raise FormatError("the file is damaged: its storages are not those that its value uses")
+    return value, storages.end or stream.position
+
+
+def _storage_class(name: str) -> Rule | None:
+    return only_named if name in STORAGE_CLASSES else None
+
+
+def read_embedded_storage(data: bytes, reading: Reading) -> StoredData:
+    """Return the one storage of a stream that lies inside another pickle."""
+    stream = PickleStream(source_in_memory(data), reading, _storage_class)
+    _read_preamble(stream)
+    storages, found = _Storages(stream), list[Any]()
+    stream.value(lambda saved_id: found.append(storages(saved_id)))
+    if len(found) != 1 or type(found[0]) is not StoredData:
+        raise FormatError("expected the bytes of one storage")
+    reading.budget.spend(len(data) - len(found[0].root))  # its pickles may be run many times
+    return found[0]

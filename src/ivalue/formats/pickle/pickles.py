@@ -1,0 +1,53 @@
+"""Run one pickle, with the meanings of the names that are known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ivalue.formats.pickle import python_rules, registered_rules, torch_rules
+from ivalue.formats.pickle.builder import Builder, Constant, Persistent, Rule, no_storages
+from ivalue.formats.pickle.finishing import settle
+from ivalue.formats.pickle.machine import Machine
+from ivalue.formats.pickle.stream import PickleStream
+from ivalue.formats.reading import Maker, Reading
+from ivalue.storage.source import Buffer, Source
+
+Resolver = Callable[[str], Maker | None]
+
+
+def _meaning(reading: Reading, resolve: Resolver | None, name: str) -> Rule | Constant | None:
+    package = name.partition(".")[0]
+    if package == "__torch__" and resolve is not None and (maker := resolve(name)) is not None:
+        return partial(registered_rules.make_with, maker)
+    known: Rule | Constant | None
+    if package == "torch":
+        known = torch_rules.meaning_of(name, reading)
+    elif package in ("numpy", "ml_dtypes") or name == "dill._dill._create_array":
+        from ivalue.formats.pickle import numpy_rules
+
+        known = numpy_rules.meaning_of(name)
+    else:
+        known = python_rules.MEANINGS.get(name)
+    return known or registered_rules.meaning_of(name)
+
+
+def unpickle(
+    data: Buffer,
+    start: int,
+    end: int,
+    reading: Reading,
+    persistent: Persistent = no_storages,
+    resolve: Resolver | None = None,
+) -> tuple[Any, int]:
+    """Return the value of the pickle that fills `data[start:end]`, and where it really ends."""
+    reading.budget.earn(end - start)
+    builder = Builder(reading, partial(_meaning, reading, resolve), persistent)
+    machine = Machine(data, start, end, builder)
+    return settle(machine.run(), builder), machine.position
+
+
+def pickles_in(source: Source, reading: Reading) -> PickleStream:
+    """Return the stream of the pickles that `source` starts with."""
+    return PickleStream(source, reading, partial(_meaning, reading, None))

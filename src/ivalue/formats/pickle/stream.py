@@ -1,0 +1,53 @@
+"""Pickles and raw bytes that follow one another in a file."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ivalue.formats.pickle.builder import Builder, Meanings, Persistent, no_storages, only_named
+from ivalue.formats.pickle.finishing import settle
+from ivalue.formats.pickle.machine import Machine
+from ivalue.formats.reading import Reading
+from ivalue.storage.source import Source
+
+
+class _Skimmer(Builder):
+    """Makes no object and fills no container."""
+
+    def _nothing(self, *arguments: Any) -> None:
+        return None
+
+    call = new = build = extend = assign = add = make_set = _nothing  # type: ignore[assignment]
+
+
+class PickleStream:
+    """Reads from `position` on. The budget of `reading` has earned these bytes already."""
+
+    def __init__(self, source: Source, reading: Reading, meanings: Meanings) -> None:
+        self.source, self.reading, self.position = source, reading, 0
+        self._meanings = meanings
+        self._data, self._base = source.buffer()
+
+    def _run(self, builder: Builder) -> Any:
+        start, end = self._base + self.position, self._base + self.source.size
+        machine = Machine(self._data, start, end, builder)
+        value = machine.run()
+        self.position = machine.position - self._base
+        return value
+
+    def value(self, persistent: Persistent = no_storages) -> Any:
+        builder = Builder(self.reading, self._meanings, persistent)
+        return settle(self._run(builder), builder)
+
+    def table_row(self) -> Any:
+        """Like `value`, for a pickle that frames a value: its bare classes are not foreign."""
+        return self._run(Builder(self.reading, self._meanings, no_storages))
+
+    def skim(self, persistent: Persistent) -> None:
+        """Pass a pickle, only to learn which storages it uses."""
+        self._run(_Skimmer(self.reading, lambda name: only_named, persistent))
+
+    def take(self, count: int) -> bytes:
+        self.source.require(self.position, count)
+        self.position += count
+        return self._data[self._base + self.position - count : self._base + self.position]

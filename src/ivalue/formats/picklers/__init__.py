@@ -1,0 +1,1 @@
+"""Write pickles in the dialects of `torch.save` and of libtorch."""

@@ -1,0 +1,155 @@
+"""The options of one load, and what it finds on the way."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ivalue.errors import ConversionError, UsageError, brief, describe
+from ivalue.storage.source import Source
+from ivalue.tensors.bridge import Array, require_torch, to_torch
+from ivalue.tensors.devices import CPU, Device
+from ivalue.tensors.info import PLAIN, TensorInfo
+from ivalue.values.keys import KeyGuard
+
+
+class Access(Enum):
+    """How the data of tensors is got."""
+
+    OWNED = auto()
+    """Read into memory, and checked against the CRCs."""
+    MAPPED = auto()
+    """Mapped copy-on-write where it is stored as it is used; else owned."""
+    MAPPED_CHECKED = auto()
+    """Mapped, after a pass that checks the CRCs and keeps nothing."""
+    SKIPPED = auto()
+    """Not read. Arrays have the right layout, are read-only, and hold nothing of meaning."""
+
+
+class Maker(NamedTuple):
+    """What a name in a pickle stands for."""
+
+    make: Callable[..., Any]
+    """Is given the arguments of a call, and returns the object."""
+    build: Callable[[Any, Any], Any] | None = None
+    """Is given an object from `make` and its state, and returns what stands in its place."""
+
+
+class Audit:
+    """What `verify` wants to know beyond the value. Readers look for it only where there is one."""
+
+    def __init__(self, *, safe_mode: bool = False) -> None:
+        self.asks_safe_mode = safe_mode
+        self.damaged: list[tuple[str, Array | None]] = []
+        """Each problem that did not stop the reading, with the storage that it concerns."""
+        self.unexplained: list[tuple[str, int]] = []
+        """Where there are bytes that are no part of the value, and how many."""
+        self.model_code: list[str] = []
+        self.checked_records = self.unchecked_records = 0
+        self.safe_mode_refusal: str | None = None
+        """The first reason for which `torch.load(weights_only=True)` would refuse the file."""
+
+    def note_unexplained(self, where: str, count: int) -> None:
+        if count > 0:
+            self.unexplained.append((where, count))
+
+    def note_refusal(self, reason: str | None) -> None:
+        self.safe_mode_refusal = self.safe_mode_refusal or reason
+
+
+class Reading:
+    """One load, which may span several pickles and files."""
+
+    def __init__(
+        self,
+        access: Access = Access.OWNED,
+        tensors: str = "numpy",
+        device: object = None,
+        *,
+        place: Callable[[Any, str], Any] | None = None,
+        encoding: str = "utf-8",
+        audit: Audit | None = None,
+        progress: Callable[[int], object] = lambda count: None,
+    ) -> None:
+        if tensors not in ("numpy", "torch"):
+            raise UsageError(f"tensors must be 'numpy' or 'torch', got {describe(tensors)}")
+        self.access, self.tensors, self.encoding, self.audit = access, tensors, encoding, audit
+        self.device = _checked_device(device, tensors)
+        if self.device is not None and self.device.type == "meta" and access is Access.OWNED:
+            self.access = Access.MAPPED  # no data is wanted
+        self.torch: Any = require_torch() if tensors == "torch" else None
+        self.place = place if self.device is None else self._to_device
+        """Moves an untyped torch storage, given its saved location. None leaves it on the CPU."""
+        self.progress = progress
+        """Is given each count of bytes that has been checked, from any thread."""
+        self.unmapped: list[os.PathLike[str]] = []
+        """Files that are read whatever the access, since a mapping would keep them in place."""
+        self.budget = KeyGuard()
+        self._is_placed = place is not None or device is not None
+        self.formats: dict[str, None] = {}
+        """Of the files read: zip, torchscript, legacy, tar, safetensors or pickle."""
+        self.metadata: dict[str, str] = {}
+        """The text that safetensors files hold beside their tensors."""
+        self.foreign_names: dict[str, None] = {}
+        """Each class or function named that is neither harmless nor registered, in order."""
+        self.type_tags: list[tuple[Any, str]] = []
+        """The lists and dicts whose type the file records, with the text of that type."""
+
+    def maps(self, source: Source) -> bool:
+        """Whether the data of `source` is to be mapped copy-on-write."""
+        is_wanted = self.access in (Access.MAPPED, Access.MAPPED_CHECKED) and source.is_mappable
+        return is_wanted and not any(os.path.samefile(source.name, path) for path in self.unmapped)
+
+    def info_for(self, location: str, requires_grad: bool = False) -> TensorInfo:
+        """Return the facts about a tensor from `location`. One that was placed anew forgets it."""
+        return _plain_info("cpu" if self._is_placed else location, requires_grad)
+
+    def _to_device(self, storage: Any, location: str) -> Any:
+        return move_storage(storage, str(self.device))
+
+    def adopt(self, array: Array, location: str = "cpu") -> Any:
+        """Return an array as the kind of tensor that was asked for, on the device for it."""
+        if self.torch is None:
+            return array
+        tensor = to_torch(array)
+        if self.place is None:
+            return tensor
+        storage = self.place(tensor.untyped_storage(), location)
+        empty = self.torch.empty(0, dtype=tensor.dtype, device=storage.device)
+        return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+@lru_cache(maxsize=256)
+def _plain_info(location: str, requires_grad: bool) -> TensorInfo:
+    try:
+        device = Device(location)
+    except ConversionError:  # a backend that is not part of torch
+        device = Device("privateuseone")
+    if device == CPU and not requires_grad:
+        return PLAIN
+    return TensorInfo(requires_grad=requires_grad, device=device)
+
+
+def move_storage(storage: Any, location: str) -> Any:
+    """Return an untyped CPU storage on the device `location`."""
+    if location.partition(":")[0] == "cpu":
+        return storage
+    try:
+        return require_torch().serialization.default_restore_location(storage, location)
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise UsageError(f"cannot put a tensor on {brief(location)}: {error}") from None
+
+
+def _checked_device(device: object, tensors: str) -> Device | None:
+    try:
+        wanted = CPU if device is None else Device(device)
+    except ConversionError as error:
+        raise UsageError(str(error)) from None
+    if wanted.type == "cpu":
+        return None
+    if tensors == "numpy":
+        raise UsageError(f'NumPy arrays live on the CPU; pass tensors="torch" to load to {wanted}')
+    return wanted

@@ -1,0 +1,156 @@
+"""The storages that a pickle refers to, and the dense tensors that are cut from them."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from ivalue.errors import FormatError, brief, describe
+from ivalue.formats.reading import Access, Reading
+from ivalue.tensors.bridge import Array, to_torch, to_torch_constant
+from ivalue.tensors.storage import Storage, typed_storage
+from ivalue.tensors.views import strided_view
+from ivalue.types.dtypes import DType, numpy_dtype
+from ivalue.values.foreign import Foreign
+
+# C++ names a storage class after every dtype, also where Python has none.
+STORAGE_CLASSES: dict[str, DType | None] = {
+    f"torch.{package}{dtype.scalar_name}Storage": dtype
+    for dtype in DType
+    for package in ("", "cuda.")
+} | dict.fromkeys(
+    f"torch.{package}{name}"
+    for package in ("", "storage.")
+    for name in ("UntypedStorage", "_UntypedStorage")
+)
+
+_SEQUENCES = (tuple, list)
+_LONGEST_ID = 1024
+
+
+def storage_dtype(storage_class: Any) -> DType | None:
+    """Return the dtype of the storage class that a pickle names; None if it is untyped."""
+    name = storage_class.name if type(storage_class) is Foreign else None
+    if name not in STORAGE_CLASSES:
+        got = describe(name or storage_class)
+        raise FormatError(f"expected one of torch's storage classes, got {got}")
+    return STORAGE_CLASSES[name]
+
+
+def byte_count(dtype: DType | None, count: Any) -> int:
+    """Return the size of `count` elements, where `count` comes from a file."""
+    if type(count) is not int or not 0 <= count < 2**63:
+        raise FormatError(f"expected a number of elements, got {describe(count)}")
+    return count if dtype is None else count * dtype.itemsize
+
+
+def id_text(value: Any) -> str:
+    """Return a short name, such as the key or the location of a storage, as text."""
+    if type(value) is str and len(value) <= _LONGEST_ID:
+        return value
+    if type(value) is bytes and len(value) <= _LONGEST_ID:
+        return str(value, "latin-1")
+    if type(value) is int and value.bit_length() <= 64:
+        return str(value)
+    raise FormatError(f"expected a short name, got {describe(value)}")
+
+
+class StoredData:
+    """One storage while its pickle is read. `root` holds its bytes."""
+
+    __slots__ = ("_bit_copies", "_is_swapped", "_placed", "_whole", "dtype", "location", "root")
+
+    def __init__(
+        self,
+        root: Array,
+        dtype: DType | None,
+        location: str,
+        reading: Reading,
+        byteorder: str = "little",
+    ) -> None:
+        self.root, self.dtype, self.location = root, dtype, location
+        self._is_swapped = byteorder != sys.byteorder and reading.access is not Access.SKIPPED
+        self._placed: Any = None
+        self._whole: Any = None  # a torch tensor over all the bytes
+        self._bit_copies: dict[tuple[DType, bool, bool], Array] | None = None
+        if self._is_swapped and dtype is not None:
+            self._swap(dtype)
+
+    def _swap(self, dtype: DType) -> None:
+        self._is_swapped = False
+        width = dtype.itemsize // (2 if dtype.category == "complex" else 1)
+        self.root[: len(self.root) // width * width].view(f"u{width}").byteswap(inplace=True)
+
+    def part(self, offset: int, count: int, reading: Reading) -> StoredData:
+        """Return the view of `count` elements that early versions of torch could make."""
+        start, size = byte_count(self.dtype, offset), byte_count(self.dtype, count)
+        root = strided_view(self.root, self.root.dtype, start, (size,), (1,))
+        part = StoredData(root, self.dtype, self.location, reading, sys.byteorder)
+        if reading.torch is not None:
+            part._placed = self._torch_storage(reading, byte_count(self.dtype, 1))[
+                start : start + size
+            ]
+        return part
+
+    def tensor(self, reading: Reading, dtype: DType, offset: Any, shape: Any, strides: Any) -> Any:
+        """Return a checked view, of the kind and on the device that `reading` asks for.
+
+        The numbers may be anything that a pickle can hold.
+        """
+        are_sequences = isinstance(shape, _SEQUENCES) and isinstance(strides, _SEQUENCES)
+        for number in (offset, *shape, *strides) if are_sequences else (None,):
+            if type(number) is not int:
+                raise FormatError(
+                    "expected whole numbers for the offset, shape and strides of a tensor, "
+                    f"got {brief(offset)}, {brief(shape)} and {brief(strides)}"
+                )
+        if self._is_swapped:  # an untyped storage learns the width of its elements only now
+            self._swap(dtype)
+        array = strided_view(self.root, numpy_dtype(dtype), offset, shape, strides)
+        if reading.torch is None:
+            return array
+        is_whole = array.nbytes == len(self.root) > 0 and array.flags.c_contiguous
+        if is_whole and self._whole is self._placed is None:  # it brings the storage with it
+            self._whole = tensor = to_torch(array)
+            if reading.place is None or self._torch_storage(reading, 1) is tensor.untyped_storage():
+                return tensor
+        storage = self._torch_storage(reading, dtype.itemsize)
+        empty = reading.torch.empty(0, dtype=to_torch_constant(dtype), device=storage.device)
+        # torch would try to grow the storage to reach the start of an empty tensor.
+        start = offset if array.size or offset * dtype.itemsize <= len(self.root) else 0
+        return empty.set_(storage, start, shape, strides)
+
+    def _torch_storage(self, reading: Reading, alignment: int) -> Any:
+        if self._placed is not None:
+            return self._placed
+        if self._whole is None:
+            # Some formats leave mapped data unaligned, on which torch's kernels may fault.
+            is_aligned = not self.root.ctypes.data % alignment
+            self._whole = to_torch(self.root if is_aligned else self.root.copy())
+        storage = self._whole.untyped_storage()
+        self._placed = storage if reading.place is None else reading.place(storage, self.location)
+        return self._placed
+
+    def with_bits_applied(self, dtype: DType, conjugate: bool, negate: bool) -> Array:
+        """Return a copy of the bytes as a tensor with these bits set reads them."""
+        self._bit_copies = self._bit_copies or {}
+        key = dtype, conjugate, negate
+        if key not in self._bit_copies:
+            root = self._bit_copies[key] = self.root.copy()
+            whole = root[: len(root) // dtype.itemsize * dtype.itemsize]
+            if dtype.category == "complex":  # as pairs of reals, which every complex dtype has
+                parts = whole.view(f"f{dtype.itemsize // 2}").reshape(-1, 2)
+                flipped = [parts[:, 0]] * negate + [parts[:, 1]] * (conjugate != negate)
+            else:
+                flipped = [whole.view(dtype.numpy)] * negate
+            for part in flipped:
+                np.negative(part, out=part)
+        return self._bit_copies[key]
+
+    def as_value(self, reading: Reading) -> Any:
+        """Return what stands for this storage where the file holds it outside any tensor."""
+        if reading.torch is None:
+            return Storage(self.root, self.dtype, reading.info_for(self.location).device)
+        return typed_storage(self._torch_storage(reading, byte_count(self.dtype, 1)), self.dtype)

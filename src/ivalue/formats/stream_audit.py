@@ -1,0 +1,28 @@
+"""Look at a file that is no zip archive as other readers would take it."""
+
+from __future__ import annotations
+
+import contextlib
+import tarfile
+
+from ivalue.errors import Error
+from ivalue.formats.pickle.pickles import pickles_in
+from ivalue.formats.reading import Audit, Reading
+from ivalue.storage.source import Source
+
+
+def audit_stream(source: Source, format: str, reading: Reading, audit: Audit) -> None:
+    """Note what `torch.load` and `pickle` would find, where one file is two formats at once."""
+    if format in ("safetensors", "tar"):
+        with contextlib.suppress(Error):  # pickle would call what it met before it failed
+            pickles_in(source, reading).value()
+    if format != "tar":
+        with contextlib.suppress(tarfile.HeaderError):
+            tarfile.TarInfo.frombuf(source.peek(0, tarfile.BLOCKSIZE), "utf-8", "replace")
+            audit.damaged.append(
+                ("the file is also a tar file, which torch would read instead", None)
+            )
+    if audit.asks_safe_mode:
+        from ivalue.formats.zip.safe_mode import refusal_of_stream
+
+        audit.note_refusal(refusal_of_stream(source, format))

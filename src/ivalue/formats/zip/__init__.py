@@ -1,0 +1,1 @@
+"""The zip container of `torch.save`, `torch::pickle_save` and TorchScript."""

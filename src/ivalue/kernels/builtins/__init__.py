@@ -1,0 +1,1 @@
+"""TorchScript's built-ins on numbers, strings, containers and objects."""

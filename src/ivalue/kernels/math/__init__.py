@@ -1,0 +1,1 @@
+"""Elementwise functions, reductions, linear algebra and transforms."""

@@ -1,0 +1,206 @@
+"""The steps of an RNN, a GRU or an LSTM.
+
+The products come as functions, so that quantized weights go through the same steps. A gate divides
+by `1 + exp(-x)` where torch multiplies by `sigmoid(x)`, which saves passes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ivalue.errors import OperatorError
+from ivalue.kernels.math.products import plan_affine
+from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
+from ivalue.kernels.support.layers import (
+    Layer,
+    constant,
+    dtype_mismatch,
+    require_rank,
+    require_shape,
+    with_shaped,
+)
+from ivalue.kernels.support.promotion import Dtype, in_opmath, opmath, widen
+from ivalue.operators.kernel_table import Function, staged_kernel
+from ivalue.tensors.bridge import Array
+
+State = Sequence[Array]
+Steps = Callable[[Array, State, Array], State]
+"""Takes the input's share of each step's gates, the first state as a list of matrices, and an
+array to fill with each step's hidden state. Returns the last state."""
+Planner = Callable[[tuple[int, ...]], Layer]
+_FEW_UNITS = 640
+"""For this many, a needless pass over one gate costs less than the calls that would avoid it."""
+
+
+class CellWeights(NamedTuple):
+    """The linear maps of one cell, each as a function from an input's shape to the map."""
+
+    dtype: Dtype
+    gates: int
+    """How many numbers `from_input` and `from_hidden` give."""
+    from_input: Planner
+    from_hidden: Planner
+    projection: Array | None = None
+
+
+class Cell(NamedTuple):
+    """A kind of cell."""
+
+    gate_count: int
+    state_count: int
+    plan_steps: Callable[[CellWeights, Layer], Steps]
+    """Takes the weights and the map of the hidden state."""
+
+
+def _plain_steps(activate: Function, _weights: CellWeights, from_hidden: Layer) -> Steps:
+    def steps(inputs: Array, state: State, outs: Array) -> State:
+        hidden = state[0]
+        for gates, out in zip(inputs, outs, strict=False):
+            hidden = activate(from_hidden(hidden) + gates, out=out)
+        return [hidden]
+
+    return steps
+
+
+def _gru_steps(weights: CellWeights, from_hidden: Layer) -> Steps:
+    size, one = weights.gates // 3, constant(1, opmath(weights.dtype))
+    add, subtract, divide, exp, tanh = np.add, np.subtract, np.divide, np.exp, np.tanh
+
+    def steps(inputs: Array, state: State, outs: Array) -> State:
+        hidden = state[0]
+        divisors = np.empty((len(hidden), 2 * size), one.dtype)
+        reset, update = divisors[:, :size], divisors[:, size:]
+        negated, proposals = np.negative(inputs[..., :-size]), inputs[..., -size:]
+        for gates, proposal, out in zip(negated, proposals, outs, strict=False):
+            recurrent = from_hidden(hidden)
+            subtract(gates, recurrent[:, :-size], divisors)
+            add(exp(divisors, divisors), one, divisors)
+            candidate = divide(recurrent[:, -size:], reset)
+            tanh(add(candidate, proposal, candidate), candidate)
+            kept = subtract(hidden, candidate)
+            hidden = add(divide(kept, update, kept), candidate, out)
+        return [hidden]
+
+    return steps
+
+
+def _lstm_steps(weights: CellWeights, from_hidden: Layer) -> Steps:
+    size, projection = weights.gates // 4, weights.projection
+    one = constant(1, opmath(weights.dtype))
+    add, subtract, divide, exp, tanh = np.add, np.subtract, np.divide, np.exp, np.tanh
+
+    def steps(inputs: Array, state: State, outs: Array) -> State:
+        hidden, batch = state[0], inputs.shape[1]
+        sums = np.empty((batch, 4 * size), one.dtype)
+        # Ufuncs are quickest on whole arrays, so each gate of a batch is moved into one piece.
+        by_gate = sums.reshape(batch, 4, size).swapaxes(0, 1)
+        gates = np.ascontiguousarray(by_gate)
+        admit_and_forget, proposal, emit = gates[:2], gates[2], gates[3]
+        divisors = (admit_and_forget, emit) if proposal.size > _FEW_UNITS else (gates,)
+        # The negated candidate and the memory lie side by side, as their two gates do.
+        both = np.empty((2, batch, size), one.dtype)
+        candidate, memory = both[0], both[1]
+        memory[...] = state[1]
+        for negated, out in zip(np.negative(inputs), outs, strict=False):
+            subtract(negated, from_hidden(hidden), sums)
+            if batch > 1:
+                gates[...] = by_gate
+            tanh(proposal, candidate)
+            for part in divisors:
+                add(exp(part, part), one, part)
+            divide(both, admit_and_forget, both)
+            subtract(memory, candidate, memory)
+            tanh(memory, candidate)
+            if projection is None:
+                hidden = divide(candidate, emit, out)
+            else:
+                hidden = np.matmul(candidate / emit, projection, out)
+        return [hidden, memory.copy()]
+
+    return steps
+
+
+CELLS = {
+    "rnn_tanh": Cell(1, 1, partial(_plain_steps, np.tanh)),
+    "rnn_relu": Cell(1, 1, partial(_plain_steps, partial(np.maximum, 0))),
+    "gru": Cell(3, 1, _gru_steps),
+    "lstm": Cell(4, 2, _lstm_steps),
+}
+
+
+def dense_weights(
+    cell: Cell,
+    w_ih: Array,
+    w_hh: Array,
+    b_ih: Array | None = None,
+    b_hh: Array | None = None,
+    w_hr: Array | None = None,
+) -> CellWeights:
+    """Check the tensors of one cell and return its maps."""
+    require_kind(w_ih.dtype, "f")
+    require_same_dtype(w_ih, w_hh, b_ih, b_hh, w_hr)
+    require_rank(w_ih, "weight_ih", 2)
+    gates, size = len(w_ih), len(w_ih) // cell.gate_count
+    require_shape(w_hh, "weight_hh", (size * cell.gate_count, size if w_hr is None else len(w_hr)))
+    require_shape(b_ih, "bias_ih", (gates,))
+    require_shape(b_hh, "bias_hh", (gates,))
+    first, second = (None if bias is None else widen(bias) for bias in (b_ih, b_hh))
+    if first is not None and second is not None and cell is not CELLS["gru"]:
+        first, second = first + second, None  # only a GRU gates its second bias
+    return CellWeights(
+        w_ih.dtype,
+        gates,
+        partial(plan_affine, widen(w_ih).T, first),
+        partial(plan_affine, widen(w_hh).T, second),
+        None if w_hr is None else widen(w_hr).T,
+    )
+
+
+def check_state(
+    cell: Cell, weights: CellWeights, x: Array, state: State, lead: Sequence[int]
+) -> None:
+    """Refuse an input or a state that does not suit a cell. Each state is `(*lead, size)`."""
+    if len(state) != cell.state_count:
+        raise OperatorError(f"expected {cell.state_count} hidden states, got {len(state)}")
+    size = weights.gates // cell.gate_count
+    require(size * cell.gate_count == weights.gates, "the weights do not divide into gates")
+    sizes = size if weights.projection is None else weights.projection.shape[1], size
+    for part, width in zip(state, sizes, strict=False):
+        require_shape(part, "a hidden state", (*lead, width))
+    for tensor in x, *state:
+        if tensor.dtype != weights.dtype:
+            raise dtype_mismatch(weights.dtype, tensor.dtype)
+
+
+def single_step(cell: Cell, weights: CellWeights) -> Callable[[Array, Any], Any]:
+    """Return the operator of one cell: its state is a list for an LSTM, else a tensor."""
+
+    def shaped(x: Array, hx: Any) -> Callable[[Array, Any], Any]:
+        state = hx if cell.state_count > 1 else [hx]
+        require_rank(x, "an input", 2)
+        check_state(cell, weights, x, state, x.shape[:1])
+        from_input = weights.from_input(x.shape)
+        steps = cell.plan_steps(weights, weights.from_hidden(state[0].shape))
+        out_shape = (1, *state[0].shape)
+
+        def run(x: Array, hx: Any) -> Any:
+            gates, outs = from_input(x)[None], np.empty(out_shape, x.dtype)
+            if cell.state_count > 1:
+                return tuple(steps(gates, hx, outs))
+            return steps(gates, [hx], outs)[0]
+
+        return run if opmath(x.dtype) == x.dtype else in_opmath(run)
+
+    return with_shaped(shaped)
+
+
+def _prepare_cell(cell: Cell, *tensors: Any) -> Callable[[Array, Any], Any]:
+    return single_step(cell, dense_weights(cell, *tensors))
+
+
+for _name, _cell in CELLS.items():
+    staged_kernel(f"aten::{_name}_cell", varying=(0, 1))(partial(_prepare_cell, _cell))

@@ -1,0 +1,1 @@
+"""Quantized tensors, and the layers that run on them."""

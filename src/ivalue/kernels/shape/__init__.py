@@ -1,0 +1,1 @@
+"""Making, viewing, copying, joining and indexing tensors."""

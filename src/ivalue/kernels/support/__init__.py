@@ -1,0 +1,1 @@
+"""What the families of kernels share: checks, promotion and memory layout."""

@@ -1,0 +1,109 @@
+"""The checks that kernels make on their arguments, with torch's rules for dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ivalue.errors import MissingOperatorError, OperatorError, brief
+from ivalue.kernels.support.memory import is_dense
+from ivalue.kernels.support.promotion import Dtype, kind_of
+from ivalue.tensors.bridge import Array
+from ivalue.tensors.devices import Device
+from ivalue.tensors.storage import address_of
+from ivalue.types.dtypes import Layout
+
+_KIND_NAMES = {"b": "bool", "i": "integer", "f": "floating-point", "c": "complex"}
+
+
+def require(condition: object, problem: str) -> None:
+    """Raise OperatorError unless `condition` holds. Hot paths test first and format after."""
+    if not condition:
+        raise OperatorError(problem)
+
+
+def unsupported(what: str) -> MissingOperatorError:
+    """Build the error for an argument that torch takes and the kernel does not."""
+    return MissingOperatorError(f"{what} is not supported on NumPy")
+
+
+def require_kind(dtype: Dtype, kinds: str) -> None:
+    """Refuse a dtype whose `kind_of` is not among `kinds`, such as "fc"."""
+    if kind_of(dtype) not in kinds:
+        wanted = " or ".join(_KIND_NAMES[kind] for kind in kinds)
+        raise OperatorError(f"expected a tensor of {wanted} dtype, got {dtype}")
+
+
+def require_same_dtype(first: Array, *others: Array | None) -> None:
+    """Refuse tensors whose dtypes differ. An absent tensor passes."""
+    for other in others:
+        if other is not None and other.dtype != first.dtype:
+            kind_of(first.dtype), kind_of(other.dtype)  # they refuse records
+            raise OperatorError(
+                f"expected tensors of one dtype, got {first.dtype} and {other.dtype}"
+            )
+
+
+def wrap_dim(dim: int, rank: int) -> int:
+    """Return `dim` counted from the front. A tensor without dimensions accepts 0 and -1."""
+    if 0 <= dim < rank:
+        return dim
+    rank = rank or 1
+    if -rank <= dim < rank:
+        return dim % rank
+    raise OperatorError(f"expected a dimension from {-rank} to {rank - 1}, got {dim}")
+
+
+def wrap_dims(dims: Sequence[int], rank: int) -> tuple[int, ...]:
+    """Return `dims` counted from the front, refusing one that is given twice."""
+    wrapped = tuple([wrap_dim(dim, rank) for dim in dims])
+    if len(wrapped) > 1 and len(set(wrapped)) != len(wrapped):
+        raise OperatorError(f"a dimension appears more than once in {brief(dims)}")
+    return wrapped
+
+
+def reduced_axes(dims: Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    """Return NumPy's axes for a reduction over `dims`, where None and [] mean all of them."""
+    if not dims:
+        return tuple(range(rank))
+    axes = wrap_dims(dims, rank)
+    return axes if rank else ()
+
+
+def require_writable(target: Array) -> None:
+    """Refuse to write into an array that is read-only or whose elements share memory."""
+    flags = target.flags
+    if not flags.forc and any(
+        size > 1 and not step for size, step in zip(target.shape, target.strides, strict=True)
+    ):
+        raise OperatorError(
+            "cannot write into an expanded tensor, whose elements share memory; clone it first"
+        )
+    if not flags.writeable:
+        raise OperatorError("cannot write into a read-only array; copy it first")
+
+
+def require_no_partial_overlap(target: Array, source: object) -> None:
+    """Refuse, as torch does, a dense source that shares only some of a dense target's memory."""
+    if (
+        type(source) is np.ndarray
+        and (source.base is not None or target.base is not None)
+        and np.may_share_memory(target, source)
+        and is_dense(target)
+        and is_dense(source)
+        and not (
+            address_of(source) == address_of(target)
+            and source.size == target.size
+            and source.squeeze().strides == target.squeeze().strides
+        )
+    ):
+        raise OperatorError("an input overlaps the tensor that is written to; clone it first")
+
+
+def require_cpu(device: Device | None, layout: int | None = None) -> None:
+    """Refuse to make a tensor that is not dense and on the CPU."""
+    if device is not None and device.type != "cpu":
+        raise unsupported(f"the device {device}")
+    if layout:
+        raise unsupported(f"the layout {Layout(layout)}")

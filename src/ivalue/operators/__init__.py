@@ -1,0 +1,1 @@
+"""What is known of each operator: its schema, its record and its kernel."""

@@ -1,0 +1,1 @@
+"""Bytes by range from disk, memory and streams, and atomic writes."""
