@@ -6,6 +6,8 @@ Each name is imported when it is first used, so a program pays only for the part
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from ivalue import stored  # noqa: F401  (old pickles need it before they import anything else)
+
 if TYPE_CHECKING:
     from ivalue import ir as ir, limits as limits, types as types, wire as wire
     from ivalue.api.loading import load as load, torch_load as torch_load

@@ -20,6 +20,7 @@ from ivalue.calls.schemas import Schema, choose_overload
 from ivalue.calls.specializing import CompiledShapes, Plan, Shape, always_refuses, shape_of
 from ivalue.errors import Attribute, BindError, ConversionError, brief, describe
 from ivalue.operators.kernel_table import Function, Kernel, find_quantized_kernel
+from ivalue.stored import stable_name
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.types import model
 from ivalue.types.model import Type
@@ -291,6 +292,7 @@ _operators: dict[str, Operator] = {}
 _overloads: dict[str, Overload] = {}
 
 
+@stable_name()
 def find_operator(name: str) -> Operator:
     """Return the operator called `aten::add`."""
     if name not in _operators and not registry.schemas_of(name):
@@ -298,6 +300,7 @@ def find_operator(name: str) -> Operator:
     return _operators.get(name) or _operators.setdefault(name, Operator(name))
 
 
+@stable_name()
 def find_overload(full_name: str) -> Overload:
     """Return the overload called `aten::add.Tensor`, or the default one of `aten::relu`."""
     schema = registry.find_schema(full_name)

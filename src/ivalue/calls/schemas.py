@@ -10,6 +10,7 @@ from typing import Any
 from ivalue import limits
 from ivalue.calls.binding import Binder
 from ivalue.errors import BindError, describe
+from ivalue.stored import stable_name
 from ivalue.types.parsing import Resolver
 from ivalue.types.schema import FunctionSchema
 from ivalue.types.schema_parsing import read_schema
@@ -18,6 +19,7 @@ from ivalue.values.box import IValue
 _LONGEST_CACHED = 1024
 
 
+@stable_name("ivalue")
 class Schema(FunctionSchema):
     """The signature of one overload of an operator, or of a method. `str` gives torch's text."""
 

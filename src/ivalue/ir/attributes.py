@@ -7,12 +7,14 @@ from enum import StrEnum
 from typing import Any, Self
 
 from ivalue.errors import GraphError, describe
+from ivalue.stored import stable_name
 from ivalue.tensors.basics import is_tensor
 from ivalue.types.model import Type
 from ivalue.types.symbols import Symbol
 from ivalue.values.objects import Box
 
 
+@stable_name("ivalue.ir")
 class AttributeKind(StrEnum):
     """What an attribute holds. Each member equals torch's short name for it."""
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple, Protocol
 
+from ivalue.stored import stable_name
+
 
 class Location(Protocol):
     """Anything that can say where a node stands in its source. It is asked only when shown."""
@@ -12,6 +14,7 @@ class Location(Protocol):
         """Return the file and line, and under them the text of that line if it is known."""
 
 
+@stable_name("ivalue.ir")
 class SourceLine(NamedTuple):
     """One line of a file."""
 

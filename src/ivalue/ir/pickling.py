@@ -8,6 +8,7 @@ from typing import Any
 from ivalue.ir.graph import Graph
 from ivalue.ir.locations import SourceLine
 from ivalue.ir.nodes import Block, Value
+from ivalue.stored import stable_name
 
 _Record = tuple[Any, ...]
 
@@ -34,6 +35,7 @@ def flattened(graph: Graph) -> list[list[_Record]]:
     return tables
 
 
+@stable_name()
 def rebuilt(tables: list[list[_Record]]) -> Graph:
     graph = Graph()
     blocks: list[Block] = [graph]

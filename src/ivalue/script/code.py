@@ -9,12 +9,14 @@ from ivalue.script.definitions import Definitions
 from ivalue.script.lazy import Lazy
 from ivalue.script.syntax import SourceFile
 from ivalue.script.weights import contents, freeze
+from ivalue.stored import stable_name
 from ivalue.tensors.devices import CPU, Device
 
 if TYPE_CHECKING:
     from ivalue.script.runtime import Runtime
 
 
+@stable_name()
 class Code(Definitions):
     """The definitions of an archive, and the kind of tensors that they run on."""
 

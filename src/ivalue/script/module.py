@@ -24,6 +24,7 @@ from ivalue.script.methods import ScriptMethod
 from ivalue.script.restoring import SAVED_STATE, BoundedRunner, is_unrestored
 from ivalue.script.syntax import decoded
 from ivalue.script.trees import Tree, call
+from ivalue.stored import stable_name
 from ivalue.tensors.basics import is_tensor
 from ivalue.types import model
 from ivalue.types.model import MethodSignature, TupleType
@@ -319,6 +320,7 @@ _SLOTS = frozenset(ScriptObject.__slots__) | {"_class_type", "_attributes"}
 _OF_FORWARD = ("code", "graph", "inlined_graph")
 
 
+@stable_name()
 def new_object(
     code: Code,
     name: str,

@@ -15,6 +15,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ivalue.errors import Error, ParseError
+from ivalue.stored import stable_name
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _NUMBER = r"[0-9][0-9.]*+(?:e[+-]?[0-9]+)?j?"
@@ -30,6 +31,7 @@ def decoded(text: str) -> str:
     return text if text.isascii() else text.encode("latin-1").decode("utf-8", "replace")
 
 
+@stable_name()
 class SourceFile(NamedTuple):
     """One record of source. `text` has a character for each byte, so offsets count bytes."""
 

@@ -6,6 +6,7 @@ import re
 from typing import Any, NoReturn, Self
 
 from ivalue.errors import ConversionError, describe
+from ivalue.stored import stable_name
 
 # Every type that torch knows, and the names that vendors give its private-use slot.
 _DEVICE_TYPES = (
@@ -43,6 +44,7 @@ class _Frozen:
         raise AttributeError(f"a {type(self).__name__} is immutable")
 
 
+@stable_name("ivalue")
 class Device(_Frozen):
     """Where a tensor lives: `Device("cuda:1")`, `Device("cuda", 1)`, or from a `torch.device`."""
 
@@ -73,6 +75,7 @@ class Device(_Frozen):
 CPU = Device("cpu")
 
 
+@stable_name("ivalue")
 class Stream(_Frozen):
     """A queue of work on a device, by its number."""
 
@@ -90,6 +93,7 @@ class Stream(_Frozen):
         return f"Stream({str(self.device)!r}, {self.stream_id})"
 
 
+@stable_name("ivalue")
 class Size(tuple[int, ...]):
     """A tuple that was a `torch.Size`, and is saved as one."""
 

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
+from ivalue.stored import stable_name
 from ivalue.tensors.bridge import is_torch_tensor, require_torch
 from ivalue.tensors.devices import CPU, Device
 
 
+@stable_name("ivalue")
 class TensorInfo(NamedTuple):
     """Facts about one tensor object. They do not pass on to its views or copies."""
 

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import ConversionError
+from ivalue.stored import stable_name
 from ivalue.tensors.bridge import require_torch
 from ivalue.tensors.info import PLAIN, TensorInfo, set_tensor_info
 from ivalue.tensors.records import TensorRecord
 
 
+@stable_name()
 def with_info(tensor: Any, info: TensorInfo) -> Any:
     """Attach `info` to a new tensor object, and return that or the Parameter made from it.
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.stored import stable_name
 from ivalue.tensors.bridge import (
     Array,
     from_torch_constant,
@@ -26,6 +27,7 @@ from ivalue.tensors.records import (
 from ivalue.types.dtypes import PACKED_BITS, DType, QScheme, packed_bytes
 
 
+@stable_name("ivalue")
 class QuantizedTensor(TensorRecord):
     """A quantized tensor, whose elements are `(int_repr - zero_point) * scale`.
 

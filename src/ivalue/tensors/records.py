@@ -14,6 +14,7 @@ import numpy as np
 
 from ivalue import limits
 from ivalue.errors import ConversionError, UnsupportedValueError, brief
+from ivalue.stored import stable_name
 from ivalue.tensors.bridge import (
     Array,
     array_dtype,
@@ -86,6 +87,7 @@ class TensorRecord:
         return f"{type(self).__name__}({self.dtype}, {list(self.shape)})"
 
 
+@stable_name("ivalue")
 class UndefinedTensor(TensorRecord):
     """The type of `UNDEFINED`, the tensor that is no tensor."""
 
@@ -104,6 +106,7 @@ class UndefinedTensor(TensorRecord):
 UNDEFINED = UndefinedTensor()
 
 
+@stable_name("ivalue")
 class MetaTensor(TensorRecord):
     """A tensor on the meta device: a dtype and a layout, with no data."""
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.stored import stable_name
 from ivalue.tensors.bridge import Array, require_torch, to_torch_constant
 from ivalue.tensors.records import (
     TensorRecord,
@@ -23,6 +24,7 @@ _BLOCKED = (Layout.sparse_bsr, Layout.sparse_bsc)
 COMPRESSED = (Layout.sparse_csr, Layout.sparse_csc, *_BLOCKED)
 
 
+@stable_name("ivalue")
 class SparseTensor(TensorRecord):
     """A sparse tensor.
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.stored import stable_name
 from ivalue.tensors.bridge import (
     Array,
     from_torch_constant,
@@ -22,6 +23,7 @@ from ivalue.tensors.records import TensorRecord
 from ivalue.types.dtypes import DType
 
 
+@stable_name("ivalue")
 class Storage:
     """A bare storage. `data` holds its bytes; `dtype` is None where it is untyped."""
 

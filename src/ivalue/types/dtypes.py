@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from ivalue.errors import ConversionError
+from ivalue.stored import stable_name
 
 Category = Literal["bool", "int", "float", "complex", "quantized", "bits"]
 
 
+@stable_name("ivalue")
 class DType(Enum):
     """A torch dtype, named as torch names it. `DType(6)` and `DType["float32"]` look one up."""
 
@@ -163,6 +165,7 @@ class _Constant(Enum):
         return f"torch.{self.name}"
 
 
+@stable_name("ivalue")
 class Layout(_Constant):
     """How a tensor's elements are stored."""
 
@@ -176,6 +179,7 @@ class Layout(_Constant):
     jagged = 7
 
 
+@stable_name("ivalue")
 class MemoryFormat(_Constant):
     """The order of a dense tensor's dimensions in memory."""
 
@@ -185,6 +189,7 @@ class MemoryFormat(_Constant):
     channels_last_3d = 3
 
 
+@stable_name("ivalue")
 class QScheme(_Constant):
     """How a quantized tensor's integers map to real numbers."""
 

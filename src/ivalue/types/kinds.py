@@ -2,7 +2,10 @@
 
 from enum import Enum, auto
 
+from ivalue.stored import stable_name
 
+
+@stable_name("ivalue")
 class Kind(Enum):
     """What an IValue holds."""
 

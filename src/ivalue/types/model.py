@@ -15,6 +15,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 from ivalue import limits
 from ivalue.errors import ConversionError
+from ivalue.stored import stable_name
 from ivalue.types.dtypes import DType
 from ivalue.types.kinds import Kind
 
@@ -111,6 +112,7 @@ def _is_subtype(sub: Type, base: Type) -> bool:
     return is_subtype(sub, base)
 
 
+@stable_name("ivalue.types")
 class PrimitiveType(Type):
     """A type with nothing inside it. Use the constants of this module."""
 
@@ -122,6 +124,7 @@ class PrimitiveType(Type):
         return cls._intern(kind, (), name)
 
 
+@stable_name("ivalue.types")
 class TensorType(Type):
     """A tensor, with whatever a graph knows about it. None, also as a size, is unknown."""
 
@@ -144,6 +147,7 @@ class TensorType(Type):
         return cls._intern(Kind.TENSOR, (), dtype, shape, strides, requires_grad, device)
 
 
+@stable_name("ivalue.types")
 class ListType(Type):
     """A list. A `size`, as in `int[2]`, lets one number stand for that many equal items."""
 
@@ -159,6 +163,7 @@ class ListType(Type):
         return ListType(parts[0], self.size)
 
 
+@stable_name("ivalue.types")
 class DictType(Type):
     """A dict that keeps the order of insertion."""
 
@@ -174,6 +179,7 @@ class DictType(Type):
         return DictType(*parts)
 
 
+@stable_name("ivalue.types")
 class TupleType(Type):
     """A tuple. A named tuple also has a qualified `name` and one of `fields` for each item."""
 
@@ -213,6 +219,7 @@ class WrapperType(Type):
         return type(self)(parts[0])
 
 
+@stable_name("ivalue.types")
 class OptionalType(WrapperType):
     """`item` or None. Build it with `optional`, which gives nested forms their one spelling."""
 
@@ -225,6 +232,7 @@ class OptionalType(WrapperType):
         return optional(parts[0])
 
 
+@stable_name("ivalue.types")
 class FutureType(WrapperType):
     """A value that is being computed."""
 
@@ -232,6 +240,7 @@ class FutureType(WrapperType):
     spelling, value_kind = "Future", Kind.FUTURE
 
 
+@stable_name("ivalue.types")
 class AwaitType(WrapperType):
     """A value that is computed when first asked for."""
 
@@ -239,6 +248,7 @@ class AwaitType(WrapperType):
     spelling = "Await"
 
 
+@stable_name("ivalue.types")
 class RRefType(WrapperType):
     """A reference to a value in another process. It occurs in schemas only."""
 
@@ -246,6 +256,7 @@ class RRefType(WrapperType):
     spelling = "RRef"
 
 
+@stable_name("ivalue.types")
 class UnionType(Type):
     """Any one of `members`. Build it with `union`, which flattens and orders them."""
 
@@ -262,6 +273,7 @@ class UnionType(Type):
         return union(*parts)
 
 
+@stable_name("ivalue.types")
 class EnumType(Type):
     """An enum, by its qualified name and the type that all its values have."""
 
@@ -274,6 +286,7 @@ class EnumType(Type):
         return cls._intern(Kind.ENUM, (), name, value_type)
 
 
+@stable_name("ivalue.types")
 class ClassType(Type):
     """A class, by its qualified name. Whoever defines the class knows its members."""
 
@@ -285,6 +298,7 @@ class ClassType(Type):
         return cls._intern(Kind.OBJECT, (), name)
 
 
+@stable_name("ivalue.types")
 class MethodSignature(NamedTuple):
     """What an interface asks of one method. `arguments` leaves out self."""
 
@@ -293,6 +307,7 @@ class MethodSignature(NamedTuple):
     result: Type
 
 
+@stable_name("ivalue.types")
 class InterfaceType(Type):
     """Any class that has these `methods`."""
 
@@ -305,6 +320,7 @@ class InterfaceType(Type):
         return cls._intern(None, (), name, tuple(methods))
 
 
+@stable_name("ivalue.types")
 class TypeVariable(Type):
     """A placeholder in a schema, such as the `t` of `t[]`."""
 

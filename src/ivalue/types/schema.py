@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ivalue.stored import stable_name
 from ivalue.types.lexer import quote
 from ivalue.types.model import INT, ListType, OptionalType, Type
 from ivalue.types.relations import erase
@@ -24,6 +25,7 @@ _TAKE_NUMBERS = frozenset(
 ) | {"aten::to", "aten::_to_copy", "aten::_conj"}
 
 
+@stable_name("ivalue.types")
 class AliasInfo(NamedTuple):
     """An annotation such as `(a!)` or `(a -> *)`: the sets of a value before and after a call."""
 
@@ -36,6 +38,7 @@ class AliasInfo(NamedTuple):
         return f"({'|'.join(sorted(self.before))}{'!' * self.is_write}{after})"
 
 
+@stable_name("ivalue.types")
 class Argument(NamedTuple):
     """One argument or result of a schema. A result's name may be empty."""
 
@@ -102,6 +105,7 @@ class Argument(NamedTuple):
         return f"Argument({str(self)!r})"
 
 
+@stable_name()
 @dataclass(frozen=True, repr=False)
 class FunctionSchema:
     """The signature of one overload of an operator, or of a method."""

@@ -6,10 +6,12 @@ import weakref
 from typing import Any
 
 from ivalue.errors import ConversionError, describe
+from ivalue.stored import stable_name
 
 _interned: weakref.WeakValueDictionary[str, Symbol] = weakref.WeakValueDictionary()
 
 
+@stable_name()
 class Symbol(str):
     """A name such as `aten::add`. It is a `str`, and equal symbols are one object."""
 

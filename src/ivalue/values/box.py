@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from typing import Any, Self, SupportsIndex, TypeVar, cast, overload
 
 from ivalue.errors import ConversionError, KindError, describe
+from ivalue.stored import stable_name
 from ivalue.tensors.records import UNDEFINED
 from ivalue.types import model
 from ivalue.types.kinds import Kind
@@ -27,6 +28,7 @@ T = TypeVar("T")
 _LONGEST_REPR = 100_000
 
 
+@stable_name("ivalue")
 class IValue(Accessors):
     """An immutable pair of a type and a payload. The payload is held as it is, not copied.
 

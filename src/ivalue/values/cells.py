@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Self
 
 from ivalue.errors import BorrowError, KindError, UsageError, describe
+from ivalue.stored import stable_name
 from ivalue.values.objects import payload_of
 from ivalue.values.portable import Portable
 
@@ -16,6 +17,7 @@ from ivalue.values.portable import Portable
 _lock = threading.RLock()
 
 
+@stable_name()
 class Group:
     """Counts the borrows of cells that alias one another."""
 
@@ -106,6 +108,7 @@ def _conflict(group: Group, is_write: bool) -> BorrowError:
     )
 
 
+@stable_name("ivalue")
 class Cell(Portable):
     """A value, plain or an IValue, that is reached only through borrows.
 

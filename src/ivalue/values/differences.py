@@ -17,6 +17,7 @@ import numpy as np
 
 from ivalue import limits
 from ivalue.errors import Attribute, UsageError, brief, describe, format_path, printable
+from ivalue.stored import stable_name
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.decomposing import as_record
@@ -45,6 +46,7 @@ from ivalue.values.walker import ATOMS, SAME_PLACE, PathBudget, Visit, Walker, a
 _MOST_REPEATED = 10_000
 
 
+@stable_name("ivalue")
 class Difference(NamedTuple):
     """One place where two values differ. The side that lacks the entry holds None."""
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from ivalue.errors import printable
+from ivalue.stored import stable_name
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.portable import Portable
 from ivalue.values.torch_layers import layer_attributes
@@ -16,6 +17,7 @@ _SUBCLASS_REBUILDER = "torch._tensor._rebuild_from_type_v2"
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
+@stable_name("ivalue")
 class Foreign(Portable):
     """Something that a file names and this program does not have. Nothing is imported or called.
 

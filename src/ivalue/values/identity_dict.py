@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ivalue import limits
+from ivalue.stored import stable_name
 from ivalue.tensors.bridge import is_torch_tensor
 
 _BY_IDENTITY, _TUPLE = object(), object()
@@ -42,6 +43,7 @@ class _Concrete(ABCMeta):
     __instancecheck__ = type.__instancecheck__
 
 
+@stable_name("ivalue")
 class IdentityDict(MutableMapping[Any, Any], metaclass=_Concrete):
     """An ordered mapping that compares tensor keys by identity, and other keys as dict does."""
 

@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 from ivalue.errors import ConversionError, KindError, brief, printable
+from ivalue.stored import stable_name
 from ivalue.types.model import ClassType, EnumType, MethodSignature, Type
 from ivalue.values.portable import Portable
 
@@ -70,6 +71,7 @@ def _fix_members(cls: type) -> None:
             setattr(cls, name, _Fixed(getattr(Portable, name, None)))
 
 
+@stable_name("ivalue")
 class Object(Portable):
     """An instance of a TorchScript class: a qualified name and attributes, compared by identity.
 
@@ -134,6 +136,7 @@ class Object(Portable):
 _fix_members(Object)
 
 
+@stable_name("ivalue")
 class Capsule:
     """Carries a Python object through typed code untouched. Compared by identity."""
 
@@ -146,6 +149,7 @@ class Capsule:
         return f"Capsule({brief(self.value)})"
 
 
+@stable_name("ivalue")
 class EnumValue:
     """A member of an enum that has no Python class here."""
 
@@ -230,6 +234,7 @@ def named_tuple_class(name: str, fields: tuple[str, ...]) -> type[NamedTupleValu
     return type(short_name, (NamedTupleValue,), {"__slots__": (), **members, **shadowing})
 
 
+@stable_name()
 def make_named_tuple(name: str, fields: Iterable[str], items: Iterable[Any]) -> NamedTupleValue:
     """Return a named tuple of a class that the program does not have."""
     return named_tuple_class(name, tuple(fields))(*items)

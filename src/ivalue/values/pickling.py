@@ -15,6 +15,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from ivalue.errors import DependencyError
+from ivalue.stored import stable_name
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import (
     Array,
@@ -248,30 +249,33 @@ class _Preparer(Rebuilder):
             root.recipe = _root, (buffer, must_write)
 
 
-# Pickles name the functions below, so each keeps its name and its arguments.
-
-
+@stable_name()
 def _last(*values: Any) -> Any:
     return values[-1]
 
 
+@stable_name()
 def _blank(cls: type) -> Any:
     return blank(cls)
 
 
+@stable_name()
 def _set_attributes(instance: Object, attributes: dict[str, Any]) -> None:
     vars(instance).update(attributes)
 
 
+@stable_name()
 def _set_slots(foreign: Foreign, slots: dict[str, Any]) -> None:
     for name, value in slots.items():
         setattr(foreign, name, value)
 
 
+@stable_name()
 def _set_state(instance: Any, state: tuple[Any]) -> None:
     instance.__setstate__(*state)
 
 
+@stable_name()
 def _root(buffer: Any, must_write: bool) -> Array:
     root = np.frombuffer(memoryview(buffer), np.uint8)
     alignment = 16 if must_write else 8
@@ -279,6 +283,7 @@ def _root(buffer: Any, must_write: bool) -> Array:
     return root.copy() if is_unfit else root
 
 
+@stable_name()
 def _view(root: Array, torch_root: Any, is_writable: bool, dtype: str, *layout: Any) -> Any:
     array = strided_view(root, DType[dtype].numpy, *layout)
     if is_torch_tensor(torch_root):
@@ -287,11 +292,13 @@ def _view(root: Array, torch_root: Any, is_writable: bool, dtype: str, *layout: 
     return array
 
 
+@stable_name()
 def _record(shell: TensorRecord, parts: list[Any], is_torch: bool) -> Any:
     record = shell.with_parts(parts)
     return _as_torch(record) if is_torch else record
 
 
+@stable_name()
 def _as_torch(value: Any) -> Any:
     """Return torch's counterpart of `value`, or `value` itself where there is no torch."""
     with suppress(DependencyError):

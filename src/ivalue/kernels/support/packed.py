@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 import numpy as np
 
 from ivalue.errors import ConversionError, describe
+from ivalue.stored import stable_name
 from ivalue.tensors.basics import is_tensor
 from ivalue.values.registry import RegisteredClass, add_class
 
@@ -75,6 +76,7 @@ class Packed:
         return found
 
 
+@stable_name()
 class PackedLinear(Packed, name="quantized.LinearPackedParamsBase"):
     """A weight, quantized or to be rounded to half precision, and a bias."""
 
@@ -139,16 +141,19 @@ class PackedConv(Packed):
         return self.unpack()[1]
 
 
+@stable_name()
 class PackedConv2d(PackedConv, name="quantized.Conv2dPackedParamsBase"):
     """Also holds a convolution of one dimension, with a height of 1."""
 
     rank = 2
 
 
+@stable_name()
 class PackedConv3d(PackedConv, name="quantized.Conv3dPackedParamsBase"):
     rank = 3
 
 
+@stable_name()
 class PackedEmbedding(Packed, name="quantized.EmbeddingPackedParamsBase"):
     """A version, a table quantized row by row, no floats, and the bits of an element."""
 
@@ -158,24 +163,28 @@ class PackedEmbedding(Packed, name="quantized.EmbeddingPackedParamsBase"):
         return self.state[1][0]
 
 
+@stable_name()
 class PackedCell(Packed, name="rnn.CellParamsBase"):
     """A kind, the biases, no floats, `reduce_range`, and the input's and the state's weights."""
 
     forms = ((_is(str), _is(list), _is(list), _is(list), _list_of(_is(PackedLinear), 0, 2)),)
 
 
+@stable_name()
 class MobileLinear(Packed, name="xnnpack.LinearOpContext"):
     """A weight, a bias and the bounds of the output."""
 
     forms = ((is_tensor, _BIAS, _BOUND, _BOUND),)
 
 
+@stable_name()
 class MobileConv(Packed, name="xnnpack.Conv2dOpContext"):
     """A weight, a bias, stride, padding, dilation, groups and the bounds of the output."""
 
     forms = ((is_tensor, _BIAS, _PAIR, _PAIR, _PAIR, _is(int), _BOUND, _BOUND),)
 
 
+@stable_name()
 class MobileTransposedConv(Packed, name="xnnpack.TransposeConv2dOpContext"):
     """As `MobileConv`, with the output padding after the padding."""
 
