@@ -54,9 +54,9 @@ if TYPE_CHECKING:
     from ivalue.tensors.info import TensorInfo as TensorInfo, tensor_info as tensor_info
     from ivalue.tensors.nested import NestedTensor as NestedTensor
     from ivalue.tensors.quantized import QuantizedTensor as QuantizedTensor
-    from ivalue.tensors.records import UNDEFINED as UNDEFINED, MetaTensor as MetaTensor
     from ivalue.tensors.sparse import SparseTensor as SparseTensor
     from ivalue.tensors.storage import Storage as Storage
+    from ivalue.tensors.tensor_record import UNDEFINED as UNDEFINED, MetaTensor as MetaTensor
     from ivalue.types.dtypes import (
         DType as DType,
         Layout as Layout,
@@ -69,12 +69,12 @@ if TYPE_CHECKING:
     from ivalue.values.annotations import to_type as to_type
     from ivalue.values.box import IValue as IValue, WeakIValue as WeakIValue
     from ivalue.values.cells import Borrow as Borrow, Cell as Cell
-    from ivalue.values.differences import Difference as Difference, diff as diff
-    from ivalue.values.flattening import state_dict as state_dict, to_plain as to_plain
+    from ivalue.values.class_registry import register as register
+    from ivalue.values.diff.differences import Difference as Difference, diff as diff
     from ivalue.values.foreign import Foreign as Foreign
     from ivalue.values.identity_dict import IdentityDict as IdentityDict
     from ivalue.values.objects import Capsule as Capsule, EnumValue as EnumValue, Object as Object
-    from ivalue.values.registry import register as register
+    from ivalue.values.tree.flattening import state_dict as state_dict, to_plain as to_plain
     from ivalue.wire.codec import decode as decode, dumps as dumps, encode as encode, loads as loads
 
 __version__ = "0.2.0"
@@ -113,18 +113,18 @@ _EXPORTS = {
     "tensors.info": ("TensorInfo", "tensor_info"),
     "tensors.nested": ("NestedTensor",),
     "tensors.quantized": ("QuantizedTensor",),
-    "tensors.records": ("UNDEFINED", "MetaTensor"),
+    "tensors.tensor_record": ("UNDEFINED", "MetaTensor"),
     "tensors.sparse": ("SparseTensor",),
     "tensors.storage": ("Storage",),
     "values.annotations": ("to_type",),
     "values.box": ("IValue", "WeakIValue"),
     "values.cells": ("Borrow", "Cell"),
-    "values.differences": ("Difference", "diff"),
-    "values.flattening": ("state_dict", "to_plain"),
+    "values.diff.differences": ("Difference", "diff"),
+    "values.tree.flattening": ("state_dict", "to_plain"),
     "values.foreign": ("Foreign",),
     "values.identity_dict": ("IdentityDict",),
     "values.objects": ("Capsule", "EnumValue", "Object"),
-    "values.registry": ("register",),
+    "values.class_registry": ("register",),
     "calls.dispatch": ("call", "ops"),
     "calls.overloads": ("Operator", "Overload"),
     "calls.python_operators": ("operator",),

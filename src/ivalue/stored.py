@@ -25,13 +25,13 @@ _DEFINED_IN = {
     "ivalue.script.code": "Code",
     "ivalue.script.module": "new_object",
     "ivalue.script.syntax": "SourceFile",
-    "ivalue.tensors.placing": "with_info",
+    "ivalue.tensors.saved_info": "with_info",
     "ivalue.types.schema": "FunctionSchema",
     "ivalue.types.symbols": "Symbol",
     "ivalue.values.cells": "Group",
     "ivalue.values.objects": "make_named_tuple",
-    "ivalue.values.pickling": "_as_torch _blank _last _record _root _set_attributes _set_slots "
-    "_set_state _view",
+    "ivalue.values.tree.pickling": "_as_torch _blank _last _record _root _set_attributes "
+    "_set_slots _set_state _view",
 }
 _HOMES = {name: module for module, names in _DEFINED_IN.items() for name in names.split()}
 

@@ -273,7 +273,7 @@ def test_python_copies_and_pickles_the_class_as_ever():
 
 
 def test_a_state_of_the_wrong_type_is_refused():
-    entry = ivalue.values.registry.find_by_class(Queue)
+    entry = ivalue.values.class_registry.find_by_class(Queue)
     with pytest.raises(
         ivalue.ConversionError, match=r"expected Tensor, got int 1 at state\[1\]\[0\]"
     ):

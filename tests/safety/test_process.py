@@ -106,7 +106,7 @@ import hashlib, io
 import numpy as np
 import ivalue
 from ivalue.tensors.storage import storage_root
-from ivalue.values.structure import reachable
+from ivalue.values.tree.structure import reachable
 
 def memory_of(value):
     return [storage_root(part) for part in reachable(value) if isinstance(part, np.ndarray)]

@@ -12,7 +12,7 @@ import torch
 
 import ivalue
 from ivalue import Foreign, IValue, state_dict, to_plain
-from ivalue.values.registry import find_by_class
+from ivalue.values.class_registry import find_by_class
 
 
 def foreign_module(module):

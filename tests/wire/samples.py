@@ -20,7 +20,7 @@ import numpy as np
 import ivalue
 from ivalue import DType, Foreign, IValue, Layout, Object
 from ivalue.tensors.info import TensorInfo, set_tensor_info
-from ivalue.tensors.records import TensorRecord
+from ivalue.tensors.tensor_record import TensorRecord
 from ivalue.types.model import INT, EnumType
 from ivalue.values.foreign import CONTENT_FIELDS
 from ivalue.values.objects import make_named_tuple

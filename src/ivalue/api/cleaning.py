@@ -18,17 +18,17 @@ from ivalue.errors import Attribute, UnsupportedValueError, brief
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.devices import Device
 from ivalue.tensors.info import TensorInfo, set_tensor_info, tensor_info
-from ivalue.tensors.records import TensorRecord
 from ivalue.tensors.storage import Storage
+from ivalue.tensors.tensor_record import TensorRecord
 from ivalue.types.dtypes import DType, Layout, QScheme
-from ivalue.values.flattening import PlainRebuilder, state_entries, step_text
+from ivalue.values.class_registry import find_by_class
 from ivalue.values.foreign import MODULE_TABLES, Foreign, attributes_of, is_module
 from ivalue.values.leaves import python_number
 from ivalue.values.objects import EnumValue
 from ivalue.values.random_state import random_state_of
-from ivalue.values.registry import find_by_class
-from ivalue.values.structure import is_namespace
-from ivalue.values.walker import ATOMS, PathBudget, Visit
+from ivalue.values.tree.flattening import PlainRebuilder, state_entries, step_text
+from ivalue.values.tree.structure import is_namespace
+from ivalue.values.tree.walker import ATOMS, PathBudget, Visit
 
 _NOT_STATE = "not in the module's state dict"
 _ITEM_BYTES = 64  # about what a Python object in a list takes

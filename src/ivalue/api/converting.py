@@ -27,7 +27,7 @@ from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.packing import pack
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.types.dtypes import DType
-from ivalue.values.flattening import state_dict
+from ivalue.values.tree.flattening import state_dict
 
 
 class Settings(NamedTuple):

@@ -12,11 +12,11 @@ from ivalue import limits
 from ivalue.errors import brief
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.storage import is_storage
-from ivalue.values.flattening import step_text
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.leaves import python_number
-from ivalue.values.structure import children
-from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
+from ivalue.values.tree.flattening import step_text
+from ivalue.values.tree.structure import children
+from ivalue.values.tree.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 
 Path = tuple[object, ...]
 _DEEPEST_JSON = 100

@@ -15,10 +15,10 @@ from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.nested import NestedTensor
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.sparse import SparseTensor
-from ivalue.values.flattening import state_dict, state_entries, step_text
 from ivalue.values.identity_dict import DICTS
-from ivalue.values.structure import children
-from ivalue.values.walker import ATOMS, SAME_PLACE, PathBudget, Visit, Walker, at_once
+from ivalue.values.tree.flattening import state_dict, state_entries, step_text
+from ivalue.values.tree.structure import children
+from ivalue.values.tree.walker import ATOMS, SAME_PLACE, PathBudget, Visit, Walker, at_once
 
 _NOT_SELECTED = "not selected"
 _REPEATS_OF_A_PART = 16  # writing a tensor costs that many times more than naming one

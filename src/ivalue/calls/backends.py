@@ -12,12 +12,12 @@ from ivalue.calls.registry import Backend
 from ivalue.calls.schemas import Schema
 from ivalue.errors import UsageError, brief
 from ivalue.tensors.bridge import is_torch_instance, require_torch, to_torch
-from ivalue.tensors.records import UNDEFINED, TensorRecord
+from ivalue.tensors.tensor_record import UNDEFINED, TensorRecord
 from ivalue.types import model
 from ivalue.types.relations import is_subtype
 from ivalue.values.identity_dict import CONTAINERS, DICTS
-from ivalue.values.structure import contents
-from ivalue.values.walker import ATOMS
+from ivalue.values.tree.structure import contents
+from ivalue.values.tree.walker import ATOMS
 
 CHOICE = "tensors"
 """The keyword by which a caller chooses the back end of a call that has no tensors."""

@@ -16,7 +16,7 @@ import numpy as np
 from ivalue.errors import Attribute, BindError, ConversionError, brief
 from ivalue.tensors.devices import Device
 from ivalue.tensors.info import HAVE_INFO, tensor_info
-from ivalue.tensors.records import UNDEFINED
+from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types import model
 from ivalue.types.model import OptionalType, Type
 from ivalue.types.relations import has_variables

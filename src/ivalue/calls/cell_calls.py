@@ -15,16 +15,16 @@ from typing import Any, Self
 from ivalue.calls.backends import leaves
 from ivalue.calls.schemas import Schema
 from ivalue.tensors.basics import is_tensor
-from ivalue.tensors.records import UNDEFINED
 from ivalue.tensors.storage import storage_keys
+from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types.kinds import Kind
 from ivalue.values.cells import Borrow, Cell, Group
+from ivalue.values.class_registry import find_by_class
 from ivalue.values.comparing import INLINE, alias_keys, kind_of
 from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.objects import payload_of
-from ivalue.values.registry import find_by_class
-from ivalue.values.structure import Entries, Substitution, children, contents
-from ivalue.values.walker import ATOMS
+from ivalue.values.tree.structure import Entries, Substitution, children, contents
+from ivalue.values.tree.walker import ATOMS
 
 _NOT_DATA = (type, FunctionType, MethodType, BuiltinFunctionType, ModuleType, enum.Enum, Cell)
 _UNCHANGING = INLINE | {Kind.TUPLE, Kind.COMPLEX, Kind.STRING, Kind.BLOB, Kind.STREAM}

@@ -26,9 +26,9 @@ from ivalue.types.model import ClassType, MethodSignature
 from ivalue.types.relations import is_subtype
 from ivalue.types.schema import Argument
 from ivalue.values.box import IValue
+from ivalue.values.class_registry import RegisteredClass, add_class, find_by_class, find_by_name
 from ivalue.values.objects import Box
-from ivalue.values.pickling import install_pickling
-from ivalue.values.registry import RegisteredClass, add_class, find_by_class, find_by_name
+from ivalue.values.tree.pickling import install_pickling
 
 C = TypeVar("C", bound=type)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ivalue.errors import Error, MissingOperatorError, OperatorError, brief
-from ivalue.tensors.records import TensorRecord
+from ivalue.tensors.tensor_record import TensorRecord
 from ivalue.types.schema import FunctionSchema
 
 _INTERPRETERS = ("prim::", "static_runtime::")

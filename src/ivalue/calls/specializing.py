@@ -30,11 +30,11 @@ from ivalue.types.dtypes import DType, find_dtype
 from ivalue.types.kinds import Kind
 from ivalue.types.model import ClassType, ListType, OptionalType, TupleType, Type, UnionType
 from ivalue.types.schema import Argument, without_optional
-from ivalue.values.fitting import fit_of
 from ivalue.values.identity_dict import CONTAINERS
 from ivalue.values.leaves import ATOM_TYPES, INT64, is_device
 from ivalue.values.objects import Box
-from ivalue.values.walker import ATOMS
+from ivalue.values.tree.walker import ATOMS
+from ivalue.values.type_checks import fit_of
 
 Shape = tuple[object, ...]
 General = Callable[[tuple[Any, ...], dict[str, Any]], Any]

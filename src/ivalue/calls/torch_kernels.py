@@ -19,7 +19,7 @@ from ivalue.errors import OperatorError
 from ivalue.operators.kernel_table import Function
 from ivalue.tensors.bridge import as_constant, loaded_torch, require_torch, to_torch_constant
 from ivalue.tensors.devices import Device, Stream
-from ivalue.tensors.records import UNDEFINED
+from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types import model
 from ivalue.types.dtypes import Layout, MemoryFormat, dtype_from_code
 from ivalue.types.model import ListType, Type

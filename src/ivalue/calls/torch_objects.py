@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ivalue.tensors.bridge import is_torch_instance, require_torch, to_torch
-from ivalue.tensors.records import TensorRecord
+from ivalue.tensors.tensor_record import TensorRecord
 from ivalue.types.model import ClassType, Type
-from ivalue.values.registry import find_by_class, find_by_name, type_name
+from ivalue.values.class_registry import find_by_class, find_by_name, type_name
 
 PACKED_WEIGHTS = tuple(
     f"__torch__.torch.classes.{name}." for name in ("quantized", "rnn", "xnnpack")

@@ -17,8 +17,8 @@ from ivalue.api.reshaping import flatten, select
 from ivalue.cli.progress import byte_progress
 from ivalue.errors import format_path, printable, some_of
 from ivalue.formats.reading import Access, Reading
-from ivalue.values.differences import Difference, diff
-from ivalue.values.structure import reachable
+from ivalue.values.diff.differences import Difference, diff
+from ivalue.values.tree.structure import reachable
 
 ERROR_STATUS = 2
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ivalue.tensors.basics import is_tensor
-from ivalue.tensors.records import parts_of
+from ivalue.tensors.tensor_record import parts_of
 from ivalue.values.foreign import Foreign
-from ivalue.values.structure import children
-from ivalue.values.walker import ATOMS, Visit, Walker, at_once
+from ivalue.values.tree.structure import children
+from ivalue.values.tree.walker import ATOMS, Visit, Walker, at_once
 
 Entry = tuple[Any, Any]
 

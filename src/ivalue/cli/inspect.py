@@ -20,9 +20,9 @@ from ivalue.formats.reading import Access, Reading
 from ivalue.formats.zip.archive import Archive
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.nested import NestedTensor
-from ivalue.tensors.records import UNDEFINED, parts_of
 from ivalue.tensors.storage import storage_root
-from ivalue.values.structure import reachable
+from ivalue.tensors.tensor_record import UNDEFINED, parts_of
+from ivalue.values.tree.structure import reachable
 
 _WIDEST_ALIGNED, _DEEPEST_INDENT, _MOST_NAMES, _MOST_NOT_FINITE = 56, 40, 50, 5
 _TORCH_LAYERS = re.compile(r"^torch\.nn\.modules\.\w+\.")

@@ -13,16 +13,16 @@ from ivalue.errors import brief
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.devices import Device
 from ivalue.tensors.info import tensor_info
-from ivalue.tensors.records import UNDEFINED, TensorRecord
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import Storage
+from ivalue.tensors.tensor_record import UNDEFINED, TensorRecord
 from ivalue.types.dtypes import TorchConstant
-from ivalue.values.flattening import state_entries, step_text
 from ivalue.values.foreign import Foreign, attributes_of, is_module
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.objects import Object
-from ivalue.values.structure import children
-from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker
+from ivalue.values.tree.flattening import state_entries, step_text
+from ivalue.values.tree.structure import children
+from ivalue.values.tree.walker import ATOMS, SAME_PLACE, Visit, Walker
 
 Row = dict[str, Any]
 

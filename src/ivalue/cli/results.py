@@ -14,13 +14,13 @@ from ivalue.errors import LimitError, UsageError, describe, printable
 from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.bridge import is_torch_tensor, to_numpy
 from ivalue.tensors.decomposing import as_record
-from ivalue.tensors.records import parts_of
+from ivalue.tensors.tensor_record import parts_of
 from ivalue.types.dtypes import find_dtype
 from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.objects import Object
-from ivalue.values.structure import children
-from ivalue.values.walker import Visit, Walker, at_once
+from ivalue.values.tree.structure import children
+from ivalue.values.tree.walker import Visit, Walker, at_once
 
 _SHORT_TEXT = 32
 _TENSOR_ENTRIES = 64  # laying out even a tiny tensor takes as long as this many numbers
@@ -84,7 +84,7 @@ def print_result(result: Any) -> None:
 def save_result(result: Any, path: Path) -> None:
     from ivalue.api.saving import save
     from ivalue.storage.replacement import Replacement
-    from ivalue.values.flattening import state_dict, to_plain
+    from ivalue.values.tree.flattening import state_dict, to_plain
 
     if path.suffix.lower() != ".npy":
         is_flat = path.suffix.lower() == ".safetensors" and not isinstance(result, dict)

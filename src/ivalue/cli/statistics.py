@@ -14,7 +14,7 @@ from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.blocks import ExpansionBudget, blocks
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.quantized import QuantizedTensor
-from ivalue.tensors.records import TensorRecord
+from ivalue.tensors.tensor_record import TensorRecord
 
 
 def _elements(tensor: Any) -> Array | None:

@@ -16,8 +16,8 @@ from ivalue.cli.sizes import byte_text, counted, size_on_disk
 from ivalue.errors import Error, printable, some_of
 from ivalue.formats.reading import Access, Audit, Reading
 from ivalue.formats.zip.audit import read_script_as_data
-from ivalue.tensors.records import parts_of
 from ivalue.tensors.storage import storage_key
+from ivalue.tensors.tensor_record import parts_of
 
 _STATUSES = {"missing": 2, "damaged": 1, "flagged": 3, "clean": 0}  # the gravest first
 _CODE, _EXTRA = "code", "extra"
@@ -98,7 +98,7 @@ def _damage(value: Any, audit: Audit) -> list[dict[str, Any]]:
     """Return each problem with the names of the tensors that it touches."""
     if not audit.damaged:
         return []
-    from ivalue.values.flattening import state_dict
+    from ivalue.values.tree.flattening import state_dict
 
     names: dict[Any, list[str]] = {}
     with contextlib.suppress(Error):  # the damage is reported even where its tensors have no names

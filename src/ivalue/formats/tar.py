@@ -13,7 +13,7 @@ from ivalue.formats.pickle.stream import PickleStream
 from ivalue.formats.reading import Reading
 from ivalue.formats.storages import StoredData, byte_count, id_text, storage_dtype
 from ivalue.storage.source import Source, joined_archives
-from ivalue.tensors.placing import with_info
+from ivalue.tensors.saved_info import with_info
 from ivalue.types.dtypes import DType
 from ivalue.values.foreign import Foreign
 

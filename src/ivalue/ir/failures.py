@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ivalue.errors import Error, MissingOperatorError, OperatorError, ScriptError, brief, printable
 from ivalue.ir.locations import Location
 from ivalue.ir.operations import Operation
-from ivalue.tensors.records import TensorRecord
+from ivalue.tensors.tensor_record import TensorRecord
 
 LINE_TABLE = "sites"
 _MOST_LINES = 40

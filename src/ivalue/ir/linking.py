@@ -8,8 +8,8 @@ from typing import Any
 from ivalue.errors import ScriptError, describe
 from ivalue.ir.graph import Graph
 from ivalue.types.model import ClassType, Type
+from ivalue.values.class_registry import type_name
 from ivalue.values.objects import Object
-from ivalue.values.registry import type_name
 
 Callee = Graph | Callable[..., Any]
 """A graph, or a Python function of the same arguments that the program itself supplied."""

@@ -18,16 +18,16 @@ from ivalue.ir.literals import Elided
 from ivalue.kernels.builtins.strings import display_text
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.bridge import is_torch_tensor, to_numpy, to_torch
-from ivalue.tensors.records import UNDEFINED
+from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types import model
 from ivalue.types.kinds import Kind
 from ivalue.types.model import Type
 from ivalue.types.relations import alternatives, is_subtype
+from ivalue.values.class_registry import find_by_type_name
 from ivalue.values.comparing import kind_of
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.leaves import classify
 from ivalue.values.objects import Object, fields_of, named_tuple_class, tuple_like
-from ivalue.values.registry import find_by_type_name
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

@@ -26,7 +26,7 @@ from ivalue.ir.templates import Spelling, call_of, placeholders
 from ivalue.ir.torch_spelling import spell_for_torch
 from ivalue.kernels.builtins import numbers as builtin_numbers
 from ivalue.operators.kernel_table import Function
-from ivalue.tensors.records import UNDEFINED
+from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types import model
 from ivalue.types.kinds import Kind
 from ivalue.types.relations import alternatives

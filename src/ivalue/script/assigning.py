@@ -13,14 +13,14 @@ from ivalue.script import weights
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import is_torch_tensor, to_numpy
 from ivalue.tensors.info import set_tensor_info, tensor_info
-from ivalue.values import copying
+from ivalue.values.class_registry import find_by_class
 from ivalue.values.conversion import convert
 from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import CONTAINERS
 from ivalue.values.objects import Object
-from ivalue.values.registry import find_by_class
-from ivalue.values.structure import Rebuilder
-from ivalue.values.walker import ATOMS, Visit, at_once
+from ivalue.values.tree import copying
+from ivalue.values.tree.structure import Rebuilder
+from ivalue.values.tree.walker import ATOMS, Visit, at_once
 
 if TYPE_CHECKING:
     from ivalue.script.module import ScriptModule, ScriptObject

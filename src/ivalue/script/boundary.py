@@ -15,14 +15,14 @@ from ivalue.script.definitions import FunctionDefinition
 from ivalue.tensors.bridge import is_torch_tensor, require_torch, to_numpy, to_torch
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device
-from ivalue.tensors.records import UNDEFINED
+from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types import model
 from ivalue.types.model import DictType, ListType, OptionalType, TupleType, Type
 from ivalue.types.schema import Argument, freeze
 from ivalue.values.conversion import converter
 from ivalue.values.leaves import FEW, INT64, is_device
 from ivalue.values.objects import tuple_like
-from ivalue.values.structure import Substitution
+from ivalue.values.tree.structure import Substitution
 
 Step = Callable[[Any], Any]
 

@@ -20,7 +20,7 @@ from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.tensors.devices import CPU, Device
 from ivalue.tensors.info import tensor_info
 from ivalue.values.objects import EnumValue, make_named_tuple
-from ivalue.values.walker import ATOMS
+from ivalue.values.tree.walker import ATOMS
 
 DEBUG_SUFFIX = ".debug_pkl"
 

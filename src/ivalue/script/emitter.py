@@ -20,7 +20,7 @@ from ivalue.tensors.devices import Device
 from ivalue.types import model
 from ivalue.types.model import ClassType, InterfaceType, MethodSignature, TensorType, Type
 from ivalue.types.relations import erase
-from ivalue.values.registry import find_by_name
+from ivalue.values.class_registry import find_by_name
 
 ABSENT = "absent"
 """The attribute that names the operator which a node stands in for."""

@@ -19,11 +19,11 @@ from ivalue.formats.zip.archive import Archive
 from ivalue.script.building import Builder, check_source_size, read_sources
 from ivalue.script.syntax import SourceFile
 from ivalue.tensors.info import TensorInfo
-from ivalue.tensors.placing import with_info
+from ivalue.tensors.saved_info import with_info
 from ivalue.types.dtypes import DType
 from ivalue.values.foreign import Foreign
-from ivalue.values.structure import Rebuilder
-from ivalue.values.walker import Visit, Walker, at_once
+from ivalue.values.tree.structure import Rebuilder
+from ivalue.values.tree.walker import Visit, Walker, at_once
 
 _QUALIFIER = "__torch__.model_json"
 _DTYPES = {

@@ -13,7 +13,7 @@ from ivalue.types.model import TupleType
 from ivalue.values.identity_dict import IdentityDict
 from ivalue.values.leaves import INT64
 from ivalue.values.objects import make_named_tuple
-from ivalue.values.walker import ATOMS
+from ivalue.values.tree.walker import ATOMS
 
 if TYPE_CHECKING:
     from ivalue.script.definitions import Definitions

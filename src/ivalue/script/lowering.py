@@ -21,7 +21,7 @@ from ivalue.types import model
 from ivalue.types.model import ClassType, ListType, TupleType, Type
 from ivalue.types.relations import is_subtype
 from ivalue.values.collector import collector_paused
-from ivalue.values.walker import SAME_PLACE, Visit, Walker
+from ivalue.values.tree.walker import SAME_PLACE, Visit, Walker
 
 _IF = re.compile(r"if (.+):")
 _FOR = re.compile(r"for ([^\s.]++) in range\((.+)\):")

@@ -12,10 +12,10 @@ from ivalue.script.definitions import FunctionDefinition
 from ivalue.script.effects import Effects
 from ivalue.script.instances import instances_in, methods_in
 from ivalue.script.restoring import is_absent_instance, is_unrestored
+from ivalue.values.class_registry import find_by_name
 from ivalue.values.collector import collector_paused
 from ivalue.values.identity_dict import DICTS
-from ivalue.values.registry import find_by_name
-from ivalue.values.structure import reachable
+from ivalue.values.tree.structure import reachable
 
 if TYPE_CHECKING:
     from ivalue.script.module import ScriptModule, ScriptObject

@@ -22,10 +22,10 @@ from ivalue.script.lazy import Lazy
 from ivalue.types import model
 from ivalue.types.model import ClassType, Type
 from ivalue.types.relations import is_subtype
+from ivalue.values.class_registry import find_by_name
 from ivalue.values.conversion import convert
 from ivalue.values.foreign import Foreign
-from ivalue.values.registry import find_by_name
-from ivalue.values.structure import contents
+from ivalue.values.tree.structure import contents
 
 if TYPE_CHECKING:
     from ivalue.ir.program import Program

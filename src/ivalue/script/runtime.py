@@ -25,8 +25,8 @@ from ivalue.script.module import new_object
 from ivalue.script.packed_methods import packed_method
 from ivalue.types.model import ClassType, InterfaceType, Type
 from ivalue.types.relations import implements
+from ivalue.values.class_registry import RegisteredClass, find_by_name
 from ivalue.values.collector import collector_paused
-from ivalue.values.registry import RegisteredClass, find_by_name
 
 if TYPE_CHECKING:
     from ivalue.script.code import Code

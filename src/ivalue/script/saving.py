@@ -21,7 +21,7 @@ from ivalue.tensors.info import set_tensor_info, tensor_info
 from ivalue.values.box import IValue
 from ivalue.values.foreign import Foreign
 from ivalue.values.objects import Object
-from ivalue.values.structure import reachable
+from ivalue.values.tree.structure import reachable
 
 _VERSION_MOVED_IN = 8
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from ivalue.errors import Error, ScriptError
 from ivalue.script import restoring, weights
 from ivalue.script.instances import instances_in
+from ivalue.values.class_registry import find_by_name
 from ivalue.values.identity_dict import CONTAINERS
-from ivalue.values.registry import find_by_name
-from ivalue.values.structure import contents
+from ivalue.values.tree.structure import contents
 
 if TYPE_CHECKING:
     from ivalue.operators.kernel_table import Function

@@ -20,10 +20,10 @@ from ivalue.tensors.packing import pack
 from ivalue.tensors.storage import storage_key
 from ivalue.tensors.views import strided_view
 from ivalue.types.model import ANY, TensorType, Type
-from ivalue.values import structure
 from ivalue.values.identity_dict import CONTAINERS
 from ivalue.values.objects import Object
-from ivalue.values.walker import ATOMS
+from ivalue.values.tree import structure
+from ivalue.values.tree.walker import ATOMS
 
 
 def contents(root: Any) -> list[Any]:

@@ -16,7 +16,7 @@ from ivalue.tensors.bridge import (
     require_torch,
 )
 from ivalue.tensors.info import TensorInfo, set_tensor_info, tensor_info
-from ivalue.tensors.records import UNDEFINED, TensorRecord
+from ivalue.tensors.tensor_record import UNDEFINED, TensorRecord
 from ivalue.tensors.views import span_of
 from ivalue.types.caching import per_class
 from ivalue.types.dtypes import DType, find_dtype

@@ -10,8 +10,8 @@ from ivalue.errors import UnsupportedValueError
 from ivalue.tensors.bridge import from_torch_constant
 from ivalue.tensors.nested import NestedTensor
 from ivalue.tensors.quantized import QuantizedTensor, integers_of
-from ivalue.tensors.records import MetaTensor, TensorRecord
 from ivalue.tensors.sparse import BY_COLUMN, COMPRESSED, SparseTensor
+from ivalue.tensors.tensor_record import MetaTensor, TensorRecord
 from ivalue.types.dtypes import Layout, QScheme
 
 _STRIDED = Layout.strided  # finding a member of an enum costs as much as a call

@@ -9,7 +9,13 @@ import numpy as np
 from ivalue import limits
 from ivalue.stored import stable_name
 from ivalue.tensors.bridge import Array, require_torch
-from ivalue.tensors.records import TensorRecord, part_as_torch, part_dtype, readable_part, require
+from ivalue.tensors.tensor_record import (
+    TensorRecord,
+    part_as_torch,
+    part_dtype,
+    readable_part,
+    require,
+)
 from ivalue.tensors.views import strided_view
 from ivalue.types.dtypes import DType
 

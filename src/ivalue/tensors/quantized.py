@@ -16,7 +16,7 @@ from ivalue.tensors.bridge import (
     to_numpy,
     to_torch_constant,
 )
-from ivalue.tensors.records import (
+from ivalue.tensors.tensor_record import (
     TensorRecord,
     checked_shape,
     part_as_torch,

@@ -9,7 +9,7 @@ import numpy as np
 
 from ivalue.stored import stable_name
 from ivalue.tensors.bridge import Array, require_torch, to_torch_constant
-from ivalue.tensors.records import (
+from ivalue.tensors.tensor_record import (
     TensorRecord,
     checked_shape,
     part_as_torch,

@@ -19,7 +19,7 @@ from ivalue.tensors.bridge import (
 )
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import CPU, Device
-from ivalue.tensors.records import TensorRecord
+from ivalue.tensors.tensor_record import TensorRecord
 from ivalue.types.dtypes import DType
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, cast
 
 from ivalue.errors import KindError
-from ivalue.tensors.records import UNDEFINED
+from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types import model
 from ivalue.types.kinds import Kind
 from ivalue.types.model import ClassType, ListType, Type
+from ivalue.values.class_registry import find_by_class
 from ivalue.values.objects import Box, Capsule, Object
-from ivalue.values.registry import find_by_class
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

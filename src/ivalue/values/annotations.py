@@ -15,8 +15,8 @@ import numpy as np
 from ivalue.errors import ConversionError
 from ivalue.tensors.basics import Tensor
 from ivalue.tensors.devices import Device, Size, Stream
-from ivalue.tensors.records import TensorRecord
 from ivalue.tensors.storage import Storage
+from ivalue.tensors.tensor_record import TensorRecord
 from ivalue.types import model
 from ivalue.types.dtypes import DType, Layout, MemoryFormat, QScheme
 from ivalue.types.model import (
@@ -33,9 +33,14 @@ from ivalue.types.model import (
 )
 from ivalue.types.parsing import parse_type
 from ivalue.types.relations import union
+from ivalue.values.class_registry import (
+    find_by_class,
+    find_by_type_name,
+    registered_count,
+    type_name,
+)
 from ivalue.values.leaves import ATOM_TYPES, enum_type
 from ivalue.values.objects import Box, Capsule, Object
-from ivalue.values.registry import find_by_class, find_by_type_name, registered_count, type_name
 
 _PLAIN: dict[Any, Type] = {
     **ATOM_TYPES,

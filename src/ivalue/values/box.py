@@ -10,7 +10,7 @@ from typing import Any, Self, SupportsIndex, TypeVar, cast, overload
 
 from ivalue.errors import ConversionError, KindError, describe
 from ivalue.stored import stable_name
-from ivalue.tensors.records import UNDEFINED
+from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types import model
 from ivalue.types.kinds import Kind
 from ivalue.types.model import Type

@@ -11,16 +11,16 @@ import numpy as np
 from ivalue.errors import KindError
 from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.tensors.devices import Device, Stream
-from ivalue.tensors.peeking import peek
-from ivalue.tensors.records import UNDEFINED, TensorRecord
+from ivalue.tensors.dlpack import peek
 from ivalue.tensors.storage import storage_key, storage_keys
+from ivalue.tensors.tensor_record import UNDEFINED, TensorRecord
 from ivalue.types.kinds import Kind
+from ivalue.values.class_registry import type_name
 from ivalue.values.identity_dict import CONTAINERS, IdentityDict
 from ivalue.values.leaves import classify, own_type
-from ivalue.values.registry import type_name
-from ivalue.values.structure import reachable
 from ivalue.values.texts import LONG
-from ivalue.values.walker import Visit, Walker, at_once
+from ivalue.values.tree.structure import reachable
+from ivalue.values.tree.walker import Visit, Walker, at_once
 
 INLINE = frozenset({Kind.NONE, Kind.DOUBLE, Kind.INT, Kind.BOOL, Kind.DEVICE})
 """The kinds that torch holds by value. All others are handles to something shared."""

@@ -13,7 +13,7 @@ from typing import Any
 
 from ivalue import limits
 from ivalue.errors import ConversionError, describe
-from ivalue.tensors.peeking import peek
+from ivalue.tensors.dlpack import peek
 from ivalue.types import model
 from ivalue.types.kinds import Kind
 from ivalue.types.model import (
@@ -30,7 +30,7 @@ from ivalue.types.model import (
     UnionType,
 )
 from ivalue.types.relations import erase, has_variables, is_subtype
-from ivalue.values.fitting import Fit, fit_of
+from ivalue.values.class_registry import find_by_class, find_by_type_name
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.inference import Inference, dict_like, infer
 from ivalue.values.leaf_conversion import (
@@ -45,7 +45,7 @@ from ivalue.values.leaf_conversion import (
 )
 from ivalue.values.leaves import classify, enum_type, own_type, python_number
 from ivalue.values.objects import Box, Object, fields_of, make_named_tuple, tuple_like
-from ivalue.values.registry import find_by_class, find_by_type_name
+from ivalue.values.type_checks import Fit, fit_of
 
 _BYTES_OF_AN_ITEM = 40
 _SEQUENCES = (Kind.LIST, Kind.TUPLE)

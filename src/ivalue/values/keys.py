@@ -13,10 +13,10 @@ from time import perf_counter_ns, thread_time_ns
 from typing import Any
 
 from ivalue import limits
+from ivalue.values.class_registry import find_by_class
 from ivalue.values.collector import collector_paused
 from ivalue.values.identity_dict import slot_of
 from ivalue.values.objects import Box
-from ivalue.values.registry import find_by_class
 
 _STEPS_PER_BYTE = 2
 _BYTES_PER_STEP = 8

@@ -17,9 +17,9 @@ from ivalue.tensors.storage import is_storage
 from ivalue.types import model
 from ivalue.types.dtypes import find_dtype
 from ivalue.types.model import ClassType, EnumType, FutureType, Type
+from ivalue.values.class_registry import find_by_class, type_name
 from ivalue.values.foreign import Foreign
 from ivalue.values.objects import Capsule, EnumValue, Object
-from ivalue.values.registry import find_by_class, type_name
 
 ATOM_TYPES: dict[type, Type] = {
     type(None): model.NONE,

@@ -15,12 +15,12 @@ class Portable:
     __slots__ = ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        from ivalue.values.copying import deep_copy
+        from ivalue.values.tree.copying import deep_copy
 
         copied: Self = deep_copy(self, memo)
         return copied
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        from ivalue.values.pickling import reduce_value
+        from ivalue.values.tree.pickling import reduce_value
 
         return reduce_value(self)

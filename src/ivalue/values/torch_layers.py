@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.values.registry import find_by_class
+from ivalue.values.class_registry import find_by_class
 
 _QUANTIZED_PACKAGES = ("torch.ao.nn.", "torch.nn.")
 _CONVOLUTION_FIELDS = (

@@ -16,7 +16,7 @@ from numpy import ndarray
 from ivalue import limits
 from ivalue.errors import WireError, brief
 from ivalue.tensors.bridge import Array, require_torch, to_numpy, to_torch
-from ivalue.tensors.lending import LARGE_BYTES, lend
+from ivalue.tensors.exported_buffers import LARGE_BYTES, lend
 from ivalue.tensors.packing import entangled, kept_strides, pack
 from ivalue.tensors.storage import address_of
 from ivalue.tensors.views import strided_view, torch_view

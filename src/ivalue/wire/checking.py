@@ -17,7 +17,7 @@ from ivalue.values.identity_dict import DICTS
 from ivalue.values.keys import KeyGuard
 from ivalue.values.leaves import ATOM_TYPES, INT_PAYLOADS, classify
 from ivalue.values.objects import Box, fields_of
-from ivalue.values.walker import SAME_PLACE, Visit, Walker
+from ivalue.values.tree.walker import SAME_PLACE, Visit, Walker
 
 TORCH_GENERATOR = "torch._C.Generator"
 

@@ -10,11 +10,11 @@ import ormsgpack
 from ormsgpack import Ext, packb
 
 from ivalue.errors import Error, UnsupportedValueError
-from ivalue.values.walker import ATOMS, Visit, Walker
+from ivalue.values.tree.walker import ATOMS, Visit, Walker
 from ivalue.wire.buffers import write_frames
 from ivalue.wire.forms import Parts
 from ivalue.wire.header import RECORD_REFERENCES, TUPLE_REFERENCE, Frame
-from ivalue.wire.surveying import Survey
+from ivalue.wire.scanning import Survey
 
 R = TypeVar("R")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ivalue.tensors.lending import LARGE_BYTES
+from ivalue.tensors.exported_buffers import LARGE_BYTES
 from ivalue.wire.codec import decode
 from ivalue.wire.encoding import with_frames
 from ivalue.wire.header import Frame

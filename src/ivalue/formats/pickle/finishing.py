@@ -9,7 +9,7 @@ from ivalue import limits
 from ivalue.formats.pickle.builder import Builder
 from ivalue.formats.storages import StoredData
 from ivalue.values.foreign import MODULE_TABLES, Foreign, attributes_of, is_module
-from ivalue.values.walker import SAME_PLACE, Visit, Walker
+from ivalue.values.tree.walker import SAME_PLACE, Visit, Walker
 
 _STEPS_PER_ATTRIBUTE = 4  # less than the bytes of an attribute earn
 _USUAL_TUPLE_LEVELS = 3

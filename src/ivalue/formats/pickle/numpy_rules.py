@@ -23,7 +23,7 @@ from ivalue.values.random_state import (
     new_bit_generator,
     set_random_state,
 )
-from ivalue.values.walker import ATOMS
+from ivalue.values.tree.walker import ATOMS
 
 _FROM_NUMPY = TensorInfo(is_numpy_array=True)
 _TYPE_CODE = re.compile(r"[biufcmMOSUV?]\d{0,9}")

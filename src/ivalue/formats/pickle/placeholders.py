@@ -6,8 +6,8 @@ from typing import Any
 
 from ivalue.formats.pickle.builder import Builder
 from ivalue.formats.storages import StoredData
-from ivalue.values.structure import Rebuilder
-from ivalue.values.walker import SAME_PLACE, Visit
+from ivalue.values.tree.structure import Rebuilder
+from ivalue.values.tree.walker import SAME_PLACE, Visit
 
 
 class _Mender(Rebuilder):

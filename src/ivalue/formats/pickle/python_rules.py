@@ -12,8 +12,8 @@ from typing import Any
 from ivalue.formats.pickle.builder import Builder, Constant, Rule, expect, name_of, only_named
 from ivalue.formats.pickle.registered_rules import get_attribute
 from ivalue.formats.storages import id_text
+from ivalue.values.class_registry import FACTORIES
 from ivalue.values.identity_dict import IdentityDict
-from ivalue.values.registry import FACTORIES
 
 _FACTORIES = {f"{cls.__module__}.{cls.__name__}": cls for cls in FACTORIES}
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from ivalue.formats.pickle.builder import Builder, Rule, expect, name_of
 from ivalue.formats.reading import Maker
-from ivalue.values.foreign import Foreign
-from ivalue.values.registry import (
+from ivalue.values.class_registry import (
     RegisteredClass,
     blank,
     built_in_base,
@@ -16,6 +15,7 @@ from ivalue.values.registry import (
     find_by_type_name,
     move_contents,
 )
+from ivalue.values.foreign import Foreign
 
 _SCALARS = (str, int, float, bool, bytes, type(None))
 

@@ -16,10 +16,10 @@ from ivalue.tensors.bridge import as_constant, is_torch_tensor
 from ivalue.tensors.devices import Device
 from ivalue.tensors.info import tensor_info
 from ivalue.tensors.nested import NestedTensor
-from ivalue.tensors.placing import with_info
 from ivalue.tensors.quantized import QuantizedTensor
-from ivalue.tensors.records import MetaTensor, TensorRecord
+from ivalue.tensors.saved_info import with_info
 from ivalue.tensors.sparse import SparseTensor
+from ivalue.tensors.tensor_record import MetaTensor, TensorRecord
 from ivalue.tensors.views import strided_view
 from ivalue.types.dtypes import (
     PACKED_BITS,

@@ -36,13 +36,13 @@ from ivalue.types.dtypes import DType, Layout
 from ivalue.types.model import ANY, ClassType, DictType, EnumType, ListType, TupleType, Type
 from ivalue.types.relations import alternatives, erase
 from ivalue.values.cells import Cell
+from ivalue.values.class_registry import find_by_class
 from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.inference import Inference, Typed
 from ivalue.values.leaves import INT64, classify, is_device
 from ivalue.values.objects import Box, EnumValue, Object
-from ivalue.values.registry import find_by_class
-from ivalue.values.walker import SAME_PLACE, Visit
+from ivalue.values.tree.walker import SAME_PLACE, Visit
 
 _LIST_BUILDERS: dict[Type, str] = {
     model.INT: "build_intlist",

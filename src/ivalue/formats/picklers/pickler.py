@@ -33,7 +33,7 @@ from ivalue.values.cells import Cell
 from ivalue.values.collector import collector_paused
 from ivalue.values.foreign import Foreign
 from ivalue.values.texts import LONG
-from ivalue.values.walker import SAME_PLACE, Visit, Walker
+from ivalue.values.tree.walker import SAME_PLACE, Visit, Walker
 
 
 class Pickled(NamedTuple):

@@ -12,8 +12,8 @@ import numpy as np
 from ivalue.formats.array_bytes import chunks
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import Device
+from ivalue.tensors.dlpack import peek_all
 from ivalue.tensors.packing import Region, View, contiguous_strides, entangled, pack
-from ivalue.tensors.peeking import peek_all
 from ivalue.types.dtypes import DType
 
 _BYTE = np.dtype(np.uint8)

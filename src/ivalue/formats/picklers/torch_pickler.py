@@ -43,18 +43,18 @@ from ivalue.tensors.devices import Device, Size
 from ivalue.tensors.info import TensorInfo, tensor_info
 from ivalue.tensors.nested import NestedTensor
 from ivalue.tensors.quantized import QuantizedTensor
-from ivalue.tensors.records import MetaTensor, TensorRecord
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import as_storage, is_storage
+from ivalue.tensors.tensor_record import MetaTensor, TensorRecord
 from ivalue.types.dtypes import DType, Layout
 from ivalue.values.cells import Cell
+from ivalue.values.class_registry import CONTENTS, FACTORIES, RegisteredClass, find_by_class
 from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.leaves import is_device, python_number
 from ivalue.values.objects import Box, EnumValue, Object
-from ivalue.values.registry import CONTENTS, FACTORIES, RegisteredClass, find_by_class
-from ivalue.values.structure import children, is_namespace
-from ivalue.values.walker import SAME_PLACE, Visit, at_once
+from ivalue.values.tree.structure import children, is_namespace
+from ivalue.values.tree.walker import SAME_PLACE, Visit, at_once
 
 _WITHOUT_TORCH = (np.ndarray, TensorRecord)
 _LONG, _BULK_LEVELS = 32, 4

@@ -13,7 +13,7 @@ from ivalue.tensors.info import TensorInfo, set_tensor_info
 from ivalue.types import model
 from ivalue.values.foreign import Foreign
 from ivalue.values.leaves import classify
-from ivalue.values.structure import is_namespace
+from ivalue.values.tree.structure import is_namespace
 
 
 class Name(NamedTuple):

@@ -15,10 +15,10 @@ from ivalue.formats.zip.writer import Sink
 from ivalue.tensors.basics import dtype_of, is_tensor, require_data
 from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.decomposing import as_record
-from ivalue.tensors.peeking import peek
+from ivalue.tensors.dlpack import peek
 from ivalue.tensors.quantized import QuantizedTensor
-from ivalue.tensors.records import TensorRecord, parts_of
 from ivalue.tensors.sparse import SparseTensor
+from ivalue.tensors.tensor_record import TensorRecord, parts_of
 from ivalue.types.dtypes import DType, find_dtype
 
 METADATA = "__metadata__"

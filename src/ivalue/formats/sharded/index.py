@@ -36,7 +36,7 @@ def load_index(path: Path, reading: Reading) -> dict[str, Any]:
 
 
 def _require_equal(name: object, first: Any, second: Any) -> None:
-    from ivalue.values.differences import diff
+    from ivalue.values.diff.differences import diff
 
     if diff(first, second):
         raise FormatError(f"two shards hold {brief(name)}, with different values")

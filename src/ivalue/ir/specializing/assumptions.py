@@ -18,7 +18,7 @@ from ivalue.ir.templates import Spelling
 from ivalue.kernels.support.packed import Packed
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import require_torch
-from ivalue.tensors.records import UNDEFINED
+from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types import model
 from ivalue.types.model import ListType, TupleType, Type
 from ivalue.types.relations import alternatives

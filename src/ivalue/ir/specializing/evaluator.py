@@ -27,7 +27,7 @@ from ivalue.ir.verifier import STRUCTURAL_KINDS
 from ivalue.types import model
 from ivalue.types.model import DictType, ListType, Type
 from ivalue.types.relations import erase, is_subtype
-from ivalue.values.walker import ATOMS
+from ivalue.values.tree.walker import ATOMS
 
 _DEEPEST = 96
 # On torch nothing is computed ahead from weights, so a long unrolled loop gains little.

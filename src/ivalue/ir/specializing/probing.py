@@ -16,8 +16,8 @@ from ivalue.ir.budget import is_cheap
 from ivalue.ir.operations import Operation
 from ivalue.ir.specializing.terms import Layout, Term, has_layout, is_frozen
 from ivalue.tensors.bridge import is_torch_tensor
-from ivalue.tensors.records import UNDEFINED
 from ivalue.tensors.storage import address_of
+from ivalue.tensors.tensor_record import UNDEFINED
 
 _SMALL_ELEMENTS = 1 << 22
 

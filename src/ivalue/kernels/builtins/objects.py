@@ -9,7 +9,7 @@ from typing import Any
 from ivalue.errors import OperatorError
 from ivalue.kernels.builtins.numbers import builtin, wrap_int64
 from ivalue.tensors.devices import Device
-from ivalue.tensors.records import UNDEFINED
+from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types.kinds import Kind
 from ivalue.values.comparing import hash_payload, is_same, kind_of, payloads_equal
 from ivalue.values.objects import Object

@@ -16,7 +16,7 @@ from ivalue.operators.kernel_table import Function
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import Array, array_dtype
 from ivalue.tensors.decomposing import as_record
-from ivalue.tensors.peeking import peek
+from ivalue.tensors.dlpack import peek
 from ivalue.types.model import ANY
 from ivalue.values.printing import value_text
 

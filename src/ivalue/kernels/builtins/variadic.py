@@ -12,7 +12,7 @@ from ivalue.calls.dispatch import call
 from ivalue.kernels.builtins.numbers import builtin
 from ivalue.kernels.builtins.strings import display_text
 from ivalue.operators.kernel_table import kernel
-from ivalue.tensors.records import UNDEFINED
+from ivalue.tensors.tensor_record import UNDEFINED
 
 _LETTERS = dict(enumerate(ascii_uppercase + ascii_lowercase))
 

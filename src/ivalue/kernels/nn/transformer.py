@@ -20,7 +20,7 @@ from ivalue.kernels.support.promotion import BOOL, INT64, cast, widen
 from ivalue.operators.kernel_table import kernel, staged_kernel
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.nested import NestedTensor
-from ivalue.tensors.records import UNDEFINED
+from ivalue.tensors.tensor_record import UNDEFINED
 
 _PADDING_MASK = 1
 

@@ -25,8 +25,8 @@ from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import CPU, Device
 from ivalue.tensors.nested import NestedTensor
 from ivalue.tensors.quantized import QuantizedTensor
-from ivalue.tensors.records import MetaTensor
 from ivalue.tensors.storage import address_of
+from ivalue.tensors.tensor_record import MetaTensor
 from ivalue.types.dtypes import DType, Layout
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from ivalue.errors import ConversionError, describe
 from ivalue.stored import stable_name
 from ivalue.tensors.basics import is_tensor
-from ivalue.values.registry import RegisteredClass, add_class
+from ivalue.values.class_registry import RegisteredClass, add_class
 
 T = TypeVar("T")
 Test = Callable[[Any], bool]

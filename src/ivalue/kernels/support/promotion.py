@@ -15,8 +15,8 @@ from ivalue.errors import MissingOperatorError, OperatorError
 from ivalue.kernels.support.memory import preserved_order
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.info import tensor_info
-from ivalue.tensors.records import TensorRecord
 from ivalue.tensors.sparse import SparseTensor
+from ivalue.tensors.tensor_record import TensorRecord
 from ivalue.types.dtypes import DType, dtype_from_code, find_dtype
 
 Dtype: TypeAlias = np.dtype[Any]

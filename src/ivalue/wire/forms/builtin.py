@@ -10,7 +10,7 @@ import numpy as np
 from ivalue import limits
 from ivalue.errors import UnsupportedValueError, WireError, brief, describe
 from ivalue.tensors.bridge import Array
-from ivalue.tensors.lending import LARGE_BYTES
+from ivalue.tensors.exported_buffers import LARGE_BYTES
 from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import IdentityDict
 from ivalue.wire.forms.table import (

@@ -12,12 +12,12 @@ from ivalue.types.model import EnumType, Type
 from ivalue.types.parsing import parse_type
 from ivalue.values.box import IValue
 from ivalue.values.cells import Cell, Group
+from ivalue.values.class_registry import RegisteredClass, find_by_name, find_by_type_name, type_name
 from ivalue.values.foreign import CONTENT_FIELDS, Foreign
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.leaves import enum_type
 from ivalue.values.objects import EnumValue, Object, make_named_tuple
-from ivalue.values.registry import RegisteredClass, find_by_name, find_by_type_name, type_name
-from ivalue.values.walker import SAME_PLACE
+from ivalue.values.tree.walker import SAME_PLACE
 from ivalue.wire.checking import TypeChecker, is_generator_stand_in
 from ivalue.wire.forms.table import (
     OPTIONAL_DICT,

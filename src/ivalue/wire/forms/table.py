@@ -22,9 +22,9 @@ from ivalue.errors import (
     printable,
 )
 from ivalue.types.caching import per_class
+from ivalue.values.class_registry import is_harmless_attribute
 from ivalue.values.keys import KeyGuard
-from ivalue.values.registry import is_harmless_attribute
-from ivalue.values.walker import SAME_PLACE
+from ivalue.values.tree.walker import SAME_PLACE
 from ivalue.wire.buffers import Flavor, Library
 
 F = TypeVar("F", bound=Callable[..., Any])

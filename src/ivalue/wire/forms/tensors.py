@@ -21,11 +21,11 @@ from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Size, Stream
 from ivalue.tensors.info import PLAIN, TensorInfo, full_info
 from ivalue.tensors.nested import NestedTensor
-from ivalue.tensors.placing import with_info
 from ivalue.tensors.quantized import QuantizedTensor
-from ivalue.tensors.records import UNDEFINED, MetaTensor, TensorRecord
+from ivalue.tensors.saved_info import with_info
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import Storage, as_storage, typed_storage
+from ivalue.tensors.tensor_record import UNDEFINED, MetaTensor, TensorRecord
 from ivalue.types.dtypes import DType, Layout
 from ivalue.values.foreign import Foreign
 from ivalue.wire.buffers import Flavor

@@ -29,22 +29,22 @@ from ivalue.tensors.bridge import (
 )
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Size
+from ivalue.tensors.dlpack import peek_all
+from ivalue.tensors.exported_buffers import lend
 from ivalue.tensors.info import PLAIN, full_info
-from ivalue.tensors.lending import lend
 from ivalue.tensors.packing import entangled, pack
-from ivalue.tensors.peeking import peek_all
-from ivalue.tensors.placing import with_info
-from ivalue.tensors.records import UNDEFINED, TensorRecord
+from ivalue.tensors.saved_info import with_info
 from ivalue.tensors.storage import address_of
+from ivalue.tensors.tensor_record import UNDEFINED, TensorRecord
 from ivalue.tensors.views import strided_view, torch_view
 from ivalue.types.dtypes import DType
 from ivalue.values.cells import Cell, Group
-from ivalue.values.copying import deep_copy
+from ivalue.values.class_registry import blank, find_by_class
 from ivalue.values.foreign import Foreign
 from ivalue.values.objects import Box, Object
-from ivalue.values.registry import blank, find_by_class
-from ivalue.values.structure import Rebuilder
-from ivalue.values.walker import SAME_PLACE, Visit, at_once
+from ivalue.values.tree.copying import deep_copy
+from ivalue.values.tree.structure import Rebuilder
+from ivalue.values.tree.walker import SAME_PLACE, Visit, at_once
 
 Recipe = tuple[Any, ...]
 

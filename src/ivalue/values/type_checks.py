@@ -14,8 +14,8 @@ from typing import Any
 from ivalue.types import model
 from ivalue.types.model import ClassType, DictType, ListType, OptionalType, TupleType, Type
 from ivalue.types.relations import alternatives, erase
+from ivalue.values.class_registry import find_by_class
 from ivalue.values.leaves import ATOM_TYPES, FEW, common_types, own_type
-from ivalue.values.registry import find_by_class
 
 _HEAVIEST = 32  # each item of a tuple is checked, though all may be one long list
 _FAMILIES: dict[Type, set[Type]] = {

@@ -11,14 +11,14 @@ from ivalue import limits
 from ivalue.errors import UnsupportedValueError, brief
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import loaded_torch
-from ivalue.tensors.records import UNDEFINED
+from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.values.foreign import Foreign, attributes_of, is_module, plain_form
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.keys import KeyGuard
 from ivalue.values.objects import Box, Object
-from ivalue.values.structure import Entries, Rebuilder, children
 from ivalue.values.torch_layers import is_quantized, packed_entries
-from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
+from ivalue.values.tree.structure import Entries, Rebuilder, children
+from ivalue.values.tree.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 
 _ROOT_NAME = "tensor"
 _WRAPPERS = (Foreign, Box)

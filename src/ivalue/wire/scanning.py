@@ -26,8 +26,8 @@ from ormsgpack import Ext
 from ivalue import limits
 from ivalue.errors import UnsupportedValueError
 from ivalue.tensors.bridge import from_torch_constant
+from ivalue.tensors.dlpack import peek, peek_all
 from ivalue.tensors.info import HAVE_INFO
-from ivalue.tensors.peeking import peek, peek_all
 from ivalue.values.cells import Cell
 from ivalue.values.collector import collector_paused
 from ivalue.wire.buffers import Flavor, element_name

@@ -16,11 +16,11 @@ from ivalue.errors import Attribute, UnsupportedValueError
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.info import HAVE_INFO, set_tensor_info, tensor_info
 from ivalue.values.cells import Cell
+from ivalue.values.class_registry import blank, find_by_class
 from ivalue.values.foreign import CONTENT_FIELDS, Foreign, plain_form
 from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.objects import Box, Object, fields_of, tuple_like
-from ivalue.values.registry import blank, find_by_class
-from ivalue.values.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
+from ivalue.values.tree.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 
 Entries = Iterable[tuple[object, Any]]
 EntriesOf = Callable[[Any], Entries | None]

@@ -25,9 +25,8 @@ from ivalue.tensors.devices import Device
 from ivalue.tensors.storage import Storage
 from ivalue.types.dtypes import TorchConstant
 from ivalue.values.cells import Cell
-from ivalue.values.foreign import Foreign
-from ivalue.values.identity_dict import DICTS
-from ivalue.values.matching import (
+from ivalue.values.diff.elements import INEXACT, Mismatch, compare_elements
+from ivalue.values.diff.matching import (
     ABSENT,
     Pairs,
     canonical,
@@ -37,11 +36,12 @@ from ivalue.values.matching import (
     set_entries,
     sort_of,
 )
+from ivalue.values.foreign import Foreign
+from ivalue.values.identity_dict import DICTS
 from ivalue.values.objects import Box, EnumValue, Object, fields_of, payload_of
-from ivalue.values.structure import children, is_object_array
-from ivalue.values.tensor_differences import INEXACT, Mismatch, compare_elements
 from ivalue.values.texts import TextPool
-from ivalue.values.walker import ATOMS, SAME_PLACE, PathBudget, Visit, Walker, at_once
+from ivalue.values.tree.structure import children, is_object_array
+from ivalue.values.tree.walker import ATOMS, SAME_PLACE, PathBudget, Visit, Walker, at_once
 
 _MOST_REPEATED = 10_000
 

@@ -14,20 +14,20 @@ from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import as_constant
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Stream
-from ivalue.tensors.peeking import peek
+from ivalue.tensors.dlpack import peek
 from ivalue.tensors.quantized import QuantizedTensor
-from ivalue.tensors.records import TensorRecord
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import Storage, as_storage, is_storage
+from ivalue.tensors.tensor_record import TensorRecord
+from ivalue.values.class_registry import type_name
 from ivalue.values.foreign import Foreign, plain_form
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.leaves import is_device, is_stream, python_number
 from ivalue.values.objects import Capsule, EnumValue, Object
 from ivalue.values.random_state import random_state_of
-from ivalue.values.registry import type_name
-from ivalue.values.structure import children
 from ivalue.values.texts import TextPool
-from ivalue.values.walker import ATOMS, SAME_PLACE
+from ivalue.values.tree.structure import children
+from ivalue.values.tree.walker import ATOMS, SAME_PLACE
 
 _OWN_SPELLING = (np.ndarray, list, tuple, dict)
 _MANGLING = re.compile(r"___torch_mangle_\d+\.")  # counts what the process had scripted before

@@ -10,7 +10,7 @@ import torch
 import ivalue
 from ivalue import IValue
 from ivalue.values.conversion import _converter
-from ivalue.values.fitting import fit_of
+from ivalue.values.type_checks import fit_of
 
 Pair = namedtuple("Pair", "left right")
 ITEMS = [

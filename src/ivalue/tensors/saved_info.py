@@ -10,7 +10,7 @@ from ivalue.errors import ConversionError
 from ivalue.stored import stable_name
 from ivalue.tensors.bridge import require_torch
 from ivalue.tensors.info import PLAIN, TensorInfo, set_tensor_info
-from ivalue.tensors.records import TensorRecord
+from ivalue.tensors.tensor_record import TensorRecord
 
 
 @stable_name()

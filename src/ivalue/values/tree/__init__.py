@@ -1,0 +1,1 @@
+"""Walking, copying, pickling and flattening trees of values."""
