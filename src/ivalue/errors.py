@@ -145,6 +145,10 @@ class MissingFileError(Error, FileNotFoundError):
     """A file, or a shard that an index names, does not exist."""
 
 
+class RemoteError(Error, OSError):
+    """A URL cannot be read, or its file changed while it was being read."""
+
+
 class ForeignError(Error, pickle.UnpicklingError, TypeError):
     """A foreign object stands where the caller did not allow one."""
 

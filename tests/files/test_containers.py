@@ -16,7 +16,6 @@ import safetensors.torch
 import torch
 
 import ivalue
-from ivalue.formats import bulk
 from tests.files.making import (
     assert_same_tensor,
     call,
@@ -141,7 +140,7 @@ def test_files_are_read_with_the_calls_that_windows_has(tmp_path, monkeypatch, m
 
 
 def test_long_records_are_read_in_pieces_on_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr(bulk, "_PIECE", 1 << 19)
+    monkeypatch.setattr("ivalue.storage.media._PIECE", 1 << 19)
     value = [torch.arange(1_300_001.0), torch.arange(9_000.0)]
     (path := tmp_path / "long.pt").write_bytes(data := saved(value))
     with ThreadPoolExecutor(3) as pool:

@@ -13,12 +13,11 @@ import numpy as np
 from isal import isal_zlib
 
 from ivalue.formats.reading import Access, Reading
+from ivalue.storage.media import Piece
 from ivalue.storage.source import Source
-from ivalue.storage.threads import in_parallel
 from ivalue.tensors.bridge import Array
 
 _CHUNK = 256 << 10  # still in the processor's cache when its CRC is taken
-_PIECE = 16 << 20
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 1 << 10
 _HUGE_PAGES_FROM = 4 << 20
@@ -86,16 +85,15 @@ def read_runs(
     progress: Callable[[int], object] = lambda count: None,
 ) -> list[int]:
     """Read each run, and return their CRCs, which are zero without `checksum`."""
-    pieces = [(at, start) for at, run in enumerate(runs) for start in range(0, run.size, _PIECE)]
     total = sum(run.size for run in runs)
 
-    def read_piece(piece: tuple[int, int]) -> int:
-        at, first = piece
-        offset, size, target = runs[at]
-        last, crc = min(first + _PIECE, size), 0
+    def read_piece(source: Source, piece: Piece) -> int:
+        at, first, last = piece
+        (offset, size, target), crc = runs[at], 0
         scratch = np.empty(min(_CHUNK, size) if target is None else 0, np.uint8)
         for start in range(first, last, _CHUNK):
-            chunk = scratch[: last - start] if target is None else target[start : start + _CHUNK]
+            stop = min(start + _CHUNK, last)
+            chunk = scratch[: stop - start] if target is None else target[start:stop]
             if target is not None and total >= _WORTH_POPULATING:
                 _back_with_pages(chunk)
             source.read_into(chunk, offset + start)
@@ -104,11 +102,9 @@ def read_runs(
         progress(last - first)
         return crc
 
-    piece_crcs = in_parallel(read_piece, pieces, total)
     crcs = [0] * len(runs)
-    for (at, start), crc in zip(pieces, piece_crcs, strict=True):
-        length = min(_PIECE, runs[at].size - start)
-        crcs[at] = isal_zlib.crc32_combine(crcs[at], crc, length) if start else crc
+    for (at, first, last), crc in source.map_pieces([run[:2] for run in runs], read_piece):
+        crcs[at] = isal_zlib.crc32_combine(crcs[at], crc, last - first) if first else crc
     return crcs
 
 
@@ -124,6 +120,7 @@ def gathered(source: Source, spans: Sequence[tuple[int, int]]) -> Iterator[tuple
             base, count = start, 0
         reached, count = end, count + 1
     groups += [(base, reached, count)] * bool(spans)
+    source.prefetch([(base, end - base) for base, end, _ in groups])
     return chain.from_iterable(
         repeat((bytearray(source.read(base, end - base)), base), count)
         for base, end, count in groups
@@ -133,14 +130,13 @@ def gathered(source: Source, spans: Sequence[tuple[int, int]]) -> Iterator[tuple
 def unchecked_arrays(source: Source, wanted: Sequence[Placed], reading: Reading) -> list[Array]:
     """Return the arrays, each on a storage of its own. They are in order, and fit."""
     if (is_mapped := reading.maps(source)) or reading.access is Access.SKIPPED:
-        return [
-            np.ndarray(shape, dtype, source.mapped(offset, size, writable=is_mapped))
-            for offset, size, dtype, shape in wanted
-        ]
-    short = [(start, start + size) for start, size, _, _ in wanted if size < LONG_RUN]
+        root_at = source.mapped if is_mapped else source.placeholder
+        return [np.ndarray(shape, dtype, root_at(at, size)) for at, size, dtype, shape in wanted]
+    long_run = 0 if source.is_remote else LONG_RUN  # there, short and long ones share requests
+    short = [(start, start + size) for start, size, _, _ in wanted if size < long_run]
     buffers, arrays, runs = gathered(source, short), [], []
     for start, size, dtype, shape in wanted:
-        if size < LONG_RUN:
+        if size < long_run:
             data, base = next(buffers)
             arrays.append(owned(data[start - base : start - base + size], dtype, shape))
         else:

@@ -3,107 +3,36 @@
 from __future__ import annotations
 
 import io
-import mmap
 import os
 import stat
-import sys
-import threading
-from collections.abc import Callable
-from typing import IO, Any, Self, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import IO, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from ivalue.errors import Error, FormatError, MissingFileError, UsageError, describe
+from ivalue.storage.media import Disk, Medium, Memory, Piece, Span, shrunk
 from ivalue.tensors.bridge import Array
 
+R = TypeVar("R")
+
 Readable: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
-Buffer: TypeAlias = bytes | mmap.mmap
-
-# Without this flag Linux refuses a copy-on-write mapping that is larger than memory.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000) if sys.platform == "linux" else 0
-# A mapping would hold a descriptor of its own, and a model may have a thousand shards.
-_NO_DESCRIPTOR: dict[str, Any] = (
-    {"trackfd": False} if sys.version_info >= (3, 13) and os.name == "posix" else {}
-)
-_LONGEST_CALL = 1 << 30  # systems read less than was asked for from about 2 GiB
-_SMALL_FILE = 64 << 10
-
-
-class _Memory:
-    """Bytes that are in memory already."""
-
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-
-    def read(self, offset: int, count: int) -> bytes:
-        return self._data[offset : offset + count]
-
-    def read_into(self, target: Array, offset: int) -> int:
-        np.copyto(target, np.frombuffer(self._data, np.uint8, len(target), offset))
-        return len(target)
-
-    def whole(self, writable: bool) -> Buffer:
-        return self._data
-
-
-class _Disk:
-    """A regular file, which several threads may read at once. A small one is read in one call."""
-
-    def __init__(self, file: Any, size: int) -> None:
-        self._file, self._descriptor = file, file.fileno()
-        self._lock = threading.Lock()
-        self._mappings: dict[bool, mmap.mmap] = {}
-        self._content = b""
-        if size <= _SMALL_FILE:
-            self._content = self.read(0, size)
-            if len(self._content) < size:
-                raise _shrunk()
-
-    def read(self, offset: int, count: int) -> bytes:
-        if self._content:
-            return self._content[offset : offset + count]
-        if hasattr(os, "pread") and count < _LONGEST_CALL:
-            return os.pread(self._descriptor, count, offset)
-        with self._lock:
-            self._file.seek(offset)
-            data: bytes = self._file.read(count)
-        return data
-
-    def read_into(self, target: Array, offset: int) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self._descriptor, [target.data], offset)
-        with self._lock:
-            self._file.seek(offset)
-            return int(self._file.readinto(target))
-
-    def whole(self, writable: bool) -> Buffer:
-        if self._content and not writable:
-            return self._content
-        if writable not in self._mappings:
-            options: dict[str, Any] = {"access": mmap.ACCESS_COPY if writable else mmap.ACCESS_READ}
-            if writable and _NO_RESERVE:
-                options = {"flags": mmap.MAP_PRIVATE | _NO_RESERVE}
-            options |= _NO_DESCRIPTOR
-            with self._lock:  # Windows rewinds the descriptor, behind the back of the file's buffer
-                position = os.lseek(self._descriptor, 0, os.SEEK_CUR)
-                try:
-                    self._mappings[writable] = mmap.mmap(self._descriptor, 0, **options)
-                finally:
-                    os.lseek(self._descriptor, position, os.SEEK_SET)
-        return self._mappings[writable]
 
 
 class Source:
     """A run of `size` bytes. Every access is checked against its end."""
 
-    def __init__(self, medium: _Memory | _Disk, start: int, size: int, name: str) -> None:
+    def __init__(self, medium: Medium, start: int, size: int, name: str) -> None:
         self._medium, self._start, self.size, self.name = medium, start, size, name
         self.may_continue = False
         """Whether the caller holds the file open, and may have saved more values after this one."""
         self.consumed = size
         """Where the value ended, if it may continue."""
         self.release: Callable[[Source], object] | None = None
-        """Is called at the end of a `with` block."""
+        """Is called once, by `close` or at the end of a `with` block."""
+        self.parent: Callable[[], Any] | None = None
+        """Returns the `Folder` that the file lies in, if it was found by its path or URL."""
 
     def __enter__(self) -> Self:
         return self
@@ -111,12 +40,25 @@ class Source:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Error):
             error.within(self.name)
-        if self.release is not None:
-            self.release(self)
+        try:
+            self.close()
+        except Error:
+            if error is None:
+                raise
+
+    def close(self) -> None:
+        release, self.release = self.release, None
+        if release is not None:
+            release(self)
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether each separate read is costly, as from a URL or a stream that decompresses."""
+        return self._medium.is_remote
 
     @property
     def is_mappable(self) -> bool:
-        return isinstance(self._medium, _Disk)
+        return isinstance(self._medium, Disk)
 
     def require(self, offset: int, count: int, what: str = "its content") -> None:
         """Raise unless `count` bytes exist at `offset`."""
@@ -130,7 +72,7 @@ class Source:
         self.require(offset, count)
         data = self._medium.read(self._start + offset, count)
         if len(data) < count:
-            raise _shrunk()
+            raise shrunk()
         return data
 
     def peek(self, offset: int, count: int) -> bytes:
@@ -140,28 +82,90 @@ class Source:
     def read_into(self, target: Array, offset: int) -> None:
         """Fill a flat array of bytes. Other threads run meanwhile."""
         self.require(offset, len(target))
-        while len(target):
-            count = self._medium.read_into(target, self._start + offset)
-            if not count:
-                raise _shrunk()
-            target, offset = target[count:], offset + count
+        self._medium.fill(target, self._start + offset)
 
-    def mapped(self, offset: int, count: int, *, writable: bool) -> Array:
-        """Return an array of its own over these bytes. Writes never reach the file."""
+    def _placed(self, spans: Sequence[Span]) -> list[Span]:
+        for offset, count in spans:
+            self.require(offset, count)
+        return [(self._start + offset, count) for offset, count in spans]
+
+    def _through(self, medium: Medium) -> Source:
+        return self if medium is self._medium else Source(medium, self._start, self.size, self.name)
+
+    def prefetch(self, spans: Sequence[Span]) -> None:
+        """Announce reads. A remote source gets these bytes together and keeps them for a while."""
+        if self.is_remote:
+            self._medium.prefetch(self._placed(spans))
+
+    @contextmanager
+    def sequential(self, offset: int, count: int) -> Iterator[Source]:
+        """Give this source in a form for one thread, where ascending reads share one request."""
         self.require(offset, count)
-        return np.frombuffer(self._medium.whole(writable), np.uint8, count, self._start + offset)
+        with self._medium.sequential(self._start + offset, count) as medium:
+            yield self._through(medium)
 
-    def buffer(self) -> tuple[Buffer, int]:
-        """Return a buffer that holds this source unread, and where in it the source starts."""
-        return self._medium.whole(False), self._start
+    def map_pieces(
+        self, spans: Sequence[Span], work: Callable[[Source, Piece], R]
+    ) -> list[tuple[Piece, R]]:
+        """Cut the spans into pieces, and return each with the result of `work`, done on threads.
+
+        `work` reads its piece from start to stop, through the source that it is given. The pieces
+        of one span come in order. Remote pieces that lie close together share a request.
+        """
+        return self._medium.map_pieces(
+            self._placed(spans), lambda medium, piece: work(self._through(medium), piece)
+        )
+
+    def read_ranges(self, spans: Sequence[Span]) -> list[bytearray]:
+        """Return the bytes of each span, which are not kept here."""
+        self._placed(spans)  # before memory is taken
+        found = [bytearray(count) for _, count in spans]
+
+        def read(source: Source, piece: Piece) -> None:
+            number, start, stop = piece
+            target = np.frombuffer(found[number], np.uint8)[start:stop]
+            source.read_into(target, spans[number][0] + start)
+
+        self.map_pieces(spans, read)
+        return found
+
+    def mapped(self, offset: int, count: int) -> Array:
+        """Return an array of its own over bytes of a mappable source. Writes never reach it."""
+        assert self.is_mappable
+        self.require(offset, count)
+        return np.frombuffer(self._medium.whole(True), np.uint8, count, self._start + offset)
+
+    def placeholder(self, offset: int, count: int) -> Array:
+        """Return a read-only array that stands for these bytes, and holds nothing of meaning."""
+        self.require(offset, count)
+        return np.frombuffer(self._medium.whole(False), np.uint8, count, self._start + offset)
 
     def part(self, offset: int, count: int) -> Source:
         self.require(offset, count)
         return Source(self._medium, self._start + offset, count, self.name)
 
 
-def _shrunk() -> FormatError:
-    return FormatError("the file was cut off while it was being read")
+class SourceFile(io.RawIOBase):
+    """A source as a binary file, for the readers of other libraries."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._position = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._source.size)[whence], 0)
+        return self._position
+
+    def readinto(self, target: Any) -> int:
+        data = self._source.peek(min(self._position, self._source.size), len(target))
+        target[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 def joined_archives() -> FormatError:
@@ -170,7 +174,23 @@ def joined_archives() -> FormatError:
 
 
 def source_in_memory(data: bytes, name: str = "the given bytes") -> Source:
-    return Source(_Memory(data), 0, len(data), name)
+    return Source(Memory(data), 0, len(data), name)
+
+
+def _is_seekable(file: Any) -> bool:
+    return hasattr(file, "seekable") and bool(file.seekable())
+
+
+def _size_of_stream(file: Any) -> int | None:
+    """Return the size of a stream, or None if it can only be read from start to end."""
+    # GzipFile claims to seek even where what it wraps is a pipe.
+    if not _is_seekable(file) or not _is_seekable(getattr(file, "fileobj", None) or file):
+        return None
+    try:
+        file.seek(0, os.SEEK_END)
+    except (io.UnsupportedOperation, ValueError):
+        return None
+    return int(file.tell())
 
 
 def _rest_of(file: Any, start: int, name: str) -> Source:
@@ -179,7 +199,14 @@ def _rest_of(file: Any, start: int, name: str) -> Source:
     is_direct = type(file) in (io.BufferedReader, io.BufferedRandom) and type(file.raw) is io.FileIO
     if is_direct and stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         size = file.seek(0, os.SEEK_END)
-        return Source(_Disk(file, size), start, max(size - start, 0), name)
+        return Source(Disk(file, size), start, max(size - start, 0), name)
+    if type(file) is io.BytesIO:
+        content = file.getvalue()  # shares the memory until either is written to
+        return Source(Memory(content), start, max(len(content) - start, 0), name)
+    if not is_direct and (size := _size_of_stream(file)) is not None:
+        from ivalue.storage.remote import Remote, StreamTransport
+
+        return Source(Remote(StreamTransport(file), size), start, max(size - start, 0), name)
     return source_in_memory(bytes(file.read()), name)
 
 
@@ -212,7 +239,7 @@ def _from_file(file: Any) -> Source:
     name = file.name if isinstance(getattr(file, "name", None), str) else "the given file"
     if getattr(file, "closed", False) or not getattr(file, "readable", lambda: True)():
         raise UsageError(f"{name} is not open for reading")
-    is_seekable = hasattr(file, "seekable") and file.seekable()
+    is_seekable = _is_seekable(file)
     start = file.tell() if is_seekable else 0
     source = _rest_of(file, start, name)
     if start and not source.size:

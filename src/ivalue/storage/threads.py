@@ -29,7 +29,12 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T], nbytes: int) -> list
     The first item is always done by the calling thread.
     """
     wanted = min(_MOST_THREADS, len(items), nbytes // BYTES_PER_THREAD)
-    if wanted < 2:
+    return on_threads(work, items, wanted if wanted < 2 else min(wanted, _core_count()))
+
+
+def on_threads(work: Callable[[T], R], items: Sequence[T], count: int) -> list[R]:
+    """Like `in_parallel`, on up to `count` threads: work that waits needs no core for each."""
+    if (count := min(count, len(items))) < 2:
         return list(map(work, items))
     results: list[Any] = [None] * len(items)
     numbers, failures = iter(range(1, len(items))), list[BaseException]()
@@ -45,7 +50,7 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T], nbytes: int) -> list
 
     helpers = []
     with suppress(RuntimeError):
-        for _ in range(min(wanted, _core_count()) - 1):
+        for _ in range(count - 1):
             (helper := threading.Thread(target=drain)).start()
             helpers.append(helper)
     drain(0)

@@ -20,7 +20,7 @@ from ivalue.formats.pickle.operands import (
     parse_escaped,
     parse_quoted,
 )
-from ivalue.storage.source import Buffer
+from ivalue.storage.source import Source
 
 # Each skips the code of the instruction.
 _read_uint = struct.Struct("<xI").unpack_from
@@ -30,14 +30,15 @@ _read_double = struct.Struct(">xd").unpack_from
 _UNSET = object()
 _LONG_TEXT = 128
 _STRETCH = 1 << 16
+_LONGEST_FIXED = 9  # an instruction with an operand of fixed size
 _MOST_PER_LEVEL = 8  # marks and waiting values that one level of nesting can account for
 
 
 class Machine(Cursor):
-    """Runs the pickle that starts at `start`. Afterwards, `position` is just past its end."""
+    """Runs the pickle that starts at `start`. Afterwards, `offset` is just past its end."""
 
-    def __init__(self, data: Buffer, start: int, end: int, builder: Builder) -> None:
-        super().__init__(data, start, end)
+    def __init__(self, source: Source, start: int, builder: Builder) -> None:
+        super().__init__(source, start)
         self._builder, self._memo = builder, builder.memo
         self._memo_has_gaps = False
         self._stack: list[Any] = []
@@ -69,10 +70,13 @@ class Machine(Cursor):
         The common instructions are spelled out here, most frequent first and by number: a call
         for each would double the time of a load.
         """
+        if self.position + _LONGEST_FIXED >= len(self._data) < self._last:
+            self._slide()
         data, at, end = self._data, self.position, self._end
+        held = min(end, len(data))
         stack, outer, memo, builder = self._stack, self._outer, self._memo, self._builder
         call, persistent = builder.call, builder.persistent
-        pause = min(end, at + _STRETCH)
+        pause = min(end if held == end else held - _LONGEST_FIXED, at + _STRETCH)
         value: Any
         try:
             while True:  # Python 3.11 never specialises a first call that loops on a condition
@@ -101,7 +105,11 @@ class Machine(Cursor):
                     else:
                         first = at + 2
                         at = first + data[at + 1]
-                    if at > end:
+                    if at > held:
+                        if at <= end:
+                            self._stack, self.position = stack, first
+                            self._push_text(odd_text(self._take(at - first)))
+                            at = self.position
                         return False
                     try:
                         value = data[first:at].decode()
@@ -180,7 +188,7 @@ class Machine(Cursor):
                         raise self._damaged(f"{code:#04x} is no instruction here")
                     _OTHERS[code](self)
                     stack, at = self._stack, self.position
-                    if self._end != end:
+                    if self._end != end or self._data is not data:
                         return False
         finally:
             self._stack, self.position = stack, at

@@ -8,19 +8,37 @@ from typing import Any
 
 from ivalue import limits
 from ivalue.errors import FormatError, LimitError, brief
-from ivalue.storage.source import Buffer
+from ivalue.storage.source import Source
 
 _LONGEST_LINE_OF_DIGITS = 4000
+_FIRST_WINDOW, _LONGEST_WINDOW = 8 << 10, 1 << 20
 
 
 class Cursor:
-    """A position in the pickle that starts at `start`, and may reach as far as `end`."""
+    """A position in the pickle that starts at `start` in a source, and may reach to its end.
 
-    def __init__(self, data: Buffer, start: int, end: int) -> None:
-        self._data, self._start, self._last = data, start, end
-        self._bound = min(end, start + limits.current().header_bytes)
+    Only a window of the source is held. All positions count from the start of that window.
+    """
+
+    def __init__(self, source: Source, start: int) -> None:
+        self._source, self._base, self._data = source, start, b""
+        self._start, self._last, self.position = 0, source.size - start, 0
+        self._bound = min(self._last, limits.current().header_bytes)
         self._end = self._bound  # of the frame, while one is open
-        self.position = start
+
+    @property
+    def offset(self) -> int:
+        """The position in the source."""
+        return self._base + self.position
+
+    def _slide(self, least: int = 0) -> None:
+        """Start the window at the position, and add to it: the more, the longer the pickle is."""
+        shift, rest = self.position, self._data[self.position :]
+        wanted = max(min(shift - self._start, _LONGEST_WINDOW), _FIRST_WINDOW, least)
+        self._data = rest + self._source.peek(self.offset + len(rest), wanted)
+        self._base, self.position = self.offset, 0
+        self._start, self._last = self._start - shift, self._last - shift
+        self._bound, self._end = self._bound - shift, self._end - shift
 
     def _damaged(self, problem: str) -> FormatError:
         return FormatError(
@@ -37,6 +55,11 @@ class Cursor:
     def _take(self, count: int) -> bytes:
         if count > self._end - self.position:
             raise self._past_end()
+        if count > _LONGEST_WINDOW:
+            self.position += count
+            return self._source.read(self.offset - count, count)
+        if self.position + count > len(self._data):
+            self._slide(count)
         self.position += count
         return self._data[self.position - count : self.position]
 
@@ -47,10 +70,11 @@ class Cursor:
         return self._take(self._count(width))
 
     def _line(self, parse: Callable[[bytes], Any]) -> Any:
-        start, stop = self.position, self._data.find(b"\n", self.position, self._end)
-        if stop < 0:
-            raise self._past_end()
-        line, self.position = self._data[start:stop], stop + 1
+        while (stop := self._data.find(b"\n", self.position, self._end)) < 0:
+            if len(self._data) >= self._end:
+                raise self._past_end()
+            self._slide(len(self._data) - self.position)
+        line, self.position = self._data[self.position : stop], stop + 1
         try:
             return parse(line)
         except LimitError:

@@ -12,7 +12,7 @@ from ivalue.formats.pickle.finishing import settle
 from ivalue.formats.pickle.machine import Machine
 from ivalue.formats.pickle.stream import PickleStream
 from ivalue.formats.reading import Maker, Reading
-from ivalue.storage.source import Buffer, Source
+from ivalue.storage.source import Source, source_in_memory
 
 Resolver = Callable[[str], Maker | None]
 
@@ -34,7 +34,7 @@ def _meaning(reading: Reading, resolve: Resolver | None, name: str) -> Rule | Co
 
 
 def unpickle(
-    data: Buffer,
+    data: bytes,
     start: int,
     end: int,
     reading: Reading,
@@ -44,8 +44,8 @@ def unpickle(
     """Return the value of the pickle that fills `data[start:end]`, and where it really ends."""
     reading.budget.earn(end - start)
     builder = Builder(reading, partial(_meaning, reading, resolve), persistent)
-    machine = Machine(data, start, end, builder)
-    return settle(machine.run(), builder), machine.position
+    machine = Machine(source_in_memory(data).part(0, end), start, builder)
+    return settle(machine.run(), builder), machine.offset
 
 
 def pickles_in(source: Source, reading: Reading) -> PickleStream:

@@ -26,13 +26,11 @@ class PickleStream:
     def __init__(self, source: Source, reading: Reading, meanings: Meanings) -> None:
         self.source, self.reading, self.position = source, reading, 0
         self._meanings = meanings
-        self._data, self._base = source.buffer()
 
     def _run(self, builder: Builder) -> Any:
-        start, end = self._base + self.position, self._base + self.source.size
-        machine = Machine(self._data, start, end, builder)
+        machine = Machine(self.source, self.position, builder)
         value = machine.run()
-        self.position = machine.position - self._base
+        self.position = machine.offset
         return value
 
     def value(self, persistent: Persistent = no_storages) -> Any:
@@ -48,6 +46,5 @@ class PickleStream:
         self._run(_Skimmer(self.reading, lambda name: only_named, persistent))
 
     def take(self, count: int) -> bytes:
-        self.source.require(self.position, count)
         self.position += count
-        return self._data[self._base + self.position - count : self._base + self.position]
+        return self.source.read(self.position - count, count)

@@ -50,6 +50,7 @@ class Archive:
                 others.append(record)
         self.used: dict[str, Array | None] = {}
         """The records read so far, with the bytes of those that are storages."""
+        self.reader.prefetch(others)
         # One flipped bit in a name could otherwise hide a record that changes the meaning.
         self.reader.data_offsets(others)
         found = self.read_all(filter(self.records.__contains__, _SETTINGS))
@@ -102,7 +103,7 @@ class Archive:
         if reading.access is Access.SKIPPED:
             # Nothing touches these pages, so where they lie does not matter.
             return {
-                r: source.mapped(r.offset, r.size, writable=False)
+                r: source.placeholder(r.offset, r.size)
                 if r.method == STORED
                 else np.frombuffer(bytes(r.size), np.uint8)
                 for r in records
@@ -113,7 +114,7 @@ class Archive:
         if reading.access is Access.MAPPED_CHECKED:
             self.reader.check(stored)
         return self.reader.read([record for record in records if record.method != STORED]) | {
-            record: source.mapped(offset, record.size, writable=True)
+            record: source.mapped(offset, record.size)
             for record, offset in zip(stored, self.reader.data_offsets(stored), strict=True)
         }
 

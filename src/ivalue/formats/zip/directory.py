@@ -32,6 +32,7 @@ _ENTRY = ENTRY.only(
 )
 _LONGEST_COMMENT = 0xFFFF
 _ENCRYPTED = 1
+_SETTINGS_BYTES = 4 << 10
 
 
 class Record:
@@ -98,6 +99,8 @@ def read_directory(source: Source) -> Directory:
     if gap or shift:
         raise _damaged(f"it should end at byte {start + size}, but ends at byte {end}")
     limits.current().check("header_bytes", size, "the zip directory")
+    # torch's last records are a few short settings, which the same request can bring.
+    source.prefetch([(max(start - _SETTINGS_BYTES, 0), min(start, _SETTINGS_BYTES) + size)])
     records, comments = _parse_entries(source.read(start, size))
     if (len(records) - count) % 0x10000:  # some writers let the count wrap
         raise _damaged(f"it counts {count} records and lists {len(records)}")

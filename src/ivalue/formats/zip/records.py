@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from isal import isal_zlib
@@ -10,13 +11,22 @@ from isal import isal_zlib
 from ivalue.errors import FormatError
 from ivalue.formats.bulk import BYTE, LONG_RUN, Run, aligned_bytes, gathered, owned, read_runs
 from ivalue.formats.zip.directory import Record
-from ivalue.formats.zip.layout import DEFLATED, LOCAL_HEADER, STORED
+from ivalue.formats.zip.layout import DEFLATED, FULL_16, LOCAL_HEADER, STORED
+from ivalue.storage.media import Span
 from ivalue.storage.source import Source
 from ivalue.storage.threads import in_parallel
 from ivalue.tensors.bridge import Array
 
 _INFLATE_STEP = 1 << 20
+_SHORT = 1 << 10
+_PARSED = (b"/data.pkl", b"/constants.pkl")
 _LOCAL_HEADER = LOCAL_HEADER.only("name_length extra_length")
+
+
+def _longest_span(record: Record) -> Span:
+    """Return the bytes that are sure to hold a record's local header and its data."""
+    longest = LOCAL_HEADER.size + len(record.name) + FULL_16 + record.stored_size
+    return record.offset, min(record.limit - record.offset, longest)
 
 
 def _crc_fault(record: Record, crc: int) -> FormatError | None:
@@ -33,15 +43,21 @@ class RecordReader:
         self._source = source
         self.progress: Callable[[int], object] = lambda count: None
 
-    def _located(
-        self, records: Sequence[Record], spans: list[tuple[int, int]]
-    ) -> Iterator[tuple[Record, bytearray, int, int]]:
-        """Read the span of each record, and check the local header with which it starts.
+    def prefetch(self, records: Sequence[Record]) -> None:
+        """Announce that the short records and the pickles among these are about to be read."""
+        if self._source.is_remote:
+            wanted = (r for r in records if r.size < _SHORT or r.name.endswith(_PARSED))
+            self._source.prefetch([_longest_span(record) for record in wanted])
 
-        Yield the record, a buffer, where that starts, and where in it the record's data starts.
+    def _located(
+        self, records: Sequence[Record], buffers: Iterable[tuple[Any, int]]
+    ) -> Iterator[tuple[Record, Any, int, int]]:
+        """Check the local header of each record, given a buffer with it and where that starts.
+
+        Yield the record, the buffer, where that starts, and where in it the record's data starts.
         """
         unpack, fixed, wanted = _LOCAL_HEADER.unpack_from, LOCAL_HEADER.size, LOCAL_HEADER.signature
-        for record, (data, base) in zip(records, gathered(self._source, spans), strict=True):
+        for record, (data, base) in zip(records, buffers, strict=True):
             signature, named, extra = unpack(data, at := record.offset - base)
             at += fixed + named
             if signature != wanted or data[at - named : at] != record.name:
@@ -54,21 +70,45 @@ class RecordReader:
     def data_offsets(self, records: Sequence[Record]) -> list[int]:
         """Return where the stored bytes of each record start. Records come in the file's order."""
         spans = [(r.offset, r.offset + LOCAL_HEADER.size + len(r.name) + 1) for r in records]
-        return [base + at for _, _, base, at in self._located(records, spans)]
+        return [
+            base + at for _, _, base, at in self._located(records, gathered(self._source, spans))
+        ]
 
     def read(self, records: Sequence[Record]) -> dict[Record, Array]:
         """Return the checked content of each record, in memory of its own."""
+        if self._source.is_remote:
+            return self._read_remote(records)
         short = [r for r in records if r.method == STORED and r.limit - r.offset < LONG_RUN]
+        buffers = gathered(self._source, [(r.offset, r.limit) for r in short])
         contents, crc32 = {}, isal_zlib.crc32
-        for record, data, _, at in self._located(short, [(r.offset, r.limit) for r in short]):
+        for record, data, _, at in self._located(short, buffers):
             content = data[at : at + record.size]
             if (crc := crc32(content)) != record.crc and (fault := _crc_fault(record, crc)):
                 raise fault
             contents[record] = owned(content, BYTE, record.size)
+        return self._with_rest(contents, records)
+
+    def _read_remote(self, records: Sequence[Record]) -> dict[Record, Array]:
+        """Get each header along with its data, since a request for each would cost far more."""
+        stored = [record for record in records if record.method == STORED]
+        runs = [Run(at, size, aligned_bytes(size)) for at, size in map(_longest_span, stored)]
+        read_runs(self._source, runs, checksum=False, progress=self.progress)
+        buffers = [(run.target.data, run.offset) for run in runs if run.target is not None]
+        contents = {}
+        for record, data, _, at in self._located(stored, buffers):
+            data[: record.size] = data[at : at + record.size]  # in place, to where it is aligned
+            if fault := _crc_fault(record, isal_zlib.crc32(data[: record.size])):
+                raise fault
+            contents[record] = np.frombuffer(data, BYTE, record.size)
+        return self._with_rest(contents, records)
+
+    def _with_rest(
+        self, contents: dict[Record, Array], records: Sequence[Record]
+    ) -> dict[Record, Array]:
         if len(contents) < len(records):
-            long = {r: aligned_bytes(r.size) for r in records if r not in contents}
-            self.check(list(long), list(long.values()))
-            contents.update(long)
+            rest = {r: aligned_bytes(r.size) for r in records if r not in contents}
+            self.check(list(rest), list(rest.values()))
+            contents.update(rest)
         return contents
 
     def check(self, records: Sequence[Record], targets: Sequence[Array] | None = None) -> None:
@@ -94,35 +134,38 @@ class RecordReader:
 
         def inflate(at: int) -> None:
             try:
-                faults[at] = _crc_fault(records[at], self._inflate(records[at], runs[at]))
+                with self._source.sequential(runs[at].offset, runs[at].size) as source:
+                    faults[at] = _crc_fault(records[at], _inflate(source, records[at], runs[at]))
             except FormatError as fault:
                 faults[at] = fault
             self.progress(runs[at].size)
 
-        in_parallel(inflate, packed, sum(records[at].size for at in packed))
+        self._source.prefetch([runs[at][:2] for at in packed if runs[at].size < LONG_RUN])
+        # Threads would make a stream seek back and forth.
+        shared = 0 if self._source.is_remote else sum(records[at].size for at in packed)
+        in_parallel(inflate, packed, shared)
         return {record: fault for at, record in enumerate(records) if (fault := faults[at])}
 
-    def _inflate(self, record: Record, run: Run) -> int:
-        if record.method != DEFLATED:
-            raise record.damaged(
-                f"is compressed by method {record.method}; expected deflate or none"
-            )
-        inflater, filled, crc = isal_zlib.decompressobj(-isal_zlib.MAX_WBITS), 0, 0
-        for start in range(0, run.size, _INFLATE_STEP):
-            pending = self._source.read(run.offset + start, min(_INFLATE_STEP, run.size - start))
-            while not inflater.eof:
-                try:
-                    chunk = inflater.decompress(pending, _INFLATE_STEP)
-                except isal_zlib.error as error:  # type: ignore[misc]  # isal's stub is wrong
-                    raise record.damaged(f"is damaged: {error}") from None
-                if filled + len(chunk) > record.size:
-                    raise record.damaged(f"is damaged: it inflates past its {record.size} bytes")
-                if run.target is not None:
-                    run.target[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
-                filled, crc = filled + len(chunk), isal_zlib.crc32(chunk, crc)
-                pending = inflater.unconsumed_tail
-                if not pending and len(chunk) < _INFLATE_STEP:
-                    break
-        if filled != record.size:
-            raise record.damaged(f"is damaged: it inflates to {filled} of its {record.size} bytes")
-        return crc
+
+def _inflate(source: Source, record: Record, run: Run) -> int:
+    if record.method != DEFLATED:
+        raise record.damaged(f"is compressed by method {record.method}; expected deflate or none")
+    inflater, filled, crc = isal_zlib.decompressobj(-isal_zlib.MAX_WBITS), 0, 0
+    for start in range(0, run.size, _INFLATE_STEP):
+        pending = source.read(run.offset + start, min(_INFLATE_STEP, run.size - start))
+        while not inflater.eof:
+            try:
+                chunk = inflater.decompress(pending, _INFLATE_STEP)
+            except isal_zlib.error as error:  # type: ignore[misc]  # isal's stub is wrong
+                raise record.damaged(f"is damaged: {error}") from None
+            if filled + len(chunk) > record.size:
+                raise record.damaged(f"is damaged: it inflates past its {record.size} bytes")
+            if run.target is not None:
+                run.target[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
+            filled, crc = filled + len(chunk), isal_zlib.crc32(chunk, crc)
+            pending = inflater.unconsumed_tail
+            if not pending and len(chunk) < _INFLATE_STEP:
+                break
+    if filled != record.size:
+        raise record.damaged(f"is damaged: it inflates to {filled} of its {record.size} bytes")
+    return crc

@@ -9,7 +9,7 @@ from typing import Any
 
 from ivalue.errors import brief
 from ivalue.formats.zip.archive import Archive
-from ivalue.storage.source import Source
+from ivalue.storage.source import Source, SourceFile
 from ivalue.types.dtypes import DType, QScheme
 
 _INSTRUCTIONS = "aeGhJKMQqXb}]\x8f)c\x8ajr(\x89\x81\x88N\x80RsuU.t\x85\x86\x87"
@@ -69,9 +69,7 @@ def refusal_of_stream(source: Source, format: str) -> str | None:
         return None if source.name.endswith(".safetensors") else "its suffix is not .safetensors"
     if format != "legacy":
         return f"it is a {format} file"
-    data, start = source.buffer()
-    file = io.BytesIO(data) if isinstance(data, bytes) else data
-    file.seek(start)
+    file = io.BufferedReader(SourceFile(source))
     return next(filter(None, (_refusal_of_pickle(file) for _ in range(_PICKLES_IN_LEGACY))), None)
 
 

@@ -1,0 +1,153 @@
+"""What a `Source` reads from: the interface, and its forms for memory and for a local file."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from ivalue.errors import FormatError
+from ivalue.storage.threads import in_parallel
+from ivalue.tensors.bridge import Array
+
+R = TypeVar("R")
+
+Buffer: TypeAlias = bytes | mmap.mmap
+Span: TypeAlias = tuple[int, int]
+"""The offset and the size of some bytes."""
+Piece: TypeAlias = tuple[int, int, int]
+"""The number of a span in a list, and where within that span the piece starts and stops."""
+
+# Without this flag Linux refuses a copy-on-write mapping that is larger than memory.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000) if sys.platform == "linux" else 0
+# A mapping would hold a descriptor of its own, and a model may have a thousand shards.
+_NO_DESCRIPTOR: dict[str, Any] = (
+    {"trackfd": False} if sys.version_info >= (3, 13) and os.name == "posix" else {}
+)
+_LONGEST_CALL = 1 << 30  # systems read less than was asked for from about 2 GiB
+_SMALL_FILE = 64 << 10
+_PIECE = 16 << 20
+
+
+def shrunk() -> FormatError:
+    return FormatError("the file was cut off while it was being read")
+
+
+class Medium:
+    """Holds `size` bytes. The defaults suit one where a read costs no more than its bytes."""
+
+    is_remote = False
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._blank: Buffer = b""
+
+    def read_into(self, target: Array, offset: int) -> int:
+        """Fill the start of `target`, and return how many bytes that took: zero at the end."""
+        raise NotImplementedError
+
+    def read(self, offset: int, count: int) -> bytes:
+        self.fill(target := np.empty(count, np.uint8), offset)
+        return target.tobytes()
+
+    def fill(self, target: Array, offset: int) -> None:
+        while len(target):
+            count = self.read_into(target, offset)
+            if not count:
+                raise shrunk()
+            target, offset = target[count:], offset + count
+
+    def whole(self, writable: bool) -> Buffer:
+        """Return all the bytes, unread. Where that cannot be, zeros that take no memory."""
+        if len(self._blank) < self.size:
+            self._blank = mmap.mmap(-1, self.size, access=mmap.ACCESS_READ)
+        return self._blank
+
+    def prefetch(self, spans: Sequence[Span]) -> None:
+        pass
+
+    def sequential(self, offset: int, count: int) -> AbstractContextManager[Medium]:
+        return nullcontext(self)
+
+    def map_pieces(
+        self, spans: Sequence[Span], work: Callable[[Medium, Piece], R]
+    ) -> list[tuple[Piece, R]]:
+        pieces = [
+            (number, start, min(start + _PIECE, size))
+            for number, (_, size) in enumerate(spans)
+            for start in range(0, size, _PIECE)
+        ]
+        total = sum(size for _, size in spans)
+        return in_parallel(lambda piece: (piece, work(self, piece)), pieces, total)
+
+
+class Memory(Medium):
+    """Bytes that are in memory already."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(len(data))
+        self._data = data
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self._data[offset : offset + count]
+
+    def read_into(self, target: Array, offset: int) -> int:
+        np.copyto(target, np.frombuffer(self._data, np.uint8, len(target), offset))
+        return len(target)
+
+    def whole(self, writable: bool) -> Buffer:
+        return self._data
+
+
+class Disk(Medium):
+    """A regular file, which several threads may read at once. A small one is read in one call."""
+
+    def __init__(self, file: Any, size: int) -> None:
+        super().__init__(size)
+        self._file, self._descriptor = file, file.fileno()
+        self._lock = threading.Lock()
+        self._mappings: dict[bool, mmap.mmap] = {}
+        self._content = b""
+        if size <= _SMALL_FILE:
+            self._content = self.read(0, size)
+            if len(self._content) < size:
+                raise shrunk()
+
+    def read(self, offset: int, count: int) -> bytes:
+        if self._content:
+            return self._content[offset : offset + count]
+        if hasattr(os, "pread") and count < _LONGEST_CALL:
+            return os.pread(self._descriptor, count, offset)
+        with self._lock:
+            self._file.seek(offset)
+            data: bytes = self._file.read(count)
+        return data
+
+    def read_into(self, target: Array, offset: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._descriptor, [target.data], offset)
+        with self._lock:
+            self._file.seek(offset)
+            return int(self._file.readinto(target))
+
+    def whole(self, writable: bool) -> Buffer:
+        if self._content and not writable:
+            return self._content
+        if writable not in self._mappings:
+            options: dict[str, Any] = {"access": mmap.ACCESS_COPY if writable else mmap.ACCESS_READ}
+            if writable and _NO_RESERVE:
+                options = {"flags": mmap.MAP_PRIVATE | _NO_RESERVE}
+            options |= _NO_DESCRIPTOR
+            with self._lock:  # Windows rewinds the descriptor, behind the back of the file's buffer
+                position = os.lseek(self._descriptor, 0, os.SEEK_CUR)
+                try:
+                    self._mappings[writable] = mmap.mmap(self._descriptor, 0, **options)
+                finally:
+                    os.lseek(self._descriptor, position, os.SEEK_SET)
+        return self._mappings[writable]
