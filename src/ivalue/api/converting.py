@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ivalue.api.cleaning import clean
-from ivalue.api.omissions import Omission, omissions_json
-from ivalue.api.reshaping import flatten, for_safetensors, select, strip_prefix
+from ivalue.api.conversion.left_out import Omission, omissions_json
+from ivalue.api.conversion.plain_data import clean
+from ivalue.api.conversion.selection import flatten, for_safetensors, select, strip_prefix
 from ivalue.api.saving import Format, Plan, planned
 from ivalue.errors import some_of
 from ivalue.formats.array_bytes import CastOverflowError, cast_dtype, chunks

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from ivalue.api.conversion.left_out import Omission, TensorFinder
 from ivalue.api.converting import Conversion, Settings, other_shards, refuse_existing, write_all
 from ivalue.api.loading import read_any
-from ivalue.api.omissions import Omission, TensorFinder
 from ivalue.api.saving import FORMATS, choose_format
 from ivalue.cli.progress import byte_progress
 from ivalue.errors import UsageError, printable

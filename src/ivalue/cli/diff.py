@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.api.cleaning import clean, is_any_module
+from ivalue.api.conversion.left_out import dotted
+from ivalue.api.conversion.plain_data import clean, is_any_module
+from ivalue.api.conversion.selection import flatten, select
 from ivalue.api.loading import read_any
-from ivalue.api.omissions import dotted
-from ivalue.api.reshaping import flatten, select
 from ivalue.cli.progress import byte_progress
 from ivalue.errors import format_path, printable, some_of
 from ivalue.formats.reading import Access, Reading

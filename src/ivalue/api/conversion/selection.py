@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ivalue import limits
-from ivalue.api.cleaning import is_any_module, outside_state
-from ivalue.api.omissions import Omission, Path, TensorFinder, dotted
+from ivalue.api.conversion.left_out import Omission, Path, TensorFinder, dotted
+from ivalue.api.conversion.plain_data import is_any_module, outside_state
 from ivalue.errors import UnsupportedValueError, UsageError, brief
 from ivalue.formats.safetensors.writer import dense_dtype, writable_dtype
 from ivalue.tensors.basics import is_tensor

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ivalue import limits
-from ivalue.api.omissions import Omission, Path, leaf_text
+from ivalue.api.conversion.left_out import Omission, Path, leaf_text
 from ivalue.api.saving import is_script_module
 from ivalue.errors import Attribute, UnsupportedValueError, brief
 from ivalue.tensors.basics import is_tensor
