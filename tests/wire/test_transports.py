@@ -1,14 +1,19 @@
 """The sending helpers, between the two ends of sockets and pipes made here."""
 
+import asyncio
 import multiprocessing
+import os
 import socket
+import sys
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import zmq
+import zmq.asyncio
 
 import ivalue
 from ivalue.wire import connections, distributed, zeromq
@@ -112,6 +117,11 @@ def exchange_over_gloo(rank, meeting_point):
             assert_same(distributed.recv(0, tag=3), value)
         else:
             distributed.send(value, 1, tag=3)
+    with (
+        ivalue.limits.override(header_bytes=1000 if rank else 10**6),
+        pytest.raises(ivalue.LimitError) if rank else nullcontext(),
+    ):
+        distributed.broadcast(["x" * 5000, np.ones(1 << 16)], src=0)
     for dtype in torch.bfloat16, torch.uint16, torch.complex64, torch.float8_e5m2:
         tensor = torch.ones(1 << 16, dtype=dtype)
         arrived = distributed.broadcast(tensor, src=0)
@@ -125,3 +135,60 @@ def test_gloo_carries_any_value(tmp_path, monkeypatch, request):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
     monkeypatch.syspath_prepend(request.config.rootpath)
     torch.multiprocessing.spawn(exchange_over_gloo, ((tmp_path / "group").as_uri(),), 2)
+
+
+def test_zeromq_sends_nothing_under_a_bad_prefix(context):
+    sender, receiver = zeromq_pair(context)
+    for prefix in [b"a", ""], b"topic":
+        with pytest.raises(ivalue.UsageError, match="prefix"):
+            zeromq.send(sender, 0, prefix=prefix)
+    zeromq.send(sender, 1)
+    assert zeromq.recv(receiver) == 1
+
+
+def test_asyncio_sockets_send_and_receive():
+    async def exchange():
+        with zmq.asyncio.Context() as context:
+            sender, receiver = context.socket(zmq.PUSH), context.socket(zmq.PULL)
+            with sender, receiver:
+                sender.bind("inproc://test")
+                large = np.ones(1 << 18)
+                queued = [zeromq.send(sender, large), zeromq.send(sender, samples(), prefix=[b"t"])]
+                large[:] = 0
+                receiver.connect("inproc://test")
+                arrived = await asyncio.gather(
+                    zeromq.recv(receiver), zeromq.recv_with_prefix(receiver), *queued
+                )
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(zeromq.recv(receiver), 0.01)
+                await zeromq.send(sender, np.ones(1))
+                return *arrived[:2], await zeromq.recv(receiver, tensors="torch")
+
+    array, (prefix, values), last = asyncio.run(asyncio.wait_for(exchange(), 60))
+    assert array.all() and array.flags.writeable and prefix == [b"t"] and torch.is_tensor(last)
+    assert_same(values, samples())
+
+
+@pytest.mark.parametrize("count", [0, 1, 20])
+def test_a_connection_goes_on_after_a_header_over_the_limit(count):
+    ours, theirs = multiprocessing.Pipe()
+    values = ["x" * 5000, [np.ones(9000 * n + 9000) for n in range(count)], np.ones(3)], "next"
+    sender = threading.Thread(target=lambda: [connections.send(ours, each) for each in values])
+    sender.start()
+    with ivalue.limits.override(header_bytes=1000):
+        with pytest.raises(ivalue.LimitError):
+            connections.recv(theirs)
+        assert connections.recv(theirs) == "next"
+    sender.join()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its pipes carry whole messages")
+@pytest.mark.parametrize("in_header", [False, True])
+def test_a_peer_that_ends_inside_a_frame(in_header):
+    ours, theirs = multiprocessing.Pipe()
+    if not in_header:
+        ours.send_bytes(ivalue.encode(np.ones(2))[0])
+    os.write(ours.fileno(), (16).to_bytes(4) + b"half")
+    ours.close()
+    with pytest.raises(ivalue.WireError, match="middle of a message"):
+        connections.recv(theirs)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ivalue import limits
-from ivalue.errors import UsageError, WireError, brief, describe
+from ivalue.errors import LimitError, UsageError, WireError, brief, describe
 from ivalue.values.collector import collector_paused
 from ivalue.wire.buffers import Library
 from ivalue.wire.decoding import read_value
 from ivalue.wire.encoding import with_frames
-from ivalue.wire.header import Frame, read_header
+from ivalue.wire.header import Frame, leading_sizes, read_header
 
 ALIGNMENT = 64
 """In the bytes of `dumps`, each frame starts at a multiple of this."""
@@ -81,7 +81,7 @@ def _read(
     bounds = limits.current()
     size, tables = read_header(data, bounds)
     if buffers is None:
-        buffers = _cut(memoryview(data), size, buffer_sizes(tables))
+        buffers = _cut(memoryview(data), size, _buffer_sizes(tables))
     elif size != len(data):
         raise WireError(f"the header is too long: expected {size} bytes, got {len(data)}")
     return read_value(size, tables, buffers, library, expect, writable, bounds)
@@ -100,8 +100,19 @@ def _cut(view: memoryview, end: int, sizes: list[int]) -> list[Frame]:
     return buffers
 
 
-def buffer_sizes(tables: list[Any]) -> list[int]:
-    """Return the size of each frame that follows the header with these tables."""
+def frame_sizes(header: Frame) -> Iterable[int]:
+    """Return the size of each frame that follows `header`.
+
+    A header over the limit gives them too, so that a stream gets past the message that `decode`
+    will refuse.
+    """
+    try:
+        return _buffer_sizes(read_header(header, limits.current())[1])
+    except LimitError:
+        return leading_sizes(header)
+
+
+def _buffer_sizes(tables: list[Any]) -> list[int]:
     sizes: list[int] = tables[0]
     for size in sizes if type(sizes) is list else [None]:
         if type(size) is not int or size <= 0:

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ivalue import limits
 from ivalue.errors import WireError
-from ivalue.wire.codec import buffer_sizes, decode
+from ivalue.wire.codec import decode, frame_sizes
 from ivalue.wire.encoding import with_frames
-from ivalue.wire.header import Frame, read_header
+from ivalue.wire.header import MAGIC, Frame
 
 # A connection reads a message by asking for all that remains of it each time, which is slow.
 _PIECE_BYTES = 1 << 18
+_CUT = "the connection was closed in the middle of a message"
 
 
 def send(connection: Any, value: Any) -> None:
@@ -31,11 +31,17 @@ def send(connection: Any, value: Any) -> None:
 def recv(connection: Any, **options: Any) -> Any:
     """Receive a value whose tensors are writable. `options` are those of `ivalue.decode`.
 
-    Raises EOFError if the peer closed the connection between two messages.
+    Raises EOFError if the peer closed the connection between two messages, and WireError if inside
+    one. A message whose end cannot be found closes the connection, since its rest would be taken
+    for the next.
     """
-    header = connection.recv_bytes()
-    sizes = buffer_sizes(read_header(header, limits.current())[1])
-    frames = [header, *[_read_buffer(connection, size) for size in sizes]]
+    header = _receive(connection)
+    try:
+        frames = [header, *[_read_buffer(connection, size) for size in frame_sizes(header)]]
+    except BaseException as error:
+        if header.startswith(MAGIC) and error.args != (_CUT,):
+            connection.close()
+        raise
     return decode(frames, **{"writable": True, **options})
 
 
@@ -49,11 +55,22 @@ def _read_buffer(connection: Any, size: int) -> Frame:
     return buffer
 
 
-def _read_piece(connection: Any, size: int) -> bytes:
+def _receive(connection: Any) -> bytes:
     try:
         piece: bytes = connection.recv_bytes()
+    except OSError as error:
+        # multiprocessing has no class of its own for a peer that ends inside a piece.
+        if isinstance(error, ConnectionError) or "end of file" in str(error):
+            raise WireError(_CUT) from error
+        raise
+    return piece
+
+
+def _read_piece(connection: Any, size: int) -> bytes:
+    try:
+        piece = _receive(connection)
     except EOFError:
-        raise WireError("the connection was closed in the middle of a message") from None
+        raise WireError(_CUT) from None
     if len(piece) != size:
         raise WireError(f"expected {size} bytes of a frame, got {len(piece)}")
     return piece

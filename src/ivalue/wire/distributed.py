@@ -13,13 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from ivalue import limits
 from ivalue.tensors.bridge import require_torch
 from ivalue.tensors.storage import address_of
-from ivalue.wire.codec import buffer_sizes, decode
+from ivalue.wire.codec import decode, frame_sizes
 from ivalue.wire.connections import new_buffer
 from ivalue.wire.encoding import with_frames
-from ivalue.wire.header import Frame, read_header
+from ivalue.wire.header import Frame
 
 _Transfer = Callable[[Any], object]
 
@@ -92,7 +91,5 @@ def _receive_frames(transfer: _Transfer) -> list[memoryview]:
         transfer(_as_tensor(buffer))
         return buffer
 
-    bounds = limits.current()
-    bounds.check("header_bytes", header_size, "a message header")
     header = next_frame(header_size)
-    return [header, *map(next_frame, buffer_sizes(read_header(header, bounds)[1]))]
+    return [header, *map(next_frame, frame_sizes(header))]

@@ -6,6 +6,7 @@ docs/wire-format.md specifies the format. Version 1 never changes its meaning.
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import ormsgpack
@@ -69,3 +70,20 @@ def read_header(data: Frame, bounds: Limits) -> tuple[int, list[Any]]:
     if type(tables) is not list or len(tables) != 5:
         raise WireError("the header is damaged: expected five tables")
     return end, tables
+
+
+def leading_sizes(data: Frame) -> Iterator[int]:
+    """Yield the first table, the sizes of the frames, of a header that is too long to unpack."""
+    at = _PREAMBLE_BYTES + 1  # past the mark of the array of tables
+
+    def number(small: range, widths: dict[int, int]) -> int:
+        nonlocal at
+        mark = data[at] if at < len(data) else -1
+        width = widths.get(mark, 0)
+        at += 1 + width
+        if not width and mark not in small:
+            raise WireError("the header is damaged: expected sizes of frames")
+        return int.from_bytes(data[at - width : at]) if width else mark - small.start
+
+    for _ in range(number(range(0x90, 0xA0), {0xDC: 2, 0xDD: 4})):
+        yield number(range(0x80), {0xCC: 1, 0xCD: 2, 0xCE: 4, 0xCF: 8})
