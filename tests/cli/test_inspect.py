@@ -179,3 +179,11 @@ def test_one_line_is_not_folded_into_another(inspect):
     for n, name in enumerate("abcdefghijkl"):
         state |= {f"{n}.weight": torch.ones(2), name: torch.ones(1)}
     assert not any("more" in line for line in inspect(state))
+
+
+def test_tied_weights_count_once(tmp_path, capsys):
+    weight = torch.ones(4, 4)
+    state = {"embed": weight, "head": weight.detach(), "other": torch.ones(4, 4)}
+    torch.save(state, tmp_path / "tied.pt")
+    assert main(["inspect", str(tmp_path / "tied.pt")]) == 0
+    assert "3 tensors, 32 elements" in capsys.readouterr().out

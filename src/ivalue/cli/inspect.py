@@ -22,6 +22,7 @@ from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.nested import NestedTensor
 from ivalue.tensors.storage import storage_root
 from ivalue.tensors.tensor_record import UNDEFINED, parts_of
+from ivalue.tensors.ties import view_key
 from ivalue.values.tree.structure import reachable
 
 _WIDEST_ALIGNED, _DEEPEST_INDENT, _MOST_NAMES, _MOST_NOT_FINITE = 56, 40, 50, 5
@@ -96,10 +97,10 @@ def _is_finite(figures: dict[str, Any]) -> bool:
 
 
 def _totals(tensors: list[Any]) -> dict[str, Any]:
-    """Count each tensor once, however many paths reach it, and likewise each storage."""
+    """Count the elements of tied tensors once, and likewise each storage."""
     elements: dict[str, int] = {}
     roots: dict[int, np.ndarray[Any, Any]] = {}
-    for tensor in tensors:
+    for tensor in {view_key(tensor): tensor for tensor in tensors}.values():
         name = dtype_of(tensor).name
         shape = tensor.parts[-1].shape if isinstance(tensor, NestedTensor) else tensor.shape
         elements[name] = elements.get(name, 0) + math.prod(shape)
