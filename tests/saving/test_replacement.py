@@ -5,14 +5,19 @@ import os
 import signal
 import stat
 import struct
+import subprocess
 import sys
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 import ivalue
+from ivalue.storage.replacement import Replacement
 from tests.processes import run_without_torch
+from tests.saving.support import saved
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files and signals")
 SAVE_LARGE = "import ivalue, numpy\nivalue.save({'a': numpy.ones(1 << 20)}, sys.argv[1])"
@@ -135,3 +140,48 @@ def test_an_access_list_is_kept(old):
         pytest.skip(f"this file system has no access lists: {error}")
     ivalue.save({"a": np.ones(5)}, old)
     assert os.getxattr(old, "system.posix_acl_access") == listed
+
+
+@posix
+@pytest.mark.parametrize("is_named", [False, True])
+def test_an_open_descriptor_gets_the_data(tmp_path, is_named):
+    with open(tmp_path / "file", "w+b") as file:
+        if not is_named:
+            os.unlink(file.name)
+        ivalue.save({"a": np.arange(3)}, path := f"/dev/fd/{file.fileno()}")
+        ivalue.save(ivalue.load(path, mmap=True), path)
+        file.seek(0)
+        assert is_whole(file.read()) and len(list(tmp_path.iterdir())) == is_named
+
+
+def test_an_interrupt_leaves_no_retired_file(tmp_path, monkeypatch):
+    def interrupted(path):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    for path in (paths := [tmp_path / "a", tmp_path / "b"]):
+        path.write_text("old")
+    monkeypatch.setattr(os, "unlink", interrupted)
+    with pytest.raises(KeyboardInterrupt), Replacement(paths) as files, files.create(paths[0]) as a:
+        a.write(b"new")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["new"]
+
+
+@pytest.mark.parametrize("write", [ivalue.dumps, saved, partial(saved, format="safetensors")])
+def test_a_freed_storage_on_an_accelerator_is_refused(write):
+    class OnDevice(torch.Tensor):
+        is_cpu = False
+
+    flat = torch.ones(2000)
+    views = {
+        name: part.as_subclass(OnDevice) for name, part in zip("ab", flat.chunk(2), strict=True)
+    }
+    flat.untyped_storage().resize_(0)
+    with pytest.raises(ivalue.UnsupportedValueError, match="no memory"):
+        write(views)
+
+
+@posix
+def test_a_command_needs_no_standard_output(old):
+    command = 'exec "$0" -m ivalue verify "$1" >&-'
+    assert subprocess.run(["sh", "-c", command, sys.executable, old], check=False).returncode == 0

@@ -35,6 +35,9 @@ def _limit(text: str) -> tuple[str, int]:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else list(arguments)
+    for stream in ("stdout", "stderr"):
+        if getattr(sys, stream) is None:  # it was closed before Python started
+            setattr(sys, stream, open(os.devnull, "w"))  # noqa: SIM115
     parser = argparse.ArgumentParser(
         prog="ivalue", description="Open what PyTorch saved, without PyTorch or the file's code."
     )

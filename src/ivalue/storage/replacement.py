@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 import os
+import re
 import stat
 import sys
 from collections.abc import Iterable, Iterator
@@ -32,6 +33,8 @@ class Replacement:
         They are deleted after the last has, and brought back if that fails.
         """
         self._retiring = [os.fspath(path) for path in retiring]
+        for path in self._retiring:
+            _require_writable(path)
         self._pending: list[tuple[str, str]] = []
 
     def __enter__(self) -> Self:
@@ -42,18 +45,19 @@ class Replacement:
             if failure is None:
                 self._commit()
         finally:
-            _delete(partial for partial, _ in self._pending)
+            _delete([partial for partial, _ in self._pending])
 
     def _commit(self) -> None:
         aside = [(path, _hidden_beside(path, "old")) for path in self._retiring]
+        retired = [old for _, old in aside]
         with ExitStack() as undo:
             for source, target in aside + self._pending:
                 if aside:
                     undo.callback(_move_back, source, target)
                 _move(source, target)
             undo.pop_all()
+        _delete(retired)
         self._pending.clear()
-        _delete(old for _, old in aside)
 
     @contextmanager
     def create(self, path: AnyPath) -> Iterator[BinaryIO]:
@@ -62,13 +66,12 @@ class Replacement:
             old = os.stat(path)
         except FileNotFoundError:
             old = None
-        if old is not None and not stat.S_ISREG(old.st_mode):
-            # A pipe or a device has no contents to keep, and must not be replaced.
-            with open(path, "wb", _BUFFER_BYTES) as stream:
+        if old is not None and is_stream(path):
+            with _written_through(path, stat.S_ISREG(old.st_mode) and old.st_size > 0) as stream:
                 yield stream
             return
-        if old is not None and not os.access(path, os.W_OK):
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
+        if old is not None:
+            _require_writable(path)
         with self._open_partial(path, 0o666 if old is None else 0o600) as stream:
             yield stream
             stream.flush()
@@ -87,6 +90,41 @@ class Replacement:
             return open(partial, "xb", _BUFFER_BYTES, opener=functools.partial(os.open, mode=mode))
         except OSError as error:
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def is_stream(path: AnyPath) -> bool:
+    """Whether `path` is a pipe, a device or an open descriptor, which no new file may replace."""
+    if not os.path.isfile(path):
+        return os.path.exists(path)
+    while True:  # the links end, since they lead to a file
+        folder = os.path.realpath(os.path.dirname(path))
+        if re.fullmatch(r"/dev/fd|/proc/\d+(/task/\d+)?/fd", folder):
+            return True
+        if not os.path.islink(path):
+            return False
+        path = os.path.join(folder, os.readlink(path))
+
+
+@contextmanager
+def _written_through(path: AnyPath, has_contents: bool) -> Iterator[BinaryIO]:
+    if not has_contents:
+        with open(path, "wb", _BUFFER_BYTES) as stream:
+            yield stream
+        return
+    import shutil
+    import tempfile
+
+    # What is being saved may be mapped from the old contents.
+    with tempfile.TemporaryFile() as complete:
+        yield complete
+        complete.seek(0)
+        with open(path, "wb") as stream:
+            shutil.copyfileobj(complete, stream)
+
+
+def _require_writable(path: AnyPath) -> None:
+    if not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
 
 
 def _hidden_beside(path: str, ending: str) -> str:
@@ -111,10 +149,16 @@ def _move_back(source: str, target: str) -> None:
         os.replace(target, source)
 
 
-def _delete(paths: Iterable[str]) -> None:
-    for path in paths:
-        with suppress(OSError):
-            os.unlink(path)
+def _delete(paths: list[str]) -> None:
+    """Delete hidden files. An interrupt waits for that, since nobody would see what it left."""
+    try:
+        while paths:
+            with suppress(OSError):
+                os.unlink(paths[-1])
+            paths.pop()
+    except KeyboardInterrupt:
+        _delete(paths)
+        raise
 
 
 def _take_access(path: str, old_path: AnyPath, old: os.stat_result) -> None:

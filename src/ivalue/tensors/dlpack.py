@@ -48,6 +48,7 @@ def peek(tensor: Any) -> Array:
     if isinstance(tensor, np.ndarray):
         return tensor
     if not tensor.is_cpu:
+        _require_device_memory(tensor)
         tensor = tensor.detach().cpu()
     source, disguise = resolve_bits(tensor), _disguise(tensor.dtype)
     exporter: Any = _Exporter()
@@ -56,14 +57,31 @@ def peek(tensor: Any) -> Array:
     reach = array.nbytes if array.flags.c_contiguous else span_of(array)
     room = source.untyped_storage().nbytes() - source.storage_offset() * array.itemsize
     if reach and (reach > room or not source.data_ptr()):
-        raise UnsupportedValueError(
-            f"a tensor of shape {list(array.shape)} has no memory behind it: "
-            "its storage was freed or shrunk"
-        )
+        raise _no_memory(tensor)
     return array if disguise is None else array.view(disguise[1])
+
+
+def _require_device_memory(tensor: Any) -> None:
+    """Copying a tensor whose storage FSDP has freed would give whatever the memory now holds."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    end = tensor.storage_offset() + 1 + sum((size - 1) * step for size, step in steps)
+    if tensor.numel() and end * tensor.itemsize > tensor.untyped_storage().nbytes():
+        raise _no_memory(tensor)
+
+
+def _no_memory(tensor: Any) -> UnsupportedValueError:
+    return UnsupportedValueError(
+        f"a tensor of shape {list(tensor.shape)} has no memory behind it: "
+        "its storage was freed or shrunk"
+    )
 
 
 def peek_all(tensors: Sequence[Any]) -> list[Array]:
     """Like `peek` for each. Views of one storage on an accelerator still overlap."""
     on_host = [peek(each) if getattr(each, "is_cpu", False) else each for each in tensors]
-    return on_host if set(map(type, on_host)) == {np.ndarray} else host_arrays(on_host)
+    if set(map(type, on_host)) == {np.ndarray}:
+        return on_host
+    for tensor in on_host:
+        if not isinstance(tensor, np.ndarray):
+            _require_device_memory(tensor)
+    return host_arrays(on_host)
