@@ -85,6 +85,10 @@ def open_local(path: str) -> Source:
     return source
 
 
+def locate_local(path: str) -> Source | Folder:
+    return LocalFolder(path) if os.path.isdir(path) else open_local(path)
+
+
 def _folder_of(path: str) -> Folder:
     return LocalFolder(os.path.dirname(path))
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from ivalue.errors import Error, FormatError, MissingFileError, UsageError, describe
 from ivalue.storage.media import Disk, Medium, Memory, Piece, Span, shrunk
+from ivalue.storage.remote import Remote, StreamTransport, Transport
 from ivalue.tensors.bridge import Array
 
 R = TypeVar("R")
@@ -177,6 +178,14 @@ def source_in_memory(data: bytes, name: str = "the given bytes") -> Source:
     return Source(Memory(data), 0, len(data), name)
 
 
+def remote_source(transport: Transport, size: int, name: str, head: bytes = b"") -> Source:
+    """Return a source that, when it is closed, makes sure that it gave one version of the file."""
+    remote = Remote(transport, size, head)
+    source = Source(remote, 0, size, name)
+    source.release = lambda source: remote.confirm()
+    return source
+
+
 def _is_seekable(file: Any) -> bool:
     return hasattr(file, "seekable") and bool(file.seekable())
 
@@ -204,8 +213,6 @@ def _rest_of(file: Any, start: int, name: str) -> Source:
         content = file.getvalue()  # shares the memory until either is written to
         return Source(Memory(content), start, max(len(content) - start, 0), name)
     if not is_direct and (size := _size_of_stream(file)) is not None:
-        from ivalue.storage.remote import Remote, StreamTransport
-
         return Source(Remote(StreamTransport(file), size), start, max(size - start, 0), name)
     return source_in_memory(bytes(file.read()), name)
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from typing import TypeGuard
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeGuard
 
 # A scheme of one letter is a drive. fsspec chains file systems with two colons.
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
 _USER = re.compile(r"(?<=://)[^/?#]*@")
+_SHORTEST_SECRET = 6
 _QUERY = re.compile(r"(://[^?#\s]*)[?#]\S*")
 
 
@@ -21,3 +23,20 @@ def redacted(text: str) -> str:
     if is_url(text):  # as typed, it may hold spaces
         text = re.split("[?#]", text)[0]
     return _QUERY.sub(r"\1", _USER.sub("", text))
+
+
+def _texts_in(option: Any) -> Iterator[str]:
+    if isinstance(option, str):
+        yield from option.split()  # "Bearer TOKEN"
+    elif isinstance(option, Mapping | list | tuple):
+        for part in option.values() if isinstance(option, Mapping) else option:
+            yield from _texts_in(part)
+
+
+def describe_failure(error: BaseException, options: Mapping[str, Any]) -> str:
+    """Word the error of another library, without queries or any text of the caller's options."""
+    text = re.sub(r"\?\S+", "", redacted(" ".join(f"{type(error).__name__}: {error}".split())))
+    for secret in sorted(_texts_in(options), key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***")
+    return text.removesuffix(":")[:400]
