@@ -3,7 +3,7 @@
 import contextlib
 
 import ivalue
-from ivalue.calls.schema_table import table_names, table_schemas
+from ivalue.operators.schema_table import table_names, table_schemas
 
 
 def seeds():

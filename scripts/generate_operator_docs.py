@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from ivalue.calls.schema_table import operator_name, table_names, table_schemas
 from ivalue.kernels.catalog import families
 from ivalue.operators.kernel_table import all_kernels, find_kernel
+from ivalue.operators.schema_table import operator_name, table_names, table_schemas
 from tests.kernels import op_db
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"

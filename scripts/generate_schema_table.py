@@ -1,4 +1,4 @@
-"""Write src/ivalue/calls/schema_table.txt from the installed torch."""
+"""Write src/ivalue/operators/schema_table.txt from the installed torch."""
 
 from pathlib import Path
 
@@ -7,8 +7,8 @@ import torchgen
 from torchgen.gen import parse_native_yaml
 from torchgen.packaged.autograd import gen_python_functions as bindings
 
-from ivalue.calls.schema_table import TABLE_PATH, operator_name
-from ivalue.calls.schemas import parse_schema
+from ivalue.operators.schema_table import TABLE_PATH, operator_name
+from ivalue.operators.schemas import parse_schema
 
 _XNNPACK = "__torch__.torch.classes.xnnpack"
 _CLAMP = "Scalar? output_min=None, Scalar? output_max=None"

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from ivalue.calls.dispatch import call as call, ops as ops
     from ivalue.calls.overloads import Operator as Operator, Overload as Overload
     from ivalue.calls.python_operators import operator as operator
-    from ivalue.calls.schemas import Schema as Schema, parse_schema as parse_schema
     from ivalue.errors import (
         BindError as BindError,
         BorrowError as BorrowError,
@@ -48,6 +47,7 @@ if TYPE_CHECKING:
         WireError as WireError,
     )
     from ivalue.kernels.support.seeding import manual_seed as manual_seed
+    from ivalue.operators.schemas import Schema as Schema, parse_schema as parse_schema
     from ivalue.script.methods import ScriptMethod as ScriptMethod
     from ivalue.script.module import ScriptModule as ScriptModule, ScriptObject as ScriptObject
     from ivalue.tensors.basics import Tensor as Tensor
@@ -109,7 +109,7 @@ _EXPORTS = {
     "types.model": ("Type",),
     "types.parsing": ("parse_type",),
     "types.dtypes": ("DType", "Layout", "MemoryFormat", "QScheme"),
-    "calls.schemas": ("Schema", "parse_schema"),
+    "operators.schemas": ("Schema", "parse_schema"),
     "tensors.basics": ("Tensor",),
     "tensors.devices": ("Device", "Size", "Stream"),
     "tensors.info": ("TensorInfo", "tensor_info"),

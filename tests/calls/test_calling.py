@@ -12,7 +12,7 @@ import torch
 import ivalue
 from ivalue import IValue, ops
 from ivalue.calls import registry
-from ivalue.calls.schema_table import table_names, table_schemas
+from ivalue.operators.schema_table import table_names, table_schemas
 from tests.processes import run_without_torch
 
 BACKENDS = pytest.mark.parametrize("make", [np.array, torch.tensor])

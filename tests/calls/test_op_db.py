@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map_only
 
 import ivalue
 from ivalue.calls.registry import schemas_of
-from ivalue.calls.schema_table import binding_owner
-from ivalue.calls.schemas import choose_overload
+from ivalue.operators.schema_table import binding_owner
+from ivalue.operators.schemas import choose_overload
 
 TAKES_ALL = bool(os.environ.get("IVALUE_ALL_SAMPLES"))
 DTYPES = [torch.float32, *[torch.int64, torch.bool, torch.complex64] * TAKES_ALL]

@@ -8,9 +8,9 @@ from hypothesis import given, strategies as st
 
 import ivalue
 from ivalue import parse_schema
-from ivalue.calls.confinement import reaches_outside
 from ivalue.calls.registry import find_schema
-from ivalue.calls.schema_table import table_names, table_schemas, tags_of
+from ivalue.operators.confinement import reaches_outside
+from ivalue.operators.schema_table import table_names, table_schemas, tags_of
 from tests.processes import run_without_torch
 
 
@@ -64,7 +64,7 @@ def test_numbers_stand_for_tensors_where_torch_lets_them():
 
 def test_the_table_is_parsed_by_name_without_torch():
     code = """
-from ivalue.calls.schema_table import table_schemas
+from ivalue.operators.schema_table import table_schemas
 import ivalue
 print(ivalue.ops.aten.add.Tensor.schema, table_schemas.cache_info().currsize)
 """

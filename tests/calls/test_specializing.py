@@ -9,7 +9,7 @@ import torch
 
 import ivalue
 from ivalue.calls.registry import schemas_of
-from ivalue.calls.schemas import choose_overload
+from ivalue.operators.schemas import choose_overload
 
 TYPES = [
     *("Tensor", "Tensor?", "Tensor[]", "Tensor?[]", "int", "int?", "int[2]", "SymInt[2]?", "int[]"),

@@ -7,10 +7,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from ivalue.calls.binding import is_wrapped_number
 from ivalue.calls.registry import Backend
-from ivalue.calls.schemas import Schema
 from ivalue.errors import UsageError, brief
+from ivalue.operators.binding import is_wrapped_number
+from ivalue.operators.schemas import Schema
 from ivalue.tensors.bridge import is_torch_instance, require_torch, to_torch
 from ivalue.tensors.tensor_record import UNDEFINED, TensorRecord
 from ivalue.types import model

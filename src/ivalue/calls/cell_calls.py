@@ -13,7 +13,7 @@ from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, Metho
 from typing import Any, Self
 
 from ivalue.calls.backends import leaves
-from ivalue.calls.schemas import Schema
+from ivalue.operators.schemas import Schema
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.storage import storage_keys
 from ivalue.tensors.tensor_record import UNDEFINED

@@ -10,7 +10,6 @@ from types import MappingProxyType
 from typing import Annotated, Any, TypeVar
 
 from ivalue.calls.overloads import Overload
-from ivalue.calls.schemas import Schema
 from ivalue.calls.signatures import Signature, as_kernel
 from ivalue.errors import (
     ConversionError,
@@ -21,6 +20,7 @@ from ivalue.errors import (
     describe,
 )
 from ivalue.operators.kernel_table import Function, Kernel
+from ivalue.operators.schemas import Schema
 from ivalue.types import model
 from ivalue.types.model import ClassType, MethodSignature
 from ivalue.types.relations import is_subtype

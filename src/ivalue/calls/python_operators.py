@@ -9,11 +9,11 @@ from typing import Any
 
 from ivalue.calls.overloads import Overload, find_overload
 from ivalue.calls.registry import add_operator
-from ivalue.calls.schema_table import operator_name, table_schemas
-from ivalue.calls.schemas import Schema, parse_schema
 from ivalue.calls.signatures import Adapter, Signature, as_kernel
 from ivalue.errors import RegistrationError, describe
 from ivalue.operators.kernel_table import Function
+from ivalue.operators.schema_table import operator_name, table_schemas
+from ivalue.operators.schemas import Schema, parse_schema
 from ivalue.types import model
 from ivalue.types.model import ListType, TupleType, Type
 from ivalue.types.schema import AliasInfo, Argument, without_optional

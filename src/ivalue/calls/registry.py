@@ -9,12 +9,12 @@ from __future__ import annotations
 import threading
 from typing import Literal
 
-from ivalue.calls.schema_table import operator_name, table_names, table_schemas
-from ivalue.calls.schemas import Schema
 from ivalue.calls.torch_kernels import registered_schemas, torch_kernel
 from ivalue.calls.torch_objects import from_torch_objects, holds_packed
 from ivalue.errors import RegistrationError
 from ivalue.operators.kernel_table import Function, Kernel, find_kernel
+from ivalue.operators.schema_table import operator_name, table_names, table_schemas
+from ivalue.operators.schemas import Schema
 
 Backend = Literal["numpy", "torch"]
 

@@ -14,10 +14,10 @@ import numpy as np
 
 from ivalue.calls.failures import OperatorTypeError
 from ivalue.calls.generated import FunctionBuilder
-from ivalue.calls.schemas import Schema
 from ivalue.calls.specializing import TENSOR_DTYPES
 from ivalue.errors import Attribute, BindError, ConversionError, Error, RegistrationError, describe
 from ivalue.operators.kernel_table import Function
+from ivalue.operators.schemas import Schema
 from ivalue.tensors.bridge import is_torch_tensor, to_torch_constant
 from ivalue.types import model
 from ivalue.types.dtypes import DType, Layout, MemoryFormat, QScheme

@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ivalue.calls.backends import CHOICE
-from ivalue.calls.binding import ABSENT, Converter, is_wrapped_number
 from ivalue.calls.failures import operator_error
 from ivalue.calls.generated import FunctionBuilder
 from ivalue.calls.quiet import SILENT_CONTEXT
 from ivalue.calls.registry import Backend
-from ivalue.calls.schema_table import tags_of
-from ivalue.calls.schemas import Schema
 from ivalue.errors import BindError, ConversionError
+from ivalue.operators.binding import ABSENT, Converter, is_wrapped_number
 from ivalue.operators.kernel_table import Function, Kernel
+from ivalue.operators.schema_table import tags_of
+from ivalue.operators.schemas import Schema
 from ivalue.tensors.bridge import as_constant, is_torch_tensor
 from ivalue.types import model
 from ivalue.types.dtypes import DType, find_dtype

@@ -12,11 +12,11 @@ from functools import cache, partial
 from typing import Any
 
 from ivalue.calls.generated import FunctionBuilder
-from ivalue.calls.schema_table import binding_owner, table_schemas
-from ivalue.calls.schemas import Schema, parse_schema
 from ivalue.calls.torch_objects import holds_packed, to_torch_objects
 from ivalue.errors import OperatorError
 from ivalue.operators.kernel_table import Function
+from ivalue.operators.schema_table import binding_owner, table_schemas
+from ivalue.operators.schemas import Schema, parse_schema
 from ivalue.tensors.bridge import as_constant, loaded_torch, require_torch, to_torch_constant
 from ivalue.tensors.devices import Device, Stream
 from ivalue.tensors.tensor_record import UNDEFINED

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ivalue.calls.registry import find_implementation
-from ivalue.calls.schemas import Schema
 from ivalue.errors import MissingOperatorError
 from ivalue.operators.kernel_table import Kernel
+from ivalue.operators.schemas import Schema
 from ivalue.tensors.bridge import is_torch_tensor, require_torch, to_numpy, to_torch
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from ivalue.calls.confinement import reaches_outside
 from ivalue.calls.registry import (
     Backend,
     find_implementation,
@@ -13,14 +12,15 @@ from ivalue.calls.registry import (
     is_user_kernel,
     revision,
 )
-from ivalue.calls.schema_table import table_schemas, tags_of
-from ivalue.calls.schemas import Schema
 from ivalue.errors import Error, MissingOperatorError, ScriptError
 from ivalue.ir.borrowing import borrowed_kernel
 from ivalue.ir.nodes import Node
 from ivalue.ir.overloads import node_schema
 from ivalue.ir.verifier import STRUCTURAL_KINDS
+from ivalue.operators.confinement import reaches_outside
 from ivalue.operators.kernel_table import Kernel
+from ivalue.operators.schema_table import table_schemas, tags_of
+from ivalue.operators.schemas import Schema
 from ivalue.types import model
 from ivalue.types.dtypes import DType
 from ivalue.types.model import Type

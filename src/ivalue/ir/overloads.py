@@ -12,11 +12,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ivalue.calls.registry import all_schemas_of, find_schema, revision, schemas_of
-from ivalue.calls.schemas import Schema
 from ivalue.errors import BindError, MissingOperatorError
 from ivalue.ir.constants import add_constant
 from ivalue.ir.locations import Location
 from ivalue.ir.nodes import Block, Node, Value
+from ivalue.operators.schemas import Schema
 from ivalue.types import model
 from ivalue.types.model import ListType, OptionalType, TupleType, Type
 from ivalue.types.relations import erase, has_variables, is_subtype, match_variables, substitute

@@ -9,8 +9,8 @@ import os
 from functools import cache, lru_cache
 from importlib import import_module
 
-from ivalue.calls.schema_table import operator_name, table_schemas
 from ivalue.operators.kernel_table import Kernel, registered_kernel
+from ivalue.operators.schema_table import operator_name, table_schemas
 
 INDEX_PATH = os.path.join(os.path.dirname(__file__), "catalog.txt")
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.calls.binding import ABSENT
-from ivalue.calls.schemas import Schema
 from ivalue.errors import BindError, ConversionError
+from ivalue.operators.binding import ABSENT
+from ivalue.operators.schemas import Schema
 from ivalue.script.definitions import FunctionDefinition
 from ivalue.tensors.bridge import is_torch_tensor, require_torch, to_numpy, to_torch
 from ivalue.tensors.decomposing import as_record

@@ -11,8 +11,8 @@ from ivalue.script.trees import call
 from ivalue.values.collector import collector_paused
 
 if TYPE_CHECKING:
-    from ivalue.calls.schemas import Schema
     from ivalue.ir.graph import Graph
+    from ivalue.operators.schemas import Schema
     from ivalue.script.module import ScriptObject
 
 

@@ -8,16 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.calls.dispatch import call
 from ivalue.kernels.builtins.numbers import builtin
 from ivalue.kernels.builtins.strings import display_text
-from ivalue.operators.kernel_table import kernel
+from ivalue.operators.kernel_table import find_kernel, kernel
+from ivalue.operators.schema_table import table_schemas
+from ivalue.operators.schemas import choose_overload
 from ivalue.tensors.tensor_record import UNDEFINED
 
 _LETTERS = dict(enumerate(ascii_uppercase + ascii_lowercase))
 
-kernel("prim::VarConcat")(lambda *values: call("aten::cat", values[:-1], values[-1]))
-kernel("prim::VarStack")(lambda *values: call("aten::stack", values[:-1], values[-1]))
+
+def _call(name: str, *arguments: Any) -> Any:
+    """Run the default overload of an operator on arguments that no schema has checked yet."""
+    default = [schema for schema in table_schemas(name) if not schema.overload_name]
+    found = find_kernel(name)
+    assert found is not None
+    return found.run(*choose_overload(default, arguments, {})[1])
+
+
+kernel("prim::VarConcat")(lambda *values: _call("aten::cat", values[:-1], values[-1]))
+kernel("prim::VarStack")(lambda *values: _call("aten::stack", values[:-1], values[-1]))
 builtin("prim::BroadcastSizes")(lambda *shapes: list(np.broadcast_shapes(*shapes)))
 
 
@@ -27,7 +37,7 @@ def _einsum(*values: Any) -> Any:
     equation = ",".join(map(_term, values[1::2]))
     if len(values) % 2:
         equation, values = f"{equation}->{_term(values[-1])}", values[:-1]
-    return call("aten::einsum.default", equation, values[::2])
+    return _call("aten::einsum", equation, values[::2])
 
 
 def _term(subscripts: Sequence[int]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ivalue.calls.schema_table import table_schemas
+from ivalue.operators.schema_table import table_schemas
 from ivalue.types.schema import FunctionSchema
 
 # Torch's other namespaces serve its compilers and its process groups.

@@ -12,7 +12,7 @@ from bisect import bisect_left, bisect_right
 from functools import cache, lru_cache
 
 from ivalue import limits
-from ivalue.calls.schemas import Schema, parse_schema
+from ivalue.operators.schemas import Schema, parse_schema
 
 TABLE_PATH = os.path.join(os.path.dirname(__file__), "schema_table.txt")
 

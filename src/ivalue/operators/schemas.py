@@ -8,8 +8,8 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from ivalue import limits
-from ivalue.calls.binding import Binder
 from ivalue.errors import BindError, describe
+from ivalue.operators.binding import Binder
 from ivalue.stored import stable_name
 from ivalue.types.parsing import Resolver
 from ivalue.types.schema import FunctionSchema
