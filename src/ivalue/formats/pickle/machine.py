@@ -20,6 +20,7 @@ from ivalue.formats.pickle.operands import (
     parse_escaped,
     parse_quoted,
 )
+from ivalue.formats.pickle.tensor_pattern import run_tensor
 from ivalue.storage.source import Source
 
 # Each skips the code of the instruction.
@@ -117,6 +118,14 @@ class Machine(Cursor):
                         value = odd_text(data[first:at])
                     stack.append(value if at - first < _LONG_TEXT else self._shared(value))
                 elif code == 0x28:  # MARK
+                    if (
+                        at + 1 < held
+                        and data[at + 1] == 0x28
+                        and not self._memo_has_gaps
+                        and (after := run_tensor(data, at, held, stack, builder))
+                    ):
+                        at = after
+                        continue
                     outer.append(stack)
                     stack = []
                     at += 1
