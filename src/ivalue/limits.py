@@ -33,7 +33,10 @@ class Limits(NamedTuple):
     inflation_floor_bytes: int = 256 * _MIB
     """Output up to this size is allowed whatever the ratio: zeros compress a thousandfold."""
     parsed_inflation: int = 50
-    """Like `inflation`, for a compressed pickle or source, each byte of which costs far more."""
+    """Like `inflation`, for a compressed pickle or source, each byte of which costs far more.
+
+    Of a pickle only the instructions count, and not the arrays and text that it holds.
+    """
     parsed_floor_bytes: int = _MIB // 2
     """A pickle or source up to this size is allowed whatever the ratio."""
     repeats: int = 500_000

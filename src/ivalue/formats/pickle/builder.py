@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ivalue import limits
 from ivalue.errors import ConversionError, Error, FormatError, brief, describe
+from ivalue.formats.pickle.chains import Chains
 from ivalue.formats.reading import Reading
 from ivalue.formats.storages import id_text
 from ivalue.values.foreign import Foreign, Form
@@ -91,9 +91,7 @@ class Builder:
         self._rules: dict[int, Rule] = {}
         self._memo_index: dict[int, int] = {}
         self._indexed = 0
-        self._unguarded_holders: set[int] = set()
-        self._unguarded_held: set[int] = set()
-        self._unguarded_links: set[int] = set()
+        self._chains = Chains(self.budget)
 
     def decode_old_text(self, data: bytes) -> str | bytes:
         """Return a `str` of Python 2 as text if it is that, else as the bytes that it was."""
@@ -235,22 +233,16 @@ class Builder:
             if at is not None and self.memo[at] is old:
                 self.memo[at] = new
             self.replaced[id(old)] = old, new
+            if id(old) in self._chains:  # what holds the stand-in will hold this
+                self._chains.link(id(old), [id(new)])
         return new
 
     def note_unguarded(self, holder: Any, items: list[Any]) -> None:
-        """Bound the nesting of the containers that Python frees by plain recursion.
-
-        Every inner link of a chain both holds one of them and is held by one.
-        """
-        held = {id(each) for each in items if _is_unguarded(each) or id(each) in self.unfinished}
-        if held:
-            self._unguarded_holders.add(id(holder))
-            self._unguarded_held |= held
-            self._unguarded_links |= held & self._unguarded_holders
-            # What a stand-in becomes may be held already, under another id.
-            if id(holder) in self._unguarded_held or not self.unfinished.keys().isdisjoint(held):
-                self._unguarded_links.add(id(holder))
-            limits.current().check("depth", len(self._unguarded_links), "the nesting of the value")
+        """Note the new items of a container that Python frees by plain recursion."""
+        if held := [
+            id(each) for each in items if _is_unguarded(each) or id(each) in self.unfinished
+        ]:
+            self._chains.link(id(holder), held)
 
     def extend(self, target: Any, items: list[Any]) -> None:
         if type(target) is list:

@@ -11,6 +11,7 @@ from ivalue.formats.pickle.builder import Builder, Constant, Persistent, Rule, n
 from ivalue.formats.pickle.finishing import settle
 from ivalue.formats.pickle.machine import Machine
 from ivalue.formats.pickle.stream import PickleStream
+from ivalue.formats.pickle.weight import worth_of
 from ivalue.formats.reading import Maker, Reading
 from ivalue.storage.source import Source, source_in_memory
 
@@ -42,7 +43,7 @@ def unpickle(
     resolve: Resolver | None = None,
 ) -> tuple[Any, int]:
     """Return the value of the pickle that fills `data[start:end]`, and where it really ends."""
-    reading.budget.earn(end - start)
+    reading.budget.earn(worth_of(data[start:end]))
     builder = Builder(reading, partial(_meaning, reading, resolve), persistent)
     machine = Machine(source_in_memory(data).part(0, end), start, builder)
     return settle(machine.run(), builder), machine.offset

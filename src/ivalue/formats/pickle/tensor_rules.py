@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.formats.pickle import jagged_rules
 from ivalue.formats.pickle.builder import Builder, Rule, expect, name_of
 from ivalue.formats.reading import Access
 from ivalue.formats.storages import StoredData, id_text
@@ -222,6 +223,11 @@ def _from_type(rebuilder: str, builder: Builder, *arguments: Any) -> Any:
     """A tensor with attributes, or of a subclass, which comes back as the tensor underneath."""
     function, cls, inner, state = arguments
     name = name_of(cls)
+    if name_of(function) == jagged_rules.REBUILD and builder.reading.torch is not None:
+        tensor = jagged_rules.jagged_tensor(builder, *expect(inner, tuple))
+        builder.budget.spend(len(expect(state, dict)))
+        added = {key: value for key, value in state.items() if key not in jagged_rules.OWN_STATE}
+        return _with_state(builder, tensor, added) if added else tensor
     if name is None or name_of(function) not in _DATA_RULES:
         # A wrapper subclass has no elements of its own: its state holds the real tensors.
         builder.foreign(function, (), "call")  # notes its name, since torch would call it

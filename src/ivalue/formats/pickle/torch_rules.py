@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ivalue.errors import ConversionError
-from ivalue.formats.pickle import old_tensor_rules, tensor_rules
+from ivalue.formats.pickle import jagged_rules, old_tensor_rules, tensor_rules
 from ivalue.formats.pickle.builder import Builder, Constant, Rule, expect, only_named
 from ivalue.formats.pickle.legacy import read_embedded_storage
 from ivalue.formats.pickle.registered_rules import script_object
@@ -115,4 +115,6 @@ _CONSTANTS |= {f"torch._utils.torch.{member.name}": member for member in MemoryF
 def meaning_of(name: str, reading: Reading) -> Rule | Constant | None:
     if name in _CONSTANTS:
         return Constant(_native(_CONSTANTS[name], reading))
+    if reading.torch is not None and name in (jagged_rules.REBUILD, jagged_rules.CLASS):
+        return only_named
     return _RULES.get(name)

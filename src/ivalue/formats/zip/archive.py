@@ -13,6 +13,7 @@ import numpy as np
 from ivalue import limits
 from ivalue.errors import Error, FormatError, brief, describe
 from ivalue.formats.pickle.pickles import unpickle
+from ivalue.formats.pickle.weight import weight_of
 from ivalue.formats.reading import Access, Maker, Reading
 from ivalue.formats.storages import StoredData, byte_count, id_text, storage_dtype
 from ivalue.formats.zip.directory import Record, read_directory
@@ -95,8 +96,10 @@ class Archive:
 
     def read_pickle(self, name: str) -> bytes:
         """Like `read`, for a record of which each byte may become an object."""
-        limits.current().check_parsed(self.source.size, self.size_of(name), f"the record {name}")
-        return self.read(name)
+        data = self.read(name)
+        if len(data) > self.source.size:
+            limits.current().check_parsed(self.source.size, weight_of(data), f"the record {name}")
+        return data
 
     def _roots(self, records: list[Record], reading: Reading) -> dict[Record, Array]:
         source, self.reader.progress = self.source, reading.progress

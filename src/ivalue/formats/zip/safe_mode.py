@@ -44,9 +44,13 @@ _NAMES = frozenset(
     }
 )
 _PICKLES_IN_LEGACY = 5
+# The legacy reader asks each class of storage for its dtype, which an untyped one lacks.
+_NAMES_IN_LEGACY = _NAMES - {"torch.storage.UntypedStorage"}
+_LONGEST_SAFETENSORS_HEADER = 100_000_000
+_WRONG_SUFFIX = "its suffix is .safetensors, so torch reads it as that format"
 
 
-def _refusal_of_pickle(file: Any) -> str | None:
+def _refusal_of_pickle(file: Any, names: frozenset[str]) -> str | None:
     argument: Any
     try:
         for instruction, argument, _ in pickletools.genops(file):
@@ -56,7 +60,7 @@ def _refusal_of_pickle(file: Any) -> str | None:
                 argument.encode("latin-1").decode()
             elif instruction.name == "GLOBAL":
                 module, _, name = argument.partition(" ")
-                if (qualified := f"{IMPORT_MAPPING.get(module, module)}.{name}") not in _NAMES:
+                if (qualified := f"{IMPORT_MAPPING.get(module, module)}.{name}") not in names:
                     return f"it names {brief(qualified)}"
     except ValueError:
         return "it holds text that is not UTF-8"
@@ -65,16 +69,24 @@ def _refusal_of_pickle(file: Any) -> str | None:
 
 def refusal_of_stream(source: Source, format: str) -> str | None:
     """Return why a file that is no zip archive would be refused, or None."""
+    has_suffix = source.name.endswith(".safetensors")
     if format == "safetensors":
-        return None if source.name.endswith(".safetensors") else "its suffix is not .safetensors"
+        if int.from_bytes(source.read(0, 8), "little") > _LONGEST_SAFETENSORS_HEADER:
+            return "its header is longer than the safetensors library allows"
+        return None if has_suffix else "its suffix is not .safetensors"
+    if has_suffix:
+        return _WRONG_SUFFIX
     if format != "legacy":
         return f"it is a {format} file"
     file = io.BufferedReader(SourceFile(source))
-    return next(filter(None, (_refusal_of_pickle(file) for _ in range(_PICKLES_IN_LEGACY))), None)
+    refusals = (_refusal_of_pickle(file, _NAMES_IN_LEGACY) for _ in range(_PICKLES_IN_LEGACY))
+    return next(filter(None, refusals), None)
 
 
 def refusal_of_archive(archive: Archive) -> str | None:
     """Return why a zip archive would be refused, or None."""
+    if archive.source.name.endswith(".safetensors"):
+        return _WRONG_SUFFIX
     if archive.is_script:
         return "it is a TorchScript archive"
     is_inside = all(record.name.startswith(archive.root) for record in archive.directory.records)
@@ -82,4 +94,4 @@ def refusal_of_archive(archive: Archive) -> str | None:
         return "its records are not all in one folder"
     if "version" not in archive and ".data/version" not in archive:
         return "it has no record 'version'"
-    return _refusal_of_pickle(archive.read("data.pkl"))
+    return _refusal_of_pickle(archive.read("data.pkl"), _NAMES)

@@ -1,0 +1,65 @@
+"""The pattern for a tensor's instructions decodes just as the machine does."""
+
+import random
+
+import pytest
+import torch
+
+import ivalue
+from ivalue.formats.pickle import machine
+from tests.files.making import members_of, saved, zipped
+
+
+def varied_tensors(count):
+    chance, tensors = random.Random(0), {}
+    for n in range(count):
+        shape = [chance.choice([0, 1, 2, 3]) for _ in range(chance.randrange(6))]
+        tensor = torch.rand(shape).to(chance.choice([torch.float32, torch.float16, torch.int64]))
+        tensors[f"t{n}"] = chance.choice([tensor, tensor.permute(*range(len(shape))[::-1] or [()])])
+    long = torch.rand(70_000)
+    views = {"long": long, "end": long[66_000:], "wide": long[300:].view(-1, 2), "again": long}
+    return tensors | views | {"p": torch.nn.Parameter(long[:3]), "g": long[:2].requires_grad_()}
+
+
+def outcome(data):
+    try:
+        return ivalue.load(data)
+    except ivalue.Error as error:
+        return type(error).__name__, str(error.args[0]).partition("near byte")[0]
+
+
+@pytest.fixture
+def both_ways(monkeypatch):
+    def load(data):
+        matches, real = [], machine.run_tensor
+
+        def counted(*arguments):
+            matches.append(real(*arguments))
+            return matches[-1]
+
+        with monkeypatch.context() as patch:
+            patch.setattr(machine, "run_tensor", counted)
+            fast = outcome(data)
+            patch.setattr(machine, "run_tensor", lambda *arguments: 0)
+            return fast, outcome(data), sum(map(bool, matches))
+
+    return load
+
+
+def test_both_ways_give_the_same_tensors(both_ways):
+    fast, plain, matches = both_ways(saved(varied_tensors(300)))
+    assert matches > 200
+    assert ivalue.diff(fast, plain) == []
+    assert [each.strides for each in fast.values()] == [each.strides for each in plain.values()]
+    assert fast["again"] is fast["long"]
+
+
+@pytest.mark.parametrize("count", [3, 40])  # memo indices of one byte and of four
+def test_both_ways_agree_on_damaged_pickles(both_ways, count):
+    members = members_of(saved([torch.arange(6.0).view(2, 3) + n for n in range(count)]))
+    pickled, chance = members["archive/data.pkl"], random.Random(count)
+    for at in range(len(pickled) - 100, len(pickled)):
+        for byte in pickled[at] ^ 1, chance.randrange(256):
+            members["archive/data.pkl"] = pickled[:at] + bytes([byte]) + pickled[at + 1 :]
+            fast, plain, _ = both_ways(zipped(members))
+            assert ivalue.diff(fast, plain) == [], (at, byte)
