@@ -10,6 +10,7 @@ from ivalue import stored  # noqa: F401  (old pickles need it before they import
 
 if TYPE_CHECKING:
     from ivalue import ir as ir, limits as limits, types as types, wire as wire
+    from ivalue.api.converting import convert as convert
     from ivalue.api.loading import load as load, torch_load as torch_load
     from ivalue.api.saving import save as save
     from ivalue.calls.custom_classes import (
@@ -142,6 +143,7 @@ _EXPORTS = {
     "wire.codec": ("decode", "dumps", "encode", "loads"),
     "script.methods": ("ScriptMethod",),
     "script.module": ("ScriptModule", "ScriptObject"),
+    "api.converting": ("convert",),
     "api.loading": ("load", "torch_load"),
     "api.saving": ("save",),
 }

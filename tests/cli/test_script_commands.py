@@ -121,7 +121,7 @@ def test_run_takes_quoted_text_and_either_byte_order(command, path):
 def test_run_writes_no_file_that_its_suffix_belies(command, path, tmp_path):
     (tmp_path / "narrow.pt").write_bytes(archive_of(lambda x: x.bfloat16(), torch.ones(1)))
     assert "cannot hold bfloat16" in command("run", "narrow.pt", "1.", "-o", "y.npy", status=2)
-    assert "ends in .npy" in command("run", path, "[1., 2.]", "-o", "y.npz", status=2)
+    assert "ends in .npy" in command("run", path, "[1., 2.]", "-o", "y.onnx", status=2)
     assert not list(tmp_path.glob("y.*"))
 
 
@@ -183,3 +183,35 @@ def test_run_does_not_drop_a_mask(command, tmp_path):
     (tmp_path / "echo.pt").write_bytes(forward_of("x: Any) -> Any", "return x"))
     torch.save(np.ma.array([1.0, 2.0], mask=[True, False]), "masked.pt")
     assert "save it as .pt" in command("run", "echo.pt", "masked.pt", "-o", "y.npy", status=2)
+
+
+class Several(torch.nn.Module):
+    def forward(self, x: torch.Tensor, y: torch.Tensor, times: int = 1):
+        return (x - y) * times, x
+
+    @torch.jit.export
+    def total(self, parts: dict[str, torch.Tensor]):
+        return {"file": parts["a"] + parts["b"]}
+
+
+@pytest.mark.parametrize("tensors", ["numpy", "torch"])
+def test_run_takes_and_writes_npz_files(tmp_path, monkeypatch, capsys, tensors):
+    def run(*arguments, status=0):
+        options = ["--tensors", tensors, "-o", "out.npz"]
+        assert main(["run", "m.pt", *arguments, *options]) == status
+        with np.load("out.npz") as result:
+            return {name: array.tolist() for name, array in result.items()}
+
+    monkeypatch.chdir(tmp_path)
+    torch.jit.script(Several()).save("m.pt")
+    np.savez("named.npz", y=[1.0], times=3, x=[5.0])
+    np.savez_compressed("ordered.npz", [5.0], [1.0])
+    np.savez("one.npz", anything=[1.0])
+    np.savez("parts.npz", a=[1.0], b=[2.0])
+    np.savez("objects.npz", x=np.array([{}]))
+    assert run("named.npz") == {"arr_0": [12], "arr_1": [5]}
+    assert run("ordered.npz", "2")["arr_0"] == [8]
+    assert run("one.npz", "y=one.npz")["arr_0"] == [0]
+    assert run("parts.npz", "-m", "total") == {"file": [3]}
+    run("parts.npz", status=2), run("objects.npz", status=1)
+    assert "named as the method's arguments" in capsys.readouterr().err

@@ -401,7 +401,7 @@ def test_on_windows_an_input_that_is_replaced_is_not_mapped(tmp_path, capsys, mo
         raise AssertionError("Windows could not replace this file")
 
     torch.save(state := {"w": torch.ones(3)}, path := tmp_path / "in.pt")
-    monkeypatch.setattr(import_module("ivalue.cli.convert"), "_REPLACES_MAPPED_FILES", False)
+    monkeypatch.setattr(import_module("ivalue.api.converting"), "_REPLACES_MAPPED_FILES", False)
     monkeypatch.setattr("ivalue.storage.source.Source.mapped", mapped)
     assert command(capsys, "convert", path, path, "--force")[0] == 0
     assert ivalue.diff(torch.load(path), state) == []

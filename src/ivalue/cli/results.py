@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 
 from ivalue import limits
-from ivalue.errors import LimitError, UsageError, describe, printable
-from ivalue.tensors.blocks import ExpansionBudget
-from ivalue.tensors.bridge import is_torch_tensor, to_numpy
+from ivalue.errors import LimitError, printable
+from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.tensor_record import parts_of
-from ivalue.types.dtypes import find_dtype
 from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.objects import Object
@@ -83,18 +81,15 @@ def print_result(result: Any) -> None:
 
 def save_result(result: Any, path: Path) -> None:
     from ivalue.api.saving import save
-    from ivalue.storage.replacement import Replacement
+    from ivalue.cli.numpy_files import write_npy, write_npz
     from ivalue.values.tree.flattening import state_dict, to_plain
 
-    if path.suffix.lower() != ".npy":
-        is_flat = path.suffix.lower() == ".safetensors" and not isinstance(result, dict)
-        return save(state_dict(result) if is_flat else to_plain(result), path)
-    array = to_numpy(result) if is_torch_tensor(result) else result
-    if not isinstance(array, np.ndarray | int | float | complex) or hasattr(array, "mask"):
-        raise UsageError(f"a .npy file holds one tensor, got {describe(result)}; save it as .pt")
-    array = np.asarray(array)
-    if array.dtype.type.__module__ != "numpy" or find_dtype(array.dtype) is None:
-        raise UsageError(f"a .npy file cannot hold {array.dtype.name}; save it as .pt")
-    ExpansionBudget("the result").charge(array.nbytes, array)
-    with Replacement() as replacement, replacement.create(path) as file:
-        return np.save(file, array, allow_pickle=False)
+    match path.suffix.lower():
+        case ".npy":
+            write_npy(result, path)
+        case ".npz":
+            write_npz(result, path)
+        case ".safetensors" if not isinstance(result, dict):
+            save(state_dict(result), path)
+        case _:
+            save(to_plain(result), path)

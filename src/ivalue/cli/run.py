@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ivalue.api.loading import load
+from ivalue.cli.numpy_files import read_npy, read_npz
 from ivalue.cli.results import print_result, save_result
 from ivalue.cli.script_methods import find_owner, keep_inputs
-from ivalue.errors import FormatError, UsageError, brief
+from ivalue.errors import UsageError, brief
 from ivalue.types import model
 from ivalue.types.model import DictType, ListType, TupleType, Type
 from ivalue.types.schema import without_optional
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ARGUMENT",
         nargs="+",
         default=[],
-        help="a .npy, .pt or .safetensors file or a Python literal, alone or as NAME=...",
+        help="a .npy, .npz, .pt or .safetensors file or a Python literal, alone or as NAME=...",
     ).required = False
     parser.add_argument(
         "-m", "--method", default="forward", help="a method, such as encoder.forward (forward)"
@@ -39,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--eval", action="store_true", help="turn training off first")
     parser.add_argument(
-        "-o", "--output", type=Path, help="save the result as .npy, .pt or .safetensors"
+        "-o", "--output", type=Path, help="save the result as .npy, .npz, .pt or .safetensors"
     )
 
 
@@ -47,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
     given = [*options.arguments, *(text.partition("=")[2] for text in options.arguments)]
     keep_inputs(options.output, [options.file, *filter(_names_file, given)])
     if options.output and not _names_file(options.output.name):
-        raise UsageError("expected an output that ends in .npy, .pt, .pth or .safetensors")
+        raise UsageError("expected an output that ends in .npy, .npz, .pt, .pth or .safetensors")
     module = load(options.file, tensors=options.tensors)
     owner, name = find_owner(module, options.file, options.method)
     if options.eval:
@@ -60,6 +61,10 @@ def run(options: argparse.Namespace) -> int:
         keyword, equals, rest = text.partition("=")
         if equals and keyword in types:
             kwargs[keyword] = _argument(rest, types[keyword], options.tensors)
+        elif _is_npz(text) and types.keys() >= (arrays := read_npz(text)).keys():
+            kwargs |= {name: _from_array(array, types[name]) for name, array in arrays.items()}
+        elif _is_npz(text) and list(arrays) == [f"arr_{at}" for at in range(len(arrays))]:
+            args += [_from_array(each, next(by_position, model.ANY)) for each in arrays.values()]
         else:
             args.append(_argument(text, next(by_position, model.ANY), options.tensors))
     result = (owner if name == "forward" else method)(*args, **kwargs)
@@ -75,37 +80,60 @@ def _argument(text: str, declared: Type, tensors: str) -> Any:
     if not is_literal and without_optional(declared) in (model.STR, model.DEVICE):
         return text
     if _names_file(text):
-        return _read(text, tensors)
+        return _read(text, declared, tensors)
     if without_optional(declared) is model.FLOAT and text.lstrip("+-") in ("inf", "nan"):
         return float(text)
     try:
         literal = ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise UsageError(
-            f"expected a .npy, .pt or .safetensors file or a Python literal, got {brief(text)}"
+            "expected a .npy, .npz, .pt or .safetensors file or a Python literal, "
+            f"got {brief(text)}"
         ) from None
     return _with_tensors(literal, declared, tensors)
 
 
 def _names_file(text: str) -> bool:
-    return text.lower().endswith((".npy", *_SAVED_SUFFIXES))
+    return text.lower().endswith((".npy", ".npz", *_SAVED_SUFFIXES))
 
 
-def _read(path: str, tensors: Any) -> Any:
-    if not path.lower().endswith(".npy"):
+def _is_npz(text: str) -> bool:
+    return text.lower().endswith(".npz")
+
+
+def _read(path: str, declared: Type, tensors: Any) -> Any:
+    if path.lower().endswith(_SAVED_SUFFIXES):
         return load(path, tensors=tensors)
-    try:
-        # Mapping checks the size that the header claims before anything is allocated.
-        return np.array(np.lib.format.open_memmap(path, mode="r"))
-    except (ValueError, EOFError, SyntaxError, OverflowError, TypeError) as error:
-        raise FormatError(f"expected an array of numbers: {error}").within(path) from None
+    if not _is_npz(path):
+        return _from_array(read_npy(path), declared)
+    arrays = read_npz(path)
+    match without_optional(declared):
+        case ListType():
+            return list(arrays.values())
+        case TupleType():
+            return tuple(arrays.values())
+        case DictType():
+            return arrays
+    if len(arrays) == 1:
+        return _from_array(arrays.popitem()[1], declared)
+    raise UsageError(
+        f"expected one array, or arrays named as the method's arguments, got {brief(list(arrays))}"
+    ).within(path)
+
+
+def _from_array(array: Any, declared: Type) -> Any:
+    """NumPy's files hold numbers and strings as arrays too."""
+    match without_optional(declared):
+        case ListType(item) | item if item in (model.INT, model.FLOAT, model.BOOL, model.STR):
+            return array.tolist()
+    return array
 
 
 def _with_tensors(literal: Any, declared: Type, tensors: str) -> Any:
     """Make a tensor of each part that is declared as one: numbers, or the name of a file."""
     match without_optional(declared), literal:
         case model.TENSOR, str() if _names_file(literal):
-            return _read(literal, tensors)
+            return _read(literal, declared, tensors)
         case model.TENSOR, int() | float() | complex() | list() | tuple():
             try:
                 array = np.array(literal)

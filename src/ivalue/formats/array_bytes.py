@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ivalue.errors import ConversionError
 from ivalue.storage.threads import in_parallel
+from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.blocks import BLOCK_ELEMENTS, blocks
-from ivalue.tensors.bridge import Array, array_dtype
+from ivalue.tensors.bridge import Array
+from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.types.dtypes import DType
 
 _BLOCKS_AT_ONCE = 16
@@ -22,18 +25,25 @@ class CastOverflowError(ConversionError):
     """A number is too large for the float type that it is cast to."""
 
 
-def cast_dtype(dtype: DType, floats: DType | None) -> DType:
-    """Return the dtype that a tensor is written in, where floats are cast to `floats`."""
-    return floats if floats is not None and dtype.category == "float" else dtype
+class FloatCast(NamedTuple):
+    """The dtype in which float tensors are written."""
+
+    dtype: DType
+    kept: frozenset[int]
+    """The ids of the tensors that stay as they are."""
+
+    def of(self, tensor: Any) -> DType | None:
+        """Return the dtype that `tensor` is cast to, or None."""
+        dtype = DType.float32 if isinstance(tensor, QuantizedTensor) else dtype_of(tensor)
+        is_cast = dtype.category == "float" and dtype is not self.dtype
+        return self.dtype if is_cast and id(tensor) not in self.kept else None
 
 
-def chunks(array: Array, floats: DType | None = None) -> Iterable[Array]:
+def chunks(array: Array, cast: DType | None = None) -> Iterable[Array]:
     """Return the elements of `array` as contiguous buffers, none of them large."""
     array = np.asarray(array)  # a matrix cannot be flat
-    if floats is not None:
-        dtype = array_dtype(array)
-        if cast_dtype(dtype, floats) is not dtype:
-            return _cast_blocks(array, floats)
+    if cast is not None:
+        return _cast_blocks(array, cast)
     if array.size <= BLOCK_ELEMENTS:
         return (_as_bytes(array),)
     return map(_as_bytes, blocks(array))

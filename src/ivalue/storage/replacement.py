@@ -36,6 +36,7 @@ class Replacement:
         for path in self._retiring:
             _require_writable(path)
         self._pending: list[tuple[str, str]] = []
+        self._retired: list[str] = []
 
     def __enter__(self) -> Self:
         return self
@@ -45,19 +46,18 @@ class Replacement:
             if failure is None:
                 self._commit()
         finally:
-            _delete([partial for partial, _ in self._pending])
+            _delete(self._retired + [partial for partial, _ in self._pending])
 
     def _commit(self) -> None:
         aside = [(path, _hidden_beside(path, "old")) for path in self._retiring]
-        retired = [old for _, old in aside]
         with ExitStack() as undo:
             for source, target in aside + self._pending:
                 if aside:
                     undo.callback(_move_back, source, target)
                 _move(source, target)
+            self._retired += [old for _, old in aside]
             undo.pop_all()
-        _delete(retired)
-        self._pending.clear()
+        _delete(self._retired)
 
     @contextmanager
     def create(self, path: AnyPath) -> Iterator[BinaryIO]:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import math
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ivalue import limits
-from ivalue.errors import brief
+from ivalue.errors import brief, printable
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.storage import is_storage
 from ivalue.values.identity_dict import DICTS
@@ -19,7 +18,8 @@ from ivalue.values.tree.structure import children
 from ivalue.values.tree.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 
 Path = tuple[object, ...]
-_DEEPEST_JSON = 100
+NOT_SELECTED = "not selected"
+_DEEPEST_JSON, _MOST_LISTED = 100, 20
 
 
 class Omission(NamedTuple):
@@ -28,10 +28,41 @@ class Omission(NamedTuple):
     path: Path
     reason: str
     value: Any
+    has_tensors: bool = False
+    """Whether it holds a tensor that the output has under no name."""
 
     @property
     def name(self) -> str:
         return dotted(self.path)
+
+    def __repr__(self) -> str:
+        mark = ", with tensors" if self.has_tensors else ""
+        return printable(f"left out {self.name or 'the top level'}{mark}: {self.reason}")
+
+
+class LeftOut(list[Omission]):
+    """What a conversion left out. It prints as the report of the command."""
+
+    def __init__(self, omissions: Iterable[Omission] = (), notes: Iterable[str] = ()) -> None:
+        super().__init__(omissions)
+        self.notes = list(notes)
+        """What was written in another form than one might expect."""
+        self.files: dict[str, int] = {}
+        """The size of each file written."""
+
+    def __str__(self) -> str:
+        wrote = (f"wrote {path} ({size:,} bytes)" for path, size in self.files.items())
+        return "\n".join(map(printable, [*self._lines(), *self.notes, *wrote]))
+
+    def _lines(self) -> Iterator[str]:
+        """Name all that holds a tensor, and the first few of the rest."""
+        plain = 0
+        for omission in self:
+            plain += not omission.has_tensors
+            if omission.has_tensors or plain <= _MOST_LISTED:
+                yield repr(omission)
+        if plain > _MOST_LISTED:
+            yield f"left out {plain - _MOST_LISTED} more with no tensors; --left-out-json lists all"
 
 
 def dotted(path: Path) -> str:
@@ -43,10 +74,17 @@ def dotted(path: Path) -> str:
 class TensorFinder(Walker[bool]):
     """Tells whether a value holds a tensor or a storage. Answers are remembered."""
 
+    def __init__(self, ignored: Container[object] = ()) -> None:
+        """The objects whose ids are `ignored` count as holding none."""
+        super().__init__()
+        self._ignored = ignored
+
     def cycle(self, node: Any) -> Visit[bool]:
         return at_once(False)
 
     def visit(self, node: Any) -> Visit[bool]:
+        if id(node) in self._ignored:
+            return False
         if is_tensor(node) or is_storage(node):
             return True
         found = False
@@ -55,8 +93,9 @@ class TensorFinder(Walker[bool]):
                 found |= yield key, key
             if type(child) not in ATOMS:
                 found |= yield key, child
-        if isinstance(node, OrderedDict):
-            found |= yield SAME_PLACE, vars(node)
+        if isinstance(node, dict) and type(node) is not dict:
+            extras = getattr(node, "__dict__", None), getattr(node, "default_factory", None)
+            found |= yield SAME_PLACE, extras
         return found
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import array
 import operator
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Container, Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from ivalue import limits
 from ivalue.api.conversion.left_out import Omission, Path, leaf_text
-from ivalue.api.saving import is_script_module
+from ivalue.api.output import is_script_module
 from ivalue.errors import Attribute, UnsupportedValueError, brief
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.devices import Device
@@ -27,10 +27,11 @@ from ivalue.values.leaves import python_number
 from ivalue.values.objects import EnumValue
 from ivalue.values.random_state import random_state_of
 from ivalue.values.tree.flattening import PlainRebuilder, state_entries, step_text
-from ivalue.values.tree.structure import is_namespace
+from ivalue.values.tree.structure import Entries, children, contents, is_namespace
 from ivalue.values.tree.walker import ATOMS, PathBudget, Visit
 
 _NOT_STATE = "not in the module's state dict"
+_BESIDE_ITEMS = "an attribute of a dict"
 _ITEM_BYTES = 64  # about what a Python object in a list takes
 _ITEMS_PER_CONTAINER = 16  # each later walk spends that much longer on a list than on an item
 _ITEMS_PER_BYTE = 5
@@ -41,8 +42,8 @@ def clean(value: Any, base: Path = ()) -> tuple[Any, list[Omission]]:
 
     A module becomes its state dict. `base` is the path of `value` in the file.
     """
-    cleaner = _Cleaner(base)
-    return cleaner.run(value), cleaner.omissions
+    cleaner = Cleaner(base)
+    return cleaner.run(value), cleaner.losses()
 
 
 def is_any_module(value: Any) -> bool:
@@ -68,22 +69,40 @@ def outside_state(module: Any) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-class _Cleaner(PlainRebuilder):
+class Cleaner(PlainRebuilder):
+    """The walk behind `clean`."""
+
     def __init__(self, base: Path) -> None:
         super().__init__()
-        self.omissions: list[Omission] = []
+        self._omissions: list[Omission] = []
         self._base, self._paths = base, PathBudget()
         self._has_code = False
         self._met: set[int] = set()
+        self._in_lost_keys: set[int] = set()
         self._repeats = self._read = self._spelled = self._excess_items = 0
+
+    def visited(self) -> Container[object]:
+        """Return the ids of the parts of the input that the result has."""
+        return self._seen.keys() - self._in_lost_keys
+
+    def losses(self) -> list[Omission]:
+        """Return what was passed over, but for references to parts that the result has."""
+        written = self.visited() if self._omissions else ()
+        return [each for each in self._omissions if not _is_reference(each.value, written)]
 
     def _omit(self, value: Any, reason: str, *steps: object) -> None:
         path = self._paths.charge((*self._base, *self.path, *steps))
-        self.omissions.append(Omission(path, reason, value))
+        self._omissions.append(Omission(path, reason, value))
 
     def visit(self, node: Any) -> Visit[Any]:
         if is_any_module(node):
             return self._module(node)
+        if isinstance(node, Foreign) and node.name == "collections.defaultdict" and node.args:
+            self._omit(node.args[0], _BESIDE_ITEMS, Attribute("default_factory"))
+        if isinstance(node, dict) and type(node) not in (dict, OrderedDict):
+            self._omit_extras(node)
+            if isinstance(node, Counter):
+                return self.fill(self.remember(node, Counter()), node)
         if is_namespace(node) or isinstance(node, defaultdict):
             source = node if isinstance(node, defaultdict) else vars(node)
             return self.fill(self.remember(node, {}), source)
@@ -92,6 +111,14 @@ class _Cleaner(PlainRebuilder):
         if (simpler := _simpler(node)) is not None:
             return self.stand_in(node, simpler)
         return super().visit(node)
+
+    def _omit_extras(self, mapping: dict[Any, Any]) -> None:
+        """Name what a Counter or a defaultdict holds beside its items."""
+        extras = dict(getattr(mapping, "__dict__", {}))
+        if not isinstance(factory := getattr(mapping, "default_factory", None), type | None):
+            extras["default_factory"] = factory
+        for name, part in extras.items():
+            self._omit(part, _BESIDE_ITEMS, Attribute(name))
 
     def _listed(self, value: Any) -> Any:
         """Return an array that is no tensor as lists, in which masked elements are None."""
@@ -108,7 +135,11 @@ class _Cleaner(PlainRebuilder):
         key = super().key(original, rebuilt, position)
         if key is not rebuilt:
             self._omit(original, "a key or set member that plain data can only name", key)
+            self._in_lost_keys.update(map(id, contents(original, (object,), self._unlisted)))
         return key
+
+    def _unlisted(self, node: Any) -> Entries | None:
+        return None if id(node) in self._in_lost_keys else children(node)
 
     def leaf(self, node: Any) -> Any:
         if type(node) in ATOMS or isinstance(node, bytearray | Device | DType | Layout | QScheme):
@@ -183,6 +214,14 @@ class _Cleaner(PlainRebuilder):
                 self._omit(value, _NOT_STATE, Attribute(name))
         if settings:
             self._omit(settings, "the settings of a module")
+
+
+def _is_reference(value: Any, written: Container[object]) -> bool:
+    """Whether `value` is one of the objects whose ids are `written`, or holds only such."""
+    parts = [value]
+    if id(value) not in written and type(value) in (list, tuple, dict) and value:
+        parts = list(value.values() if isinstance(value, dict) else value)
+    return all(id(part) in written and type(part) not in ATOMS for part in parts)
 
 
 def _layer_versions(state: Mapping[str, Any]) -> dict[str, dict[str, int]]:

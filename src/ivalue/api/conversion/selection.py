@@ -1,27 +1,19 @@
-"""The steps of a conversion that choose and name things: select, flatten and strip a prefix."""
+"""Choose from a value: one part by its name, or all the tensors."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ivalue import limits
-from ivalue.api.conversion.left_out import Omission, Path, TensorFinder, dotted
+from ivalue.api.conversion.left_out import NOT_SELECTED, Omission, Path, TensorFinder, dotted
 from ivalue.api.conversion.plain_data import is_any_module, outside_state
-from ivalue.errors import UnsupportedValueError, UsageError, brief
-from ivalue.formats.safetensors.writer import dense_dtype, writable_dtype
+from ivalue.errors import UsageError, brief
 from ivalue.tensors.basics import is_tensor
-from ivalue.tensors.nested import NestedTensor
-from ivalue.tensors.quantized import QuantizedTensor
-from ivalue.tensors.sparse import SparseTensor
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.tree.flattening import state_dict, state_entries, step_text
 from ivalue.values.tree.structure import children
 from ivalue.values.tree.walker import ATOMS, SAME_PLACE, PathBudget, Visit, Walker, at_once
-
-_NOT_SELECTED = "not selected"
-_REPEATS_OF_A_PART = 16  # writing a tensor costs that many times more than naming one
 
 
 class Selection(NamedTuple):
@@ -34,6 +26,7 @@ def select(value: Any, name: str) -> Selection:
     """Return the part of `value` with this dotted name. Keys may hold dots of their own."""
     path: Path = ()
     omissions: list[Omission] = []
+    around: set[int] = set()
     rest = name.removesuffix(".") + "."
     while rest:
         parent, entries = value, _named_entries(value)
@@ -53,7 +46,12 @@ def select(value: Any, name: str) -> Selection:
         taken = set(map(id, chosen))
         left = [entry for entry in entries if id(entry) not in taken and entry[1] is not None]
         left += outside_state(parent) if is_any_module(parent) else _dict_attributes(parent)
-        omissions += [Omission((*path, key), _NOT_SELECTED, child) for key, child in left]
+        around.add(id(parent))
+        omissions += [
+            Omission((*path, key), NOT_SELECTED, child)
+            for key, child in left
+            if id(child) not in around
+        ]
         path, rest = (*path, step), rest[len(step) + 1 :]
     return Selection(value, path, omissions)
 
@@ -71,10 +69,13 @@ def _named_entries(value: Any) -> list[tuple[str, Any]]:
 
 
 def _dict_attributes(value: Any) -> list[tuple[str, Any]]:
-    """Return the attributes of a dict, but for the version numbers that a state dict has."""
-    attributes = vars(value).items() if isinstance(value, OrderedDict) else ()
+    """Return the attributes of a dict, but for mirrors of its items and a state dict's versions."""
+    if not (isinstance(value, OrderedDict) and vars(value)):
+        return []
     return [
-        (name, part) for name, part in attributes if name != "_metadata" or TensorFinder().run(part)
+        (name, part)
+        for name, part in vars(value).items()
+        if value.get(name) is not part and (name != "_metadata" or TensorFinder().run(part))
     ]
 
 
@@ -96,7 +97,7 @@ class _RestFinder(Walker[bool]):
         self._tensors, self._paths = TensorFinder(), PathBudget()
 
     def cycle(self, node: Any) -> Visit[bool]:
-        return at_once(False)
+        return at_once(True)  # a reference to a part around this one is no loss
 
     def visit(self, node: Any) -> Visit[bool]:
         if is_tensor(node):
@@ -114,54 +115,3 @@ class _RestFinder(Walker[bool]):
             path, charge = self._base + self.path, self._paths.charge
             self.omissions += [Omission(charge((*path, key)), why, part) for key, why, part in rest]
         return found
-
-
-def for_safetensors(
-    tensors: Mapping[str, Any], base: Path = ()
-) -> tuple[dict[str, Any], list[str], list[Omission]]:
-    """Return what safetensors can hold of `tensors`, notes on what changes form, and the rest."""
-    kept: dict[str, Any] = {}
-    notes, omissions, repeats = [], [], 0
-    for name, tensor in tensors.items():
-        forms = {name: tensor}
-        if isinstance(tensor, NestedTensor):
-            repeats += tensor.shape[0] * _REPEATS_OF_A_PART
-            limits.current().check("repeats", repeats, "the work of splitting nested tensors")
-            forms = {f"{name}.{at}": part for at, part in enumerate(tensor.unbind())}
-            notes.append(f"nested, and written as its {len(forms)} parts: {name}")
-        elif isinstance(tensor, SparseTensor | QuantizedTensor):
-            notes.append(f"{tensor!r}, and written as dense {dense_dtype(tensor)}: {name}")
-        for part_name, part in forms.items():
-            try:
-                writable_dtype(part, dense=True)
-            except UnsupportedValueError as refusal:
-                omissions.append(Omission((*base, part_name), str(refusal), part))
-            else:
-                _add(kept, part_name, part)
-    return kept, notes, omissions
-
-
-def _add(named: Any, name: Any, value: Any) -> None:
-    if name in named:
-        raise UnsupportedValueError(f"two entries would both be named {brief(name)}")
-    named[name] = value
-
-
-def strip_prefix(named: Any, prefix: str) -> Any:
-    """Return a dict whose keys have lost `prefix`, where they had it."""
-    keys = [key for key in named if isinstance(key, str)] if isinstance(named, DICTS) else []
-    if not any(key.startswith(prefix) for key in keys):
-        some = ", ".join(map(brief, keys[:3])) or "none"
-        raise UsageError(f"no name starts with {brief(prefix)}; the first names are {some}")
-    stripped = type(named)()
-    for key, value in named.items():
-        _add(stripped, key.removeprefix(prefix) if isinstance(key, str) else key, value)
-    if isinstance(named, OrderedDict):
-        vars(stripped).update(vars(named))
-    versions = getattr(named, "_metadata", None)
-    if isinstance(versions, dict):  # keyed by the names of modules, with no dot at the end
-        stripped._metadata = OrderedDict(
-            (f"{key}.".removeprefix(prefix)[:-1] if isinstance(key, str) else key, version)
-            for key, version in versions.items()
-        )
-    return stripped

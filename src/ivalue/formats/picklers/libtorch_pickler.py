@@ -22,6 +22,7 @@ from pickle import (
 from typing import Any
 
 from ivalue.errors import Attribute, ConversionError, UnsupportedValueError, brief, describe
+from ivalue.formats.array_bytes import FloatCast
 from ivalue.formats.picklers.opcodes import BOOLS, encode_int, encode_ints
 from ivalue.formats.picklers.pickler import Pickler, foreign_custom_class
 from ivalue.formats.picklers.tensor_calls import no_hooks
@@ -96,10 +97,10 @@ class LibtorchPickler(Pickler):
         self,
         *,
         keep_foreign: bool = False,
-        floats: DType | None = None,
+        cast: FloatCast | None = None,
         object_state: Callable[[Object], Any] | None = None,
     ) -> None:
-        super().__init__(keep_foreign, floats)
+        super().__init__(keep_foreign, cast)
         self._object_state = object_state
         self._inference = _LenientInference(None)
         self._declared: Type = ANY  # of the next node to be visited
@@ -181,7 +182,7 @@ class LibtorchPickler(Pickler):
         require_data(tensor)
         info, record = tensor_info(tensor), as_record(tensor)
         if record is None:
-            self._dense(tensor, info, self._floats)
+            self._dense(tensor, info, self._cast)
         elif isinstance(record, QuantizedTensor):
             self._quantized(record, info)
         elif isinstance(record, SparseTensor) and record.layout in (

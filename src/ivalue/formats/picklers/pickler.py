@@ -11,7 +11,7 @@ import numpy as np
 
 from ivalue import limits
 from ivalue.errors import Attribute, Error, ForeignError, brief
-from ivalue.formats.array_bytes import cast_dtype
+from ivalue.formats.array_bytes import FloatCast
 from ivalue.formats.picklers.opcodes import (
     BOOLS,
     Memo,
@@ -62,10 +62,9 @@ class Pickler(Walker[bytes]):
     finds_storages_by_key: ClassVar[bool]
     """Whether the reader does. If not, it shares a storage through the memo, and in one dtype."""
 
-    def __init__(self, keep_foreign: bool, floats: DType | None) -> None:
-        """With `floats`, float tensors are cast to that dtype as they are written."""
+    def __init__(self, keep_foreign: bool, cast: FloatCast | None) -> None:
         super().__init__()
-        self._keep_foreign, self._floats = keep_foreign, floats
+        self._keep_foreign, self._cast = keep_foreign, cast
         self._parts = [PROTO + b"\2"]
         self._emit = self._parts.append
         self._memo = Memo(RESERVED_SLOTS)
@@ -152,7 +151,7 @@ class Pickler(Walker[bytes]):
             dtype = from_torch_constant(tensor.dtype)
         else:
             return False
-        if dtype is None or self._floats is not None:
+        if dtype is None or self._cast is not None:
             return False
         self._leave_gap(Use("tensor", tensor, dtype, CPU, tensor.shape))
         put, recall = self._memo.reserve()
@@ -187,11 +186,10 @@ class Pickler(Walker[bytes]):
         self._emit(b"")
 
     def _dense(
-        self, tensor: Any, info: TensorInfo, floats: DType | None = None, between: bytes = b""
+        self, tensor: Any, info: TensorInfo, cast: FloatCast | None = None, between: bytes = b""
     ) -> None:
         """Write the function that rebuilds a dense tensor, then `between`, then its arguments."""
         dtype = dtype_of(tensor)
-        cast = floats and (None if cast_dtype(dtype, floats) is dtype else floats)
         self._leave_gap(
             Use(
                 "tensor",
@@ -200,7 +198,7 @@ class Pickler(Walker[bytes]):
                 info.device,
                 tensor.shape,
                 info.requires_grad,
-                cast,
+                cast and cast.of(tensor),
                 between,
             )
         )
@@ -229,6 +227,27 @@ class Pickler(Walker[bytes]):
         for position, filling in zip(self._gaps, fillings, strict=True):
             self._parts[position] = filling
         return calls.records
+
+
+def entries_of(mapping: Any) -> Iterable[tuple[Any, Any]]:
+    """Return the items of a dict. In a state dict, NumPy scalars become tensors again.
+
+    Arithmetic on an array with no dimensions gives a scalar, which `load_state_dict` refuses.
+    """
+    items: Iterable[tuple[Any, Any]] = mapping.items()
+    arrays = scalars = 0
+    for name, value in items:
+        if type(value) is np.ndarray:
+            arrays += 1
+        elif isinstance(value, np.generic) and find_dtype(value.dtype) is not None:
+            scalars += 1
+        elif not (isinstance(name, str) and name.endswith("_extra_state")):
+            return items
+    if not (arrays and scalars):
+        return items
+    return [
+        (key, np.asarray(each) if isinstance(each, np.generic) else each) for key, each in items
+    ]
 
 
 def foreign_custom_class(foreign: Foreign) -> tuple[str, Any] | None:

@@ -23,7 +23,7 @@ import numpy as np
 
 from ivalue import limits
 from ivalue.errors import Attribute, UnsupportedValueError, describe
-from ivalue.formats.array_bytes import cast_dtype
+from ivalue.formats.array_bytes import FloatCast
 from ivalue.formats.picklers.opcodes import (
     BOOLS,
     encode_int,
@@ -31,7 +31,7 @@ from ivalue.formats.picklers.opcodes import (
     encode_text,
     encode_tuple,
 )
-from ivalue.formats.picklers.pickler import Pickled, Pickler, foreign_custom_class
+from ivalue.formats.picklers.pickler import Pickled, Pickler, entries_of, foreign_custom_class
 from ivalue.formats.picklers.plain_data import SMALL_TUPLE, encode_items, plain_parts
 from ivalue.formats.picklers.storage_plan import Use
 from ivalue.formats.picklers.tensor_calls import no_hooks
@@ -71,10 +71,10 @@ class TorchPickler(Pickler):
     finds_storages_by_key = True
 
     def __init__(
-        self, *, keep_foreign: bool = False, floats: DType | None = None, adapt: bool = False
+        self, *, keep_foreign: bool = False, cast: FloatCast | None = None, adapt: bool = False
     ) -> None:
         """With `adapt`, an integer too wide for safe mode is written as its digits."""
-        super().__init__(keep_foreign, floats)
+        super().__init__(keep_foreign, cast)
         self._adapt = adapt
         self._atoms.update({int: self._int, bytes: self._bytes, Name: self._name})
         self._bulk_levels = _BULK_LEVELS
@@ -85,7 +85,7 @@ class TorchPickler(Pickler):
             return super().dump(value)
         except _NeedsMemoError:
             again = TorchPickler(
-                keep_foreign=self._keep_foreign, floats=self._floats, adapt=self._adapt
+                keep_foreign=self._keep_foreign, cast=self._cast, adapt=self._adapt
             )
             again._bulk_levels = 0
             return self._borrows.enter_context(again).dump(value)
@@ -219,7 +219,9 @@ class TorchPickler(Pickler):
         if recipe.items is not None:
             yield from self._append(recipe.items)
         if recipe.entries is not None:
-            yield from self._assign(recipe.entries)
+            yield from self._assign(
+                entries_of(node) if isinstance(node, OrderedDict) else recipe.entries
+            )
         if recipe.state is not None:
             if type(recipe.state) is dict and (is_namespace(node) or find_by_class(type(node))):
                 yield from self._attributes(recipe.state)
@@ -239,7 +241,7 @@ class TorchPickler(Pickler):
             self._in_bulk |= inner
             self._emit(encode_items(node))
         elif node:
-            yield from self._append(node) if is_list else self._assign(node.items())
+            yield from self._append(node) if is_list else self._assign(entries_of(node))
         return recall
 
     def _plain_parts(self, node: Any) -> set[int] | None:
@@ -304,7 +306,7 @@ class TorchPickler(Pickler):
         """Write the function that rebuilds `tensor`, then `between`, then its arguments."""
         record = as_record(tensor)
         if record is None:
-            self._dense(tensor, info, self._floats, between)
+            self._dense(tensor, info, self._cast, between)
         elif isinstance(record, QuantizedTensor):
             self._quantized(record, info, between)
         else:
@@ -322,7 +324,7 @@ class TorchPickler(Pickler):
             return "_rebuild_nested_tensor", (record.parts[-1], *record.parts[:-1])
         if not isinstance(record, MetaTensor):
             raise UnsupportedValueError("the undefined tensor cannot be saved")
-        dtype = cast_dtype(record.dtype, self._floats)
+        dtype = (self._cast and self._cast.of(record)) or record.dtype
         arguments = (dtype, record.shape, record.strides, info.requires_grad)
         return "_rebuild_meta_tensor_no_storage", arguments
 

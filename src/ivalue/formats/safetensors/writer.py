@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import Error, UnsupportedValueError, brief, describe
-from ivalue.formats.array_bytes import cast_dtype, chunks
+from ivalue.formats.array_bytes import FloatCast, chunks
 from ivalue.formats.zip.writer import Sink
 from ivalue.tensors.basics import dtype_of, is_tensor, require_data
 from ivalue.tensors.blocks import ExpansionBudget
@@ -56,11 +56,11 @@ class SafetensorsFile:
         self,
         tensors: Mapping[Any, Any],
         metadata: Mapping[str, str] | None = None,
-        floats: DType | None = None,
+        cast: FloatCast | None = None,
         dense: bool = False,
     ) -> None:
-        """Floats are cast to `floats`. With `dense`, sparse and quantized records are expanded."""
-        self._tensors, self._floats = tensors, floats
+        """With `dense`, sparse and quantized records are expanded."""
+        self._tensors, self._cast = tensors, cast
         entries: dict[str, Any] = {}
         by_width: dict[int, list[tuple[str, int]]] = {8: [], 4: [], 2: [], 1: []}
         budget = ExpansionBudget("the size of the tensors spelled out")
@@ -68,7 +68,8 @@ class SafetensorsFile:
             try:
                 if not isinstance(name, str) or name == METADATA:
                     raise UnsupportedValueError(f"safetensors cannot name a tensor {brief(name)}")
-                dtype = cast_dtype(writable_dtype(tensor, dense), floats)
+                dtype = writable_dtype(tensor, dense)
+                dtype = (cast and cast.of(tensor)) or dtype
                 shape = list(tensor.shape)
                 size = math.prod(shape) * dtype.itemsize
                 budget.charge(size, *parts_of(tensor))
@@ -92,7 +93,7 @@ class SafetensorsFile:
         for name, _ in self._order:
             tensor = self._tensors[name]
             array = tensor.to_dense() if isinstance(tensor, TensorRecord) else peek(tensor)
-            for chunk in chunks(array, self._floats):
+            for chunk in chunks(array, self._cast and self._cast.of(tensor)):
                 sink.write(chunk)
 
 

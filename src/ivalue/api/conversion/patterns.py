@@ -1,0 +1,119 @@
+"""Keep or drop the parts of plain data whose dotted names match patterns."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from fnmatch import translate
+from typing import Any, NamedTuple
+
+from ivalue import limits
+from ivalue.api.conversion.left_out import NOT_SELECTED, Omission, Path
+from ivalue.errors import UsageError, brief
+from ivalue.values.identity_dict import DICTS
+from ivalue.values.tree.flattening import step_text
+from ivalue.values.tree.walker import ATOMS, PathBudget, Visit, Walker
+
+_NOTHING = object()
+_NAMES_SHOWN = 6
+
+
+def has_wildcard(pattern: str) -> bool:
+    return not {"*", "?", "["}.isdisjoint(pattern)
+
+
+def no_match(complaint: str, names: Sequence[str]) -> UsageError:
+    shown = ", ".join(map(brief, names[:_NAMES_SHOWN])) or "none"
+    return UsageError(f"{complaint}; the first names are {shown}")
+
+
+class _Place(NamedTuple):
+    value: Any
+    prefix: str
+    is_inside_match: bool
+
+
+class PatternFilter(Walker[Any]):
+    """Copies containers with only, or without, what matches. A removed item of a list is None.
+
+    A pattern is that of a shell, and matches a whole dotted name or the name of a part above it.
+    """
+
+    def __init__(self, patterns: Sequence[str], base: Path, *, keeps: bool) -> None:
+        super().__init__()
+        self._base, self._keeps = base, keeps
+        self._patterns = {pattern: _compiled(pattern.removesuffix(".")) for pattern in patterns}
+        self._copies: dict[int, Any] = {}
+        """Of the containers around the one being visited, which a cycle may lead back to."""
+        self._met: set[int] = set()
+        self._repeats, self._paths = 0, PathBudget()
+        self._names: list[str] = []
+        self.unmatched = list(self._patterns)
+        self.omissions: list[Omission] = []
+
+    def apply(self, value: Any) -> Any:
+        if not self._patterns or not _has_names(value):
+            return value
+        return self.run(_Place(value, "", is_inside_match=False))
+
+    def require_matches(self) -> None:
+        if self.unmatched:
+            raise no_match(f"no name matches {brief(self.unmatched[0])}", self._names)
+
+    def _matches(self, name: str) -> bool:
+        found = [pattern for pattern, regex in self._patterns.items() if regex.match(name)]
+        if found and self.unmatched:
+            self.unmatched = [pattern for pattern in self.unmatched if pattern not in found]
+        return bool(found)
+
+    def visit(self, node: _Place) -> Visit[Any]:
+        source, prefix, is_inside_match = node
+        self._repeats += len(source) * (id(source) in self._met)
+        limits.current().check("repeats", self._repeats, "the entries of shared parts")
+        self._met.add(id(source))
+        is_dict = isinstance(source, DICTS)
+        copy: Any = type(source)() if is_dict else []
+        if not isinstance(source, tuple):
+            self._copies[id(source)] = copy
+        if hasattr(copy, "__dict__"):
+            vars(copy).update(vars(source))
+        has_match = is_inside_match or not self._keeps or not prefix
+        for position, (key, child) in enumerate(source.items() if is_dict else enumerate(source)):
+            name = prefix + step_text(key, position)
+            is_match = self._matches(name) or is_inside_match
+            is_wanted, start = is_match == self._keeps, len(self.omissions)
+            if id(child) in self._copies:
+                result = self._copies[id(child)] if is_wanted else _NOTHING
+            elif _has_names(child):
+                result = yield key, _Place(child, name + ".", is_match)
+                result = _NOTHING if is_match and not self._keeps else result
+            else:
+                result = child if is_wanted else _NOTHING
+                if len(self._names) < _NAMES_SHOWN:
+                    self._names.append(name)
+            if result is _NOTHING:
+                path = self._paths.charge((*self._base, *self.path, key))
+                reason = NOT_SELECTED if self._keeps else "dropped"
+                is_loss = id(child) not in self._copies
+                self.omissions[start:] = [Omission(path, reason, child)] * is_loss
+            has_match |= result is not _NOTHING
+            if not is_dict:
+                copy.append(None if result is _NOTHING else result)
+            elif result is not _NOTHING:
+                copy[key] = result
+        self._copies.pop(id(source), None)
+        if not has_match:
+            return _NOTHING
+        return tuple(copy) if isinstance(source, tuple) else copy
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    literal = re.escape(pattern) + r"(?:\.|\Z)"  # a name may have brackets of its own
+    return re.compile("|".join([literal, translate(pattern), translate(pattern + ".*")]))
+
+
+def _has_names(value: Any) -> bool:
+    """Whether `value` is looked into. A list of numbers is kept or dropped whole."""
+    if isinstance(value, list | tuple):
+        return not ATOMS.issuperset(map(type, value))
+    return isinstance(value, DICTS)
