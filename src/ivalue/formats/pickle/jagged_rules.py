@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.formats.pickle.builder import Builder, expect
+from ivalue.formats.pickle.builder import Builder, Rule, expect, only_named
 
 _MODULE = "torch.nested._internal.nested_tensor"
-REBUILD, CLASS = f"{_MODULE}._rebuild_njt", f"{_MODULE}.NestedTensor"
+REBUILD, _CLASS = f"{_MODULE}._rebuild_njt", f"{_MODULE}.NestedTensor"
+_DIM_RANGE = "torch._dynamo.decorators._DimRange"
 OWN_STATE = ("_values", "_offsets", "_lengths", "_ragged_idx", "_metadata_cache")
 """The attributes that repeat the arguments of the call."""
 
@@ -44,3 +45,19 @@ def jagged_tensor(builder: Builder, fields: Any) -> Any:
     return NestedTensor(
         values.detach(), offsets, lengths=lengths, _ragged_idx=dim, requires_grad=requires_grad
     )
+
+
+def _dim_range(builder: Builder) -> Any:
+    """What `mark_dynamic` leaves on a tensor, as on the cached lengths of a jagged one."""
+    return builder.stand_in(_DIM_RANGE, (), _finish_dim_range, "new")
+
+
+def _finish_dim_range(builder: Builder, stand_in: Any, state: Any) -> Any:
+    from torch._dynamo.decorators import _DimRange
+
+    fields = expect(state, dict)
+    return _DimRange(*(expect(fields[name], int, type(None)) for name in ("dim", "min", "max")))
+
+
+RULES: dict[str, Rule] = {REBUILD: only_named, _CLASS: only_named, _DIM_RANGE: _dim_range}
+"""For torch tensors only. NumPy has no such tensor, so there it stays as it was saved."""

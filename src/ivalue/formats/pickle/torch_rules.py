@@ -115,6 +115,6 @@ _CONSTANTS |= {f"torch._utils.torch.{member.name}": member for member in MemoryF
 def meaning_of(name: str, reading: Reading) -> Rule | Constant | None:
     if name in _CONSTANTS:
         return Constant(_native(_CONSTANTS[name], reading))
-    if reading.torch is not None and name in (jagged_rules.REBUILD, jagged_rules.CLASS):
-        return only_named
+    if reading.torch is not None and name in jagged_rules.RULES:
+        return jagged_rules.RULES[name]
     return _RULES.get(name)
