@@ -55,8 +55,8 @@ def _dim_range(builder: Builder) -> Any:
 def _finish_dim_range(builder: Builder, stand_in: Any, state: Any) -> Any:
     from torch._dynamo.decorators import _DimRange
 
-    fields = expect(state, dict)
-    return _DimRange(*(expect(fields[name], int, type(None)) for name in ("dim", "min", "max")))
+    numbers = state.values() if type(state) is dict else expect(state, list)  # once it had no slots
+    return _DimRange(*(expect(number, int, type(None)) for number in numbers))
 
 
 RULES: dict[str, Rule] = {REBUILD: only_named, _CLASS: only_named, _DIM_RANGE: _dim_range}
