@@ -1,57 +1,83 @@
-"""The checks by class must agree with conversion and inference item by item."""
+"""Whether a value is of a type, as `expect=` and a script's `isinstance` ask it."""
 
-import random
-from collections import OrderedDict, namedtuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 
 import numpy as np
 import pytest
 import torch
 
 import ivalue
-from ivalue import IValue
-from ivalue.values.conversion import _converter
-from ivalue.values.type_checks import fit_of
+from ivalue import DType, IValue, WireError
+from ivalue.types import DictType, ListType, TensorType, optional
+from ivalue.values.known_classes import fit_of
+from ivalue.values.type_checks import TypeChecker, is_of_type
+from tests.values.test_known_classes import ITEMS, TYPES
 
-Pair = namedtuple("Pair", "left right")
-ITEMS = [
-    *(None, True, 1, 2**63, 1.5, "a", np.int64(1), np.ones(1), np.array(["a"]), torch.ones(1)),
-    *([], [1], [True], [None, 1], [1.5], [[1]], (1, "a"), (1, 2), (1,), (1, [2]), Pair(1, 2)),
-    *({}, {"a": 1}, {"a": [1]}, {1: 1}, OrderedDict(a=1), IValue(1)),
-]
-TYPES = [
-    *("int", "float", "bool", "Scalar", "Any", "Tensor", "Tensor?", "int?", "Union(int, str)"),
-    *("int[]", "int?[]", "int[]?", "int[][]", "(int, str)", "(int, int)", "(int, int[])"),
-    *("Dict(str, int)", "Dict(str, int[])", "t", "PyObject"),
-]
+ROWS = TensorType(DType.float32, (None, 3))
 
 
-def lists():
-    chooser = random.Random(0)
-    for item in ITEMS:
-        for count in 1, 9:
-            yield [item] * count
-            for other in chooser.sample(ITEMS, 9):
-                yield [item] * count + [other]
+@ivalue.register
+@dataclass
+class Step:
+    size: int
+    weights: list[np.ndarray] = field(default_factory=list)
+    shape: tuple[int, ...] = ()
+    names: Sequence[str] = ()
+    rate: float = 1
+    folder: PurePosixPath = field(default_factory=PurePosixPath)
+    after: "Step | None" = None
+
+
+def received(value, expect):
+    return ivalue.loads(ivalue.dumps(value), expect=expect)
+
+
+@pytest.mark.parametrize("make", [np.asarray, torch.from_numpy, IValue])
+@pytest.mark.parametrize(
+    ("around", "wanted"),
+    [
+        (lambda tensor: tensor, ROWS),
+        (lambda tensor: tensor, optional(ROWS)),
+        (lambda tensor: [tensor] * 9, ListType(ROWS)),
+        (lambda tensor: IValue({"w": tensor}), DictType(ivalue.to_type(str), ROWS)),
+    ],
+)
+def test_the_dtype_and_shape_of_a_tensor_type_count(make, around, wanted):
+    received(around(make(np.ones((5, 3), np.float32))), wanted)
+    for wrong in np.ones((5, 3)), np.ones((5, 4), np.float32), np.ones(3, np.float32):
+        with pytest.raises(WireError, match=r"expected Float\(\*, 3\), got (Double|Float)\("):
+            received(around(make(wrong)), wanted)
+
+
+def test_a_dataclass_with_the_declared_fields_passes():
+    step = Step(1, [np.ones(1)], (2, 3), ("a",), after=Step(2, names=["b"], rate=0.5))
+    assert received([step], list[Step])[0].after.rate == 0.5
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (Step("1"), "expected int, got str '1' at size"),
+        (Step(1, [None]), r"expected Tensor, got None at weights\[0\]"),
+        (Step(1, shape=(1.5,)), r"expected int, got float 1.5 at shape\[0\]"),
+        (Step(1, rate=2), "expected float, got int 2 at rate"),
+        (Step(1, folder="runs"), "expected PurePosixPath, got str 'runs' at folder"),
+        (Step(1, after=Step(None)), "expected int, got None at after.size"),
+    ],
+)
+def test_the_declared_fields_of_a_dataclass_count(step, message):
+    with pytest.raises(WireError, match=message):
+        received(step, Step)
+    received(IValue(step), None)  # only `expect` asks for this
 
 
 @pytest.mark.parametrize("text", TYPES)
-def test_what_fits_is_left_as_it_is_item_by_item(text):
-    item_type = ivalue.parse_type(text)
-    fit, convert = fit_of(ivalue.types.ListType(item_type)), _converter(item_type, False)
-    fitting = list(filter(fit.one, lists()))
-    assert fitting or text == "PyObject"
-    for items in fitting:
-        assert all(convert(item, {}) is item for item in items)
-
-
-def test_the_inferred_type_does_not_depend_on_how_often_an_item_comes():
-    for items in lists():
-        assert IValue(items).type is IValue([items[0], *items[-1:], items[0]] * 3).type
-        assert IValue(items).type is IValue(items[-2:]).type
-
-
-def test_shared_lists_are_checked_once():
-    value, text = [1] * 9, "int[]"
-    for _ in range(20):
-        value, text = [value] * 5, text + "[]"
-    assert IValue(value, text).payload is value
+def test_the_shortcuts_agree_with_the_walk(text):
+    wanted = ivalue.parse_type(text)
+    for item in ITEMS:
+        answer = TypeChecker().mismatch(item, wanted) is None
+        assert is_of_type(item, wanted) == answer
+        assert is_of_type([item] * 9, ListType(wanted)) == answer
+        assert answer or not fit_of(wanted).one(item) or (item, text) == (True, "Scalar")

@@ -27,10 +27,10 @@ from ivalue.values.annotations import to_type
 from ivalue.values.class_registry import find_by_type_name
 from ivalue.values.conversion import convert, converter
 from ivalue.values.inference import dict_like
+from ivalue.values.known_classes import fit_of
 from ivalue.values.leaves import is_device
 from ivalue.values.objects import Capsule, Object, tuple_like
 from ivalue.values.tree.walker import ATOMS
-from ivalue.values.type_checks import fit_of
 
 Adapter = Callable[[Any], Any]
 

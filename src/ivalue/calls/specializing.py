@@ -31,10 +31,10 @@ from ivalue.types.kinds import Kind
 from ivalue.types.model import ClassType, ListType, OptionalType, TupleType, Type, UnionType
 from ivalue.types.schema import Argument, without_optional
 from ivalue.values.identity_dict import CONTAINERS
+from ivalue.values.known_classes import fit_of
 from ivalue.values.leaves import ATOM_TYPES, INT64, is_device
 from ivalue.values.objects import Box
 from ivalue.values.tree.walker import ATOMS
-from ivalue.values.type_checks import fit_of
 
 Shape = tuple[object, ...]
 General = Callable[[tuple[Any, ...], dict[str, Any]], Any]

@@ -16,18 +16,15 @@ from ivalue.errors import OperatorError, ScriptError, brief, describe, printable
 from ivalue.ir.linking import Linker
 from ivalue.ir.literals import Elided
 from ivalue.kernels.builtins.strings import display_text
-from ivalue.tensors.basics import dtype_of, is_tensor
+from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.bridge import is_torch_tensor, to_numpy, to_torch
-from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types import model
 from ivalue.types.kinds import Kind
 from ivalue.types.model import Type
-from ivalue.types.relations import alternatives, is_subtype
 from ivalue.values.class_registry import find_by_type_name
 from ivalue.values.comparing import kind_of
-from ivalue.values.identity_dict import DICTS
-from ivalue.values.leaves import classify
-from ivalue.values.objects import Object, fields_of, named_tuple_class, tuple_like
+from ivalue.values.objects import Object, named_tuple_class, tuple_like
+from ivalue.values.type_checks import is_of_type
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -157,35 +154,12 @@ def to_list(tensor: Any, wanted: Type) -> Any:
 
 def is_instance(value: Any, types: Sequence[Type], linker: Linker) -> bool:
     """Whether `value` is of one of `types`. An empty container is of every item type."""
-    return any(_is_of(value, member, linker) for type in types for member in alternatives(type))
 
+    def implements(instance: Any, interface: model.InterfaceType) -> bool:
+        is_object = kind_of(instance) is Kind.OBJECT
+        return is_object and linker.implements(linker.class_of(instance), interface)
 
-def _is_of(value: Any, type: Type, linker: Linker) -> bool:
-    def all_of(items: Any, part: Type) -> bool:
-        # A typed list holds one sort of item, so the first of each class stands for all.
-        samples = {item.__class__: item for item in reversed(list(items))}
-        return all(is_instance(item, [part], linker) for item in samples.values())
-
-    match type:
-        case model.TensorType():
-            return is_tensor(value) or value is UNDEFINED
-        case model.ListType(item):
-            return isinstance(value, list) and all_of(value, item)
-        case model.DictType(key, item):
-            return isinstance(value, DICTS) and all_of(value, key) and all_of(value.values(), item)
-        case model.TupleType(items, _, fields):
-            return (
-                isinstance(value, tuple)
-                and len(value) == len(items)
-                and fields in (None, fields_of(value))
-                and all(is_instance(v, [t], linker) for v, t in zip(value, items, strict=True))
-            )
-        case model.InterfaceType():
-            return kind_of(value) is Kind.OBJECT and linker.implements(linker.class_of(value), type)
-    if type is model.ANY_LIST or type is model.ANY_TUPLE:
-        return isinstance(value, list if type is model.ANY_LIST else tuple)
-    found = None if isinstance(value, (list, tuple, *DICTS)) else classify(value)
-    return type is model.ANY or (found is not None and is_subtype(found[0], type))
+    return any(is_of_type(value, wanted, implements) for wanted in types)
 
 
 def completed(value: Any) -> Future[Any]:

@@ -33,6 +33,7 @@ from ivalue.types.relations import erase, has_variables, is_subtype
 from ivalue.values.class_registry import find_by_class, find_by_type_name
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.inference import Inference, dict_like, infer
+from ivalue.values.known_classes import Fit, fit_of
 from ivalue.values.leaf_conversion import (
     BY_KIND,
     REFUSED,
@@ -45,7 +46,6 @@ from ivalue.values.leaf_conversion import (
 )
 from ivalue.values.leaves import classify, enum_type, own_type, python_number
 from ivalue.values.objects import Box, Object, fields_of, make_named_tuple, tuple_like
-from ivalue.values.type_checks import Fit, fit_of
 
 _BYTES_OF_AN_ITEM = 40
 _SEQUENCES = (Kind.LIST, Kind.TUPLE)

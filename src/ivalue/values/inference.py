@@ -29,11 +29,11 @@ from ivalue.types.model import (
 from ivalue.types.relations import has_variables, substitute, unify
 from ivalue.values.class_registry import type_name
 from ivalue.values.identity_dict import CONTAINERS, DICTS
+from ivalue.values.known_classes import fit_of
 from ivalue.values.leaves import FEW, classify, common_types, own_type
 from ivalue.values.objects import Box, fields_of, tuple_like
 from ivalue.values.tree.structure import Substitution
 from ivalue.values.tree.walker import Visit, Walker, at_once
-from ivalue.values.type_checks import fit_of
 
 Typed = tuple[Type, Any]
 

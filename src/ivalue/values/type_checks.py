@@ -1,156 +1,266 @@
-"""Tell from their classes alone that values are of a type just as they stand.
+"""The one answer to "is this value of this type?", as the value stands.
 
-A yes spares a conversion or an inference its work on each item. A no says nothing.
+`conversion` answers another question: what the value would be as that type. Both start with
+`known_classes`, which can only say yes, from classes alone and without a walk.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Collection
+import re
+import typing
+from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache
-from itertools import chain
-from typing import Any
+from itertools import repeat
+from typing import Any, NamedTuple
 
+from ivalue.errors import Attribute, ConversionError, describe
+from ivalue.tensors.basics import dtype_of, is_tensor
+from ivalue.tensors.devices import Device
 from ivalue.types import model
-from ivalue.types.model import ClassType, DictType, ListType, OptionalType, TupleType, Type
-from ivalue.types.relations import alternatives, erase
-from ivalue.values.class_registry import find_by_class
-from ivalue.values.leaves import ATOM_TYPES, FEW, common_types, own_type
+from ivalue.types.model import (
+    DictType,
+    ListType,
+    OptionalType,
+    TensorType,
+    TupleType,
+    Type,
+    UnionType,
+)
+from ivalue.types.relations import alternatives, erase, is_subtype
+from ivalue.values.annotations import to_type
+from ivalue.values.class_registry import find_by_class, registered_count
+from ivalue.values.conversion import convert
+from ivalue.values.foreign import Foreign
+from ivalue.values.identity_dict import CONTAINERS, DICTS
+from ivalue.values.known_classes import fit_of
+from ivalue.values.leaves import classify
+from ivalue.values.objects import Box, fields_of
+from ivalue.values.tree.walker import SAME_PLACE, Visit, Walker
 
-_HEAVIEST = 32  # each item of a tuple is checked, though all may be one long list
-_FAMILIES: dict[Type, set[Type]] = {
-    model.SCALAR: {model.BOOL, model.INT, model.FLOAT, model.COMPLEX},
-    model.ANY: {*ATOM_TYPES.values(), model.TENSOR},
-}
+TORCH_GENERATOR = "torch._C.Generator"
+Implements = Callable[[Any, model.InterfaceType], bool]
+
+# These annotations have a list type, but Python lets a tuple stand for them.
+_TAKES_TUPLES = re.compile(r"\.\.\.\]|Sequence|Size")
 
 
-class Fit:
-    """The check for one type. This base says no to everything."""
+class Mismatch(NamedTuple):
+    """The part of a value that is not of the type wanted there."""
 
-    is_flat = True
-    """A value holds no list or dict, so the time to check it does not depend on the value."""
+    value: Any
+    wanted: Type | str
+    path: tuple[object, ...] = ()
 
-    def one(self, value: Any) -> bool:
-        return False
+    def __str__(self) -> str:
+        if isinstance(self.wanted, TensorType) and is_tensor(self.value):
+            got = TensorType(dtype_of(self.value), tuple(self.value.shape))
+            return f"expected {self.wanted.schema_str}, got {got.schema_str}"
+        return f"expected {self.wanted}, got {describe(self.value)}"
 
-    def all(self, values: Collection[Any]) -> bool:
-        """Check many values a level at a time, and a list or dict that they share only once."""
-        if len(values) > FEW or not self.is_flat:
-            return self._many(values)
-        for value in values:  # noqa: SIM110  (the built-in takes twice as long on a few)
-            if not self.one(value):
-                return False
+
+_Pair = tuple[Any, Type, bool]
+"""A value, a type, and whether a tuple will do for a list."""
+_Result = Visit[Mismatch | None]
+
+
+def _converts_to_itself(value: Any, wanted: Type) -> bool:
+    return convert(value, wanted) is value
+
+
+class TypeChecker(Walker[Mismatch | None]):
+    """Walks pairs of a value and a type.
+
+    With `details`, the dtypes and shapes of tensor types count, and so do the annotations of a
+    dataclass. `spend` is told of the steps taken. `implements` decides about interfaces.
+    """
+
+    def __init__(
+        self,
+        *,
+        details: bool = False,
+        spend: Callable[[int], None] = lambda steps: None,
+        implements: Implements = _converts_to_itself,
+    ) -> None:
+        super().__init__()
+        self._details, self._spend, self._implements = details, spend, implements
+
+    def mismatch(self, value: Any, wanted: Type) -> Mismatch | None:
+        """Return the first place where `value` is not a `wanted`, or None if it is one."""
+        return self.run((value, wanted if self._details else erase(wanted), False))
+
+    def identity(self, node: _Pair) -> Hashable:
+        return id(node[0]), node[1], node[2]
+
+    def visit(self, node: _Pair) -> _Result:
+        value, wanted, takes_tuples = node
+        self._spend(len(wanted.parts))
+        if wanted in (model.ANY, model.OPAQUE) or isinstance(wanted, model.TypeVariable):
+            return None
+        if isinstance(value, Box):
+            return (yield from self._boxed(node))
+        if isinstance(wanted, OptionalType | UnionType):
+            closest = Mismatch(value, wanted)
+            for member in alternatives(wanted):
+                if (found := (yield SAME_PLACE, (value, member, takes_tuples))) is None:
+                    return None
+                is_closer = found.path or (isinstance(member, TensorType) and is_tensor(value))
+                closest = found if is_closer else closest
+            return closest
+        if isinstance(wanted, ListType):
+            if isinstance(value, list) or (takes_tuples and isinstance(value, tuple)):
+                return (yield from self._alike(range(len(value)), value, wanted.item, takes_tuples))
+        elif isinstance(wanted, DictType) and isinstance(value, DICTS):
+            found = yield from self._alike(value, value, wanted.key, takes_tuples)
+            return found or (
+                yield from self._alike(value, value.values(), wanted.value, takes_tuples)
+            )
+        elif isinstance(wanted, TupleType) and isinstance(value, tuple):
+            if len(value) == len(wanted.items) and wanted.fields in (None, fields_of(value)):
+                return (yield from self._each(range(len(value)), value, wanted.items, takes_tuples))
+        elif _is_leaf_of(value, wanted, self._implements):
+            has_fields = self._details and isinstance(wanted, model.ClassType)
+            return (yield from self._fields(value)) if has_fields else None
+        return Mismatch(value, wanted)
+
+    def _boxed(self, node: _Pair) -> _Result:
+        """The payload of a box decides, but an empty one proves nothing."""
+        box, wanted, takes_tuples = node
+        is_declared = is_subtype(box._type, erase(wanted))
+        if is_declared and not self._details:
+            return None
+        found = yield SAME_PLACE, (box._payload, wanted, takes_tuples)
+        is_empty = isinstance(box._payload, (list, *DICTS)) and not box._payload
+        is_vague = is_declared or model.ANY in (*box._type.parts, *wanted.parts)
+        return Mismatch(box, wanted) if is_empty and not is_vague else found
+
+    def _fields(self, instance: Any) -> _Result:
+        for field in _declared_fields(type(instance), registered_count()):
+            value = getattr(instance, field.name, field.default)
+            is_default = type(value) is type(field.default) and (
+                value is field.default or (type(value) in (int, str) and value == field.default)
+            )
+            if is_default or (field.cls is not None and isinstance(value, field.cls)):
+                continue
+            step = Attribute(field.name)
+            if field.type is None:
+                return Mismatch(value, field.cls.__name__, (step,))
+            if (found := (yield step, (value, field.type, field.takes_tuples))) is not None:
+                return found._replace(path=(step, *found.path))
+        return None
+
+    def _alike(self, keys: Iterable[Any], items: Any, wanted: Type, takes_tuples: bool) -> _Result:
+        if wanted is model.ANY:
+            return None
+        self._spend(len(items) // 8)
+        if not wanted.parts and _classes_decide(wanted) and fit_of(wanted).all(items):
+            return None
+        return (yield from self._each(keys, items, repeat(wanted), takes_tuples))
+
+    def _each(
+        self, keys: Iterable[Any], items: Any, types: Iterable[Type], takes_tuples: bool
+    ) -> _Result:
+        self._spend(len(items))
+        for key, item, wanted in zip(keys, items, types, strict=False):
+            if (found := (yield key, (item, wanted, takes_tuples))) is not None:
+                return found._replace(path=(key, *found.path))
+        return None
+
+
+def is_of_type(value: Any, wanted: Type, implements: Implements = _converts_to_itself) -> bool:
+    """Whether `value` is a `wanted`. An empty container is of every item type."""
+    if not isinstance(value, (*CONTAINERS, Box)):
+        return any(_is_leaf_of(value, member, implements) for member in alternatives(erase(wanted)))
+    if _classes_decide(wanted) and fit_of(wanted).one(value):
         return True
-
-    def _many(self, values: Collection[Any]) -> bool:
-        return all(map(self.one, values))
-
-
-class _Leaf(Fit):
-    def __init__(self, types: Collection[Type]) -> None:
-        self._types = frozenset(types)
-
-    def one(self, value: Any) -> bool:
-        return own_type(value) in self._types
-
-    def _many(self, values: Collection[Any]) -> bool:
-        found = common_types(values)
-        return found is not None and self._types.issuperset(found)
-
-
-class _CustomClass(Fit):
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def one(self, value: Any) -> bool:
-        entry = find_by_class(type(value))
-        return entry is not None and entry.form == "custom_class" and entry.name == self._name
-
-
-class _Optional(Fit):
-    def __init__(self, item: Fit) -> None:
-        self._item, self.is_flat = item, item.is_flat
-
-    def one(self, value: Any) -> bool:
-        return value is None or self._item.one(value)
-
-    def _many(self, values: Collection[Any]) -> bool:
-        return self._item.all([value for value in values if value is not None])
-
-
-class _Tuple(Fit):
-    def __init__(self, *items: Fit) -> None:
-        self._items, self.is_flat = items, all(item.is_flat for item in items)
-
-    def one(self, value: Any) -> bool:
-        if type(value) is not tuple or len(value) != len(self._items):
-            return False
-        for at, item in enumerate(self._items):  # noqa: SIM110
-            if not item.one(value[at]):
-                return False
-        return True
-
-    def _many(self, values: Collection[Any]) -> bool:
-        return (
-            set(map(type, values)) <= {tuple}
-            and set(map(len, values)) <= {len(self._items)}
-            and all(map(Fit.all, self._items, zip(*values, strict=True)))
-        )
-
-
-class _List(Fit):
-    is_flat = False
-
-    def __init__(self, item: Fit) -> None:
-        self._item = item
-
-    def one(self, value: Any) -> bool:
-        return type(value) is list and self._item.all(value)
-
-    def _many(self, values: Collection[Any]) -> bool:
-        return set(map(type, values)) <= {list} and self._item.all([*chain(*_distinct(values))])
-
-
-class _Dict(Fit):
-    is_flat = False
-    _CLASSES = frozenset({dict, OrderedDict})
-
-    def __init__(self, key: Fit, value: Fit) -> None:
-        self._key, self._value = key, value
-
-    def one(self, value: Any) -> bool:
-        is_dict = type(value) in self._CLASSES
-        return is_dict and self._key.all(value) and self._value.all(value.values())
-
-    def _many(self, values: Collection[Any]) -> bool:
-        dicts = _distinct(values)
-        return (
-            self._CLASSES.issuperset(map(type, dicts))
-            and self._key.all([*chain(*dicts)])
-            and self._value.all([*chain(*map(dict.values, dicts))])
-        )
-
-
-def _distinct(values: Collection[Any]) -> Collection[Any]:
-    return dict(zip(map(id, values), values, strict=True)).values()
+    return TypeChecker(implements=implements).mismatch(value, wanted) is None
 
 
 @lru_cache(maxsize=4096)
-def fit_of(target: Type) -> Fit:
-    """Return the check for the values that converting to `target` would leave as they are."""
-    if target.weight > _HEAVIEST:
-        return Fit()
-    match target := erase(target):
-        case OptionalType(item):
-            return _Optional(fit_of(item))
-        case TupleType(items, name=None):
-            return _Tuple(*map(fit_of, items))
-        case ListType(item):
-            return _List(fit_of(item))
-        case DictType(key, value):
-            return _Dict(fit_of(key), fit_of(value))
-        case ClassType(name):
-            return _CustomClass(name)
-        case model.TypeVariable():
-            return fit_of(model.ANY)
-    return _Leaf(_FAMILIES.get(target) or alternatives(target))
+def _classes_decide(wanted: Type) -> bool:
+    """Whether a yes from `fit_of` holds here: it knows no details, and lets a bool be a Scalar."""
+    if wanted is model.SCALAR or isinstance(wanted, model.ClassType):
+        return False
+    is_detailed = isinstance(wanted, TensorType) and wanted is not model.TENSOR
+    return not is_detailed and all(map(_classes_decide, wanted.parts))
+
+
+class _Field(NamedTuple):
+    name: str
+    type: Type | None
+    cls: Any
+    """A class whose instances need no closer look, if the annotation is one."""
+    default: Any
+    takes_tuples: bool
+
+
+@lru_cache(maxsize=256)
+def _declared_fields(cls: type, registered: int) -> list[_Field]:
+    """Return the fields whose annotations can be checked. `registered` only keys the cache."""
+    if (entry := find_by_class(cls)) is None or entry.form != "dataclass":
+        return []
+    import dataclasses
+
+    try:
+        hints = typing.get_type_hints(cls, localns={cls.__name__: cls}, include_extras=True)
+    except NameError as error:
+        raise ConversionError(f"the fields of {entry.name} cannot be checked: {error}") from None
+    fields = []
+    for field in dataclasses.fields(cls):
+        hint = hints[field.name]
+        try:
+            declared = to_type(hint)
+        except ConversionError:
+            declared = None
+        is_opaque = declared is None or declared is model.SCALAR_TYPE
+        plain = typing.get_origin(hint) or hint
+        is_class = is_opaque and isinstance(plain, type) and plain.__name__ != "UnionType"
+        if declared is not None or is_class:
+            takes_tuples = bool(_TAKES_TUPLES.search(repr(hint)))
+            fields.append(
+                _Field(
+                    field.name, declared, plain if is_class else None, field.default, takes_tuples
+                )
+            )
+    return fields
+
+
+def is_generator_stand_in(value: object) -> bool:
+    """Whether this is what files and messages give for a torch.Generator, without torch."""
+    if not isinstance(value, Foreign) or value.name != TORCH_GENERATOR:
+        return False
+    has_device = value.pickle_form == "call" and list(map(type, value.args)) == [Device]
+    match value.state:
+        case (int(), int() | None, _):  # the seed, the offset and a tensor
+            return has_device
+    return False
+
+
+def _has_details(tensor: Any, wanted: TensorType) -> bool:
+    """Strides, devices and gradient flags do not count: they may change on the way."""
+    if wanted.dtype not in (None, dtype_of(tensor)):
+        return False
+    if wanted.shape is None:
+        return True
+    sizes = zip(wanted.shape, tensor.shape, strict=False)
+    is_same_rank = len(wanted.shape) == len(tensor.shape)
+    return is_same_rank and all(want == size for want, size in sizes if type(want) is int)
+
+
+def _is_leaf_of(value: Any, wanted: Type, implements: Implements) -> bool:
+    if isinstance(wanted, TensorType):
+        return is_tensor(value) and (wanted is model.TENSOR or _has_details(value, wanted))
+    if wanted in (model.ANY, model.OPAQUE) or isinstance(wanted, model.TypeVariable):
+        return True
+    if wanted in (model.ANY_LIST, model.ANY_TUPLE):
+        return isinstance(value, list if wanted is model.ANY_LIST else tuple)
+    if wanted is model.GENERATOR and is_generator_stand_in(value):
+        return True
+    try:
+        if isinstance(wanted, model.InterfaceType):
+            return implements(value, wanted)
+        if isinstance(wanted, model.EnumType):
+            return _converts_to_itself(value, wanted)
+        typed = classify(value)
+    except ConversionError:
+        return False
+    return typed is not None and is_subtype(typed[0], erase(wanted))

@@ -14,8 +14,9 @@ from ormsgpack import unpackb
 from ivalue.errors import Error, UsageError, WireError, brief, describe
 from ivalue.limits import Limits
 from ivalue.values.annotations import to_type
+from ivalue.values.type_checks import TypeChecker
 from ivalue.wire.buffers import Library, read_arrays, wrong_sizes
-from ivalue.wire.checking import TypeChecker
+from ivalue.wire.checking import require_type
 from ivalue.wire.forms import FORMS, Receiver
 from ivalue.wire.header import ARRAY_REFERENCE, RECORD_REFERENCE, TUPLE_REFERENCE, Frame
 from ivalue.wire.marks import check_marks
@@ -77,7 +78,7 @@ def read_value(
         place = "its tables" if receiver is None else f"record {len(values)}"
         raise WireError(f"the message is damaged in {place}: {_problem(error)}") from error
     if expect is not None:
-        TypeChecker().check(value, to_type(expect))
+        require_type(TypeChecker(details=True), value, to_type(expect))
     return value
 
 

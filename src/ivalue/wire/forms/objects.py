@@ -18,7 +18,8 @@ from ivalue.values.identity_dict import DICTS
 from ivalue.values.leaves import enum_type
 from ivalue.values.objects import EnumValue, Object, make_named_tuple
 from ivalue.values.tree.walker import SAME_PLACE
-from ivalue.wire.checking import TypeChecker, is_generator_stand_in
+from ivalue.values.type_checks import TypeChecker, is_generator_stand_in
+from ivalue.wire.checking import require_type
 from ivalue.wire.forms.table import (
     OPTIONAL_DICT,
     OPTIONAL_STR,
@@ -52,8 +53,8 @@ def _box(receiver: Receiver, declared: Type, payload: Any) -> IValue:
     if declared.kind is None:
         raise WireError(f"no value has exactly the type {declared}")
     if TypeChecker not in receiver.shared:
-        receiver.shared[TypeChecker] = TypeChecker(receiver.budget)
-    receiver.shared[TypeChecker].check(payload, declared)
+        receiver.shared[TypeChecker] = TypeChecker(spend=receiver.budget.spend)
+    require_type(receiver.shared[TypeChecker], payload, declared)
     return IValue.wrap(declared, payload)
 
 

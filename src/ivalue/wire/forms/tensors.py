@@ -28,8 +28,8 @@ from ivalue.tensors.storage import Storage, as_storage, typed_storage
 from ivalue.tensors.tensor_record import UNDEFINED, MetaTensor, TensorRecord
 from ivalue.types.dtypes import DType, Layout
 from ivalue.values.foreign import Foreign
+from ivalue.values.type_checks import TORCH_GENERATOR
 from ivalue.wire.buffers import Flavor
-from ivalue.wire.checking import TORCH_GENERATOR
 from ivalue.wire.forms.numpy_values import take_array
 from ivalue.wire.forms.table import (
     OPTIONAL_DICT,
