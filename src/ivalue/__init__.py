@@ -11,7 +11,9 @@ from ivalue import stored  # noqa: F401  (old pickles need it before they import
 if TYPE_CHECKING:
     from ivalue import ir as ir, limits as limits, types as types, wire as wire
     from ivalue.api.converting import convert as convert
+    from ivalue.api.comparing import diff as diff
     from ivalue.api.loading import load as load, torch_load as torch_load
+    from ivalue.api.nested import state_dict as state_dict
     from ivalue.api.saving import save as save
     from ivalue.calls.custom_classes import (
         classes as classes,
@@ -72,11 +74,11 @@ if TYPE_CHECKING:
     from ivalue.values.box import IValue as IValue, WeakIValue as WeakIValue
     from ivalue.values.cells import Borrow as Borrow, Cell as Cell
     from ivalue.values.class_registry import register as register
-    from ivalue.values.diff.differences import Difference as Difference, diff as diff
+    from ivalue.values.diff.report import Difference as Difference
     from ivalue.values.foreign import Foreign as Foreign
     from ivalue.values.identity_dict import IdentityDict as IdentityDict
     from ivalue.values.objects import Capsule as Capsule, EnumValue as EnumValue, Object as Object
-    from ivalue.values.tree.flattening import state_dict as state_dict, to_plain as to_plain
+    from ivalue.values.tree.flattening import to_plain as to_plain
     from ivalue.wire.codec import decode as decode, dumps as dumps, encode as encode, loads as loads
 
 __version__ = "0.2.0"
@@ -122,8 +124,8 @@ _EXPORTS = {
     "values.annotations": ("to_type",),
     "values.box": ("IValue", "WeakIValue"),
     "values.cells": ("Borrow", "Cell"),
-    "values.diff.differences": ("Difference", "diff"),
-    "values.tree.flattening": ("state_dict", "to_plain"),
+    "values.diff.report": ("Difference",),
+    "values.tree.flattening": ("to_plain",),
     "values.foreign": ("Foreign",),
     "values.identity_dict": ("IdentityDict",),
     "values.objects": ("Capsule", "EnumValue", "Object"),
@@ -145,6 +147,8 @@ _EXPORTS = {
     "script.module": ("ScriptModule", "ScriptObject"),
     "api.converting": ("convert",),
     "api.loading": ("load", "torch_load"),
+    "api.comparing": ("diff",),
+    "api.nested": ("state_dict",),
     "api.saving": ("save",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

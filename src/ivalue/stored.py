@@ -29,6 +29,7 @@ _DEFINED_IN = {
     "ivalue.types.schema": "FunctionSchema",
     "ivalue.types.symbols": "Symbol",
     "ivalue.values.cells": "Group",
+    "ivalue.values.diff.report": "Differences Total",
     "ivalue.values.objects": "make_named_tuple",
     "ivalue.values.tree.pickling": "_as_torch _blank _last _record _root _set_attributes "
     "_set_slots _set_state _view",

@@ -181,7 +181,7 @@ def test_the_command_compares_tensors_by_name_across_formats(tmp_path, capsys):
     assert status == 0 and "only tensors were compared" in printed and "epoch" in printed
     files = tmp_path / "a.pt", tmp_path / "b.safetensors"
     assert command(capsys, "diff", *files, "--select-a", "model")[0] == 0
-    assert "2 added, 2 removed" in command(capsys, "diff", *files)[1]
+    assert "2 renamed" in command(capsys, "diff", *files)[1]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -235,3 +235,146 @@ def test_long_strings_compare_by_value_wherever_they_repeat():
     text, twin, other = "x" * 5000, "".join(["x"] * 5000), "x" * 4999 + "y"
     assert ivalue.diff([{text: text}, text], [{twin: twin}, twin]) == []
     assert [each.path for each in ivalue.diff([text] * 3, [other, twin, other])] == [(0,), (2,)]
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda key: key, lambda key: ("a", (key,)), lambda key: frozenset([key])]
+)
+def test_keys_of_different_types_differ(wrap):
+    for other in True, 1.0, 1 + 0j:
+        assert [each.kind for each in diff({wrap(1): 0}, {wrap(other): 0})] == ["removed", "added"]
+        assert diff({wrap(1)}, {wrap(other)})
+    assert diff({wrap(1): 0}, {wrap(np.int64(1)): 0}) == []
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_matrices_are_compared():
+    assert [each.error for each in diff(np.matrix([[1.0, 2]]), np.matrix([[1.0, 3]]))] == [1]
+
+
+def test_the_order_of_layers_counts(tmp_path):
+    layers = [("fc", torch.nn.Linear(2, 2)), ("act", torch.nn.ReLU())]
+    for name, order in ("a", layers), ("b", layers[::-1]):
+        torch.save(torch.nn.Sequential(OrderedDict(order)), tmp_path / name)
+    (found,) = diff(ivalue.load(tmp_path / "a"), ivalue.load(tmp_path / "b"))
+    assert found.detail == "the order differs: 'act' now comes before 'fc'"
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.randn(4)
+
+    def forward(self, x):
+        return x * self.scale
+
+
+def quantized(layers):
+    return torch.ao.quantization.quantize_dynamic(layers)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda layers, path: torch.jit.freeze(torch.jit.script(layers.eval())).save(path),
+        lambda layers, path: torch.jit.script(quantized(layers)).save(path),
+        lambda layers, path: torch.jit.freeze(torch.jit.script(quantized(layers))).save(path),
+        lambda layers, path: torch.save(quantized(layers), path),
+        lambda layers, path: torch.jit.script(Scaled()).save(path),
+        lambda layers, path: torch.jit.trace(Scaled(), torch.ones(4)).save(path),
+        lambda layers, path: torch.save(Scaled(), path),
+    ],
+)
+def test_weights_outside_a_state_dict_are_compared(save, tmp_path, capsys):
+    a, b = str(tmp_path / "a"), str(tmp_path / "b")
+    for path in a, b:
+        save(torch.nn.Sequential(torch.nn.Linear(4, 4)), path)
+    assert command(capsys, "diff", "--tensors", a, a) == (0, "")
+    assert command(capsys, "diff", "--tensors", a, b)[0] == 1
+
+
+def test_files_without_tensors_do_not_have_equal_ones(tmp_path, capsys):
+    ivalue.save({"lr": 1}, path := tmp_path / "a")
+    assert command(capsys, "diff", "--tensors", path, path)[0] == 2
+
+
+@pytest.mark.parametrize("size", [5, 600_000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int16, torch.complex64])
+def test_relative_change_and_cosine_match_torch(size, dtype):
+    torch.manual_seed(0)
+    left = (torch.randn(size, dtype=torch.complex64 if dtype.is_complex else None) * 99).to(dtype)
+    right = left.clone()
+    right[:3] += 1000
+    (found,) = diff(left, right)
+    wide = [
+        (torch.view_as_real(t) if t.is_complex() else t).double().flatten() for t in (left, right)
+    ]
+    assert found.relative == pytest.approx((wide[1] - wide[0]).norm() / wide[0].norm())
+    assert found.cosine == pytest.approx(torch.cosine_similarity(*wide, dim=0))
+
+
+def test_figures_of_zeros_masks_and_nans():
+    def figures(left, right):
+        (found,) = diff(np.array(left), np.array(right))
+        return found.relative, found.cosine
+
+    assert figures([0.0], [1.0]) == figures([1.0], [NAN]) == (math.inf, None)
+    assert figures([-math.inf, 2], [-math.inf, 3]) == (0.5, 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantized_tensors_are_measured_as_floats():
+    sides = [
+        torch.quantize_per_tensor(torch.ones(4) * at, 0.1 * at, 0, torch.qint8) for at in (1, 2)
+    ]
+    (found,) = diff(*sides)
+    assert (found.name, found.relative) == ("scale", pytest.approx(1))
+
+
+def trained():
+    ones = np.ones(4)
+    before = {"a.w": ones, "a.b": ones * 2, "b.w": ones * 3, "b.step": np.array(1.0), "loss": 90.0}
+    return before, before | {
+        "a.w": ones * 1.25,
+        "b.w": ones * 6,
+        "b.step": np.array(999.0),
+        "loss": 1.0,
+    }
+
+
+def test_the_report_says_which_layers_moved():
+    found = diff(*trained(), sort="relative")
+    assert [each.name for each in found] == ["b.w", "a.w", "loss", "b.step"]
+    assert found.unchanged == 1 and found == list(found)
+    assert str(found).splitlines()[-2:] == [
+        "1 tensor unchanged; 1 step counter changed; largest relative change 1 at ['b.w']",
+        "3 changed; largest error 3 at ['b.w']",
+    ]
+
+
+def test_totals_take_a_group_as_one_vector(tmp_path, capsys):
+    first, second = diff(*trained(), depth=1).totals
+    assert first[:4] == ("a", 1, 1, pytest.approx(0.5 / math.sqrt(20)))
+    assert second == ("b", 1, 0, 1, 1)
+    for name, value in zip("ab", trained(), strict=True):
+        ivalue.save(value, tmp_path / name)
+    options = tmp_path / "a", tmp_path / "b", "--depth", 1, "--sort", "relative"
+    lines = command(capsys, "diff", *options)[1].splitlines()
+    assert lines[1] == "b: 1 of 1 tensors changed, relative 1, cosine 1.000000"
+    assert json.loads(command(capsys, "diff", *options, "--json")[1])["totals"][0]["name"] == "b"
+
+
+def test_what_was_only_renamed_is_reported_so():
+    zeros, late = np.zeros(99), np.arange(99.0) == 98
+    left = {"a.mean": zeros, "a.bias": zeros, "gone": late * 1.0, "enc": {"w": np.ones(2)}, "n": 1}
+    right = {"b.bias": zeros, "b.mean": zeros, "new": late * 2.0, "dec": {"w": np.ones(2)}, "m": 1}
+    assert [(each.kind, *each.path, each.new_path) for each in diff(left, right)] == [
+        ("renamed", "a.mean", ("b.mean",)),
+        ("renamed", "a.bias", ("b.bias",)),
+        ("removed", "gone", None),
+        ("renamed", "enc", ("dec",)),
+        ("removed", "n", None),
+        ("added", "new", None),
+        ("added", "m", None),
+    ]

@@ -5,19 +5,20 @@ from __future__ import annotations
 import argparse
 import json
 import math
-from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from ivalue.api.conversion.left_out import dotted
+from ivalue.api.comparing import diff
 from ivalue.api.conversion.plain_data import clean, is_any_module
 from ivalue.api.conversion.selection import flatten, select
 from ivalue.api.loading import read_any
+from ivalue.api.nested import with_nested
 from ivalue.cli.progress import byte_progress
-from ivalue.errors import format_path, printable, some_of
+from ivalue.errors import UsageError, format_path, printable, some_of
 from ivalue.formats.reading import Access, Reading
-from ivalue.values.diff.differences import Difference, diff
+from ivalue.values.diff.report import Difference, dotted_name
+from ivalue.values.tree.flattening import all_entries, state_dict
 from ivalue.values.tree.structure import reachable
 
 ERROR_STATUS = 2
@@ -32,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tensors", action="store_true", help="compare only the tensors, by dotted name")
     add("--select-a", metavar="NAME", help="compare only this part of A")
     add("--select-b", metavar="NAME", help="compare only this part of B")
+    add("--sort", choices=["relative"], help="list first the tensors that moved most")
+    add("--depth", type=int, metavar="N", help="give totals for names that share N steps")
     add("--json", action="store_true", help="print the differences as JSON")
 
 
@@ -41,54 +44,77 @@ def run(options: argparse.Namespace) -> int:
     # Where one side cannot hold what the other does, only their tensors can be compared.
     unlike = left_is_flat != right_is_flat or is_any_module(left) != is_any_module(right)
     skipped: list[str] = []
+    unread: list[str] = []
     if options.tensors or unlike:
-        left, right = _tensors(left, skipped), _tensors(right, skipped)
+        skipped = [name for side in (left, right) for name in _other_parts(side)]
+        left, right, unread = _tensors(left, right)
+        skipped = [name for name in skipped if name not in left or name not in right]
     total = sum(part.nbytes for part in reachable(left) if isinstance(part, np.ndarray))
     with byte_progress("comparing", total) as advance:
-        differences = diff(left, right, rtol=options.rtol, atol=options.atol, progress=advance)
+        settings = {name: getattr(options, name) for name in ("rtol", "atol", "sort", "depth")}
+        differences = diff(left, right, progress=advance, **settings)
     if options.json:
-        report = {"differences": list(map(_as_json, differences)), "not_compared": skipped}
+        report = {
+            "differences": list(map(_as_json, differences)),
+            "unchanged": differences.unchanged,
+            "totals": [
+                each._asdict() | _finite(relative=each.relative) for each in differences.totals
+            ],
+            "not_compared": list(dict.fromkeys([*unread, *skipped])),
+        }
         print(json.dumps(report, indent=1))
         return int(bool(differences))
-    for difference in differences:
-        print(difference)
     if differences:
-        print(_totals(differences))
+        print(differences)
     if skipped and not options.tensors:
         print(printable(f"only tensors were compared, not {some_of(skipped, 5)}"))
+    if unread:
+        print(printable(f"not compared, since no state dict has them: {some_of(unread, 5)}"))
     return int(bool(differences))
 
 
 def _read(source: str, part: str | None) -> tuple[Any, bool]:
     """Return the value, and whether its format holds nothing but named tensors."""
     reading = Reading(Access.MAPPED_CHECKED)
-    value = read_any(source, reading)
+    value = with_nested(read_any(source, reading), reading)
     is_flat = list(reading.formats) == ["safetensors"]
     return value if part is None else select(value, part).value, is_flat
 
 
-def _tensors(value: Any, skipped: list[str]) -> dict[str, Any]:
+def _tensors(*sides: Any) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+    """Return the tensors of each side by name, and the names of those that are left out.
+
+    A tensor outside a module's state dict is compared only if the other side has it too.
+    """
+    states = [state_dict(side) for side in sides]
+    everything = [state_dict(side, entries_of=all_entries) for side in sides]
+    if not any(everything):
+        raise UsageError("neither file holds a tensor to compare")
+    wanted = {*states[0], *states[1], *(everything[0].keys() & everything[1].keys())}
+    left, right = ({name: side[name] for name in side if name in wanted} for side in everything)
+    return left, right, [name for side in everything for name in side if name not in wanted]
+
+
+def _other_parts(value: Any) -> list[str]:
     cleaned, omissions = clean(value)
-    tensors, rest = flatten(cleaned)
-    skipped += [omission.name or omission.reason for omission in (*omissions, *rest)]
-    return tensors
+    return [omission.name or omission.reason for omission in (*omissions, *flatten(cleaned)[1])]
 
 
 def _as_json(difference: Difference) -> dict[str, Any]:
-    error = difference.error
-    return {
+    entry = {
         "path": format_path(difference.path),
-        "name": dotted(difference.path),
+        "name": difference.name,
         "kind": difference.kind,
         "detail": difference.detail,
-        "error": "inf" if error == math.inf else error,
+        **_finite(error=difference.error),
     }
+    if difference.relative is not None:
+        entry |= _finite(relative=difference.relative, cosine=difference.cosine)
+    if difference.new_path is not None:
+        entry["new_name"] = dotted_name(difference.new_path)
+    return entry
 
 
-def _totals(differences: list[Difference]) -> str:
-    counts = Counter(difference.kind for difference in differences)
-    text = ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
-    worst = max(differences, key=lambda difference: difference.error or 0)
-    if not worst.error:
-        return text
-    return f"{text}; largest error {worst.error:.6g} at {format_path(worst.path) or 'the value'}"
+def _finite(**figures: float | None) -> dict[str, Any]:
+    """JSON has no infinity."""
+    return {name: "inf" if figure == math.inf else figure for name, figure in figures.items()}

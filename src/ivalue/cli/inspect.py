@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.api.loading import read_any
+from ivalue.api.nested import with_nested
 from ivalue.cli.folding import Folder
 from ivalue.cli.outline import Outline, Row, Spelled
 from ivalue.cli.progress import byte_progress
@@ -62,7 +63,7 @@ def _report(path: str, with_stats: bool, folds: bool) -> dict[str, Any]:
         reading = Reading(
             Access.MAPPED_CHECKED if with_stats else Access.SKIPPED, progress=progress
         )
-        value = read_any(path, reading, read_script)
+        value = with_nested(read_any(path, reading, read_script), reading)
     tensors = [node for node in reachable(value) if is_tensor(node) and node is not UNDEFINED]
     figures = _statistics(tensors) if with_stats else {}
     not_finite = {identity for identity, found in figures.items() if not _is_finite(found)}

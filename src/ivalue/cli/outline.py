@@ -99,7 +99,7 @@ def _content(value: Any) -> tuple[Any, list[Entry] | None]:
         entries = children(value)
         if entries is None:
             return value, None
-        entries = list(entries)
+        entries = [*entries, *(value._constants() if isinstance(value, Object) else ())]
         if len(entries) != 1 or entries[0][0] is not SAME_PLACE:
             return value, entries
         value = entries[0][1]

@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ivalue.api.loading import read_any
+from ivalue.api.nested import with_nested
 from ivalue.cli.progress import byte_progress
 from ivalue.cli.sizes import byte_text, counted, size_on_disk
 from ivalue.errors import Error, printable, some_of
@@ -64,7 +65,8 @@ def _report(path: str, allowed: list[str], safe_mode: bool) -> dict[str, Any]:
     with byte_progress(path, size_on_disk(path)) as progress:
         reading = Reading(Access.SKIPPED, audit=audit, progress=progress)
         try:
-            damage = _damage(read_any(path, reading, read_script_as_data), audit)
+            value = read_any(path, reading, read_script_as_data)
+            damage = _damage(with_nested(value, reading, read_script_as_data), audit)
         except (Error, OSError, MemoryError) as error:
             problem = " ".join(str(error).removesuffix(f"\n  in {printable(path)}").split())
             damage = [{"problem": problem or "out of memory", "tensors": []}]

@@ -25,10 +25,14 @@ from ivalue.script.restoring import SAVED_STATE, BoundedRunner, is_unrestored
 from ivalue.script.syntax import decoded
 from ivalue.script.trees import Tree, call
 from ivalue.stored import stable_name
-from ivalue.tensors.basics import is_tensor
+from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.types import model
+from ivalue.types.dtypes import DType
 from ivalue.types.model import MethodSignature, TupleType
 from ivalue.values.conversion import convert
+from ivalue.values.libraries import packed_state
+from ivalue.values.objects import Object
+from ivalue.values.tree.structure import Entries, children
 
 if TYPE_CHECKING:
     from ivalue.script.code import Code
@@ -260,7 +264,7 @@ class ScriptModule(ScriptObject):
         """Return the parameters and buffers by their dotted names. No tensor is copied."""
         from ivalue.values.tree.flattening import state_dict
 
-        return state_dict(self)
+        return state_dict(self, entries_of=_torch_state)
 
     def load_state_dict(self, tensors: Mapping[str, Any], strict: bool = True) -> None:
         """Replace parameters and buffers by copies of `tensors`. An error changes nothing.
@@ -282,6 +286,17 @@ class ScriptModule(ScriptObject):
             if name in held:
                 entries.append((name, held[name]))
         return [*entries, *self.named_children()]
+
+    def _other_weights(self) -> Iterable[tuple[str, Any]]:
+        packed = [(name, packed_state(held)) for name, held in self._attributes.items()]
+        constants = [(name, packed_state(held) or held) for name, held in self._constants()]
+        found = [*packed, *constants]
+        return [each for each in found if each[1] is not None and not _is_traced_number(each[1])]
+
+    def _constants(self) -> Iterable[tuple[str, Any]]:
+        if not self._code.constants or self._own_tree().root(self) is not self:
+            return ()
+        return [(f"CONSTANTS.c{at}", held) for at, held in enumerate(self._code.constants)]
 
     def __getitem__(self, key: Any) -> Any:
         """Return a member by its name, or a submodule by its position."""
@@ -318,6 +333,15 @@ def _is_protocol(name: str) -> bool:
 
 _SLOTS = frozenset(ScriptObject.__slots__) | {"_class_type", "_attributes"}
 _OF_FORWARD = ("code", "graph", "inlined_graph")
+
+
+def _torch_state(node: Any) -> Entries | None:
+    return node._state_attributes() if isinstance(node, Object) else children(node)
+
+
+def _is_traced_number(constant: Any) -> bool:
+    is_single = is_tensor(constant) and not constant.shape
+    return is_single and dtype_of(constant) in (DType.float64, DType.int64)
 
 
 @stable_name()

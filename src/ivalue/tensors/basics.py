@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -29,9 +30,14 @@ def is_tensor(value: Any) -> bool:
     """Whether `value` is an array of one of torch's dtypes, a torch tensor or a record."""
     cls = type(value)
     # A masked array is more than its data.
-    if cls is _ARRAY or (issubclass(cls, _ARRAY) and not hasattr(value, "mask")):
+    if cls is _ARRAY or (issubclass(cls, _ARRAY) and not is_masked_array(value)):
         return find_dtype(value.dtype) is not None
     return is_tensor_class(cls)
+
+
+def is_masked_array(value: Any) -> bool:
+    """Like `isinstance`, without the import of `numpy.ma`, which is slow."""
+    return isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
 
 
 @per_class

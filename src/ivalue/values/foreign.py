@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import chain, islice
 from typing import Any, Literal
 
-from ivalue.errors import printable
+from ivalue.errors import brief, printable
 from ivalue.stored import stable_name
+from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.values.identity_dict import DICTS
+from ivalue.values.libraries import COMPILED_MODULE, container_of, library_attributes
 from ivalue.values.portable import Portable
-from ivalue.values.torch_layers import layer_attributes
 
 Form = Literal["global", "call", "new"]
 
 _SUBCLASS_REBUILDER = "torch._tensor._rebuild_from_type_v2"
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_SHOWN = 6
 
 
 @stable_name("ivalue")
@@ -76,7 +79,9 @@ class Foreign(Portable):
             return _unwrapped(held[name])
         if name == "value" and self.pickle_form == "call" and len(self.args) == 1:
             return self.args[0]  # a member of an enum
-        raise AttributeError(f"{self!r} has no attribute {name!r}")
+        if (inner := _compiled(self)) is not None:
+            return getattr(inner, name)
+        raise AttributeError(f"{label_of(self)} has no attribute {name!r}")
 
     def __getitem__(self, key: Any) -> Any:
         held = _items(self)
@@ -96,7 +101,12 @@ class Foreign(Portable):
         return held is None or bool(held)
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *(key for key in attributes_of(self) if isinstance(key, str))]
+        names = (key for key, _ in _named_parts(self) if isinstance(key, str))
+        return list({*super().__dir__(), *filter(str.isidentifier, names)})
+
+    def _ipython_key_completions_(self) -> list[str]:
+        held = _items(self)
+        return [key for key in held if isinstance(key, str)] if isinstance(held, DICTS) else []
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         return None, {slot: getattr(self, slot) for slot in Foreign.__slots__[1:]}
@@ -108,7 +118,48 @@ class Foreign(Portable):
         return made
 
     def __repr__(self) -> str:
-        return f"Foreign({printable(self.name[:200])})"
+        parts = islice(_named_parts(self), 200)
+        named = [f"{_key_text(key)}={_glance(part)}" for key, part in parts if _is_shown(key)]
+        items = named or list(map(_glance, (self.pickle_items or self.args)[: _SHOWN + 1]))
+        shown = [printable(self.name[:200]), *items[:_SHOWN], *["..."] * (len(items) > _SHOWN)]
+        return f"Foreign({', '.join(shown)})"
+
+
+def label_of(foreign: Foreign) -> str:
+    """Name a Foreign without what it holds."""
+    return f"Foreign({printable(foreign.name[:200])})"
+
+
+def _named_parts(foreign: Foreign) -> Iterator[tuple[Any, Any]]:
+    """Yield what can be reached by name: a module's tensors and layers, entries, attributes."""
+    attributes, held = attributes_of(foreign), _held(foreign)
+    if is_module(attributes):
+        tables = [attributes[table] for table in MODULE_TABLES]
+    else:
+        tables = [held] if isinstance(held, DICTS) else []
+    seen = set()
+    for key, part in chain.from_iterable(table.items() for table in (*tables, attributes)):
+        if not isinstance(key, str) or key not in seen:
+            seen.add(key if isinstance(key, str) else None)
+            yield key, part
+
+
+def _is_shown(key: Any) -> bool:
+    return not isinstance(key, str) or key == "_orig_mod" or (key[:1] != "_" and key != "training")
+
+
+def _key_text(key: Any) -> str:
+    return printable(key[:40]) if isinstance(key, str) else brief(key)
+
+
+def _glance(value: Any) -> str:
+    """Describe a part in a few characters, without going into it."""
+    if isinstance(value, Foreign):
+        return f"<{printable(value.name.rpartition('.')[2][:40])}>"
+    if is_tensor(value):
+        return f"{dtype_of(value)}{brief(list(value.shape))}"
+    text = brief(value)
+    return text if len(text) <= 40 else f"<{printable(type(value).__name__)}>"
 
 
 CONTENT_FIELDS = (
@@ -139,7 +190,7 @@ def attributes_of(foreign: Foreign) -> Mapping[Any, Any]:
         in_dict, in_slots = state
         if isinstance(in_slots, dict) and (in_dict is None or isinstance(in_dict, dict)):
             return {**(in_dict or {}), **in_slots}
-    return layer_attributes(foreign.name, foreign.args, state) or {}
+    return library_attributes(foreign.name, foreign.args, state) or {}
 
 
 def is_module(attributes: Mapping[Any, Any]) -> bool:
@@ -149,6 +200,42 @@ def is_module(attributes: Mapping[Any, Any]) -> bool:
         and isinstance(attributes.get("_parameters"), DICTS)
         and isinstance(attributes.get("_buffers"), DICTS)
     )
+
+
+def _compiled(foreign: Foreign) -> Foreign | None:
+    """Return the module inside a compiled one, which answers for it."""
+    inner = foreign.args[0] if foreign.name == COMPILED_MODULE and foreign.args else None
+    return inner if isinstance(inner, Foreign) and inner.name != COMPILED_MODULE else None
+
+
+def _library_entries(foreign: Foreign, may_nest: bool = True) -> Any:
+    """Return the dict that a container of another library stands for, or None."""
+    if (container := container_of(foreign.name)) is None:
+        return None
+    attributes = attributes_of(foreign)
+    entries: dict[Any, Any] = {}
+    if is_module(attributes) or not any(field in attributes for field in container.fields):
+        return None
+    for name, part in attributes.items():
+        if name in container.fields:
+            if isinstance(part, Foreign) and may_nest:
+                part = _library_entries(part, may_nest=False)
+            if type(part) is not dict or not entries.keys().isdisjoint(part):
+                return None
+            entries |= part
+        elif name not in container.settings and name not in container.ignored:
+            if type(name) is not str or name in entries:
+                return None
+            entries[name] = part
+    return entries
+
+
+def settings_of(foreign: Foreign) -> list[tuple[str, Any]]:
+    """Return what describes the entries of a container, and is not in its plain form."""
+    if (container := container_of(foreign.name)) is None or _library_entries(foreign) is None:
+        return []
+    attributes = attributes_of(foreign)
+    return [(name, attributes[name]) for name in container.settings if name in attributes]
 
 
 def _wrapped_field(foreign: Foreign) -> str | None:
@@ -177,9 +264,11 @@ def _has_one_argument(foreign: Foreign) -> bool:
 def _held(foreign: Foreign) -> Any:
     """Return the dict or sequence that indexing would have read, or None."""
     attributes = attributes_of(foreign)
+    if (inner := _compiled(foreign)) is not None:
+        return _held(inner)
     if is_module(attributes):
         return attributes["_modules"] or attributes["_parameters"] or None
-    candidates = [foreign.pickle_entries, foreign.pickle_items]
+    candidates = [_library_entries(foreign), foreign.pickle_entries, foreign.pickle_items]
     candidates += [attributes.get(_wrapped_field(foreign) or "data")]  # as UserDict keeps it
     if _is_only_its_entries(foreign):
         return foreign.pickle_entries or {}
@@ -222,6 +311,8 @@ def plain_form(foreign: Foreign) -> Any:
     attributes = attributes_of(foreign)
     if (field := _wrapped_field(foreign)) is not None:
         return attributes[field]
+    if (entries := _library_entries(foreign)) is not None:
+        return entries
     if attributes and _is_tensor_wrapper(foreign) and foreign.state is None:
         return attributes
     if _is_only_its_entries(foreign):

@@ -113,6 +113,14 @@ class Object(Portable):
         """Return the attributes that belong in a state dict."""
         return vars(self).items()
 
+    def _other_weights(self) -> Iterable[tuple[str, Any]]:
+        """Return the weights that torch leaves out of a state dict: packed ones and constants."""
+        return ()
+
+    def _constants(self) -> Iterable[tuple[str, Any]]:
+        """Return the constants of the code, if this object is the one that it was saved for."""
+        return ()
+
     def _signatures(self) -> Iterable[MethodSignature]:
         """Return the methods by which this object may implement an interface."""
         return ()

@@ -134,7 +134,8 @@ class TypeChecker(Walker[Mismatch | None]):
         return Mismatch(box, wanted) if is_empty and not is_vague else found
 
     def _fields(self, instance: Any) -> _Result:
-        for field in _declared_fields(type(instance), registered_count()):
+        cls: type = type(instance)
+        for field in _declared_fields(cls, registered_count()):
             value = getattr(instance, field.name, field.default)
             is_default = type(value) is type(field.default) and (
                 value is field.default or (type(value) in (int, str) and value == field.default)

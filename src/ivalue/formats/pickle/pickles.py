@@ -11,6 +11,7 @@ from ivalue.formats.pickle.builder import Builder, Constant, Persistent, Rule, n
 from ivalue.formats.pickle.finishing import settle
 from ivalue.formats.pickle.machine import Machine
 from ivalue.formats.pickle.stream import PickleStream
+from ivalue.formats.pickle.tensor_rules import dense
 from ivalue.formats.pickle.weight import worth_of
 from ivalue.formats.reading import Maker, Reading
 from ivalue.storage.source import Source, source_in_memory
@@ -25,6 +26,8 @@ def _meaning(reading: Reading, resolve: Resolver | None, name: str) -> Rule | Co
     known: Rule | Constant | None
     if package == "torch":
         known = torch_rules.meaning_of(name, reading)
+    elif name == "torch_npu.utils.storage._rebuild_npu_tensor":
+        known = _npu_tensor
     elif package in ("numpy", "ml_dtypes") or name == "dill._dill._create_array":
         from ivalue.formats.pickle import numpy_rules
 
@@ -32,6 +35,11 @@ def _meaning(reading: Reading, resolve: Resolver | None, name: str) -> Rule | Co
     else:
         known = python_rules.MEANINGS.get(name)
     return known or registered_rules.meaning_of(name)
+
+
+def _npu_tensor(builder: Builder, *arguments: Any) -> Any:
+    """torch_npu adds the layout that the tensor had on its device. The saved data is plain."""
+    return dense(builder, *arguments[:6])
 
 
 def unpickle(

@@ -36,9 +36,9 @@ def load_index(path: Path, reading: Reading) -> dict[str, Any]:
 
 
 def _require_equal(name: object, first: Any, second: Any) -> None:
-    from ivalue.values.diff.differences import diff
+    from ivalue.values.diff.differences import Options, differences
 
-    if diff(first, second):
+    if differences(first, second, Options()):
         raise FormatError(f"two shards hold {brief(name)}, with different values")
 
 

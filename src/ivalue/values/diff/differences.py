@@ -11,21 +11,22 @@ import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from itertools import chain
-from typing import Any, Literal, NamedTuple
+from operator import ne
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ivalue import limits
-from ivalue.errors import Attribute, UsageError, brief, describe, format_path, printable
-from ivalue.stored import stable_name
-from ivalue.tensors.basics import dtype_of, is_tensor
+from ivalue.errors import Attribute, brief, describe, format_path, printable
+from ivalue.tensors.basics import dtype_of, is_masked_array, is_tensor
 from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device
+from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.storage import Storage
 from ivalue.types.dtypes import TorchConstant
 from ivalue.values.cells import Cell
-from ivalue.values.diff.elements import INEXACT, Mismatch, compare_elements
+from ivalue.values.diff.elements import INEXACT, Mismatch, Sums, compare_elements
 from ivalue.values.diff.matching import (
     ABSENT,
     Pairs,
@@ -36,55 +37,48 @@ from ivalue.values.diff.matching import (
     set_entries,
     sort_of,
 )
-from ivalue.values.foreign import Foreign
-from ivalue.values.identity_dict import DICTS
+from ivalue.values.diff.renames import with_renames
+from ivalue.values.diff.report import Difference, Differences, Total, dotted_name, is_counter
+from ivalue.values.foreign import Foreign, attributes_of, is_module, label_of
+from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.objects import Box, EnumValue, Object, fields_of, payload_of
 from ivalue.values.texts import TextPool
+from ivalue.values.tree.flattening import OpenBytes
 from ivalue.values.tree.structure import children, is_object_array
 from ivalue.values.tree.walker import ATOMS, SAME_PLACE, PathBudget, Visit, Walker, at_once
 
 _MOST_REPEATED = 10_000
+_HOLDERS = (*CONTAINERS, Foreign, Object)  # one of these on both sides has tensors to count
 
 
-@stable_name("ivalue")
-class Difference(NamedTuple):
-    """One place where two values differ. The side that lacks the entry holds None."""
+class Options(NamedTuple):
+    """The arguments of `ivalue.diff`, and what opens saved bytes."""
 
-    path: tuple[object, ...]
-    kind: Literal["added", "removed", "changed"]
-    left: Any
-    right: Any
-    detail: str
-    error: float | None = None
-    """The largest absolute error, where numbers or tensors of one shape differ."""
-
-    def __str__(self) -> str:
-        return f"{self.kind} {format_path(self.path) or 'the value'}: {self.detail}"
-
-    def __repr__(self) -> str:
-        return f"<Difference {self}>"
+    rtol: float = 0.0
+    atol: float = 0.0
+    depth: int | None = None
+    progress: Callable[[int], object] | None = None
+    open_bytes: OpenBytes = lambda data: None
 
 
-def diff(
-    left: Any,
-    right: Any,
-    *,
-    rtol: float = 0.0,
-    atol: float = 0.0,
-    progress: Callable[[int], object] | None = None,
-) -> list[Difference]:
-    """Return the differences of two value trees, each with its path; empty if there are none.
+def differences(left: Any, right: Any, options: Options) -> Differences:
+    """Compare two values. What holds the same tensors under another name is one difference."""
+    budget = ExpansionBudget("the size of the views to compare")
 
-    Floats agree where `abs(left - right) <= atol + rtol * abs(right)`. With a tolerance, float
-    tensors are compared by value whatever their precision. Integers must always be equal.
-    `progress` is called with the size in bytes of each tensor of `left` that has been compared.
-    """
-    if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
-        raise UsageError(f"tolerances must be finite and not negative, got {rtol} and {atol}")
-    comparison = _Comparison(rtol, atol, progress)
+    def agree(old: Any, new: Any) -> bool:
+        trial = _Comparison(Options(), budget)
+        trial.run((old, new))
+        return not trial.found
+
+    comparison = _Comparison(options, budget)
     with np.errstate(all="ignore"):
         comparison.run((left, right))
-    return comparison.found
+        found = with_renames(comparison.found, agree)
+    totals = [
+        Total(name, changed, unchanged, sums.relative, sums.cosine)
+        for name, (changed, unchanged, sums) in comparison.groups.items()
+    ]
+    return Differences(found, comparison.unchanged, totals)
 
 
 def _summary(value: Any) -> str:
@@ -92,7 +86,9 @@ def _summary(value: Any) -> str:
     if is_tensor(value):
         record = as_record(value)
         return f"{dtype_of(value)} {list(value.shape)}" if record is None else repr(record)
-    if isinstance(value, Foreign | Object | EnumValue | Device | Storage | TorchConstant):
+    if isinstance(value, Foreign):
+        return label_of(value)
+    if isinstance(value, Object | EnumValue | Device | Storage | TorchConstant):
         return repr(value)
     if type(value) in ATOMS:
         return brief(value)
@@ -113,14 +109,20 @@ class _Span(NamedTuple):
 class _Comparison(Walker[_Span | None]):
     """Walks pairs, and collects their differences in `found`."""
 
-    def __init__(self, rtol: float, atol: float, progress: Callable[[int], object] | None) -> None:
+    def __init__(self, options: Options, budget: ExpansionBudget) -> None:
         super().__init__()
-        self._progress, self._paths = progress, PathBudget()
         self.found: list[Difference] = []
-        self._rtol, self._atol = rtol, atol
-        self._budget = ExpansionBudget("the size of the views to compare")
+        self.unchanged = 0
+        self.groups: dict[str, tuple[int, int, Sums]] = {}
+        """By the start of their names: how many tensors changed, how many not, and their sums."""
+        self._options, self._budget, self._paths = options, budget, PathBudget()
+        self._rtol, self._atol = options.rtol, options.atol
+        self._sums = Sums()
+        """Those of the arrays that were compared last."""
+        self._is_in_tensor = False
         self._met: tuple[set[int], set[int]] = set(), set()
         self._texts = TextPool()
+        self._ordered: dict[int, Any] = {}
         self._archives: set[tuple[int, int]] = set()
         self._crossings = self._repeated = 0
 
@@ -133,9 +135,11 @@ class _Comparison(Walker[_Span | None]):
     def visit(self, node: Any) -> Visit[_Span | None]:
         start = len(self.found)
         left, right = node
-        if left is right:
+        if not self._is_in_tensor and is_tensor(left) and is_tensor(right):
+            yield from self._tensors(left, right)
+        elif left is right and not isinstance(left, _HOLDERS):
             return None
-        if isinstance(left, Cell) or isinstance(right, Cell):
+        elif isinstance(left, Cell) or isinstance(right, Cell):
             cell = left if isinstance(left, Cell) else right
             with cell.borrow_content() as held:
                 yield from self._compare([(SAME_PLACE, *(held if s is cell else s for s in node))])
@@ -148,14 +152,43 @@ class _Comparison(Walker[_Span | None]):
                 yield from self._compare(pairs, crosses)
         return _Span(start, len(self.found), len(self.path)) if len(self.found) > start else None
 
+    def _tensors(self, left: Any, right: Any) -> Visit[Any]:
+        """Compare two tensors, and count them as one pair however many parts they have."""
+        start, depth, self._sums = len(self.found), self._options.depth, Sums()
+        if (left is not right or depth is not None) and (pairs := self._inner_pairs(left, right)):
+            self._is_in_tensor = True
+            yield from self._compare(pairs)
+            self._is_in_tensor = False
+            if depth is not None or len(self.found) > start:
+                self._measure_records(canonical(left), canonical(right), start)
+        is_changed = len(self.found) > start
+        self.unchanged += not is_changed
+        if depth is not None and not is_counter(path := self._path_to(SAME_PLACE), left):
+            name = ".".join(dotted_name(path).split(".")[:depth])
+            changed, unchanged, sums = self.groups.get(name, (0, 0, Sums()))
+            counts = changed + is_changed, unchanged + (not is_changed)
+            self.groups[name] = *counts, sums.plus(self._sums)
+        return None
+
+    def _measure_records(self, left: Any, right: Any, start: int) -> None:
+        """The integers of a quantized tensor say nothing of how far it moved; its floats do."""
+        if isinstance(left, QuantizedTensor):
+            floats = left.to_dense(), right.to_dense()
+            self._sums = compare_elements(*floats, 0, 0, self._budget, measure=True).sums
+            figures: dict[str, Any] = {"relative": self._sums.relative, "cosine": self._sums.cosine}
+            self.found[start:] = [each._replace(**figures) for each in self.found[start:]]
+
     def _compare(self, pairs: Iterable[Any], crosses: bool = False) -> Visit[Any]:
         for key, left, right in pairs:
             if crosses:
-                self._crossings += 1
-                limits.current().check("repeats", self._crossings, "the pairs of shared parts")
+                self._cross()
             if type(left) in ATOMS and type(left) is type(right):
-                if self._texts.differ(left, right):
+                if not self._texts.differ(left, right):
+                    continue
+                if type(left) is not bytes or (opened := self._opened(left, right)) is None:
                     self._atoms(key, left, right)
+                else:
+                    yield from self._compare([(key, *opened)])
             elif left is ABSENT:
                 self._report(key, "added", None, right, _summary(right))
             elif right is ABSENT:
@@ -166,6 +199,10 @@ class _Comparison(Walker[_Span | None]):
                 if span is not None and span.stop <= before:
                     self._repeat(key, left, right, span)
         return None
+
+    def _opened(self, left: bytes, right: bytes) -> tuple[Any, Any] | None:
+        ours, theirs = map(self._options.open_bytes, (left, right))
+        return None if ours is None or theirs is None else (ours, theirs)
 
     def _report(self, key: object, kind: Any, *fields: Any) -> None:
         self.found.append(Difference(self._path_to(key), kind, *fields))
@@ -215,11 +252,34 @@ class _Comparison(Walker[_Span | None]):
             return matched(set_entries(ours), set_entries(theirs), self._texts)
         if isinstance(ours, list | tuple | deque):
             return self._sequences(ours, theirs)
+        if isinstance(ours, Foreign):
+            self._check_order(ours, theirs)
         if (content := content_of(ours)) is not None:
             return chain(
                 matched(content, content_of(theirs) or (), self._texts), self._code(ours, theirs)
             )
         return () if leaves_equal(ours, theirs) else self._changed(left, right)
+
+    def _check_order(self, left: Foreign, right: Foreign) -> None:
+        """A module runs its layers in order, and an optimizer numbers its parameters."""
+        sides = attributes_of(left), attributes_of(right)
+        for table in ("_modules", "_parameters") if all(map(is_module, sides)) else ():
+            tables = [side[table] for side in sides]
+            if id(tables[0]) in self._ordered and id(tables[1]) in self._ordered:
+                self._cross(len(tables[0]) + len(tables[1]))
+            self._ordered |= {id(each): each for each in tables}
+            ours, theirs = (
+                [key for key in mine if type(key) is str and key in other]
+                for mine, other in (tables, tables[::-1])
+            )
+            if ours != theirs:
+                old, new = next(pair for pair in zip(ours, theirs, strict=True) if ne(*pair))
+                detail = f"the order differs: {brief(new)} now comes before {brief(old)}"
+                self._report(table, "changed", *tables, detail)
+
+    def _cross(self, pairs: int = 1) -> None:
+        self._crossings += pairs
+        limits.current().check("repeats", self._crossings, "the pairs of shared parts")
 
     def _code(self, left: Any, right: Any) -> Pairs:
         """Pair the code of two script modules, once for all the submodules that share it."""
@@ -231,11 +291,9 @@ class _Comparison(Walker[_Span | None]):
         self._archives.add(archives)
         return [(SAME_PLACE, left._code_entries(), right._code_entries())]
 
-    def _changed(
-        self, left: Any, right: Any, detail: str | None = None, error: float | None = None
-    ) -> Pairs:
+    def _changed(self, left: Any, right: Any, detail: str | None = None) -> Pairs:
         detail = detail or f"{_summary(canonical(left))} -> {_summary(canonical(right))}"
-        self._report(SAME_PLACE, "changed", left, right, detail, error)
+        self._report(SAME_PLACE, "changed", left, right, detail)
         return ()
 
     def _sequences(self, left: Any, right: Any) -> Pairs:
@@ -250,7 +308,7 @@ class _Comparison(Walker[_Span | None]):
         if ours.shape != theirs.shape:
             return self._changed(left, right)
         if not (is_tensor(ours) and is_tensor(theirs)):
-            if hasattr(ours, "mask") or hasattr(theirs, "mask"):
+            if is_masked_array(ours) or is_masked_array(theirs):
                 masks = Attribute("mask"), np.ma.getmaskarray(ours), np.ma.getmaskarray(theirs)
                 return [(Attribute("data"), np.asarray(ours), np.asarray(theirs)), masks]
             if ours.dtype.newbyteorder("=") != theirs.dtype.newbyteorder("="):
@@ -261,13 +319,17 @@ class _Comparison(Walker[_Span | None]):
                 return [(name, ours[name], theirs[name]) for name in ours.dtype.names]
             same = ours.tobytes() == theirs.tobytes() or np.array_equal(ours, theirs)
             return () if same else self._changed(left, right, "elements differ")
-        mismatch = compare_elements(ours, theirs, self._rtol, self._atol, self._budget)
-        if self._progress is not None:
-            self._progress(ours.nbytes)
+        measure = self._options.depth is not None
+        mismatch = compare_elements(ours, theirs, self._rtol, self._atol, self._budget, measure)
+        sums = self._sums = mismatch.sums
+        if self._options.progress is not None:
+            self._options.progress(ours.nbytes)
         if not mismatch.elements and ours.dtype == theirs.dtype:
             return ()
-        details = [*self._dtype_change(ours, theirs), *_mismatch_text(mismatch, ours.size)]
-        return self._changed(left, right, ", ".join(details), mismatch.error) if details else ()
+        if details := [*self._dtype_change(ours, theirs), *_mismatch_text(mismatch, ours.size)]:
+            figures = mismatch.error, sums.relative, sums.cosine
+            self._report(SAME_PLACE, "changed", left, right, ", ".join(details), *figures)
+        return ()
 
     def _dtype_change(self, left: Any, right: Any) -> list[str]:
         ours, theirs = dtype_of(left), dtype_of(right)
@@ -277,5 +339,5 @@ class _Comparison(Walker[_Span | None]):
 
 
 def _mismatch_text(mismatch: Mismatch, size: int) -> list[str]:
-    count, error = mismatch
+    count, error, _ = mismatch
     return [f"{count} of {size} elements differ", f"largest error {error:.6g}"] if count else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,25 +13,57 @@ from ivalue.tensors.bridge import Array, array_dtype
 
 INEXACT = ("float", "complex")
 _MARGIN = 0.9999
+_PIECE = 1 << 13  # BLAS also keeps to one thread below 10,000 elements
+
+
+class Sums(NamedTuple):
+    """Sums of products over the elements of two tensors, from which their distance follows."""
+
+    left: float = 0.0
+    right: float = 0.0
+    product: float = 0.0
+    gap: float = 0.0
+
+    def plus(self, other: Sums, times: int = 1) -> Sums:
+        return Sums(*[mine + theirs * times for mine, theirs in zip(self, other, strict=True)])
+
+    @property
+    def relative(self) -> float:
+        """The norm of the change over that of the left side; infinite where that is all zeros."""
+        if not self.gap:
+            return 0.0
+        is_known = self.left and math.isfinite(self.gap)
+        return math.sqrt(self.gap / self.left) if is_known else math.inf
+
+    @property
+    def cosine(self) -> float | None:
+        if not (self.left and self.right and all(map(math.isfinite, self))):
+            return None
+        return max(-1.0, min(1.0, self.product / math.sqrt(self.left) / math.sqrt(self.right)))
 
 
 class Mismatch(NamedTuple):
-    """How many elements differ, and the largest absolute error among them."""
+    """How many elements differ, the largest absolute error among them, and the sums over all."""
 
-    elements: int
-    error: float
+    elements: int = 0
+    error: float = 0.0
+    sums: Sums = Sums()
+
+
+_NO_MISMATCH = Mismatch()
 
 
 def compare_elements(
-    left: Array, right: Array, rtol: float, atol: float, budget: ExpansionBudget
+    left: Array, right: Array, rtol: float, atol: float, budget: ExpansionBudget, measure: bool
 ) -> Mismatch:
     """Compare two tensors of one shape. NaN equals NaN; tolerances apply to floats only.
 
-    The caller silences NumPy's floating-point warnings, which costs too much to do for each pair.
+    Tensors that agree have sums only with `measure`. The caller silences NumPy's floating-point
+    warnings, which costs too much to do for each pair.
     """
     size = left.size
     if not size:
-        return Mismatch(0, 0.0)
+        return _NO_MISMATCH
     if 0 in left.strides:  # what is expanded on both sides is compared once
         steps = zip(left.strides, right.strides, strict=True)
         once = tuple(slice(None) if any(pair) else slice(1) for pair in steps)
@@ -39,13 +72,23 @@ def compare_elements(
     if left.ndim > 1 and not left.flags.c_contiguous:  # follow the order in memory
         order = np.argsort(np.abs(left.strides))[::-1]
         left, right = left.transpose(order), right.transpose(order)
-    count, largest = 0, 0.0
-    for ours, theirs in zip(blocks(left), blocks(right), strict=True):
-        if not (_same_bits(ours, theirs) or _clearly_close(ours, theirs, rtol, atol)):
-            errors = _errors(ours.reshape(-1), theirs.reshape(-1), rtol, atol)
-            count += errors.size
-            largest = max(largest, float(errors.max(initial=0)))
-    return Mismatch(count * (size // left.size), largest)
+    found, agreeing = [], []
+    for pair in zip(blocks(left), blocks(right), strict=True):
+        if _same_bits(*pair) or _clearly_close(*pair, rtol, atol):
+            agreeing.append(pair)
+        else:
+            found += _measured(*pair, rtol, atol)
+    if not (found or measure):
+        return _NO_MISMATCH
+    for pair in agreeing:
+        found += _measured(*pair, rtol, atol)
+    if len(found) == 1 and size == left.size:
+        return found[0]
+    times, sums = size // left.size, Sums()
+    for each in found:
+        sums = sums.plus(each.sums, times)
+    count = sum(each.elements for each in found)
+    return Mismatch(count * times, max(each.error for each in found), sums)
 
 
 def _same_bits(left: Array, right: Array) -> bool:
@@ -65,27 +108,51 @@ def _clearly_close(left: Array, right: Array, rtol: float, atol: float) -> bool:
     return bool(np.count_nonzero(np.abs(left - right) < allowed) == left.size)
 
 
-def _errors(left: Array, right: Array, rtol: float, atol: float) -> Array:
-    """Return the absolute error of each element that differs."""
-    categories = {array_dtype(side).category for side in (left, right)}
-    left, right = (
-        side[side.dtype.names[0]] if side.dtype.names else side for side in (left, right)
-    )
+def _measured(left: Array, right: Array, rtol: float, atol: float) -> list[Mismatch]:
+    """Compare two blocks in pieces that stay in the cache once they are widened."""
+    categories = {array_dtype(left).category, array_dtype(right).category}
+    if left.dtype.names or right.dtype.names:
+        left, right = (
+            side[side.dtype.names[0]] if side.dtype.names else side for side in (left, right)
+        )
+    left, right = left.reshape(-1), right.reshape(-1)
     if categories.isdisjoint(INEXACT):
-        differs = left != right
-        left, right = left[differs], right[differs]
-        # Subtracting in unsigned integers is exact where float64 would round.
-        ours, theirs = left.astype(np.uint64), right.astype(np.uint64)
-        return np.asarray(np.where(left > right, ours - theirs, theirs - ours))
-    wide = np.complex128 if "complex" in categories else np.float64
+        compare = _integers
+    else:
+        wide = np.complex128 if "complex" in categories else np.float64
+        compare = partial(_floats, wide=wide, rtol=rtol, atol=atol)
+    starts = range(0, left.size, _PIECE)
+    return [compare(left[at : at + _PIECE], right[at : at + _PIECE]) for at in starts]
+
+
+def _integers(left: Array, right: Array) -> Mismatch:
+    # Subtracting in unsigned integers is exact where float64 would round.
+    ours, theirs = left.astype(np.uint64), right.astype(np.uint64)
+    errors = np.where(left > right, ours - theirs, theirs - ours).astype(np.float64)
+    sums = _sums(left.astype(np.float64), right.astype(np.float64), errors)
+    return Mismatch(int(np.count_nonzero(left != right)), float(errors.max()), sums)
+
+
+def _floats(left: Array, right: Array, *, wide: type, rtol: float, atol: float) -> Mismatch:
     left, right = left.astype(wide), right.astype(wide)
     errors: Array = np.abs(left - right)
-    if not math.isfinite(errors.max()):
+    if not math.isfinite(largest := errors.max()):
         special = ~np.isfinite(errors)
         same = _equal(left.real, right.real) & _equal(left.imag, right.imag)
         errors[special] = np.where(same[special], 0, np.inf)
-        right[special] = 0
-    return np.compress(errors > (atol + rtol * np.abs(right) if rtol else atol), errors)
+        left[special] = right[special] = 0
+        largest = errors.max()
+    differs = errors > (atol + rtol * np.abs(right) if rtol else atol)
+    if (count := int(np.count_nonzero(differs))) and rtol:
+        largest = errors[differs].max()
+    return Mismatch(count, float(largest) if count else 0.0, _sums(left, right, errors))
+
+
+def _sums(left: Array, right: Array, errors: Array) -> Sums:
+    if left.dtype.kind == "c":
+        left, right = left.view(np.float64), right.view(np.float64)
+    products = left.dot(left), right.dot(right), left.dot(right), errors.dot(errors)
+    return Sums(*map(float, products))
 
 
 def _equal(left: Array, right: Array) -> Array:

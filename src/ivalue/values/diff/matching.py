@@ -20,13 +20,13 @@ from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import Storage, as_storage, is_storage
 from ivalue.tensors.tensor_record import TensorRecord
 from ivalue.values.class_registry import type_name
-from ivalue.values.foreign import Foreign, plain_form
+from ivalue.values.foreign import Foreign, plain_form, settings_of
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.leaves import is_device, is_stream, python_number
 from ivalue.values.objects import Capsule, EnumValue, Object
 from ivalue.values.random_state import random_state_of
 from ivalue.values.texts import TextPool
-from ivalue.values.tree.structure import children
+from ivalue.values.tree.structure import attribute_entries, children
 from ivalue.values.tree.walker import ATOMS, SAME_PLACE
 
 _OWN_SPELLING = (np.ndarray, list, tuple, dict)
@@ -38,7 +38,7 @@ Pairs = Iterable[tuple[object, Any, Any]]
 def canonical(value: Any) -> Any:
     """Return one spelling of what NumPy, torch and this library each spell their own way."""
     if type(value) in ATOMS or isinstance(value, _OWN_SPELLING):
-        return value
+        return value.A if type(value) is np.matrix else value
     if is_tensor(value):
         return as_record(value) or peek(value)
     if (number := python_number(value)) is not None:
@@ -73,7 +73,7 @@ def content_of(value: Any) -> Iterable[tuple[object, Any]] | None:
     """Return what is compared inside `value`; None where `==` decides."""
     named: dict[str, Any]
     if isinstance(value, Foreign):
-        return [(SAME_PLACE, plain_form(value))]
+        return [(SAME_PLACE, plain_form(value)), *attribute_entries(settings_of(value))]
     if isinstance(value, QuantizedTensor):
         named = {name: getattr(value, name) for name in ("axis", "scale", "zero_point", "int_repr")}
     elif isinstance(value, SparseTensor):
@@ -99,23 +99,29 @@ def content_of(value: Any) -> Iterable[tuple[object, Any]] | None:
             return None
     else:
         return None
-    return [(Attribute(name), item) for name, item in named.items()]
+    return attribute_entries(named.items())
 
 
-def _is_matched_by_value(key: Any) -> bool:
-    """Whether an equal key of another value is found by hashing; a tensor's or a NaN's is not."""
+def _classes_in(key: Any) -> tuple[Any, ...] | None:
+    """Return what tells apart keys that Python takes for one, such as 1, 1.0 and True.
+
+    None says that hashing would not find an equal key of another value: a tensor's, or a NaN's.
+    """
     pending = [key]
+    classes: list[Any] = []
     while pending:
         part = pending.pop()
         if isinstance(part, tuple):
             pending += part
-        elif (
-            isinstance(part, Foreign | Object)
-            or is_tensor(part)
-            or (isinstance(part, float | np.floating) and part != part)
-        ):
-            return False
-    return True
+        elif isinstance(part, frozenset):
+            classes.append(frozenset((type(canonical(member)), member) for member in part))
+        elif isinstance(part, Foreign | Object) or is_tensor(part):
+            return None
+        elif (number := python_number(part)) is not None:
+            if number != number:
+                return None
+            classes.append(type(number))
+    return tuple(classes)
 
 
 def matched(
@@ -126,8 +132,11 @@ def matched(
     for table, entries in ((ours, left), (theirs, right)):
         unhashed = 0
         for key, value in entries:
-            if type(key) is str or _is_matched_by_value(key):
-                table[texts.shared(key if type(key) is str else canonical(key))] = key, value
+            if type(key) is str:
+                table[texts.shared(key)] = key, value
+            elif (classes := _classes_in(key)) is not None:
+                slot = texts.shared(canonical(key))
+                table[slot if type(slot) is str else (slot, classes)] = key, value
             else:
                 table[ABSENT, unhashed, "key"] = Attribute(f"keys()[{unhashed}]"), key
                 table[ABSENT, unhashed] = key, value
@@ -141,7 +150,7 @@ def matched(
 def set_entries(members: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
     """Return a set's members as entries. Objects have no order there, so they go by name."""
     by_name = sorted(members, key=lambda item: item.name if isinstance(item, Foreign) else "")
-    return ((item, item if _is_matched_by_value(item) else None) for item in by_name)
+    return ((item, None if _classes_in(item) is None else item) for item in by_name)
 
 
 def leaves_equal(left: Any, right: Any) -> bool:

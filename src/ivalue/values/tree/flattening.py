@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ivalue import limits
@@ -12,12 +12,12 @@ from ivalue.errors import UnsupportedValueError, brief
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import loaded_torch
 from ivalue.tensors.tensor_record import UNDEFINED
-from ivalue.values.foreign import Foreign, attributes_of, is_module, plain_form
+from ivalue.values.foreign import MODULE_TABLES, Foreign, attributes_of, is_module, plain_form
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.keys import KeyGuard
+from ivalue.values.libraries import extra_entries_of, generated_modules
 from ivalue.values.objects import Box, Object
-from ivalue.values.torch_layers import is_quantized, packed_entries
-from ivalue.values.tree.structure import Entries, Rebuilder, children
+from ivalue.values.tree.structure import Entries, EntriesOf, Rebuilder, children
 from ivalue.values.tree.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 
 _ROOT_NAME = "tensor"
@@ -27,14 +27,16 @@ _BYTES_OF_AN_ENTRY, _BYTES_OF_A_KEY = 8, 32
 _USUAL_NAME = 200
 
 
-def state_dict(value: Any) -> dict[str, Any]:
-    """Return every tensor in `value` under its dotted path. No tensor is copied.
+OpenBytes = Callable[[bytes], Any]
+"""Returns the value that was saved as these bytes, or None if they are no more than bytes."""
 
-    A module gives its parameters and persistent buffers, named as by torch's own `state_dict`.
-    A tensor that several paths reach appears under each; a bare tensor is named "tensor".
-    """
-    flattener = _Flattener()
-    flattener.run({SAME_PLACE: value} if is_tensor(value) else value)
+
+def state_dict(
+    value: Any, open_bytes: OpenBytes | None = None, entries_of: EntriesOf | None = None
+) -> dict[str, Any]:
+    """Return the tensors in `value` by dotted path. `entries_of` is `state_entries` by default."""
+    flattener = _Flattener(open_bytes, entries_of or state_entries)
+    flattener.run({SAME_PLACE: value} if is_tensor(value) or type(value) is bytes else value)
     flat = dict(flattener.found)
     if len(flat) < len(flattener.found):
         for name, tensor in flattener.found:
@@ -44,10 +46,10 @@ def state_dict(value: Any) -> dict[str, Any]:
 
 
 def state_entries(node: Any) -> Entries | None:
-    """Like `children`, but a module has only what belongs in its state dict."""
+    """Like `children`, but a module has only its state dict and any other weights."""
     if not isinstance(node, Foreign):
         if isinstance(node, Object):
-            return node._state_attributes()
+            return [*node._state_attributes(), *node._other_weights()]
         return _program_entries(node) if (held := children(node)) is None else held
     if not is_module(attributes := attributes_of(node)):
         return children(node)
@@ -55,10 +57,26 @@ def state_entries(node: Any) -> Entries | None:
     entries: Entries = attributes["_parameters"].items()
     if attributes["_buffers"]:
         entries = [*entries, *_persistent_buffers(attributes)]
-    if is_quantized(node.name):
-        entries = [*entries, *packed_entries(node.name, attributes)]
+    if (extra_entries := extra_entries_of(node.name)) is not None:
+        entries = [*entries, *extra_entries(node.name, attributes)]
+    if "__codegen__" in attributes:
+        entries = [*entries, *generated_modules(attributes)]
     modules = attributes["_modules"]
     return [*entries, *modules.items()] if modules else entries
+
+
+def all_entries(node: Any) -> Entries | None:
+    """Like `state_entries`, with a module's other buffers, attributes and constants too."""
+    entries = state_entries(node)
+    if isinstance(node, Object):
+        others = [*vars(node).items(), *node._constants()]
+    elif isinstance(node, Foreign) and is_module(attributes := attributes_of(node)):
+        others = [*attributes["_buffers"].items(), *attributes.items()]
+    else:
+        return entries
+    entries = list(entries or ())
+    taken = {key for key, _ in entries if type(key) is str}.union(MODULE_TABLES)
+    return entries + [(key, part) for key, part in others if type(key) is str and key not in taken]
 
 
 def _persistent_buffers(attributes: Mapping[Any, Any]) -> Entries:
@@ -86,8 +104,9 @@ _Span = tuple[int, int, int]
 class _Flattener(Walker[_Span]):
     """Names the tensors. A shared part is walked once; after that its names get a new prefix."""
 
-    def __init__(self) -> None:
+    def __init__(self, open_bytes: OpenBytes | None, entries_of: EntriesOf) -> None:
         super().__init__()
+        self._open_bytes, self._entries_of = open_bytes, entries_of
         self.found: list[tuple[str, Any]] = []
         self._prefix = ""
         """That of the node to be visited next: the steps to it, each with its dot."""
@@ -96,10 +115,13 @@ class _Flattener(Walker[_Span]):
     def visit(self, node: Any) -> Visit[_Span]:
         found, prefix = self.found, self._prefix
         start, position = len(found), -1
-        for key, child in state_entries(node) or ():
+        for key, child in self._entries_of(node) or ():
             position += 1  # `enumerate` costs a tenth of the whole on nodes of a few entries
             if (cls := type(child)) in ATOMS or child is UNDEFINED:
-                continue
+                if cls is not bytes or self._open_bytes is None:
+                    continue
+                if (child := self._open_bytes(child)) is None:
+                    continue
             if type(key) is str:
                 name = prefix + key
             elif key is SAME_PLACE:

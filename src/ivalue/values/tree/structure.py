@@ -39,7 +39,7 @@ def is_object_array(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "O"
 
 
-def _attributes(pairs: Iterable[tuple[Any, Any]]) -> Entries:
+def attribute_entries(pairs: Iterable[tuple[Any, Any]]) -> Entries:
     return ((Attribute(name) if isinstance(name, str) else name, value) for name, value in pairs)
 
 
@@ -59,13 +59,13 @@ def children(node: Any) -> Entries | None:
     if is_tensor(node):
         return None
     if isinstance(node, tuple) and type(node) is not tuple and (fields := fields_of(node)):
-        return _attributes(zip(fields, node, strict=True))
+        return attribute_entries(zip(fields, node, strict=True))
     if isinstance(node, _COLLECTIONS):
         return enumerate(node)
     if isinstance(node, Foreign):
         return None if node.pickle_form == "global" else [(SAME_PLACE, plain_form(node))]
     if isinstance(node, Object) or is_namespace(node):
-        return _attributes(vars(node).items())
+        return attribute_entries(vars(node).items())
     if isinstance(node, Box):
         return [(SAME_PLACE, node._payload)]
     if isinstance(node, Cell):
@@ -74,10 +74,14 @@ def children(node: Any) -> Entries | None:
         return enumerate(node.flat)
     if isinstance(node, slice):
         bounds = {"start": node.start, "stop": node.stop, "step": node.step}
-        return None if ATOMS.issuperset(map(type, bounds.values())) else _attributes(bounds.items())
+        return (
+            None
+            if ATOMS.issuperset(map(type, bounds.values()))
+            else attribute_entries(bounds.items())
+        )
     entry = find_by_class(type(node))
     if entry is not None and entry.form == "dataclass":
-        return _attributes(entry.get_state(node).items())
+        return attribute_entries(entry.get_state(node).items())
     if entry is not None and entry.form == "custom_class" and hasattr(node, "__setstate__"):
         return [(SAME_PLACE, entry.get_state(node))]
     return None
@@ -128,6 +132,8 @@ def _all_entries(node: Any) -> Entries:
     entries = children(node)
     if entries is None:
         return [(SAME_PLACE, tensor_info(node).attributes)] if id(node) in HAVE_INFO else ()
+    if isinstance(node, Object):
+        return chain(entries, node._constants())
     if not isinstance(node, DICTS):
         return entries
     extras = getattr(node, "__dict__", None) or None, getattr(node, "default_factory", None)
@@ -149,6 +155,10 @@ class Rebuilder(Walker[Any]):
         """Return what stands in the copy for a tensor, or for any other object with no children."""
         return node
 
+    def blob(self, data: bytes) -> Any:
+        """Return what stands in the copy for bytes. Numbers and strings stay as they are."""
+        return data
+
     def key(self, original: Any, rebuilt: Any, position: int) -> Any:
         """Return what stands in the copy for a dict key or a set member that is not an atom."""
         return rebuilt
@@ -161,14 +171,20 @@ class Rebuilder(Walker[Any]):
         """Visit `entries` and return the list of their results."""
         results = []
         for key, child in entries:
-            results.append(child if type(child) in ATOMS else (yield key, child))
+            if (cls := type(child)) in ATOMS:
+                results.append(self.blob(child) if cls is bytes else child)
+            else:
+                results.append((yield key, child))
         return results
 
     def fill(self, target: Any, source: Any) -> Visit[Any]:
         """Put the rebuilt entries of the mapping `source` into `target`, and return it."""
         for position, (key, child) in enumerate(source.items()):
             new_key = key if type(key) in ATOMS else self.key(key, (yield key, key), position)
-            target[new_key] = child if type(child) in ATOMS else (yield key, child)
+            if (cls := type(child)) in ATOMS:
+                target[new_key] = self.blob(child) if cls is bytes else child
+            else:
+                target[new_key] = yield key, child
         if len(target) != len(source):
             raise UnsupportedValueError("two keys of a dict would become one")
         return target
@@ -187,7 +203,7 @@ class Rebuilder(Walker[Any]):
         return at_once(self.leaf(node)) if entries is None else self._assembled(node, entries)
 
     def _with_attributes(self, shell: Any, node: Any) -> Visit[Any]:
-        values = yield from self.rebuilt(_attributes(vars(node).items()))
+        values = yield from self.rebuilt(attribute_entries(vars(node).items()))
         vars(shell).update(zip(vars(node), values, strict=True))
         return shell
 

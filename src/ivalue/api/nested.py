@@ -1,0 +1,154 @@
+"""Look into the checkpoints and pickles that a value keeps as `bytes`, as skorch and e3nn do."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any
+
+from ivalue import limits
+from ivalue.errors import FormatError
+from ivalue.tensors.basics import is_tensor
+from ivalue.tensors.bridge import is_torch_tensor
+from ivalue.values.foreign import Foreign
+from ivalue.values.identity_dict import DICTS
+from ivalue.values.tree import flattening
+from ivalue.values.tree.structure import Rebuilder, children, reachable
+
+if TYPE_CHECKING:
+    from ivalue.formats.checkpoint import ScriptReader
+    from ivalue.formats.reading import Reading
+    from ivalue.formats.zip.archive import Archive
+
+# A zip, a pickle (which torch's old format starts with), or the header of safetensors.
+_SIGNATURE = re.compile(rb'PK\x03\x04|\x80[\x02-\x05]|.{4}\0{4}\{"', re.DOTALL)
+_OLD_FORMAT = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
+_DEEPEST = 4
+_INFLATION = 10  # it multiplies with that of the file around
+
+
+def state_dict(value: Any) -> dict[str, Any]:
+    """Return every tensor in `value` under its dotted path. No tensor is copied.
+
+    A module gives its parameters and persistent buffers, named as by torch's own `state_dict`,
+    and a script module also its packed weights and constants. A tensor that several paths reach
+    appears under each; a bare tensor is named "tensor". Saved `bytes` are looked into.
+    """
+    files = NestedFiles()
+    found = flattening.state_dict(value, files.open)
+    if files.count and any(map(is_torch_tensor, found.values())):
+        return flattening.state_dict(value, NestedFiles(tensors="torch").open)
+    return found
+
+
+def with_nested(value: Any, reading: Reading, read_script: ScriptReader | None = None) -> Any:
+    """Return `value` with what its saved `bytes` hold in their place, where that has tensors.
+
+    `reading` learns of the names, code and damage in all of them.
+    """
+    return NestedFiles(reading.tensors, reading, read_script).expand(value)
+
+
+class NestedFiles:
+    """Opens the saved bytes of one value, each once, and under one set of limits."""
+
+    def __init__(
+        self,
+        tensors: str = "numpy",
+        outer: Reading | None = None,
+        read_script: ScriptReader | None = None,
+    ) -> None:
+        self._tensors, self._outer, self._read_script = tensors, outer, read_script
+        self._opened: dict[int, tuple[Any, bytes]] = {}
+        self.count = self._depth = 0
+
+    def open(self, data: bytes) -> Any:
+        """Return the value that was saved as `data`, or None unless that holds a tensor."""
+        if not _SIGNATURE.match(data):
+            return None
+        if id(data) not in self._opened:
+            self._depth += 1
+            try:
+                value = self.expand(self._read(data))
+            finally:
+                self._depth -= 1
+            self._opened[id(data)] = value if _has_tensors(value) else None, data
+        return self._opened[id(data)][0]
+
+    def expand(self, value: Any) -> Any:
+        """Return `value` itself, or a copy of its containers with opened values for bytes."""
+        found = [self.open(data) for node in reachable([value]) for data in _bytes_in(node)]
+        if all(inner is None for inner in found):
+            return value
+        return _Expansion(self).run([value])[0]
+
+    def _read(self, data: bytes) -> Any:
+        from ivalue.api.loading import read_any
+        from ivalue.formats.reading import Audit, Reading
+
+        if self._depth > _DEEPEST:
+            raise FormatError(f"files are nested in one another more than {_DEEPEST} deep")
+        self.count += 1
+        audit = None if self._outer is None else self._outer.audit
+        reading = Reading(tensors=self._tensors, audit=audit and Audit())
+        bounds = limits.current()
+        try:
+            # Many small files must not each get the allowance of a whole one.
+            with limits.override(
+                inflation_floor_bytes=bounds.inflation_floor_bytes // self.count,
+                parsed_floor_bytes=bounds.parsed_floor_bytes // self.count,
+                parsed_inflation=min(bounds.parsed_inflation, _INFLATION),
+            ):
+                return read_any(data, reading, self._read_script or self._load_module)
+        except FormatError as error:
+            if _is_checkpoint(data):
+                raise error.within("a checkpoint that is kept as bytes") from None
+            # Other bytes may start like this by chance, or be a zip of anything.
+            if audit is not None and (reading.foreign_names or data.startswith(b"PK")):
+                audit.note_unexplained("in bytes that start like a pickle or a zip", len(data))
+            return None
+        finally:
+            if self._outer is not None:
+                _report(reading, self._outer)
+
+    def _load_module(self, archive: Archive, reading: Reading) -> Any:
+        from ivalue.formats.reading import Access
+        from ivalue.script.loading import load_module
+
+        only_lists = self._outer is not None and self._outer.access is Access.SKIPPED
+        return load_module(archive, reading, run_code=not only_lists)
+
+
+def _is_checkpoint(data: bytes) -> bool:
+    return _OLD_FORMAT in data[:32] or (data.startswith(b"PK") and b"/data.pkl" in data[:512])
+
+
+def _report(inner: Reading, outer: Reading) -> None:
+    outer.foreign_names |= inner.foreign_names
+    if inner.audit is not None and outer.audit is not None:
+        outer.audit.damaged += inner.audit.damaged
+        outer.audit.unexplained += inner.audit.unexplained
+        outer.audit.model_code += inner.audit.model_code
+
+
+def _has_tensors(value: Any) -> bool:
+    return any(map(is_tensor, reachable(value))) or bool(flattening.state_dict(value))
+
+
+def _bytes_in(node: Any) -> list[bytes]:
+    if isinstance(node, Foreign):
+        parts: Any = [node.state]
+    elif isinstance(node, (list, tuple, *DICTS)):
+        parts = node.values() if isinstance(node, DICTS) else node
+    else:
+        parts = [part for _, part in children(node) or ()]
+    return [part for part in parts if type(part) is bytes] if bytes in map(type, parts) else []
+
+
+class _Expansion(Rebuilder):
+    def __init__(self, files: NestedFiles) -> None:
+        super().__init__()
+        self._files = files
+
+    def blob(self, data: bytes) -> Any:
+        inner = self._files.open(data)
+        return data if inner is None else inner
