@@ -30,9 +30,9 @@ _DEFINED_IN = {
     "ivalue.types.symbols": "Symbol",
     "ivalue.values.cells": "Group",
     "ivalue.values.diff.report": "Differences Total",
-    "ivalue.values.objects": "make_named_tuple",
-    "ivalue.values.tree.pickling": "_as_torch _blank _last _record _root _set_attributes "
-    "_set_slots _set_state _view",
+    "ivalue.values.objects": "_set_attributes make_named_tuple",
+    "ivalue.values.foreign": "_set_slots",
+    "ivalue.values.tree.pickling": "_as_torch _blank _last _record _root _set_state _view",
 }
 _HOMES = {name: module for module, names in _DEFINED_IN.items() for name in names.split()}
 

@@ -29,8 +29,9 @@ from ivalue.values.conversion import convert, converter
 from ivalue.values.inference import dict_like
 from ivalue.values.known_classes import fit_of
 from ivalue.values.leaves import is_device
-from ivalue.values.objects import Capsule, Object, tuple_like
+from ivalue.values.objects import Capsule, Object
 from ivalue.values.tree.walker import ATOMS
+from ivalue.values.tuples import tuple_like
 
 Adapter = Callable[[Any], Any]
 

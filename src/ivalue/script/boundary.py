@@ -21,8 +21,8 @@ from ivalue.types.model import DictType, ListType, OptionalType, TupleType, Type
 from ivalue.types.schema import Argument, freeze
 from ivalue.values.conversion import converter
 from ivalue.values.leaves import FEW, INT64, is_device
-from ivalue.values.objects import tuple_like
 from ivalue.values.tree.structure import Substitution
+from ivalue.values.tuples import tuple_like
 
 Step = Callable[[Any], Any]
 

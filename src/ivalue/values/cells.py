@@ -11,6 +11,7 @@ from ivalue.errors import BorrowError, KindError, UsageError, describe
 from ivalue.stored import stable_name
 from ivalue.values.objects import payload_of
 from ivalue.values.portable import Portable
+from ivalue.values.tree.walker import SAME_PLACE, Visit
 
 # One lock for all groups lets a call borrow several at once. It is reentrant because collecting
 # garbage can end a borrow at any moment.
@@ -220,6 +221,20 @@ class Cell(Portable):
         with self.borrow_content() as content:
             copied._content = copy.deepcopy(content, memo)
         return copied
+
+    def _tree_children(self) -> Iterator[tuple[object, Any]]:
+        with self.borrow_content() as content:
+            yield SAME_PLACE, content
+
+    def _tree_copy(self, rebuilder: Any) -> Visit[Any]:
+        (content,) = yield from rebuilder.rebuilt(self._tree_children())
+        return Cell(content)
+
+    def _tree_stand_in(self, preparer: Any) -> Visit[Any]:
+        held = preparer.hold(self.borrow_content())
+        (content,) = yield from preparer.rebuilt([(SAME_PLACE, held)])
+        groups = [preparer.blank(group.root()) for group in self._groups]
+        return preparer.call(Cell.in_groups, content, groups)
 
     def __repr__(self) -> str:
         return f"<Cell of {type(payload_of(self._content)).__name__}>"

@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from ivalue.errors import ConversionError, RegistrationError, brief, describe
 from ivalue.types.model import MethodSignature
-from ivalue.values.objects import PROTOCOL_ATTRIBUTES
 
 C = TypeVar("C", bound=type)
 Form = Literal["dataclass", "enum", "named_tuple", "custom_class"]
@@ -19,6 +18,14 @@ FACTORIES = (list, dict, set, int, float, str, bool, tuple, OrderedDict, Counter
 CONTENTS = "[]"
 """In the state of a dataclass that is also a dict or list, the key of what it holds as one."""
 _HELD_AS = {(dict, dict), (dict, OrderedDict), (list, list)}
+PROTOCOL_ATTRIBUTES = frozenset(
+    {
+        *("__array__", "__array_interface__", "__array_struct__", "__cuda_array_interface__"),
+        *("__dlpack__", "__torch_function__", "__deepcopy__", "__setstate__", "__getstate__"),
+        *("__reduce__", "__reduce_ex__"),
+    }
+)
+"""What libraries look up on an instance. Set by a file, some would point NumPy at raw memory."""
 
 
 class RegisteredClass(NamedTuple):

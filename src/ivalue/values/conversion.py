@@ -45,7 +45,8 @@ from ivalue.values.leaf_conversion import (
     to_tensor_or_wrapped,
 )
 from ivalue.values.leaves import classify, enum_type, own_type, python_number
-from ivalue.values.objects import Box, Object, fields_of, make_named_tuple, tuple_like
+from ivalue.values.objects import Box, Object, make_named_tuple
+from ivalue.values.tuples import fields_of, tuple_like
 
 _BYTES_OF_AN_ITEM = 40
 _SEQUENCES = (Kind.LIST, Kind.TUPLE)

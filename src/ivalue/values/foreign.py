@@ -6,12 +6,14 @@ from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, Literal
 
-from ivalue.errors import brief, printable
+from ivalue.errors import Attribute, brief, printable
 from ivalue.stored import stable_name
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.libraries import COMPILED_MODULE, container_of, library_attributes
 from ivalue.values.portable import Portable
+from ivalue.values.tree.node import Entries
+from ivalue.values.tree.walker import SAME_PLACE, Visit
 
 Form = Literal["global", "call", "new"]
 
@@ -117,12 +119,35 @@ class Foreign(Portable):
             setattr(made, slot, value)
         return made
 
+    def _tree_children(self) -> Entries | None:
+        return None if self.pickle_form == "global" else [(SAME_PLACE, plain_form(self))]
+
+    def _tree_contents(self) -> Entries:
+        return ((SAME_PLACE, getattr(self, field)) for field in CONTENT_FIELDS)
+
+    def _tree_copy(self, rebuilder: Any) -> Visit[Any]:
+        shell = rebuilder.remember(self, self.__copy__())
+        held = ((Attribute(field), getattr(self, field)) for field in CONTENT_FIELDS)
+        for field, value in zip(CONTENT_FIELDS, (yield from rebuilder.rebuilt(held)), strict=True):
+            setattr(shell, field, value)
+        return shell
+
+    def _tree_stand_in(self, preparer: Any) -> Visit[Any]:
+        shell, slots = (Foreign, (self.name,)), self.__getstate__()[1]
+        return (yield from preparer.instance(self, shell, slots, _set_slots, is_inert=True))
+
     def __repr__(self) -> str:
         parts = islice(_named_parts(self), 200)
         named = [f"{_key_text(key)}={_glance(part)}" for key, part in parts if _is_shown(key)]
         items = named or list(map(_glance, (self.pickle_items or self.args)[: _SHOWN + 1]))
         shown = [printable(self.name[:200]), *items[:_SHOWN], *["..."] * (len(items) > _SHOWN)]
         return f"Foreign({', '.join(shown)})"
+
+
+@stable_name()
+def _set_slots(foreign: Foreign, slots: dict[str, Any]) -> None:
+    for name, value in slots.items():
+        setattr(foreign, name, value)
 
 
 def label_of(foreign: Foreign) -> str:

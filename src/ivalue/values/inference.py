@@ -31,9 +31,10 @@ from ivalue.values.class_registry import type_name
 from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.known_classes import fit_of
 from ivalue.values.leaves import FEW, classify, common_types, own_type
-from ivalue.values.objects import Box, fields_of, tuple_like
+from ivalue.values.objects import Box
 from ivalue.values.tree.structure import Substitution
 from ivalue.values.tree.walker import Visit, Walker, at_once
+from ivalue.values.tuples import fields_of, tuple_like
 
 Typed = tuple[Type, Any]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -19,6 +18,7 @@ from ivalue.types.dtypes import find_dtype
 from ivalue.types.model import ClassType, EnumType, FutureType, Type
 from ivalue.values.class_registry import find_by_class, type_name
 from ivalue.values.foreign import Foreign
+from ivalue.values.handles import is_future, is_generator
 from ivalue.values.objects import Capsule, EnumValue, Object
 
 ATOM_TYPES: dict[type, Type] = {
@@ -52,19 +52,6 @@ _WELL_KNOWN = {
     "random": {"Random"},
 }
 _WELL_KNOWN_PACKAGES = ("pathlib", "datetime", "numpy", "zoneinfo")
-
-
-def _is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance` that imports nothing: a module that is not loaded has no instances."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def is_future(value: object) -> bool:
-    return _is_instance(value, "concurrent.futures", "Future")
-
-
-def is_generator(value: object) -> bool:
-    return _is_instance(value, "numpy.random", "Generator") or is_torch_instance(value, "Generator")
 
 
 def is_device(value: object) -> bool:

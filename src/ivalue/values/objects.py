@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 from ivalue.errors import ConversionError, KindError, brief, printable
 from ivalue.stored import stable_name
 from ivalue.types.model import ClassType, EnumType, MethodSignature, Type
+from ivalue.values.class_registry import PROTOCOL_ATTRIBUTES
+from ivalue.values.handles import Capsule as Capsule  # where old pickles look for it
 from ivalue.values.portable import Portable
+from ivalue.values.tree.node import Entries, attribute_entries
+from ivalue.values.tree.walker import SAME_PLACE, Visit
 
 
 class Box(Portable):
@@ -28,6 +32,17 @@ class Box(Portable):
         box._type = type
         box._payload = payload
         return box
+
+    def _tree_children(self) -> Entries:
+        return [(SAME_PLACE, self._payload)]
+
+    def _tree_copy(self, rebuilder: Any) -> Visit[Any]:
+        (payload,) = yield from rebuilder.rebuilt(self._tree_children())
+        return self.wrap(self._type, payload)
+
+    def _tree_stand_in(self, preparer: Any) -> Visit[Any]:
+        (payload,) = yield from preparer.rebuilt(self._tree_children())
+        return preparer.call(self.wrap, self._type, payload)
 
 
 def payload_of(value: Any) -> Any:
@@ -48,16 +63,6 @@ class _Fixed:
 
     def __set__(self, instance: object, value: object) -> NoReturn:
         raise AttributeError("this member cannot be assigned")
-
-
-PROTOCOL_ATTRIBUTES = frozenset(
-    {
-        *("__array__", "__array_interface__", "__array_struct__", "__cuda_array_interface__"),
-        *("__dlpack__", "__torch_function__", "__deepcopy__", "__setstate__", "__getstate__"),
-        *("__reduce__", "__reduce_ex__"),
-    }
-)
-"""What libraries look up on an instance. Set by a file, some would point NumPy at raw memory."""
 
 
 def _fix_members(cls: type) -> None:
@@ -105,6 +110,20 @@ class Object(Portable):
         vars(made).update(vars(self))
         return made
 
+    def _tree_children(self) -> Entries:
+        return attribute_entries(vars(self).items())
+
+    def _tree_contents(self) -> Entries:
+        return chain(self._tree_children(), self._constants())
+
+    def _tree_copy(self, rebuilder: Any) -> Visit[Any]:
+        shell = rebuilder.remember(self, self._empty_like())
+        return (yield from rebuilder.with_attributes(shell, self))
+
+    def _tree_stand_in(self, preparer: Any) -> Visit[Any]:
+        shell = self._pickled_shell()
+        return (yield from preparer.instance(self, shell, dict(vars(self)), _set_attributes))
+
     def _pickled_shell(self) -> tuple[Any, ...]:
         """Return the callable and the arguments that make this object with no attributes yet."""
         return Object, (self._class_type,)
@@ -144,17 +163,9 @@ class Object(Portable):
 _fix_members(Object)
 
 
-@stable_name("ivalue")
-class Capsule:
-    """Carries a Python object through typed code untouched. Compared by identity."""
-
-    __slots__ = ("__weakref__", "value")
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __repr__(self) -> str:
-        return f"Capsule({brief(self.value)})"
+@stable_name()
+def _set_attributes(instance: Object, attributes: dict[str, Any]) -> None:
+    vars(instance).update(attributes)
 
 
 @stable_name("ivalue")
@@ -246,22 +257,3 @@ def named_tuple_class(name: str, fields: tuple[str, ...]) -> type[NamedTupleValu
 def make_named_tuple(name: str, fields: Iterable[str], items: Iterable[Any]) -> NamedTupleValue:
     """Return a named tuple of a class that the program does not have."""
     return named_tuple_class(name, tuple(fields))(*items)
-
-
-def fields_of(value: tuple[Any, ...]) -> tuple[str, ...] | None:
-    """Return the field names of a named tuple, or of a structure that a torch operator returns."""
-    if type(value) is tuple:
-        return None
-    fields = getattr(type(value), "_fields", None) or getattr(type(value), "__match_args__", None)
-    return fields if isinstance(fields, tuple) and len(fields) == len(value) else None
-
-
-def tuple_like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
-    """Return a tuple that holds `items`, of the class of `original` if that can hold them."""
-    cls, items = type(original), tuple(items)
-    try:
-        return tuple.__new__(cls, items)  # a subclass's own constructor may take anything
-    except TypeError:  # a class written in C, such as torch.Size
-        with suppress(TypeError):
-            return cls(items)
-    return items

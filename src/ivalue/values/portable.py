@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Self, SupportsIndex
 
+from ivalue.values.tree.node import Node
 
-class Portable:
+
+class Portable(Node):
     """Hands both jobs to the walker, which keeps `tensor_info` and needs no recursion.
 
-    Copying and pickling know the subclasses, so they are imported on use. These two are the only
-    imports of this package that point upward.
+    Both are imported on use, since most programs need neither.
     """
 
     __slots__ = ()

@@ -34,8 +34,9 @@ from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.known_classes import fit_of
 from ivalue.values.leaves import classify
-from ivalue.values.objects import Box, fields_of
+from ivalue.values.objects import Box
 from ivalue.values.tree.walker import SAME_PLACE, Visit, Walker
+from ivalue.values.tuples import fields_of
 
 TORCH_GENERATOR = "torch._C.Generator"
 Implements = Callable[[Any, model.InterfaceType], bool]

@@ -18,9 +18,9 @@ from ivalue.errors import ConversionError, Error, FormatError, brief, describe
 from ivalue.formats.pickle.chains import Chains
 from ivalue.formats.reading import Reading
 from ivalue.formats.storages import id_text
+from ivalue.values.class_registry import PROTOCOL_ATTRIBUTES
 from ivalue.values.foreign import Foreign, Form
 from ivalue.values.identity_dict import IdentityDict
-from ivalue.values.objects import PROTOCOL_ATTRIBUTES
 
 Rule: TypeAlias = Callable[..., Any]
 """Is given the builder and the arguments of a call. Returns NotImplemented to leave it foreign."""

@@ -26,7 +26,8 @@ from ivalue.values.leaves import is_device, is_stream, python_number
 from ivalue.values.objects import Capsule, EnumValue, Object
 from ivalue.values.random_state import random_state_of
 from ivalue.values.texts import TextPool
-from ivalue.values.tree.structure import attribute_entries, children
+from ivalue.values.tree.node import attribute_entries
+from ivalue.values.tree.structure import children
 from ivalue.values.tree.walker import ATOMS, SAME_PLACE
 
 _OWN_SPELLING = (np.ndarray, list, tuple, dict)

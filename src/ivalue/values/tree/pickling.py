@@ -9,7 +9,7 @@ from __future__ import annotations
 import pickle
 import threading
 import weakref
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -38,11 +38,9 @@ from ivalue.tensors.storage import address_of
 from ivalue.tensors.tensor_record import UNDEFINED, TensorRecord
 from ivalue.tensors.views import strided_view, torch_view
 from ivalue.types.dtypes import DType
-from ivalue.values.cells import Cell, Group
 from ivalue.values.class_registry import blank, find_by_class
-from ivalue.values.foreign import Foreign
-from ivalue.values.objects import Box, Object
 from ivalue.values.tree.copying import deep_copy
+from ivalue.values.tree.node import Node
 from ivalue.values.tree.structure import Rebuilder
 from ivalue.values.tree.walker import SAME_PLACE, Visit, at_once
 
@@ -91,7 +89,7 @@ class _Session:
     pickler reduces it once, so a second reduction means that another pickler has begun.
     """
 
-    preparer: _Preparer | None = None
+    preparer: Preparer | None = None
 
     def __init__(self) -> None:
         _thread.session = weakref.ref(self)
@@ -99,7 +97,7 @@ class _Session:
     def __reduce_ex__(self, protocol: SupportsIndex) -> Recipe:
         if self.preparer is not None:
             return _last, (_Session(),)
-        self.preparer = _Preparer(int(protocol))
+        self.preparer = Preparer(int(protocol))
         return tuple, ()
 
 
@@ -111,7 +109,7 @@ class _Deferred:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Recipe:
         session = _thread.session()  # a pickler with no memo has dropped it by now
-        preparer = _Preparer(int(protocol)) if session is None else session.preparer
+        preparer = Preparer(int(protocol)) if session is None else session.preparer
         return _last, (preparer.prepare(self._value),)
 
 
@@ -131,13 +129,13 @@ _Dense = tuple[Any, _StandIn, bool]
 """A dense tensor, what stands for it, and whether it is to arrive as torch's."""
 
 
-class _Preparer(Rebuilder):
+class Preparer(Rebuilder):
     """Copies the containers of a value, with stand-ins for its tensors and objects."""
 
     def __init__(self, protocol: int) -> None:
         super().__init__()
         self._has_buffers = protocol >= 5
-        self._groups: dict[Group, _StandIn] = {}
+        self._blanks: dict[object, _StandIn] = {}
 
     def prepare(self, value: Any) -> Any:
         self._dense: list[_Dense] = []
@@ -151,10 +149,11 @@ class _Preparer(Rebuilder):
     def visit(self, node: Any) -> Visit[Any]:
         if is_tensor(node) and node is not UNDEFINED:
             return self._tensor(node)
-        if isinstance(node, Box | Cell):
-            return self._wrapper(node)
-        if isinstance(node, Object | Foreign) or _pickles_by_state(type(node)):
-            return self._instance(node)
+        if isinstance(node, Node):
+            return node._tree_stand_in(self)
+        if _pickles_by_state(type(node)):
+            shell = _blank, (type(node),)
+            return self.instance(node, shell, (node.__getstate__(),), _set_state)
         if is_torch_instance(node, "Size", "device"):
             ours = Size(node) if isinstance(node, tuple) else Device(node)
             return at_once(_StandIn(_as_torch, (ours,)))
@@ -164,27 +163,25 @@ class _Preparer(Rebuilder):
         constant = as_constant(node)
         return node if constant is None or constant is node else _StandIn(_as_torch, (constant,))
 
-    def _wrapper(self, node: Box | Cell) -> Visit[Any]:
-        if isinstance(node, Box):
-            (payload,) = yield from self.rebuilt([(SAME_PLACE, node._payload)])
-            return _StandIn(node.wrap, (node._type, payload))
-        self._has_state = self._has_cells = True
-        held = self._borrows.enter_context(node.borrow_content())
-        (content,) = yield from self.rebuilt([(SAME_PLACE, held)])
-        groups = [self._groups.setdefault(g.root(), _StandIn(Group, ())) for g in node._groups]
-        return _StandIn(Cell.in_groups, (content, groups))
+    def call(self, function: Any, *arguments: Any) -> _StandIn:
+        """Return what pickles as this call."""
+        return _StandIn(function, arguments)
 
-    def _instance(self, node: Any) -> Visit[Any]:
+    def blank(self, original: object) -> _StandIn:
+        """Return what pickles as one new instance of the class of `original`, however often met."""
+        return self._blanks.setdefault(original, _StandIn(type(original), ()))
+
+    def hold(self, borrow: AbstractContextManager[Any]) -> Any:
+        """Keep a cell borrowed until its tensors have been copied, and return its content."""
+        self._has_state = self._has_cells = True
+        return self._borrows.enter_context(borrow)
+
+    def instance(
+        self, node: Any, shell: Recipe, state: Any, fill: Any, is_inert: bool = False
+    ) -> Visit[Any]:
+        """Return what pickles as the call `shell`, and then `fill(instance, state)`."""
         stand_in = self.remember(node, _StandIn())
-        self._has_state |= not isinstance(node, Foreign)
-        state: Any
-        fill: Any
-        if isinstance(node, Object):
-            shell, state, fill = node._pickled_shell(), dict(vars(node)), _set_attributes
-        elif isinstance(node, Foreign):
-            shell, state, fill = (Foreign, (node.name,)), node.__getstate__()[1], _set_slots
-        else:
-            shell, state, fill = (_blank, (type(node),)), (node.__getstate__(),), _set_state
+        self._has_state |= not is_inert
         stand_in.recipe = *shell, (yield SAME_PLACE, state), None, None, fill
         return stand_in
 
@@ -257,17 +254,6 @@ def _last(*values: Any) -> Any:
 @stable_name()
 def _blank(cls: type) -> Any:
     return blank(cls)
-
-
-@stable_name()
-def _set_attributes(instance: Object, attributes: dict[str, Any]) -> None:
-    vars(instance).update(attributes)
-
-
-@stable_name()
-def _set_slots(foreign: Foreign, slots: dict[str, Any]) -> None:
-    for name, value in slots.items():
-        setattr(foreign, name, value)
 
 
 @stable_name()

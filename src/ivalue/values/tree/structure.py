@@ -6,23 +6,21 @@ import copy
 import sys
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 
-from ivalue.errors import Attribute, UnsupportedValueError
+from ivalue.errors import UnsupportedValueError
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.info import HAVE_INFO, set_tensor_info, tensor_info
-from ivalue.values.cells import Cell
 from ivalue.values.class_registry import blank, find_by_class
-from ivalue.values.foreign import CONTENT_FIELDS, Foreign, plain_form
 from ivalue.values.identity_dict import CONTAINERS, DICTS
-from ivalue.values.objects import Box, Object, fields_of, tuple_like
+from ivalue.values.tree.node import Entries as Entries, Node, attribute_entries
 from ivalue.values.tree.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
+from ivalue.values.tuples import fields_of, tuple_like
 
-Entries = Iterable[tuple[object, Any]]
 EntriesOf = Callable[[Any], Entries | None]
 
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
@@ -39,15 +37,6 @@ def is_object_array(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "O"
 
 
-def attribute_entries(pairs: Iterable[tuple[Any, Any]]) -> Entries:
-    return ((Attribute(name) if isinstance(name, str) else name, value) for name, value in pairs)
-
-
-def _borrowed(cell: Cell) -> Iterator[tuple[object, Any]]:
-    with cell.borrow_content() as content:
-        yield SAME_PLACE, content
-
-
 def children(node: Any) -> Entries | None:
     """Return `(key, child)` for all that `node` holds, as a user would reach it; None for a leaf.
 
@@ -62,14 +51,10 @@ def children(node: Any) -> Entries | None:
         return attribute_entries(zip(fields, node, strict=True))
     if isinstance(node, _COLLECTIONS):
         return enumerate(node)
-    if isinstance(node, Foreign):
-        return None if node.pickle_form == "global" else [(SAME_PLACE, plain_form(node))]
-    if isinstance(node, Object) or is_namespace(node):
+    if isinstance(node, Node):
+        return node._tree_children()
+    if is_namespace(node):
         return attribute_entries(vars(node).items())
-    if isinstance(node, Box):
-        return [(SAME_PLACE, node._payload)]
-    if isinstance(node, Cell):
-        return _borrowed(node)
     if is_object_array(node):
         return enumerate(node.flat)
     if isinstance(node, slice):
@@ -127,13 +112,11 @@ def contents(
 
 
 def _all_entries(node: Any) -> Entries:
-    if isinstance(node, Foreign):
-        return ((SAME_PLACE, getattr(node, field)) for field in CONTENT_FIELDS)
+    if isinstance(node, Node):
+        return node._tree_contents() or ()
     entries = children(node)
     if entries is None:
         return [(SAME_PLACE, tensor_info(node).attributes)] if id(node) in HAVE_INFO else ()
-    if isinstance(node, Object):
-        return chain(entries, node._constants())
     if not isinstance(node, DICTS):
         return entries
     extras = getattr(node, "__dict__", None) or None, getattr(node, "default_factory", None)
@@ -194,15 +177,15 @@ class Rebuilder(Walker[Any]):
             return self._mutable_container(node)
         if is_tensor(node):
             return at_once(self.leaf(node))
-        if isinstance(node, Foreign):
-            return self._foreign(node)
-        if isinstance(node, Object) or is_namespace(node):
-            shell = node._empty_like() if isinstance(node, Object) else type(node)()
-            return self._with_attributes(self.remember(node, shell), node)
+        if isinstance(node, Node):
+            return node._tree_copy(self)
+        if is_namespace(node):
+            return self.with_attributes(self.remember(node, type(node)()), node)
         entries = children(node)
         return at_once(self.leaf(node)) if entries is None else self._assembled(node, entries)
 
-    def _with_attributes(self, shell: Any, node: Any) -> Visit[Any]:
+    def with_attributes(self, shell: Any, node: Any) -> Visit[Any]:
+        """Give `shell` the rebuilt attributes of `node`, and return it."""
         values = yield from self.rebuilt(attribute_entries(vars(node).items()))
         vars(shell).update(zip(vars(node), values, strict=True))
         return shell
@@ -216,14 +199,7 @@ class Rebuilder(Walker[Any]):
         else:
             shell.extend((yield from self.rebuilt(enumerate(node))))
         if getattr(node, "__dict__", None):  # such as the _metadata of a state dict
-            yield from self._with_attributes(shell, node)
-        return shell
-
-    def _foreign(self, node: Foreign) -> Visit[Any]:
-        shell = self.remember(node, copy.copy(node))
-        held = ((Attribute(field), getattr(node, field)) for field in CONTENT_FIELDS)
-        for field, value in zip(CONTENT_FIELDS, (yield from self.rebuilt(held)), strict=True):
-            setattr(shell, field, value)
+            yield from self.with_attributes(shell, node)
         return shell
 
     def _assembled(self, node: Any, entries: Entries) -> Visit[Any]:
@@ -246,9 +222,7 @@ class Rebuilder(Walker[Any]):
             if len(members) != len(node):
                 raise UnsupportedValueError("two members of a set would become one")
             return members
-        if isinstance(node, slice):
-            return slice(*items)
-        return node.wrap(node._type, items[0]) if isinstance(node, Box) else Cell(items[0])
+        return slice(*items)
 
 
 class Substitution(Rebuilder):
