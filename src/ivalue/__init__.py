@@ -10,8 +10,8 @@ from ivalue import stored  # noqa: F401  (old pickles need it before they import
 
 if TYPE_CHECKING:
     from ivalue import ir as ir, limits as limits, types as types, wire as wire
-    from ivalue.api.converting import convert as convert
     from ivalue.api.comparing import diff as diff
+    from ivalue.api.converting import convert as convert
     from ivalue.api.loading import load as load, torch_load as torch_load
     from ivalue.api.nested import state_dict as state_dict
     from ivalue.api.saving import save as save
