@@ -75,10 +75,10 @@ if TYPE_CHECKING:
     from ivalue.values.cells import Borrow as Borrow, Cell as Cell
     from ivalue.values.class_registry import register as register
     from ivalue.values.diff.report import Difference as Difference
+    from ivalue.values.flattening import to_plain as to_plain
     from ivalue.values.foreign import Foreign as Foreign
     from ivalue.values.identity_dict import IdentityDict as IdentityDict
     from ivalue.values.objects import Capsule as Capsule, EnumValue as EnumValue, Object as Object
-    from ivalue.values.tree.flattening import to_plain as to_plain
     from ivalue.wire.codec import decode as decode, dumps as dumps, encode as encode, loads as loads
 
 __version__ = "0.2.0"
@@ -125,7 +125,7 @@ _EXPORTS = {
     "values.box": ("IValue", "WeakIValue"),
     "values.cells": ("Borrow", "Cell"),
     "values.diff.report": ("Difference",),
-    "values.tree.flattening": ("to_plain",),
+    "values.flattening": ("to_plain",),
     "values.foreign": ("Foreign",),
     "values.identity_dict": ("IdentityDict",),
     "values.objects": ("Capsule", "EnumValue", "Object"),

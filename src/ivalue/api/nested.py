@@ -9,9 +9,9 @@ from ivalue import limits
 from ivalue.errors import FormatError
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import is_torch_tensor
+from ivalue.values import flattening
 from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import DICTS
-from ivalue.values.tree import flattening
 from ivalue.values.tree.structure import Rebuilder, children, reachable
 
 if TYPE_CHECKING:

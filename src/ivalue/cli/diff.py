@@ -18,7 +18,7 @@ from ivalue.cli.progress import byte_progress
 from ivalue.errors import UsageError, format_path, printable, some_of
 from ivalue.formats.reading import Access, Reading
 from ivalue.values.diff.report import Difference, dotted_name
-from ivalue.values.tree.flattening import all_entries, state_dict
+from ivalue.values.flattening import all_entries, state_dict
 from ivalue.values.tree.structure import reachable
 
 ERROR_STATUS = 2

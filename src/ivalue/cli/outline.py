@@ -17,10 +17,10 @@ from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import Storage
 from ivalue.tensors.tensor_record import UNDEFINED, TensorRecord
 from ivalue.types.dtypes import TorchConstant
+from ivalue.values.flattening import state_entries, step_text
 from ivalue.values.foreign import Foreign, attributes_of, is_module
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.objects import Object
-from ivalue.values.tree.flattening import state_entries, step_text
 from ivalue.values.tree.structure import children
 from ivalue.values.tree.walker import ATOMS, SAME_PLACE, Visit, Walker
 

@@ -82,7 +82,7 @@ def print_result(result: Any) -> None:
 def save_result(result: Any, path: Path) -> None:
     from ivalue.api.saving import save
     from ivalue.cli.numpy_files import write_npy, write_npz
-    from ivalue.values.tree.flattening import state_dict, to_plain
+    from ivalue.values.flattening import state_dict, to_plain
 
     match path.suffix.lower():
         case ".npy":

@@ -100,7 +100,7 @@ def _damage(value: Any, audit: Audit) -> list[dict[str, Any]]:
     """Return each problem with the names of the tensors that it touches."""
     if not audit.damaged:
         return []
-    from ivalue.values.tree.flattening import state_dict
+    from ivalue.values.flattening import state_dict
 
     names: dict[Any, list[str]] = {}
     with contextlib.suppress(Error):  # the damage is reported even where its tensors have no names

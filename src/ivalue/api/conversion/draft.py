@@ -20,7 +20,7 @@ from ivalue.tensors.casting import kept_from_cast
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.ties import view_key
 from ivalue.types.dtypes import DType
-from ivalue.values.tree.flattening import state_dict
+from ivalue.values.flattening import state_dict
 
 
 class Draft:

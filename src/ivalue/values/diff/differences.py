@@ -39,11 +39,11 @@ from ivalue.values.diff.matching import (
 )
 from ivalue.values.diff.renames import with_renames
 from ivalue.values.diff.report import Difference, Differences, Total, dotted_name, is_counter
+from ivalue.values.flattening import OpenBytes
 from ivalue.values.foreign import Foreign, attributes_of, is_module, label_of
 from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.objects import Box, EnumValue, Object, payload_of
 from ivalue.values.texts import TextPool
-from ivalue.values.tree.flattening import OpenBytes
 from ivalue.values.tree.structure import children, is_object_array
 from ivalue.values.tree.walker import ATOMS, SAME_PLACE, PathBudget, Visit, Walker, at_once
 from ivalue.values.tuples import fields_of

@@ -13,7 +13,7 @@ from ivalue.errors import format_path
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.values.diff.matching import canonical
 from ivalue.values.diff.report import Difference
-from ivalue.values.tree.flattening import state_entries
+from ivalue.values.flattening import state_entries
 from ivalue.values.tree.walker import ATOMS, Visit, Walker, at_once
 
 _SAMPLE, _MOST_TRIES = 64, 8

@@ -1,1 +1,1 @@
-"""Walking, copying, pickling and flattening trees of values."""
+"""Walking, copying and pickling trees of values."""
