@@ -13,6 +13,7 @@ from ivalue.api.conversion.draft import Draft
 from ivalue.api.conversion.left_out import LeftOut, Omission, omissions_json
 from ivalue.api.conversion.renaming import Renames, rules
 from ivalue.api.loading import read_any
+from ivalue.api.nested import with_nested
 from ivalue.api.output import Format, Output, refuse_existing
 from ivalue.api.saving import choose_format
 from ivalue.api.shards import earlier_shards, shard_bytes
@@ -66,7 +67,7 @@ def convert(
         if not _REPLACES_MAPPED_FILES:
             reading.unmapped += map(Path, filter(os.path.exists, [path, *earlier_shards(path)]))
 
-    draft = Draft(read_any(src, reading), _listed(select))
+    draft = Draft(with_nested(read_any(src, reading), reading), _listed(select))
     is_flat = format == "safetensors" or largest is not None
     unmatched = draft.filter(_listed(drop), keeps=False).unmatched
     if is_flat:
