@@ -21,6 +21,7 @@ from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.failures import LINE_TABLE, Site
 from ivalue.ir.graph import Graph
 from ivalue.ir.int_ranges import HIGHEST, LOWEST, find_overflows
+from ivalue.ir.item_types import note_item_type
 from ivalue.ir.literals import Elided
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.operations import is_immutable
@@ -68,6 +69,7 @@ class _Generator:
         self, graph: Graph, callees: Callees, given: Mapping[Node, Spelling], meter: Function | None
     ) -> None:
         self._graph, self._tensors, self._meter = graph, callees.tensors, meter
+        self._notes_item_types = callees.notes_item_types
         self._spellings = {
             node: given.get(node) or spell(node, callees)
             for node in graph.walk()
@@ -178,6 +180,8 @@ class _Generator:
                 self._loop(node, level)
             else:
                 self._statement(node, level)
+            if self._notes_item_types:
+                self._note_item_types(node, level)
             hold(node.outputs)
             dead = []
             while held and held[0][0] <= schedule.end[node]:
@@ -185,6 +189,15 @@ class _Generator:
             if dead:
                 self._line(level, f"del {self._listed(dead)}")
         return [value for _, _, value in held]
+
+    def _note_item_types(self, node: Node, level: int) -> None:
+        """Note the type of each list or dict that a node may have made or emptied."""
+        operation = self._operations.get(node)
+        changed = node.inputs[:1] if operation is not None and operation.info.writes else ()
+        for value in (*(it for it in node.outputs if it.use_count), *changed):
+            if isinstance(value.type, model.ListType | model.DictType) and value in self._variables:
+                name, note = self._texts[value], self._helper(note_item_type)
+                self._line(level, f"if not {name}: {note}({name}, {self._helper(value.type)})")
 
     def _constant(self, node: Node, level: int) -> None:
         value = node.output

@@ -5,13 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from ivalue.calls.registry import Backend
-from ivalue.errors import BindError, ConversionError, UsageError, describe
+from ivalue.errors import BindError, ConversionError, Error, UsageError, describe
 from ivalue.ir.codegen import SOURCE
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Linker
+from ivalue.ir.nodes import Node
+from ivalue.ir.operations import find_operation
 from ivalue.ir.program import Program
 from ivalue.ir.runtime import adapted_tensors
-from ivalue.ir.verifier import verify
+from ivalue.ir.verifier import STRUCTURAL_KINDS, verify
+from ivalue.ir.write_back import writing_back
 from ivalue.operators.kernel_table import Function
 from ivalue.types import model
 from ivalue.types.relations import erase
@@ -42,8 +45,23 @@ def compile(
             raise BindError(f"{error}\n  in the input %{names[len(converted)]}") from None
         return run(*converted)
 
-    vars(compiled).update(vars(run))
-    return compiled
+    def with_writes(*arguments: Any) -> Any:
+        return writing_back(tensors, compiled, arguments)
+
+    function = with_writes if any(_may_write(node, tensors) for node in graph.walk()) else compiled
+    vars(function).update(vars(run))
+    return function
+
+
+def _may_write(node: Node, tensors: Backend) -> bool:
+    if node.kind in STRUCTURAL_KINDS:
+        return node.kind.startswith("prim::Call") or node.has_attribute("Subgraph")
+    try:
+        operation = find_operation(node, tensors)
+    except Error:
+        return True
+    is_builtin = operation.info.has_record and operation.kernel.takes_torch
+    return not is_builtin and bool(operation.info.writes or operation.info.statistics)
 
 
 def source_of(function: Function) -> str:

@@ -42,6 +42,10 @@ class Linker:
             raise ScriptError(f"expected an object, got {describe(instance)}")
         return ClassType(type_name(type(instance)))
 
+    def tests_item_types(self) -> bool:
+        """Whether some graph that it knows may test a list or dict with `isinstance`."""
+        return False
+
     def implements(self, owner: ClassType, interface: Type) -> bool:
         """Whether a class has the methods of an interface."""
         return True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ivalue.calls.registry import (
@@ -19,23 +19,12 @@ from ivalue.ir.overloads import node_schema
 from ivalue.ir.verifier import STRUCTURAL_KINDS
 from ivalue.operators.confinement import reaches_outside
 from ivalue.operators.kernel_table import Kernel
-from ivalue.operators.schema_table import table_schemas, tags_of
+from ivalue.operators.op_info import OpInfo, op_info, user_op_info
 from ivalue.operators.schemas import Schema
 from ivalue.types import model
 from ivalue.types.dtypes import DType
 from ivalue.types.model import Type
 
-# These read or write something other than their arguments, though their schemas do not say so.
-_HAVE_EFFECTS = frozenset(
-    {
-        *("prim::TimePoint", "prim::id", "prim::grad", "prim::AddStatValue", "aten::grad"),
-        *("aten::is_grad_enabled", "aten::is_autocast_enabled", "aten::is_autocast_cpu_enabled"),
-        *("aten::get_autocast_dtype", "aten::Generator", "aten::seed", "aten::initial_seed"),
-        *("aten::embedding_renorm_", "aten::batch_norm_update_stats", "aten::_version"),
-    }
-)
-# While their flag is set, these draw random numbers or update running statistics. Else they don't.
-_TRAINING_FLAGS = ("train", "training", "use_input_stats", "dropout_p")
 _FROM_LISTS = ("aten::tensor", "aten::as_tensor.list")
 _ITEM_DTYPES: dict[Type, DType] = {model.INT: DType.int64, model.BOOL: DType.bool}
 
@@ -47,21 +36,7 @@ class Operation(NamedTuple):
     kernel: Kernel
     is_users: bool
     """The program supplied it, so nothing is known of what it does."""
-    traits: Traits
-
-
-class Traits(NamedTuple):
-    """What the schema and tags of one of torch's overloads say about it."""
-
-    is_pure: bool = False
-    """Its results depend on its arguments alone, and it changes nothing."""
-    is_pure_unless: int | None = None
-    """The position of an argument that must be false or zero for it to be pure."""
-    writes: tuple[int, ...] = ()
-    """The positions of the arguments that it changes."""
-    is_pointwise: bool = False
-    is_known: bool = False
-    """It is torch's, so that it touches no object's attributes."""
+    info: OpInfo
 
 
 def find_operation(node: Node, tensors: Backend) -> Operation:
@@ -113,7 +88,9 @@ def operation_of(schema: Schema, tensors: Backend) -> Operation:
             f"supply it with @ivalue.operator{other}"
         )
     is_users = is_user_kernel(schema, kernel)
-    return Operation(schema, kernel, is_users, Traits() if is_users else traits_of(schema))
+    return Operation(
+        schema, kernel, is_users, user_op_info(schema) if is_users else op_info(schema)
+    )
 
 
 def named_operation(name: str, tensors: Backend = "numpy") -> Operation:
@@ -132,26 +109,6 @@ def is_runnable(node: Node, tensors: Backend = "numpy") -> bool:
     except Error:
         return False
     return True
-
-
-def traits_of(schema: Schema) -> Traits:
-    """Return what may be assumed of an overload: nothing, unless it is one of torch's own."""
-    return _traits_of_known(schema) if schema in table_schemas(schema.name) else Traits()
-
-
-@cache
-def _traits_of_known(schema: Schema) -> Traits:
-    tags = tags_of(schema.full_name)
-    writes = tuple(at for at, argument in enumerate(schema.arguments) if argument.is_mutable)
-    is_quiet = not writes and bool(schema.returns) and schema.name not in _HAVE_EFFECTS
-    is_quiet &= not any(result.type is model.NONE for result in schema.returns)
-    names = [argument.name for argument in schema.arguments]
-    is_random = "nondeterministic_seeded" in tags or "generator" in names
-    flag = next((names.index(name) for name in _TRAINING_FLAGS if name in names), None)
-    if not is_random and "running_mean" not in names:
-        flag = None
-    is_pure = is_quiet and not is_random and flag is None
-    return Traits(is_pure, flag if is_quiet else None, writes, "pointwise" in tags, True)
 
 
 @lru_cache(maxsize=1024)

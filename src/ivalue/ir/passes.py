@@ -15,11 +15,12 @@ from ivalue.ir.linking import Linker
 from ivalue.ir.literals import Elided
 from ivalue.ir.locations import inlined
 from ivalue.ir.nodes import Block, Node, Value
-from ivalue.ir.operations import Operation, Traits, find_operation, is_immutable, traits_of
+from ivalue.ir.operations import Operation, find_operation, is_immutable
 from ivalue.ir.overloads import node_schema
 from ivalue.ir.runtime import quietly
 from ivalue.ir.spelling import CASTS
 from ivalue.ir.verifier import STRUCTURAL_KINDS, verify
+from ivalue.operators.op_info import op_info
 from ivalue.types import model
 from ivalue.values.collector import collector_paused
 
@@ -177,7 +178,7 @@ def _evaluate(node: Node) -> tuple[Any, ...] | None:
 
 
 def _run(operation: Operation, arguments: list[Any]) -> tuple[Any, ...]:
-    if not operation.traits.is_pure or not is_cheap(operation, arguments):
+    if not operation.info.is_pure or not is_cheap(operation, arguments):
         return ()
     result = quietly(operation.kernel.run, *arguments)
     return result if len(operation.schema.returns) > 1 else (result,)
@@ -198,11 +199,11 @@ def _has_effects(node: Node) -> bool:
     if node.kind in STRUCTURAL_KINDS:
         return node.kind not in _WITHOUT_EFFECTS
     try:
-        traits = traits_of(node_schema(node))
+        info = op_info(node_schema(node))
     except Error:
-        traits = Traits()
-    flag = None if traits.is_pure_unless is None else node.inputs[traits.is_pure_unless]
-    return not (traits.is_pure or (flag and is_constant(flag) and not constant_value(flag)))
+        return True
+    flag = None if info.is_pure_unless is None else node.inputs[info.is_pure_unless]
+    return not (info.is_pure or (flag and is_constant(flag) and not constant_value(flag)))
 
 
 def sweep(graph: Graph, needed: set[Node]) -> None:

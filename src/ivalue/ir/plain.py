@@ -6,16 +6,14 @@ from ivalue.calls.registry import Backend
 from ivalue.ir.budget import Budget
 from ivalue.ir.codegen import generate
 from ivalue.ir.graph import Graph
+from ivalue.ir.item_types import tests_item_types
 from ivalue.ir.linking import Callee, Linker
 from ivalue.ir.operations import Operation
+from ivalue.ir.torch_strides import TorchStrides
 from ivalue.operators.kernel_table import Function
+from ivalue.operators.op_info import makes_quantized
+from ivalue.operators.preparing import PREPARING
 from ivalue.types.model import Type
-
-
-def _quantizes(kind: str) -> bool:
-    if kind.startswith("quantized::"):
-        return not any(word in kind for word in ("dynamic", "embedding", "pack"))
-    return kind.startswith(("aten::quantize_per_", "aten::_make_per_"))
 
 
 class PlainCode:
@@ -27,6 +25,7 @@ class PlainCode:
         self._sizes: dict[Graph, int] = {}
         self.meets_quantized = False
         """Ordinary operators may get quantized tensors, which takes them time to test for."""
+        self.notes_item_types = linker.tests_item_types()
         self.assigned: set[tuple[Type, str]] = set()
         """The attributes that the graphs met so far may assign, by class and name."""
 
@@ -35,7 +34,8 @@ class PlainCode:
         if graph not in self._sizes:
             graph.verify()
             nodes = list(graph.walk())
-            self.meets_quantized |= any(map(_quantizes, {node.kind for node in nodes}))
+            self.meets_quantized |= any(map(makes_quantized, {node.kind for node in nodes}))
+            self.notes_item_types |= any(map(tests_item_types, nodes))
             stores = [node for node in nodes if node.kind == "prim::SetAttr"]
             self.assigned.update((it.input(0).type, it.attribute("name")) for it in stores)
             self._sizes[graph] = len(nodes)
@@ -45,12 +45,14 @@ class PlainCode:
         if not isinstance(callee, Graph):
             return callee
         if callee not in self._functions:
-            self.checked_size(callee)
-            self._functions[callee] = self._generate(callee)
+            with PREPARING:
+                self.checked_size(callee)
+                self._functions[callee] = self._generate(callee)
         return self._functions[callee]
 
     def _generate(self, graph: Graph) -> Function:
-        return generate(graph, self)
+        # One graph by itself does not show whether the model can tell our strides from torch's.
+        return generate(graph, TorchStrides(self) if self.tensors == "numpy" else self)
 
     def operator(self, operation: Operation) -> Function:
         if self.meets_quantized and self.tensors == "numpy" and not operation.kernel.takes_torch:

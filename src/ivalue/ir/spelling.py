@@ -41,6 +41,8 @@ class Callees(Protocol):
 
     linker: Linker
     tensors: Backend
+    notes_item_types: bool
+    """Some code may ask an empty list or dict for the type of its items."""
 
     def callable(self, callee: Callee) -> Function:
         """Return a function of the callee's inputs, which lets errors pass as they are."""

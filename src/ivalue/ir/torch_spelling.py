@@ -97,7 +97,7 @@ def _with_number(name: str, operand: Value) -> Spelling:
 
 def _by_binding(inputs: tuple[Value, ...], operation: Operation) -> Spelling | None:
     schema = operation.schema
-    if not operation.traits.is_known or [it.type for it in schema.returns] != [model.TENSOR]:
+    if not operation.info.has_record or [it.type for it in schema.returns] != [model.TENSOR]:
         return None
     binding, arguments = python_binding(schema), list(schema.arguments)
     # The bindings of the losses read their own default for `reduction` as "none".
@@ -112,7 +112,7 @@ def _by_binding(inputs: tuple[Value, ...], operation: Operation) -> Spelling | N
     ):
         return None
     is_simple = [it.name for it in arguments] in (["self"], ["self", "other"])
-    if schema.full_name in _AS_METHODS or (operation.traits.is_pointwise and is_simple):
+    if schema.full_name in _AS_METHODS or (operation.info.is_pointwise and is_simple):
         binding = getattr(require_torch()._C.TensorBase, schema.name.partition("::")[2], binding)
     return call_of(binding, len(arguments))._replace(fallback=operation.kernel.run)
 

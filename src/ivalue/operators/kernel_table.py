@@ -18,6 +18,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from ivalue.errors import RegistrationError
+from ivalue.operators.preparing import PREPARING
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -134,11 +135,19 @@ def all_kernels() -> dict[str, Kernel]:
 
 def find_kernel(name: str) -> Kernel | None:
     """Return the kernel of the overload `name`, if it has one or one can be derived."""
-    found: Kernel | None = _catalog().load_kernel(name)
+    with PREPARING:
+        found: Kernel | None = _catalog().load_kernel(name)
     return found
+
+
+def is_builtin(name: str) -> bool:
+    """Whether the overload `name` works on numbers, strings or containers. No kernel is loaded."""
+    family: str = _catalog().families().get(name, "")
+    return family.startswith("builtins.")
 
 
 def find_quantized_kernel(name: str) -> Kernel | None:
     """Return the kernel that the overload `name` has for quantized tensors, if it has its own."""
-    found: Kernel | None = _catalog().load_quantized_kernel(name)
+    with PREPARING:
+        found: Kernel | None = _catalog().load_quantized_kernel(name)
     return found

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from operator import call
 from typing import Any
 
 import numpy as np
 
 from ivalue.errors import BindError, ConversionError
+from ivalue.ir.write_back import writing_back
 from ivalue.operators.binding import ABSENT
 from ivalue.operators.schemas import Schema
 from ivalue.script.definitions import FunctionDefinition
@@ -151,6 +153,7 @@ class Boundary:
         inward, outward = (for_torch, _for_torch_caller) if is_torch else (for_numpy, _unchanged)
         parameters = function.parameters[1:]
         self._inward = inward
+        self.writing_back = partial(writing_back, tensors)
         self._steps = [_entering(parameter.type, inward) for parameter in parameters]
         self._defaults = [function.defaults.get(parameter.name) for parameter in parameters]
         self.result = _crossing(function.result, outward, (model.DEVICE,))

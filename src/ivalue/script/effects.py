@@ -17,29 +17,18 @@ from ivalue.calls.registry import find_schema
 from ivalue.ir.constants import constant_value
 from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Block, Node, Value
+from ivalue.operators.op_info import OpInfo, is_mutable, op_info
 from ivalue.script.definitions import CUSTOM_CLASSES
 from ivalue.script.emitter import ABSENT
 from ivalue.script.weights import may_hold_tensors
 from ivalue.types import model
 from ivalue.types.model import ClassType, DictType, ListType, TensorType, Type
-from ivalue.types.relations import has_variables
+from ivalue.types.schema import Argument
 
 _UNKNOWN: Any = object()
 _IN_SOME_CONTAINER = "anything that was put into a list or dict"
 _MOST_VARIANTS = 16
 _COST_OF_A_PAIR = 5
-
-# Their schemas leave out that the result may be the argument.
-_MAY_ALIAS = frozenset(
-    f"aten::{name}"
-    for name in (
-        *("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "type_as"),
-        *("_unsafe_view", "atleast_1d", "atleast_2d", "atleast_3d", "einsum", "to_dense"),
-        *("sum_to_size", "conj_physical", "dequantize", "cartesian_prod", "_unwrap_optional"),
-    )
-)
-_STATISTICS = ("running_mean", "running_var")
-_UPDATES_STATISTICS = ("training", "use_input_stats")
 
 
 def check_dispatch(pairs: int) -> None:
@@ -54,54 +43,16 @@ class Slot(NamedTuple):
     name: str
 
 
-class _Flow(NamedTuple):
-    """What an overload does with its arguments, by position."""
-
-    aliased: tuple[int, ...]
-    written: tuple[int, ...]
-    resized: tuple[int, ...]
-    statistics: tuple[int, ...]
-    training_flag: int | None
-
-
 @lru_cache(maxsize=4096)
-def is_mutable(declared: Type) -> bool:
-    """Whether a value can be changed in place, other than through the attributes of an object."""
-    is_container = isinstance(declared, TensorType | ListType | DictType) or declared is model.ANY
-    return is_container or any(map(is_mutable, declared.parts))
-
-
-@lru_cache(maxsize=4096)
-def _flow_of(overload: str) -> _Flow:
+def _info_of(overload: str) -> OpInfo | None:
     schema = find_schema(overload)
-    if schema is None:
-        return _Flow((), (), (), (), None)
-    arguments = list(enumerate(schema.arguments))
-    aliased: list[int] = []
-    if any(result.alias_sets for result in schema.returns):
-        aliased = [at for at, given in arguments if given.alias_sets or has_variables(given.type)]
-    elif (
-        schema.name in _MAY_ALIAS
-        or not schema.name.startswith(("aten::", "prim::", "quantized::"))
-        or any(out.type is not model.TENSOR and is_mutable(out.type) for out in schema.returns)
-        or any(has_variables(result.type) for result in schema.returns)
-    ):
-        aliased = [at for at, _ in arguments]
-    if schema.name == "aten::size":
-        aliased = []
-    resized = [
-        at
-        for at, given in arguments
-        if isinstance(given.type, ListType | DictType) and given.alias and given.alias.is_write
-    ]
-    flags = [at for at, given in arguments if given.name in _UPDATES_STATISTICS]
-    return _Flow(
-        tuple(aliased),
-        tuple(at for at, given in arguments if given.is_mutable and at not in resized),
-        tuple(resized),
-        tuple(at for at, given in arguments if given.name in _STATISTICS),
-        flags[0] if flags else None,
-    )
+    return None if schema is None else op_info(schema)
+
+
+def _is_resized(argument: Argument) -> bool:
+    """Whether an operator changes a list or dict itself, rather than the tensors in it."""
+    is_container = isinstance(argument.type, ListType | DictType)
+    return is_container and argument.alias is not None and argument.alias.is_write
 
 
 class _Frame:
@@ -181,6 +132,12 @@ class Effects:
             self._reached(self._writes)
         )
 
+    def returns_attributes(self, graph: Graph) -> bool:
+        """Whether the result of a graph that was added may hold or view an attribute's tensor."""
+        frame = self._frames[graph].get((_UNKNOWN,) * len(graph.inputs))
+        results: list[Hashable] = [(frame, it) for it in graph.outputs if may_hold_tensors(it.type)]
+        return any(type(place) is Slot for place in self._reached(results))
+
     def resized(self) -> set[Slot]:
         """Return the attributes whose lists or dicts may be changed, among others."""
         return {place for place in self._reached(self._resizes) if type(place) is Slot}
@@ -255,15 +212,24 @@ class Effects:
         self.overloads.setdefault(overload, node)
         if node.kind in _COMPARISONS or node.kind == "aten::__not__":
             frame.evaluate(node)
-        flow, inputs = _flow_of(overload), node.inputs
-        if flow.aliased:
-            self._mix(frame, node.outputs, [inputs[at] for at in flow.aliased])
-        written = flow.written
-        if flow.training_flag is not None and frame.flag(inputs[flow.training_flag]) is not False:
-            written += flow.statistics
-        self._writes += ((frame, inputs[at]) for at in written)
-        if flow.resized:
-            self._resizes += ((frame, inputs[at]) for at in flow.resized)
+        info, inputs = _info_of(overload), node.inputs
+        if info is None:
+            self._mix(frame, node.outputs, inputs)
+            self._writes += ((frame, value) for value in inputs)
+            return
+        arguments = info.schema.arguments
+        varargs = tuple(range(len(arguments), len(inputs)))
+        if aliased := info.aliases + varargs:
+            self._mix(frame, node.outputs, [inputs[at] for at in aliased])
+        resized = [at for at in info.writes if _is_resized(arguments[at])]
+        written = [at for at in info.writes if not (info.has_record and at in resized)]
+        if not info.has_record:
+            written += varargs
+        if info.is_pure_unless is not None and frame.flag(inputs[info.is_pure_unless]) is not False:
+            written += info.statistics
+        self._writes += ((frame, inputs[at]) for at in written if is_mutable(inputs[at].type))
+        if resized:
+            self._resizes += ((frame, inputs[at]) for at in resized)
             self._sources[_IN_SOME_CONTAINER] += ((frame, value) for value in inputs[1:])
 
     def _call(self, frame: _Frame, node: Node) -> None:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from ivalue.operators.preparing import PREPARING
+
 T = TypeVar("T")
 
 
 class Lazy(Generic[T]):
     """Like `cached_property`, whose locks in Python 3.11 deadlock where two need each other.
 
-    Two threads may both compute the value; both get the one that was stored first.
+    It is computed under the lock that all preparing shares, since it may import the compiler.
     """
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
@@ -20,5 +22,6 @@ class Lazy(Generic[T]):
     def __get__(self, instance: object, owner: type | None = None) -> T:
         if instance is None:
             return self  # type: ignore[return-value]
-        value: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        with PREPARING:
+            value: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
         return value

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import threading
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from ivalue.ir.linking import Callee, Linker
 from ivalue.ir.nodes import Node
 from ivalue.ir.program import Program
 from ivalue.operators.kernel_table import Function
+from ivalue.operators.preparing import PREPARING
 from ivalue.script import upgraders, weights
 from ivalue.script.boundary import Boundary
 from ivalue.script.definitions import CUSTOM_CLASSES, FunctionDefinition
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from ivalue.script.code import Code
 
 _CONTEXT_METHODS: dict[str, str] = {"prim::Enter": "__enter__", "prim::Exit": "__exit__"}
+_TEST_OF_ITEMS = re.compile(r"isinstance\([^\n]{0,500}?(?:List|Dict)\[")
 
 
 def _registrations(name: str) -> int:
@@ -65,7 +67,7 @@ class Runtime(Linker):
 
     def __init__(self, code: Code) -> None:
         self._code = code
-        self.lock = threading.RLock()
+        self.lock = PREPARING
         self.epoch = 0
         """Grows whenever more attributes turn out to be written, or compiled code is dropped."""
         self.written: set[Slot] = set()
@@ -195,6 +197,9 @@ class Runtime(Linker):
         if definition is None or definition.base is not None:
             raise ScriptError(f"{owner.name} is not a class that can be constructed")
         return new_object(self._code, owner.name)
+
+    def tests_item_types(self) -> bool:
+        return any(_TEST_OF_ITEMS.search(file.text) for file in self._code.files.values())
 
     def implements(self, owner: ClassType, interface: Type) -> bool:
         definition = self._code.find_class(owner.name)

@@ -15,6 +15,7 @@ from ivalue.values.tree.structure import contents
 
 if TYPE_CHECKING:
     from ivalue.operators.kernel_table import Function
+    from ivalue.script.boundary import Boundary
     from ivalue.script.definitions import FunctionDefinition
     from ivalue.script.module import ScriptObject
 
@@ -41,6 +42,15 @@ def _run_on_writable(run: Function, *values: Any) -> Any:
         return run(*values)
     frozen = list(filter(weights.is_frozen, contents(values)))
     return run(*weights.substitution(weights.copies_of(frozen))(values) if frozen else values)
+
+
+def _as_given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    return args, kwargs
+
+
+def _run_writer(boundary: Boundary, run: Function, owner: ScriptObject, *given: Any) -> Any:
+    """Run a method that may write to its arguments."""
+    return boundary.writing_back(lambda *it: run(owner, *boundary.arguments(*it)), given)
 
 
 class Tree:
@@ -82,12 +92,17 @@ class Tree:
         with runtime.lock:
             boundary = runtime.boundary(method)
             run = runtime.entry(method)
+            if runtime.effects.returns_attributes(runtime.graph(method)):
+                # The caller may keep the result, so it must be the array that later calls write.
+                self.make_state_writable(member)
+                run = runtime.entry(method)
             while self.prepare(member):
                 run = runtime.entry(method)
-            is_numpy = member._code.tensors == "numpy"
-            if is_numpy and runtime.effects.writes_arguments(runtime.graph(method)):
-                run = partial(_run_on_writable, run)
-            entry = boundary.arguments, run, boundary.result
+            arguments: Function = boundary.arguments
+            if runtime.effects.writes_arguments(runtime.graph(method)):
+                run = partial(_run_on_writable, run) if member._code.tensors == "numpy" else run
+                arguments, run = _as_given, partial(_run_writer, boundary, run)
+            entry = arguments, run, boundary.result
             if not (runtime.absent or self.awaited or self.obstacle):
                 self.ready[method] = entry
             return entry

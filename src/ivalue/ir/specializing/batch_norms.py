@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 import numpy as np
 
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.nodes import Node, Value
+from ivalue.ir.specializing.buffers import keeps_to_itself
 from ivalue.ir.specializing.residual import Residual
 from ivalue.ir.specializing.terms import UNKNOWN, is_frozen
 from ivalue.operators.kernel_table import Function
@@ -17,37 +18,59 @@ from ivalue.types.model import TENSOR
 _CONVOLUTIONS = frozenset(
     f"aten::{name}" for name in ("conv1d", "conv2d", "conv3d", "_convolution", "convolution")
 )
-_SHAPE_QUERIES = ("aten::dim", "aten::size")
 
 
-def fix_statistics(residual: Residual, snapshot: Callable[[Value], Any]) -> None:
-    """Take running statistics as constants, though training would write to them.
+class BatchNorms:
+    """The batch norms of one variant.
 
-    Only for a run that writes to no tensor but its own.
+    Folding rounds otherwise than normalising does, so all variants that can serve a call must
+    fold the same ones. Those that know layouts are therefore told which they may fold.
     """
-    effects = set(residual.effects)
-    for norm in residual.graph.find_all("aten::batch_norm"):
-        for at in () if norm in effects or norm not in residual.operations else (3, 4):
-            if (copy := snapshot(norm.input(at))) is not UNKNOWN:
-                norm.replace_input(at, residual.constant(copy, TENSOR))
+
+    def __init__(
+        self, residual: Residual, snapshot: Callable[[Value], Any], allowed: Set[object] | None
+    ) -> None:
+        self._residual, self._snapshot, self._allowed = residual, snapshot, allowed
+        self.folded: set[object] = set()
+        self.are_left = False
+
+    def fold(self) -> dict[Node, Function]:
+        """Remove those that can go, and return the second stage that each convolution needs."""
+        residual, stages = self._residual, dict[Node, Function]()
+        found = residual.graph.find_all("aten::batch_norm")
+        norms = [norm for norm in found if norm in residual.operations]
+        if norms and all(keeps_to_itself(residual, node) for node in residual.live_effects()):
+            self._fix_statistics(norms)
+        for norm in norms:
+            convolution, key = norm.inputs[0].node, _key_of(norm)
+            may_fold = convolution not in stages and (self._allowed is None or key in self._allowed)
+            if may_fold and (stage := _folded_stage(residual, convolution, norm)):
+                stages[convolution] = stage
+                self.folded.add(key)
+                norm.replace_all_uses_with(convolution)
+                norm.destroy()
+            else:
+                self.are_left = True
+        return stages
+
+    def _fix_statistics(self, norms: list[Node]) -> None:
+        """Take running statistics as constants, in a run that writes to no tensor but its own."""
+        for norm in norms:
+            for at in self._residual.operations[norm].info.statistics:
+                if (copy := self._snapshot(norm.input(at))) is not UNKNOWN:
+                    norm.replace_input(at, self._residual.constant(copy, TENSOR))
 
 
-def fold_batch_norms(residual: Residual) -> dict[Node, Function]:
-    """Remove such batch norms, and return the second stage that each convolution now needs."""
-    stages = {}
-    for norm in residual.graph.find_all("aten::batch_norm"):
-        convolution = norm.inputs[0].node
-        if convolution not in stages and (stage := _folded_stage(residual, convolution, norm)):
-            stages[convolution] = stage
-            norm.replace_all_uses_with(convolution)
-            norm.destroy()
-    return stages
+def _key_of(norm: Node) -> object:
+    """Return what identifies a batch norm in every variant."""
+    mean = constant_value(norm.input(3)) if is_constant(norm.input(3)) else None
+    return norm.location, mean.tobytes() if isinstance(mean, np.ndarray) else None
 
 
 def _folded_stage(residual: Residual, convolution: Node, norm: Node) -> Function | None:
     if convolution.kind not in _CONVOLUTIONS or convolution.block is not norm.block:
         return None
-    users = [user for user, _ in convolution.output.uses if user.kind not in _SHAPE_QUERIES]
+    users = [user for user, _ in convolution.output.uses if not residual.is_query(user)]
     fixed = (*convolution.inputs[1:], *norm.inputs[1:])
     operations = [residual.operations.get(node) for node in (convolution, norm)]
     if users != [norm] or not all(map(is_constant, fixed)) or None in operations:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 
 from ivalue.ir.nodes import Node, Value
-from ivalue.ir.specializing.probing import VIEWS, gives_new_tensors
 from ivalue.ir.specializing.residual import BOOKKEEPING, Residual
 
-_WRITE_NO_TENSOR = (
+WRITE_NO_TENSOR = (
     *("prim::SetAttr", "prim::RaiseException", "prim::Print", "prim::ListUnpack", "aten::warn"),
     BOOKKEEPING,
 )
@@ -19,17 +18,17 @@ def keeps_to_itself(residual: Residual, effect: Node) -> bool:
     """Whether a node with effects writes to no tensor that the run did not make."""
     operation = residual.operations.get(effect)
     if operation is None:
-        return effect.kind in _WRITE_NO_TENSOR
-    if operation.kernel.takes_torch or not operation.traits.writes:
-        return all(argument.name != "running_mean" for argument in operation.schema.arguments)
-    sources = [effect.input(at) for at in operation.traits.writes]
+        return effect.kind in WRITE_NO_TENSOR
+    if operation.kernel.takes_torch or not operation.info.writes:
+        return not operation.info.statistics
+    sources = [effect.input(at) for at in operation.info.writes]
     for _ in range(_LONGEST_CHAIN):
         made = residual.operations.get(sources[-1].node)
         if made is None:
             return False
-        if made.traits.writes == (0,) or made.schema.name in VIEWS:
+        if made.info.writes == (0,) or made.info.is_view:
             sources[-1] = sources[-1].node.input(0)
-        elif not gives_new_tensors(made):
+        elif not made.info.gives_new_tensors:
             return False
         elif sources.pop() and not sources:
             return True
@@ -50,7 +49,9 @@ def dead_operands(residual: Residual) -> dict[Node, Value]:
     for node in residual.graph.walk():
         if node not in residual.probes and buffers.keys().isdisjoint(node.inputs):
             continue
-        used = [buffers.get(value, frozenset()) for value in node.inputs]
+        # Other memory counts as a buffer too, or a list that mixes both would seem all the run's.
+        used = [buffers.get(value, frozenset([value])) for value in node.inputs]
+        exposed.update(value for value in node.inputs if value not in buffers)
         touched = frozenset[Value]().union(*used)
         last_users.update(dict.fromkeys(touched, node))
         probe = residual.probes.get(node)

@@ -321,7 +321,7 @@ class Evaluator:
         return self._keep(node, inputs) if answer is None else [answer]
 
     def _known_instance(self, term: Term, types: list[Type]) -> Term | None:
-        """Answer from where a value was made. A run cannot tell the item type of an empty list."""
+        """Answer from where a value was made."""
         self._residual.spend(1)
         if term in self._merged:
             branch, *sides = self._merged[term]

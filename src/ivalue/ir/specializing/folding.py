@@ -6,15 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.ir.budget import cost_of
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.nodes import Node
 from ivalue.ir.operations import Operation, is_immutable
 from ivalue.ir.specializing.probing import (
-    QUERIES,
-    VIEWS,
     arrays_in,
-    gives_new_tensors,
     is_small,
     may_view,
 )
@@ -31,8 +27,6 @@ _FREE_BYTES = 1 << 26
 _LONGEST_STRING = 4096
 _TO_NUMBER = ("aten::Int", "aten::Float", "aten::Bool", "aten::IntImplicit", "aten::ScalarImplicit")
 _TENSORS = ListType(model.TENSOR)
-BY_IDENTITY = ("aten::__is__", "aten::__isnot__", "aten::is_set_to")
-"""Operators that tell equal tensors apart, which folding would have made one."""
 
 
 class Folder:
@@ -48,7 +42,7 @@ class Folder:
     def fold(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
         """Evaluate a pure operator if all its arguments are known."""
         residual, is_builtin = self._residual, operation.kernel.takes_torch
-        if node.kind in BY_IDENTITY:
+        if operation.info.compares_identity:  # folding would make equal tensors one
             return None
         if residual.tensors == "torch" and not is_builtin:
             return self._fold_on_torch(node, operation, terms) if self._knows_layouts else None
@@ -62,11 +56,11 @@ class Folder:
         types = [value.type for value in node.outputs]
         if all(map(_is_plain, types)):
             return self.fold_plain(node, operation, arguments)
-        if types == [_TENSORS] and node.kind in VIEWS and terms[0].content is None:
+        if types == [_TENSORS] and operation.info.is_view and terms[0].content is None:
             return self._split_weight(operation, arguments)
         if (
             is_builtin
-            or node.kind in QUERIES
+            or operation.info.is_query
             or len(types) > 1
             or not isinstance(types[0], TensorType)
         ):
@@ -94,7 +88,7 @@ class Folder:
             if id(array) not in self._counted and 0 not in array.strides:
                 self._counted.add(id(array))
                 self._bytes_left += 2 * array.nbytes
-        if (cost := cost_of(operation)) is None:
+        if (cost := operation.info.cost) is None:
             # What lies outside every branch and loop is about to be computed in any case.
             return self._residual.block is self._residual.graph
         try:
@@ -140,6 +134,8 @@ class Folder:
             for source in term.items or [term]
             if any(may_view(operation, array, it) for it in arrays_in(source.constant))
         ]
+        if operation.info.depends_on_strides and terms[0].content is not None:
+            viewed = terms[:1]  # as it may be with torch's strides
         if viewed and viewed[0].content is None:
             return [residual.from_payload(array, model.TENSOR)]  # a view of a weight
         if viewed and (len(viewed) > 1 or viewed[0] not in terms):
@@ -159,11 +155,12 @@ class Folder:
             return tensor
 
         arguments = [residual.concrete(term, scalar) for term in terms]
-        if any(argument is UNKNOWN for argument in arguments) or node.kind in QUERIES:
+        if any(argument is UNKNOWN for argument in arguments) or operation.info.is_query:
             return None
-        viewed = terms[:1] if node.kind in VIEWS and terms[0].content else []
+        viewed = terms[:1] if operation.info.is_view and terms[0].content else []
         results = self.fold_plain(node, operation, arguments) if node.kind in _TO_NUMBER else None
-        if (viewed or gives_new_tensors(operation)) and is_small(operation, arguments):
+        is_known = operation.info.is_static and (viewed or operation.info.gives_new_tensors)
+        if is_known and is_small(operation, arguments):
             tensor = self._compute_on_torch(operation, arguments)
             if tensor is not None:
                 results = self._known_tensor(node, operation, terms, tensor, viewed)

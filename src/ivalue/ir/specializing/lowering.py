@@ -9,11 +9,10 @@ from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation, named_operation
 from ivalue.ir.plain import PlainCode
-from ivalue.ir.specializing.assumptions import Assumptions
-from ivalue.ir.specializing.batch_norms import fix_statistics, fold_batch_norms
-from ivalue.ir.specializing.buffers import dead_operands, keeps_to_itself
+from ivalue.ir.specializing.batch_norms import BatchNorms
+from ivalue.ir.specializing.buffers import dead_operands
 from ivalue.ir.specializing.indexing import merge_subscripts
-from ivalue.ir.specializing.probing import QUERIES, VIEWS, arrays_in, gives_new_tensors
+from ivalue.ir.specializing.probing import arrays_in
 from ivalue.ir.specializing.residual import Residual
 from ivalue.ir.specializing.terms import UNKNOWN, is_frozen
 from ivalue.ir.templates import Spelling, call_of, placeholders
@@ -27,21 +26,26 @@ _KEEP_ORDER = frozenset(
 _MAKE_VIEWS = _KEEP_ORDER | {
     f"aten::{name}" for name in ("transpose", "permute", "select", "unsqueeze")
 }
-_LAYERS = ("aten::linear", "aten::conv", "aten::_convolution", "aten::batch_norm")
 
 
-def lower(residual: Residual, code: PlainCode, assumptions: Assumptions) -> None:
-    """Drop what is not needed, and fill `residual.spellings`."""
-    residual.sweep()
+def lower(residual: Residual, code: PlainCode, norms: BatchNorms) -> None:
+    """Fill `residual.spellings` for a graph that has been swept, and drop what is then unused."""
+    _skip_identities(residual)
     if residual.tensors == "numpy":
-        if all(keeps_to_itself(residual, node) for node in residual.live_effects()):
-            fix_statistics(residual, assumptions.snapshot)
-        _lower_to_kernels(residual, code)
+        _lower_to_kernels(residual, code, norms)
     else:
         _skip_whole_views(residual)
         merge_subscripts(residual)
         _activate_in_place(residual)
     residual.sweep()
+
+
+def _skip_identities(residual: Residual) -> None:
+    for node in residual.graph.walk():
+        probe = residual.probes.get(node)
+        if probe and probe.is_identity and residual.operations[node].info.depends_on_strides:
+            node.output.replace_all_uses_with(node.input(0))
+            node.destroy()
 
 
 def _skip_whole_views(residual: Residual) -> None:
@@ -59,23 +63,28 @@ def _skip_whole_views(residual: Residual) -> None:
             node.destroy()
 
 
-def _only_reads(operation: Operation) -> bool:
-    return operation.traits.is_pure and gives_new_tensors(operation)
+def _only_reads(operation: Operation | None) -> bool:
+    return operation is not None and operation.info.is_pure and operation.info.gives_new_tensors
 
 
 def _activate_in_place(residual: Residual) -> None:
-    """Autograd allows this, since none of these layers keeps its own result for the way back."""
+    """Autograd allows this after a layer that does not keep its own result for the way back."""
     for node in residual.graph.walk():
         if node.overload not in _ACTIVATIONS or node not in residual.operations:
             continue
         source, *options = node.inputs
         is_dead = source.use_count == 1 and source.node.block is node.block
         is_increasing = all(is_constant(it) and constant_value(it) > 0 for it in options)
+        # In place, each keeps its result, so no one may write to that. `relu` always keeps it.
+        may_keep_result = node.overload == "aten::relu" or all(
+            _only_reads(residual.operations.get(user)) for user, _ in node.output.uses
+        )
         if (
             is_dead
+            and may_keep_result
             and is_increasing
             and residual.is_new_tensor(source)
-            and source.node.kind.startswith(_LAYERS)
+            and not residual.operations[source.node].info.saves_result
         ):
             _replace_operation(residual, node, f"{node.overload}_")
 
@@ -85,9 +94,9 @@ def _replace_operation(residual: Residual, node: Node, overload: str) -> None:
     node.kind, node.overload = Symbol(operation.schema.name), overload
 
 
-def _lower_to_kernels(residual: Residual, code: PlainCode) -> None:
+def _lower_to_kernels(residual: Residual, code: PlainCode, norms: BatchNorms) -> None:
     _restore_views(residual)
-    stages = fold_batch_norms(residual)
+    stages = norms.fold()
     dead = dead_operands(residual)
     subscripts = set() if code.meets_quantized else merge_subscripts(residual)
     for node in residual.graph.walk():
@@ -118,18 +127,18 @@ def _restore_views(residual: Residual) -> None:
 
 def _may_write(residual: Residual, node: Node) -> bool:
     operation = residual.operations.get(node)
-    return bool(operation and operation.traits.writes and not operation.kernel.takes_torch)
+    return bool(operation and operation.info.writes and not operation.kernel.takes_torch)
 
 
 def _is_sole_user(residual: Residual, node: Node) -> bool:
     """Whether the memory behind a node's first input is new, and reaches nothing else."""
     while True:
         source = node.inputs[0]
-        producer, users = source.node, [it for it, _ in source.uses if it.kind not in QUERIES]
+        producer, users = source.node, [it for it, _ in source.uses if not residual.is_query(it)]
         if users != [node] or producer not in residual.operations:
             return False
-        if producer.kind not in VIEWS:
-            return gives_new_tensors(residual.operations[producer])
+        if not residual.operations[producer].info.is_view:
+            return residual.operations[producer].info.gives_new_tensors
         node = producer
 
 
@@ -143,17 +152,18 @@ class _Lowering:
         node, kernel, probe = self._node, self._kernel, self._residual.probes.get(self._node)
         if probe is not None and probe.is_reshape:
             return self._reshape()
-        # What fails here fails again in the run, which says where.
+        call = None
+        # What a kernel refuses here it refuses again in the run, which says where.
         try:
             stage = stage or self._prepare()
             if stage is not None:
                 return self._staged(stage)
             if kernel.shaped is not None and (examples := self._all_examples(node.inputs)):
                 call = kernel.shaped(*examples)
-                if call is not None:
-                    return self._direct(call, dead)
         except Exception:
             return None
+        if call is not None:
+            return self._direct(call, dead)
         if kernel.takes_out and dead is not None:
             arguments = f"{placeholders(len(node.inputs))}out={{{node.inputs.index(dead)}}}"
             return Spelling(f"{{h[0]}}({arguments})", (kernel.run,))

@@ -13,10 +13,12 @@ from ivalue.ir.operations import Operation, find_operation, is_immutable, named_
 from ivalue.ir.specializing import probing
 from ivalue.ir.specializing.attributes import Attributes
 from ivalue.ir.specializing.buffers import keeps_to_itself
-from ivalue.ir.specializing.folding import BY_IDENTITY, Folder
+from ivalue.ir.specializing.folding import Folder
 from ivalue.ir.specializing.probing import Probe
 from ivalue.ir.specializing.residual import LONGEST_LIST, Residual
 from ivalue.ir.specializing.terms import UNKNOWN, CannotSpecialize, Layout, LayoutsChange, Term
+from ivalue.ir.torch_strides import with_torch_strides
+from ivalue.operators.facts import Reads
 from ivalue.tensors.bridge import require_torch
 from ivalue.types import model
 from ivalue.types.model import ListType, TensorType
@@ -61,12 +63,14 @@ class Operators:
             operation = find_operation(node, self._residual.tensors)
         except Error:
             return self.call_out(node, terms)
-        if not operation.traits.is_known:
+        if not operation.info.has_record:
             return self.call_out(node, terms, operation)
-        name, flag = operation.schema.full_name, operation.traits.is_pure_unless
+        name, flag = operation.schema.full_name, operation.info.is_pure_unless
         if name in _AS_RESHAPE and self._residual.tensors == "numpy":
             operation = named_operation(_AS_RESHAPE[name])
-        is_pure = operation.traits.is_pure or (flag is not None and _is_off(terms[flag]))
+        if self._residual.keeps_strides:
+            operation = with_torch_strides(operation)
+        is_pure = operation.info.is_pure or (flag is not None and _is_off(terms[flag]))
         results = self._simplify(node, operation, terms)
         if results is None and is_pure:
             results = self._folder.fold(node, operation, terms)
@@ -107,8 +111,9 @@ class Operators:
         if name in _DROPOUTS and terms[2].constant is False:
             rate = terms[1].constant
             return terms[:1] if isinstance(rate, float) and 0 <= rate <= 1 else None
-        queries = probing.QUERIES if residual.tensors == "numpy" else probing.SHAPE_QUERIES
-        if operation.schema.name in queries and self._knows_layouts:
+        info = operation.info
+        is_answered = info.is_query if residual.tensors == "numpy" else info.reads is Reads.SHAPE
+        if is_answered and self._knows_layouts:
             arguments = [residual.concrete(term, _blank) for term in terms]
             if any(term.layout for term in terms) and not any(it is UNKNOWN for it in arguments):
                 self.answered += 1
@@ -162,7 +167,7 @@ class Operators:
 
     def _rearrange(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
         residual, content, items = self._residual, terms[0].content, terms[0].items
-        writes = bool(operation.traits.writes)
+        writes = bool(operation.info.writes)
         if content is None or items is None or (writes and content.block is not residual.block):
             return None
         copy, arguments = list(items), []
@@ -199,19 +204,19 @@ class Operators:
     def _leave(
         self, node: Node, operation: Operation, terms: list[Term], is_pure: bool
     ) -> list[Term]:
-        residual, writes = self._residual, operation.traits.writes
+        residual, info, writes = self._residual, operation.info, operation.info.writes
         for at in writes:
             self._note_write(operation, terms[at])
         probe = self._probe(operation, terms) if is_pure or writes == (0,) else None
-        if probe is not None and probe.is_identity and is_pure:
+        # Where our strides make it the identity, torch's may not. Lowering decides on those.
+        if probe is not None and probe.is_identity and is_pure and not info.depends_on_strides:
             return terms[:1]
         gives_numbers = all(is_immutable(value.type) for value in node.outputs)
-        is_query = operation.schema.name in probing.QUERIES
-        only_reads = is_pure and (gives_numbers or is_query) and node.kind not in BY_IDENTITY
+        only_reads = is_pure and (gives_numbers or info.is_query) and not info.compares_identity
         if operation.kernel.takes_torch and not only_reads:
             inputs = list(map(residual.escaped, terms))
         else:
-            is_new = only_reads or (is_pure and probing.gives_new_tensors(operation))
+            is_new = only_reads or (is_pure and operation.info.gives_new_tensors)
             inputs = [
                 residual.escaped(term)
                 if at in writes
@@ -223,7 +228,7 @@ class Operators:
             residual.effects.append(call)
             self._changes_modes |= not call.outputs
             self._folder.may_have_written |= not keeps_to_itself(residual, call)
-        elif probing.checks_values(operation) and (
+        elif info.can_fail and (
             probe is None or any(residual.concrete(term) is UNKNOWN for term in terms[1:])
         ):
             residual.keep_check(call)
@@ -244,7 +249,7 @@ class Operators:
         if operation.kernel.takes_torch:
             if target.content is None or target.content is residual.outside_lists:
                 residual.forget(residual.outside_lists)
-        elif self._knows_layouts and not probing.keeps_layouts(operation):
+        elif self._knows_layouts and not operation.info.keeps_layouts:
             raise LayoutsChange(operation.schema.full_name)
 
     def _result(self, value: Value, layout: Layout | list[Layout] | None) -> Term:
@@ -257,15 +262,11 @@ class Operators:
         return residual.new_list(value.type, list(map(residual.unknown, unpacked.outputs, layout)))
 
     def _probe(self, operation: Operation, terms: list[Term]) -> Probe | None:
-        if (
-            not self._knows_layouts
-            or operation.kernel.takes_torch
-            or not probing.can_probe(operation)
-        ):
+        if not self._knows_layouts or operation.kernel.takes_torch or not operation.info.is_static:
             return None
         # No number affects the layout of a pointwise result, and no index that of a selection.
         is_select = operation.schema.name == "aten::select" and terms[1].constant is not UNKNOWN
-        ignores_numbers = operation.traits.is_pointwise or is_select
+        ignores_numbers = operation.info.is_pointwise or is_select
         guessed, bystanders = [], probing.bystanders(operation, terms)
 
         def example(term: Term, make: Callable[[Layout], Any] = Layout.blank) -> Any:

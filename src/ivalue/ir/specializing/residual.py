@@ -17,7 +17,7 @@ from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.operations import Operation
 from ivalue.ir.passes import sweep
 from ivalue.ir.runtime import tuple_class
-from ivalue.ir.specializing.probing import Probe, gives_new_tensors
+from ivalue.ir.specializing.probing import Probe
 from ivalue.ir.specializing.terms import (
     UNKNOWN,
     CannotSpecialize,
@@ -49,8 +49,10 @@ STEPS = 150_000
 class Residual:
     """Builds the graph. Nodes go at the end of `block`, and `sweep` drops those not needed."""
 
-    def __init__(self, tensors: Backend, earlier: Sequence[Derived]) -> None:
+    def __init__(self, tensors: Backend, earlier: Sequence[Derived], keeps_strides: bool) -> None:
         self.tensors = tensors
+        self.keeps_strides = keeps_strides
+        """Results are laid out as torch's are, since the model could tell the difference."""
         self.graph = Graph()
         self.block: Block = self.graph
         self.location: Location | None = None
@@ -81,7 +83,7 @@ class Residual:
 
     def derive(self, name: str, constants: Sequence[Any], compute: Callable[[], T]) -> T:
         """Compute something from constants once, for this variant and its siblings alike."""
-        key = name, key_of(constants)
+        key = name, self.keeps_strides, key_of(constants)
         tables = (self.derived, *self._earlier)
         found = next((table[key] for table in tables if key in table), None)
         self.derived[key] = found = found or (compute(), constants)
@@ -158,7 +160,11 @@ class Residual:
     def is_new_tensor(self, value: Value) -> bool:
         """Whether `value` is a tensor in memory that its own operator made."""
         made = self.operations.get(value.node)
-        return made is not None and len(value.node.outputs) == 1 and gives_new_tensors(made)
+        return made is not None and len(value.node.outputs) == 1 and made.info.gives_new_tensors
+
+    def is_query(self, node: Node) -> bool:
+        """Whether a node reads layouts and no data."""
+        return node in self.operations and self.operations[node].info.is_query
 
     def new_content(self) -> Content:
         self._contents.append(content := Content(self.block, next(self._serials)))

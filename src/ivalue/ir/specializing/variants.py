@@ -7,8 +7,6 @@ enough to pay for it. All of them compute the same bits.
 
 from __future__ import annotations
 
-import os
-import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -17,7 +15,9 @@ from typing import Any, NamedTuple
 from ivalue.ir.codegen import generate
 from ivalue.ir.graph import Graph
 from ivalue.ir.plain import PlainCode
+from ivalue.ir.specializing.aliases import can_tell_strides
 from ivalue.ir.specializing.assumptions import Assumptions, History, Path, torch_modes
+from ivalue.ir.specializing.batch_norms import BatchNorms
 from ivalue.ir.specializing.evaluator import Evaluator
 from ivalue.ir.specializing.lowering import lower
 from ivalue.ir.specializing.residual import Derived, Residual
@@ -29,7 +29,9 @@ from ivalue.ir.specializing.terms import (
     TooLarge,
     has_layout,
 )
+from ivalue.ir.torch_strides import TorchStrides
 from ivalue.operators.kernel_table import Function
+from ivalue.operators.preparing import PREPARING
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.values.collector import collector_paused
 
@@ -44,14 +46,6 @@ _LONG_OPERATOR = 20e-6
 _MOST_SIGNATURES = 1024
 _MOST_BUILDS_WITHOUT_LAYOUTS = 24
 
-_building = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child would wait for ever for a build that was under way
-    os.register_at_fork(
-        before=_building.acquire,
-        after_in_parent=_building.release,
-        after_in_child=_building.release,
-    )
-
 
 class Variant(NamedTuple):
     function: Function
@@ -60,6 +54,7 @@ class Variant(NamedTuple):
     weights: dict[Path, Any]
     derived: Derived
     operators: int
+    folded_norms: set[object]
 
 
 class Variants:
@@ -75,6 +70,9 @@ class Variants:
         self._builds = {False: 0, True: 0}
         self._may_build = {False: optimize, True: optimize}
         self._unrolls = True
+        self._keeps_strides = self._leaves_norms = False
+        self.reasons: list[str] = []
+        """Why variants could not be built."""
         self._paid_off_at = 0.0
         self._owed = 0.0
         """How much longer long calls must run before layouts are worth a variant."""
@@ -113,7 +111,7 @@ class Variants:
         self, arguments: Sequence[Any], knows_layouts: bool, known: tuple[Variant, ...]
     ) -> Any:
         while self._may_build[knows_layouts]:
-            with _building:
+            with PREPARING:
                 is_first = self.variants is known
                 if is_first:
                     self._add_variant(arguments, knows_layouts)
@@ -136,6 +134,7 @@ class Variants:
             with collector_paused():
                 variant = self._specialize(arguments, knows_layouts)
         except (CannotSpecialize, *_FROM_UNSOUND_GRAPHS) as error:
+            self._give_up(error, knows_layouts)
             self._may_build[True] = False
             self._may_build[False] &= knows_layouts or isinstance(error, LayoutsChange)
             return
@@ -157,10 +156,19 @@ class Variants:
         self._general = tuple(it.function for it in variants if not it.knows_layouts)
         self.variants = variants
 
+    def _give_up(self, error: Exception, knows_layouts: bool) -> None:
+        import logging  # slow to import, and seldom needed
+
+        subject = "on shapes" if knows_layouts else "at all"
+        self.reasons.append(reason := f"not specialised {subject}: {error!r}")
+        is_foreseen = isinstance(error, CannotSpecialize)
+        logging.getLogger("ivalue.ir").debug("%s", reason, exc_info=not is_foreseen)
+
     def _specialize(self, arguments: Sequence[Any], knows_layouts: bool) -> Variant:
         code = self._code
         code.meets_quantized |= any(isinstance(it, QuantizedTensor) for it in arguments)
-        residual = Residual(code.tensors, [variant.derived for variant in self.variants])
+        earlier = [variant.derived for variant in self.variants]
+        residual = Residual(code.tensors, earlier, self._keeps_strides)
         assumptions = Assumptions(residual, self._history, knows_layouts)
         terms = [
             assumptions.argument(at, argument, residual.graph.add_input(value.type))
@@ -181,10 +189,19 @@ class Variants:
         written.update(filter(None, evaluator.attributes.assigned))
         if any(not written.isdisjoint(path) for path in assumptions.weights):
             return self._specialize(arguments, knows_layouts)  # what seemed a weight is state
-        lower(residual, code, assumptions)
-        function = generate(residual.graph, code, residual.spellings)
+        residual.sweep()
+        if code.tensors == "numpy" and not self._keeps_strides and can_tell_strides(residual, code):
+            self._keeps_strides = True
+            return self._specialize(arguments, knows_layouts)
+        is_bound = knows_layouts and self._leaves_norms
+        allowed = self._specialize(arguments, False).folded_norms if is_bound else None
+        lower(residual, code, norms := BatchNorms(residual, assumptions.snapshot, allowed))
+        self._leaves_norms |= norms.are_left and not knows_layouts
+        callees = TorchStrides(code) if self._keeps_strides else code
+        function = generate(residual.graph, callees, residual.spellings)
+        operators = len(residual.operations)
         return Variant(
-            function, knows_layouts, assumptions.weights, residual.derived, len(residual.operations)
+            function, knows_layouts, assumptions.weights, residual.derived, operators, norms.folded
         )
 
 

@@ -1,0 +1,129 @@
+"""How torch lays out the results of its operators in memory.
+
+Kernels pick the layout that is quickest on NumPy. Torch's is needed only where a program can tell
+the difference, as by writing to what `reshape` returned. A rule takes the arguments as arrays, the
+shape of a result and its position, and gives the dimensions from outermost to innermost.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+Shape = Sequence[int]
+StrideRule = Callable[[Sequence[Any], Shape, int], Sequence[int]]
+
+
+def contiguous(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int]:
+    return range(len(shape))
+
+
+def _steps(array: Any, rank: int) -> list[int]:
+    """Return the strides after broadcasting, with 0 where a dimension says nothing of order."""
+    own = [abs(step) * (size > 1) for size, step in zip(array.shape, array.strides, strict=True)]
+    return [0] * (rank - len(own)) + own
+
+
+def _by_steps(operands: Sequence[Sequence[int]], shape: Shape) -> list[int]:
+    """Sort dimensions as TensorIterator does: the first operand that tells two apart decides."""
+
+    def compare(inner: int, outer: int) -> int:
+        for steps in operands:
+            if steps[inner] and steps[outer]:
+                if steps[inner] != steps[outer]:
+                    return steps[inner] - steps[outer]
+                if shape[inner] > shape[outer]:
+                    return 1
+        return 0
+
+    # The comparison is not transitive, so the result depends on this being an insertion sort.
+    order = list(reversed(range(len(shape))))
+    for moving in range(1, len(order)):
+        for at in reversed(range(moving)):
+            if (sign := compare(order[at], order[moving])) < 0:
+                break
+            if sign:
+                order[at], order[moving], moving = order[moving], order[at], at
+    return order[::-1]
+
+
+def elementwise(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int]:
+    arrays = [it for it in arguments if isinstance(it, np.ndarray) and it.ndim <= len(shape)]
+    return _by_steps([_steps(array, len(shape)) for array in arrays], shape)
+
+
+def of_arguments(*positions: int) -> StrideRule:
+    """Like `elementwise`, where only these arguments count, in this order."""
+    return lambda arguments, shape, at: elementwise([arguments[it] for it in positions], shape, at)
+
+
+def _is_channels_last(array: Any) -> bool:
+    if not isinstance(array, np.ndarray) or array.ndim not in (4, 5) or array.flags.c_contiguous:
+        return False
+    steps = [array.strides[dim] for dim in _channels_last(array.ndim) if array.shape[dim] > 1]
+    return 0 not in steps and steps == sorted(steps, reverse=True)
+
+
+def _channels_last(rank: int) -> Sequence[int]:
+    return 0, *range(2, rank), 1
+
+
+def _in_format(is_channels_last: bool, shape: Shape) -> Sequence[int]:
+    rank = len(shape)
+    return _channels_last(rank) if is_channels_last and rank in (4, 5) else range(rank)
+
+
+def memory_format(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int]:
+    """Channels last if the first argument is, or all its items are; else contiguous."""
+    inputs = arguments[0] if isinstance(arguments[0], list | tuple) else arguments[:1]
+    return _in_format(all(map(_is_channels_last, inputs)), shape)
+
+
+def convolution(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int]:
+    return _in_format(any(map(_is_channels_last, arguments[:2])), shape)
+
+
+def recurrent(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int]:
+    """The steps are stacked along time, and only then transposed for `batch_first`."""
+    is_transposed = position == 0 and len(shape) == 3 and arguments[-1]
+    return (1, 0, 2) if is_transposed else range(len(shape))
+
+
+def _labels(term: str, rank: int) -> list[object]:
+    """Dimensions under an ellipsis are numbered from the right, as they broadcast."""
+    before, dots, after = term.partition("...")
+    hidden = rank - len(before) - len(after) if dots else 0
+    return [*before, *range(-hidden, 0), *after]
+
+
+def einsum(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int]:
+    """Operands combine from the left: by `bmm` where they share a summed label, else by `mul`."""
+    inputs, arrow, output = arguments[0].replace(" ", "").partition("->")
+    if not arrow:
+        output = "..." + "".join(sorted(it for it in inputs if it.isalpha() == inputs.count(it)))
+    kept, operands = _labels(output, len(shape)), []
+    for term, array in zip(inputs.split(","), arguments[1], strict=True):
+        pairs = zip(_labels(term, array.ndim), _steps(array, array.ndim), array.shape, strict=True)
+        operands.append({label: step for label, step, size in pairs if size > 1})
+    left, *others = operands
+    order = _by_steps([[left.get(label, 0) for label in kept]], shape)
+    if not others and not set(left) <= set(kept):
+        return range(len(shape))
+    for at, right in enumerate(others):
+        later = {label for operand in others[at + 1 :] for label in operand}
+        sides = [[side.get(label, 0) for label in kept] for side in (left, right)]
+        if (left.keys() & right.keys()) - later - set(kept):
+            batch, rows, columns = (
+                [dim for dim, label in enumerate(kept) if (label in left, label in right) == sort]
+                for sort in ((True, True), (True, False), (False, True))
+            )
+            is_swapped = rows and columns and columns[-1] < rows[0]
+            order = batch + (columns + rows if is_swapped else rows + columns)
+            order += [dim for dim in range(len(shape)) if dim not in order]
+        else:
+            order = _by_steps(sides, shape)
+        steps = {kept[dim]: len(order) - place for place, dim in enumerate(order)}
+        left = {it: steps.get(it, 0) for it in left | right if it in steps or it in later}
+    return order
