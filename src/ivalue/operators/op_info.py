@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ivalue.operators import costs
@@ -82,6 +82,8 @@ def op_info(schema: Schema) -> OpInfo:
     statistics = tuple(at for at, name in enumerate(names) if name in _STATISTICS)
     flags = [at for at, name in enumerate(names) if name in _TRAINING_FLAGS]
     flag = flags[0] if flags and (is_random or statistics) else None
+    if is_random and writes:  # running it on examples would advance the generator
+        facts = replace(facts, is_static=False)
     return OpInfo(
         **vars(facts),
         schema=schema,

@@ -164,7 +164,8 @@ _record(_DYNAMIC, "_empty_affine_quantized", cost=costs.shape_at(0))
 _record(_DYNAMIC, "empty_permuted empty_strided new_empty_strided", is_uninitialized=True)
 _record(
     _DYNAMIC,
-    """_to_copy _lazy_clone _reshape_copy _dim_arange range scalar_tensor tril_indices triu_indices
+    """_to_copy _lazy_clone _reshape_copy lift_fresh_copy _dim_arange range
+    scalar_tensor tril_indices triu_indices
     bartlett_window blackman_window kaiser_window fft_fftfreq fft_rfftfreq
     bernoulli binomial cauchy exponential geometric log_normal multinomial normal normal_functional
     poisson randint randint_like random randperm uniform _sample_dirichlet _standard_gamma
@@ -210,7 +211,8 @@ _record(_STATIC, "linalg_norm cosine_similarity")
 _record(_DENSE, "mm mv matmul", cost=costs.product)
 _record(_STATIC, "outer", cost=costs.product)
 _record(_DENSE, "linear", cost=costs.product, layout_ignores=(2,), saves_result=False)
-_record(_DENSE, "addmm bmm baddbmm addbmm addmv dot vdot linalg_matmul bilinear tensordot")
+_record(_DENSE, "addmm bmm baddbmm addmv dot vdot linalg_matmul bilinear tensordot")
+_record(_DENSE, "addbmm", resizes=True)
 _record(_STATIC, "quantized:: linear_dynamic")
 
 # Joining, padding and indexing
@@ -251,10 +253,11 @@ _record(
 )
 _record(
     _STATIC,
-    "_convolution_mode conv_transpose1d conv_transpose2d conv_transpose3d",
+    "_convolution_mode conv_transpose1d conv_transpose2d",
     strides=strides.convolution,
     saves_result=False,
 )
+_record(_DENSE, "conv_transpose3d", saves_result=False)
 _record(_IMAGE, "batch_norm", layout_ignores=(1, 2, 3, 4), saves_result=False)
 _record(_DENSE, "instance_norm", layout_ignores=(1, 2, 3, 4))
 _record(_DENSE, "layer_norm", layout_ignores=(2, 3))
@@ -294,7 +297,8 @@ _record(
 )
 
 # Fourier transforms, linear algebra and statistics
-_record(_STATIC, "stft istft fft_fft fft_ifft fft_rfft fft_irfft")
+_record(_STATIC, "istft", can_fail=True)
+_record(_STATIC, "stft fft_fft fft_ifft fft_rfft fft_irfft")
 _record(
     _DYNAMIC,
     """fft_fft2 fft_fftn fft_fftshift fft_hfft fft_hfft2 fft_hfftn fft_ifft2 fft_ifftn fft_ifftshift

@@ -82,7 +82,8 @@ def memory_format(arguments: Sequence[Any], shape: Shape, position: int) -> Sequ
 
 
 def convolution(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int]:
-    return _in_format(any(map(_is_channels_last, arguments[:2])), shape)
+    is_batched = arguments[0].ndim == arguments[1].ndim
+    return _in_format(is_batched and any(map(_is_channels_last, arguments[:2])), shape)
 
 
 def recurrent(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int]:
@@ -111,17 +112,17 @@ def einsum(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[in
     order = _by_steps([[left.get(label, 0) for label in kept]], shape)
     if not others and not set(left) <= set(kept):
         return range(len(shape))
+    has_summed = False
     for at, right in enumerate(others):
         later = {label for operand in others[at + 1 :] for label in operand}
         sides = [[side.get(label, 0) for label in kept] for side in (left, right)]
         if (left.keys() & right.keys()) - later - set(kept):
-            batch, rows, columns = (
-                [dim for dim, label in enumerate(kept) if (label in left, label in right) == sort]
-                for sort in ((True, True), (True, False), (False, True))
-            )
-            is_swapped = rows and columns and columns[-1] < rows[0]
-            order = batch + (columns + rows if is_swapped else rows + columns)
-            order += [dim for dim in range(len(shape)) if dim not in order]
+            batch = [dim for dim, label in enumerate(kept) if label in left and label in right]
+            rows = [dim for dim, label in enumerate(kept) if label in left and label not in right]
+            columns = [dim for dim, label in enumerate(kept) if label not in left]
+            # Labels that were summed earlier stand last among the columns, and so rule this out.
+            is_swapped = rows and columns and columns[-1] < rows[0] and not has_summed
+            order, has_summed = batch + (columns + rows if is_swapped else rows + columns), True
         else:
             order = _by_steps(sides, shape)
         steps = {kept[dim]: len(order) - place for place, dim in enumerate(order)}

@@ -216,7 +216,9 @@ class Operators:
         if operation.kernel.takes_torch and not only_reads:
             inputs = list(map(residual.escaped, terms))
         else:
-            is_new = only_reads or (is_pure and operation.info.gives_new_tensors)
+            is_new = only_reads or (
+                is_pure and info.gives_new_tensors and not info.compares_identity
+            )
             inputs = [
                 residual.escaped(term)
                 if at in writes
