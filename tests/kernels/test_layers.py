@@ -391,3 +391,9 @@ def test_einsum_of_two_tensors(equation):
 def test_grid_points_far_outside_sample_zero(mirror):
     grid = torch.tensor([-1e9, -7, -1.2, 0, 1.2, 7, 1e9])
     functional.grid_sample(noise(2, 3, 4, 5), torch.cartesian_prod(grid, grid).expand(2, 1, -1, 2))
+
+
+def test_a_transposed_convolution_may_be_empty():
+    x, weight = torch.ones(2, 2, 8, 1), torch.ones(2, 2, 2, 2)
+    ours = ivalue.ops.aten.conv_transpose2d(x.numpy(), weight.numpy(), None, [1, 1], [1, 1])
+    assert ours.shape == torch.conv_transpose2d(x, weight, None, 1, 1).shape

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
 from ivalue.api.loading import read_any
@@ -11,6 +12,7 @@ from ivalue.cli.script_methods import find_owner, keep_inputs
 from ivalue.errors import DependencyError, UsageError, printable
 from ivalue.formats.reading import Access, Reading
 from ivalue.ir.drawing import to_dot
+from ivalue.script.loading import load_module
 from ivalue.storage.replacement import Replacement
 from ivalue.values.collector import collector_paused
 
@@ -42,7 +44,8 @@ def run(options: argparse.Namespace) -> int:
     if options.code and (is_drawing or options.inline):
         raise UsageError("source can be neither drawn nor inlined")
     keep_inputs(options.output, [options.file])
-    loaded = read_any(options.file, Reading(Access.SKIPPED))
+    # Graphs show the values of small constants. Mapping reads those and leaves the weights.
+    loaded = read_any(options.file, Reading(Access.MAPPED), partial(load_module, run_code=False))
     owner, name = find_owner(loaded, options.file, options.method)
     method = owner.get_method(name)
     if options.code:

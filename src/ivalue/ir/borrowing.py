@@ -14,6 +14,8 @@ from ivalue.tensors.bridge import is_torch_tensor, require_torch, to_numpy, to_t
 def borrowed_kernel(schema: Schema) -> Kernel | None:
     """Return a kernel for an overload that torch lacks. It yields to torchvision's, once there."""
     ours = find_implementation(schema, "numpy")
+    if schema.name.startswith("prepacked::"):
+        return ours  # these take torch tensors as they are
     if ours is None or not schema.name.startswith("torchvision::"):
         return None
 

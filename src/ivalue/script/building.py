@@ -96,6 +96,9 @@ class Builder:
             raise FormatError(f"the archive holds no state for {target!r}")
         roots = [module, self.code.constants]
         found = weights.contents(roots)
+        # A `map_location` decides for each storage, so only the weights show where they went.
+        placed = (t.device for t in found if is_torch_tensor(t) and not t.is_cpu)
+        self.code.device = Device(next(placed, self.code.device))
         marked = [t for t in found if is_tensor(t) and tensor_info(t).requires_grad]
         for tensor in filter(is_torch_tensor, marked):
             tensor.requires_grad_(False)

@@ -21,7 +21,8 @@ _STRING = r'"(?:[^"\\]|\\.)*+"'
 _NUMBER = r"[0-9][0-9.]*+(?:e[+-]?[0-9]+)?j?"
 _TOKEN = re.compile(rf"({_STRING})|({_NUMBER})|[A-Za-z_\x80-\xff][\w.\x80-\xff]*+|['\"#]", re.ASCII)
 _BRACKET_OR_COMMA = re.compile(rf"{_STRING}|[][(){{}},]")
-_ESCAPE = re.compile(r"\\([0-3][0-7]{2}|.)")
+# Torch writes a byte above 127 as three negative octal digits, which are the characters below "0".
+_ESCAPE = re.compile(r"\\([0-3][0-7]{2}|[./0][)-0]{2}|.)")
 _ESCAPED = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
 _CODE_LINE = re.compile(r"^( *+)([^\n#].*)", re.MULTILINE)
 
@@ -120,7 +121,10 @@ def _mask(token: re.Match[str]) -> str:
 
 def _unescape(escape: re.Match[str]) -> str:
     code = escape[1]
-    return chr(int(code, 8)) if len(code) == 3 else _ESCAPED.get(code, code)
+    if len(code) == 1:
+        return _ESCAPED.get(code, code)
+    high, middle, low = (ord(digit) - ord("0") for digit in code)
+    return chr((64 * high + 8 * middle + low) % 256)
 
 
 def _parse(masked: str) -> list[ast.stmt]:

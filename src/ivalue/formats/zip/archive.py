@@ -154,9 +154,9 @@ class Archive:
         storages: dict[str, StoredData] = {}
 
         def storage(saved_id: Any) -> StoredData:
-            if type(saved_id) is not tuple or len(saved_id) != 5:
+            if type(saved_id) is not tuple or len(saved_id) not in (5, 6):
                 raise FormatError(f"expected a reference to a storage, got {describe(saved_id)}")
-            _, storage_class, key, location, count = saved_id
+            _, storage_class, key, location, count = saved_id[:5]  # torch 1.3 and 1.4 add a None
             if type(key) is not str or type(location) is not str or location != "cpu":
                 key, location = id_text(key), id_text(location)
             dtype = storage_dtype(storage_class)

@@ -115,7 +115,9 @@ def convolve_transposed(
         batch, counts = shape[0], shape[2:]
         terms = zip(counts, window.stride, window.reach, window.before, extra, strict=True)
         extent = tuple((n - 1) * s + reach - 2 * p + e for n, s, reach, p, e in terms)
-        require(min(extent) > 0, f"the output would have the size {list(extent)}")
+        require(min(extent) >= 0, f"the output would have the size {list(extent)}")
+        if not min(extent):
+            return lambda x: np.empty((batch, channels, *extent), x.dtype)
 
         # Small samples go together, with the batch innermost, so that rows and products are long.
         together = _COLUMNS // (prod(counts) or 1)

@@ -170,6 +170,9 @@ _IN_FLOAT: dict[str, Callable[..., Any]] = {
 }
 for _name, _function in _IN_FLOAT.items():
     kernel(f"quantized::{_name}")(_in_float(_function))
+# The names that torch 1.3 had for two dimensions.
+kernel("quantized::conv_prepack")(partial(_pack_convolution, 2, False))
+kernel("quantized::conv_unpack")(partial(_unpack_convolution, 2))
 
 
 @kernel("quantized::elu")

@@ -117,18 +117,20 @@ kernel("aten::retain_grad")(_always(None))
 kernel("aten::_get_cpu_capability")(_always("DEFAULT"))
 kernel("aten::requires_grad_")(lambda x, requires_grad: x)
 kernel("aten::_autocast_to_full_precision")(
-    lambda x, on_cuda, on_cpu: _autocast(x, on_cpu, DType.float32.code)
+    lambda x, on_cuda, on_cpu: _autocast(
+        x, on_cpu, (DType.float16, DType.bfloat16), DType.float32.code
+    )
 )
 kernel("aten::_autocast_to_reduced_precision")(
-    lambda x, on_cuda, on_cpu, cuda_code, cpu_code: _autocast(x, on_cpu, cpu_code)
+    lambda x, on_cuda, on_cpu, cuda_code, cpu_code: _autocast(x, on_cpu, (DType.float32,), cpu_code)
 )
 kernel("aten::get_autocast_dtype")(
     lambda device: (DType.bfloat16 if device == "cpu" else DType.float16).code
 )
 
 
-def _autocast(x: Array, is_enabled: bool, code: int) -> Array:
-    is_eligible = is_enabled and dtype_of(x) in (DType.float16, DType.bfloat16, DType.float32)
+def _autocast(x: Array, is_enabled: bool, sources: tuple[DType, ...], code: int) -> Array:
+    is_eligible = is_enabled and dtype_of(x) in sources
     return x.astype(dtype_for(code), copy=False) if is_eligible else x
 
 
