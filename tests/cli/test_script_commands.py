@@ -215,3 +215,10 @@ def test_run_takes_and_writes_npz_files(tmp_path, monkeypatch, capsys, tensors):
     assert run("parts.npz", "-m", "total") == {"file": [3]}
     run("parts.npz", status=2), run("objects.npz", status=1)
     assert "named as the method's arguments" in capsys.readouterr().err
+
+
+def test_graph_shows_the_true_values_of_constants(command, tmp_path):
+    mean, path = torch.tensor([0.25, 0.5]), tmp_path / "traced.pt"
+    path.write_bytes(archive_of(lambda x: x / 255.0 - mean, torch.ones(2)))
+    printed = command("graph", path)
+    assert "value=255." in printed and "0.25  0.5" in printed

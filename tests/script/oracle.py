@@ -94,7 +94,7 @@ def _outcomes(module, method, calls):
     for arguments in calls:
         torch.manual_seed(0)
         try:
-            with torch.no_grad(), torch.jit.optimized_execution(False):
+            with torch.no_grad():
                 result = (getattr(module, method) if method else module)(
                     *converted(arguments, "torch")
                 )

@@ -1,7 +1,9 @@
 """Archives of older versions keep the meaning that they had."""
 
+import io
 import json
 import pickle
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,7 @@ import torch
 
 import ivalue
 from tests.script.handwritten import forward_of, zipped
-from tests.script.oracle import check, saved, torch_load
+from tests.script.oracle import BACK_ENDS, archive_of, assert_same, check, saved, torch_load
 
 SAMPLES = sorted(Path(torch.__file__).parent.glob("bin/upgrader_models/*.ptl"))
 INTEGERS = torch.tensor([7, -7, 9]), torch.tensor([2, 2, -4])
@@ -121,3 +123,32 @@ def test_model_json(tensors):
 def test_a_damaged_model_json_is_refused(change):
     with pytest.raises(ivalue.FormatError, match=r"does not fit|model.json is damaged"):
         ivalue.load(_model_json(**change))
+
+
+@pytest.mark.parametrize("tensors", BACK_ENDS)
+def test_retired_transforms_and_reductions(tensors):
+    x = torch.arange(30.0).reshape(3, 5, 2).sin()
+    pairs, spectrum = torch.view_as_real, torch.view_as_complex(x)
+    expected = {
+        "torch.rfft(x, 2, True, True)": pairs(torch.fft.rfft2(x, norm="ortho")),
+        "torch.rfft(x, 1, False, False)": pairs(torch.fft.fft(x)),
+        "torch.irfft(torch.rfft(x, 3), 3, False, True, [3, 5, 2])": x,
+        "torch.irfft(torch.rfft(x, 2, True, False), 2, True, False)": x,
+        "torch.irfft(torch.rfft(torch.select(x, 2, 0), 1), 1)": x[..., 0],
+        "torch.fft(x, 2)": pairs(torch.fft.fft2(spectrum)),
+        "torch.ifft(x, 1, True)": pairs(torch.fft.ifft(spectrum, norm="ortho")),
+        "torch.frobenius_norm(x)": x.norm(),
+        "torch.max_values(x, [0, 2])": x.amax((0, 2)),
+        "torch.min_values(x, [1], True)": x.amin(1, True),
+        "torch.symeig(torch.slice(x, 1, 0, 2, 1))[0]": torch.linalg.eigvalsh(x[:, :2], "U"),
+    }
+    data = forward_of("x: Tensor) -> List[Tensor]", f"return [{', '.join(expected)}]", version=2)
+    assert_same(ivalue.load(data, tensors=tensors)(x), list(expected.values()), tensors)
+
+
+def test_references_to_storages_had_a_sixth_item():
+    layer = torch.nn.Linear(3, 2)
+    with zipfile.ZipFile(io.BytesIO(archive_of(layer))) as archive:
+        records = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+    records["data.pkl"] = records["data.pkl"].replace(b"tQ", b"NtQ")
+    assert ivalue.load(zipped(records)).weight.tolist() == layer.weight.tolist()

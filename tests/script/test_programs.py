@@ -234,7 +234,7 @@ def dicts(table: dict[str, int], key: str):
 def tensors_as_keys(x: Tensor, y: Tensor):
     table = {x: 1, y: 2}
     table[y] = 5
-    return table[x], table[y], len(table), (x + 0) in table
+    return table[x], table[y], len(table), x.clone() in table
 
 
 @program(((1, 2.5, "s"), 1))

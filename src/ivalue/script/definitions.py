@@ -6,12 +6,13 @@ import re
 import textwrap
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ivalue import limits
 from ivalue.errors import ParseError
 from ivalue.script.lazy import Lazy
 from ivalue.script.literals import literal
+from ivalue.script.numbers import may_be_float, wants_float
 from ivalue.script.syntax import Line, Section, SourceFile, decoded, sections
 from ivalue.tensors.devices import CPU, Device
 from ivalue.types import model
@@ -19,6 +20,7 @@ from ivalue.types.model import (
     ClassType,
     EnumType,
     InterfaceType,
+    ListType,
     MethodSignature,
     TupleType,
     Type,
@@ -47,8 +49,10 @@ _FAMILIES = {"list": model.ANY_LIST, "tuple": model.ANY_TUPLE}
 # Before packed weights had classes of their own, archives declared them as tensors.
 _PACKED_AS_TENSOR = re.compile(
     r"__torch__\.torch\.nn\.(?:intrinsic\.)?quantized\.(?:dynamic\.)?modules\.\w+\."
-    r"(?:___torch_mangle_\d+\.)?(?:Linear|LinearPackedParams|Conv(?:ReLU)?([23]d))"
+    r"(?:___torch_mangle_\d+\.)?"
+    r"(?:Linear(?:ReLU|PackedParams)?|PackedParameter|LSTM|Conv(?:ReLU)?([23]d))"
 )
+_PACKED_ATTRIBUTES = ("_packed_params", "param", "_all_weight_values")
 
 
 def of_sane_size(made: Type, line: Line) -> Type:
@@ -56,6 +60,10 @@ def of_sane_size(made: Type, line: Line) -> Type:
     if made.weight > _HEAVIEST_TYPE + len(made.parts):
         raise line.error(f"this type has more than {_HEAVIEST_TYPE} parts")
     return made
+
+
+def _as_declared(constant: Any, declared: Type) -> Any:
+    return float(constant) if may_be_float(constant) and wants_float(declared) else constant
 
 
 class Parameter(NamedTuple):
@@ -107,8 +115,11 @@ class FunctionDefinition:
 
     @Lazy
     def defaults(self) -> dict[str, Any]:
-        given = [(name, line) for name, _, line in self.parameters if line is not None]
-        return {name: literal(line, self.table) for name, line in given}
+        return {
+            name: _as_declared(literal(line, self.table), declared)
+            for name, declared, line in self.parameters
+            if line is not None
+        }
 
     @property
     def method_signature(self) -> MethodSignature:
@@ -132,6 +143,7 @@ class ClassDefinition:
         """Hooks are among them."""
         self._declared: dict[str, Line] = {}
         self._assigned: dict[str, Line] = {}
+        self._final_types: dict[str, Type] = {}
         for member in section.members():
             self._add(member)
         self._assigned.pop("__annotations__", None)
@@ -148,6 +160,8 @@ class ClassDefinition:
             self._declared[decoded(found["name"])] = line.group(found, "type")
         elif (found := _DECLARATION.fullmatch(line.text)) and found["value"]:
             self._assigned[decoded(found["name"])] = line.group(found, "value")
+            if (found["type"] or "").strip() == "Final[float]":
+                self._final_types[decoded(found["name"])] = model.FLOAT
         elif found and found["type"]:
             self._declared[decoded(found["name"])] = line.group(found, "type")
         elif line.text != "pass":
@@ -160,17 +174,23 @@ class ClassDefinition:
     @Lazy
     def attributes(self) -> dict[str, Type]:
         declared = {name: self.table.type_at(line) for name, line in self._declared.items()}
-        is_tensor = declared.get("_packed_params") is model.TENSOR
-        if is_tensor and (old := _PACKED_AS_TENSOR.fullmatch(self.name)):
+        if old := _PACKED_AS_TENSOR.fullmatch(self.name):
             layer = f"Conv{old[1]}" if old[1] else "Linear"
-            packed = f"{CUSTOM_CLASSES}quantized.{layer}PackedParamsBase"
-            declared["_packed_params"] = ClassType(packed)
+            packed = ClassType(f"{CUSTOM_CLASSES}quantized.{layer}PackedParamsBase")
+            meant = {model.TENSOR: packed, ListType(model.TENSOR): ListType(packed)}
+            for name in declared.keys() & _PACKED_ATTRIBUTES:
+                declared[name] = meant.get(declared[name], declared[name])
         return declared
 
     @Lazy
     def constants(self) -> dict[str, Any]:
         with self.table.defining(self.name + " constants", self.section.header):
-            return {name: literal(line, self.table) for name, line in self._assigned.items()}
+            return {
+                name: _as_declared(
+                    literal(line, self.table), self._final_types.get(name, model.ANY)
+                )
+                for name, line in self._assigned.items()
+            }
 
     @Lazy
     def members(self) -> dict[str, EnumValue]:
@@ -202,6 +222,8 @@ class ClassDefinition:
 class Definitions:
     """All that the source files of one archive define, by qualified name."""
 
+    tensors: Literal["numpy", "torch"] = "numpy"
+
     def __init__(self, files: Mapping[str, SourceFile], version: int, device: Device = CPU) -> None:
         self.version = version
         self.files = files
@@ -210,6 +232,8 @@ class Definitions:
         """Where the tensors were placed."""
         self.constants: list[Any] = []
         """The values of `CONSTANTS.c0` and onwards."""
+        self.inlined_nodes = 0
+        """How many nodes `autocast` blocks have had copied, which one limit bounds for all."""
         self._outlines: dict[str, dict[str, Section]] = {}
         self._classes: dict[str, ClassDefinition] = {}
         self._functions: dict[str, FunctionDefinition] = {}

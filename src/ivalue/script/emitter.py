@@ -14,17 +14,21 @@ from ivalue.ir.overloads import add_call
 from ivalue.ir.verifier import STRUCTURAL_KINDS
 from ivalue.script import upgraders
 from ivalue.script.definitions import CUSTOM_CLASSES, FunctionDefinition
+from ivalue.script.numbers import TRACED_WITH_NUMBERS, may_be_float, traced_number, wants_float
 from ivalue.script.origins import Origin
 from ivalue.script.packed_methods import packed_method
 from ivalue.tensors.devices import Device
 from ivalue.types import model
-from ivalue.types.model import ClassType, InterfaceType, MethodSignature, TensorType, Type
-from ivalue.types.relations import erase
+from ivalue.types.model import ClassType, InterfaceType, ListType, MethodSignature, TensorType, Type
+from ivalue.types.relations import erase, is_subtype
+from ivalue.types.schema import without_optional
 from ivalue.values.class_registry import find_by_name
 
 ABSENT = "absent"
 """The attribute that names the operator which a node stands in for."""
 _POOLED = (type(None), bool, int)
+_DISPLAYS = ("prim::ListConstruct", "prim::TupleConstruct")
+_FLOATS = ListType(model.FLOAT)
 
 
 class Emitter:
@@ -41,6 +45,8 @@ class Emitter:
         self.line = function.section.header
         self.absent: set[str] = set()
         """The operators and custom classes that are called and not known."""
+        self.replaced: set[Value] = set()
+        """The constant tensors that were taken for numbers, and may have no use left."""
         self.is_unreachable = False
         self._constants: dict[tuple[object, ...], Value] = {}
         self._allowance = function.section.end - function.section.header.offset
@@ -79,9 +85,24 @@ class Emitter:
         return self.add("prim::Constant", (), [model.FUNCTION], None, {"name": name}).output
 
     def cast(self, value: Value, type: Type, at: ast.expr | None = None) -> Value:
+        value = self.as_declared(value, type)
         if value.type is type:
             return value
         return self.add("prim::unchecked_cast", [value], [type], at).output
+
+    def as_declared(self, value: Value, declared: Type) -> Value:
+        """Return a literal as a float where one is declared. See Note [Floats without a point]."""
+        if value.type is model.INT and may_be_float(known_value(value)) and wants_float(declared):
+            return self.constant(float(known_value(value)))
+        if value.node.kind in _DISPLAYS and not is_subtype(value.type, declared):
+            wanted, items = without_optional(declared), value.node.inputs
+            parts = wanted.parts * len(items) if isinstance(wanted, ListType) else wanted.parts
+            if type(wanted) is type(value.type) and len(parts) == len(items):
+                self.charge(len(items))
+                fitted = tuple(map(self.as_declared, items, parts))
+                if fitted != items:
+                    return self.add(value.node.kind, fitted, [wanted], None).output
+        return value
 
     def misfit(self, problem: str, at: ast.expr | None, count: int = 1) -> Sequence[Value]:
         """Refuse ill-typed source, unless the types are guesses: then return placeholders."""
@@ -104,13 +125,15 @@ class Emitter:
     ) -> Sequence[Value]:
         """Call an operator. `count` is how many results the source takes, should it be absent."""
         keywords, version = keywords or {}, self.table.version
-        if (replacement := upgraders.find_replacement(name)) is not None:
+        if not keywords and (replacement := upgraders.find_replacement(name, len(arguments))):
             return self._call_instead(replacement, arguments, at)
         may_omit_steps = version < upgraders.STEPS_REQUIRED_SINCE.get(name, 0)
         if may_omit_steps and all(steps.type is model.NONE for steps in arguments[2:3]):
             arguments[2:3] = [self.constant(upgraders.DEFAULT_STEPS)]
+        if name in TRACED_WITH_NUMBERS and len(arguments) > 1 and "out" not in keywords:
+            arguments[1] = self._as_traced(*arguments[:2])
         try:
-            node = add_call(self.block, name, arguments, keywords, location=self.origin(at))
+            node = self._add_call(name, arguments, keywords, at)
         except (MissingOperatorError, BindError) as error:
             is_unknown = isinstance(error, MissingOperatorError)
             mark = {ABSENT: name} if is_unknown or not self.is_unreachable else {}
@@ -130,6 +153,32 @@ class Emitter:
         inputs = list(node.inputs)
         node.destroy()
         return self._call_instead(upgrader, inputs, at)
+
+    def _as_traced(self, first: Value, operand: Value) -> Value:
+        """Return a second operand as the number that it was. See Note [Traced numbers]."""
+        if (
+            first.type is not model.TENSOR
+            or (number := traced_number(known_value(operand))) is None
+        ):
+            return operand
+        self.replaced.add(operand)
+        return self.constant(number)
+
+    def _add_call(
+        self, name: str, arguments: list[Value], keywords: dict[str, Value], at: ast.expr | None
+    ) -> Node:
+        try:
+            return add_call(self.block, name, arguments, keywords, location=self.origin(at))
+        except BindError:
+            given = [*arguments, *keywords.values()]
+            floats = [
+                self.as_declared(it, model.FLOAT if it.type is model.INT else _FLOATS)
+                for it in given
+            ]
+            if floats == given:
+                raise
+        named = dict(zip(keywords, floats[len(arguments) :], strict=True))
+        return add_call(self.block, name, floats[: len(arguments)], named, self.origin(at))
 
     def _call_instead(
         self, callee: FunctionDefinition, arguments: list[Value], at: ast.expr | None
@@ -192,7 +241,8 @@ class Emitter:
             expected = f"{len(callee.parameters)} arguments for {callee.name[:80]}"
             raise self.line.error(f"expected {expected}, got {len(arguments)}", at)
         self.charge(len(omitted))
-        return arguments + [self.constant(callee.defaults[name], t) for name, t, _ in omitted]
+        given = map(self.as_declared, arguments, [it.type for it in callee.parameters])
+        return [*given] + [self.constant(callee.defaults[name], t) for name, t, _ in omitted]
 
 
 def _divides_by_float(node: Node) -> bool:

@@ -11,6 +11,7 @@ from ivalue.ir.nodes import Value
 from ivalue.script.definitions import FunctionDefinition, of_sane_size
 from ivalue.script.emitter import Emitter, known_value
 from ivalue.script.literals import NOT_CONSTANT, named_constant, scalar
+from ivalue.script.numbers import may_be_float
 from ivalue.tensors.devices import Device
 from ivalue.types import model
 from ivalue.types.model import (
@@ -91,7 +92,8 @@ class Expressions(Emitter):
             case ast.List(elts=items):
                 declared = self._choice(hint, ListType)
                 values = [self.value(item, declared and declared.parts[0]) for item in items]
-                made = declared or ListType(self._item_type(values))
+                made = declared or ListType(self.type_of_mix(values))
+                values = [self.as_declared(value, made.parts[0]) for value in values]
                 return self.add("prim::ListConstruct", values, [made], node).output
             case ast.Tuple(elts=items):
                 return self._tuple([self.value(item) for item in items], node)
@@ -141,14 +143,19 @@ class Expressions(Emitter):
         fitting = [choice for choice in alternatives(hint or model.ANY) if isinstance(choice, sort)]
         return fitting[0] if len(fitting) == 1 else None
 
-    def _item_type(self, values: Sequence[Value], default: Type = model.TENSOR) -> Type:
-        return self.common_type([value.type for value in values] or [default])
+    def type_of_mix(self, values: Sequence[Value], default: Type = model.TENSOR) -> Type:
+        """Return the type of a mix of values, among which a float shows what the literals are."""
+        types = [value.type for value in values]
+        if model.FLOAT in types:
+            types = [value.type for value in values if not may_be_float(known_value(value))]
+        return self.common_type(types or [default])
 
     def _tuple(self, values: Sequence[Value], at: ast.expr, named: Type | None = None) -> Value:
         made = named or of_sane_size(TupleType(value.type for value in values), self.line)
         if len(made.parts) != len(values):
             raise self.line.error(f"expected {len(made.parts)} fields, got {len(values)}", at)
-        return self.add("prim::TupleConstruct", values, [made], at).output
+        fields = list(map(self.as_declared, values, made.parts))
+        return self.add("prim::TupleConstruct", fields, [made], at).output
 
     def _dict(self, node: ast.Dict, declared: Type | None) -> Value:
         flat: list[Value] = []
@@ -157,8 +164,9 @@ class Expressions(Emitter):
                 raise self.line.error("expected a key", item)
             flat += self.value(key), self.value(item, declared and declared.parts[1])
         if declared is None:
-            parts = self._item_type(flat[::2], model.STR), self._item_type(flat[1::2])
+            parts = self.type_of_mix(flat[::2], model.STR), self.type_of_mix(flat[1::2])
             declared = of_sane_size(DictType(*parts), self.line)
+        flat = list(map(self.as_declared, flat, declared.parts * len(node.keys)))
         return self.add("prim::DictConstruct", flat, [declared], node).output
 
     def _subscript(self, node: ast.Subscript, hint: Type | None) -> Value:

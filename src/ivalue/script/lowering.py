@@ -15,11 +15,13 @@ from ivalue.errors import ConversionError
 from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Block, Value
 from ivalue.script.definitions import FunctionDefinition
+from ivalue.script.emitter import known_value
 from ivalue.script.expressions import Expressions
+from ivalue.script.numbers import may_be_float
 from ivalue.script.syntax import Statement, decoded, statements
 from ivalue.types import model
 from ivalue.types.model import ClassType, ListType, TupleType, Type
-from ivalue.types.relations import is_subtype
+from ivalue.types.relations import is_subtype, union
 from ivalue.values.collector import collector_paused
 from ivalue.values.tree.walker import SAME_PLACE, Visit, Walker
 
@@ -31,20 +33,27 @@ _CLOSURE = re.compile(r"def (\w++)\(\):")
 _ASSIGNED = re.compile(r"([\w, ]++)(?::[^=]*+)?=")
 _FOREVER = 2**63 - 1
 _DEEPEST_CLOSURE = 32
+_WITH_FLOATS = (model.FLOAT, model.SCALAR, union(model.INT, model.FLOAT))
 
 
 class Lowered(NamedTuple):
     graph: Graph
     absent: frozenset[str]
     """The operators and custom classes that it calls, and that were unknown or did not fit."""
+    managers: frozenset[Type]
+    """The types of the subjects of its `with` statements."""
 
 
 @collector_paused()
 def lower(function: FunctionDefinition) -> Lowered:
     """Return the graph of a function, with each operator's overload resolved."""
-    lowering = _Lowering(function)
+    lowering = _Lowering(function, set())
     try:
-        return lowering.whole(function)
+        lowered = lowering.whole(function)
+        if lowering.carried_floats:
+            lowering = _Lowering(function, lowering.carried_floats)
+            return lowering.whole(function)
+        return lowered
     except RecursionError:
         raise lowering.line.error("this line nests too deeply") from None
     except ConversionError as error:
@@ -62,13 +71,19 @@ class _Scope:
 
 
 class _Lowering(Expressions, Walker[None]):
-    def __init__(self, function: FunctionDefinition) -> None:
+    def __init__(self, function: FunctionDefinition, carried_floats: set[tuple[int, str]]) -> None:
         Expressions.__init__(self, function)
         Walker.__init__(self)
         self._scope = _Scope(self.block)
         self._declared: dict[str, Type] = {}
         self._assigned: dict[int, set[str]] = {}
         self._open_closures = 0
+        self._managers: set[Type] = set()
+        self.carried_floats = carried_floats
+        """By loop and name, the variables that start as an integer literal and end as a float.
+
+        Only the end of the loop shows it, so the function is then lowered again.
+        """
 
     def whole(self, function: FunctionDefinition) -> Lowered:
         graph = self.block
@@ -78,7 +93,10 @@ class _Lowering(Expressions, Walker[None]):
         body = statements(function.section)
         self.run(body[:-1] if _returns(body) else body)
         graph.add_output(self._fitted(self._result(body), function.result))
-        return Lowered(graph, frozenset(self.absent))
+        for constant in self.replaced:
+            if not constant.use_count:
+                constant.node.destroy()
+        return Lowered(graph, frozenset(self.absent), frozenset(self._managers))
 
     def _result(self, body: list[Statement]) -> Value:
         if not _returns(body):
@@ -87,6 +105,8 @@ class _Lowering(Expressions, Walker[None]):
         return self.value(self.line.expression())
 
     def _fitted(self, value: Value, declared: Type) -> Value:
+        if not is_subtype(value.type, declared):
+            value = self.as_declared(value, declared)
         return value if is_subtype(value.type, declared) else self.cast(value, declared)
 
     def visit(self, node: list[Statement]) -> Visit[None]:
@@ -104,6 +124,7 @@ class _Lowering(Expressions, Walker[None]):
                 yield from self._loop(found, statement)
             elif found := _WITH.fullmatch(line.text):
                 manager = self._part(found, 1)
+                self._managers.add(manager.type)
                 entered = self._entered(manager)
                 if found[2]:
                     self._bind(found[2], entered)
@@ -160,7 +181,7 @@ class _Lowering(Expressions, Walker[None]):
                 self._assign(target, self.value(source))
             case ast.AnnAssign(target=target, annotation=annotation, value=ast.expr() as source):
                 declared = self._declared[self.line.source_of(target)] = self.annotation(annotation)
-                self._assign(target, self.value(source, declared))
+                self._assign(target, self.as_declared(self.value(source, declared), declared))
             case ast.Expr(value=ast.Call() as call):
                 self.call(call, 0)
             case ast.Expr(value=source):
@@ -202,6 +223,7 @@ class _Lowering(Expressions, Walker[None]):
         owner = self.attributes(owner, path, target) if path else owner
         definition = isinstance(owner.type, ClassType) and self.table.find_class(owner.type.name)
         if definition and name in definition.attributes:
+            value = self.as_declared(value, definition.attributes[name])
             self.add("prim::SetAttr", [owner, value], (), target, {"name": name})
         elif definition is None:
             self.call_method(f"{name}_setter", [owner, value], target)
@@ -228,8 +250,8 @@ class _Lowering(Expressions, Walker[None]):
             earlier = self.names.get(name)
             values = {scope: value for scope in scopes if (value := scope.after.get(name, earlier))}
             if len(values) == 2:
-                types = [values[scope].type for scope in trusted or scopes]
-                merged = self._declared.get(name) or self.common_type(types)
+                mix = [values[scope] for scope in trusted or scopes]
+                merged = self._declared.get(name) or self.type_of_mix(mix)
                 for scope, value in values.items():
                     self.block = scope.block
                     scope.block.add_output(self._fitted(value, merged))
@@ -245,6 +267,10 @@ class _Lowering(Expressions, Walker[None]):
         assigned = self._assigned_in(statement)
         carried = sorted(name for name in assigned if name in self.names)
         self.charge(len(carried))
+        place = statement.line.offset
+        for name in carried:
+            if (place, name) in self.carried_floats:
+                self._bind(name, self.as_declared(self.names[name], model.FLOAT))
         types = [self._declared.get(name) or self.names[name].type for name in carried]
         first = [self._fitted(self.names[name], t) for name, t in zip(carried, types, strict=True)]
         node = self.add("prim::Loop", [*limits, *first], types, None)
@@ -257,7 +283,10 @@ class _Lowering(Expressions, Walker[None]):
             yield SAME_PLACE, statement.body
             self.line = statement.line
             body.add_output(limits[1] if is_counted else self._condition(self._part(header, 1)))
-            for name, declared in zip(carried, types, strict=True):
+            for name, declared, start in zip(carried, types, first, strict=True):
+                ends_as_float = self.names[name].type in _WITH_FLOATS
+                if ends_as_float and may_be_float(known_value(start)):
+                    self.carried_floats.add((place, name))
                 body.add_output(self._fitted(self.names[name], declared))
         for name, output in zip(carried, node.outputs, strict=True):
             self._bind(name, output)

@@ -20,8 +20,8 @@ from ivalue.script import upgraders, weights
 from ivalue.script.boundary import Boundary
 from ivalue.script.definitions import CUSTOM_CLASSES, FunctionDefinition
 from ivalue.script.effects import Effects, Slot, check_dispatch
+from ivalue.script.graphs import graph_of
 from ivalue.script.instances import methods_in
-from ivalue.script.lowering import lower
 from ivalue.script.module import new_object
 from ivalue.script.packed_methods import packed_method
 from ivalue.types.model import ClassType, InterfaceType, Type
@@ -109,7 +109,7 @@ class Runtime(Linker):
         """Return the one graph of a function, which must not be edited."""
         with self.lock:
             if function not in self._graphs:
-                self._graphs[function], absent = lower(function)
+                self._graphs[function], absent, _ = graph_of(function)
                 self.absent.update((name, _registrations(name)) for name in absent)
             return self._graphs[function]
 
@@ -174,8 +174,7 @@ class Runtime(Linker):
         return self.graphs_of(self._code.find_function(f"{each}.{name}") for each in owners)
 
     def _find_function(self, name: str) -> FunctionDefinition | None:
-        is_upgrader = name.startswith(upgraders.QUALIFIER)
-        return (upgraders.definitions() if is_upgrader else self._code).find_function(name)
+        return upgraders.find_function(self._code, name)
 
     def method(self, owner: ClassType, name: str) -> Callee:
         if owner.name.startswith(CUSTOM_CLASSES):

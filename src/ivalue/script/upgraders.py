@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from functools import cache
 
+from ivalue.script import retired
 from ivalue.script.definitions import Definitions, FunctionDefinition
 from ivalue.script.syntax import SourceFile
 
@@ -60,15 +61,6 @@ def stft(self: Tensor, n_fft: int, hop_length: Optional[int], win_length: Option
   return result
 """
 
-# Operators that early archives call, and that torch has since turned into functions.
-_RETIRED = {"prim::shape": "shape", "aten::list_with_default": "list_with_default"}
-_REPLACEMENTS = """
-def shape(a: Tensor) -> List[int]:
-  return torch.size(a)
-def list_with_default(sizes: List[int], defaults: List[int]) -> List[int]:
-  return sizes
-"""
-
 # By overload: the version that changed it, and the function that does what it did before.
 _UPGRADERS = {
     "aten::div.Tensor": (_TRUE_DIVISION_SINCE, "div_tensor"),
@@ -102,8 +94,13 @@ def definitions() -> Definitions:
     """Return the upgraders, which are written in the language of current archives."""
     forms = [(operator, form) for operator in ("div", "div_") for form in ("tensor", "scalar")]
     text = "".join(_division(*form) for form in [*forms, ("div", "out")])
-    text += _FULL + _STFT + _REPLACEMENTS
+    text += _FULL + _STFT + retired.SOURCE
     return Definitions({QUALIFIER: SourceFile("<upgraders>", text)}, _ANY_VERSION)
+
+
+def find_function(table: Definitions, name: str) -> FunctionDefinition | None:
+    """Return a function that a graph of `table` calls, be it the archive's or an upgrader."""
+    return (definitions() if name.startswith(QUALIFIER) else table).find_function(name)
 
 
 def find_upgrader(overload: str | None, version: int) -> FunctionDefinition | None:
@@ -112,7 +109,8 @@ def find_upgrader(overload: str | None, version: int) -> FunctionDefinition | No
     return definitions().find_function(f"{QUALIFIER}.{name}") if version < changed_in else None
 
 
-def find_replacement(operator: str) -> FunctionDefinition | None:
+def find_replacement(operator: str, argument_count: int) -> FunctionDefinition | None:
     """Return the function that stands for an operator which torch no longer has, if any does."""
-    name = _RETIRED.get(operator)
-    return None if name is None else definitions().find_function(f"{QUALIFIER}.{name}")
+    if not retired.is_retired(operator, argument_count):
+        return None
+    return definitions().find_function(f"{QUALIFIER}.{operator.partition('::')[2]}")
