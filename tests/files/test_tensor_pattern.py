@@ -30,25 +30,27 @@ def outcome(data):
 
 @pytest.fixture
 def both_ways(monkeypatch):
-    def load(data):
-        matches, real = [], machine.run_tensor
+    monkeypatch.setattr(machine, "WORTH_COMPILING", 0)
 
-        def counted(*arguments):
-            matches.append(real(*arguments))
-            return matches[-1]
+    def load(data):
+        decoded, real = [], machine.run_tensors
+
+        def counted(data, at, *arguments):
+            decoded.append((after := real(data, at, *arguments)) - at)
+            return after
 
         with monkeypatch.context() as patch:
-            patch.setattr(machine, "run_tensor", counted)
+            patch.setattr(machine, "run_tensors", counted)
             fast = outcome(data)
-            patch.setattr(machine, "run_tensor", lambda *arguments: 0)
-            return fast, outcome(data), sum(map(bool, matches))
+            patch.setattr(machine, "run_tensors", lambda data, at, *arguments: at)
+            return fast, outcome(data), sum(decoded)
 
     return load
 
 
 def test_both_ways_give_the_same_tensors(both_ways):
-    fast, plain, matches = both_ways(saved(varied_tensors(300)))
-    assert matches > 200
+    fast, plain, decoded = both_ways(data := saved(varied_tensors(300)))
+    assert decoded > 0.75 * len(members_of(data)["archive/data.pkl"])
     assert ivalue.diff(fast, plain) == []
     assert [each.strides for each in fast.values()] == [each.strides for each in plain.values()]
     assert fast["again"] is fast["long"]
@@ -56,9 +58,9 @@ def test_both_ways_give_the_same_tensors(both_ways):
 
 @pytest.mark.parametrize("count", [3, 40])  # memo indices of one byte and of four
 def test_both_ways_agree_on_damaged_pickles(both_ways, count):
-    members = members_of(saved([torch.arange(6.0).view(2, 3) + n for n in range(count)]))
+    members = members_of(saved({f"r{n}": torch.rand(2, 3) for n in range(count)}))
     pickled, chance = members["archive/data.pkl"], random.Random(count)
-    for at in range(len(pickled) - 100, len(pickled)):
+    for at in range(len(pickled) - 110, len(pickled)):
         for byte in pickled[at] ^ 1, chance.randrange(256):
             members["archive/data.pkl"] = pickled[:at] + bytes([byte]) + pickled[at + 1 :]
             fast, plain, _ = both_ways(zipped(members))

@@ -20,7 +20,7 @@ from ivalue.formats.pickle.operands import (
     parse_escaped,
     parse_quoted,
 )
-from ivalue.formats.pickle.tensor_pattern import run_tensor
+from ivalue.formats.pickle.tensor_pattern import WORTH_COMPILING, run_tensors
 from ivalue.storage.source import Source
 
 # Each skips the code of the instruction.
@@ -121,8 +121,9 @@ class Machine(Cursor):
                     if (
                         at + 1 < held
                         and data[at + 1] == 0x28
+                        and held > WORTH_COMPILING
                         and not self._memo_has_gaps
-                        and (after := run_tensor(data, at, held, stack, builder))
+                        and (after := run_tensors(data, at, held, stack, builder)) > at
                     ):
                         at = after
                         continue

@@ -1,7 +1,7 @@
-"""Decode, in one match, the run of instructions that `torch.save` writes for a dense tensor.
+"""Decode, in one match each, the runs of instructions that `torch.save` writes for dense tensors.
 
-This only decodes. The same calls reach the builder, with the same arguments, and the memo gets
-the same entries as if the machine had run the instructions one by one.
+This only decodes. The same calls reach the builder, with the same arguments, and the stack and the
+memo get the same entries as if the machine had run the instructions one by one.
 """
 
 from __future__ import annotations
@@ -13,31 +13,36 @@ from typing import Any
 
 from ivalue.formats.pickle.builder import Builder
 
+WORTH_COMPILING = 4 << 10
+"""A pickle of fewer bytes is run in less time than the pattern takes to compile."""
+
 _GET = rb"(?:h.|j....)"
 _INT = rb"(?:K.|M..|J...[\0-\x7f])"  # none is negative
-_PUT = rb"[qr]((?<=q).|(?<=r)....)"
-_TUPLE = rb"(%b(?:\x85|%b(?:\x86|%b\x87))|\(%b{4,64}t)%b" % (_INT, _INT, _INT, _INT, _PUT)
-_INSTRUCTIONS = (
-    rb"\(\((%b%b)" % (_GET, _GET),  # the word "storage", and the class of the storage
-    rb"X(.)\0\0\0([0-9]{1,20})" + _PUT,  # its key
-    rb"(%b%b)t%bQ" % (_GET, _INT, _PUT),  # its location and its number of elements
-    rb"(%b)%b%b" % (_INT, _TUPLE, _TUPLE),  # the offset, the shape and the strides
-    rb"([\x88\x89])(%b)\)R%b" % (_GET, _PUT),  # requires_grad, and a new dict of hooks
-    rb"t%bR%b" % (_PUT, _PUT),  # the call
+_TUPLE = rb"(?:INT(?:\x85|INT(?:\x86|INT\x87))|\(INT{4,64}t)"
+_TENSOR = (
+    rb"(?:X([\1-\x7f])\0\0\0([\1-\x7f]{1,131})PUT(?=[hj]))?"  # its name, in a dict
+    rb"(GET?\(\(GETGET)"  # the function, the word "storage", and the class of the storage
+    rb"X(.)\0\0\0([0-9]{1,20})PUT"  # the key of the storage
+    rb"(GETINT)tPUTQ"  # its location and its number of elements
+    rb"(INTTUPLE)PUT(TUPLE)PUT"  # the offset, the shape and the strides
+    rb"([\x88\x89]GET)\)RPUT"  # requires_grad, and a new dict of hooks
+    rb"tPUTRPUT"  # the call
 )
-_PUTS = 7
-_pack_long_puts = struct.Struct(f"<{_PUTS}I").pack
 _OPERAND_BYTES = {0x68: 1, 0x6A: 4, 0x4B: 1, 0x4D: 2, 0x4A: 4}
+_SHORT_INDICES = 0x100
 
 
 @cache
-def _pattern() -> re.Pattern[bytes]:
-    return re.compile(b"".join(_INSTRUCTIONS), re.DOTALL)
+def _compiled(has_long_indices: bool) -> tuple[re.Pattern[bytes], struct.Struct]:
+    """Return the pattern, and the layout of the seven memo indices that a tensor defines."""
+    put, code = (b"r(....)", "I") if has_long_indices else (b"q(.)", "B")
+    text = _TENSOR.replace(b"TUPLE", _TUPLE).replace(b"INT", _INT).replace(b"GET", _GET)
+    return re.compile(text.replace(b"PUT", put), re.DOTALL), struct.Struct(f"<7{code}")
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=4096)
 def _operands(instructions: bytes) -> tuple[int, ...]:
-    """Return the whole numbers and the memo indices in some instructions. A file has few kinds."""
+    """Return the whole numbers and the memo indices in some instructions."""
     found, at = [], 0
     while at < len(instructions):
         if width := _OPERAND_BYTES.get(instructions[at], 0):
@@ -46,40 +51,52 @@ def _operands(instructions: bytes) -> tuple[int, ...]:
     return tuple(found)
 
 
-def run_tensor(data: bytes, at: int, end: int, stack: list[Any], builder: Builder) -> int:
-    """Run the call whose arguments start at `at`, and return where it ends.
+@lru_cache(maxsize=4096)  # a file has few kinds of tensor
+def _fields(head: bytes, place: bytes, view: bytes, strides: bytes, tail: bytes) -> tuple[Any, ...]:
+    function, kind, storage_class = (None, *_operands(head))[-3:]
+    offset, shape = _operands(view)[0], _operands(view)[1:]
+    requires_grad, (hooks,) = tail[0] == 0x88, _operands(tail)
+    storage = kind, storage_class, *_operands(place)
+    return function, *storage, offset, shape, _operands(strides), requires_grad, hooks
 
-    If the instructions are any others, do nothing and return zero. The memo must have no gaps.
+
+def run_tensors(data: bytes, at: int, end: int, stack: list[Any], builder: Builder) -> int:
+    """Run the tensors that follow one another from `at`, and return where the last one ends.
+
+    The function of the first is on the stack already, and the memo has no gaps.
     """
-    match = _pattern().match(data, at, end)
-    if match is None or not stack:
-        return 0
-    names, length, key, a, place, b, offset, shape, c, strides, d, flag, hooks, e, f, g = (
-        match.groups()
-    )
-    memo = builder.memo
-    n = len(memo)
-    if n > 0xFF:
-        puts = _pack_long_puts(n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6)
-    else:
-        puts = bytes(range(n, 0x100)[:_PUTS])
-    if puts != b"".join((a, b, c, d, e, f, g)) or length[0] != len(key):
-        return 0
-    (kind, storage_class), (location, count) = _operands(names), _operands(place)
-    try:
-        saved_id = memo[kind], memo[storage_class], key.decode(), memo[location], count
-        hooks_class = memo[_operands(hooks)[0]]
-    except IndexError:
-        return 0
-    arguments = (
-        builder.persistent(saved_id),
-        _operands(offset)[0],
-        sizes := _operands(shape),
-        steps := _operands(strides),
-        flag == b"\x88",
-        no_hooks := builder.call(hooks_class, (), "call"),
-    )
-    memo += saved_id[2], saved_id, sizes, steps, no_hooks, arguments
-    stack[-1] = tensor = builder.call(stack[-1], arguments, "call")
-    memo.append(tensor)
-    return match.end()
+    memo, call, persistent = builder.memo, builder.call, builder.persistent
+    pattern, indices = _compiled(len(memo) >= _SHORT_INDICES)
+    match_at, pack, join = pattern.match, indices.pack, b"".join
+    last_start = (_SHORT_INDICES if len(memo) < _SHORT_INDICES else 2**32) - 7
+    while match := match_at(data, at, end):
+        named, name, z, head, keyed, key, a, place, b, view, c, steps, d, tail, e, f, g = (
+            match.groups()
+        )
+        n = len(memo)
+        if name:
+            if named[0] != len(name) or int.from_bytes(z, "little") != n:
+                break
+            n += 1
+        if n > last_start or keyed[0] != len(key):
+            break
+        if join((a, b, c, d, e, f, g)) != pack(n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6):
+            break
+        function, kind, cls, location, count, offset, shape, strides, requires_grad, hooks = (
+            _fields(head, place, view, steps, tail)
+        )
+        try:
+            saved_id = memo[kind], memo[cls], (text := key.decode()), memo[location], count
+            hooks = memo[hooks]
+            function = stack.pop() if function is None else memo[function]
+        except IndexError:
+            break
+        if name:
+            stack.append(name := name.decode())
+            memo.append(name)
+        storage, hooks = persistent(saved_id), call(hooks, (), "call")
+        arguments = storage, offset, shape, strides, requires_grad, hooks
+        stack.append(tensor := call(function, arguments, "call"))
+        memo += text, saved_id, shape, strides, hooks, arguments, tensor
+        at = match.end()
+    return at
