@@ -14,10 +14,11 @@ import numpy as np
 
 import ivalue
 from ivalue import DType, Foreign
+from ivalue.formats.opened_folder import OpenedFolder
 from ivalue.formats.reading import Reading
 from ivalue.formats.sharded.distributed import read_contents
 from ivalue.formats.sharded.distributed_metadata import parse_metadata
-from ivalue.formats.sharded.folder import Folder
+from ivalue.storage.folders import LocalFolder
 
 
 def saved(value):
@@ -103,5 +104,5 @@ def check(data):
         ivalue.load(index)
         return
     contents = parse_metadata(edited(data[:16]))
-    state = read_contents(contents, Folder(root / ".metadata"), Reading())
+    state = read_contents(contents, OpenedFolder(LocalFolder(str(root)), "", Reading()))
     assert all(tensor.all() for tensor in ivalue.state_dict(state).values()), "a part was not read"

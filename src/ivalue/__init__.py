@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ivalue.api.converting import convert as convert
     from ivalue.api.loading import load as load, torch_load as torch_load
     from ivalue.api.nested import state_dict as state_dict
+    from ivalue.api.opening import Checkpoint as Checkpoint, open as open
     from ivalue.api.saving import save as save
     from ivalue.calls.custom_classes import (
         classes as classes,
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
         UsageError as UsageError,
         WireError as WireError,
     )
+    from ivalue.formats.account import Part as Part
     from ivalue.kernels.support.seeding import manual_seed as manual_seed
     from ivalue.operators.schemas import Schema as Schema, parse_schema as parse_schema
     from ivalue.script.methods import ScriptMethod as ScriptMethod
@@ -58,6 +60,7 @@ if TYPE_CHECKING:
     from ivalue.tensors.info import TensorInfo as TensorInfo, tensor_info as tensor_info
     from ivalue.tensors.nested import NestedTensor as NestedTensor
     from ivalue.tensors.quantized import QuantizedTensor as QuantizedTensor
+    from ivalue.tensors.refs import TensorRef as TensorRef
     from ivalue.tensors.sparse import SparseTensor as SparseTensor
     from ivalue.tensors.storage import Storage as Storage
     from ivalue.tensors.tensor_record import UNDEFINED as UNDEFINED, MetaTensor as MetaTensor
@@ -149,6 +152,9 @@ _EXPORTS = {
     "api.loading": ("load", "torch_load"),
     "api.comparing": ("diff",),
     "api.nested": ("state_dict",),
+    "api.opening": ("Checkpoint", "open"),
+    "formats.account": ("Part",),
+    "tensors.refs": ("TensorRef",),
     "api.saving": ("save",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -22,6 +22,12 @@ class Limits(NamedTuple):
     """Levels of nesting in a value, a graph or archive source."""
     type_depth: int = 64
     """Levels of nesting in a type."""
+    archive_depth: int = 8
+    """Levels of archives, compressed files and checkpoints kept as bytes, one inside the other."""
+    folder_depth: int = 64
+    """Levels of folders below an input."""
+    members: int = 500_000
+    """Files in a folder and members of archives, at all levels. A checkpoint counts as one."""
     header_bytes: int = 1024 * _MIB
     """Size of one pickle, JSON index or message header."""
     source_bytes: int = 64 * _MIB

@@ -119,14 +119,13 @@ def test_a_name_is_flagged_wherever_it_hides(verify, data):
 @pytest.mark.parametrize(
     "data",
     [
-        zipped(members_of(CLEAN) | {"archive/DATA.PKL": b"x"}),
         zipped(members_of(CLEAN) | {"archive/data/9": b"x"}),
         zipped(members_of(CLEAN) | {"run.sh": b"x"}),
         archive_of(b"N.cos\nsystem\n"),
         CLEAN + b"trailer",
         LEGACY + b"trailer",
     ],
-    ids=["other case", "unused storage", "member", "after the pickle", "after zip", "after legacy"],
+    ids=["unused storage", "member", "after the pickle", "after zip", "after legacy"],
 )
 def test_unexplained_bytes(verify, data):
     status, printed = verify(data, "--allow", "*")

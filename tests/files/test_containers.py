@@ -238,7 +238,7 @@ CAUSES = {
     "is empty": [b""],
     "is text.*Entry not found": [b"Entry not found"],
     "no checkpoint": [b"\x01\x02\x03", b"N. B. this is a note"],
-    "gzip": [gzip.compress(ZIP)],
+    "gzip": [gzip.compress(ZIP)[:-9]],
     "zeros": [bytes(4096)],
     "JSON": [b'{"error": "unauthorized"}'],
     "cut off": [
@@ -270,8 +270,7 @@ CAUSES = {
     "occurs twice": [
         zipped(members_of(ZIP) | {"archive/data/X": b""}).replace(b"data/X", b"data/0")
     ],
-    "other files.*model.pt": [zipped({"model.pt": ZIP})],
-    "unpack it first": [tar_of({"model.pt": ZIP})],
+    "no checkpoint.*notes.txt": [zipped({"notes.txt": b"x"}), tar_of({"notes.txt": b"x"})],
     "unzipped checkpoint": [members_of(ZIP)["archive/data.pkl"]],
     "joblib.dump": [b"\x80\x04" + call("joblib.numpy_pickle.NumpyArrayWrapper") + bytes(16)],
     "bytes follow": [SAFETENSORS + b"!", pickle.dumps([1]) + b"!"],

@@ -115,10 +115,10 @@ def test_links_may_not_lead_out_but_the_cache_of_the_hub_loads(index, tmp_path):
 
 def test_a_folder_of_something_else(index):
     shutil.copy(index, index.with_name("other.index.json"))
+    assert list(ivalue.load(index.parent)) == list(STATE)  # transformers' own name wins
+    index.rename(index.with_name("third.index.json"))
     with pytest.raises(ivalue.FormatError, match="several indexes"):
         ivalue.load(index.parent)
-    with pytest.raises(ivalue.FormatError, match=r"a folder that holds \['model'\]"):
-        ivalue.load(index.parent.parent)
 
 
 @pytest.fixture(scope="module")

@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import mmap as mapping
 import os
+import sys
 from collections.abc import Callable, Mapping
+from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from ivalue.errors import ForeignError, FormatError, UsageError, brief, describe
-from ivalue.formats.checkpoint import HEAD_BYTES, ScriptReader, format_of, read_source
+import numpy as np
+
+from ivalue.errors import ForeignError, UsageError, brief, describe, printable, some_of
+from ivalue.formats.account import Account
+from ivalue.formats.checkpoint import ScriptReader
+from ivalue.formats.kinds import CHECKPOINT_SUFFIXES, HEAD_BYTES, format_of
+from ivalue.formats.opening import read_input
 from ivalue.formats.reading import Access, Reading, move_storage
 from ivalue.formats.zip.archive import Archive
-from ivalue.storage.source import Readable, open_source
+from ivalue.storage.locating import locate
+from ivalue.storage.source import Readable
+from ivalue.tensors.bridge import Array, require_torch
 
 if TYPE_CHECKING:
     from ivalue.values.box import IValue
 
 _Tensors = Literal["numpy", "torch"]
-_BEFORE_JSON = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"  # spaces and marks of byte order, also in UTF-16
 
 
 @overload
@@ -26,6 +36,9 @@ def load(
     tensors: _Tensors = "numpy",
     device: object = None,
     mmap: bool = False,
+    member: str | None = None,
+    dtype: object = None,
+    storage_options: Mapping[str, Any] | None = None,
     typed: Literal[True],
 ) -> IValue: ...
 @overload
@@ -35,6 +48,9 @@ def load(
     tensors: _Tensors = "numpy",
     device: object = None,
     mmap: bool = False,
+    member: str | None = None,
+    dtype: object = None,
+    storage_options: Mapping[str, Any] | None = None,
     typed: bool = False,
 ) -> Any: ...
 def load(
@@ -43,16 +59,29 @@ def load(
     tensors: _Tensors = "numpy",
     device: object = None,
     mmap: bool = False,
+    member: str | None = None,
+    dtype: object = None,
+    storage_options: Mapping[str, Any] | None = None,
     typed: bool = False,
 ) -> Any:
-    """Return the value in a path, bytes or binary file. Nothing that it names is imported or run.
+    """Return the value of a file, folder, archive, URL, bytes or stream. Nothing in it is run.
 
     Tensors are NumPy arrays, or with `tensors="torch"` torch's own, on the CPU unless `device`
     says otherwise. They own their memory and have passed the file's CRCs; with `mmap` they are
     mapped lazily, copy-on-write and unchecked. `typed` returns an IValue with the recorded types.
+    `member` picks one file or folder of several, and `dtype` casts the floats.
     """
-    reading = Reading(Access.MAPPED if mmap else Access.OWNED, tensors, device)
-    value = read_any(src, reading)
+    access = Access.MAPPED if mmap else Access.OWNED
+    reading = Reading(access, tensors, device, account=Account(complete=False))
+    if dtype is not None:
+        from ivalue.api.casting import cast_floats
+        from ivalue.tensors.casting import cast_target
+
+        target = cast_target(dtype)
+    value = read_any(src, reading, member=member, storage_options=storage_options)
+    _log_unused(reading, member)
+    if dtype is not None:
+        value = cast_floats(value, target, reading)
     if not typed:
         return value
     from ivalue.formats.type_tags import typed_value
@@ -68,6 +97,7 @@ def torch_load(
     weights_only: bool | None = None,
     mmap: bool | None = None,
     allow_foreign: bool = False,
+    member: str | None = None,
     encoding: str = "utf-8",
     errors: str = "strict",
     fix_imports: bool = True,
@@ -85,9 +115,17 @@ def torch_load(
             raise UsageError(
                 f"expected the name of an encoding, got {describe(encoding)}"
             ) from None
+    settings = _load_settings()
+    mmap = getattr(settings, "mmap", False) if mmap is None else mmap
     access = Access.MAPPED if mmap or str(map_location) == "meta" else Access.OWNED
-    reading = Reading(access, "torch", place=_placement(map_location), encoding=encoding)
-    value = read_any(f, reading)
+    place, account = _placement(map_location), Account(complete=False)
+    reading = Reading(access, "torch", place=place, encoding=encoding, account=account)
+    order = getattr(getattr(settings, "endianness", None), "name", "LITTLE")
+    reading.default_byteorder = sys.byteorder if order == "NATIVE" else order.lower()
+    if mmap and getattr(settings, "mmap_flags", None) == getattr(mapping, "MAP_SHARED", object()):
+        reading.shared_mapping = _shared_mapping(f)
+    value = read_any(f, reading, member=member, urls=False)
+    _log_unused(reading, member)
     if reading.foreign_names and not allow_foreign:
         names = ", ".join(map(brief, list(reading.foreign_names)[:20]))
         raise ForeignError(
@@ -95,6 +133,37 @@ def torch_load(
             "pass allow_foreign=True to get inert stand-ins, or register their classes"
         )
     return value
+
+
+@cache
+def _load_settings() -> Any:
+    """Return what `torch.serialization` has set for the whole process, kept there since 2.6."""
+    require_torch()
+    try:
+        return import_module("torch.utils.serialization.config").load
+    except ImportError:
+        return None
+
+
+def _shared_mapping(f: Readable) -> Array:
+    if isinstance(f, str | os.PathLike) and os.path.isfile(f):
+        with open(f, "r+b") as file:
+            if format_of(file.read(HEAD_BYTES)) == "zip":
+                return np.frombuffer(mapping.mmap(file.fileno(), 0), np.uint8)
+    raise UsageError("MAP_SHARED needs the path of one file in the zip format of torch.save")
+
+
+def _log_unused(reading: Reading, member: str | None) -> None:
+    """Name what looks like weights and is not in the value, unless the caller chose a member."""
+    suffixes, account = (*CHECKPOINT_SUFFIXES, ".bin"), reading.account
+    names = [part.name for part in account.unused if part.name.endswith(suffixes)]
+    notes = list(account.notes)
+    if names and member is None:
+        notes.append(f"not loaded: {some_of(names, 5)}; member= picks one")
+    for note in notes:
+        import logging
+
+        logging.getLogger("ivalue").warning(printable(note))
 
 
 def _placement(map_location: Any) -> Callable[[Any, str], Any]:
@@ -122,23 +191,27 @@ def _load_module(archive: Archive, reading: Reading) -> Any:
     return load_module(archive, reading)
 
 
-def read_any(src: Readable, reading: Reading, read_script: ScriptReader = _load_module) -> Any:
-    """Return the value of one file, of an index of shards, or of a folder of them."""
-    path = src if isinstance(src, str | os.PathLike) else None
+def read_any(
+    src: Readable,
+    reading: Reading,
+    read_script: ScriptReader = _load_module,
+    *,
+    member: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    urls: bool = True,
+) -> Any:
+    """Return the value of any input, and leave the account of its parts in `reading`.
+
+    Refs can be read until `reading.files` is closed, which it is here if it keeps no files.
+    """
+    if member is not None and not isinstance(member, str):
+        raise UsageError(f"member must be a name, got {describe(member)}")
+    reading.read_script = read_script
     try:
-        source = open_source(src)
-    except (FormatError, PermissionError):  # the latter is how Windows refuses to open a folder
-        if path is None or not os.path.isdir(path):
-            raise
-    else:
-        with source:
-            head = source.peek(0, HEAD_BYTES)
-            if not head.lstrip(_BEFORE_JSON).startswith(b"{") or format_of(head):
-                return read_source(source, reading, read_script)
-            if path is None:
-                raise FormatError("the file is JSON; an index of shards must be given by its path")
-    from pathlib import Path
-
-    from ivalue.formats.sharded import load_sharded
-
-    return load_sharded(Path(os.fsdecode(path)), reading)
+        value = read_input(locate(src, storage_options, urls=urls), reading, member)
+    except BaseException:
+        reading.files.close()
+        raise
+    if not reading.files.are_kept:
+        reading.files.close()
+    return value

@@ -127,6 +127,7 @@ def _report(inner: Reading, outer: Reading) -> None:
     if inner.audit is not None and outer.audit is not None:
         outer.audit.damaged += inner.audit.damaged
         outer.audit.unexplained += inner.audit.unexplained
+        outer.audit.unread += inner.audit.unread
         outer.audit.model_code += inner.audit.model_code
 
 

@@ -8,11 +8,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from ivalue.api.loading import read_any
 from ivalue.api.nested import with_nested
 from ivalue.cli.folding import Folder
+from ivalue.cli.inputs import INPUT_HELP, add_member_option, as_input, shown_name, unused_lines
 from ivalue.cli.outline import Outline, Row, Spelled
 from ivalue.cli.progress import byte_progress
 from ivalue.cli.sizes import byte_text, counted, size_on_disk
@@ -21,6 +20,7 @@ from ivalue.formats.reading import Access, Reading
 from ivalue.formats.zip.archive import Archive
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.nested import NestedTensor
+from ivalue.tensors.refs import TensorRef
 from ivalue.tensors.storage import storage_root
 from ivalue.tensors.tensor_record import UNDEFINED, parts_of
 from ivalue.tensors.ties import view_key
@@ -31,7 +31,8 @@ _TORCH_LAYERS = re.compile(r"^torch\.nn\.modules\.\w+\.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a file, an index of shards or a folder")
+    parser.add_argument("file", metavar="FILE", help=INPUT_HELP)
+    add_member_option(parser)
     parser.add_argument(
         "--stats", action="store_true", help="read the data: min, max, mean and NaN count"
     )
@@ -40,30 +41,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    report = _report(options.file, options.stats, folds=not (options.all or options.json))
+    reading = Reading(Access.MAPPED_CHECKED if options.stats else Access.SKIPPED)
+    reading.files.are_kept = False  # a folder may have more files than can be open at once
+    report = _report(options.file, options.member, reading, not (options.all or options.json))
     if options.json:
         import json
 
         print(json.dumps(report))
     else:
-        print("\n".join(map(printable, _lines(report))))
+        print("\n".join([*map(printable, _lines(report)), *unused_lines(reading.account)]))
     return 0
 
 
-def _report(path: str, with_stats: bool, folds: bool) -> dict[str, Any]:
-    report: dict[str, Any] = {"file": path, "bytes": size_on_disk(path)}
+def _report(path: str, member: str | None, reading: Reading, folds: bool) -> dict[str, Any]:
+    with_stats = reading.access is not Access.SKIPPED
+    report: dict[str, Any] = {"file": shown_name(path), "bytes": size_on_disk(path)}
+    scripts: list[dict[str, Any]] = []
 
     def read_script(archive: Archive, reading: Reading) -> Any:
         from ivalue.cli.script_summary import summarize
 
-        value, report["script"] = summarize(archive, reading)
+        value, facts = summarize(archive, reading)
+        scripts.append(facts)
         return value
 
-    with byte_progress(path, report["bytes"] * with_stats) as progress:
-        reading = Reading(
-            Access.MAPPED_CHECKED if with_stats else Access.SKIPPED, progress=progress
-        )
-        value = with_nested(read_any(path, reading, read_script), reading)
+    with byte_progress(report["file"], report["bytes"] * with_stats) as reading.progress:
+        value = with_nested(read_any(as_input(path), reading, read_script, member=member), reading)
+    report["bytes"] = report["bytes"] or reading.nesting.stored
+    if len(scripts) == 1:
+        report["script"] = scripts[0]
     tensors = [node for node in reachable(value) if is_tensor(node) and node is not UNDEFINED]
     figures = _statistics(tensors) if with_stats else {}
     not_finite = {identity for identity, found in figures.items() if not _is_finite(found)}
@@ -81,6 +87,8 @@ def _report(path: str, with_stats: bool, folds: bool) -> dict[str, Any]:
         "entries": rows,
         "totals": _totals(tensors) | ({"not_finite": len(not_finite)} if with_stats else {}),
         "foreign_names": list(reading.foreign_names),
+        "not_used": [part._asdict() for part in reading.account.unused],
+        "notes": reading.account.notes,
     }
 
 
@@ -100,13 +108,13 @@ def _is_finite(figures: dict[str, Any]) -> bool:
 def _totals(tensors: list[Any]) -> dict[str, Any]:
     """Count the elements of tied tensors once, and likewise each storage."""
     elements: dict[str, int] = {}
-    roots: dict[int, np.ndarray[Any, Any]] = {}
+    roots: dict[int, Any] = {}
     for tensor in {view_key(tensor): tensor for tensor in tensors}.values():
         name = dtype_of(tensor).name
         shape = tensor.parts[-1].shape if isinstance(tensor, NestedTensor) else tensor.shape
         elements[name] = elements.get(name, 0) + math.prod(shape)
         for part in parts_of(tensor):
-            root = storage_root(part)
+            root = part.storage if isinstance(part, TensorRef) else storage_root(part)
             roots[id(root)] = root
     return {
         "tensors": len(tensors),

@@ -39,7 +39,11 @@ def _tensor_facts(tensor: Any) -> Row:
     kind = "Parameter" if info.is_parameter else "ndarray" if info.is_numpy_array else "Tensor"
     facts = {
         "type": info.subclass
-        or (type(tensor).__name__ if isinstance(tensor, TensorRecord) else kind),
+        or (
+            type(tensor).__name__
+            if isinstance(tensor, TensorRecord) and not tensor.is_dense
+            else kind
+        ),
         "dtype": dtype_of(tensor).name,
         "shape": list(tensor.shape),
         "device": str(info.device),

@@ -10,8 +10,8 @@ def size_on_disk(path: str) -> int:
     try:
         if not os.path.isdir(path):
             return os.path.getsize(path)
-        with os.scandir(path) as entries:
-            return sum(entry.stat().st_size for entry in entries if entry.is_file())
+        files = (os.path.join(top, name) for top, _, names in os.walk(path) for name in names)
+        return sum(map(os.path.getsize, filter(os.path.isfile, files)))
     except (OSError, ValueError):
         return 0
 

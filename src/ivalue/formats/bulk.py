@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from isal import isal_zlib
 
-from ivalue.formats.reading import Access, Reading
+from ivalue.formats.reading import Reading
 from ivalue.storage.media import Piece
 from ivalue.storage.source import Source
 from ivalue.tensors.bridge import Array
@@ -129,9 +129,8 @@ def gathered(source: Source, spans: Sequence[tuple[int, int]]) -> Iterator[tuple
 
 def unchecked_arrays(source: Source, wanted: Sequence[Placed], reading: Reading) -> list[Array]:
     """Return the arrays, each on a storage of its own. They are in order, and fit."""
-    if (is_mapped := reading.maps(source)) or reading.access is Access.SKIPPED:
-        root_at = source.mapped if is_mapped else source.placeholder
-        return [np.ndarray(shape, dtype, root_at(at, size)) for at, size, dtype, shape in wanted]
+    if reading.maps(source):
+        return [np.ndarray(shape, dtype, source.mapped(at, n)) for at, n, dtype, shape in wanted]
     long_run = 0 if source.is_remote else LONG_RUN  # there, short and long ones share requests
     short = [(start, start + size) for start, size, _, _ in wanted if size < long_run]
     buffers, arrays, runs = gathered(source, short), [], []

@@ -1,4 +1,4 @@
-"""Tell the format of a file from its content, and read its value."""
+"""Read the value of one checkpoint file, in the format that its content shows."""
 
 from __future__ import annotations
 
@@ -6,86 +6,88 @@ from collections.abc import Callable
 from typing import Any
 
 from ivalue.errors import FormatError
-from ivalue.formats.pickle.legacy import is_legacy, read_legacy
+from ivalue.formats.kinds import (
+    HEAD_BYTES,
+    NoCheckpointError,
+    describe_unknown,
+    format_of,
+    recognise,
+)
+from ivalue.formats.pickle.legacy import read_legacy
 from ivalue.formats.pickle.pickles import pickles_in
 from ivalue.formats.reading import Reading
-from ivalue.formats.zip.archive import Archive
-from ivalue.formats.zip.layout import LOCAL_HEADER
-from ivalue.storage.source import Readable, Source, joined_archives, open_source
+from ivalue.formats.zip.archive import Archive, ZipArchive
+from ivalue.storage.source import Source, joined_archives
 from ivalue.values.collector import collector_paused
 
 ScriptReader = Callable[[Archive, Reading], Any]
 
-HEAD_BYTES = 512
-_DATA_PER_STEP = 64  # a zip's pickle earns for itself; its data needs a little, for sparse indices
-
-
-def format_of(head: bytes) -> str | None:
-    """Name the format of the file that starts with `head`."""
-    if head.startswith(LOCAL_HEADER.signature):
-        return "zip"
-    # The length of a safetensors header can spell any of the shorter signatures.
-    if head[8:9] == b"{" and head[5:8] == bytes(3):
-        return "safetensors"
-    if is_legacy(head):
-        return "legacy"
-    if head[257:262] == b"ustar":
-        return "tar"
-    return "pickle" if head[:1] == b"\x80" and b"\x02" <= head[1:2] <= b"\x05" else None
-
-
-def _no_scripts(archive: Archive, reading: Reading) -> Any:
-    raise FormatError("expected a checkpoint, got a TorchScript archive")
-
-
-def read_file(given: Readable, reading: Reading) -> Any:
-    """Return the value of one file that is not a TorchScript archive."""
-    with open_source(given) as source:
-        return read_source(source, reading)
+_DATA_PER_STEP = 64  # of the budget for keys and indices; a zip's pickle is counted separately
 
 
 @collector_paused()
-def read_source(source: Source, reading: Reading, read_script: ScriptReader = _no_scripts) -> Any:
-    """Return the value that `source` holds. A TorchScript archive goes to `read_script`."""
+def read_source(source: Source, reading: Reading, members_at: str | None = None) -> Any:
+    """Return the value that `source` holds. It is no archive of other files.
+
+    The records of a zip go into the account under the prefix `members_at`, if there is one.
+    """
     head = source.peek(0, HEAD_BYTES)
     found = format_of(head)
-    reading.budget.earn(source.size // _DATA_PER_STEP if found == "zip" else source.size)
     if found == "zip":
-        return _read_archive(Archive(source), reading, read_script)
-    reading.formats[found or "pickle"] = None
+        return _read_zip(source, reading, members_at)
     if found == "tar":
-        from ivalue.formats.tar import read_tar
+        from ivalue.formats.tar import read_tar, require_checkpoint
 
-        value, end = read_tar(source, reading), source.size
-    elif found == "safetensors":
-        from ivalue.formats.safetensors.reader import read_safetensors
+        require_checkpoint(source)
+    if found is not None:
+        reading.formats[found] = None
+    with reading.nesting.parsing(source.size) as room:
+        reading.budget.earn(room)
+        if found == "tar":
+            value, end = read_tar(source, reading), source.size
+        elif found == "safetensors":
+            from ivalue.formats.safetensors.reader import read_safetensors
 
-        value, end = read_safetensors(source, reading)
-    elif found == "legacy":
-        value, end = read_legacy(pickles_in(source, reading))
-    elif found == "pickle":
-        value, end = _read_pickle(source, reading)
-    else:
-        value, end = _read_unmarked(source, head, reading)
-    _check_rest(source, end, found or "pickle", reading)
-    if reading.audit is not None:
-        from ivalue.formats.stream_audit import audit_stream
+            value, end = read_safetensors(source, reading)
+        elif found == "legacy":
+            value, end = read_legacy(pickles_in(source, reading))
+        elif found == "pickle":
+            value, end = _read_pickle(source, reading)
+        else:
+            value, end = _read_unmarked(source, head, reading)
+            reading.formats["pickle"] = None
+        _check_rest(source, end, found or "pickle", reading)
+        if reading.audit is not None:
+            from ivalue.formats.stream_audit import audit_stream
 
-        audit_stream(source, found or "pickle", reading, reading.audit)
+            audit_stream(source, found or "pickle", reading, reading.audit)
     return value
 
 
-def _read_archive(archive: Archive, reading: Reading, read_script: ScriptReader) -> Any:
-    reading.formats["torchscript" if archive.is_script else "zip"] = None
-    value = (
-        read_script(archive, reading) if archive.is_script else archive.unpickle("data", reading)
-    )
+def _read_zip(source: Source, reading: Reading, members_at: str | None) -> Any:
+    archive = ZipArchive(source, reading)
+    reading.budget.earn(source.size // _DATA_PER_STEP)
+    value = read_archive(archive, reading)
+    if members_at is not None and reading.account.complete:
+        archive.add_to_account(members_at)
     if reading.audit is not None:
         from ivalue.formats.zip.audit import audit_archive
 
         archive.reader.progress = reading.progress
         audit_archive(archive, reading.audit)
     return value
+
+
+def read_archive(archive: Archive, reading: Reading) -> Any:
+    """Return the value of `torch.save`, or what `reading` makes of a TorchScript archive."""
+    reading.formats["torchscript" if archive.is_script else "zip"] = None
+    if not archive.is_script:
+        return archive.unpickle("data", reading)
+    if reading.read_script is None:
+        raise FormatError("expected a checkpoint, got a TorchScript archive")
+    if reading.audit is not None:
+        reading.audit.model_code.append("TorchScript source")
+    return reading.read_script(archive, reading)
 
 
 def _read_pickle(source: Source, reading: Reading) -> tuple[Any, int]:
@@ -102,16 +104,14 @@ def _read_pickle(source: Source, reading: Reading) -> tuple[Any, int]:
 
 def _read_unmarked(source: Source, head: bytes, reading: Reading) -> tuple[Any, int]:
     """The two oldest pickle protocols have no signature, so they are the last guess."""
-    from ivalue.formats.other_formats import describe_unknown, recognise
-
     if (cause := recognise(head)) is not None:
-        raise FormatError(cause)
+        raise NoCheckpointError(cause)
     try:
         value, end = _read_pickle(source, reading)
     except FormatError:
-        raise FormatError(describe_unknown(head)) from None
+        raise NoCheckpointError(describe_unknown(head)) from None
     if end < source.size and not source.may_continue:
-        raise FormatError(describe_unknown(head))
+        raise NoCheckpointError(describe_unknown(head))
     return value, end
 
 

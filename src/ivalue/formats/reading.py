@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ivalue.errors import ConversionError, UsageError, brief, describe
+from ivalue.errors import ConversionError, Error, FormatError, UsageError, brief, describe
+from ivalue.formats.account import Account, Nesting, OpenFiles
 from ivalue.storage.source import Source
 from ivalue.tensors.bridge import Array, require_torch, to_torch
 from ivalue.tensors.devices import CPU, Device
 from ivalue.tensors.info import PLAIN, TensorInfo
 from ivalue.values.keys import KeyGuard
+
+
+class UnreadFormatError(FormatError):
+    """The input may be sound and holds a model, in a form that this library does not read."""
 
 
 class Access(Enum):
@@ -26,7 +33,7 @@ class Access(Enum):
     MAPPED_CHECKED = auto()
     """Mapped, after a pass that checks the CRCs and keeps nothing."""
     SKIPPED = auto()
-    """Not read. Arrays have the right layout, are read-only, and hold nothing of meaning."""
+    """Not read: a `TensorRef` stands in the place of each array."""
 
 
 class Maker(NamedTuple):
@@ -43,10 +50,12 @@ class Audit:
 
     def __init__(self, *, safe_mode: bool = False) -> None:
         self.asks_safe_mode = safe_mode
-        self.damaged: list[tuple[str, Array | None]] = []
+        self.damaged: list[tuple[str, Any]] = []
         """Each problem that did not stop the reading, with the storage that it concerns."""
         self.unexplained: list[tuple[str, int]] = []
         """Where there are bytes that are no part of the value, and how many."""
+        self.unread: list[str] = []
+        """What may be sound and may hold a model or a pickle, but could not be looked into."""
         self.model_code: list[str] = []
         self.checked_records = self.unchecked_records = 0
         self.safe_mode_refusal: str | None = None
@@ -55,6 +64,33 @@ class Audit:
     def note_unexplained(self, where: str, count: int) -> None:
         if count > 0:
             self.unexplained.append((where, count))
+
+    def note_error(self, error: BaseException, name: str, *, is_part: bool = True) -> None:
+        """Note what stopped the reading of one part, or of the input, which is called `name`."""
+        if isinstance(error, Error) and error.source is not None:
+            inner = error.source.partition(": ")[2] if is_part else error.source
+            error.source = inner.removeprefix(name).lstrip(":/\\ ") or None
+        problem = f"{name}: " * is_part + (" ".join(str(error).split()) or "out of memory")
+        if isinstance(error, UnreadFormatError):
+            self.unread.append(problem)
+        else:
+            self.damaged.append((problem, None))
+
+    @contextmanager
+    def of_part(self, name: str) -> Iterator[None]:
+        """Put the name of a file on what is noted while it is read."""
+        damaged, unexplained = len(self.damaged), len(self.unexplained)
+        try:
+            yield
+        finally:
+            self.damaged[damaged:] = [
+                (text if text.startswith(name + "/") else f"{name}: {text}", storage)
+                for text, storage in self.damaged[damaged:]
+            ]
+            self.unexplained[unexplained:] = [
+                (where if f" of {name}/" in where else f"{where} of {name}", count)
+                for where, count in self.unexplained[unexplained:]
+            ]
 
     def note_refusal(self, reason: str | None) -> None:
         self.safe_mode_refusal = self.safe_mode_refusal or reason
@@ -73,6 +109,7 @@ class Reading:
         encoding: str = "utf-8",
         audit: Audit | None = None,
         progress: Callable[[int], object] = lambda count: None,
+        account: Account | None = None,
     ) -> None:
         if tensors not in ("numpy", "torch"):
             raise UsageError(f"tensors must be 'numpy' or 'torch', got {describe(tensors)}")
@@ -87,6 +124,14 @@ class Reading:
         """Is given each count of bytes that has been checked, from any thread."""
         self.unmapped: list[os.PathLike[str]] = []
         """Files that are read whatever the access, since a mapping would keep them in place."""
+        self.read_script: Callable[[Any, Reading], Any] | None = None
+        """Gives the value of a TorchScript `Archive`. Without it such a file is refused."""
+        self.default_byteorder = "little"
+        """Of a zip archive that does not record its own."""
+        self.shared_mapping: Array | None = None
+        """The bytes of the file, where writes to its tensors are to reach it."""
+        self.account, self.nesting = account or Account(), Nesting()
+        self.files = OpenFiles(are_kept=access is Access.SKIPPED and audit is None)
         self.budget = KeyGuard()
         self._is_placed = place is not None or device is not None
         self.formats: dict[str, None] = {}
@@ -98,10 +143,19 @@ class Reading:
         self.type_tags: list[tuple[Any, str]] = []
         """The lists and dicts whose type the file records, with the text of that type."""
 
+    def aside(self, access: Access) -> Reading:
+        """Return a reading of arrays whose findings are not ours, under the same limits."""
+        other = Reading(access, encoding=self.encoding)
+        other.nesting = copy.copy(self.nesting)
+        return other
+
     def maps(self, source: Source) -> bool:
         """Whether the data of `source` is to be mapped copy-on-write."""
         is_wanted = self.access in (Access.MAPPED, Access.MAPPED_CHECKED) and source.is_mappable
-        return is_wanted and not any(os.path.samefile(source.name, path) for path in self.unmapped)
+        if is_wanted and self.unmapped:  # a member of an archive has no path to compare
+            is_file = os.path.isfile(source.name)
+            return is_file and not any(os.path.samefile(source.name, p) for p in self.unmapped)
+        return is_wanted
 
     def info_for(self, location: str, requires_grad: bool = False) -> TensorInfo:
         """Return the facts about a tensor from `location`. One that was placed anew forgets it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from typing import Any
 
@@ -9,9 +10,11 @@ import numpy as np
 
 from ivalue.errors import FormatError, brief, describe
 from ivalue.formats.reading import Access, Reading
+from ivalue.formats.unread import ViewRef, apply_bits, swap_bytes
+from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.bridge import Array, to_torch, to_torch_constant
 from ivalue.tensors.storage import Storage, typed_storage
-from ivalue.tensors.views import strided_view
+from ivalue.tensors.views import check_view, strided_view
 from ivalue.types.dtypes import DType, numpy_dtype
 from ivalue.values.foreign import Foreign
 
@@ -58,34 +61,49 @@ def id_text(value: Any) -> str:
 
 
 class StoredData:
-    """One storage while its pickle is read. `root` holds its bytes."""
+    """One storage while its pickle is read. `root` holds its bytes, or is `UnreadBytes`."""
 
-    __slots__ = ("_bit_copies", "_is_swapped", "_placed", "_whole", "dtype", "location", "root")
+    __slots__ = (
+        "_bit_copies",
+        "_is_swapped",
+        "_placed",
+        "_whole",
+        "_window",
+        "dtype",
+        "location",
+        "root",
+    )
 
     def __init__(
         self,
-        root: Array,
+        root: Any,
         dtype: DType | None,
         location: str,
         reading: Reading,
         byteorder: str = "little",
     ) -> None:
         self.root, self.dtype, self.location = root, dtype, location
-        self._is_swapped = byteorder != sys.byteorder and reading.access is not Access.SKIPPED
+        self._is_swapped = byteorder != sys.byteorder
         self._placed: Any = None
         self._whole: Any = None  # a torch tensor over all the bytes
         self._bit_copies: dict[tuple[DType, bool, bool], Array] | None = None
-        if self._is_swapped and dtype is not None:
+        # The start and the size of this storage in its root, if that is unread.
+        self._window = (0, len(root)) if reading.access is Access.SKIPPED else None
+        if self._is_swapped and dtype is not None and self._window is None:
             self._swap(dtype)
 
     def _swap(self, dtype: DType) -> None:
         self._is_swapped = False
-        width = dtype.itemsize // (2 if dtype.category == "complex" else 1)
-        self.root[: len(self.root) // width * width].view(f"u{width}").byteswap(inplace=True)
+        swap_bytes(self.root, dtype)
 
     def part(self, offset: int, count: int, reading: Reading) -> StoredData:
         """Return the view of `count` elements that early versions of torch could make."""
         start, size = byte_count(self.dtype, offset), byte_count(self.dtype, count)
+        if self._window is not None:
+            check_view(self._window[1], np.dtype(np.uint8), start, (size,), (1,))
+            part = copy.copy(self)
+            part._window = self._window[0] + start, size
+            return part
         root = strided_view(self.root, self.root.dtype, start, (size,), (1,))
         part = StoredData(root, self.dtype, self.location, reading, sys.byteorder)
         if reading.torch is not None:
@@ -106,6 +124,12 @@ class StoredData:
                     "expected whole numbers for the offset, shape and strides of a tensor, "
                     f"got {brief(offset)}, {brief(shape)} and {brief(strides)}"
                 )
+        if self._window is not None:
+            start, size = self._window
+            check_view(size, numpy_dtype(dtype), offset, shape, strides)
+            ref = ViewRef(self.root, dtype, start + offset * dtype.itemsize, shape, strides)
+            ref.is_swapped = self._is_swapped
+            return ref
         if self._is_swapped:  # an untyped storage learns the width of its elements only now
             self._swap(dtype)
         array = strided_view(self.root, numpy_dtype(dtype), offset, shape, strides)
@@ -133,24 +157,25 @@ class StoredData:
         self._placed = storage if reading.place is None else reading.place(storage, self.location)
         return self._placed
 
-    def with_bits_applied(self, dtype: DType, conjugate: bool, negate: bool) -> Array:
-        """Return a copy of the bytes as a tensor with these bits set reads them."""
+    def with_bits_applied(self, view: Any, offset: int, conjugate: bool, negate: bool) -> Any:
+        """Return an array or ref from `tensor` with the values that these bits give it."""
+        if isinstance(view, ViewRef):
+            view.bits = conjugate, negate
+            return view
         self._bit_copies = self._bit_copies or {}
-        key = dtype, conjugate, negate
+        key = dtype_of(view), conjugate, negate
         if key not in self._bit_copies:
-            root = self._bit_copies[key] = self.root.copy()
-            whole = root[: len(root) // dtype.itemsize * dtype.itemsize]
-            if dtype.category == "complex":  # as pairs of reals, which every complex dtype has
-                parts = whole.view(f"f{dtype.itemsize // 2}").reshape(-1, 2)
-                flipped = [parts[:, 0]] * negate + [parts[:, 1]] * (conjugate != negate)
-            else:
-                flipped = [whole.view(dtype.numpy)] * negate
-            for part in flipped:
-                np.negative(part, out=part)
-        return self._bit_copies[key]
+            self._bit_copies[key] = self.root.copy()
+            apply_bits(self._bit_copies[key], *key)
+        strides = [step // view.itemsize for step in view.strides]
+        return strided_view(self._bit_copies[key], view.dtype, offset, view.shape, strides)
 
     def as_value(self, reading: Reading) -> Any:
         """Return what stands for this storage where the file holds it outside any tensor."""
         if reading.torch is None:
-            return Storage(self.root, self.dtype, reading.info_for(self.location).device)
+            data = self.root
+            if self._window is not None:  # a bare storage has no unread form
+                start, size = self._window
+                data = self.root.whole(self.dtype if self._is_swapped else None)[start:][:size]
+            return Storage(data, self.dtype, reading.info_for(self.location).device)
         return typed_storage(self._torch_storage(reading, byte_count(self.dtype, 1)), self.dtype)

@@ -26,3 +26,11 @@ def audit_stream(source: Source, format: str, reading: Reading, audit: Audit) ->
         from ivalue.formats.zip.safe_mode import refusal_of_stream
 
         audit.note_refusal(refusal_of_stream(source, format))
+
+
+def audit_tar_archive(source: Source, end: int, reading: Reading, audit: Audit) -> None:
+    """Look at a tar archive of files, whose last member stops at `end`, beyond its members."""
+    with contextlib.suppress(Error), reading.nesting.parsing(0):
+        pickles_in(source, reading).value()  # its first name could be a pickle
+    padding = source.peek(end, tarfile.RECORDSIZE + 2 * tarfile.BLOCKSIZE).count(0)
+    audit.note_unexplained("after the archive", source.size - end - padding)

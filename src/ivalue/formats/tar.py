@@ -7,11 +7,12 @@ import tarfile
 from typing import Any
 
 from ivalue.errors import FormatError, brief, describe
-from ivalue.formats.bulk import unchecked_roots
+from ivalue.formats.kinds import OtherArchiveError
 from ivalue.formats.pickle.pickles import pickles_in
 from ivalue.formats.pickle.stream import PickleStream
 from ivalue.formats.reading import Reading
 from ivalue.formats.storages import StoredData, byte_count, id_text, storage_dtype
+from ivalue.formats.unread import storages_at
 from ivalue.storage.source import Source, joined_archives
 from ivalue.tensors.saved_info import with_info
 from ivalue.types.dtypes import DType
@@ -29,6 +30,21 @@ def _is_harmless_extension(header: tarfile.TarInfo, member: Source) -> bool:
     if header.type != tarfile.XHDTYPE or header.size > _LONGEST_PAX_HEADER:
         return False
     return not any(key in member.read(0, member.size) for key in (b"path=", b"size=", b"GNU."))
+
+
+def require_checkpoint(source: Source) -> None:
+    """Raise OtherArchiveError unless one of the first members has a name that torch gave."""
+    at = 0
+    for _ in range(_MOST_MEMBERS):
+        try:
+            block = source.peek(min(at, source.size), _BLOCK)
+            header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
+        except tarfile.HeaderError:
+            break
+        if header.name in ("sys_info", "storages") and header.isreg():
+            return
+        at += _BLOCK + -(-max(header.size, 0) // _BLOCK) * _BLOCK
+    raise OtherArchiveError("the file is a tar archive of other files")
 
 
 def _members(source: Source, reading: Reading) -> dict[str, Source]:
@@ -51,8 +67,7 @@ def _members(source: Source, reading: Reading) -> dict[str, Source]:
         if reading.audit is not None and header.name not in _KNOWN:
             reading.audit.note_unexplained(f"in the member {header.name}", _BLOCK + header.size)
     if not all(name in members for name in _NEEDED):
-        cause = "is cut off" if "sys_info" in members else "is no checkpoint; unpack it first"
-        raise FormatError(f"the tar file {cause}: it holds {brief(list(members))}")
+        raise FormatError(f"the tar file is cut off: it holds {brief(list(members))}")
     rest = source.peek(min(at, source.size), tarfile.RECORDSIZE + 2 * _BLOCK)
     if b"ustar" in rest or b"ustar" in source.peek(min(at + len(rest), source.size), _BLOCK):
         raise joined_archives()
@@ -83,7 +98,7 @@ def _read_storages(stream: PickleStream) -> dict[str, Any]:
         described.append((id_text(key), dtype, id_text(location)))
         spans.append((stream.position, size))
         stream.position += size
-    roots = unchecked_roots(stream.source, spans, reading)
+    roots = storages_at(stream.source, spans, reading)
     storages = {
         key: StoredData(root, dtype, location, reading)
         for (key, dtype, location), root in zip(described, roots, strict=True)

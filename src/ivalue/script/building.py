@@ -47,7 +47,7 @@ def check_source_size(size: int, archive: Archive) -> None:
     """Raise LimitError unless an archive may hold `size` bytes of source."""
     bounds = limits.current()
     bounds.check("source_bytes", size, "the source in the archive")
-    bounds.check_parsed(archive.source.size, size, "the source")
+    bounds.check_parsed(archive.stored_bytes, size, "the source")
 
 
 class Builder:
@@ -56,7 +56,7 @@ class Builder:
     def __init__(self, files: dict[str, SourceFile], archive: Archive, reading: Reading) -> None:
         tensors: Any = reading.tensors
         device = CPU if reading.device is None else Device(reading.device)
-        self.code = Code(files, archive.version, tensors, archive.source.size, device)
+        self.code = Code(files, archive.version, tensors, archive.stored_bytes, device)
         self._checker = Checker()
         self._unbuilt: dict[int, ScriptObject] = {}
         self._unrestored: list[ScriptObject] = []

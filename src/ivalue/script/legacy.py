@@ -114,7 +114,7 @@ class _Modules(Walker[int]):
         self._values: Any = ()
         if "attributes.pkl" in archive:
             size = archive.size_of("attributes.pkl")
-            limits.current().check_parsed(archive.source.size, size, "attributes.pkl")
+            limits.current().check_parsed(archive.stored_bytes, size, "attributes.pkl")
             data = archive.read("attributes.pkl")
             pickled, _ = unpickle(data, 0, len(data), Reading(), tensors.__getitem__)
             self._values = _WithTensors(tensors).run(pickled)

@@ -107,6 +107,8 @@ def storage_keys(value: Any) -> list[Hashable]:
             return [_torch_key(value.untyped_storage(), value.is_cpu)]
         value = record
     if isinstance(value, TensorRecord):
+        if value.is_dense:
+            return [("object", id(value.storage))]  # type: ignore[attr-defined]
         return [*map(storage_key, value.parts)] or [("object", id(value))]
     if isinstance(value, Storage):
         return storage_keys(value.data)

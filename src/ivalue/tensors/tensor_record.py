@@ -43,6 +43,8 @@ def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
 def part_dtype(part: Any) -> DType:
     if isinstance(part, np.ndarray):
         return array_dtype(part)
+    if isinstance(part, TensorRecord) and part.is_dense:
+        return part.dtype
     require(is_torch_tensor(part), "expected a dense tensor, got {}", part)
     dtype: DType = from_torch_constant(part.dtype)
     return dtype
@@ -66,6 +68,8 @@ class TensorRecord:
     dtype: DType
     shape: tuple[int, ...]
     parts: tuple[Any, ...]
+    is_dense = False
+    """True of a `TensorRef`, which stands for one array and may be a part of another record."""
 
     def with_parts(self, parts: Sequence[Any]) -> Self:
         """Return the same record around copies or conversions of its parts."""
@@ -125,4 +129,4 @@ class MetaTensor(TensorRecord):
 
 def parts_of(tensor: Any) -> Sequence[Any]:
     """Return the dense parts of a record. Any other tensor is its own one part."""
-    return tensor.parts if isinstance(tensor, TensorRecord) else (tensor,)
+    return tensor.parts if isinstance(tensor, TensorRecord) and not tensor.is_dense else (tensor,)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -25,7 +27,7 @@ def span_of(array: Array) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _byte_layout(
+def byte_layout(
     shape: tuple[int, ...], strides: tuple[int, ...], size: int
 ) -> tuple[int, tuple[int, ...]]:
     """Return how many bytes a view spans, and its strides in bytes. A file has few layouts."""
@@ -45,16 +47,35 @@ def strided_view(
     """
     size = dtype.itemsize
     try:
-        reach, steps = _byte_layout(tuple(shape), tuple(strides), size)
+        reach, steps = byte_layout(tuple(shape), tuple(strides), size)
         start = offset * size if reach else 0  # torch lets an empty tensor start anywhere
         if offset < 0 or start + reach > root.nbytes:
             raise ValueError(f"it would end at byte {brief(offset * size + reach)}")
         return np.ndarray(shape, dtype, root, start, steps)
     except (TypeError, ValueError, OverflowError) as error:
-        raise FormatError(
-            f"a view of shape {brief(shape)}, strides {brief(strides)} and offset {brief(offset)} "
-            f"does not fit its storage of {root.nbytes} bytes: {error}"
-        ) from None
+        raise _view_error(root.nbytes, offset, shape, strides, error) from None
+
+
+def check_view(
+    nbytes: int, dtype: np.dtype[Any], offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> None:
+    """Refuse what `strided_view` would refuse of a storage of `nbytes` that is not at hand."""
+    size = dtype.itemsize
+    try:
+        reach, steps = byte_layout(tuple(shape), tuple(strides), size)
+        if offset < 0 or (reach and offset * size + reach > nbytes):
+            raise ValueError(f"it would end at byte {brief(offset * size + reach)}")
+        if max((math.prod(filter(None, shape)) * size, *steps)) > sys.maxsize:
+            raise ValueError("no array can be so large")
+    except ValueError as error:
+        raise _view_error(nbytes, offset, shape, strides, error) from None
+
+
+def _view_error(nbytes: int, offset: int, shape: Any, strides: Any, why: Exception) -> FormatError:
+    return FormatError(
+        f"a view of shape {brief(shape)}, strides {brief(strides)} and offset {brief(offset)} "
+        f"does not fit its storage of {nbytes} bytes: {why}"
+    )
 
 
 def torch_view(whole: Any, view: Array, offset: int) -> Any:

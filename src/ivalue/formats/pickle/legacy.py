@@ -9,11 +9,12 @@ import copy
 from typing import Any, NamedTuple
 
 from ivalue.errors import FormatError, brief, describe
-from ivalue.formats.bulk import gathered, unchecked_roots
+from ivalue.formats.bulk import gathered
 from ivalue.formats.pickle.builder import Rule, only_named
 from ivalue.formats.pickle.stream import PickleStream
 from ivalue.formats.reading import Reading
 from ivalue.formats.storages import STORAGE_CLASSES, StoredData, byte_count, id_text, storage_dtype
+from ivalue.formats.unread import storages_at
 from ivalue.storage.source import source_in_memory
 from ivalue.tensors.bridge import Array
 from ivalue.types.dtypes import DType
@@ -88,7 +89,7 @@ class _Storages:
                     f"the storage {brief(key)} is damaged: it has two different sizes"
                 )
         self.end = at
-        return dict(zip(keys, unchecked_roots(self._source, spans, self._reading), strict=True))
+        return dict(zip(keys, storages_at(self._source, spans, self._reading), strict=True))
 
     def __call__(self, saved_id: Any) -> Any:
         reference = _reference(saved_id)

@@ -10,7 +10,6 @@ import numpy as np
 
 from ivalue.formats.pickle import jagged_rules
 from ivalue.formats.pickle.builder import Builder, Rule, expect, name_of
-from ivalue.formats.reading import Access
 from ivalue.formats.storages import StoredData, id_text
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.bridge import as_constant, is_torch_tensor
@@ -18,10 +17,10 @@ from ivalue.tensors.devices import Device
 from ivalue.tensors.info import tensor_info
 from ivalue.tensors.nested import NestedTensor
 from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.refs import TensorRef
 from ivalue.tensors.saved_info import with_info
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.tensor_record import MetaTensor, TensorRecord
-from ivalue.tensors.views import strided_view
 from ivalue.types.dtypes import (
     PACKED_BITS,
     DType,
@@ -75,9 +74,8 @@ def dense(
         if reading.torch is not None:
             tensor = tensor.conj() if conjugate else tensor
             tensor = (tensor._neg_view() if negate else tensor).detach()
-        elif (conjugate or negate) and reading.access is not Access.SKIPPED:
-            root = storage.with_bits_applied(dtype, conjugate, negate)
-            tensor = strided_view(root, tensor.dtype, offset, shape, strides)
+        elif conjugate or negate:
+            tensor = storage.with_bits_applied(tensor, offset, conjugate, negate)
     if requires_grad is False and storage.location == "cpu":
         return tensor
     return with_info(tensor, reading.info_for(storage.location, _is_true(requires_grad)))
@@ -180,7 +178,9 @@ def _from_device(builder: Builder, data: Any, dtype: Any, device: Any, requires_
     """Backends without storages save a copy on the CPU, in float32 if NumPy lacked their dtype."""
     reading, dtype = builder.reading, _constant(dtype, DType)
     location = id_text(device) if type(device) in (str, bytes) else str(Device(device))
-    if isinstance(tensor_argument(data), TensorRecord):
+    if isinstance(tensor_argument(data), TensorRef):
+        data = data if data.dtype is dtype else data.read()
+    elif isinstance(data, TensorRecord):
         return NotImplemented
     if dtype_of(data) is not dtype:
         builder.budget.spend(math.prod(data.shape))

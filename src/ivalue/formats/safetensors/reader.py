@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sys
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,14 @@ import numpy as np
 from ivalue import limits
 from ivalue.errors import Error, FormatError, brief, describe
 from ivalue.formats.bulk import Placed, unchecked_arrays
-from ivalue.formats.reading import Reading
+from ivalue.formats.reading import Access, Reading, UnreadFormatError
+from ivalue.formats.unread import UnreadBytes, ViewRef
 from ivalue.storage.source import Source
 from ivalue.tensors.views import is_shape
-from ivalue.types.dtypes import DType, numpy_dtype
+from ivalue.types.dtypes import DType, find_dtype, numpy_dtype
 
 _DTYPES = {dtype.safetensors_name: dtype for dtype in DType if dtype.safetensors_name}
+_NOT_IN_TORCH = ("F6_E2M3", "F6_E3M2")
 _LENGTH_BYTES = 8
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple)
 
@@ -50,14 +52,22 @@ def _layout(spelled: Any, *shape: Any) -> tuple[int, np.dtype[Any], tuple[int, .
     if not is_shape(shape):
         raise TypeError
     if (dtype := _DTYPES.get(spelled)) is None:
-        raise FormatError(f"expected a dtype that torch has, got {brief(spelled)}")
+        error = UnreadFormatError if spelled in _NOT_IN_TORCH else FormatError
+        raise error(f"expected a dtype that torch has, got {brief(spelled)}")
     if spelled == "F4":  # the header counts halves of bytes, and torch counts pairs of them
         if not shape or shape[-1] % 2:
-            raise FormatError(f"expected an even last dimension for F4, got {brief(shape)}")
+            raise UnreadFormatError(f"expected an even last dimension for F4, got {brief(shape)}")
         shape = (*shape[:-1], shape[-1] // 2)
     if math.prod(filter(None, shape)) * dtype.itemsize > sys.maxsize:
         raise FormatError(f"no array can have the shape {brief(shape)}")
     return math.prod(shape) * dtype.itemsize, numpy_dtype(dtype), shape
+
+
+@cache
+def _dtype_of(dtype: np.dtype[Any]) -> DType:
+    found = find_dtype(dtype)
+    assert found is not None
+    return found
 
 
 def _entry(pairs: Any, base: int) -> Placed:
@@ -105,7 +115,16 @@ def read_safetensors(source: Source, reading: Reading) -> tuple[dict[str, Any], 
     except Error as error:
         error.at(name)
         raise
-    arrays = unchecked_arrays(source, list(map(header.__getitem__, names)), reading)
+    placed = list(map(header.__getitem__, names))
+    reading.nesting.parsed -= reached - base
+    arrays: list[Any]
+    if reading.access is Access.SKIPPED:
+        arrays = [
+            ViewRef(UnreadBytes(source, start, size, reading), _dtype_of(dtype), 0, shape)
+            for start, size, dtype, shape in placed
+        ]
+    else:
+        arrays = unchecked_arrays(source, placed, reading)
     tensors = arrays if reading.torch is None else map(reading.adopt, arrays)
     header.update(zip(names, tensors, strict=True))
     return header, reached

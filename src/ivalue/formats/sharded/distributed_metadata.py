@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ivalue.errors import Error, FormatError, brief, describe
 from ivalue.tensors.bridge import as_constant
@@ -30,6 +27,14 @@ OWN_CLASSES = frozenset(
             "_MEM_FORMAT_ENCODING",
         ),
         "checkpoint.filesystem": ("_StorageInfo",),
+        # Megatron keeps the plans of all ranks.
+        "checkpoint.planner": (
+            "BytesIOWriteData",
+            "SavePlan",
+            "TensorWriteData",
+            "WriteItem",
+            "WriteItemType",
+        ),
         "_shard.sharded_tensor.metadata": ("MEM_FORMAT_ENCODING", "TensorProperties"),
     }.items()
     for name in names
@@ -45,7 +50,7 @@ class Piece(NamedTuple):
     length: int
 
 
-class Chunk(NamedTuple):
+class SavedChunk(NamedTuple):
     """One box of a tensor."""
 
     start: Shape
@@ -56,7 +61,7 @@ class Chunk(NamedTuple):
 class SplitTensor(NamedTuple):
     dtype: DType
     shape: Shape
-    chunks: list[Chunk]
+    chunks: list[SavedChunk]
 
     @property
     def nbytes(self) -> int:
@@ -72,7 +77,7 @@ class Contents(NamedTuple):
 
 
 def parse_metadata(metadata: Any) -> Contents:
-    """Check the unpickled `.metadata`. Each tensor's chunks are known to fill it exactly."""
+    """Check the unpickled `.metadata`."""
     fields = _fields(metadata, "Metadata")
     pieces = {
         _piece_key(_fields(index, "MetadataIndex")): _piece(_fields(info, "_StorageInfo"))
@@ -156,33 +161,5 @@ def _tensor(name: str, fields: Mapping[Any, Any], pieces: dict[Any, Piece]) -> S
             first + count > whole for first, count, whole in zip(start, size, shape, strict=True)
         ):
             raise FormatError(f"the chunk at {list(start)} lies outside the shape {list(shape)}")
-        chunks.append(Chunk(start, size, _take(pieces, name, start)))
+        chunks.append(SavedChunk(start, size, _take(pieces, name, start)))
     return SplitTensor(dtype, shape, chunks)
-
-
-def check_filled(tensor: SplitTensor) -> None:
-    """Refuse chunks that leave a part of their tensor out. Its size must be known to be sane."""
-    given, needed = sum(math.prod(each.shape) for each in tensor.chunks), math.prod(tensor.shape)
-    if given != needed:
-        problem = "a chunk is missing" if given < needed else "chunks overlap"
-        raise FormatError(f"{problem}: they hold {given} of {needed} elements")
-    if len(tensor.chunks) < 2:
-        return
-    # Mark the cells of the grid that the chunks' edges make, not every element.
-    edges = [
-        sorted({end for each in tensor.chunks for end in (each.start[axis], _stop(each, axis))})
-        for axis in range(len(tensor.shape))
-    ]
-    marked = np.zeros([len(line) - 1 for line in edges], bool)
-    for chunk in tensor.chunks:
-        cells = tuple(
-            slice(bisect_left(line, chunk.start[axis]), bisect_left(line, _stop(chunk, axis)))
-            for axis, line in enumerate(edges)
-        )
-        if marked[cells].any():
-            raise FormatError(f"the chunk at {list(chunk.start)} overlaps one, and one is missing")
-        marked[cells] = True
-
-
-def _stop(chunk: Chunk, axis: int) -> int:
-    return chunk.start[axis] + chunk.shape[axis]

@@ -4,71 +4,67 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ivalue import limits
-from ivalue.errors import Error, FormatError, brief, describe
-from ivalue.formats.checkpoint import read_file
-from ivalue.formats.reading import Reading
-from ivalue.formats.sharded.folder import Folder
+from ivalue.errors import FormatError, MissingFileError, brief, describe, some_of
+from ivalue.formats.reading import Access
+
+if TYPE_CHECKING:
+    from ivalue.formats.opened_folder import OpenedFolder
 
 
-def load_index(path: Path, reading: Reading) -> dict[str, Any]:
+def read_index(index: Any, folder: OpenedFolder) -> dict[str, Any]:
     """Return the entries of all shards: those that the index lists, in its order, then the rest."""
-    folder = Folder(path)
-    path = folder.find(path.name)
-    limits.current().check("header_bytes", path.stat().st_size, "the size of the index")
-    listed = _weight_map(path.read_bytes())
-    # A missing shard is reported before gigabytes of the others are read.
-    homes = {name: folder.find(shard) for name, shard in listed.items()}
-    shards = {home: _read_shard(home, reading) for home in dict.fromkeys(homes.values())}
-    merged = {}
-    for name, home in homes.items():
-        if name not in shards[home]:
-            raise FormatError(f"the shard {brief(listed[name])} lacks {brief(name)}")
-        merged[name] = shards[home][name]
-    for shard in shards.values():
-        for name, value in shard.items():
-            if merged.setdefault(name, value) is not value:
-                _require_equal(name, merged[name], value)
-    return merged
-
-
-def _require_equal(name: object, first: Any, second: Any) -> None:
-    from ivalue.values.diff.differences import Options, differences
-
-    if differences(first, second, Options()):
-        raise FormatError(f"two shards hold {brief(name)}, with different values")
-
-
-def _weight_map(data: bytes) -> dict[str, Any]:
-    try:
-        index = json.loads(data, object_pairs_hook=_unique)
-    except Error:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"the index is not valid JSON: {error}") from None
     listed = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(listed, dict):
         raise FormatError('this is JSON, but no index of shards: it has no "weight_map" object')
-    return listed
+    files = {name: folder.normal_name(spelled) for name, spelled in listed.items()}
+    try:
+        for file in dict.fromkeys(files.values()):
+            folder.require_present(file)
+        shards = {file: _read_shard(folder, file) for file in dict.fromkeys(files.values())}
+    except MissingFileError as error:
+        raise MissingFileError(f"the shard {error.args[0]}") from None
+    homes, absent = {}, []
+    for name, file in files.items():
+        if name in shards[file]:
+            homes[name] = file
+        elif folder.reading.account.parts[folder.prefix + file].kind == "safetensors":
+            absent.append(name)
+        else:
+            raise FormatError(f"the shard {brief(file)} lacks {brief(name)}")
+    copies: dict[str, Any] = {}
+    for file, shard in shards.items():
+        for name in shard:
+            if (home := homes.setdefault(name, file)) != file:
+                _require_equal(name, folder, {each: shards[each] for each in (home, file)}, copies)
+    if absent := [name for name in absent if name not in homes]:
+        # The converter of safetensors drops tied tensors and keeps their names in the index.
+        folder.reading.account.notes.append(
+            f"the index lists {some_of(list(map(brief, absent)), 5)}, which no shard holds; "
+            "that is usual for tied weights"
+        )
+    return {name: shards[file][name] for name, file in homes.items()}
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in members and members[key] != value:
-            raise FormatError(f"the index gives {brief(key)} twice, with different values")
-        members[key] = value
-    return members
-
-
-def _read_shard(path: Path, reading: Reading) -> dict[Any, Any]:
-    shard = read_file(path, reading)
+def _read_shard(folder: OpenedFolder, file: str) -> dict[Any, Any]:
+    shard = folder.read(file)
     if not isinstance(shard, dict):
-        raise FormatError(f"expected a dict in the shard {brief(path.name)}, got {describe(shard)}")
+        raise FormatError(f"expected a dict in the shard {brief(file)}, got {describe(shard)}")
     return shard
+
+
+def _require_equal(
+    name: object, folder: OpenedFolder, shards: dict[str, Any], with_data: dict[str, Any]
+) -> None:
+    from ivalue.values.diff.differences import Options, differences
+
+    for file in shards.keys() - with_data.keys():
+        is_unread = folder.reading.access is Access.SKIPPED
+        with_data[file] = folder.read_again(file, Access.MAPPED) if is_unread else shards[file]
+    first, second = (with_data[file][name] for file in shards)
+    if differences(first, second, Options()):
+        raise FormatError(f"two shards hold {brief(name)}, with different values")
 
 
 def index_bytes(weight_map: Mapping[str, str], total_size: int) -> bytes:

@@ -1,17 +1,18 @@
-"""The zip container of `torch.save`, `torch::pickle_save` and TorchScript."""
+"""The container of `torch.save`, `torch::pickle_save` and TorchScript."""
 
 from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from ivalue import limits
-from ivalue.errors import Error, FormatError, brief, describe
+from ivalue.errors import Error, FormatError, UsageError, brief, describe
+from ivalue.formats.kinds import HEAD_BYTES, OtherArchiveError, kind_of
 from ivalue.formats.pickle.pickles import unpickle
 from ivalue.formats.pickle.weight import weight_of
 from ivalue.formats.reading import Access, Maker, Reading
@@ -19,66 +20,81 @@ from ivalue.formats.storages import StoredData, byte_count, id_text, storage_dty
 from ivalue.formats.zip.directory import Record, read_directory
 from ivalue.formats.zip.layout import STORED
 from ivalue.formats.zip.records import RecordReader
+from ivalue.formats.zip.unread_records import UnreadRecord, UnreadRecords
 from ivalue.storage.source import Source
-from ivalue.tensors.bridge import Array
 
 _MAIN_RECORDS = (b"data.pkl", b"model.json")
+_OTHER_FORMATS = (b"archive_format", b"serialized_exported_program.json", b"extern_modules")
 _SETTINGS = ("byteorder", "version", ".data/version")
+SETTINGS = (*_SETTINGS, ".format_version", ".storage_alignment", ".data/serialization_id")
+_LONGEST_SETTING = 64
+_CODE = (
+    *("code/", "traced_inputs", "bytecode", "callstack_debug_map.pkl", "mobile_debug"),
+    *("model.json", "libs.py", "tensors/"),  # before torch 1.3
+)
 _NEWEST_VERSION = 10
 
 
-class Archive:
-    """The records of one archive, by their names below its root folder."""
+def is_archive_root(names: Collection[str]) -> bool:
+    """Whether a folder with these files and folders is what torch zips."""
+    if "data.pkl" in names:
+        return any(name in names for name in ("version", "byteorder", ".data", "constants.pkl"))
+    return "model.json" in names and "version" in names
 
-    def __init__(self, source: Source) -> None:
-        self.source, self.directory = source, read_directory(source)
-        self.reader = RecordReader(source)
-        everything = self.directory.records
-        inflated = sum(map(attrgetter("size"), everything))
-        limits.current().check_inflation(source.size, inflated, "the content of the archive")
-        paths = [record.name.replace(b"\\", b"/") for record in everything]  # as Windows zips them
-        if len(set(paths)) < len(paths):
-            repeated = everything[paths.index(Counter(paths).most_common(1)[0][0])]
-            raise repeated.damaged("occurs twice, so readers may disagree on it")
-        self.root = root = _find_root(paths)
-        self.records: dict[str, Record] = {}
-        records, others, skipped = self.records, [], len(root)
-        for path, record in zip(paths, everything, strict=True):
-            name = path[skipped:].decode("utf-8", "surrogateescape")
-            if is_inside := path[:skipped] == root:
-                records[name] = record
-            if not is_inside or name[:5] != "data/":
-                others.append(record)
-        self.used: dict[str, Array | None] = {}
+
+class Archive:
+    """The records of one archive, by their names below its root folder, wherever they are kept."""
+
+    root_name = ""
+
+    def __init__(self, names: Collection[str], size: int, reading: Reading) -> None:
+        self._names, self._reading = names, reading
+        self.stored_bytes = min(size, reading.nesting.stored) if reading.nesting.expanded else size
+        """The size by which limits on expansion go."""
+        self.used: dict[str, Any] = {}
         """The records read so far, with the bytes of those that are storages."""
-        self.reader.prefetch(others)
-        # One flipped bit in a name could otherwise hide a record that changes the meaning.
-        self.reader.data_offsets(others)
-        found = self.read_all(filter(self.records.__contains__, _SETTINGS))
+        found = self.read_all(filter(names.__contains__, _SETTINGS))
         settings = {name: data[:32].decode("latin-1").strip() for name, data in found.items()}
-        self.byteorder = settings.get("byteorder", "little")
+        self.byteorder = settings.get("byteorder", reading.default_byteorder)
         if self.byteorder not in ("little", "big"):
             raise FormatError(f"expected the byte order little or big, got {brief(self.byteorder)}")
         self.version = _version(settings.get(".data/version", settings.get("version", "1")))
 
+    def _size(self, name: str) -> int:
+        raise NotImplementedError
+
+    def _read_all(self, names: Iterable[str]) -> dict[str, bytes]:
+        raise NotImplementedError
+
+    def storage_reader(self, folder: str, reading: Reading) -> Callable[[str], Any]:
+        """Return a function that gives the bytes of a record in `folder`, as `reading` wants."""
+        raise NotImplementedError
+
     @property
     def names(self) -> list[str]:
-        return [name for name in self.records if name and not name.endswith("/")]
+        return [name for name in self._names if name and not name.endswith("/")]
 
     @property
     def is_script(self) -> bool:
         return "constants.pkl" in self or "model.json" in self
 
     def __contains__(self, name: str) -> bool:
-        return name in self.records
-
-    def _record(self, name: str) -> Record:
-        if name not in self.records:
-            raise FormatError(f"the archive is damaged: it has no record {brief(name)}")
-        return self.records[name]
+        return name in self._names
 
     def size_of(self, name: str) -> int:
-        return self._record(name).size
+        if name not in self._names:
+            raise _no_record(name)
+        return self._size(name)
+
+    def kind_if_used(self, name: str) -> str | None:
+        """Return what a record is to the value that has been read; None if it has no part in it."""
+        if name in SETTINGS:
+            return "setting" if self._size(name) <= _LONGEST_SETTING else None
+        if self.used.get(name) is not None:
+            return "tensor data"
+        if self.is_script and name.startswith(_CODE):
+            return "code"
+        return None if name not in self.used else "pickle" if name.endswith(".pkl") else "extra"
 
     def read(self, name: str) -> bytes:
         """Return the content of a record that is not a storage, checked against its CRC."""
@@ -86,58 +102,23 @@ class Archive:
 
     def read_all(self, names: Iterable[str]) -> dict[str, bytes]:
         """Like `read`, for many records. Those that lie close together are read in one call."""
-        wanted = {name: self._record(name) for name in names}
-        for name, record in wanted.items():
-            if record.size > (bounds := limits.current()).header_bytes:
+        wanted = list(names)
+        for name in wanted:
+            if self.size_of(name) > (bounds := limits.current()).header_bytes:
                 raise bounds.exceeded("header_bytes", f"the record {brief(name)}")
             self.used.setdefault(name)
-        contents = self.reader.read(sorted(wanted.values(), key=attrgetter("offset")))
-        return {name: contents.pop(record).tobytes() for name, record in wanted.items()}
+        return self._read_all(wanted)
 
     def read_pickle(self, name: str) -> bytes:
         """Like `read`, for a record of which each byte may become an object."""
-        data = self.read(name)
-        if len(data) > self.source.size:
-            limits.current().check_parsed(self.source.size, weight_of(data), f"the record {name}")
+        data, nesting = self.read(name), self._reading.nesting
+        is_large = nesting.expanded and nesting.parsed + len(data) > nesting.stored
+        nesting.parse(weight_of(data) if is_large else len(data), f"the record {name}")
         return data
-
-    def _roots(self, records: list[Record], reading: Reading) -> dict[Record, Array]:
-        source, self.reader.progress = self.source, reading.progress
-        if reading.access is Access.SKIPPED:
-            # Nothing touches these pages, so where they lie does not matter.
-            return {
-                r: source.placeholder(r.offset, r.size)
-                if r.method == STORED
-                else np.frombuffer(bytes(r.size), np.uint8)
-                for r in records
-            }
-        if not reading.maps(source):
-            return self.reader.read(records)
-        stored = [record for record in records if record.method == STORED]
-        if reading.access is Access.MAPPED_CHECKED:
-            self.reader.check(stored)
-        return self.reader.read([record for record in records if record.method != STORED]) | {
-            record: source.mapped(offset, record.size)
-            for record, offset in zip(stored, self.reader.data_offsets(stored), strict=True)
-        }
-
-    def storage_reader(self, folder: str, reading: Reading) -> Callable[[str], Array]:
-        """Return a function that gives the bytes of a record in `folder`, as `reading` wants them.
-
-        The records are all read now, so that threads can share the work.
-        """
-        prefix, records, used = folder + "/", self.records, self.used
-        roots = self._roots([r for name, r in records.items() if name.startswith(prefix)], reading)
-
-        def root_of(name: str) -> Array:
-            root = used[name] = roots[records.get(name) or self._record(name)]
-            return root
-
-        return root_of
 
     def _storage_folder(self, name: str) -> str:
         folders = (name, "tensors") if name == "data" else (name,)  # as torch 1.4 named it
-        in_use = (f for f in folders if any(other.startswith(f + "/") for other in self.records))
+        in_use = (f for f in folders if any(other.startswith(f + "/") for other in self._names))
         return next(in_use, name)
 
     def unpickle(
@@ -165,10 +146,12 @@ class Archive:
                 return known
             root = root_of(f"{folder}/{key}")
             if len(root) < byte_count(dtype, count):
-                raise self.records[f"{folder}/{key}"].damaged(
-                    f"is damaged: it has {len(root)} bytes, expected {byte_count(dtype, count)}"
+                raise FormatError(
+                    f"the record {brief(f'{self.root_name}{folder}/{key}')} is damaged: "
+                    f"it has {len(root)} bytes, expected {byte_count(dtype, count)}"
                 )
-            byteorder = self.byteorder if known is None else sys.byteorder
+            is_swapped_already = known is not None and reading.access is not Access.SKIPPED
+            byteorder = sys.byteorder if is_swapped_already else self.byteorder
             made = storages[key] = StoredData(root, dtype, location, reading, byteorder)
             return made
 
@@ -182,6 +165,104 @@ class Archive:
         return value
 
 
+class ZipArchive(Archive):
+    """An archive in its zip file. Any other zip file raises OtherArchiveError."""
+
+    def __init__(self, source: Source, reading: Reading) -> None:
+        self.source, self.directory = source, read_directory(source)
+        self.reader = RecordReader(source)
+        everything = self.directory.records
+        paths = [record.name.replace(b"\\", b"/") for record in everything]  # as Windows zips them
+        self.root = root = _find_root(paths)
+        self.root_name = root.decode(errors="replace")
+        if len(set(map(bytes.lower, paths))) < len(paths):
+            _refuse_twins(everything, paths, root)
+        self.records: dict[str, Record] = {}
+        records, others, skipped, inflated = self.records, [], len(root), 0
+        for path, record in zip(paths, everything, strict=True):
+            name = path[skipped:].decode("utf-8", "surrogateescape")
+            if is_inside := path[:skipped] == root:
+                records[name] = record
+            if not is_inside or name[:5] != "data/":
+                others.append(record)
+            if record.method != STORED:
+                inflated += record.size
+        if inflated:
+            reading.nesting.stored = reading.nesting.stored or source.size
+            reading.nesting.expand(inflated, "the content of the archive")
+        self.reader.prefetch(others)
+        # One flipped bit in a name could otherwise hide a record that changes the meaning.
+        self.reader.data_offsets(others)
+        super().__init__(records, source.size, reading)
+
+    def _size(self, name: str) -> int:
+        return self.records[name].size
+
+    def _read_all(self, names: Iterable[str]) -> dict[str, bytes]:
+        wanted = {name: self.records[name] for name in names}
+        contents = self.reader.read(sorted(wanted.values(), key=attrgetter("offset")))
+        return {name: contents.pop(record).tobytes() for name, record in wanted.items()}
+
+    def _roots(self, records: list[Record], reading: Reading) -> dict[Record, Any]:
+        source, self.reader.progress = self.source, reading.progress
+        if reading.access is Access.SKIPPED:
+            shared = UnreadRecords(source, self.reader, reading)
+            return {record: UnreadRecord(record, shared) for record in records}
+        if not reading.maps(source):
+            return self.reader.read(records)
+        stored = [record for record in records if record.method == STORED]
+        if reading.access is Access.MAPPED_CHECKED:
+            self.reader.check(stored)
+        places = zip(stored, self.reader.data_offsets(stored), strict=True)
+        if (whole := reading.shared_mapping) is not None:
+            is_plain = len(stored) == len(records) and self.byteorder == sys.byteorder
+            if not is_plain or len(whole) != source.size:
+                raise UsageError("MAP_SHARED cannot map what is compressed, swapped or archived")
+            return {r: np.frombuffer(whole.data, np.uint8, r.size, at) for r, at in places}
+        return self.reader.read([record for record in records if record.method != STORED]) | {
+            record: source.mapped(offset, record.size) for record, offset in places
+        }
+
+    def storage_reader(self, folder: str, reading: Reading) -> Callable[[str], Any]:
+        """The records are all read now, so that threads can share the work."""
+        prefix, records, used = folder + "/", self.records, self.used
+        roots = self._roots([r for name, r in records.items() if name.startswith(prefix)], reading)
+
+        def root_of(name: str) -> Any:
+            if (root := roots.get(records.get(name))) is None:  # type: ignore[arg-type]
+                raise _no_record(name)
+            used[name] = root
+            return root
+
+        return root_of
+
+    def unused_records(self) -> list[Record]:
+        used = {record for name, record in self.records.items() if self.kind_if_used(name)}
+        return [record for record in self.directory.records if record not in used]
+
+    def add_to_account(self, prefix: str) -> None:
+        names = {record: name for name, record in self.records.items()}
+        for record in self.directory.records:
+            if record.size or not record.name.endswith((b"/", b"\\")):
+                kind = self.kind_if_used(names[record]) if record in names else None
+                self._reading.account.add(
+                    prefix + record.name.decode(errors="replace"),
+                    kind or self._kind_of(record),
+                    record.size,
+                    "" if kind else "the checkpoint does not refer to it",
+                )
+
+    def _kind_of(self, record: Record) -> str:
+        try:
+            return kind_of(self.reader.head(record, HEAD_BYTES))
+        except FormatError:  # damage to what is not used does not keep the value from loading
+            return "unknown"
+
+
+def _no_record(name: str) -> FormatError:
+    return FormatError(f"the archive is damaged: it has no record {brief(name)}")
+
+
 def _version(text: str) -> int:
     if not (text.isascii() and text.isdigit() and 1 <= int(text) <= _NEWEST_VERSION):
         raise FormatError(
@@ -190,13 +271,32 @@ def _version(text: str) -> int:
     return int(text)
 
 
+def _refuse_twins(records: list[Record], paths: list[bytes], root: bytes) -> None:
+    """torch's reader ignores case. Only its own source files may differ by no more than that."""
+    keys = [path if path.startswith(root + b"code/") else path.lower() for path in paths]
+    key, count = Counter(keys).most_common(1)[0]
+    if count > 1:
+        raise records[keys.index(key)].damaged("occurs twice, so readers may disagree on it")
+
+
 def _find_root(paths: list[bytes]) -> bytes:
     """Return the folder of the main record: the outermost, and of those the first."""
-    mains = [path for path in paths if path.endswith(_MAIN_RECORDS)]
-    mains = [name for name in mains if name.rpartition(b"/")[2] in _MAIN_RECORDS]
-    if not mains:
-        from ivalue.formats.other_formats import describe_other_zip
-
-        raise FormatError(describe_other_zip(paths))
-    folder, slash, _ = min(mains, key=lambda name: name.count(b"/")).rpartition(b"/")
-    return folder + slash
+    wanted = _MAIN_RECORDS + _OTHER_FORMATS
+    marks = [path for path in paths if path.endswith(wanted)]
+    for path in marks:
+        steps = path.replace(b".data/", b"").split(b"/")
+        if steps[-1] in _OTHER_FORMATS and len(steps) <= 2:
+            raise OtherArchiveError("the file is a torch.export program or a torch.package")
+    mains = [path for path in marks if path.rpartition(b"/")[2] in _MAIN_RECORDS]
+    if mains:
+        main = min(mains, key=lambda name: name.count(b"/"))
+        root = main[: main.rfind(b"/") + 1]
+        # Other programs have files of these names too, so a sign of torch's layout must be there.
+        if len(paths) == 1 or root + b"version" in paths[-8:] or root + b"data/0" in paths:
+            return root
+        inside = (path[len(root) :] for path in paths if path.startswith(root))
+        if is_archive_root({path.partition(b"/")[0].decode("latin-1") for path in inside}):
+            return root
+    elif any(path.endswith((b"/byteorder", b"/.data/serialization_id")) for path in paths):
+        raise _no_record("data.pkl")
+    raise OtherArchiveError("the file is a zip archive of other files")

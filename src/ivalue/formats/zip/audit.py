@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from ivalue.formats.pickle.pickles import unpickle
 from ivalue.formats.reading import Audit, Reading
-from ivalue.formats.zip.archive import Archive
-from ivalue.formats.zip.directory import Record
+from ivalue.formats.zip.archive import SETTINGS, Archive, ZipArchive
+from ivalue.formats.zip.directory import Directory, Record
+from ivalue.formats.zip.records import RecordReader
 
-_SETTINGS = (".format_version", ".storage_alignment", ".data/serialization_id", "version")
-_LONGEST_SETTING = 64
 _LONGEST_DESCRIPTOR = 24  # the CRC and sizes that may trail a record
-_CODE = (
-    *("code/", "traced_inputs", "bytecode", "callstack_debug_map.pkl", "mobile_debug"),
-    *("model.json", "libs.py", "tensors/"),  # before torch 1.3
-)
+_DECISIVE = {"data.pkl", "constants.pkl", "attributes.pkl", "bytecode.pkl", "model.json"}
 
 
 def read_script_as_data(archive: Archive, reading: Reading) -> Any:
@@ -34,33 +31,47 @@ def read_script_as_data(archive: Archive, reading: Reading) -> Any:
     return values.get("data")
 
 
-def _is_explained(archive: Archive, name: str | None, record: Record) -> bool:
-    if name is None:
-        return False
-    if name in (*_SETTINGS, "byteorder", ".data/version"):
-        return record.size <= _LONGEST_SETTING
-    return name in archive.used or (archive.is_script and name.startswith(_CODE))
-
-
-def audit_archive(archive: Archive, audit: Audit) -> None:
-    """Note what the archive holds beside the value that has been read from it."""
-    records = archive.directory.records
-    names = {record: name for name, record in archive.records.items()}
-    if archive.is_script:
-        audit.model_code.append("TorchScript source")
-    gaps = records[0].offset + archive.directory.spare_bytes
-    for record, fault in archive.reader.faults(records).items():
-        audit.damaged.append((str(fault), archive.used.get(names.get(record, ""))))
-    for record, offset in zip(records, archive.reader.data_offsets(records), strict=True):
+def audit_records(
+    directory: Directory, reader: RecordReader, audit: Audit, storages: Mapping[Record, Any] = {}
+) -> None:
+    """Check every CRC of a zip file, and count the bytes that are in no record."""
+    records = directory.records
+    gaps = directory.spare_bytes + (records[0].offset if records else 0)
+    for record, fault in reader.faults(records).items():
+        audit.damaged.append((str(fault), storages.get(record)))
+    for record, offset in zip(records, reader.data_offsets(records), strict=True):
         audit.checked_records += record.crc != 0
         audit.unchecked_records += record.crc == 0 and record.size > 0
-        if not _is_explained(archive, names.get(record), record):
-            audit.note_unexplained(
-                f"in the member {record.name.decode(errors='replace')}", record.size
-            )
         gap = record.limit - offset - record.stored_size
         gaps += gap if gap > _LONGEST_DESCRIPTOR else 0
     audit.note_unexplained("outside the records", gaps)
+
+
+def _could_be_read_instead(archive: ZipArchive, record: Record) -> bool:
+    """Whether another reader might take a record that we did not use for one that decides.
+
+    torch's reader finds the root folder by the first entry, ignores case, and ends names at a NUL.
+    """
+    path = record.name.replace(b"\\", b"/").decode("latin-1")
+    root = archive.root.decode("latin-1")
+    if archive.is_script and path.startswith(root + "extra/"):
+        return False
+    is_setting = path.lower() in (root.lower() + name for name in SETTINGS)
+    is_miscased = is_setting and path.removeprefix(root) not in SETTINGS
+    return is_miscased or "\0" in path or path.lower().rpartition("/")[2] in _DECISIVE
+
+
+def audit_archive(archive: ZipArchive, audit: Audit) -> None:
+    """Note what the archive holds beside the value that has been read from it."""
+    for record in archive.unused_records():
+        if _could_be_read_instead(archive, record):
+            problem = "may be read by torch in place of the one that was checked"
+            audit.damaged.append((str(record.damaged(problem)), None))
+        audit.note_unexplained(f"in the member {record.name.decode(errors='replace')}", record.size)
+    if b"\0" in archive.root:
+        audit.damaged.append(("the name of the root folder has a NUL in it", None))
+    storages = {record: archive.used.get(name) for name, record in archive.records.items()}
+    audit_records(archive.directory, archive.reader, audit, storages)
     if audit.asks_safe_mode:
         from ivalue.formats.zip.safe_mode import refusal_of_archive
 

@@ -74,6 +74,24 @@ class RecordReader:
             base + at for _, _, base, at in self._located(records, gathered(self._source, spans))
         ]
 
+    def head(self, record: Record, count: int) -> bytes:
+        """Return the first bytes of a record's content, unchecked."""
+        (start,) = self.data_offsets([record])
+        if record.method == STORED:
+            return self._source.read(start, min(count, record.size))
+        if record.method != DEFLATED:
+            raise _unknown_method(record)
+        inflater, head = isal_zlib.decompressobj(-isal_zlib.MAX_WBITS), b""
+        for at in range(0, record.stored_size, _SHORT):
+            packed = self._source.read(start + at, min(_SHORT, record.stored_size - at))
+            try:
+                head += inflater.decompress(packed, count - len(head))
+            except isal_zlib.error as error:  # type: ignore[misc]
+                raise record.damaged(f"is damaged: {error}") from None
+            if len(head) == count or inflater.eof:
+                break
+        return head
+
     def read(self, records: Sequence[Record]) -> dict[Record, Array]:
         """Return the checked content of each record, in memory of its own."""
         if self._source.is_remote:
@@ -147,9 +165,13 @@ class RecordReader:
         return {record: fault for at, record in enumerate(records) if (fault := faults[at])}
 
 
+def _unknown_method(record: Record) -> FormatError:
+    return record.damaged(f"is compressed by method {record.method}; expected deflate or none")
+
+
 def _inflate(source: Source, record: Record, run: Run) -> int:
     if record.method != DEFLATED:
-        raise record.damaged(f"is compressed by method {record.method}; expected deflate or none")
+        raise _unknown_method(record)
     inflater, filled, crc = isal_zlib.decompressobj(-isal_zlib.MAX_WBITS), 0, 0
     for start in range(0, run.size, _INFLATE_STEP):
         pending = source.read(run.offset + start, min(_INFLATE_STEP, run.size - start))

@@ -8,7 +8,7 @@ from _compat_pickle import IMPORT_MAPPING
 from typing import Any
 
 from ivalue.errors import brief
-from ivalue.formats.zip.archive import Archive
+from ivalue.formats.zip.archive import ZipArchive
 from ivalue.storage.source import Source, SourceFile
 from ivalue.types.dtypes import DType, QScheme
 
@@ -83,7 +83,7 @@ def refusal_of_stream(source: Source, format: str) -> str | None:
     return next(filter(None, refusals), None)
 
 
-def refusal_of_archive(archive: Archive) -> str | None:
+def refusal_of_archive(archive: ZipArchive) -> str | None:
     """Return why a zip archive would be refused, or None."""
     if archive.source.name.endswith(".safetensors"):
         return _WRONG_SUFFIX

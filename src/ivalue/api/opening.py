@@ -1,0 +1,123 @@
+"""`open`: list what an input holds, and read its tensors one at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from ivalue.api.loading import read_any
+from ivalue.api.nested import with_nested
+from ivalue.formats.account import Part
+from ivalue.formats.reading import Access, Reading
+from ivalue.formats.zip.archive import Archive
+from ivalue.storage.source import Readable
+from ivalue.tensors.refs import ConvertedRef, TensorRef
+from ivalue.tensors.tensor_record import TensorRecord
+
+
+class Checkpoint(Mapping[str, TensorRef]):
+    """An open input: its tensors under the names that `state_dict` gives, and all of its parts."""
+
+    def __init__(self, value: Any, reading: Reading, wanted: Reading) -> None:
+        self.value = value
+        """What `load` would return, with a `TensorRef` in the place of each array."""
+        self.parts: list[Part] = list(reading.account.parts.values())
+        """Every file and member, with its kind and whether it is used."""
+        self.notes = reading.account.notes
+        """What else is to be known of the value, such as a listed tensor that is absent."""
+        self.metadata = reading.metadata
+        """The text that safetensors files hold beside their tensors."""
+        self._files, self._wanted = reading.files, wanted
+
+    @cached_property
+    def _refs(self) -> dict[str, TensorRef]:
+        from ivalue.values.flattening import state_dict
+
+        is_plain = self._wanted.torch is None
+        return {
+            name: tensor
+            if is_plain and isinstance(tensor, TensorRef)
+            else ConvertedRef(tensor, finish=self._finish_with(self._wanted))
+            for name, tensor in state_dict(self.value).items()
+        }
+
+    @staticmethod
+    def _finish_with(wanted: Reading) -> Any:
+        def finish(tensor: Any) -> Any:
+            if not isinstance(tensor, TensorRecord):
+                return wanted.adopt(tensor)
+            if wanted.torch is None:
+                return tensor
+            return tensor.with_parts(list(map(wanted.adopt, tensor.parts))).to_torch()
+
+        return finish
+
+    def __getitem__(self, name: str) -> TensorRef:
+        return self._refs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._refs)
+
+    def __len__(self) -> int:
+        return len(self._refs)
+
+    def close(self) -> None:
+        """Close the files. What has been read stays good, and no ref can be read any more."""
+        self._files.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        unused = sum(not part.used for part in self.parts)
+        return f"<Checkpoint: {len(self)} tensors, {len(self.parts)} parts, {unused} not used>"
+
+
+def open(
+    src: Readable,
+    *,
+    tensors: Literal["numpy", "torch"] = "numpy",
+    device: object = None,
+    member: str | None = None,
+    dtype: object = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    """Open whatever `load` takes, without reading the data of its tensors.
+
+    The options are those of `load`, and apply to what each `TensorRef` reads.
+    """
+    wanted, reading = Reading(Access.OWNED, tensors, device), Reading(Access.SKIPPED)
+    if dtype is not None:
+        from ivalue.api.casting import cast_floats
+        from ivalue.tensors.casting import cast_target
+
+        target = cast_target(dtype)
+    value = read_any(src, reading, _open_module, member=member, storage_options=storage_options)
+    if not set(reading.formats) <= {"safetensors"}:
+        value = with_nested(value, reading)
+    if dtype is not None:
+        value = cast_floats(value, target, reading)
+    return Checkpoint(value, reading, wanted)
+
+
+def _open_module(archive: Archive, reading: Reading) -> Any:
+    from ivalue.script.loading import load_module
+    from ivalue.script.module import ScriptObject
+    from ivalue.script.restoring import is_unrestored
+    from ivalue.values.tree.structure import reachable
+
+    module = load_module(archive, reading)
+    if not any(
+        isinstance(each, ScriptObject) and is_unrestored(each) for each in reachable(module)
+    ):
+        return module
+    # Only the model's own __setstate__ gives its tensors their names, and that needs the data.
+    reading.access = Access.OWNED
+    try:
+        return load_module(archive, reading)
+    finally:
+        reading.access = Access.SKIPPED

@@ -1,0 +1,144 @@
+"""What one opening keeps track of: the parts of its input, its open files, and what it unpacked."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from ivalue import limits
+from ivalue.errors import Error, LimitError, UsageError
+from ivalue.storage.source import Source
+
+
+class Part(NamedTuple):
+    """One file of a folder, or one member of an archive."""
+
+    name: str
+    """Its path below the input, with `/` also between an archive and its members."""
+    kind: str
+    """What its content is, whatever its name: "zip", "safetensors", "pickle", "json", "text"..."""
+    size: int | None
+    used: bool
+    """Whether it went into the value."""
+    reason: str = ""
+    """Why it did not."""
+
+
+class Account:
+    """The parts of an input. Unless it is `complete`, it has only the files that were seen."""
+
+    def __init__(self, complete: bool = True) -> None:
+        self.complete = complete
+        self.parts: dict[str, Part] = {}
+        self.notes: list[str] = []
+        """What else a user should know of the value, such as a listed tensor that is absent."""
+
+    def add(self, name: str, kind: str, size: int | None, why_not_used: str = "") -> None:
+        self.parts[name] = Part(name, kind, size, not why_not_used, why_not_used)
+
+    @property
+    def unused(self) -> list[Part]:
+        return [part for part in self.parts.values() if not part.used]
+
+
+class OpenFiles:
+    """Keeps the files open that refs point into, until `close` or until the last ref has gone."""
+
+    def __init__(self, are_kept: bool) -> None:
+        self.are_kept, self._is_open = are_kept, True
+        self._sources: list[Source] = []
+
+    def hold(self, source: Source) -> Source:
+        if not self._sources:
+            weakref.finalize(self, _close_all, self._sources)
+        self._sources.append(source)
+        return source
+
+    @contextmanager
+    def using(self, source: Source) -> Iterator[Source]:
+        """Like `with source`, but leave it open if refs may need it."""
+        if not self.are_kept:
+            with source:
+                yield source
+            return
+        try:
+            yield self.hold(source)
+        except Error as error:
+            raise error.within(source.name) from None
+
+    def require_open(self) -> None:
+        if not self._is_open:
+            raise UsageError("the checkpoint is closed; read its tensors inside the `with` block")
+
+    def close(self) -> None:
+        self._is_open = False
+        _close_all(self._sources)
+
+
+def _close_all(sources: list[Source]) -> None:
+    while sources:
+        with suppress(ValueError):  # the caller has closed the file that it gave
+            sources.pop().close()
+
+
+class Nesting:
+    """Applies the limits to the sums over all levels, so that packing again gains nothing."""
+
+    def __init__(self) -> None:
+        self.stored = 0
+        """The size of the outermost files."""
+        self.expanded = self.parsed = self._members = self._depth = 0
+
+    def store(self, size: int) -> None:
+        """Count a file, unless it came out of another."""
+        self.stored += 0 if self._depth else size
+
+    def expand(self, count: int, what: str) -> None:
+        """Count bytes that decompression gives."""
+        self.expanded += count
+        limits.current().check_inflation(self.stored, self.expanded, what)
+
+    def parse(self, count: int, what: str) -> None:
+        """Count bytes of which each may become an object."""
+        self.parsed += count
+        if self.expanded:
+            limits.current().check_parsed(self.stored, self.parsed, what)
+
+    @contextmanager
+    def parsing(self, size: int) -> Iterator[int]:
+        """Bound the pickles of a file that mixes them with data, and give the bytes they may take.
+
+        The reader takes the data off `parsed` when it finds it.
+        """
+        if not self.expanded:
+            self.parsed += size
+            yield size
+            return
+        bounds = limits.current()
+        allowed = max(self.stored * bounds.parsed_inflation, bounds.parsed_floor_bytes)
+        room = max(allowed - self.parsed, 0)
+        self.parsed += size
+        try:
+            with limits.override(header_bytes=min(room, bounds.header_bytes)):
+                yield min(size, room)
+        except LimitError as error:
+            if room < bounds.header_bytes and f"header_bytes={room} " in str(error):
+                raise bounds.exceeded("parsed_inflation", "the unpacked pickle") from None
+            raise
+        self.parse(0, "the unpacked pickle")
+
+    def count_members(self, count: int) -> None:
+        self._members += count
+        limits.current().check("members", self._members, "the number of files and members")
+
+    @contextmanager
+    def deeper(self) -> Iterator[None]:
+        """Enter an archive, a compressed file, or bytes that hold a checkpoint."""
+        self._depth += 1
+        try:
+            limits.current().check("archive_depth", self._depth, "the nesting of archives")
+            yield
+        finally:
+            self._depth -= 1

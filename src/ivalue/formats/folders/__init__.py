@@ -1,0 +1,1 @@
+"""Folders, and archives as folders: which of their files make the value."""

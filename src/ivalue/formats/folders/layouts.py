@@ -1,0 +1,74 @@
+"""The kinds of folder that are known. Any other gives the checkpoints that are in it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from ivalue.errors import brief
+from ivalue.formats.folders import hugging_face, unzipped
+from ivalue.formats.opened_folder import OpenedFolder
+from ivalue.formats.reading import UnreadFormatError
+from ivalue.formats.sharded import distributed
+
+
+class Layout(NamedTuple):
+    """One way in which files make up a value, be they in a folder or in an archive."""
+
+    matches: Callable[[OpenedFolder], object]
+    read: Callable[[OpenedFolder], Any]
+    """Opens files through the folder, which so learns what is used, and sets its `why_not_used`."""
+
+
+def _holds(*names: str) -> Callable[[OpenedFolder], bool]:
+    return lambda folder: not folder.entries.keys().isdisjoint(names)
+
+
+def _is_package(folder: OpenedFolder) -> bool:
+    return ".data" in folder.folders and "extern_modules" in folder.child(".data").entries
+
+
+def _named_like(pattern: str, least: int) -> Callable[[OpenedFolder], list[str]]:
+    def matching(folder: OpenedFolder) -> list[str]:
+        names = [name for name in folder.entries if re.fullmatch(pattern, name)]
+        return names if len(names) >= least else []
+
+    return matching
+
+
+def _refused(matches: Callable[[OpenedFolder], object], problem: str) -> Layout:
+    def refuse(folder: OpenedFolder) -> NoReturn:
+        raise UnreadFormatError(problem.format(brief(matches(folder))))
+
+    return Layout(matches, refuse)
+
+
+_NOT_READ = ", which this library does not read"
+_NOT_SPLIT = (
+    "the folder holds the parts of a tensor-parallel or pipeline-parallel model, and does not "
+    "record how its tensors were split; name one of {}"
+)
+
+LAYOUTS = (
+    _refused(
+        _holds("archive_format", "serialized_exported_program.json"),
+        "this is a program from torch.export (.pt2)" + _NOT_READ,
+    ),
+    _refused(_is_package, "this is a torch.package of Python code" + _NOT_READ),
+    Layout(unzipped.is_unzipped, unzipped.read_unzipped),
+    Layout(distributed.is_distributed, distributed.read_distributed),
+    _refused(
+        _named_like(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors", 1),
+        "the folder holds the shards that each rank saved, which are not joined; name one of {}",
+    ),
+    Layout(hugging_face.has_weights, hugging_face.read_weights),
+    _refused(
+        _named_like(r"consolidated\.\d+\.pth|(mp|tp)_rank_\d+[a-z_\d]*(?<!states)", 2), _NOT_SPLIT
+    ),
+    _refused(
+        _named_like(r"([\w.-]+[_-])?rank[_-]?\d+\w*\.(pt|pth|bin|ckpt|safetensors)", 2),
+        "the folder holds one file for each rank, which are not joined; name one of {}",
+    ),
+)
+"""The first that matches is taken."""

@@ -1,0 +1,187 @@
+"""Find the value of a folder or an archive, and account for all else that it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from ivalue.errors import Error, FormatError, MissingFileError, RemoteError, brief
+from ivalue.formats.folders.hugging_face import PIPELINE_INDEX
+from ivalue.formats.folders.layouts import LAYOUTS
+from ivalue.formats.kinds import (
+    CHECKPOINT_SUFFIXES,
+    READ_KINDS,
+    SEALED_KINDS,
+    NoCheckpointError,
+    is_failed_download,
+    is_unmarked_pickle,
+    kind_of,
+)
+from ivalue.formats.opened_folder import OpenedFolder
+from ivalue.formats.reading import Audit, UnreadFormatError
+from ivalue.formats.sharded.index import read_index
+from ivalue.storage.source import Source
+
+ReadFile = Callable[[Source, str, str | None], Any]
+"""Gives the value of a file or an archive, from the prefix of its members and the one wanted."""
+
+_NO_CHECKPOINT = "it holds no checkpoint"
+_CODE_SUFFIXES = (".py", ".pyc", ".so", ".dll", ".dylib", ".pyd")
+
+
+def _is_hidden(name: str) -> bool:
+    """Such are the files of git and of the hub's client, macOS's metadata, and unfinished saves."""
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _should_be_checkpoint(name: str, head: bytes) -> bool:
+    name = name.lower()
+    return name.endswith(CHECKPOINT_SUFFIXES) or (
+        name.endswith((".bin", ".zip", ".tar", ".nemo")) and is_failed_download(head)
+    )
+
+
+class FolderReader:
+    """Reads one folder or archive, with the folders in it."""
+
+    def __init__(self, root: OpenedFolder, read_file: ReadFile) -> None:
+        self._root, self._read_file, self._reading = root, read_file, root.reading
+        self._account = root.reading.account
+
+    def read(self, member: str | None) -> Any:
+        """Return the value of all of it, or of one file or folder in it."""
+        audit = self._reading.audit if member is None else None
+        try:
+            value = self._value(self._root) if member is None else self._member(self._root, member)
+            self._root.require_unchanged()
+        except NoCheckpointError:
+            self._sweep(self._root, "", audit)
+            raise
+        except Error:
+            if audit is not None:  # one bad file must not hide what the others hold
+                self._sweep(self._root, "", audit)
+            raise
+        self._sweep(self._root, "" if member is None else f"{member} was asked for", audit)
+        return value
+
+    def _member(self, folder: OpenedFolder, member: str) -> Any:
+        name, _, rest = member.removeprefix("./").strip("/").partition("/")
+        if name not in folder.entries:
+            held = brief(list(folder.entries))
+            raise MissingFileError(f"there is no member {brief(folder.prefix + name)}, only {held}")
+        if folder.entries[name].kind == "folder":
+            child = folder.child(name)
+            return self._member(child, rest) if rest else self._value(child)
+        if not rest and kind_of(folder.head(name)) == "json":
+            return read_index(folder.read_json(name), folder)
+        return self._file(folder, name, rest or None)
+
+    def _file(self, folder: OpenedFolder, name: str, member: str | None = None) -> Any:
+        with folder.open(name) as source:
+            return self._read_file(source, f"{folder.prefix}{name}/", member)
+
+    def _value(self, folder: OpenedFolder) -> Any:
+        found = self._checkpoints(folder)
+        if not found:
+            names = list(folder.entries)
+            if names and all(name.endswith(".npy") for name in names):
+                raise NoCheckpointError("this is a NumPy .npz archive; read it with numpy.load")
+            held = brief(names) if names else "nothing"
+            raise NoCheckpointError(f"the folder or archive has no checkpoint: it holds {held}")
+        return next(iter(found.values())) if len(found) == 1 else found
+
+    def _checkpoints(self, folder: OpenedFolder) -> dict[str, Any]:
+        """Return each value by its path below `folder`. The path of the folder itself is empty."""
+        for layout in LAYOUTS:
+            if layout.matches(folder):
+                return {"": layout.read(folder)}
+        found: dict[str, Any] = {}
+        if is_pipeline := PIPELINE_INDEX in folder.files:
+            folder.why_not_used = "it is no part of the weights of the pipeline's components"
+        for name in folder.entries:
+            if _is_hidden(name):
+                continue
+            if name in folder.folders:
+                below = self._checkpoints(folder.child(name))
+                found |= {f"{name}/{path}".rstrip("/"): value for path, value in below.items()}
+            elif is_pipeline and folder.entries[name].kind == "folder":
+                raise FormatError(f"the component {brief(name)} is a link; name what it leads to")
+            elif not is_pipeline:
+                self._add_if_checkpoint(found, folder, name)
+        return {"": found} if is_pipeline and found else found
+
+    def _add_if_checkpoint(self, found: dict[str, Any], folder: OpenedFolder, name: str) -> None:
+        try:
+            head = folder.head(name)
+        except (Error, OSError) as error:
+            if isinstance(error, RemoteError) or _should_be_checkpoint(name, b""):
+                raise
+            return
+        is_expected = _should_be_checkpoint(name, head)
+        if is_expected or kind_of(head) in READ_KINDS:
+            try:
+                found[name] = self._file(folder, name)
+            except NoCheckpointError:
+                if is_expected:
+                    raise
+                size = folder.entries[name].size
+                self._account.add(folder.prefix + name, kind_of(head), size, _NO_CHECKPOINT)
+
+    def _sweep(self, folder: OpenedFolder, reason: str, audit: Audit | None) -> None:
+        """Name all that was not used. With an audit, also read whatever could be a checkpoint."""
+        reason = folder.why_not_used or reason
+        for name, entry in folder.entries.items():
+            path = folder.prefix + name
+            if path in self._account.parts:
+                continue
+            if name in folder.folders:
+                if self._account.complete or name in folder.children:
+                    hidden = "it is hidden" * _is_hidden(name)
+                    self._sweep(folder.child(name), reason or hidden, audit)
+            elif not self._account.complete:
+                self._account.add(path, "unknown", entry.size, reason or _NO_CHECKPOINT)
+            else:
+                self._pass_over(folder, name, reason or "it is hidden" * _is_hidden(name), audit)
+
+    def _pass_over(self, folder: OpenedFolder, name: str, reason: str, audit: Audit | None) -> None:
+        path, size = folder.prefix + name, folder.entries[name].size
+        try:
+            head = folder.head(name)
+        except (Error, OSError) as error:
+            problem = error.args[-1] if error.args else "it cannot be opened"
+            self._account.add(path, "unknown", size, str(problem))
+            if audit is not None:
+                audit.unread.append(f"{path}: {problem}")
+            return
+        kind = kind_of(head)
+        if audit is not None:
+            parts, before = self._account.parts, len(self._account.parts)
+            kind = self._audit(folder, name, head, audit)
+            for part in list(islice(reversed(parts.values()), len(parts) - before)):
+                self._account.add(*part[:3], part.reason or reason or _NO_CHECKPOINT)
+        self._account.add(
+            path, kind, size, reason if kind in READ_KINDS and reason else _NO_CHECKPOINT
+        )
+
+    def _audit(self, folder: OpenedFolder, name: str, head: bytes, audit: Audit) -> str:
+        """Read a file that is no part of the value, and return its kind."""
+        path, kind = folder.prefix + name, kind_of(head)
+        if name.lower().endswith(_CODE_SUFFIXES):
+            audit.model_code.append(path)
+        try:
+            if kind in SEALED_KINDS:
+                raise UnreadFormatError(f"it is packed with {kind}")
+            if kind not in READ_KINDS:
+                with folder.borrow(name) as source:
+                    kind = "pickle" if is_unmarked_pickle(source) else kind
+            if kind in READ_KINDS or (
+                _should_be_checkpoint(name, head) and not name.startswith("._")
+            ):
+                self._file(folder, name)
+        except NoCheckpointError as error:
+            if kind == "pickle" or _should_be_checkpoint(name, head):
+                audit.note_error(error, path)
+        except (Error, OSError) as error:
+            audit.note_error(error, path)
+        return kind

@@ -1,0 +1,125 @@
+"""The one way into any input: a checkpoint, index, folder or archive, or one inside another."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import chain
+from typing import Any
+
+from ivalue.errors import Error, FormatError, UsageError, brief
+from ivalue.formats.checkpoint import read_source
+from ivalue.formats.kinds import (
+    COMPRESSIONS,
+    HEAD_BYTES,
+    READ_KINDS,
+    NoCheckpointError,
+    OtherArchiveError,
+    kind_of,
+)
+from ivalue.formats.reading import Reading
+from ivalue.storage.folders import Folder
+from ivalue.storage.source import Source
+
+
+def read_input(found: Source | Folder, reading: Reading, member: str | None = None) -> Any:
+    """Return the value of what the caller named, and leave its parts in the account."""
+    if isinstance(found, Folder):
+        try:
+            return _read_folder(found, reading, "", member)
+        except Error as error:
+            if not (error.source or "").startswith(found.name):
+                error.within(found.name)
+            raise
+    with reading.files.using(found) as source:
+        reading.nesting.store(source.size)
+        kind, name = kind_of(source.peek(0, HEAD_BYTES)), os.path.basename(source.name)
+        reading.account.add(name, kind, source.size)
+        if kind == "json" and member is None:
+            return _read_index(source, name, reading)
+        return _read_file(source, reading, "", member, kind)
+
+
+def _read_file(
+    source: Source, reading: Reading, prefix: str, member: str | None, kind: str | None = None
+) -> Any:
+    kind = kind or kind_of(source.peek(0, HEAD_BYTES))
+    if kind in COMPRESSIONS:
+        return _read_compressed(source, reading, prefix, member, kind)
+    try:
+        value = read_source(source, reading, prefix)
+    except OtherArchiveError:
+        pass
+    else:
+        if member is not None:
+            raise UsageError(f"this is one checkpoint, so it has no member {brief(member)}")
+        return value
+    with reading.nesting.deeper():
+        return _read_folder(_as_folder(source, kind, reading), reading, prefix, member)
+
+
+def _as_folder(source: Source, kind: str, reading: Reading) -> Folder:
+    if reading.audit is not None:
+        reading.audit.note_refusal("it is an archive of other files")
+    if kind == "zip":
+        from ivalue.formats.zip.members import ZipFolder
+
+        return ZipFolder(source, reading)
+    from ivalue.storage.archives import TarFolder
+
+    folder = TarFolder(source, reading.nesting.expand, reading.nesting.count_members)
+    if reading.audit is not None:
+        from ivalue.formats.stream_audit import audit_tar_archive
+
+        audit_tar_archive(source, folder.end, reading, reading.audit)
+    return folder
+
+
+def _read_folder(folder: Folder, reading: Reading, prefix: str, member: str | None) -> Any:
+    from ivalue.formats.folders.walking import FolderReader
+    from ivalue.formats.opened_folder import OpenedFolder
+
+    def read_file(source: Source, prefix: str, member: str | None) -> Any:
+        return _read_file(source, reading, prefix, member)
+
+    return FolderReader(OpenedFolder(folder, prefix, reading), read_file).read(member)
+
+
+def _read_compressed(
+    source: Source, reading: Reading, prefix: str, member: str | None, kind: str
+) -> Any:
+    from ivalue.storage.archives import decompressed
+    from ivalue.storage.scratch import spooled_source
+
+    def counted(pieces: Iterator[bytes]) -> Iterator[bytes]:
+        for piece in pieces:
+            reading.nesting.expand(len(piece), f"the content of the {kind} file")
+            yield piece
+
+    if reading.audit is not None:
+        reading.audit.note_refusal(f"it is compressed with {kind}")
+    with reading.nesting.deeper():
+        with closing(decompressed(source, kind)) as pieces:
+            first = next(counted(pieces), b"")
+            inner = kind_of(first[:HEAD_BYTES])
+            if inner not in (*READ_KINDS, "text", "binary"):  # old pickles have no signature
+                raise NoCheckpointError(f"the {kind} file holds no checkpoint, but {inner}")
+            content = spooled_source(chain([first], counted(pieces)), f"its {kind} content")
+        with reading.files.using(content):
+            return _read_file(content, reading, prefix, member, inner)
+
+
+def _read_index(source: Source, name: str, reading: Reading) -> Any:
+    from ivalue.formats.opened_folder import OpenedFolder, parse_json
+    from ivalue.formats.sharded.index import read_index
+
+    if source.parent is None:
+        raise FormatError("the file is JSON; an index of shards must be given by its path")
+    folder = OpenedFolder(source.parent(), "", reading)
+    folder.allow_links_beside(name)
+    # A local index is opened again, so that the folder notices if it is replaced meanwhile.
+    index = parse_json(source, reading) if source.is_remote else folder.read_json(name)
+    value = read_index(index, folder)
+    folder.require_unchanged()
+    return value

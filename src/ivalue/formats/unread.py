@@ -1,0 +1,160 @@
+"""Storages that are left in their file, and the refs that view them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ivalue.errors import Error
+from ivalue.formats.bulk import Run, aligned_bytes, read_runs, unchecked_roots
+from ivalue.formats.reading import Access, Reading
+from ivalue.storage.source import Source
+from ivalue.tensors.bridge import Array
+from ivalue.tensors.refs import BLOCK_BYTES, Box, TensorRef
+from ivalue.tensors.views import byte_layout, strided_view
+from ivalue.types.dtypes import DType
+
+_WORTH_SKIPPING = 64 << 10
+
+
+class UnreadBytes:
+    """The bytes of one storage. They can be read for as long as `reading` is open."""
+
+    _whole: Array | None = None
+
+    def __init__(self, source: Source, offset: int, nbytes: int, reading: Reading) -> None:
+        self.source, self.offset, self.nbytes = source, offset, nbytes
+        self._files = reading.files
+
+    def __len__(self) -> int:
+        return self.nbytes
+
+    def read(self, start: int, count: int) -> Array:
+        """Return some of the bytes, in memory of their own."""
+        self._files.require_open()
+        try:
+            return self._read(start, count) if count else np.empty(0, np.uint8)
+        except Error as error:
+            raise error.within(self.source.name) from None
+
+    def check(self) -> None:
+        """Raise unless the bytes pass their CRC, if they have one."""
+        self._files.require_open()
+        try:
+            self._check()
+        except Error as error:
+            raise error.within(self.source.name) from None
+
+    def whole(self, swapped: DType | None = None) -> Array:
+        """Return all the bytes, which are read once and kept, with those of `swapped` reversed."""
+        if self._whole is None:
+            self._whole = self.read(0, self.nbytes)
+            if swapped is not None:
+                swap_bytes(self._whole, swapped)
+        return self._whole
+
+    def _read(self, start: int, count: int) -> Array:
+        target = aligned_bytes(count)
+        read_runs(self.source, [Run(self.offset + start, count, target)], checksum=False)
+        return target
+
+    def _check(self) -> None:
+        pass
+
+
+def storages_at(source: Source, spans: Sequence[tuple[int, int]], reading: Reading) -> list[Any]:
+    """Return the bytes at each `(offset, size)`, as arrays or unread, as `reading` wants them."""
+    reading.nesting.parsed -= sum(size for _, size in spans)
+    if reading.access is Access.SKIPPED:
+        return [UnreadBytes(source, offset, size, reading) for offset, size in spans]
+    return unchecked_roots(source, spans, reading)
+
+
+def swap_bytes(data: Array, dtype: DType) -> None:
+    """Reverse the byte order of the elements in a flat array of bytes."""
+    width = dtype.itemsize // (2 if dtype.category == "complex" else 1)
+    data[: len(data) // width * width].view(f"u{width}").byteswap(inplace=True)
+
+
+def apply_bits(data: Array, dtype: DType, conjugate: bool, negate: bool) -> None:
+    """Change a flat array of bytes to what a tensor with these bits set reads in it."""
+    whole = data[: len(data) // dtype.itemsize * dtype.itemsize]
+    if dtype.category == "complex":  # as pairs of reals, which every complex dtype has
+        parts = whole.view(f"f{dtype.itemsize // 2}").reshape(-1, 2)
+        flipped = [parts[:, 0]] * negate + [parts[:, 1]] * (conjugate != negate)
+    else:
+        flipped = [whole.view(dtype.numpy)] * negate
+    for part in flipped:
+        np.negative(part, out=part)
+
+
+class ViewRef(TensorRef):
+    """A strided view of an unread storage. `start` counts bytes, and `strides` elements."""
+
+    __slots__ = ("_storage", "bits", "is_swapped", "start", "strides")
+
+    def __init__(
+        self,
+        storage: UnreadBytes,
+        dtype: DType,
+        start: int,
+        shape: Sequence[int],
+        strides: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(dtype, shape)
+        self._storage, self.start = storage, start
+        self.strides = _row_major(self.shape) if strides is None else tuple(strides)
+        self.is_swapped, self.bits = False, (False, False)
+
+    @property
+    def storage(self) -> UnreadBytes:
+        return self._storage
+
+    @property
+    def view_key(self) -> Hashable:
+        return id(self._storage), self.start, self.shape, self.strides, self.dtype, self.bits
+
+    def check(self) -> None:
+        self._storage.check()
+
+    def read_box(self, box: Box) -> Array:
+        shape, size = tuple(map(len, box)), self.dtype.itemsize
+        if 0 in shape:
+            return np.empty(shape, self.dtype.numpy)
+        steps = list(zip(box, self.strides, strict=True))
+        start = self.start + size * sum(wanted[0] * stride for wanted, stride in steps)
+        strides = tuple(stride * wanted.step * (len(wanted) > 1) for wanted, stride in steps)
+        reach = byte_layout(shape, strides, size)[0]
+        spare = reach - size * math.prod(shape)
+        if spare <= 0:
+            return self._view(start, reach, shape, strides)
+        # Go along the dimension of the longest stride: over small gaps, and around large ones.
+        axis = strides.index(max(strides))
+        stride = strides[axis] * size
+        gap = stride - (reach - stride * (shape[axis] - 1))
+        count = 1 if gap > _WORTH_SKIPPING else max(BLOCK_BYTES // stride, 1)
+        if count >= shape[axis]:
+            return self._view(start, reach, shape, strides).copy()
+        target = np.empty(shape, self.dtype.numpy)
+        for at in range(0, shape[axis], count):
+            inner = (*box[:axis], box[axis][at : at + count], *box[axis + 1 :])
+            target[(slice(None),) * axis + (slice(at, at + count),)] = self.read_box(inner)
+        return target
+
+    def _view(self, start: int, reach: int, shape: Sequence[int], strides: Sequence[int]) -> Array:
+        data = self._storage.read(start, reach)
+        if self.is_swapped:
+            swap_bytes(data, self.dtype)
+        if any(self.bits):
+            apply_bits(data, self.dtype, *self.bits)
+        return strided_view(data, self.dtype.numpy, 0, shape, strides)
+
+
+def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)

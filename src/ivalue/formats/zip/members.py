@@ -1,0 +1,49 @@
+"""A zip archive of files, as a folder."""
+
+from __future__ import annotations
+
+from ivalue.formats.kinds import HEAD_BYTES, format_of
+from ivalue.formats.reading import Access, Reading
+from ivalue.formats.zip.audit import audit_records
+from ivalue.formats.zip.directory import Record, read_directory
+from ivalue.formats.zip.layout import STORED
+from ivalue.formats.zip.records import RecordReader
+from ivalue.storage.archives import ArchiveFolder
+from ivalue.storage.scratch import filled_source
+from ivalue.storage.source import Source
+
+
+class ZipFolder(ArchiveFolder):
+    """Stored members are read in place, and compressed ones are unpacked when they are opened."""
+
+    def __init__(self, source: Source, reading: Reading) -> None:
+        super().__init__(source.name)
+        self._source, self._reading, self._reader = source, reading, RecordReader(source)
+        directory = read_directory(source)
+        reading.nesting.count_members(len(directory.records))
+        for record in directory.records:
+            if record.size or not record.name.endswith((b"/", b"\\")):
+                self.add(record.name.decode(errors="surrogateescape"), record.size, record)
+        self._counted: set[Record] = set()
+        if reading.audit is not None:
+            for record in directory.records:
+                self._count(record)
+            audit_records(directory, self._reader, reading.audit)
+
+    def _count(self, record: Record) -> None:
+        if record.method != STORED and record not in self._counted:
+            self._counted.add(record)
+            self._reading.nesting.expand(record.size, "the content of the archive")
+
+    def open_member(self, member: Record) -> Source:
+        self._count(member)
+        if member.method != STORED:
+            return filled_source(member.size, lambda to: self._reader.check([member], [to]), "")
+        content = self._source.part(self._reader.data_offsets([member])[0], member.size)
+        is_checked = self._reading.access in (Access.OWNED, Access.MAPPED_CHECKED)
+        if is_checked and format_of(content.peek(0, HEAD_BYTES)) != "zip":  # which has its own CRCs
+            self._reader.check([member])
+        return content
+
+    def head_of_member(self, member: Record, count: int) -> bytes:
+        return self._reader.head(member, count)

@@ -1,0 +1,66 @@
+"""The record of a storage that is left in its zip file."""
+
+from __future__ import annotations
+
+import threading
+from functools import cached_property
+
+from isal import isal_zlib
+
+from ivalue.formats.reading import Reading
+from ivalue.formats.unread import UnreadBytes
+from ivalue.formats.zip.directory import Record
+from ivalue.formats.zip.layout import STORED
+from ivalue.formats.zip.records import RecordReader
+from ivalue.storage.source import Source
+from ivalue.tensors.bridge import Array
+
+
+class UnreadRecords:
+    """What the unread records of one archive share."""
+
+    def __init__(self, source: Source, reader: RecordReader, reading: Reading) -> None:
+        self.source, self.reader, self.reading = source, reader, reading
+        self.lock = threading.Lock()
+        self._inflated: dict[Record, Array] = {}
+
+    def inflated(self, record: Record) -> Array:
+        """Return a compressed record whole. The last is kept, since parts cannot be read alone."""
+        if record not in (kept := self._inflated):
+            kept = self._inflated = self.reader.read([record])
+        return kept[record]
+
+
+class UnreadRecord(UnreadBytes):
+    """Reads that go through the record in order add up to its CRC, and so save a second pass."""
+
+    def __init__(self, record: Record, shared: UnreadRecords) -> None:
+        self.source, self.nbytes, self._files = shared.source, record.size, shared.reading.files
+        self._record, self._shared = record, shared
+        self._reached = self._crc = 0
+        self._is_checked = not record.crc
+
+    @cached_property
+    def offset(self) -> int:  # type: ignore[override]
+        return self._shared.reader.data_offsets([self._record])[0]
+
+    def _read(self, start: int, count: int) -> Array:
+        record, shared = self._record, self._shared
+        if count == self.nbytes:
+            data = shared.reader.read([record])[record]
+        elif record.method != STORED:
+            data = shared.inflated(record)[start : start + count].copy()
+        else:
+            data = super()._read(start, count)
+            with shared.lock:
+                if start == self._reached and not self._is_checked:
+                    self._reached, self._crc = start + count, isal_zlib.crc32(data.data, self._crc)
+                    self._is_checked = (self._reached, self._crc) == (self.nbytes, record.crc)
+            return data
+        self._is_checked = True
+        return data
+
+    def _check(self) -> None:
+        if not self._is_checked:
+            self._shared.reader.check([self._record])
+            self._is_checked = True
