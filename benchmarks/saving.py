@@ -135,6 +135,18 @@ def memory(scratch):
         yield Row(case, peak, "the bound", 500e6, 1, "B")
 
 
+def movement(before, after):
+    """What one would write to get the figures of `diff`."""
+    figures = {}
+    for name, tensor in before.items():
+        old, new = (torch.as_tensor(side).flatten().double() for side in (tensor, after[name]))
+        gap = (new - old).abs()
+        cosine = torch.cosine_similarity(old, new, dim=0)
+        found = gap.count_nonzero(), gap.max(), gap.norm() / old.norm(), cosine
+        figures[name] = [figure.item() for figure in found]
+    return figures
+
+
 def comparing():
     for label, state in (
         ("5,000 small", weights(5000, 16, 16)),
@@ -145,6 +157,9 @@ def comparing():
         theirs = partial(torch.testing.assert_close, state, other, rtol=0, atol=1e-5)
         case = f"diff {label} tensors with a tolerance"
         yield compare(case, ours, "assert_close", theirs, rounds=3)
+        ours, theirs = partial(ivalue.diff, state, other), partial(movement, state, other)
+        case = f"relative change and cosine of {label} tensors"
+        yield compare(case, ours, "a loop in torch", theirs, rounds=3)
 
 
 def run(scratch):

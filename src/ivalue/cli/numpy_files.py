@@ -12,6 +12,7 @@ import numpy as np
 from ivalue import limits
 from ivalue.errors import Error, FormatError, UsageError, describe
 from ivalue.storage.replacement import Replacement
+from ivalue.tensors.basics import is_masked_array
 from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.bridge import Array, is_torch_tensor, to_numpy
 from ivalue.types.dtypes import find_dtype
@@ -66,7 +67,7 @@ def write_npz(result: Any, path: Path) -> None:
 
 def _array(value: Any, budget: ExpansionBudget, claim: str) -> Array:
     array = to_numpy(value) if is_torch_tensor(value) else value
-    if not isinstance(array, np.ndarray | int | float | complex) or hasattr(array, "mask"):
+    if not isinstance(array, np.ndarray | int | float | complex) or is_masked_array(array):
         raise UsageError(f"{claim}, got {describe(value)}; save it as .pt")
     array = np.asarray(array)
     if array.dtype.type.__module__ != "numpy" or find_dtype(array.dtype) is None:

@@ -1,6 +1,6 @@
 """Tell from their classes alone that values are of a type just as they stand.
 
-A yes spares a conversion or an inference its work on each item. A no says nothing.
+A yes spares a type check, a conversion or an inference its work on each item. A no says nothing.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ from ivalue.values.class_registry import find_by_class, registered_count
 from ivalue.values.conversion import convert
 from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import CONTAINERS, DICTS
-from ivalue.values.known_classes import fit_of
+from ivalue.values.known_classes import Fit, fit_of
 from ivalue.values.leaves import classify
 from ivalue.values.objects import Box
 from ivalue.values.tree.walker import SAME_PLACE, Visit, Walker
@@ -153,9 +153,10 @@ class TypeChecker(Walker[Mismatch | None]):
     def _alike(self, keys: Iterable[Any], items: Any, wanted: Type, takes_tuples: bool) -> _Result:
         if wanted is model.ANY:
             return None
-        self._spend(len(items) // 8)
-        if not wanted.parts and _classes_decide(wanted) and fit_of(wanted).all(items):
-            return None
+        if _classes_decide(wanted) and (fit := fit_of(wanted)).is_flat:
+            self._spend(len(items) * min(wanted.weight, 32) // 8)
+            if fit.all(items):
+                return None
         return (yield from self._each(keys, items, repeat(wanted), takes_tuples))
 
     def _each(
@@ -170,11 +171,24 @@ class TypeChecker(Walker[Mismatch | None]):
 
 def is_of_type(value: Any, wanted: Type, implements: Implements = _converts_to_itself) -> bool:
     """Whether `value` is a `wanted`. An empty container is of every item type."""
-    if not isinstance(value, (*CONTAINERS, Box)):
-        return any(_is_leaf_of(value, member, implements) for member in alternatives(erase(wanted)))
-    if _classes_decide(wanted) and fit_of(wanted).one(value):
+    known, leaves, has_parts = _plan(wanted)
+    if known(value):
         return True
-    return TypeChecker(implements=implements).mismatch(value, wanted) is None
+    if isinstance(value, Box) or (has_parts and isinstance(value, CONTAINERS)):
+        return TypeChecker(implements=implements).mismatch(value, wanted) is None
+    for leaf in leaves:  # noqa: SIM110  (the built-in takes twice as long on a few)
+        if _is_leaf_of(value, leaf, implements):
+            return True
+    return False
+
+
+@lru_cache(maxsize=4096)
+def _plan(wanted: Type) -> tuple[Callable[[Any], bool], tuple[Type, ...], bool]:
+    """Return the check by class, the alternatives of a type, and whether any is a container."""
+    members = alternatives(erase(wanted))
+    known = fit_of(wanted) if _classes_decide(wanted) else Fit()
+    has_parts = any(isinstance(member, ListType | DictType | TupleType) for member in members)
+    return known.one, members, has_parts
 
 
 @lru_cache(maxsize=4096)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ivalue.tensors.basics import is_masked_array
 from ivalue.tensors.info import TensorInfo, set_tensor_info
 from ivalue.types import model
 from ivalue.values.foreign import Foreign
@@ -90,7 +91,7 @@ def _reduces_harmlessly(value: Any) -> bool:
 
 def _is_masked(array: Any) -> bool:
     """Whether this is a masked array of the sort that `load` gives back."""
-    is_masked = hasattr(type(array), "mask") and type(array) is np.ma.MaskedArray
+    is_masked = is_masked_array(array) and type(array) is np.ma.MaskedArray
     return is_masked and array.baseclass is np.ndarray and array.dtype.kind not in "OV"
 
 
