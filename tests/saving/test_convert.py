@@ -287,6 +287,9 @@ def test_real_files_convert_to_both_formats(entry, tmp_path, capsys):
     expected = ivalue.state_dict(ivalue.load(entry["path"]))
     for path in (tmp_path / "out.pt", tmp_path / "out.safetensors"):
         status, printed = command(capsys, "convert", entry["path"], path)
+        if not expected and path.suffix == ".safetensors":
+            assert status == 1 and "no tensor to write" in printed
+            continue
         assert status == 0, printed
         assert ivalue.diff(ivalue.state_dict(read(path)), expected) == []
 
