@@ -39,6 +39,12 @@ def small_tensors(count=5000):
     return {f"block.{n}.weight": torch.rand(4 + n % 5, 8) for n in range(count)}
 
 
+def mixed_tensors(count=4000):
+    chance = random.Random(0)
+    shapes = ([chance.randint(1, 12) for _ in range(chance.randint(1, 3))] for _ in range(count))
+    return {f"block.{n}.weight": torch.rand(shape) for n, shape in enumerate(shapes)}
+
+
 def plain_values():
     chance = random.Random(0)
     return {
@@ -65,6 +71,8 @@ def small_rows(path):
     ours, theirs = new_process(OURS, path), new_process(THEIRS, path)
     case = "new process to a loaded 10 MB checkpoint"
     yield compare(case, ours, "torch", theirs, 10, rounds=3, **ONE_CALL_A_ROUND)
+    torch.save(mixed_tensors(), path)
+    yield beside_torch("4,000 small tensors of mixed shapes", path, 8)
     weights = small_tensors()
     torch.save(weights, path)
     yield beside_torch("5,000 small tensors", path, 6)
@@ -151,7 +159,7 @@ def large_rows(path):
     floor = peak_bytes("import ivalue; ivalue.load") + path.stat().st_size
     peak = peak_bytes(OURS, path)
     yield Row("1 GB, peak memory", peak, "the file and the interpreter", floor, 1 / 1.1, "B")
-    yield beside_torch("1 GB, mmap=True", path, 4, mmap=True)
+    yield beside_torch("1 GB, mmap=True", path, 5, mmap=True)
     safetensors.torch.save_file(weights, path)
     yield beside_safetensors("1 GB, safetensors", path)
 

@@ -15,6 +15,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 PAGE, CHART = DOCS / "benchmarks.md", DOCS / "benchmarks.svg"
 SUITES = {
     "loading": "Loading",
+    "urls": "URLs and streams",
     "saving": "Saving, converting, comparing",
     "commands": "Other commands",
     "values": "Typed values",

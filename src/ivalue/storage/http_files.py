@@ -124,10 +124,10 @@ def _first_answer(client: Client, url: str) -> tuple[Source, bool]:
         if response.status == 200:
             return _downloaded(response, name), is_listing
         if response.file_size is not None and not response.position:
-            head = bytearray(min(EDGE, response.file_size))
-            del head[response.read_into(memoryview(head)) :]
+            room = memoryview(bytearray(min(EDGE, response.file_size)))
+            head = bytes(room[: response.read_into(room)])
             transport = _HttpTransport(client, url, response.file_size, response.version)
-            source = remote_source(transport, response.file_size, name, bytes(head))
+            source = remote_source(transport, response.file_size, name, head)
             transport.watch(source)
             return source, is_listing
     with client.get(url) as response:  # its ranges are of no use without the size

@@ -26,16 +26,19 @@ def span_of(array: Array) -> int:
     return sum((size - 1) * abs(step) for size, step in steps) + array.itemsize if array.size else 0
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def byte_layout(
     shape: tuple[int, ...], strides: tuple[int, ...], size: int
 ) -> tuple[int, tuple[int, ...]]:
     """Return how many bytes a view spans, and its strides in bytes. A file has few layouts."""
-    if len(shape) > 64 or min(shape + strides, default=0) < 0:
-        raise ValueError("a size or stride is negative, or there are more than 64")
     # Python's integers cannot overflow, which NumPy's own check of the bounds can.
-    last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-    return 0 if 0 in shape else (last + 1) * size, tuple(step * size for step in strides)
+    last, steps = 0, []
+    for length, stride in zip(shape, strides, strict=True):
+        if length < 0 or stride < 0 or len(steps) == 64:
+            raise ValueError("a size or stride is negative, or there are more than 64")
+        last += (length - 1) * stride
+        steps.append(stride * size)
+    return 0 if 0 in shape else (last + 1) * size, tuple(steps)
 
 
 def strided_view(
