@@ -19,6 +19,7 @@ from ivalue.storage.urls import describe_failure
 
 # aiohttp's default bounds the whole request, which a large file on a slow line would exceed.
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
+_BUFFER = 64 << 10  # each connection holds a few times this, beside the tensors
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _TRANSIENT_ERRORS = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, TimeoutError)
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,18})-\d+/(\d{1,18})")
@@ -46,7 +47,7 @@ class Client:
             raise RemoteError(cause) from None
 
     async def _send(self, url: str, headers: Mapping[str, str]) -> Any:
-        options = self._system.kwargs | {"auto_decompress": False}
+        options = self._system.kwargs | {"auto_decompress": False, "read_bufsize": _BUFFER}
         options["headers"] = {**options.get("headers", {}), **headers}
         if "timeout" not in self._system.client_kwargs:
             options.setdefault("timeout", _TIMEOUT)

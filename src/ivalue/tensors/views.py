@@ -32,7 +32,7 @@ def byte_layout(
 ) -> tuple[int, tuple[int, ...]]:
     """Return how many bytes a view spans, and its strides in bytes. A file has few layouts."""
     # Python's integers cannot overflow, which NumPy's own check of the bounds can.
-    last, steps = 0, []
+    last, steps = 0, list[int]()
     for length, stride in zip(shape, strides, strict=True):
         if length < 0 or stride < 0 or len(steps) == 64:
             raise ValueError("a size or stride is negative, or there are more than 64")
