@@ -60,7 +60,7 @@ def assert_runs_like_torch(data, calls, method="forward", tolerance=1e-4, compar
     """Make the `calls` in turn on fresh loads. No input, and no earlier result, may change."""
     with warnings.catch_warnings(action="ignore"):
         theirs = attrgetter(method)(torch.jit.load(io.BytesIO(data), map_location="cpu"))
-        with torch.inference_mode(), torch.jit.optimized_execution(False):
+        with torch.inference_mode():
             expected = [compared(as_arrays(theirs(*arguments))) for arguments in calls]
     ours, arrays = attrgetter(method)(ivalue.load(data)), as_arrays(calls)
     assert_close([compared(ours(*arguments)) for arguments in arrays], expected, tolerance)
