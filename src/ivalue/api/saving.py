@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, get_args
 from ivalue.api.output import Format, Output, is_script_module
 from ivalue.errors import UsageError, brief, describe
 from ivalue.storage.replacement import AnyPath
+from ivalue.storage.urls import is_url, redacted
 
 FORMATS: tuple[Format, ...] = get_args(Format)
 
@@ -55,6 +56,8 @@ def choose_format(dst: AnyPath | BinaryIO, format: Format | None) -> Format:
     is_path = isinstance(dst, str | os.PathLike)
     if not is_path and (isinstance(dst, io.TextIOBase) or not hasattr(dst, "write")):
         raise UsageError(f"expected a path or a binary file to save to, got {describe(dst)}")
+    if is_url(dst):
+        raise UsageError(f"{redacted(dst)} is a URL; save to a path, or to a file that you opened")
     named = dst if is_path else getattr(dst, "name", None)
     name = os.path.basename(os.fsdecode(named)) if isinstance(named, str | os.PathLike) else ""
     if is_path and name.endswith(".index.json"):

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ivalue.cli.inputs import shown_name
 from ivalue.errors import FormatError, UsageError, brief
 from ivalue.script.module import ScriptModule
 
@@ -16,7 +17,7 @@ def find_owner(loaded: Any, path: str, dotted: str) -> tuple[ScriptModule, str]:
         problem = (
             "expected a TorchScript archive, as torch.jit.save writes, got a file with no code"
         )
-        raise FormatError(problem).within(path)
+        raise FormatError(problem).within(shown_name(path))
     owner, _, name = dotted.rpartition(".")
     modules = dict(loaded.named_modules())
     if dotted in modules:

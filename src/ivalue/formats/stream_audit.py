@@ -5,17 +5,26 @@ from __future__ import annotations
 import contextlib
 import tarfile
 
-from ivalue.errors import Error
+from ivalue.errors import Error, RemoteError
 from ivalue.formats.pickle.pickles import pickles_in
 from ivalue.formats.reading import Audit, Reading
 from ivalue.storage.source import Source
 
 
+def _run_as_pickle(source: Source, reading: Reading) -> None:
+    """Note the names that `pickle` would meet, and call, before it failed."""
+    try:
+        pickles_in(source, reading).value()
+    except RemoteError:
+        raise
+    except Error:
+        pass
+
+
 def audit_stream(source: Source, format: str, reading: Reading, audit: Audit) -> None:
     """Note what `torch.load` and `pickle` would find, where one file is two formats at once."""
     if format in ("safetensors", "tar"):
-        with contextlib.suppress(Error):  # pickle would call what it met before it failed
-            pickles_in(source, reading).value()
+        _run_as_pickle(source, reading)
     if format != "tar":
         with contextlib.suppress(tarfile.HeaderError):
             tarfile.TarInfo.frombuf(source.peek(0, tarfile.BLOCKSIZE), "utf-8", "replace")
@@ -30,7 +39,7 @@ def audit_stream(source: Source, format: str, reading: Reading, audit: Audit) ->
 
 def audit_tar_archive(source: Source, end: int, reading: Reading, audit: Audit) -> None:
     """Look at a tar archive of files, whose last member stops at `end`, beyond its members."""
-    with contextlib.suppress(Error), reading.nesting.parsing(0):
-        pickles_in(source, reading).value()  # its first name could be a pickle
+    with reading.nesting.parsing(0):
+        _run_as_pickle(source, reading)  # its first name could be a pickle
     padding = source.peek(end, tarfile.RECORDSIZE + 2 * tarfile.BLOCKSIZE).count(0)
     audit.note_unexplained("after the archive", source.size - end - padding)

@@ -18,7 +18,6 @@ from ivalue.tensors.bridge import Array
 
 R = TypeVar("R")
 
-Buffer: TypeAlias = bytes | mmap.mmap
 Span: TypeAlias = tuple[int, int]
 """The offset and the size of some bytes."""
 Piece: TypeAlias = tuple[int, int, int]
@@ -46,7 +45,6 @@ class Medium:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._blank: Buffer = b""
 
     def read_into(self, target: Array, offset: int) -> int:
         """Fill the start of `target`, and return how many bytes that took: zero at the end."""
@@ -62,12 +60,6 @@ class Medium:
             if not count:
                 raise shrunk()
             target, offset = target[count:], offset + count
-
-    def whole(self, writable: bool) -> Buffer:
-        """Return all the bytes, unread. Where that cannot be, zeros that take no memory."""
-        if len(self._blank) < self.size:
-            self._blank = mmap.mmap(-1, self.size, access=mmap.ACCESS_READ)
-        return self._blank
 
     def prefetch(self, spans: Sequence[Span]) -> None:
         pass
@@ -101,9 +93,6 @@ class Memory(Medium):
         np.copyto(target, np.frombuffer(self._data, np.uint8, len(target), offset))
         return len(target)
 
-    def whole(self, writable: bool) -> Buffer:
-        return self._data
-
 
 class Disk(Medium):
     """A regular file, which several threads may read at once. A small one is read in one call."""
@@ -112,7 +101,7 @@ class Disk(Medium):
         super().__init__(size)
         self._file, self._descriptor = file, file.fileno()
         self._lock = threading.Lock()
-        self._mappings: dict[bool, mmap.mmap] = {}
+        self._mapping: mmap.mmap | None = None
         self._content = b""
         if size <= _SMALL_FILE:
             self._content = self.read(0, size)
@@ -136,18 +125,17 @@ class Disk(Medium):
             self._file.seek(offset)
             return int(self._file.readinto(target))
 
-    def whole(self, writable: bool) -> Buffer:
-        if self._content and not writable:
-            return self._content
-        if writable not in self._mappings:
-            options: dict[str, Any] = {"access": mmap.ACCESS_COPY if writable else mmap.ACCESS_READ}
-            if writable and _NO_RESERVE:
+    def mapping(self) -> mmap.mmap:
+        """Return the whole file, mapped copy-on-write."""
+        if self._mapping is None:
+            options: dict[str, Any] = {"access": mmap.ACCESS_COPY}
+            if _NO_RESERVE:
                 options = {"flags": mmap.MAP_PRIVATE | _NO_RESERVE}
             options |= _NO_DESCRIPTOR
             with self._lock:  # Windows rewinds the descriptor, behind the back of the file's buffer
                 position = os.lseek(self._descriptor, 0, os.SEEK_CUR)
                 try:
-                    self._mappings[writable] = mmap.mmap(self._descriptor, 0, **options)
+                    self._mapping = mmap.mmap(self._descriptor, 0, **options)
                 finally:
                     os.lseek(self._descriptor, position, os.SEEK_SET)
-        return self._mappings[writable]
+        return self._mapping

@@ -58,6 +58,11 @@ class Source:
         return self._medium.is_remote
 
     @property
+    def connections(self) -> int:
+        """How many reads of a remote source are worth making at once."""
+        return self._medium.transport.connections if isinstance(self._medium, Remote) else 1
+
+    @property
     def is_mappable(self) -> bool:
         return isinstance(self._medium, Disk)
 
@@ -132,14 +137,9 @@ class Source:
 
     def mapped(self, offset: int, count: int) -> Array:
         """Return an array of its own over bytes of a mappable source. Writes never reach it."""
-        assert self.is_mappable
+        assert isinstance(self._medium, Disk)
         self.require(offset, count)
-        return np.frombuffer(self._medium.whole(True), np.uint8, count, self._start + offset)
-
-    def placeholder(self, offset: int, count: int) -> Array:
-        """Return a read-only array that stands for these bytes, and holds nothing of meaning."""
-        self.require(offset, count)
-        return np.frombuffer(self._medium.whole(False), np.uint8, count, self._start + offset)
+        return np.frombuffer(self._medium.mapping(), np.uint8, count, self._start + offset)
 
     def part(self, offset: int, count: int) -> Source:
         self.require(offset, count)

@@ -12,7 +12,7 @@ from ivalue.errors import FormatError, brief, describe
 from ivalue.formats.bulk import gathered
 from ivalue.formats.pickle.builder import Rule, only_named
 from ivalue.formats.pickle.stream import PickleStream
-from ivalue.formats.reading import Reading
+from ivalue.formats.reading import Access, Reading
 from ivalue.formats.storages import STORAGE_CLASSES, StoredData, byte_count, id_text, storage_dtype
 from ivalue.formats.unread import storages_at
 from ivalue.storage.source import source_in_memory
@@ -81,15 +81,21 @@ class _Storages:
                 self._source.require(at, _COUNT_BYTES + size, f"the storage {brief(key)}")
             spans.append((at + _COUNT_BYTES, size))
             at += _COUNT_BYTES + size
-        counts = gathered(self._source, [(start - _COUNT_BYTES, start) for start, _ in spans])
-        for key, (start, size), (data, base) in zip(keys, spans, counts, strict=True):
-            count = int.from_bytes(data[start - base - _COUNT_BYTES : start - base], "little")
-            if count * byte_count(references[key].dtype, 1) != size:
-                raise FormatError(
-                    f"the storage {brief(key)} is damaged: it has two different sizes"
-                )
+        # The counts only repeat what the pickle says, and a listing would need a request for each.
+        is_listing = self._reading.access is Access.SKIPPED and self._reading.audit is None
+        if not (is_listing and self._source.is_remote):
+            self._check_counts([references[key] for key in keys], spans)
         self.end = at
         return dict(zip(keys, storages_at(self._source, spans, self._reading), strict=True))
+
+    def _check_counts(self, references: list[_Reference], spans: list[tuple[int, int]]) -> None:
+        counts = gathered(self._source, [(start - _COUNT_BYTES, start) for start, _ in spans])
+        for reference, (start, size), (data, base) in zip(references, spans, counts, strict=True):
+            count = int.from_bytes(data[start - base - _COUNT_BYTES : start - base], "little")
+            if count * byte_count(reference.dtype, 1) != size:
+                raise FormatError(
+                    f"the storage {brief(reference.key)} is damaged: it has two different sizes"
+                )
 
     def __call__(self, saved_id: Any) -> Any:
         reference = _reference(saved_id)

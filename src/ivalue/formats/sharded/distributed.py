@@ -20,6 +20,7 @@ from ivalue.formats.sharded.distributed_metadata import (
     parse_metadata,
 )
 from ivalue.formats.sharded.nested_state import merged, nested
+from ivalue.storage.source import Source
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.joining import Chunk, JoinedRef
@@ -29,6 +30,7 @@ from ivalue.types.dtypes import DType
 from ivalue.values.foreign import Foreign
 
 _METADATA = ".metadata"
+_SHORT_PIECE = 256 << 10
 _SIDE_FILES = ("common.pt", "meta.pt")  # of Megatron and Lightning: all that is not sharded
 _ALIGNMENT, _MOST_IN_MEMORY = 64, 128 << 20
 
@@ -81,9 +83,15 @@ def read_contents(contents: Contents, folder: OpenedFolder) -> dict[str, Any]:
     return nested(values, contents.paths)
 
 
+def _bytes_of(piece: Piece, source: Source) -> Source:
+    if piece.length <= _SHORT_PIECE:  # one request, in place of one for each of its tables
+        source.prefetch([(piece.offset, piece.length)])
+    return source.part(piece.offset, piece.length)
+
+
 def _read_piece(piece: Piece, folder: OpenedFolder) -> Any:
     with folder.borrow(folder.normal_name(piece.file)) as source:
-        return read_source(source.part(piece.offset, piece.length), folder.reading)
+        return read_source(_bytes_of(piece, source), folder.reading)
 
 
 def _entry(entry: SplitTensor | Piece, folder: OpenedFolder) -> Any:
@@ -138,7 +146,7 @@ class _ChunkRef(TensorRef):
         folder.reading.files.require_open()
         with folder.borrow(folder.normal_name(piece.file)) as source:
             own = folder.reading.aside(Access.SKIPPED)
-            data = read_source(source.part(piece.offset, piece.length), own)
+            data = read_source(_bytes_of(piece, source), own)
             _require_chunk(data, self.dtype, self._chunk)
             if not isinstance(data, TensorRef):
                 raise FormatError(f"expected a dense chunk, got {describe(data)}")

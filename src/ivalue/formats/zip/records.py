@@ -14,7 +14,7 @@ from ivalue.formats.zip.directory import Record
 from ivalue.formats.zip.layout import DEFLATED, FULL_16, LOCAL_HEADER, STORED
 from ivalue.storage.media import Span
 from ivalue.storage.source import Source
-from ivalue.storage.threads import in_parallel
+from ivalue.storage.threads import in_parallel, on_threads
 from ivalue.tensors.bridge import Array
 
 _INFLATE_STEP = 1 << 20
@@ -158,10 +158,11 @@ class RecordReader:
                 faults[at] = fault
             self.progress(runs[at].size)
 
-        self._source.prefetch([runs[at][:2] for at in packed if runs[at].size < LONG_RUN])
-        # Threads would make a stream seek back and forth.
-        shared = 0 if self._source.is_remote else sum(records[at].size for at in packed)
-        in_parallel(inflate, packed, shared)
+        if self._source.is_remote:
+            self._source.prefetch([runs[at][:2] for at in packed if runs[at].size < LONG_RUN])
+            on_threads(inflate, packed, self._source.connections)
+        else:
+            in_parallel(inflate, packed, sum(records[at].size for at in packed))
         return {record: fault for at, record in enumerate(records) if (fault := faults[at])}
 
 
