@@ -378,3 +378,25 @@ def test_what_was_only_renamed_is_reported_so():
         ("added", "new", None),
         ("added", "m", None),
     ]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_open_checkpoints_compare_as_loaded_ones_do(tmp_path):
+    ramp = torch.arange(2_200_000.0).reshape(1100, 2000)
+    small = torch.quantize_per_tensor(torch.ones(4), 0.1, 0, torch.qint8)
+    left = {
+        "w": ramp,
+        "t": ramp[:9].T,
+        "old": torch.tensor(3),
+        "q": small,
+        "s": torch.eye(2).to_sparse(),
+    }
+    right = {"w": ramp.clone(), "t": ramp[:9].T.half(), "new": left["old"], "s": left["s"] * 2}
+    right["q"] = torch.quantize_per_tensor(torch.ones(4) * 2, 0.1, 0, torch.qint8)
+    right["w"][-1] = 0
+    torch.save(left, tmp_path / "a")
+    torch.save(right, tmp_path / "b")
+    expected = str(diff(left, right))
+    with ivalue.open(tmp_path / "a") as a, ivalue.open(tmp_path / "b") as b:
+        assert str(diff(a, b)) == str(diff(a.value, right)) == str(diff(left, b)) == expected
+        assert diff(a, left) == []

@@ -38,6 +38,8 @@ def test_other_libraries_give_their_own_state_dicts(cases, tmp_path, name):
     source, right = cases / "files" / name, cases / "files" / f"{RIGHT[name]}.right.safetensors"
     for tensors in "numpy", "torch":
         assert diff(state_dict(ivalue.load(source, tensors=tensors)), ivalue.load(right)) == []
+    with ivalue.open(source) as opened:
+        assert diff({key: ref.read() for key, ref in opened.items()}, ivalue.load(right)) == []
     assert command("convert", source, tmp_path / "out.safetensors") == 0
     assert diff(ivalue.load(tmp_path / "out.safetensors"), ivalue.load(right)) == []
     assert command("diff", source, right) == command("inspect", source) == 0

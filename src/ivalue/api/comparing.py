@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from ivalue.api.nested import NestedFiles
 from ivalue.errors import UsageError, describe
 from ivalue.values.diff.differences import Options, differences
 from ivalue.values.diff.report import Difference, Differences
+from ivalue.values.identity_dict import DICTS
 
 
 def diff(
@@ -36,11 +37,17 @@ def diff(
         raise UsageError(f"sort must be 'relative' or None, got {describe(sort)}")
     if depth is not None and not (isinstance(depth, int) and depth >= 0):
         raise UsageError(f"depth must be a whole number, got {describe(depth)}")
+    left, right = map(_tensors_if_open, (left, right))
     found = differences(left, right, Options(rtol, atol, depth, progress, NestedFiles().open))
     if sort is not None:
         found.sort(key=_movement, reverse=True)
         found.totals.sort(key=lambda total: total.relative or 0, reverse=True)
     return found
+
+
+def _tensors_if_open(value: Any) -> Any:
+    """Let what `ivalue.open` returns, and any other mapping that is no dict, stand for a dict."""
+    return dict(value) if isinstance(value, Mapping) and not isinstance(value, DICTS) else value
 
 
 def _movement(difference: Difference) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ivalue import limits
 from ivalue.tensors.bridge import Array
+from ivalue.tensors.refs import TensorRef
 from ivalue.tensors.storage import storage_key, storage_root
 from ivalue.tensors.views import span_of
 
@@ -44,7 +45,11 @@ class ExpansionBudget:
         if expanded <= _UNCOUNTED_BYTES:
             return
         for tensor in tensors:
-            if (key := storage_key(tensor)) not in self._storages:
+            if isinstance(tensor, TensorRef):
+                if id(tensor.storage) not in self._storages:
+                    self._storages[id(tensor.storage)] = tensor.storage
+                    self._stored += tensor.storage.nbytes
+            elif (key := storage_key(tensor)) not in self._storages:
                 root = storage_root(tensor) if isinstance(tensor, np.ndarray) else tensor
                 self._storages[key] = root  # so that no other storage takes its address
                 is_array = isinstance(root, np.ndarray)

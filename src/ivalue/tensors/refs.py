@@ -72,7 +72,7 @@ class TensorRef(TensorRecord):
 
         A wrong CRC may be raised only after the last of them.
         """
-        yield from map(self.read_box, _boxes(self.shape, BLOCK_BYTES // self.dtype.itemsize))
+        yield from map(self.read_box, boxes_of(self.shape, BLOCK_BYTES // self.dtype.itemsize))
         self.check()
 
     def __getitem__(self, index: Any) -> Any:
@@ -149,14 +149,14 @@ def _split_index(index: Any, shape: tuple[int, ...]) -> tuple[Box, tuple[Any, ..
     return tuple(box), (*rest, ...)
 
 
-def _boxes(shape: tuple[int, ...], most: int) -> Iterator[Box]:
+def boxes_of(shape: tuple[int, ...], most: int) -> Iterator[Box]:
     """Cut a shape, in row-major order, into boxes of at most `most` elements."""
     if math.prod(shape) <= most:
         yield tuple(map(range, shape))
         return
     step = max(most // math.prod(shape[1:]), 1)
     for start in range(0, shape[0], step):
-        for inner in _boxes(shape[1:], most):
+        for inner in boxes_of(shape[1:], most):
             yield (range(start, min(start + step, shape[0])), *inner)
 
 
@@ -198,6 +198,11 @@ class ConvertedRef(TensorRef):
     def view_key(self) -> Hashable:
         inner = self._tensor.view_key if isinstance(self._tensor, TensorRef) else id(self._tensor)
         return inner, self.dtype
+
+    def unwrapped(self) -> Any:
+        """Return the record behind this ref if it is not dense, and else the ref itself."""
+        is_dense = not isinstance(self._tensor, TensorRecord) or self._tensor.is_dense
+        return self if is_dense else self._tensor
 
     def read_box(self, box: Box) -> Array:
         tensor = self._tensor

@@ -7,6 +7,7 @@ layout is left as it is, so its tensors are still found, under longer names.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -15,8 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ivalue.tensors.basics import dtype_of, is_tensor
-from ivalue.tensors.bridge import as_constant, is_torch_tensor, to_torch, to_torch_constant
+from ivalue.tensors.bridge import Array, as_constant, is_torch_tensor, to_torch, to_torch_constant
 from ivalue.tensors.info import tensor_info
+from ivalue.tensors.refs import Box, TensorRef, slices_of
+from ivalue.tensors.views import is_shape
 from ivalue.types.dtypes import DType
 from ivalue.values.class_registry import find_by_class
 from ivalue.values.objects import Object
@@ -62,6 +65,32 @@ def library_attributes(name: str, args: tuple[Any, ...], state: Any) -> Attribut
     return None
 
 
+class _TypedRef(TensorRef):
+    """A tensor whose elements lie in row-major order among unread bytes."""
+
+    __slots__ = ("_data", "_start")
+
+    def __init__(self, data: TensorRef, start: int, dtype: DType, shape: list[int]) -> None:
+        super().__init__(dtype, shape)
+        self._data, self._start = data, start
+
+    def read_box(self, box: Box) -> Array:
+        if not all(box):
+            return np.empty(tuple(map(len, box)), self.dtype.numpy)
+        first, last = (box[0][0], box[0][-1] + 1) if box else (0, 1)
+        row = math.prod(self.shape[1:]) * self.dtype.itemsize
+        data = self._data.read_box((range(self._start + first * row, self._start + last * row),))
+        rows: Array = np.ascontiguousarray(data).view(self.dtype.numpy)
+        if not box:
+            return rows.reshape(())
+        wanted = range(0, last - first, box[0].step), *box[1:]
+        rows = rows.reshape(-1, *self.shape[1:])[slices_of(wanted)]
+        return rows
+
+    def check(self) -> None:
+        self._data.check()
+
+
 def _consolidated(metadata: dict[Any, Any], data: Any) -> Attributes:
     """Cut the tensors of a consolidated TensorDict out of the one array of bytes that it saves."""
     entries: dict[Any, Any] = {}
@@ -69,7 +98,7 @@ def _consolidated(metadata: dict[Any, Any], data: Any) -> Attributes:
     for level, target in pending:
         settings.append(level["cls_metadata"])
         for key, (dtype, shape, start, stop, padding) in level["leaves"].items():
-            target[key] = _typed(data[start : stop - padding], dtype, shape)
+            target[key] = _typed(data, start, stop - padding, dtype, shape)
         target |= {key: value for key, (value, *_) in level.get("non_tensors", {}).items()}
         for key, inner in level.items():
             if key not in ("cls", "cls_metadata", "leaves", "non_tensors"):
@@ -80,12 +109,16 @@ def _consolidated(metadata: dict[Any, Any], data: Any) -> Attributes:
     return {"_tensordict": entries, "_batch_size": settings}
 
 
-def _typed(data: Any, dtype_name: str, shape: list[int]) -> Any:
+def _typed(data: Any, start: int, stop: int, dtype_name: str, shape: list[int]) -> Any:
     dtype = DType[dtype_name.removeprefix("torch.")]
-    if dtype_of(data) is not DType.uint8 or len(shape) > 64 or {*map(type, shape)} - {int}:
+    if not (is_tensor(data) and dtype_of(data) is DType.uint8 and is_shape(shape)):
         raise ValueError("expected bytes and a shape")
-    if tuple(data.shape) != (math.prod(shape) * dtype.itemsize,):
+    (size,) = data.shape
+    if not 0 <= start <= stop <= size or stop - start != math.prod(shape) * dtype.itemsize:
         raise ValueError("the bytes do not fit the shape")
+    if isinstance(data, TensorRef):
+        return _TypedRef(data, operator.index(start), dtype, shape)
+    data = data[start:stop]
     try:
         typed = data.view(to_torch_constant(dtype) if is_torch_tensor(data) else dtype.numpy)
         return typed.reshape(shape)

@@ -23,6 +23,7 @@ from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device
 from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.refs import TensorRef, read_tensor
 from ivalue.tensors.storage import Storage
 from ivalue.types.dtypes import TorchConstant
 from ivalue.values.cells import Cell
@@ -49,6 +50,7 @@ from ivalue.values.tree.walker import ATOMS, SAME_PLACE, PathBudget, Visit, Walk
 from ivalue.values.tuples import fields_of
 
 _MOST_REPEATED = 10_000
+_DENSE = (np.ndarray, TensorRef)
 _HOLDERS = (*CONTAINERS, Foreign, Object)  # one of these on both sides has tensors to count
 
 
@@ -85,7 +87,7 @@ def differences(left: Any, right: Any, options: Options) -> Differences:
 def _summary(value: Any) -> str:
     """Name a value in a few words."""
     if is_tensor(value):
-        record = as_record(value)
+        record = None if isinstance(value, TensorRef) else as_record(value)
         return f"{dtype_of(value)} {list(value.shape)}" if record is None else repr(record)
     if isinstance(value, Foreign):
         return label_of(value)
@@ -174,7 +176,7 @@ class _Comparison(Walker[_Span | None]):
     def _measure_records(self, left: Any, right: Any, start: int) -> None:
         """The integers of a quantized tensor say nothing of how far it moved; its floats do."""
         if isinstance(left, QuantizedTensor):
-            floats = left.to_dense(), right.to_dense()
+            floats = read_tensor(left).to_dense(), read_tensor(right).to_dense()
             self._sums = compare_elements(*floats, 0, 0, self._budget, measure=True).sums
             figures: dict[str, Any] = {"relative": self._sums.relative, "cosine": self._sums.cosine}
             self.found[start:] = [each._replace(**figures) for each in self.found[start:]]
@@ -243,7 +245,7 @@ class _Comparison(Walker[_Span | None]):
                 return self._changed(left, right, printable(f"{left._type} -> {right._type}"))
             return [(SAME_PLACE, payload_of(left), payload_of(right))]
         ours, theirs = canonical(left), canonical(right)
-        if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
+        if isinstance(ours, _DENSE) and isinstance(theirs, _DENSE):
             return self._arrays(left, right, ours, theirs)
         if sort_of(ours) != sort_of(theirs):
             return self._changed(left, right)
@@ -309,6 +311,8 @@ class _Comparison(Walker[_Span | None]):
         if ours.shape != theirs.shape:
             return self._changed(left, right)
         if not (is_tensor(ours) and is_tensor(theirs)):
+            if isinstance(ours, TensorRef) or isinstance(theirs, TensorRef):
+                return self._changed(left, right)
             if is_masked_array(ours) or is_masked_array(theirs):
                 masks = Attribute("mask"), np.ma.getmaskarray(ours), np.ma.getmaskarray(theirs)
                 return [(Attribute("data"), np.asarray(ours), np.asarray(theirs)), masks]
@@ -325,7 +329,7 @@ class _Comparison(Walker[_Span | None]):
         sums = self._sums = mismatch.sums
         if self._options.progress is not None:
             self._options.progress(ours.nbytes)
-        if not mismatch.elements and ours.dtype == theirs.dtype:
+        if not mismatch.elements and ours.dtype is theirs.dtype:
             return ()
         if details := [*self._dtype_change(ours, theirs), *_mismatch_text(mismatch, ours.size)]:
             figures = mismatch.error, sums.relative, sums.cosine

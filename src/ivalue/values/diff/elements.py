@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ivalue.tensors.blocks import ExpansionBudget, blocks
 from ivalue.tensors.bridge import Array, array_dtype
+from ivalue.tensors.refs import Box, ConvertedRef, TensorRef, boxes_of
 
 INEXACT = ("float", "complex")
 _MARGIN = 0.9999
+_READ_AT_ONCE = 1 << 20
 _PIECE = 1 << 13  # BLAS also keeps to one thread below 10,000 elements
 
 
@@ -54,9 +56,9 @@ _NO_MISMATCH = Mismatch()
 
 
 def compare_elements(
-    left: Array, right: Array, rtol: float, atol: float, budget: ExpansionBudget, measure: bool
+    left: Any, right: Any, rtol: float, atol: float, budget: ExpansionBudget, measure: bool
 ) -> Mismatch:
-    """Compare two tensors of one shape. NaN equals NaN; tolerances apply to floats only.
+    """Compare two arrays or refs of one shape. NaN equals NaN; tolerances apply to floats only.
 
     Tensors that agree have sums only with `measure`. The caller silences NumPy's floating-point
     warnings, which costs too much to do for each pair.
@@ -64,6 +66,9 @@ def compare_elements(
     size = left.size
     if not size:
         return _NO_MISMATCH
+    if isinstance(left, TensorRef) or isinstance(right, TensorRef):
+        budget.charge(left.nbytes, left, right)
+        return _compare_unread(left, right, rtol, atol, measure)
     if 0 in left.strides:  # what is expanded on both sides is compared once
         steps = zip(left.strides, right.strides, strict=True)
         once = tuple(slice(None) if any(pair) else slice(1) for pair in steps)
@@ -74,7 +79,7 @@ def compare_elements(
         left, right = left.transpose(order), right.transpose(order)
     found, agreeing = [], []
     for pair in zip(blocks(left), blocks(right), strict=True):
-        if _same_bits(*pair) or _clearly_close(*pair, rtol, atol):
+        if _agree(*pair, rtol, atol):
             agreeing.append(pair)
         else:
             found += _measured(*pair, rtol, atol)
@@ -82,13 +87,46 @@ def compare_elements(
         return _NO_MISMATCH
     for pair in agreeing:
         found += _measured(*pair, rtol, atol)
-    if len(found) == 1 and size == left.size:
+    return _total(found, size // left.size)
+
+
+def _compare_unread(left: Any, right: Any, rtol: float, atol: float, measure: bool) -> Mismatch:
+    """Hold one block of each side at a time. Those before the first difference are read twice."""
+    sides = [side if isinstance(side, TensorRef) else ConvertedRef(side) for side in (left, right)]
+
+    def read(box: Box) -> tuple[Array, Array]:
+        return sides[0].read_box(box), sides[1].read_box(box)
+
+    found: list[Mismatch] = []
+    agreeing = []
+    for box in boxes_of(left.shape, _READ_AT_ONCE):
+        pair = read(box)
+        if not (found or measure) and all(
+            _agree(ours, theirs, rtol, atol)
+            for ours, theirs in zip(*map(blocks, pair), strict=True)
+        ):
+            agreeing.append(box)
+        else:
+            found.append(_total(_measured(*pair, rtol, atol)))
+    for side in sides:
+        side.check()
+    if not found:
+        return _NO_MISMATCH
+    return _total(found + [_total(_measured(*read(box), rtol, atol)) for box in agreeing])
+
+
+def _total(found: list[Mismatch], times: int = 1) -> Mismatch:
+    if len(found) == times == 1:
         return found[0]
-    times, sums = size // left.size, Sums()
+    sums = Sums()
     for each in found:
         sums = sums.plus(each.sums, times)
     count = sum(each.elements for each in found)
     return Mismatch(count * times, max(each.error for each in found), sums)
+
+
+def _agree(left: Array, right: Array, rtol: float, atol: float) -> bool:
+    return _same_bits(left, right) or _clearly_close(left, right, rtol, atol)
 
 
 def _same_bits(left: Array, right: Array) -> bool:

@@ -16,6 +16,7 @@ from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Stream
 from ivalue.tensors.dlpack import peek
 from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.refs import ConvertedRef
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import Storage, as_storage, is_storage
 from ivalue.tensors.tensor_record import TensorRecord
@@ -40,6 +41,8 @@ def canonical(value: Any) -> Any:
     """Return one spelling of what NumPy, torch and this library each spell their own way."""
     if type(value) in ATOMS or isinstance(value, _OWN_SPELLING):
         return value.A if type(value) is np.matrix else value
+    if isinstance(value, ConvertedRef):
+        return value.unwrapped()
     if is_tensor(value):
         return as_record(value) or peek(value)
     if (number := python_number(value)) is not None:

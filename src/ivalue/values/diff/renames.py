@@ -11,6 +11,7 @@ import numpy as np
 
 from ivalue.errors import format_path
 from ivalue.tensors.basics import dtype_of, is_tensor
+from ivalue.tensors.refs import TensorRef, slices_of
 from ivalue.values.diff.matching import canonical
 from ivalue.values.diff.report import Difference
 from ivalue.values.flattening import state_entries
@@ -28,13 +29,23 @@ class _Fingerprint(Walker[int]):
     def visit(self, node: Any) -> Visit[int]:
         if is_tensor(node):
             tensor = canonical(node)
-            sample = tensor.flat[:_SAMPLE].tobytes() if isinstance(tensor, np.ndarray) else b""
-            return hash((dtype_of(tensor), tuple(tensor.shape), sample)) | 1
+            return hash((dtype_of(tensor), tuple(tensor.shape), _sample(tensor))) | 1
         total = 0
         for key, child in state_entries(node) or ():
             if type(child) not in ATOMS:
                 total += yield key, child
         return total and hash(total) | 1
+
+
+def _sample(tensor: Any) -> bytes:
+    """Return the start of the first row."""
+    if not isinstance(tensor, np.ndarray | TensorRef) or not tensor.size:
+        return b""
+    box = tuple(range(1) for _ in tensor.shape[1:]) + tuple(
+        range(min(size, _SAMPLE)) for size in tensor.shape[-1:]
+    )
+    array = tensor.read_box(box) if isinstance(tensor, TensorRef) else tensor[slices_of(box)]
+    return bytes(array.tobytes())
 
 
 def with_renames(found: list[Difference], agree: Callable[[Any, Any], bool]) -> list[Difference]:
