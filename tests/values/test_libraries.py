@@ -1,5 +1,6 @@
 """Weights inside other objects: other libraries' classes, saved bytes and constants."""
 
+import copy
 import io
 import json
 import pickle
@@ -63,6 +64,9 @@ def test_a_compiled_module_answers_for_the_one_inside():
     )
     assert list(state_dict(compiled)) == ["_orig_mod.0.weight", "_orig_mod.0.bias"]
     assert compiled[0].weight.shape == (3, 2) and compiled.training
+    other = copy.deepcopy(compiled)
+    other[0].bias[0] += 1
+    assert [each.name for each in diff(compiled, other)] == ["_orig_mod.0.bias"]
 
 
 def test_a_container_keeps_its_other_tensors_and_its_settings_count():

@@ -10,7 +10,7 @@ from ivalue.errors import Attribute, brief, printable
 from ivalue.stored import stable_name
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.values.identity_dict import DICTS
-from ivalue.values.libraries import COMPILED_MODULE, container_of, library_attributes
+from ivalue.values.libraries import COMPILED_MODULE, container_of, is_rebuilder, library_attributes
 from ivalue.values.portable import Portable
 from ivalue.values.tree.node import Entries
 from ivalue.values.tree.walker import SAME_PLACE, Visit
@@ -338,7 +338,8 @@ def plain_form(foreign: Foreign) -> Any:
         return attributes[field]
     if (entries := _library_entries(foreign)) is not None:
         return entries
-    if attributes and _is_tensor_wrapper(foreign) and foreign.state is None:
+    is_rebuilt = _is_tensor_wrapper(foreign) or is_rebuilder(foreign.name)
+    if attributes and is_rebuilt and foreign.state is None:
         return attributes
     if _is_only_its_entries(foreign):
         return foreign.pickle_entries or {}

@@ -54,6 +54,11 @@ def _is_quantized(name: str) -> bool:
     return ".quantized." in name and name.startswith(("torch.ao.nn.", "torch.nn."))
 
 
+def is_rebuilder(name: str) -> bool:
+    """Whether the attributes of what this function makes hold all of its arguments."""
+    return name in _ATTRIBUTES
+
+
 def library_attributes(name: str, args: tuple[Any, ...], state: Any) -> Attributes | None:
     """Return the attributes of an object whose pickle does not have them as its state."""
     if name in _ATTRIBUTES:
@@ -63,6 +68,11 @@ def library_attributes(name: str, args: tuple[Any, ...], state: Any) -> Attribut
     elif type(state) is tuple and len(state) == len(_CONVOLUTION_FIELDS) and _is_quantized(name):
         return _module(dict(zip(_CONVOLUTION_FIELDS, state, strict=True)))
     return None
+
+
+def _stylegan(saved: dict[Any, Any]) -> Attributes:
+    """StyleGAN saves the source of each class beside its state."""
+    return {**saved["state"], "_source": {key: saved[key] for key in saved if key != "state"}}
 
 
 class _TypedRef(TensorRef):
@@ -84,8 +94,7 @@ class _TypedRef(TensorRef):
         if not box:
             return rows.reshape(())
         wanted = range(0, last - first, box[0].step), *box[1:]
-        rows = rows.reshape(-1, *self.shape[1:])[slices_of(wanted)]
-        return rows
+        return np.asarray(rows.reshape(-1, *self.shape[1:])[slices_of(wanted)])
 
     def check(self) -> None:
         self._data.check()
@@ -228,9 +237,9 @@ def container_of(name: str) -> Container | None:
 
 # Functions that rebuild an object, and how its attributes follow from their arguments.
 _ATTRIBUTES: dict[str, Callable[..., Any]] = {
-    "torch.fx.graph_module.reduce_graph_module": lambda attributes, *code: attributes,
+    "torch.fx.graph_module.reduce_graph_module": lambda state, *code: state | {"_imports": code},
     COMPILED_MODULE: lambda inner, context: _module({"dynamo_ctx": context}, _orig_mod=inner),
-    "torch_utils.persistence._reconstruct_persistent_obj": lambda saved: saved["state"],  # StyleGAN
+    "torch_utils.persistence._reconstruct_persistent_obj": _stylegan,
     "tensordict._reductions._make_td": lambda cls, attributes: attributes,
     "tensordict._reductions._rebuild_tensordict_files_consolidated": _consolidated,
 }

@@ -78,7 +78,7 @@ def differences(left: Any, right: Any, options: Options) -> Differences:
         comparison.run((left, right))
         found = with_renames(comparison.found, agree)
     totals = [
-        Total(name, changed, unchanged, sums.relative, sums.cosine)
+        Total(name, changed, unchanged, sums.relative if any(sums) else None, sums.cosine)
         for name, (changed, unchanged, sums) in comparison.groups.items()
     ]
     return Differences(found, comparison.unchanged, totals)
