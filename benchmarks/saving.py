@@ -12,9 +12,10 @@ import safetensors.torch
 import torch
 
 import ivalue
-from benchmarks.harness import Row, compare, new_process, peak_anonymous_bytes
+from benchmarks.harness import Row, compare, new_process, peak_bytes
 
 COMMAND = "import sys; from ivalue.cli import main; sys.exit(main())"
+CONVERT = "import sys, ivalue; ivalue.convert(*sys.argv[1:3], dtype=[*sys.argv, None][3])"
 TORCH_CONVERT = """
 import sys, safetensors.torch, torch
 state = torch.load(sys.argv[1], mmap=True)
@@ -128,10 +129,10 @@ def memory(scratch):
     source.unlink(missing_ok=True)
     output.unlink(missing_ok=True)
     ivalue.save({name: np.zeros((16384, 16384), np.float32) for name in "abcd"}, source)
-    for options in ([], ["--dtype", "bfloat16"]):
+    for options in ([], ["bfloat16"]):
         output.unlink(missing_ok=True)
-        peak = peak_anonymous_bytes(COMMAND, "convert", source, output, *options)
-        case = f"anonymous memory to convert 4 GB{', cast' if options else ''}"
+        peak = peak_bytes(CONVERT, source, output, *options)
+        case = f"peak memory to convert 4 GB{', cast' if options else ''}"
         yield Row(case, peak, "the bound", 500e6, 1, "B")
 
 

@@ -403,8 +403,10 @@ def test_on_windows_an_input_that_is_replaced_is_not_mapped(tmp_path, capsys, mo
     def mapped(*arguments, **options):
         raise AssertionError("Windows could not replace this file")
 
-    torch.save(state := {"w": torch.ones(3)}, path := tmp_path / "in.pt")
-    monkeypatch.setattr(import_module("ivalue.api.converting"), "_REPLACES_MAPPED_FILES", False)
+    weight = torch.arange(1e5)
+    torch.save(state := {"w": weight, "part": weight[3:]}, path := tmp_path / "in.pt")
+    monkeypatch.setattr("ivalue.api.conversion.streaming._MAY_MAP", False)
+    monkeypatch.setattr("ivalue.api.conversion.streaming.MOST_IN_MEMORY", 0)
     monkeypatch.setattr("ivalue.storage.source.Source.mapped", mapped)
     assert command(capsys, "convert", path, path, "--force")[0] == 0
     assert ivalue.diff(torch.load(path), state) == []

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from typing import Any, BinaryIO
 
 from ivalue.api.conversion.draft import Draft
 from ivalue.api.conversion.left_out import LeftOut, Omission, omissions_json
 from ivalue.api.conversion.renaming import Renames, rules
-from ivalue.api.loading import read_any
-from ivalue.api.nested import with_nested
+from ivalue.api.opening import unread_value
 from ivalue.api.output import Format, Output, refuse_existing
 from ivalue.api.saving import choose_format
 from ivalue.api.shards import earlier_shards, shard_bytes
 from ivalue.errors import UsageError
+from ivalue.formats.account import Account
 from ivalue.formats.array_bytes import CastOverflowError
 from ivalue.formats.reading import Access, Reading
 from ivalue.storage.replacement import AnyPath
@@ -27,7 +25,7 @@ from ivalue.tensors.casting import cast_target
 Progress = Callable[[int], AbstractContextManager[Callable[[int], object]]]
 """Is given the bytes to write, and gives the function that hears of each count written."""
 
-_REPLACES_MAPPED_FILES = sys.platform != "win32"
+_CHECKPOINT_KINDS = ("zip", "legacy", "safetensors")
 _LAYOUT_METADATA = ("DCP_SHARDING_INFO", "DCP_VERSION")  # says which tensors one shard holds
 
 
@@ -36,6 +34,7 @@ def convert(
     dst: AnyPath | BinaryIO,
     *,
     format: Format | None = None,
+    member: str | None = None,
     select: str | Iterable[str] = (),
     drop: str | Iterable[str] = (),
     strip_prefix: str | Iterable[str] = (),
@@ -43,8 +42,10 @@ def convert(
     dtype: object = None,
     tied_once: bool = False,
     max_shard_size: int | str | None = None,
+    salvage: bool = False,
     left_out_json: bool = False,
     force: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
     progress: Progress = lambda total: nullcontext(lambda count: None),
 ) -> LeftOut:
     """Write whatever `load` takes as tensors and plain data, and return what was left out.
@@ -52,7 +53,8 @@ def convert(
     The steps come in the order of the arguments. `select` and `drop` take dotted names with the
     wildcards of a shell, and `rename` maps regular expressions to their replacements. A pattern
     that matches nothing is an error, and so are two tensors with one name. `dtype` casts floats,
-    but for the scales and packed bits of a quantization.
+    but for the scales and packed bits of a quantization. With `salvage`, the tensors that are
+    whole in a cut-off or damaged file are written, and the others are left out.
 
     A file that exists is replaced only with `force`, and only once all new files are complete.
     """
@@ -61,34 +63,38 @@ def convert(
     floats = None if dtype is None else cast_target(dtype)
     largest = None if max_shard_size is None else shard_bytes(max_shard_size)
     renames = rules(_listed(strip_prefix), rename)
-    reading = Reading(Access.MAPPED_CHECKED)
-    if path is not None:
-        _check_destination(path, force)
-        if not _REPLACES_MAPPED_FILES:
-            reading.unmapped += map(Path, filter(os.path.exists, [path, *earlier_shards(path)]))
-
-    draft = Draft(with_nested(read_any(src, reading), reading), _listed(select))
     is_flat = format == "safetensors" or largest is not None
-    unmatched = draft.filter(_listed(drop), keeps=False).unmatched
-    if is_flat:
-        draft.flatten(to_safetensors=format == "safetensors")
-    draft.rename(renames)
-    draft.filter(unmatched, keeps=False).require_matches()  # these may mean the new names
-    aliases = draft.finish_flat(tied_once=tied_once) if is_flat else {}
-    cast = floats and draft.cast(floats)
-    metadata, lost_metadata = _split_metadata(reading.metadata, format)
-    left_out = LeftOut([*draft.omissions(), *lost_metadata], draft.notes)
-
-    with Output(dst, format, cast=cast, adapt=True) as output:
-        # safetensors' own `save_model` records tied names in this way.
-        output.add(draft.value, metadata and aliases | metadata, largest)
-        if left_out_json:
-            output.add_beside(".left-out.json", omissions_json(left_out))
-        try:
-            with progress(output.nbytes) as advance:
-                output.write(advance, replace=force)
-        except CastOverflowError as error:
-            raise error.at(*(draft.overflowing(cast) if cast else ())) from None
+    if path is not None:
+        _check_destination(path, force, src if salvage else None)
+    reading = Reading(Access.SKIPPED)
+    reading.salvages, reading.checks_all = salvage, True
+    with closing(reading.files):
+        draft = Draft(unread_value(src, reading, member, storage_options), _listed(select))
+        unmatched = draft.filter(_listed(drop), keeps=False).unmatched
+        if salvage:
+            draft.salvage()
+        if is_flat:
+            draft.flatten(to_safetensors=format == "safetensors")
+        draft.rename(renames)
+        draft.filter(unmatched, keeps=False).require_matches()  # these may mean the new names
+        aliases = draft.finish_flat(tied_once=tied_once) if is_flat else {}
+        cast = draft.prepare(floats, is_flat=is_flat)
+        metadata, lost_metadata = _split_metadata(reading.metadata, format)
+        left_out = LeftOut(
+            [*draft.omissions(), *lost_metadata, *_unused(reading.account)],
+            [*reading.account.notes, *draft.notes],
+        )
+        with Output(dst, format, cast=cast, adapt=True) as output:
+            # safetensors' own `save_model` records tied names in this way.
+            output.add(draft.value, metadata and aliases | metadata, largest)
+            if left_out_json:
+                output.add_beside(".left-out.json", omissions_json(left_out))
+            try:
+                with progress(output.nbytes) as advance:
+                    # Windows cannot replace an input that is open.
+                    output.write(advance, replace=force, when_written=reading.files.close)
+            except CastOverflowError as error:
+                raise error.at(*(draft.overflowing(cast) if cast else ())) from None
     if path is not None:
         left_out.files = {file: os.path.getsize(file) for file in output.paths}
         left_out.notes += [
@@ -103,12 +109,23 @@ def _listed(names: str | Iterable[str]) -> Sequence[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _check_destination(path: str, force: bool) -> None:
+def _check_destination(path: str, force: bool, salvaged: object) -> None:
     """Refuse before the input is read, which may take long."""
     if os.path.isdir(path) or not os.path.basename(path):
         raise UsageError(f"{path} is a folder; name the file to write")
     if not force:
         refuse_existing([path])
+    with suppress(OSError):
+        if isinstance(salvaged, str | os.PathLike) and os.path.samefile(salvaged, path):
+            raise UsageError(f"salvage {path} to another name: it is all there is of the rest")
+
+
+def _unused(account: Account) -> list[Omission]:
+    """Name the files and members that were not read. A checkpoint among them may hold tensors."""
+    return [
+        Omission((part.name,), part.reason, None, has_tensors=part.kind in _CHECKPOINT_KINDS)
+        for part in account.unused
+    ]
 
 
 def _split_metadata(

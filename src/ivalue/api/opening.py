@@ -96,12 +96,18 @@ def open(
         from ivalue.tensors.casting import cast_target
 
         target = cast_target(dtype)
-    value = read_any(src, reading, _open_module, member=member, storage_options=storage_options)
-    if not set(reading.formats) <= {"safetensors"}:
-        value = with_nested(value, reading)
+    value = unread_value(src, reading, member, storage_options)
     if dtype is not None:
         value = cast_floats(value, target, reading)
     return Checkpoint(value, reading, wanted)
+
+
+def unread_value(
+    src: Readable, reading: Reading, member: str | None, storage_options: Mapping[str, Any] | None
+) -> Any:
+    """Return the value of any input with refs for its tensors, given a reading that skips data."""
+    value = read_any(src, reading, _open_module, member=member, storage_options=storage_options)
+    return value if set(reading.formats) <= {"safetensors"} else with_nested(value, reading)
 
 
 def _open_module(archive: Archive, reading: Reading) -> Any:

@@ -105,8 +105,16 @@ class Output:
             raise UsageError("several files cannot be written to a stream; give a path")
         return self._whole
 
-    def write(self, advance: Callable[[int], object] | None = None, replace: bool = True) -> None:
-        """Write every file, or leave everything as it was. `advance` hears of each piece."""
+    def write(
+        self,
+        advance: Callable[[int], object] | None = None,
+        replace: bool = True,
+        when_written: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Write every file, or leave everything as it was.
+
+        `advance` hears of each piece, and `when_written` comes before the files take their names.
+        """
         if not isinstance(self._dst, str | os.PathLike):
             with _buffered(self._dst) as sink:
                 self._plans[""].write(_Counted(sink, advance) if advance else sink)
@@ -117,6 +125,7 @@ class Output:
             for path, plan in self._plans.items():
                 with files.create(path) as sink:
                     plan.write(_Counted(sink, advance) if advance else sink)
+            when_written()
             refuse_existing(guarded)  # another run may have finished meanwhile
 
     def _retiring(self) -> list[str]:

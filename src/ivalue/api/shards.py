@@ -10,14 +10,14 @@ from collections.abc import Mapping
 from pathlib import PureWindowsPath
 from typing import Any
 
-import numpy as np
-
 from ivalue.errors import UnsupportedValueError, UsageError, brief, describe
 from ivalue.formats.array_bytes import FloatCast
 from ivalue.formats.safetensors.writer import dense_dtype
 from ivalue.formats.sharded.index import index_bytes
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.blocks import ExpansionBudget
+from ivalue.tensors.decomposing import as_record
+from ivalue.tensors.refs import TensorRef
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", re.IGNORECASE | re.ASCII)
 _VARIANT = re.compile(r"(model|pytorch_model|diffusion_pytorch_model)\.(.+)\.(safetensors|bin)")
@@ -61,7 +61,7 @@ def split(
         size = (
             math.prod(tensor.shape) * ((cast and cast.of(tensor)) or dense_dtype(tensor)).itemsize
         )
-        if isinstance(tensor, np.ndarray):
+        if as_record(tensor) is None or isinstance(tensor, TensorRef):
             budget.charge(size, tensor)
         if shards[-1] and filled + size > largest:
             shards.append({})

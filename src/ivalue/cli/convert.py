@@ -10,6 +10,7 @@ from functools import partial
 
 from ivalue.api.converting import convert
 from ivalue.api.saving import FORMATS
+from ivalue.cli.inputs import INPUT_HELP, add_member_option, as_input
 from ivalue.cli.progress import byte_progress
 from ivalue.errors import UsageError
 from ivalue.tensors.casting import CAST_TARGETS
@@ -26,8 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     repeated = partial(add, action="append", default=[])
     flag = partial(add, action="store_true")
-    add("source", metavar="IN", help="any file or folder that ivalue reads")
+    add("source", metavar="IN", help=INPUT_HELP)
     add("destination", metavar="OUT", help="the file to write, or - for standard output")
+    add_member_option(parser)
     add("--format", choices=FORMATS, help="by default safetensors for that suffix, else torch")
     repeated(
         "--select",
@@ -40,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=CAST_TARGETS, help="cast float tensors; an overflow is refused")
     flag("--tied-once", help="write tied weights under one name, as transformers does")
     add("--max-shard-size", metavar="SIZE", help="write shards and their index")
+    flag("--salvage", help="write the tensors that are whole in a cut-off or damaged file")
     flag("--left-out-json", help="put what is left out in OUT.left-out.json")
     flag("-f", "--force", help="replace files that exist")
 
@@ -49,9 +52,10 @@ def run(options: argparse.Namespace) -> int:
     if is_piped and sys.stdout.isatty():
         raise UsageError("standard output is a terminal; redirect it, or name a file")
     left_out = convert(
-        options.source,
+        as_input(options.source),
         sys.stdout.buffer if is_piped else options.destination,
         format=options.format,
+        member=options.member,
         select=options.select,
         drop=options.drop,
         strip_prefix=options.strip_prefix,
@@ -59,6 +63,7 @@ def run(options: argparse.Namespace) -> int:
         dtype=options.dtype,
         tied_once=options.tied_once,
         max_shard_size=options.max_shard_size,
+        salvage=options.salvage,
         left_out_json=options.left_out_json,
         force=options.force,
         progress=partial(byte_progress, os.path.basename(options.destination)),

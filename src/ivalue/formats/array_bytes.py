@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.blocks import BLOCK_ELEMENTS, blocks
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.refs import TensorRef
 from ivalue.types.dtypes import DType
 
 _BLOCKS_AT_ONCE = 16
@@ -39,8 +40,10 @@ class FloatCast(NamedTuple):
         return self.dtype if is_cast and id(tensor) not in self.kept else None
 
 
-def chunks(array: Array, cast: DType | None = None) -> Iterable[Array]:
+def chunks(array: Array | TensorRef, cast: DType | None = None) -> Iterable[Array]:
     """Return the elements of `array` as contiguous buffers, none of them large."""
+    if isinstance(array, TensorRef):
+        return chain.from_iterable(chunks(block, cast) for block in array.blocks())
     array = np.asarray(array)  # a matrix cannot be flat
     if cast is not None:
         return _cast_blocks(array, cast)

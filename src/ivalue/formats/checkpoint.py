@@ -118,6 +118,12 @@ def _read_unmarked(source: Source, head: bytes, reading: Reading) -> tuple[Any, 
 def _check_rest(source: Source, end: int, format: str, reading: Reading) -> None:
     if end == source.size:
         return
+    if reading.salvages:
+        if end < source.size:
+            reading.account.notes.append(
+                f"not read: the last {source.size - end:,} bytes of {source.name}"
+            )
+        return
     following = format_of(source.peek(end, HEAD_BYTES))
     if source.may_continue and (following is not None or format == "legacy"):
         source.consumed = end

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
@@ -122,8 +121,10 @@ class Reading:
         """Moves an untyped torch storage, given its saved location. None leaves it on the CPU."""
         self.progress = progress
         """Is given each count of bytes that has been checked, from any thread."""
-        self.unmapped: list[os.PathLike[str]] = []
-        """Files that are read whatever the access, since a mapping would keep them in place."""
+        self.checks_all = self.access in (Access.OWNED, Access.MAPPED_CHECKED)
+        """Whether to make the checks that cost reads, such as of a zip's CRC over a member."""
+        self.salvages = False
+        """Whether a file that is cut off or damaged still gives refs, which then fail to read."""
         self.read_script: Callable[[Any, Reading], Any] | None = None
         """Gives the value of a TorchScript `Archive`. Without it such a file is refused."""
         self.default_byteorder = "little"
@@ -151,11 +152,7 @@ class Reading:
 
     def maps(self, source: Source) -> bool:
         """Whether the data of `source` is to be mapped copy-on-write."""
-        is_wanted = self.access in (Access.MAPPED, Access.MAPPED_CHECKED) and source.is_mappable
-        if is_wanted and self.unmapped:  # a member of an archive has no path to compare
-            is_file = os.path.isfile(source.name)
-            return is_file and not any(os.path.samefile(source.name, p) for p in self.unmapped)
-        return is_wanted
+        return self.access in (Access.MAPPED, Access.MAPPED_CHECKED) and source.is_mappable
 
     def info_for(self, location: str, requires_grad: bool = False) -> TensorInfo:
         """Return the facts about a tensor from `location`. One that was placed anew forgets it."""

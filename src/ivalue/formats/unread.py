@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from ivalue.errors import Error
+from ivalue.errors import Error, FormatError
 from ivalue.formats.bulk import Run, aligned_bytes, read_runs, unchecked_roots
 from ivalue.formats.reading import Access, Reading
 from ivalue.storage.source import Source
@@ -40,6 +40,23 @@ class UnreadBytes:
         except Error as error:
             raise error.within(self.source.name) from None
 
+    @property
+    def is_mappable(self) -> bool:
+        return self.source.is_mappable
+
+    def read_all(self, storages: Sequence[Any]) -> list[Array]:
+        """Return the checked bytes of storages of this one's file, in as few reads as can be."""
+        self._files.require_open()
+        try:
+            return self._read_all(storages)
+        except Error as error:
+            raise error.within(self.source.name) from None
+
+    def _read_all(self, storages: Sequence[Any]) -> list[Array]:
+        runs = [Run(each.offset, len(each), aligned_bytes(len(each))) for each in storages]
+        read_runs(self.source, sorted(runs, key=lambda run: run.offset), checksum=False)
+        return [run.target for run in runs if run.target is not None]
+
     def check(self) -> None:
         """Raise unless the bytes pass their CRC, if they have one."""
         self._files.require_open()
@@ -63,6 +80,19 @@ class UnreadBytes:
 
     def _check(self) -> None:
         pass
+
+
+class LostBytes(UnreadBytes):
+    """A storage that a damaged file does not have. Any view fits, and none can be read."""
+
+    def __init__(self, source: Source, reading: Reading) -> None:
+        super().__init__(source, source.size, 1 << 62, reading)
+
+    def _read(self, start: int, count: int) -> NoReturn:
+        self._check()
+
+    def _check(self) -> NoReturn:
+        raise FormatError("the file is cut off or damaged, and lacks this data")
 
 
 def storages_at(source: Source, spans: Sequence[tuple[int, int]], reading: Reading) -> list[Any]:

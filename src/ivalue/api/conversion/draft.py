@@ -9,14 +9,17 @@ import numpy as np
 
 from ivalue.api.conversion.flat import for_safetensors, shared_memory_notes, tied_names
 from ivalue.api.conversion.left_out import Omission, Path, TensorFinder
-from ivalue.api.conversion.patterns import PatternFilter, has_wildcard
+from ivalue.api.conversion.patterns import Filter, PatternFilter, has_wildcard
 from ivalue.api.conversion.plain_data import Cleaner
 from ivalue.api.conversion.renaming import Rule, rename
+from ivalue.api.conversion.salvage import DamageFilter
 from ivalue.api.conversion.selection import flatten, select
-from ivalue.errors import UnsupportedValueError, describe, some_of
+from ivalue.api.conversion.streaming import streamed
+from ivalue.errors import FormatError, UnsupportedValueError, describe, some_of
 from ivalue.formats.array_bytes import CastOverflowError, FloatCast, chunks
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.casting import kept_from_cast
+from ivalue.tensors.refs import TensorRef
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.ties import view_key
 from ivalue.types.dtypes import DType
@@ -44,11 +47,19 @@ class Draft:
 
     def filter(self, patterns: Sequence[str], *, keeps: bool) -> PatternFilter:
         """Keep only what matches, or else drop it."""
-        chosen = PatternFilter(patterns, self._base, keeps=keeps)
+        self._apply(chosen := PatternFilter(patterns, self._base, keeps=keeps))
+        return chosen
+
+    def salvage(self) -> None:
+        """Drop the tensors that are not whole."""
+        self._apply(damage := DamageFilter(self._base))
+        if damage.omissions and not TensorFinder().run(self.value):
+            raise FormatError(f"no tensor is whole: {damage.omissions[0].reason}")
+
+    def _apply(self, chosen: Filter) -> None:
         self.value = chosen.apply(self.value)
         self._removed.update(omission.path for omission in chosen.omissions)
         self._omissions = self._outside_removed(self._omissions) + chosen.omissions
-        return chosen
 
     def _outside_removed(self, omissions: list[Omission]) -> list[Omission]:
         """What lies in a part that was removed needs no mention of its own."""
@@ -85,27 +96,35 @@ class Draft:
         for name, kept in aliases.items():
             del self.value[name]
             self._omissions.append(Omission((name,), f"tied to {kept}", None))
-        self.notes += shared_memory_notes(self.value)
         return aliases
 
-    def cast(self, dtype: DType) -> FloatCast:
-        """Return the cast of all floats but the parts of a quantization."""
-        # The input's own names tell those, whatever has been selected or renamed since.
+    def prepare(self, floats: DType | None, *, is_flat: bool) -> FloatCast | None:
+        """Make the tensors ready to be written, and return their cast to `floats`."""
+        kept = self._quantization_parts() if floats else []
+        self.value = streamed(self.value)
+        if is_flat:
+            self.notes += shared_memory_notes(self.value)
+        if kept:
+            self.notes.append(f"part of a quantization, and not cast: {some_of(kept, 8)}")
+        written = state_dict(self.value) if kept else {}
+        return floats and FloatCast(floats, frozenset(id(written[name]) for name in kept))
+
+    def _quantization_parts(self) -> list[str]:
+        # The input's own names tell them, whatever has been selected or renamed since.
         named = state_dict(self._loaded)
         dtypes = {name: dtype_of(tensor) for name, tensor in named.items()}
         keys = {view_key(named[name]) for name in kept_from_cast(dtypes)}
         written = state_dict(self.value) if keys else {}
-        kept = {name: tensor for name, tensor in written.items() if view_key(tensor) in keys}
-        if kept:
-            self.notes.append(f"part of a quantization, and not cast: {some_of(list(kept), 8)}")
-        return FloatCast(dtype, frozenset(map(id, kept.values())))
+        return [name for name, tensor in written.items() if view_key(tensor) in keys]
 
     def overflowing(self, cast: FloatCast) -> list[str]:
         """Name the first tensor that does not survive the cast."""
         for name, tensor in state_dict(self.value).items():
             data = tensor.values if isinstance(tensor, SparseTensor) else tensor
             try:
-                for _ in chunks(data, cast.of(data)) if isinstance(data, np.ndarray) else ():
+                for _ in (
+                    chunks(data, cast.of(data)) if isinstance(data, np.ndarray | TensorRef) else ()
+                ):
                     pass
             except CastOverflowError:
                 return [name]

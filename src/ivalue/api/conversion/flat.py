@@ -15,6 +15,7 @@ from ivalue.formats.safetensors.writer import dense_dtype, writable_dtype
 from ivalue.tensors.nested import NestedTensor
 from ivalue.tensors.packing import entangled, pack
 from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.refs import TensorRef, read_tensor
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.ties import view_key
 
@@ -34,7 +35,7 @@ def for_safetensors(
         if isinstance(tensor, NestedTensor):
             repeats += tensor.shape[0] * _REPEATS_OF_A_PART
             limits.current().check("repeats", repeats, "the work of splitting nested tensors")
-            forms = {f"{name}.{at}": part for at, part in enumerate(tensor.unbind())}
+            forms = {f"{name}.{at}": part for at, part in enumerate(read_tensor(tensor).unbind())}
             notes.append(f"nested, and written as its {len(forms)} parts: {name}")
         elif isinstance(tensor, SparseTensor | QuantizedTensor):
             notes.append(f"{tensor!r}, and written as dense {dense_dtype(tensor)}: {name}")
@@ -68,11 +69,13 @@ def tied_names(tensors: Mapping[str, Any]) -> dict[str, str]:
 
 def shared_memory_notes(tensors: Mapping[str, Any]) -> list[str]:
     arrays = {name: t for name, t in tensors.items() if isinstance(t, np.ndarray) and t.size}
-    if not entangled(list(arrays.values())):
-        return []
-    groups: dict[int, list[str]] = {}
-    for name, view in zip(arrays, pack(list(arrays.values()))[1], strict=True):
-        groups.setdefault(view.region, []).append(name)
+    groups: dict[Hashable, list[str]] = {}
+    if entangled(list(arrays.values())):
+        for name, view in zip(arrays, pack(list(arrays.values()))[1], strict=True):
+            groups.setdefault(view.region, []).append(name)
+    for name, tensor in tensors.items():
+        if isinstance(tensor, TensorRef):
+            groups.setdefault(view_key(tensor), []).append(name)
     return [
         f"tied, and written in full under each name: {some_of(names, 8)}"
         for names in groups.values()

@@ -33,38 +33,27 @@ class _Place(NamedTuple):
     is_inside_match: bool
 
 
-class PatternFilter(Walker[Any]):
-    """Copies containers with only, or without, what matches. A removed item of a list is None.
+class Filter(Walker[Any]):
+    """Copies containers with only, or without, what matches. A removed item of a list is None."""
 
-    A pattern is that of a shell, and matches a whole dotted name or the name of a part above it.
-    """
-
-    def __init__(self, patterns: Sequence[str], base: Path, *, keeps: bool) -> None:
+    def __init__(self, base: Path, *, keeps: bool) -> None:
         super().__init__()
         self._base, self._keeps = base, keeps
-        self._patterns = {pattern: _compiled(pattern.removesuffix(".")) for pattern in patterns}
         self._copies: dict[int, Any] = {}
         """Of the containers around the one being visited, which a cycle may lead back to."""
         self._met: set[int] = set()
         self._repeats, self._paths = 0, PathBudget()
         self._names: list[str] = []
-        self.unmatched = list(self._patterns)
         self.omissions: list[Omission] = []
 
+    def matches(self, name: str, value: Any) -> bool:
+        raise NotImplementedError
+
+    def reason(self, value: Any) -> str:
+        return NOT_SELECTED if self._keeps else "dropped"
+
     def apply(self, value: Any) -> Any:
-        if not self._patterns or not _has_names(value):
-            return value
-        return self.run(_Place(value, "", is_inside_match=False))
-
-    def require_matches(self) -> None:
-        if self.unmatched:
-            raise no_match(f"no name matches {brief(self.unmatched[0])}", self._names)
-
-    def _matches(self, name: str) -> bool:
-        found = [pattern for pattern, regex in self._patterns.items() if regex.match(name)]
-        if found and self.unmatched:
-            self.unmatched = [pattern for pattern in self.unmatched if pattern not in found]
-        return bool(found)
+        return self.run(_Place(value, "", is_inside_match=False)) if _has_names(value) else value
 
     def visit(self, node: _Place) -> Visit[Any]:
         source, prefix, is_inside_match = node
@@ -80,7 +69,7 @@ class PatternFilter(Walker[Any]):
         has_match = is_inside_match or not self._keeps or not prefix
         for position, (key, child) in enumerate(source.items() if is_dict else enumerate(source)):
             name = prefix + step_text(key, position)
-            is_match = self._matches(name) or is_inside_match
+            is_match = self.matches(name, child) or is_inside_match
             is_wanted, start = is_match == self._keeps, len(self.omissions)
             if id(child) in self._copies:
                 result = self._copies[id(child)] if is_wanted else _NOTHING
@@ -93,9 +82,8 @@ class PatternFilter(Walker[Any]):
                     self._names.append(name)
             if result is _NOTHING:
                 path = self._paths.charge((*self._base, *self.path, key))
-                reason = NOT_SELECTED if self._keeps else "dropped"
                 is_loss = id(child) not in self._copies
-                self.omissions[start:] = [Omission(path, reason, child)] * is_loss
+                self.omissions[start:] = [Omission(path, self.reason(child), child)] * is_loss
             has_match |= result is not _NOTHING
             if not is_dict:
                 copy.append(None if result is _NOTHING else result)
@@ -105,6 +93,28 @@ class PatternFilter(Walker[Any]):
         if not has_match:
             return _NOTHING
         return tuple(copy) if isinstance(source, tuple) else copy
+
+
+class PatternFilter(Filter):
+    """A pattern is that of a shell, and matches a whole dotted name or that of a part above it."""
+
+    def __init__(self, patterns: Sequence[str], base: Path, *, keeps: bool) -> None:
+        super().__init__(base, keeps=keeps)
+        self._patterns = {pattern: _compiled(pattern.removesuffix(".")) for pattern in patterns}
+        self.unmatched = list(self._patterns)
+
+    def apply(self, value: Any) -> Any:
+        return super().apply(value) if self._patterns else value
+
+    def matches(self, name: str, value: Any) -> bool:
+        found = [pattern for pattern, regex in self._patterns.items() if regex.match(name)]
+        if found and self.unmatched:
+            self.unmatched = [pattern for pattern in self.unmatched if pattern not in found]
+        return bool(found)
+
+    def require_matches(self) -> None:
+        if self.unmatched:
+            raise no_match(f"no name matches {brief(self.unmatched[0])}", self._names)
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:

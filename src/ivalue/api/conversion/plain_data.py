@@ -132,6 +132,8 @@ class Cleaner(PlainRebuilder):
             return rebuilt
         if isinstance(original, frozenset):
             rebuilt = tuple(sorted(rebuilt, key=brief))
+        if any(map(is_tensor, contents(rebuilt))):
+            rebuilt = [rebuilt]  # a ref hashes, but the array that it stands for is no key
         key = super().key(original, rebuilt, position)
         if key is not rebuilt:
             self._omit(original, "a key or set member that plain data can only name", key)
@@ -158,7 +160,7 @@ class Cleaner(PlainRebuilder):
         if info.attributes:
             self._omit(dict(info.attributes), "the Python attributes of a tensor")
         if isinstance(tensor, TensorRecord):
-            bare = tensor.with_parts([part.view() for part in tensor.parts])
+            bare = tensor.with_parts(list(map(_without_info, tensor.parts)))
         else:
             bare = tensor.view(np.ndarray)
         if info.is_parameter or info.requires_grad:
@@ -214,6 +216,10 @@ class Cleaner(PlainRebuilder):
                 self._omit(value, _NOT_STATE, Attribute(name))
         if settings:
             self._omit(settings, "the settings of a module")
+
+
+def _without_info(part: Any) -> Any:
+    return part.view() if isinstance(part, np.ndarray) else part.with_parts(())
 
 
 def _is_reference(value: Any, written: Container[object]) -> bool:

@@ -6,15 +6,17 @@ The stream is three small pickles, the value, the keys of its storages, and then
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ivalue.errors import FormatError, brief, describe
 from ivalue.formats.bulk import gathered
 from ivalue.formats.pickle.builder import Rule, only_named
 from ivalue.formats.pickle.stream import PickleStream
-from ivalue.formats.reading import Access, Reading
+from ivalue.formats.reading import Reading
 from ivalue.formats.storages import STORAGE_CLASSES, StoredData, byte_count, id_text, storage_dtype
-from ivalue.formats.unread import storages_at
+from ivalue.formats.unread import LostBytes, storages_at
+from ivalue.storage.media import Span
 from ivalue.storage.source import source_in_memory
 from ivalue.tensors.bridge import Array
 from ivalue.types.dtypes import DType
@@ -62,7 +64,7 @@ class _Storages:
         self._made: dict[tuple[str, DType | None], StoredData] = {}
         self.end: int | None = None
 
-    def _read_all(self) -> dict[str, Array]:
+    def _read_all(self) -> dict[str, Any]:
         """Find the data. Only the pickle says how wide each storage's elements are, so skim it."""
         stream, references = self._ahead, dict[str, _Reference]()
 
@@ -77,25 +79,32 @@ class _Storages:
         spans, at = [], stream.position
         for key in keys:
             size = references[key].size
-            if at + _COUNT_BYTES + size > self._source.size:
+            if at + _COUNT_BYTES + size > self._source.size and not self._reading.salvages:
                 self._source.require(at, _COUNT_BYTES + size, f"the storage {brief(key)}")
             spans.append((at + _COUNT_BYTES, size))
             at += _COUNT_BYTES + size
-        # The counts only repeat what the pickle says, and a listing would need a request for each.
-        is_listing = self._reading.access is Access.SKIPPED and self._reading.audit is None
-        if not (is_listing and self._source.is_remote):
-            self._check_counts([references[key] for key in keys], spans)
         self.end = at
-        return dict(zip(keys, storages_at(self._source, spans, self._reading), strict=True))
+        reading = self._reading
+        roots = dict(zip(keys, storages_at(self._source, spans, reading), strict=True))
+        # The counts only repeat what the pickle says, and a listing would need a request for each.
+        if reading.checks_all or reading.audit is not None or not self._source.is_remote:
+            for at in self._wrong_counts([references[key] for key in keys], spans):
+                if not reading.salvages:
+                    raise FormatError(
+                        f"the storage {brief(keys[at])} is damaged: it has two different sizes"
+                    )
+                for key in keys[max(at - 1, 0) : at + 1]:  # the damage may begin in the one before
+                    roots[key] = LostBytes(self._source, reading)
+        return roots
 
-    def _check_counts(self, references: list[_Reference], spans: list[tuple[int, int]]) -> None:
-        counts = gathered(self._source, [(start - _COUNT_BYTES, start) for start, _ in spans])
-        for reference, (start, size), (data, base) in zip(references, spans, counts, strict=True):
-            count = int.from_bytes(data[start - base - _COUNT_BYTES : start - base], "little")
-            if count * byte_count(reference.dtype, 1) != size:
-                raise FormatError(
-                    f"the storage {brief(reference.key)} is damaged: it has two different sizes"
-                )
+    def _wrong_counts(self, references: list[_Reference], spans: list[Span]) -> Iterator[int]:
+        """Yield the number of each storage whose own count of elements is not the pickle's."""
+        fields = [(start - _COUNT_BYTES, start) for start, _ in spans if start <= self._source.size]
+        for at, (data, base) in enumerate(gathered(self._source, fields)):
+            start, stop = fields[at]
+            count = int.from_bytes(data[start - base : stop - base], "little")
+            if count * byte_count(references[at].dtype, 1) != references[at].size:
+                yield at
 
     def __call__(self, saved_id: Any) -> Any:
         reference = _reference(saved_id)

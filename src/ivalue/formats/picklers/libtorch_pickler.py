@@ -181,7 +181,7 @@ class LibtorchPickler(Pickler):
     def _tensor(self, tensor: Any) -> Visit[Any]:
         require_data(tensor)
         info, record = tensor_info(tensor), as_record(tensor)
-        if record is None:
+        if record is None or record.is_dense:
             self._dense(tensor, info, self._cast)
         elif isinstance(record, QuantizedTensor):
             self._quantized(record, info)

@@ -14,6 +14,7 @@ from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import Device
 from ivalue.tensors.dlpack import peek_all
 from ivalue.tensors.packing import Region, View, contiguous_strides, entangled, pack
+from ivalue.tensors.refs import TensorRef
 from ivalue.types.dtypes import DType
 
 _BYTE = np.dtype(np.uint8)
@@ -28,7 +29,7 @@ class Use:
 
     role: Literal["tensor", "quantized", "storage"]
     data: Any
-    """A dense array or torch tensor."""
+    """A dense array, torch tensor or ref."""
     dtype: DType | None
     """None for an untyped storage."""
     device: Device
@@ -47,7 +48,7 @@ class StorageRecord:
 
     __slots__ = ("_cast_from", "_region", "device", "dtype", "is_shared", "key", "nbytes")
 
-    def __init__(self, region: Region | Array, use: Use) -> None:
+    def __init__(self, region: Region | Array | TensorRef, use: Use) -> None:
         self._region, self.nbytes = region, region.nbytes
         self.dtype, self.device, self.key, self.is_shared = use.dtype, use.device, "", False
         self._cast_from: DType | None = None
@@ -66,6 +67,8 @@ class StorageRecord:
 
     def chunks(self) -> Iterable[Array | bytes]:
         region = self._region
+        if isinstance(region, TensorRef):
+            return chunks(region, self._cast_from and self.dtype)
         if isinstance(region, Region):
             data = region.data()
         elif self.nbytes <= _TINY_BYTES and self._cast_from is None:
@@ -88,8 +91,29 @@ def place(uses: Sequence[Use], *, mix_dtypes: bool) -> Placements:
     """Return the storage of each use, and its place there.
 
     With `mix_dtypes`, tensors that read the same bytes as different dtypes share one storage,
-    whose own dtype may then be None.
+    whose own dtype may then be None. A ref shares a storage only with those that are tied to it.
     """
+    loaded = [use for use in uses if not isinstance(use.data, TensorRef)]
+    if len(loaded) == len(uses):
+        return _place_loaded(uses, mix_dtypes)
+    placed = zip(*_place_loaded(loaded, mix_dtypes), strict=True)
+    tied: dict[object, StorageRecord] = {}
+    records, views = [], []
+    for use in uses:
+        if isinstance(ref := use.data, TensorRef):
+            record = tied.setdefault(
+                (ref.view_key, use.dtype, use.cast), new := StorageRecord(ref, use)
+            )
+            record.is_shared |= record is not new
+            view = View(0, 0, contiguous_strides(ref.shape))
+        else:
+            record, view = next(placed)
+        records.append(record)
+        views.append(view)
+    return records, views
+
+
+def _place_loaded(uses: Sequence[Use], mix_dtypes: bool) -> Placements:
     tensors = [use.data for use in uses]
     arrays = peek_all(tensors)
     sharing = entangled(arrays, tensors)

@@ -305,7 +305,7 @@ class TorchPickler(Pickler):
     def _rebuild(self, tensor: Any, info: TensorInfo, between: bytes = b"") -> Iterable[Any]:
         """Write the function that rebuilds `tensor`, then `between`, then its arguments."""
         record = as_record(tensor)
-        if record is None:
+        if record is None or record.is_dense:
             self._dense(tensor, info, self._cast, between)
         elif isinstance(record, QuantizedTensor):
             self._quantized(record, info, between)

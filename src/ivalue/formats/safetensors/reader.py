@@ -110,7 +110,7 @@ def read_safetensors(source: Source, reading: Reading) -> tuple[dict[str, Any], 
             if start != reached:
                 problem = f"data starts at {brief(start - base)}, expected {reached - base}"
                 raise FormatError(f"the file is damaged: {problem}")
-            if (reached := start + size) > source.size:
+            if (reached := start + size) > source.size and not reading.salvages:
                 source.require(start, size, "a tensor")
     except Error as error:
         error.at(name)

@@ -17,6 +17,7 @@ from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.dlpack import peek
 from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.refs import TensorRef
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.tensor_record import TensorRecord, parts_of
 from ivalue.types.dtypes import DType, find_dtype
@@ -35,7 +36,9 @@ def dense_dtype(tensor: Any) -> DType:
 def writable_dtype(value: Any, dense: bool = False) -> DType:
     """Return the dtype in which safetensors holds `value`, if need be made `dense`, or refuse."""
     dtype = find_dtype(value.dtype) if type(value) is np.ndarray else None
-    if dtype is None:
+    if isinstance(value, TensorRef):
+        dtype = value.dtype
+    elif dtype is None:
         if not is_tensor(value):
             raise UnsupportedValueError(f"safetensors holds only tensors, got {describe(value)}")
         require_data(value)
@@ -92,7 +95,9 @@ class SafetensorsFile:
         sink.write(self._header)
         for name, _ in self._order:
             tensor = self._tensors[name]
-            array = tensor.to_dense() if isinstance(tensor, TensorRecord) else peek(tensor)
+            array = tensor
+            if not isinstance(tensor, TensorRef):
+                array = tensor.to_dense() if isinstance(tensor, TensorRecord) else peek(tensor)
             for chunk in chunks(array, self._cast and self._cast.of(tensor)):
                 sink.write(chunk)
 

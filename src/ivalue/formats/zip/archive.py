@@ -17,7 +17,8 @@ from ivalue.formats.pickle.pickles import unpickle
 from ivalue.formats.pickle.weight import weight_of
 from ivalue.formats.reading import Access, Maker, Reading
 from ivalue.formats.storages import StoredData, byte_count, id_text, storage_dtype
-from ivalue.formats.zip.directory import Record, read_directory
+from ivalue.formats.unread import LostBytes
+from ivalue.formats.zip.directory import Directory, Record, read_directory
 from ivalue.formats.zip.layout import STORED
 from ivalue.formats.zip.records import RecordReader
 from ivalue.formats.zip.unread_records import UnreadRecord, UnreadRecords
@@ -169,7 +170,7 @@ class ZipArchive(Archive):
     """An archive in its zip file. Any other zip file raises OtherArchiveError."""
 
     def __init__(self, source: Source, reading: Reading) -> None:
-        self.source, self.directory = source, read_directory(source)
+        self.source, self.directory = source, _directory(source, reading)
         self.reader = RecordReader(source)
         everything = self.directory.records
         paths = [record.name.replace(b"\\", b"/") for record in everything]  # as Windows zips them
@@ -230,7 +231,9 @@ class ZipArchive(Archive):
 
         def root_of(name: str) -> Any:
             if (root := roots.get(records.get(name))) is None:  # type: ignore[arg-type]
-                raise _no_record(name)
+                if not reading.salvages:
+                    raise _no_record(name)
+                return LostBytes(self.source, reading)
             used[name] = root
             return root
 
@@ -257,6 +260,21 @@ class ZipArchive(Archive):
             return kind_of(self.reader.head(record, HEAD_BYTES))
         except FormatError:  # damage to what is not used does not keep the value from loading
             return "unknown"
+
+
+def _directory(source: Source, reading: Reading) -> Directory:
+    try:
+        return read_directory(source)
+    except FormatError:
+        if not reading.salvages:
+            raise
+    from ivalue.formats.zip.scanning import scan_directory
+
+    found = scan_directory(source)
+    if not any(record.name.endswith(_MAIN_RECORDS) for record in found.records):
+        raise FormatError("nothing can be salvaged: the file has no whole record 'data.pkl'")
+    reading.account.notes.append(f"not read: the last {found.spare_bytes:,} bytes of {source.name}")
+    return found
 
 
 def _no_record(name: str) -> FormatError:

@@ -126,7 +126,7 @@ def _parse_entries(data: bytes) -> tuple[list[Record], int]:
             at += fixed + named
             record = Record(data[at - named : at], method, crc, size, stored, offset)
             if extra:
-                _read_zip64_field(record, data[at : at + extra])
+                read_zip64_field(record, data[at : at + extra])
             if flags & _ENCRYPTED:
                 raise record.damaged("is encrypted")
             if method == STORED and record.size != record.stored_size:
@@ -141,7 +141,7 @@ def _parse_entries(data: bytes) -> tuple[list[Record], int]:
     return records, comments
 
 
-def _read_zip64_field(record: Record, extra: bytes) -> None:
+def read_zip64_field(record: Record, extra: bytes) -> None:
     at = 0
     while at + EXTRA_FIELD.size <= len(extra):
         tag, length = EXTRA_FIELD.unpack_from(extra, at)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ivalue.formats.kinds import HEAD_BYTES, format_of
-from ivalue.formats.reading import Access, Reading
+from ivalue.formats.reading import Reading
 from ivalue.formats.zip.audit import audit_records
 from ivalue.formats.zip.directory import Record, read_directory
 from ivalue.formats.zip.layout import STORED
@@ -40,7 +40,7 @@ class ZipFolder(ArchiveFolder):
         if member.method != STORED:
             return filled_source(member.size, lambda to: self._reader.check([member], [to]), "")
         content = self._source.part(self._reader.data_offsets([member])[0], member.size)
-        is_checked = self._reading.access in (Access.OWNED, Access.MAPPED_CHECKED)
+        is_checked = self._reading.checks_all
         if is_checked and format_of(content.peek(0, HEAD_BYTES)) != "zip":  # which has its own CRCs
             self._reader.check([member])
         return content

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 from isal import isal_zlib
 
@@ -43,6 +45,15 @@ class UnreadRecord(UnreadBytes):
     @cached_property
     def offset(self) -> int:  # type: ignore[override]
         return self._shared.reader.data_offsets([self._record])[0]
+
+    @property
+    def is_mappable(self) -> bool:
+        return self.source.is_mappable and self._record.method == STORED
+
+    def _read_all(self, storages: Sequence[Any]) -> list[Array]:
+        records = [each._record for each in storages]
+        contents = self._shared.reader.read(sorted(records, key=lambda record: record.offset))
+        return [contents[record] for record in records]
 
     def _read(self, start: int, count: int) -> Array:
         record, shared = self._record, self._shared

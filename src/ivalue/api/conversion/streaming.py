@@ -1,0 +1,151 @@
+"""Prepare unread tensors, so that writing them takes few reads and little memory.
+
+Most stay refs, which a writer reads block by block. Views that overlap must share memory again in
+the output, and the writers tell that from addresses, so those become arrays over a mapping.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Iterator
+from itertools import pairwise
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from ivalue.formats.unread import UnreadBytes, ViewRef
+from ivalue.storage.scratch import MOST_IN_MEMORY, mapped_scratch
+from ivalue.tensors.bridge import Array
+from ivalue.tensors.info import set_tensor_info, tensor_info
+from ivalue.tensors.packing import contiguous_strides
+from ivalue.tensors.refs import BLOCK_BYTES, TensorRef
+from ivalue.tensors.tensor_record import TensorRecord
+from ivalue.tensors.views import byte_layout, strided_view
+from ivalue.values.tree.structure import Rebuilder, reachable
+
+_MAY_MAP = sys.platform != "win32"  # it could not replace an input that is mapped
+_MOST_IN_A_BATCH = 1024
+
+
+def streamed(value: Any) -> Any:
+    """Return a copy of plain data whose tensors are ready to be written, in their order."""
+    return _Preparer([node for node in reachable(value) if isinstance(node, TensorRecord)]).run(
+        value
+    )
+
+
+def _is_plain(ref: Any) -> TypeGuard[ViewRef]:
+    return isinstance(ref, ViewRef) and not (ref.is_swapped or any(ref.bits))
+
+
+def _reach(ref: ViewRef) -> int:
+    return byte_layout(ref.shape, ref.strides, ref.dtype.itemsize)[0]
+
+
+def _need_arrays(views: list[ViewRef]) -> bool:
+    """Whether the distinct views of one storage overlap, or would be read many times over."""
+    for view in views:
+        is_row_major = view.strides == contiguous_strides(view.shape)
+        if not is_row_major and view.nbytes > min(_reach(view), BLOCK_BYTES):
+            return True
+    if len(views) == 1:
+        return False
+    spans = sorted((view.start, view.start + _reach(view)) for view in views if view.size)
+    return any(start < end for (_, end), (start, _) in pairwise(spans))
+
+
+class _Batch:
+    """Small storages that are read together when the first is wanted, and each given out once."""
+
+    def __init__(self) -> None:
+        self.storages: list[UnreadBytes] = []
+        self.nbytes = 0
+        self._contents: dict[UnreadBytes, Array] | None = None
+
+    def take(self, storage: UnreadBytes) -> Array | None:
+        if self._contents is None:
+            self._contents = dict(zip(self.storages, storage.read_all(self.storages), strict=True))
+        return self._contents.pop(storage, None)
+
+
+class _BatchedRef(ViewRef):
+    __slots__ = ("_batch",)
+
+    def __init__(self, ref: ViewRef, batch: _Batch) -> None:
+        super().__init__(ref.storage, ref.dtype, ref.start, ref.shape, ref.strides)
+        self._batch = batch
+
+    def blocks(self) -> Iterator[Array]:
+        if (data := self._batch.take(self.storage)) is None:
+            return super().blocks()
+        return iter([_view(data, self)])
+
+
+def _view(data: Array, ref: ViewRef) -> Array:
+    return strided_view(data[ref.start :], ref.dtype.numpy, 0, ref.shape, ref.strides)
+
+
+class _Preparer(Rebuilder):
+    def __init__(self, records: list[TensorRecord]) -> None:
+        super().__init__()
+        views: dict[UnreadBytes, dict[Hashable, ViewRef]] = {}
+        for ref in records:
+            if _is_plain(ref):
+                views.setdefault(ref.storage, {})[ref.view_key] = ref
+        self._as_arrays = {
+            storage for storage, found in views.items() if _need_arrays(list(found.values()))
+        }
+        self._roots: dict[UnreadBytes, Array] = {}
+        self._in_memory = 0
+        self._batch_of: dict[UnreadBytes, _Batch] = {}
+        self._filling: dict[Hashable, _Batch] = {}
+
+    def key(self, original: Any, rebuilt: Any, position: int) -> Any:
+        return original  # an array would not hash
+
+    def leaf(self, node: Any) -> Any:
+        if not isinstance(node, TensorRecord):
+            return node
+        made: Any = node
+        if not isinstance(node, TensorRef):
+            made = node.with_parts(list(map(self._array, node.parts))) if node.parts else node
+        elif _is_plain(node):
+            if node.storage in self._as_arrays:
+                made = self._array(node)
+            elif node.nbytes == len(node.storage) <= BLOCK_BYTES // 4:
+                made = _BatchedRef(node, self._batch_for(node))
+        if made is not node:
+            set_tensor_info(made, tensor_info(node))
+        return made
+
+    def _batch_for(self, ref: ViewRef) -> _Batch:
+        if (storage := ref.storage) not in self._batch_of:
+            # safetensors has the tensors of each width together.
+            batch = self._filling.get(key := (storage.source, ref.dtype))
+            if not batch or batch.nbytes > BLOCK_BYTES or len(batch.storages) >= _MOST_IN_A_BATCH:
+                batch = self._filling[key] = _Batch()
+            batch.storages.append(storage)
+            batch.nbytes += len(storage)
+            self._batch_of[storage] = batch
+        return self._batch_of[storage]
+
+    def _array(self, part: Any) -> Any:
+        if not _is_plain(part):
+            return part.to_dense() if isinstance(part, TensorRef) else part
+        if part.storage not in self._roots:
+            self._roots[part.storage] = self._root(part.storage)
+        return _view(self._roots[part.storage], part)
+
+    def _root(self, storage: UnreadBytes) -> Array:
+        size = len(storage)
+        if self._in_memory + size <= MOST_IN_MEMORY or size < BLOCK_BYTES // 64:
+            self._in_memory += size
+            root = storage.read(0, size)
+        elif _MAY_MAP and storage.is_mappable:
+            root = storage.source.mapped(storage.offset, size)
+        else:
+            root = np.frombuffer(mapped_scratch(size), np.uint8)
+            for at in range(0, size, BLOCK_BYTES):
+                root[at : at + BLOCK_BYTES] = storage.read(at, min(BLOCK_BYTES, size - at))
+        storage.check()
+        return root
