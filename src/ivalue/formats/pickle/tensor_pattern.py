@@ -16,13 +16,13 @@ from ivalue.formats.pickle.builder import Builder
 WORTH_COMPILING = 4 << 10
 """A pickle of fewer bytes is run in less time than the pattern takes to compile."""
 
-_GET = rb"(?:h.|j....)"
-_INT = rb"(?:K.|M..|J...[\0-\x7f])"  # none is negative
-_TUPLE = rb"(?:INT(?:\x85|INT(?:\x86|INT\x87))|\(INT{4,64}t)"
+_GET = rb"(?>h.|j....)"
+_INT = rb"(?>K.|M..|J...[\0-\x7f])"  # none is negative
+_TUPLE = rb"(?>INT(?>\x85|INT(?>\x86|INT\x87))|\(INT{4,64}t)"
 _TENSOR = (
     rb"(?:X([\1-\x7f])\0\0\0([\1-\x7f]{1,131})PUT(?=[hj]))?"  # its name, in a dict
     rb"(GET?\(\(GETGET)"  # the function, the word "storage", and the class of the storage
-    rb"X(.)\0\0\0([0-9]{1,20})PUT"  # the key of the storage
+    rb"X(.)\0\0\0([0-9]{1,20}+)PUT"  # the key of the storage
     rb"(GETINT)tPUTQ"  # its location and its number of elements
     rb"(INTTUPLE)PUT(TUPLE)PUT"  # the offset, the shape and the strides
     rb"([\x88\x89]GET)\)RPUT"  # requires_grad, and a new dict of hooks
