@@ -1,3 +1,7 @@
+import logging
+import sys
+from logging.handlers import BufferingHandler
+
 import pytest
 from hypothesis import settings
 
@@ -22,3 +26,20 @@ def cases():
     if CASES is None:
         pytest.skip("set IVALUE_CASES to the folder of cases")
     return CASES
+
+
+@pytest.fixture(autouse=True)
+def specializer_errors(request):
+    """Fail a test in which the specialiser fell back to plain code through a fault of its own."""
+    handler, logger = BufferingHandler(sys.maxsize), logging.getLogger("ivalue.ir")
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(handler)
+    yield
+    logger.removeHandler(handler)
+    errors = [record.exc_info[1] for record in handler.buffer if record.exc_info]
+    if errors and not request.node.get_closest_marker("unsound_graph"):
+        raise errors[0]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "unsound_graph: a graph lies, so specialising it may raise")

@@ -1,14 +1,23 @@
 """Random programs give the results of torch's interpreter, however they were compiled."""
 
+import os
+import re
+import zlib
+
 import pytest
 import torch
 
 import ivalue
 from ivalue import ir
+from ivalue.calls.registry import find_schema
+from ivalue.kernels.catalog import families
+from ivalue.operators.op_info import op_info
+from ivalue.types.model import TENSOR, ListType
 from tests.ir import random_views
 from tests.ir.oracle import assert_same, for_back_end
 from tests.ir.programs import sample
 from tests.ir.random_programs import source
+from tests.script.oracle import archive_of, torch_load
 
 CALLS = [(sample(2, 2), sample(4)[:].view(2, 2), n, n > 2) for n in (3, 3, 3, 0, 1, 2, 4, 4, 4, 3)]
 
@@ -54,3 +63,56 @@ def test_random_views_match_torch_as_shapes_change(seed):
             x, y, n = random_views.arguments(*sizes)
             given = (x, y, n) if tensors == "torch" else (x.numpy(), y.numpy(), n)
             assert ivalue.diff((run(*given), given), (expected, written)) == []
+
+
+def module_with(text):
+    holder = type("Program", (torch.nn.Module,), {})()
+    holder.register_buffer("state", random_views.first_state())
+    module = torch.jit.script(holder)
+    module.define(text)
+    return module
+
+
+UNUSED = set()
+SUBJECTS = random_views.choices(random_views.ALIASING)
+
+
+@pytest.mark.parametrize("subject", SUBJECTS)
+def test_six_calls_leave_the_results_arguments_and_state_that_torch_does(subject):
+    compared = 0
+    for turn in range(20 if os.environ.get("IVALUE_ALL_SAMPLES") else 2):
+        text = random_views.source(zlib.crc32(subject.encode()) + turn, 10, subject)
+        data = archive_of(module_with(text))
+        theirs = torch_load(data)
+        ours = {tensors: ivalue.load(data, tensors=tensors) for tensors in ("numpy", "torch")}
+        for call in range(6):
+            try:
+                with torch.jit.optimized_execution(False):
+                    expected = theirs(*(written := random_views.arguments(2, 2)))
+            except RuntimeError:  # TorchScript refuses some assignments that eager torch takes
+                break
+            compared += 1
+            for tensors, model in ours.items():
+                x, y, n = random_views.arguments(2, 2)
+                given = (x, y, n) if tensors == "torch" else (x.numpy(), y.numpy(), n)
+                outcome = model(*given), given, model.state
+                wanted = expected, written, theirs.state
+                assert ivalue.diff(outcome, wanted, rtol=1e-5) == [], (tensors, call, text)
+    assert compared >= 6
+
+
+def test_the_programs_use_every_operator_that_can_return_a_view_or_a_list():
+    used = set()
+    for subject in SUBJECTS:
+        graph = module_with(random_views.source(0, 3, subject)).forward.inlined_graph
+        used |= {node.kind for node in ir.parse(str(graph)).walk()} | {
+            f"aten::{word}" for word in re.findall(r"\w+", subject)
+        }
+    lacking = set()
+    for name, family in families().items():
+        schema = find_schema(name)
+        is_list = any(it.type == ListType(TENSOR) for it in schema.returns)
+        is_dense = not family.startswith(("builtins", "quantized", "shape.sparse", "nn.mobile"))
+        if is_dense and not schema.is_mutable and (is_list or op_info(schema).aliases):
+            lacking.add(schema.name)
+    assert not lacking - used - UNUSED, " ".join(sorted(lacking - used - UNUSED))

@@ -310,7 +310,8 @@ class Drawing(nn.Module):
 
 
 def test_draws_that_a_call_does_not_need_still_advance_the_generator():
-    check(archive_of(Drawing()), *[(sample(2, 3),)] * 4, back_ends=["torch"])
+    with torch.jit.optimized_execution(False):  # as in eager torch; the optimiser drops them
+        check(archive_of(Drawing()), *[(sample(2, 3),)] * 4, back_ends=["torch"])
 
 
 class SettingUp(nn.Module):

@@ -102,6 +102,8 @@ class _Generator:
     def build(self) -> Function:
         parameters = [self._variable(value) for value in self._graph.inputs]
         self._line(0, f"def run({', '.join(parameters)}):")
+        if self._notes_item_types:
+            self._note_item_types(self._graph.inputs, 1)
         if self._context:
             self._line(1, f"{ENTERED} = []")
             self._line(1, "try:")
@@ -181,7 +183,8 @@ class _Generator:
             else:
                 self._statement(node, level)
             if self._notes_item_types:
-                self._note_item_types(node, level)
+                may_empty = node in self._operations and self._operations[node].info.writes
+                self._note_item_types([*node.outputs, *node.inputs[: bool(may_empty)]], level)
             hold(node.outputs)
             dead = []
             while held and held[0][0] <= schedule.end[node]:
@@ -190,14 +193,14 @@ class _Generator:
                 self._line(level, f"del {self._listed(dead)}")
         return [value for _, _, value in held]
 
-    def _note_item_types(self, node: Node, level: int) -> None:
-        """Note the type of each list or dict that a node may have made or emptied."""
-        operation = self._operations.get(node)
-        changed = node.inputs[:1] if operation is not None and operation.info.writes else ()
-        for value in (*(it for it in node.outputs if it.use_count), *changed):
-            if isinstance(value.type, model.ListType | model.DictType) and value in self._variables:
+    def _note_item_types(self, values: Sequence[Value], level: int) -> None:
+        for value in values:
+            is_container = isinstance(value.type, model.ListType | model.DictType)
+            if is_container and value.use_count and value in self._variables:
                 name, note = self._texts[value], self._helper(note_item_type)
-                self._line(level, f"if not {name}: {note}({name}, {self._helper(value.type)})")
+                # Items of a union, or None, do not show the type either.
+                test = "" if value.type.parts[-1].kind is None else f"if not {name}: "
+                self._line(level, f"{test}{note}({name}, {self._helper(value.type)})")
 
     def _constant(self, node: Node, level: int) -> None:
         value = node.output

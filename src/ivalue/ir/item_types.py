@@ -1,4 +1,4 @@
-"""Remember the types of empty lists and dicts, which their items cannot tell.
+"""Remember the types of the lists and dicts whose items cannot tell them, such as empty ones.
 
 Only code that may ask notes them. They stay plain containers, so the types are kept aside.
 """
@@ -6,11 +6,16 @@ Only code that may ask notes them. They stay plain containers, so the types are 
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
+from ivalue.ir import runtime
+from ivalue.ir.linking import Linker
 from ivalue.ir.nodes import Node
-from ivalue.types.model import DictType, ListType, Type
-from ivalue.types.relations import erase
+from ivalue.types.model import DictType, ListType, TupleType, Type
+from ivalue.types.relations import alternatives, erase, is_subtype
+from ivalue.values.identity_dict import DICTS
 
 _FEW = 16
 _noted: dict[int, tuple[Any, Type]] = {}
@@ -43,7 +48,21 @@ def _holders(entry: tuple[Any, Type]) -> int:
     return sys.getrefcount(entry[0])
 
 
-def noted_type(container: Any) -> Type | None:
-    """Return the type of a container that is empty, if it has been noted."""
-    entry = _noted.get(id(container))
-    return None if entry is None or container else entry[1]
+def _may_be(value: Any, wanted: Type) -> bool:
+    """Whether no note on `value`, or on what it holds, rules out that it is a `wanted`."""
+    if wanted.kind is None and wanted.parts:
+        return any(_may_be(value, member) for member in wanted.parts)
+    if isinstance(wanted, TupleType) and isinstance(value, tuple):
+        return all(map(_may_be, value, wanted.parts))
+    if not isinstance(wanted, ListType | DictType) or not isinstance(value, (list, *DICTS)):
+        return True
+    if (entry := _noted.get(id(value))) is not None:
+        return is_subtype(entry[1], wanted)
+    items = value if isinstance(value, list) else value.values()
+    return all(_may_be(item, wanted.parts[-1]) for item in islice(items, 1))
+
+
+def is_instance(value: Any, types: Sequence[Type], linker: Linker) -> bool:
+    """Answer `prim::isinstance` from the value and from what has been noted of it."""
+    members = [member for type in types for member in alternatives(type)]
+    return runtime.is_instance(value, [it for it in members if _may_be(value, it)], linker)

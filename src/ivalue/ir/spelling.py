@@ -19,6 +19,7 @@ from ivalue.ir import runtime
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Graph
 from ivalue.ir.int_ranges import is_power_of_two
+from ivalue.ir.item_types import is_instance
 from ivalue.ir.linking import Callee, Linker
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation, find_operation, named_operation
@@ -300,7 +301,7 @@ _STRUCTURAL: dict[str, _Speller] = {
     "prim::isinstance": _with_helpers(
         "{h[0]}({0}, {h[1]}, {h[2]})",
         lambda node, callees: (
-            callees.helper(runtime.is_instance),
+            callees.helper(is_instance),
             node.attribute("types"),
             callees.linker,
         ),

@@ -62,8 +62,12 @@ def of_arguments(*positions: int) -> StrideRule:
 def _is_channels_last(array: Any) -> bool:
     if not isinstance(array, np.ndarray) or array.ndim not in (4, 5) or array.flags.c_contiguous:
         return False
-    steps = [array.strides[dim] for dim in _channels_last(array.ndim) if array.shape[dim] > 1]
-    return 0 not in steps and steps == sorted(steps, reverse=True)
+    reach = 1
+    for dim in reversed(_channels_last(array.ndim)):
+        if array.strides[dim] < reach:
+            return False
+        reach = array.strides[dim] * array.shape[dim]
+    return True
 
 
 def _channels_last(rank: int) -> Sequence[int]:

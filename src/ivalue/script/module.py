@@ -165,6 +165,12 @@ class ScriptModule(ScriptObject):
         forward = definition.methods.get("forward") or self.get_method("forward")._function
         if not (definition.pre_hooks or definition.hooks):
             return call(self, forward, args, kwargs)
+        boundary = self._code.runtime.boundary(forward)
+        return boundary.writing_back(self._call_with_hooks, (args, kwargs))
+
+    def _call_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        definition = self._definition
+        forward = definition.methods["forward"]
         inputs = tuple(self._code.runtime.boundary(forward).arguments(args, kwargs))
         takes_one_tuple = len(inputs) == 1 and isinstance(forward.parameters[1].type, TupleType)
         for name in definition.pre_hooks:
