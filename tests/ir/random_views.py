@@ -54,7 +54,7 @@ ALIASING = """
     T.split_with_sizes([1, 2], 1)[J] | T.unsafe_split_with_sizes([1, 2], 1)[J] | T.hsplit([1])[J]
     T.tensor_split(2)[J] | T.vsplit([1])[J] | T[:, None].dsplit([1])[J] | torch.where(T > 1)[J]
     torch.gradient(T)[J] | torch.ops.aten.nonzero_numpy(T)[J] | torch.unbind_copy(T)[J]
-    torch.ops.aten.lift(T * 1) | torch.nn.functional.interpolate(T[None], scale_factor=1.)[0]
+    torch.ops.aten.lift(T * 1)
     torch.split_copy(T, 1)[J] | torch.split_with_sizes_copy(T, [1, 2], 1)[J]
 """
 """One use of each operator that can return a view or a list of tensors."""

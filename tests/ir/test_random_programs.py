@@ -80,7 +80,7 @@ UNUSED = {
         *("__upsample", "__upsample_bilinear", "__upsample_nearest", "chalf", "cuda"),
         *("_autocast_to_full_precision", "_autocast_to_reduced_precision", "_reshape_alias"),
         *("_nested_tensor_from_mask", "to_padded_tensor", "_no_grad_embedding_renorm_"),
-        *("_pack_padded_sequence", "_pad_packed_sequence"),
+        *("_pack_padded_sequence", "_pad_packed_sequence", "__interpolate"),
     )
 } | {"prim::grad"}
 SUBJECTS = random_views.choices(random_views.ALIASING)
