@@ -95,6 +95,13 @@ def test_a_checkpoint_is_no_module(command, job):
     assert command(job, signed("w.pt"))[0] != 0
 
 
+def test_a_file_that_cannot_be_fetched_is_neither_clean_nor_damaged(server, command):
+    server.statuses.append(403)
+    status, printed = command("verify", "--json", signed("w.pt"))
+    assert status != 0
+    assert json.loads(printed)[0]["status"] not in ("clean", "damaged")
+
+
 def test_a_url_is_not_written_to(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     status, printed = command("convert", signed("w.pt"), signed("out.pt"))

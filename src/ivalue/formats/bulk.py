@@ -6,7 +6,6 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -120,11 +119,10 @@ def gathered(source: Source, spans: Sequence[tuple[int, int]]) -> Iterator[tuple
             base, count = start, 0
         reached, count = end, count + 1
     groups += [(base, reached, count)] * bool(spans)
-    source.prefetch([(base, end - base) for base, end, _ in groups])
-    return chain.from_iterable(
-        repeat((bytearray(source.read(base, end - base)), base), count)
-        for base, end, count in groups
-    )
+    if source.is_remote:
+        source.prefetch([(base, end - base) for base, end, _ in groups])
+    for base, end, count in groups:
+        yield from [(bytearray(source.read(base, end - base)), base)] * count
 
 
 def unchecked_arrays(source: Source, wanted: Sequence[Placed], reading: Reading) -> list[Array]:

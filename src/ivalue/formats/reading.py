@@ -9,7 +9,15 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ivalue.errors import ConversionError, Error, FormatError, UsageError, brief, describe
+from ivalue.errors import (
+    ConversionError,
+    Error,
+    FormatError,
+    RemoteError,
+    UsageError,
+    brief,
+    describe,
+)
 from ivalue.formats.account import Account, Nesting, OpenFiles
 from ivalue.storage.source import Source
 from ivalue.tensors.bridge import Array, require_torch, to_torch
@@ -70,7 +78,7 @@ class Audit:
             inner = error.source.partition(": ")[2] if is_part else error.source
             error.source = inner.removeprefix(name).lstrip(":/\\ ") or None
         problem = f"{name}: " * is_part + (" ".join(str(error).split()) or "out of memory")
-        if isinstance(error, UnreadFormatError):
+        if isinstance(error, UnreadFormatError | RemoteError):
             self.unread.append(problem)
         else:
             self.damaged.append((problem, None))

@@ -67,7 +67,7 @@ def run_tensors(data: bytes, at: int, end: int, stack: list[Any], builder: Build
     """
     memo, call, persistent = builder.memo, builder.call, builder.persistent
     pattern, indices = _compiled(len(memo) >= _SHORT_INDICES)
-    match_at, pack, join = pattern.match, indices.pack, b"".join
+    match_at, pack, join, from_bytes = pattern.match, indices.pack, b"".join, int.from_bytes
     last_start = (_SHORT_INDICES if len(memo) < _SHORT_INDICES else 2**32) - 7
     while match := match_at(data, at, end):
         named, name, z, head, keyed, key, a, place, b, view, c, steps, d, tail, e, f, g = (
@@ -75,7 +75,7 @@ def run_tensors(data: bytes, at: int, end: int, stack: list[Any], builder: Build
         )
         n = len(memo)
         if name:
-            if named[0] != len(name) or int.from_bytes(z, "little") != n:
+            if named[0] != len(name) or from_bytes(z, "little") != n:
                 break
             n += 1
         if n > last_start or keyed[0] != len(key):

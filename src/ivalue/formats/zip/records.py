@@ -69,7 +69,8 @@ class RecordReader:
 
     def data_offsets(self, records: Sequence[Record]) -> list[int]:
         """Return where the stored bytes of each record start. Records come in the file's order."""
-        spans = [(r.offset, r.offset + LOCAL_HEADER.size + len(r.name) + 1) for r in records]
+        fixed = LOCAL_HEADER.size + 1
+        spans = [(r.offset, r.offset + fixed + len(r.name)) for r in records]
         return [
             base + at for _, _, base, at in self._located(records, gathered(self._source, spans))
         ]
