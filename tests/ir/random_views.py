@@ -121,6 +121,8 @@ def source(seed, statements=12, subject=None):
         lines.append(line)
         names += [name] * (not is_write)
     returned = ", ".join(rng.sample(names, min(3, len(names))))
+    if subject:  # torch drops a write to an unused alias that its schema does not declare
+        returned += f", torch.tensor([{', '.join(f'{name}.numel()' for name in names)}])"
     header = HEADER.replace("f(", "forward(self, ") if subject else HEADER
     return header + "".join(
         f"    {line}\n" for line in [*lines, f"return [{returned}, {names[-1]}]"]

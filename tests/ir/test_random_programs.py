@@ -106,7 +106,7 @@ def test_six_calls_leave_the_results_arguments_and_state_that_torch_does(subject
                 given = (x, y, n) if tensors == "torch" else (x.numpy(), y.numpy(), n)
                 outcome = model(*given), given, model.state
                 wanted = expected, written, theirs.state
-                assert ivalue.diff(outcome, wanted, rtol=1e-5) == [], (tensors, call, text)
+                assert ivalue.diff(outcome, wanted, rtol=1e-5) == [], f"{tensors} {call}\n{text}"
     assert compared >= 6
 
 
