@@ -136,3 +136,26 @@ def test_salvaging_keeps_the_damaged_file(tmp_path):
     (path := tmp_path / "cut.pt").write_bytes(by_torch(STATE)[:9000])
     with pytest.raises(ivalue.UsageError, match="another name"):
         ivalue.convert(path, path, salvage=True, force=True)
+
+
+@pytest.mark.parametrize("name", ["out.pt", "out.safetensors"])
+@pytest.mark.parametrize("write", [by_torch, WRITERS["legacy"], deflated])
+def test_large_tensors_are_written_block_by_block(tmp_path, monkeypatch, name, write):
+    monkeypatch.setattr("ivalue.api.conversion.streaming.BLOCK_BYTES", 1 << 16)
+    flat = torch.arange(200_001.0)
+    state = {"a": flat[1:100_001].view(100, -1), "b": flat[100_001:], "c": -flat}
+    (source := tmp_path / "in.pt").write_bytes(write(state))
+    ivalue.convert(source, tmp_path / name, dtype="float64")
+    assert (
+        ivalue.diff(ivalue.load(tmp_path / name), {k: t.double() for k, t in state.items()}) == []
+    )
+
+
+def test_a_large_tensor_in_a_local_file_must_pass_its_crc(tmp_path):
+    data = by_torch({"w": (weight := torch.arange(1e5))})
+    (source := tmp_path / "in.pt").write_bytes(
+        data.replace(weight[-2:].numpy().tobytes(), bytes(8))
+    )
+    with pytest.raises(ivalue.FormatError, match="CRC"):
+        ivalue.convert(source, tmp_path / "out.pt")
+    assert list(tmp_path.iterdir()) == [source]

@@ -21,6 +21,7 @@ from ivalue.formats.reading import Access, Reading
 from ivalue.storage.replacement import AnyPath
 from ivalue.storage.source import Readable
 from ivalue.tensors.casting import cast_target
+from ivalue.values.collector import collector_paused
 
 Progress = Callable[[int], AbstractContextManager[Callable[[int], object]]]
 """Is given the bytes to write, and gives the function that hears of each count written."""
@@ -68,7 +69,7 @@ def convert(
         _check_destination(path, force, src if salvage else None)
     reading = Reading(Access.SKIPPED)
     reading.salvages, reading.checks_all = salvage, True
-    with closing(reading.files):
+    with closing(reading.files), collector_paused():
         draft = Draft(unread_value(src, reading, member, storage_options), _listed(select))
         unmatched = draft.filter(_listed(drop), keeps=False).unmatched
         if salvage:

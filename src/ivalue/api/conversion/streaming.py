@@ -6,6 +6,7 @@ the output, and the writers tell that from addresses, so those become arrays ove
 
 from __future__ import annotations
 
+import mmap
 import sys
 from collections.abc import Hashable, Iterator
 from itertools import pairwise
@@ -19,11 +20,13 @@ from ivalue.tensors.bridge import Array
 from ivalue.tensors.info import set_tensor_info, tensor_info
 from ivalue.tensors.packing import contiguous_strides
 from ivalue.tensors.refs import BLOCK_BYTES, TensorRef
+from ivalue.tensors.storage import address_of
 from ivalue.tensors.tensor_record import TensorRecord
 from ivalue.tensors.views import byte_layout, strided_view
 from ivalue.values.tree.structure import Rebuilder, reachable
 
 _MAY_MAP = sys.platform != "win32"  # it could not replace an input that is mapped
+_WORTH_MAPPING = 128 << 10
 _MOST_IN_A_BATCH = 1024
 
 
@@ -38,6 +41,14 @@ def _is_plain(ref: Any) -> TypeGuard[ViewRef]:
     return isinstance(ref, ViewRef) and not (ref.is_swapped or any(ref.bits))
 
 
+def _is_row_major(ref: ViewRef) -> bool:
+    return ref.strides == contiguous_strides(ref.shape)
+
+
+def _maps(storage: UnreadBytes) -> bool:
+    return _MAY_MAP and storage.is_mappable
+
+
 def _reach(ref: ViewRef) -> int:
     return byte_layout(ref.shape, ref.strides, ref.dtype.itemsize)[0]
 
@@ -45,8 +56,7 @@ def _reach(ref: ViewRef) -> int:
 def _need_arrays(views: list[ViewRef]) -> bool:
     """Whether the distinct views of one storage overlap, or would be read many times over."""
     for view in views:
-        is_row_major = view.strides == contiguous_strides(view.shape)
-        if not is_row_major and view.nbytes > min(_reach(view), BLOCK_BYTES):
+        if not _is_row_major(view) and view.nbytes > min(_reach(view), BLOCK_BYTES):
             return True
     if len(views) == 1:
         return False
@@ -81,6 +91,27 @@ class _BatchedRef(ViewRef):
         return iter([_view(data, self)])
 
 
+class _MappedRef(ViewRef):
+    """A row-major tensor in a local file. Filling fresh memory would cost more than the writing."""
+
+    __slots__ = ()
+
+    def blocks(self) -> Iterator[Array]:
+        self.check()
+        data = self.storage.source.mapped(self.storage.offset + self.start, self.nbytes)
+        for at in range(0, self.nbytes, BLOCK_BYTES):
+            yield (block := data[at : at + BLOCK_BYTES]).view(self.dtype.numpy)
+            _release_pages(block, data.base)
+
+
+def _release_pages(block: Array, buffer: Any) -> None:
+    """Take mapped bytes out of this process's memory. Nothing here writes to a mapping."""
+    if isinstance(mapping := memoryview(buffer).obj, mmap.mmap):
+        start = address_of(block) - address_of(np.frombuffer(mapping, np.uint8))
+        spare = start % mmap.PAGESIZE
+        mapping.madvise(mmap.MADV_DONTNEED, start - spare, len(block) + spare)
+
+
 def _view(data: Array, ref: ViewRef) -> Array:
     return strided_view(data[ref.start :], ref.dtype.numpy, 0, ref.shape, ref.strides)
 
@@ -112,6 +143,8 @@ class _Preparer(Rebuilder):
         elif _is_plain(node):
             if node.storage in self._as_arrays:
                 made = self._array(node)
+            elif node.nbytes >= _WORTH_MAPPING and _is_row_major(node) and _maps(node.storage):
+                made = _MappedRef(node.storage, node.dtype, node.start, node.shape)
             elif node.nbytes == len(node.storage) <= BLOCK_BYTES // 4:
                 made = _BatchedRef(node, self._batch_for(node))
         if made is not node:
@@ -138,10 +171,10 @@ class _Preparer(Rebuilder):
 
     def _root(self, storage: UnreadBytes) -> Array:
         size = len(storage)
-        if self._in_memory + size <= MOST_IN_MEMORY or size < BLOCK_BYTES // 64:
+        if self._in_memory + size <= MOST_IN_MEMORY or size < _WORTH_MAPPING:
             self._in_memory += size
             root = storage.read(0, size)
-        elif _MAY_MAP and storage.is_mappable:
+        elif _maps(storage):
             root = storage.source.mapped(storage.offset, size)
         else:
             root = np.frombuffer(mapped_scratch(size), np.uint8)
