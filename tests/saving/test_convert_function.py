@@ -85,7 +85,10 @@ def test_choosing_and_renaming(convert, name, options, written, left_out):
         ({"rename": {"(": ""}}, "cannot rename"),
         ({"rename": {"w": r"\1"}}, "cannot rename"),
         ({"max_shard_size": "big"}, "expected a size"),
-        ({"select": "epoch", "max_shard_size": 9}, "no tensor to write; left out would be"),
+        (
+            {"select": "epoch", "max_shard_size": 9},
+            "no tensor to write; it would all be left out: epoch",
+        ),
     ],
 )
 def test_a_mistake_writes_nothing(convert, tmp_path, name, options, message):

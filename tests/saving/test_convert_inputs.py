@@ -159,3 +159,10 @@ def test_a_large_tensor_in_a_local_file_must_pass_its_crc(tmp_path):
     with pytest.raises(ivalue.FormatError, match="CRC"):
         ivalue.convert(source, tmp_path / "out.pt")
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_checkpoint_that_was_unzipped(tmp_path):
+    state = {**STATE, "large": (large := torch.arange(1e5)), "part": large[5:], "alone": -large}
+    with zipfile.ZipFile(io.BytesIO(by_torch(state))) as archive:
+        archive.extractall(tmp_path)
+    assert ivalue.diff(converted(tmp_path / "archive")[0], state) == []

@@ -69,17 +69,18 @@ def convert(
         _check_destination(path, force, src if salvage else None)
     reading = Reading(Access.SKIPPED)
     reading.salvages, reading.checks_all = salvage, True
-    with closing(reading.files), collector_paused():
-        draft = Draft(unread_value(src, reading, member, storage_options), _listed(select))
-        unmatched = draft.filter(_listed(drop), keeps=False).unmatched
-        if salvage:
-            draft.salvage()
-        if is_flat:
-            draft.flatten(to_safetensors=format == "safetensors")
-        draft.rename(renames)
-        draft.filter(unmatched, keeps=False).require_matches()  # these may mean the new names
-        aliases = draft.finish_flat(tied_once=tied_once) if is_flat else {}
-        cast = draft.prepare(floats, is_flat=is_flat)
+    with closing(reading.files):
+        with collector_paused():
+            draft = Draft(unread_value(src, reading, member, storage_options), _listed(select))
+            unmatched = draft.filter(_listed(drop), keeps=False).unmatched
+            if salvage:
+                draft.salvage()
+            if is_flat:
+                draft.flatten(to_safetensors=format == "safetensors")
+            draft.rename(renames)
+            draft.filter(unmatched, keeps=False).require_matches()  # these may mean the new names
+            aliases = draft.finish_flat(tied_once=tied_once) if is_flat else {}
+            cast = draft.prepare(floats, is_flat=is_flat)
         metadata, lost_metadata = _split_metadata(reading.metadata, format)
         left_out = LeftOut(
             [*draft.omissions(), *lost_metadata, *_unused(reading.account)],

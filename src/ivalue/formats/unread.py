@@ -41,6 +41,11 @@ class UnreadBytes:
             raise error.within(self.source.name) from None
 
     @property
+    def file(self) -> Hashable:
+        """Is equal for the storages that `read_all` can read together."""
+        return self.source
+
+    @property
     def is_mappable(self) -> bool:
         return self.source.is_mappable
 

@@ -15,7 +15,7 @@ from ivalue.api.conversion.renaming import Rule, rename
 from ivalue.api.conversion.salvage import DamageFilter
 from ivalue.api.conversion.selection import flatten, select
 from ivalue.api.conversion.streaming import streamed
-from ivalue.errors import FormatError, UnsupportedValueError, describe, some_of
+from ivalue.errors import FormatError, UnsupportedValueError, some_of
 from ivalue.formats.array_bytes import CastOverflowError, FloatCast, chunks
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.casting import kept_from_cast
@@ -88,9 +88,9 @@ class Draft:
     def finish_flat(self, *, tied_once: bool) -> dict[str, str]:
         """Return the names that are left out as tied, each with the one that is written."""
         if not self.value:
-            left = some_of([each.name or describe(each.value) for each in self._omissions], 8)
+            left = some_of([each.name or each.reason for each in self._omissions], 8)
             raise UnsupportedValueError(
-                f"there is no tensor to write; left out would be {left or 'nothing'}"
+                f"there is no tensor to write; it would all be left out: {left or 'it is empty'}"
             )
         aliases = tied_names(self.value) if tied_once else {}
         for name, kept in aliases.items():

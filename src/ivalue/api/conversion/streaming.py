@@ -154,7 +154,7 @@ class _Preparer(Rebuilder):
     def _batch_for(self, ref: ViewRef) -> _Batch:
         if (storage := ref.storage) not in self._batch_of:
             # safetensors has the tensors of each width together.
-            batch = self._filling.get(key := (storage.source, ref.dtype))
+            batch = self._filling.get(key := (storage.file, ref.dtype))
             if not batch or batch.nbytes > BLOCK_BYTES or len(batch.storages) >= _MOST_IN_A_BATCH:
                 batch = self._filling[key] = _Batch()
             batch.storages.append(storage)

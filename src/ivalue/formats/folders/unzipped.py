@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ivalue.formats.checkpoint import read_archive
@@ -45,6 +45,17 @@ class _UnreadFile(UnreadBytes):
     def read(self, start: int, count: int) -> Array:
         with self._folder.borrow(self._name) as source:
             return UnreadBytes(source, 0, self.nbytes, self._folder.reading).read(start, count)
+
+    @property
+    def file(self) -> Hashable:
+        return self
+
+    @property
+    def is_mappable(self) -> bool:
+        return False
+
+    def read_all(self, storages: Sequence[Any]) -> list[Array]:
+        return [self.read(0, self.nbytes)]
 
     def check(self) -> None:
         pass
