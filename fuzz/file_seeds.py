@@ -95,8 +95,11 @@ def object_pickles():
 
 
 def check_file(data):
-    """Read `data` as `verify`, `load` and `inspect` would."""
+    """Read `data` as `verify`, `load`, `inspect` and `open` would."""
     read_any(data, Reading(Access.SKIPPED, audit=Audit(safe_mode=True)), read_script_as_data)
     value = ivalue.load(data, typed=True).to_python()
     Outline(Folder(())).of(value)
     ivalue.state_dict(value)
+    with ivalue.open(data) as checkpoint:
+        for ref in checkpoint.values():
+            ref.read()

@@ -25,10 +25,14 @@ def seeds():
     yield file.getvalue()[: 6 * tarfile.BLOCKSIZE]
 
 
-def check(data):
+def with_checksums(data):
     data = bytearray(data)
     for at in range(0, len(data) - tarfile.BLOCKSIZE + 1, tarfile.BLOCKSIZE):
         if data[at + 257 : at + 262] == b"ustar":
             data[at + 148 : at + 156] = b" " * 8
             data[at + 148 : at + 155] = b"%06o\0" % sum(data[at : at + tarfile.BLOCKSIZE])
-    check_file(bytes(data))
+    return bytes(data)
+
+
+def check(data):
+    check_file(with_checksums(data))

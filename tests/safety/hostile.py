@@ -2,6 +2,7 @@
 
 import array
 import decimal
+import gzip
 import io
 import json
 import pathlib
@@ -12,6 +13,7 @@ from functools import partial
 
 import numpy as np
 
+from fuzz.archives import tar_of, zip_of
 from fuzz.file_seeds import call, group, name
 from tests.script.handwritten import archive_from, fields, forward_of, instance, zipped
 
@@ -305,6 +307,24 @@ def _doubled_script_modules(times=60):
     return zipped(records | {"data.pkl": b"\x80\x02" + body + b".", "data/0": bytes(STORED)})
 
 
+def _wrapped(data, wrap, times):
+    for _ in range(times):
+        data = wrap(data)
+    return data
+
+
+def _fanned(data):
+    return zip_of({f"{n}.zip": data for n in range(16)}, zipfile.ZIP_DEFLATED)
+
+
+def _gzipped_twice(data):
+    return gzip.compress(gzip.compress(data))
+
+
+def _pickle_of_nothing(size):
+    return b"\x80\x02" + b"N0" * (size // 2) + b"N."
+
+
 _ESCAPED = "".join(f"\\{byte:03o}" for byte in NASTY.encode())
 
 FILES = {
@@ -328,6 +348,22 @@ FILES = {
     "safetensors: control codes": lambda: _safetensors(
         {"__metadata__": {NASTY: NASTY + "\ud800"}, NASTY: _entry([1], 1)}, b"\0"
     ),
+    "archive: zips in zips": lambda: _wrapped(checkpoint(b"N"), lambda x: zip_of({"a": x}), 500),
+    "archive: gzip in gzip": lambda: _wrapped(checkpoint(b"N"), gzip.compress, 500),
+    "archive: sixteen times over at each level": lambda: _wrapped(checkpoint(b"N"), _fanned, 6),
+    "archive: endless zeros": lambda: gzip.compress(
+        gzip.compress(b"\x80\x02") + gzip.compress(bytes(1 << 20)) * 10_000
+    ),
+    "archive: a compressed pickle of nothing": lambda: _gzipped_twice(_pickle_of_nothing(1 << 24)),
+    "archive: many small pickles of nothing": lambda: gzip.compress(
+        tar_of({str(n): _pickle_of_nothing(400_000) for n in range(100)})
+    ),
+    "archive: many links to one member": lambda: gzip.compress(
+        tar_of({"a": checkpoint(b"N", data=bytes(1 << 22))} | {str(n): "a" for n in range(3000)})
+    ),
+    "archive: links in a circle and out": lambda: tar_of({"a": "b", "b": "a", "c.pt": "/dev/zero"}),
+    "archive: a deep folder": lambda: zip_of({"a/" * 30_000 + "b": checkpoint(b"N")}),
+    "archive: a way out": lambda: tar_of({NASTY: checkpoint(SMALL), "/" + NASTY + "x": b"x"}),
     "index: a million deep": lambda: b'{"weight_map":' + b"[" * 10**6,
     "index: its own shard": lambda: json.dumps({"weight_map": {"a": "in"}}).encode(),
     "index: a way out": lambda: json.dumps({"weight_map": {"a": NASTY}}).encode(),

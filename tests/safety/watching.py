@@ -5,6 +5,7 @@ import pickle
 import resource
 import signal
 import sys
+import tempfile
 import time
 import traceback
 import warnings
@@ -20,6 +21,7 @@ CPU_SECONDS = 20
 
 _OUTWARD = ("os.system", "os.exec", "os.posix_spawn", "os.fork", "os.mkdir", "subprocess", "socket")
 _OUTWARD += ("ctypes.dlopen", "pickle.find_class")
+_TEMPORARY = tempfile.gettempdir()
 _NAMED_BY_FILES = "this", "a", "__torch__"
 _INSTALLED = sys.prefix, sys.base_prefix, str(Path(ivalue.__file__).parent), *zoneinfo.TZPATH
 
@@ -41,6 +43,8 @@ def _is_outward(event, arguments):
     if event == "import":
         return arguments[0].partition(".")[0] in _NAMED_BY_FILES
     if event == "open" and not isinstance(arguments[0], int):
+        if arguments[0] == _TEMPORARY:  # a file with no name, for what is unpacked
+            return False
         return not os.path.abspath(os.fsdecode(arguments[0])).startswith((os.getcwd(), *_INSTALLED))
     return event.startswith(_OUTWARD)
 

@@ -125,9 +125,9 @@ def test_other_bytes_stay_bytes_and_a_damaged_checkpoint_is_an_error():
 
 def test_nesting_is_bounded():
     value = torch.ones(1)
-    for _ in range(5):
+    for _ in range(9):
         value = pickle.dumps([value])
-    with pytest.raises(ivalue.FormatError, match="nested in one another"):
+    with pytest.raises(ivalue.LimitError, match="archive_depth"):
         state_dict(value)
 
 

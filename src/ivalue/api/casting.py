@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.errors import Error, UsageError
+from ivalue.errors import UsageError
 from ivalue.formats.array_bytes import chunks
 from ivalue.formats.reading import Reading
 from ivalue.tensors.basics import dtype_of, is_tensor
@@ -48,7 +48,6 @@ class _Caster(Rebuilder):
     def __init__(self, dtype: DType, named: Mapping[str, Any]) -> None:
         super().__init__()
         self._dtype = dtype
-        self._names = {id(tensor): name for name, tensor in named.items()}
         kept = kept_from_cast({name: dtype_of(tensor) for name, tensor in named.items()})
         self._kept = {_view_key(named[name]) for name in kept}
         self._cast: dict[Hashable, Any] = {}
@@ -59,11 +58,7 @@ class _Caster(Rebuilder):
             return node
         if dtype_of(node).category != "float" or dtype_of(node) is self._dtype:
             return node
-        try:
-            made = self._converted(node)
-        except Error as error:
-            error.path = error.path or tuple(filter(None, [self._names.get(id(node))]))
-            raise
+        made = self._converted(node)
         return made if made is node else with_info(made, tensor_info(node))
 
     def _converted(self, tensor: Any) -> Any:
@@ -91,5 +86,6 @@ def cast_floats(value: Any, dtype: DType, reading: Reading) -> Any:
     if "torchscript" in reading.formats:
         raise UsageError("dtype= cannot change a script module, whose code has dtypes of its own")
     caster = _Caster(dtype, state_dict(value))
-    value, reading.type_tags = caster.run((value, reading.type_tags))
+    value = caster.run(value)
+    reading.type_tags = [(caster.run(tagged), text) for tagged, text in reading.type_tags]
     return value

@@ -155,6 +155,8 @@ def _shared_mapping(f: Readable) -> Array:
 
 def _log_unused(reading: Reading, member: str | None) -> None:
     """Name what looks like weights and is not in the value, unless the caller chose a member."""
+    if not reading.account.parts:
+        return
     suffixes, account = (*CHECKPOINT_SUFFIXES, ".bin"), reading.account
     names = [part.name for part in account.unused if part.name.endswith(suffixes)]
     notes = list(account.notes)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Any
 
-from ivalue import limits
 from ivalue.errors import FormatError
+from ivalue.formats.account import Nesting
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.values import flattening
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 # A zip, a pickle (which torch's old format starts with), or the header of safetensors.
 _SIGNATURE = re.compile(rb'PK\x03\x04|\x80[\x02-\x05]|.{4}\0{4}\{"', re.DOTALL)
 _OLD_FORMAT = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
-_DEEPEST = 4
-_INFLATION = 10  # it multiplies with that of the file around
 
 
 def state_dict(value: Any) -> dict[str, Any]:
@@ -59,18 +57,18 @@ class NestedFiles:
     ) -> None:
         self._tensors, self._outer, self._read_script = tensors, outer, read_script
         self._opened: dict[int, tuple[Any, bytes]] = {}
-        self.count = self._depth = 0
+        self._nesting = Nesting() if outer is None else outer.nesting
+        self.count = 0
 
     def open(self, data: bytes) -> Any:
         """Return the value that was saved as `data`, or None unless that holds a tensor."""
         if not _SIGNATURE.match(data):
             return None
         if id(data) not in self._opened:
-            self._depth += 1
-            try:
+            if self._outer is None:
+                self._nesting.store(len(data))
+            with self._nesting.deeper():
                 value = self.expand(self._read(data))
-            finally:
-                self._depth -= 1
             self._opened[id(data)] = value if _has_tensors(value) else None, data
         return self._opened[id(data)][0]
 
@@ -85,20 +83,12 @@ class NestedFiles:
         from ivalue.api.loading import read_any
         from ivalue.formats.reading import Audit, Reading
 
-        if self._depth > _DEEPEST:
-            raise FormatError(f"files are nested in one another more than {_DEEPEST} deep")
         self.count += 1
         audit = None if self._outer is None else self._outer.audit
         reading = Reading(tensors=self._tensors, audit=audit and Audit())
-        bounds = limits.current()
+        reading.nesting = self._nesting
         try:
-            # Many small files must not each get the allowance of a whole one.
-            with limits.override(
-                inflation_floor_bytes=bounds.inflation_floor_bytes // self.count,
-                parsed_floor_bytes=bounds.parsed_floor_bytes // self.count,
-                parsed_inflation=min(bounds.parsed_inflation, _INFLATION),
-            ):
-                return read_any(data, reading, self._read_script or self._load_module)
+            return read_any(data, reading, self._read_script or self._load_module)
         except FormatError as error:
             if _is_checkpoint(data):
                 raise error.within("a checkpoint that is kept as bytes") from None

@@ -14,6 +14,7 @@ from ivalue.api.conversion.plain_data import clean, is_any_module
 from ivalue.api.conversion.selection import flatten, select
 from ivalue.api.loading import read_any
 from ivalue.api.nested import with_nested
+from ivalue.cli.inputs import INPUT_HELP, add_member_option, as_input, shown_name, unused_lines
 from ivalue.cli.progress import byte_progress
 from ivalue.errors import UsageError, format_path, printable, some_of
 from ivalue.formats.reading import Access, Reading
@@ -26,8 +27,11 @@ ERROR_STATUS = 2
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("left", metavar="A", help="any file or folder that ivalue reads")
+    add("left", metavar="A", help=INPUT_HELP)
     add("right", metavar="B")
+    add_member_option(parser)
+    add("--member-a", metavar="NAME", help="like --member, for A alone")
+    add("--member-b", metavar="NAME", help="like --member, for B alone")
     add("--rtol", type=float, default=0.0, help="the error allowed in floats, as a part of B's")
     add("--atol", type=float, default=0.0, help="the absolute error allowed in floats")
     add("--tensors", action="store_true", help="compare only the tensors, by dotted name")
@@ -39,8 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    left, left_is_flat = _read(options.left, options.select_a)
-    right, right_is_flat = _read(options.right, options.select_b)
+    unused: list[str] = []
+    members = options.member_a or options.member, options.member_b or options.member
+    left, left_is_flat = _read(options.left, members[0], options.select_a, unused)
+    right, right_is_flat = _read(options.right, members[1], options.select_b, unused)
     # Where one side cannot hold what the other does, only their tensors can be compared.
     unlike = left_is_flat != right_is_flat or is_any_module(left) != is_any_module(right)
     skipped: list[str] = []
@@ -61,6 +67,7 @@ def run(options: argparse.Namespace) -> int:
                 each._asdict() | _finite(relative=each.relative) for each in differences.totals
             ],
             "not_compared": list(dict.fromkeys([*unread, *skipped])),
+            "not_used": unused,
         }
         print(json.dumps(report, indent=1))
         return int(bool(differences))
@@ -70,13 +77,16 @@ def run(options: argparse.Namespace) -> int:
         print(printable(f"only tensors were compared, not {some_of(skipped, 5)}"))
     if unread:
         print(printable(f"not compared, since no state dict has them: {some_of(unread, 5)}"))
+    for line in unused:
+        print(line)
     return int(bool(differences))
 
 
-def _read(source: str, part: str | None) -> tuple[Any, bool]:
+def _read(source: str, member: str | None, part: str | None, unused: list[str]) -> tuple[Any, bool]:
     """Return the value, and whether its format holds nothing but named tensors."""
     reading = Reading(Access.MAPPED_CHECKED)
-    value = with_nested(read_any(source, reading), reading)
+    value = with_nested(read_any(as_input(source), reading, member=member), reading)
+    unused += unused_lines(reading.account, f"not compared in {shown_name(source)}")
     is_flat = list(reading.formats) == ["safetensors"]
     return value if part is None else select(value, part).value, is_flat
 

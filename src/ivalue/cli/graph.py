@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import argparse
 import sys
-from functools import partial
 from pathlib import Path
 
-from ivalue.api.loading import read_any
-from ivalue.cli.script_methods import find_owner, keep_inputs
+from ivalue.cli.inputs import add_member_option
+from ivalue.cli.script_methods import find_owner, keep_inputs, read_model
 from ivalue.errors import DependencyError, UsageError, printable
 from ivalue.formats.reading import Access, Reading
 from ivalue.ir.drawing import to_dot
-from ivalue.script.loading import load_module
 from ivalue.storage.replacement import Replacement
 from ivalue.values.collector import collector_paused
 
@@ -22,6 +20,7 @@ _PICTURE_SUFFIXES = (".svg", ".png", ".pdf")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a TorchScript archive")
+    add_member_option(parser)
     parser.add_argument(
         "-m", "--method", default="forward", help="a method, such as encoder.forward (forward)"
     )
@@ -45,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError("source can be neither drawn nor inlined")
     keep_inputs(options.output, [options.file])
     # Graphs show the values of small constants. Mapping reads those and leaves the weights.
-    loaded = read_any(options.file, Reading(Access.MAPPED), partial(load_module, run_code=False))
+    loaded = read_model(options, Reading(Access.MAPPED), run_code=False)
     owner, name = find_owner(loaded, options.file, options.method)
     method = owner.get_method(name)
     if options.code:

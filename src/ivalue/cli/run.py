@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from ivalue.api.loading import load
+from ivalue.cli.inputs import add_member_option
 from ivalue.cli.numpy_files import read_npy, read_npz
 from ivalue.cli.results import print_result, save_result
-from ivalue.cli.script_methods import find_owner, keep_inputs
+from ivalue.cli.script_methods import find_owner, keep_inputs, read_model
 from ivalue.errors import UsageError, brief
+from ivalue.formats.reading import Reading
 from ivalue.types import model
 from ivalue.types.model import DictType, ListType, TupleType, Type
 from ivalue.types.schema import without_optional
@@ -24,6 +26,7 @@ _TORCH_DEFAULTS = {"f": np.float32, "c": np.complex64, "i": np.int64, "b": np.bo
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a TorchScript archive")
+    add_member_option(parser)
     # With nargs="*", argparse would take no arguments after an option.
     parser.add_argument(
         "arguments",
@@ -49,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
     keep_inputs(options.output, [options.file, *filter(_names_file, given)])
     if options.output and not _names_file(options.output.name):
         raise UsageError("expected an output that ends in .npy, .npz, .pt, .pth or .safetensors")
-    module = load(options.file, tensors=options.tensors)
+    module = read_model(options, Reading(tensors=options.tensors), run_code=True)
     owner, name = find_owner(module, options.file, options.method)
     if options.eval:
         module.eval()

@@ -1,14 +1,29 @@
-"""What `graph` and `run` share: finding the method, and guarding their inputs."""
+"""What `graph` and `run` share: reading the model, finding the method, guarding inputs."""
 
 from __future__ import annotations
 
+import argparse
+import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ivalue.cli.inputs import shown_name
+from ivalue.api.loading import read_any
+from ivalue.cli.inputs import as_input, shown_name, unused_lines
 from ivalue.errors import FormatError, UsageError, brief
+from ivalue.formats.reading import Reading
+from ivalue.script.loading import load_module
 from ivalue.script.module import ScriptModule
+
+
+def read_model(options: argparse.Namespace, reading: Reading, *, run_code: bool) -> Any:
+    """Return the value of the input. What else it holds is named on standard error."""
+    read_script = partial(load_module, run_code=run_code)
+    loaded = read_any(as_input(options.file), reading, read_script, member=options.member)
+    for line in unused_lines(reading.account):
+        print(line, file=sys.stderr)
+    return loaded
 
 
 def find_owner(loaded: Any, path: str, dotted: str) -> tuple[ScriptModule, str]:
@@ -17,6 +32,8 @@ def find_owner(loaded: Any, path: str, dotted: str) -> tuple[ScriptModule, str]:
         problem = (
             "expected a TorchScript archive, as torch.jit.save writes, got a file with no code"
         )
+        if isinstance(loaded, dict) and any(isinstance(v, ScriptModule) for v in loaded.values()):
+            problem = f"there are several checkpoints; give --member one of {brief(list(loaded))}"
         raise FormatError(problem).within(shown_name(path))
     owner, _, name = dotted.rpartition(".")
     modules = dict(loaded.named_modules())

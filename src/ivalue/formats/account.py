@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 from ivalue import limits
 from ivalue.errors import Error, LimitError, UsageError
-from ivalue.storage.source import Source
+
+if TYPE_CHECKING:
+    from ivalue.storage.source import Source
 
 
 class Part(NamedTuple):
@@ -56,13 +58,12 @@ class OpenFiles:
         self._sources.append(source)
         return source
 
-    @contextmanager
-    def using(self, source: Source) -> Iterator[Source]:
+    def using(self, source: Source) -> AbstractContextManager[Source]:
         """Like `with source`, but leave it open if refs may need it."""
-        if not self.are_kept:
-            with source:
-                yield source
-            return
+        return self._holding(source) if self.are_kept else source
+
+    @contextmanager
+    def _holding(self, source: Source) -> Iterator[Source]:
         try:
             yield self.hold(source)
         except Error as error:
@@ -106,16 +107,18 @@ class Nesting:
         if self.expanded:
             limits.current().check_parsed(self.stored, self.parsed, what)
 
-    @contextmanager
-    def parsing(self, size: int) -> Iterator[int]:
+    def parsing(self, size: int) -> AbstractContextManager[int]:
         """Bound the pickles of a file that mixes them with data, and give the bytes they may take.
 
         The reader takes the data off `parsed` when it finds it.
         """
-        if not self.expanded:
-            self.parsed += size
-            yield size
-            return
+        if self.expanded:
+            return self._parsing_unpacked(size)
+        self.parsed += size
+        return nullcontext(size)
+
+    @contextmanager
+    def _parsing_unpacked(self, size: int) -> Iterator[int]:
         bounds = limits.current()
         allowed = max(self.stored * bounds.parsed_inflation, bounds.parsed_floor_bytes)
         room = max(allowed - self.parsed, 0)

@@ -68,7 +68,7 @@ def _read_zip(source: Source, reading: Reading, members_at: str | None) -> Any:
     archive = ZipArchive(source, reading)
     reading.budget.earn(source.size // _DATA_PER_STEP)
     value = read_archive(archive, reading)
-    if members_at is not None and reading.account.complete:
+    if members_at is not None and (reading.account.complete or archive.has_other_files):
         archive.add_to_account(members_at)
     if reading.audit is not None:
         from ivalue.formats.zip.audit import audit_archive

@@ -96,7 +96,8 @@ READ_KINDS = ("zip", "safetensors", "legacy", "tar", "pickle", *COMPRESSIONS)
 """The kinds of file that are a checkpoint, or may have one inside."""
 SEALED_KINDS = ("zlib", "zstd", "lz4", "7z", "rar")
 """The kinds that may have one inside, and cannot be opened."""
-_CALLS = ("REDUCE", "OBJ", "NEWOBJ", "NEWOBJ_EX", "BUILD")
+_CALLS = ("REDUCE", "INST", "OBJ", "NEWOBJ", "NEWOBJ_EX", "BUILD")
+_MAKE_ARGUMENTS = ("MARK", "EMPTY_TUPLE", "TUPLE1", "TUPLE2", "TUPLE3", "EMPTY_DICT", "EMPTY_LIST")
 
 
 def format_of(head: bytes) -> str | None:
@@ -118,10 +119,8 @@ def _other(head: bytes) -> _Other | None:
 
 
 def _is_text(head: bytes) -> bool:
-    return (
-        re.search(rb"[\0-\x08\x0e-\x1a]", head) is None
-        and "\ufffd" not in (head.decode(errors="replace")[:-1])
-    )
+    whole_characters = head.decode(errors="replace")[:-1]
+    return re.search("[\0-\x08\x0e-\x1a\ufffd]", whole_characters) is None
 
 
 def kind_of(head: bytes) -> str:
@@ -136,26 +135,36 @@ def is_failed_download(head: bytes) -> bool:
 
 
 def is_unmarked_pickle(source: Source) -> bool:
-    """Whether a file with no signature is a whole pickle, or would make `pickle` call something."""
+    """Whether a file with no signature is a whole pickle, or would make `pickle` call something.
+
+    Much text starts like a pickle. Arguments are only skipped: `pickletools` refuses some that
+    `pickle` takes.
+    """
     import pickletools
 
-    class Bounded(io.BufferedReader):
-        def read(self, count: int | None = -1) -> bytes:  # text can claim any length
-            return super().read(count) if (count or 0) <= source.size else b""
-
-    has_named, file = False, Bounded(SourceFile(source))
-    try:
-        for count, (instruction, _, _) in enumerate(pickletools.genops(file)):
-            name = instruction.name
-            if not count and instruction.stack_before:
-                return False
-            if name == "INST" or (has_named and name in _CALLS):
-                return True
-            has_named = has_named or name in ("GLOBAL", "STACK_GLOBAL")
-    except ValueError:
-        # `pickle` takes a few arguments that `pickletools` refuses, so look for a call further on.
-        return has_named and not _is_text(source.peek(0, HEAD_BYTES))
-    return has_named or file.tell() == source.size
+    known = {each.code.encode("latin-1"): each for each in pickletools.opcodes}
+    widths = {
+        pickletools.TAKEN_FROM_ARGUMENT1: 1,
+        pickletools.TAKEN_FROM_ARGUMENT4: 4,
+        pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+        pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+    }
+    file, seen = io.BufferedReader(SourceFile(source)), set[str]()
+    while (instruction := known.get(file.read(1))) and (seen or not instruction.stack_before):
+        name, length = instruction.name, instruction.arg.n if instruction.arg else 0
+        has_named = name == "INST" or not seen.isdisjoint(("GLOBAL", "STACK_GLOBAL"))
+        if name in _CALLS and has_named and not seen.isdisjoint(_MAKE_ARGUMENTS):
+            return True
+        if name == "STOP":
+            return file.tell() == source.size
+        seen.add(name)
+        if length == pickletools.UP_TO_NEWLINE:
+            for _ in range(2 if name in ("GLOBAL", "INST") else 1):
+                file.readline()
+        else:
+            length = length if length >= 0 else int.from_bytes(file.read(widths[length]), "little")
+            file.seek(min(length, source.size), io.SEEK_CUR)
+    return False
 
 
 def recognise(head: bytes) -> str | None:

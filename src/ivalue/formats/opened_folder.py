@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from ivalue.formats.reading import Access, Reading
 from ivalue.storage.archives import ArchiveFolder
 from ivalue.storage.folders import Entry, Folder, LocalFolder, steps_of
 from ivalue.storage.source import Source
+
+_MOST_KEPT_OPEN = 64
 
 
 class _LocalFiles:
@@ -129,9 +132,15 @@ class OpenedFolder:
         if self._local is None or not isinstance(self.folder, LocalFolder):
             source = self.folder.open(name)
         else:
-            self._local.admit(self.folder, name)
-            self._local.require_unchanged(os.path.join(self.folder.path, name))
+            if name not in self._seen:
+                self._local.admit(self.folder, name)
+            self._local.require_unchanged(path := os.path.join(self.folder.path, name))
             source = self.folder.open(name)
+            try:
+                self._local.require_unchanged(path)  # so what was opened is what was first seen
+            except Error:
+                source.close()
+                raise
         if name not in self._seen:
             self.reading.nesting.store(source.size)
             self._seen.add(name)
@@ -163,7 +172,7 @@ class OpenedFolder:
     @contextmanager
     def borrow(self, name: str) -> Iterator[Source]:
         """Open a file that is read many times. There may be more such than can be open at once."""
-        if self._local is not None:
+        if self._local is not None and name not in self._kept:
             with self._open(name) as source:
                 yield source
             return
@@ -173,6 +182,18 @@ class OpenedFolder:
             yield self._kept[name]
         except Error as error:
             raise error.within(name) from None
+
+    @contextmanager
+    def keeping_open(self, names: Iterable[str]) -> Iterator[None]:
+        """Spare `borrow` the opening of these files, as far as that takes few descriptors."""
+        pinned = list(islice(names, _MOST_KEPT_OPEN)) if self._local is not None else []
+        try:
+            for name in pinned:
+                self._kept[name] = self._open(name)
+            yield
+        finally:
+            for name in self._kept.keys() & pinned:
+                self._kept.pop(name).close()
 
     def read(self, name: str) -> Any:
         """Return the value of a file that must be one checkpoint."""

@@ -16,6 +16,7 @@ from ivalue.formats.kinds import (
     READ_KINDS,
     NoCheckpointError,
     OtherArchiveError,
+    is_unmarked_pickle,
     kind_of,
 )
 from ivalue.formats.reading import Reading
@@ -34,10 +35,11 @@ def read_input(found: Source | Folder, reading: Reading, member: str | None = No
             raise
     with reading.files.using(found) as source:
         reading.nesting.store(source.size)
-        kind, name = kind_of(source.peek(0, HEAD_BYTES)), os.path.basename(source.name)
-        reading.account.add(name, kind, source.size)
+        kind = kind_of(source.peek(0, HEAD_BYTES))
+        if reading.account.complete:
+            reading.account.add(os.path.basename(source.name), kind, source.size)
         if kind == "json" and member is None:
-            return _read_index(source, name, reading)
+            return _read_index(source, os.path.basename(source.name), reading)
         return _read_file(source, reading, "", member, kind)
 
 
@@ -103,10 +105,14 @@ def _read_compressed(
         with closing(decompressed(source, kind)) as pieces:
             first = next(counted(pieces), b"")
             inner = kind_of(first[:HEAD_BYTES])
-            if inner not in (*READ_KINDS, "text", "binary"):  # old pickles have no signature
+            # Old pickles have no signature, but not every log or data set is unpacked to see.
+            may_be_pickle = inner in ("text", "binary") and (not prefix or reading.audit)
+            if inner not in READ_KINDS and not may_be_pickle:
                 raise NoCheckpointError(f"the {kind} file holds no checkpoint, but {inner}")
             content = spooled_source(chain([first], counted(pieces)), f"its {kind} content")
         with reading.files.using(content):
+            if inner not in READ_KINDS and not is_unmarked_pickle(content):
+                raise NoCheckpointError(f"the {kind} file holds no checkpoint, but {inner}")
             return _read_file(content, reading, prefix, member, inner)
 
 

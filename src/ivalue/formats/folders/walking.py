@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
 from ivalue.errors import Error, FormatError, MissingFileError, RemoteError, brief
@@ -36,8 +35,9 @@ def _is_hidden(name: str) -> bool:
 
 
 def _should_be_checkpoint(name: str, head: bytes) -> bool:
-    name = name.lower()
-    return name.endswith(CHECKPOINT_SUFFIXES) or (
+    if (name := name.lower()).startswith("._"):  # what macOS adds beside each file
+        return False
+    return name.removesuffix(".gz").endswith(CHECKPOINT_SUFFIXES) or (
         name.endswith((".bin", ".zip", ".tar", ".nemo")) and is_failed_download(head)
     )
 
@@ -55,12 +55,10 @@ class FolderReader:
         try:
             value = self._value(self._root) if member is None else self._member(self._root, member)
             self._root.require_unchanged()
-        except NoCheckpointError:
-            self._sweep(self._root, "", audit)
-            raise
-        except Error:
-            if audit is not None:  # one bad file must not hide what the others hold
-                self._sweep(self._root, "", audit)
+        except Error as error:
+            # One bad file must not hide what the others hold.
+            if isinstance(error, NoCheckpointError) or audit is not None:
+                self._sweep(self._root, "there is no value", audit)
             raise
         self._sweep(self._root, "" if member is None else f"{member} was asked for", audit)
         return value
@@ -82,7 +80,11 @@ class FolderReader:
             return self._read_file(source, f"{folder.prefix}{name}/", member)
 
     def _value(self, folder: OpenedFolder) -> Any:
-        found = self._checkpoints(folder)
+        try:
+            found = self._checkpoints(folder)
+        except NoCheckpointError as error:
+            # A file that had to be one is not. An outer folder must not pass this one over.
+            raise FormatError(*error.args).within(error.source or folder.folder.name) from None
         if not found:
             names = list(folder.entries)
             if names and all(name.endswith(".npy") for name in names):
@@ -147,6 +149,8 @@ class FolderReader:
     def _pass_over(self, folder: OpenedFolder, name: str, reason: str, audit: Audit | None) -> None:
         path, size = folder.prefix + name, folder.entries[name].size
         try:
+            if folder.entries[name].kind == "folder":
+                raise FormatError("links to folders are not followed")
             head = folder.head(name)
         except (Error, OSError) as error:
             problem = error.args[-1] if error.args else "it cannot be opened"
@@ -156,13 +160,15 @@ class FolderReader:
             return
         kind = kind_of(head)
         if audit is not None:
-            parts, before = self._account.parts, len(self._account.parts)
+            before = len(self._account.parts)
             kind = self._audit(folder, name, head, audit)
-            for part in list(islice(reversed(parts.values()), len(parts) - before)):
-                self._account.add(*part[:3], part.reason or reason or _NO_CHECKPOINT)
-        self._account.add(
-            path, kind, size, reason if kind in READ_KINDS and reason else _NO_CHECKPOINT
-        )
+            while len(self._account.parts) > before:  # its members are as unused as it is
+                self._account.parts.popitem()
+        if kind in SEALED_KINDS:
+            reason = f"{kind} is not unpacked"
+        elif kind not in READ_KINDS or not reason:
+            reason = _NO_CHECKPOINT
+        self._account.add(path, kind, size, reason)
 
     def _audit(self, folder: OpenedFolder, name: str, head: bytes, audit: Audit) -> str:
         """Read a file that is no part of the value, and return its kind."""
@@ -175,9 +181,7 @@ class FolderReader:
             if kind not in READ_KINDS:
                 with folder.borrow(name) as source:
                     kind = "pickle" if is_unmarked_pickle(source) else kind
-            if kind in READ_KINDS or (
-                _should_be_checkpoint(name, head) and not name.startswith("._")
-            ):
+            if kind in READ_KINDS or (_should_be_checkpoint(name, head)):
                 self._file(folder, name)
         except NoCheckpointError as error:
             if kind == "pickle" or _should_be_checkpoint(name, head):

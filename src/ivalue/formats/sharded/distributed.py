@@ -70,16 +70,16 @@ def read_distributed(folder: OpenedFolder) -> dict[str, Any]:
 def read_contents(contents: Contents, folder: OpenedFolder) -> dict[str, Any]:
     """Read all that a table of contents lists."""
     reading, values = folder.reading, dict[str, Any]()
-    _check_pieces(contents, folder)
-    for name, entry in contents.entries.items():
-        try:
-            values[name] = _entry(entry, folder)
-        except Error as error:
-            raise error.at(name) from None
-    for piece in contents.spare if reading.audit is not None else ():
-        _read_piece(piece, folder)
-    if reading.access is not Access.SKIPPED:
-        _join_all(values, reading)
+    with folder.keeping_open(_checked_files(contents, folder)):
+        for name, entry in contents.entries.items():
+            try:
+                values[name] = _entry(entry, folder)
+            except Error as error:
+                raise error.at(name) from None
+        for piece in contents.spare if reading.audit is not None else ():
+            _read_piece(piece, folder)
+        if reading.access is not Access.SKIPPED:
+            _join_all(values, reading)
     return nested(values, contents.paths)
 
 
@@ -165,8 +165,8 @@ class _ChunkRef(TensorRef):
             self._read(None)
 
 
-def _check_pieces(contents: Contents, folder: OpenedFolder) -> None:
-    """Check that all the data is there before any is read."""
+def _checked_files(contents: Contents, folder: OpenedFolder) -> list[str]:
+    """Check that all the data is there before any is read, and return the files it is in."""
     reading, by_file = folder.reading, dict[str, list[tuple[Any, Piece]]]()
     for name, entry in contents.entries.items():
         for piece in [entry] if isinstance(entry, Piece) else [c.piece for c in entry.chunks]:
@@ -188,6 +188,7 @@ def _check_pieces(contents: Contents, folder: OpenedFolder) -> None:
     claimed = sum(e.nbytes for e in contents.entries.values() if isinstance(e, SplitTensor))
     if claimed > stored:
         reading.nesting.expand(claimed, "the size of the tensors")
+    return list(by_file)
 
 
 def _join_all(values: dict[str, Any], reading: Reading) -> None:

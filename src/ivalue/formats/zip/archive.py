@@ -188,6 +188,8 @@ class ZipArchive(Archive):
                 others.append(record)
             if record.method != STORED:
                 inflated += record.size
+        self.has_other_files = len(records) < len(everything)
+        """Whether anything lies outside the root folder."""
         if inflated:
             reading.nesting.stored = reading.nesting.stored or source.size
             reading.nesting.expand(inflated, "the content of the archive")

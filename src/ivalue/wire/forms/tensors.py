@@ -22,10 +22,11 @@ from ivalue.tensors.devices import Device, Size, Stream
 from ivalue.tensors.info import PLAIN, TensorInfo, full_info
 from ivalue.tensors.nested import NestedTensor
 from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.refs import TensorRef
 from ivalue.tensors.saved_info import with_info
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import Storage, as_storage, typed_storage
-from ivalue.tensors.tensor_record import UNDEFINED, MetaTensor, TensorRecord
+from ivalue.tensors.tensor_record import UNDEFINED, MetaTensor, TensorRecord, parts_of
 from ivalue.types.dtypes import DType, Layout
 from ivalue.values.foreign import Foreign
 from ivalue.values.type_checks import TORCH_GENERATOR
@@ -101,6 +102,8 @@ def _undefined(receiver: Receiver) -> Any:
 
 
 def _take_record(record: TensorRecord, flavor: Flavor) -> Parts:
+    if any(isinstance(part, TensorRef) for part in parts_of(record)):
+        raise UnsupportedValueError(f"{record!r} belongs to an open file; read() gives the tensor")
     is_torch, shape = flavor == "torch", list(record.shape)
     parts = [
         take_array(part, flavor) if isinstance(part, np.ndarray) else Elements(part, flavor)
