@@ -11,14 +11,14 @@ from tests.processes import run_without_torch
 def test_the_type_checker_sees_exactly_the_exported_names():
     tree = ast.parse(Path(ivalue.__file__).read_text(encoding="utf-8"))
     aliases = [node.asname for node in ast.walk(tree) if isinstance(node, ast.alias)]
-    assert sorted(filter(None, aliases)) == ivalue.__all__
+    assert sorted(filter(None, aliases)) == dir(ivalue) == sorted([*ivalue.__all__, "open"])
 
 
 def test_every_name_loads_without_torch_or_slow_imports():
     run_without_torch(
         "import ivalue\n"
         "assert 'numpy' not in sys.modules\n"
-        "for name in ivalue.__all__: getattr(ivalue, name)\n"
+        "for name in dir(ivalue): getattr(ivalue, name)\n"
         "assert not {'ml_dtypes', 'tqdm', 'argparse'} & sys.modules.keys()"
     )
 

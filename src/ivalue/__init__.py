@@ -160,7 +160,7 @@ _EXPORTS = {
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if not TYPE_CHECKING:
-    __all__ = sorted([*_HOMES, *_PACKAGES])
+    __all__ = sorted({*_HOMES, *_PACKAGES} - {"open"})  # `import *` must not hide the built-in
 
     def __getattr__(name: str) -> object:
         if name in _PACKAGES:
@@ -171,4 +171,4 @@ if not TYPE_CHECKING:
         return value
 
     def __dir__() -> list[str]:
-        return __all__
+        return sorted([*_HOMES, *_PACKAGES])

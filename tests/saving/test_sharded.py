@@ -224,10 +224,12 @@ def test_two_shards_may_hold_one_name_only_with_one_value(index):
         ivalue.load(index)
 
 
-def test_commands_join_large_tensors_in_a_temporary_file(folder, tmp_path, capsys, monkeypatch):
+def test_diff_joins_large_tensors_in_a_temporary_file(folder, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(distributed, "_MOST_IN_MEMORY", 0)
     assert command(capsys, "convert", folder, tmp_path / "whole.pt")[0] == 0
     assert ivalue.diff(torch.load(tmp_path / "whole.pt"), two_ranks.state()) == []
+    assert command(capsys, "diff", folder, tmp_path / "whole.pt")[0] == 0
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    assert command(capsys, "convert", folder, tmp_path / "other.pt")[0] == 1
+    assert command(capsys, "diff", folder, tmp_path / "whole.pt")[0] == 2
+    assert command(capsys, "convert", folder, tmp_path / "other.pt")[0] == 0  # it streams
     assert ivalue.load(folder, mmap=True)["step"] == 7

@@ -6,13 +6,14 @@ import mmap as mapping
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from ivalue.errors import ForeignError, UsageError, brief, describe, printable, some_of
+from ivalue.errors import Error, ForeignError, UsageError, brief, describe, printable, some_of
 from ivalue.formats.account import Account
 from ivalue.formats.checkpoint import ScriptReader
 from ivalue.formats.kinds import CHECKPOINT_SUFFIXES, HEAD_BYTES, format_of
@@ -212,7 +213,8 @@ def read_any(
     try:
         value = read_input(locate(src, storage_options, urls=urls), reading, member)
     except BaseException:
-        reading.files.close()
+        with suppress(Error):
+            reading.files.close()
         raise
     if not reading.files.are_kept:
         reading.files.close()

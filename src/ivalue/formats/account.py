@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from ivalue import limits
@@ -54,7 +54,7 @@ class OpenFiles:
 
     def hold(self, source: Source) -> Source:
         if not self._sources:
-            weakref.finalize(self, _close_all, self._sources)
+            weakref.finalize(self, _close_forgotten, self._sources)
         self._sources.append(source)
         return source
 
@@ -79,9 +79,23 @@ class OpenFiles:
 
 
 def _close_all(sources: list[Source]) -> None:
-    while sources:
-        with suppress(ValueError):  # the caller has closed the file that it gave
-            sources.pop().close()
+    """Close all, and then raise what closing found, such as a remote file that had changed."""
+    with ExitStack() as stack:
+        while sources:
+            stack.callback(_close, sources.pop())
+
+
+def _close(source: Source) -> None:
+    try:
+        source.close()
+    except ValueError as error:
+        if isinstance(error, Error):  # any other is from a file that the caller has closed
+            raise
+
+
+def _close_forgotten(sources: list[Source]) -> None:
+    with suppress(Error):  # no one is left to tell
+        _close_all(sources)
 
 
 class Nesting:
