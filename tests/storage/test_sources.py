@@ -3,6 +3,7 @@
 import gzip
 import io
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -42,6 +43,15 @@ def test_a_stream_is_listed_from_its_headers_and_loaded_in_one_pass():
         np.testing.assert_equal(loaded, arrays)
         assert stream.count < len(data) + 100_000
         assert all(each.flags.writeable and each.flags.aligned for each in loaded.values())
+
+
+def test_a_stream_needs_only_read_seek_and_tell():
+    stream = Counting(files()[1][0])
+    with ivalue.open(
+        SimpleNamespace(read=stream.read, seek=stream.seek, tell=stream.tell)
+    ) as opened:
+        assert opened["w4"].read().shape == (100_000,)
+    assert stream.count < 500_000
 
 
 def test_a_stream_that_decompresses_loads():

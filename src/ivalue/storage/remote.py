@@ -73,16 +73,19 @@ class Remote(Medium):
     def __init__(self, transport: Transport, size: int, head: bytes = b"") -> None:
         super().__init__(size)
         self.transport = transport
-        self.is_confirmed = True
+        self.last_received = self._confirmed = object()
+        """A new object each time that bytes come, on whichever thread."""
+        self._confirming = threading.Lock()
         self._kept: list[tuple[int, memoryview]] = [(0, memoryview(head))] if head else []
         self._kept_bytes = len(head)
         self._lock = threading.Lock()
 
     def confirm(self) -> None:
         """Make sure that all the bytes that were got so far are of one version of the file."""
-        if not self.is_confirmed:
-            self.transport.confirm()
-            self.is_confirmed = True
+        with self._confirming:
+            if (received := self.last_received) is not self._confirmed:
+                self.transport.confirm()
+                self._confirmed = received
 
     def kept_at(self, offset: int) -> tuple[memoryview | None, int]:
         """Return the bytes that are kept from `offset` on, or else where the next ones start."""
@@ -206,5 +209,5 @@ class _Request(Medium, ExitStack):
         elif offset > self._position:
             self._receive(memoryview(bytearray(offset - self._position)))
         self._receive(target.data)
-        self._position, remote.is_confirmed = offset + len(target), False
+        self._position, remote.last_received = offset + len(target), object()
         return len(target)

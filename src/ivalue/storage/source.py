@@ -187,7 +187,13 @@ def remote_source(transport: Transport, size: int, name: str, head: bytes = b"")
 
 
 def _is_seekable(file: Any) -> bool:
-    return hasattr(file, "seekable") and bool(file.seekable())
+    if hasattr(file, "seekable"):
+        return bool(file.seekable())
+    try:  # torch asks no more of a file than this
+        file.seek(file.tell())
+    except (AttributeError, OSError):
+        return False
+    return True
 
 
 def _size_of_stream(file: Any) -> int | None:
