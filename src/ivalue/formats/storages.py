@@ -30,6 +30,7 @@ STORAGE_CLASSES: dict[str, DType | None] = {
 )
 
 _SEQUENCES = (tuple, list)
+_SKIPPED = Access.SKIPPED  # a member of an enum is slow to look up
 _LONGEST_ID = 1024
 
 
@@ -63,16 +64,11 @@ def id_text(value: Any) -> str:
 class StoredData:
     """One storage while its pickle is read. `root` holds its bytes, or is `UnreadBytes`."""
 
-    __slots__ = (
-        "_bit_copies",
-        "_is_swapped",
-        "_placed",
-        "_whole",
-        "_window",
-        "dtype",
-        "location",
-        "root",
-    )
+    # Most storages never need these.
+    _placed: Any = None
+    _whole: Any = None  # a torch tensor over all the bytes
+    _bit_copies: dict[tuple[DType, bool, bool], Array] | None = None
+    _window: tuple[int, int] | None = None  # its start and size in its root, if that is unread
 
     def __init__(
         self,
@@ -84,12 +80,9 @@ class StoredData:
     ) -> None:
         self.root, self.dtype, self.location = root, dtype, location
         self._is_swapped = byteorder != sys.byteorder
-        self._placed: Any = None
-        self._whole: Any = None  # a torch tensor over all the bytes
-        self._bit_copies: dict[tuple[DType, bool, bool], Array] | None = None
-        # The start and the size of this storage in its root, if that is unread.
-        self._window = (0, len(root)) if reading.access is Access.SKIPPED else None
-        if self._is_swapped and dtype is not None and self._window is None:
+        if reading.access is _SKIPPED:
+            self._window = 0, len(root)
+        elif self._is_swapped and dtype is not None:
             self._swap(dtype)
 
     def _swap(self, dtype: DType) -> None:
@@ -117,7 +110,9 @@ class StoredData:
 
         The numbers may be anything that a pickle can hold.
         """
-        are_sequences = isinstance(shape, _SEQUENCES) and isinstance(strides, _SEQUENCES)
+        are_sequences = type(shape) is type(strides) is tuple or (
+            isinstance(shape, _SEQUENCES) and isinstance(strides, _SEQUENCES)
+        )
         for number in (offset, *shape, *strides) if are_sequences else (None,):
             if type(number) is not int:
                 raise FormatError(

@@ -20,6 +20,8 @@ R = TypeVar("R")
 
 Readable: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
+_BYTE = np.dtype(np.uint8)
+
 
 class Source:
     """A run of `size` bytes. Every access is checked against its end."""
@@ -139,7 +141,7 @@ class Source:
         """Return an array of its own over bytes of a mappable source. Writes never reach it."""
         assert isinstance(self._medium, Disk)
         self.require(offset, count)
-        return np.frombuffer(self._medium.mapping(), np.uint8, count, self._start + offset)
+        return np.frombuffer(self._medium.mapping(), _BYTE, count, self._start + offset)
 
     def part(self, offset: int, count: int) -> Source:
         self.require(offset, count)
