@@ -87,7 +87,7 @@ def test_choosing_and_renaming(convert, name, options, written, left_out):
         ({"max_shard_size": "big"}, "expected a size"),
         (
             {"select": "epoch", "max_shard_size": 9},
-            "no tensor to write; it would all be left out: epoch",
+            "no tensor to write; it would all be left out: model",
         ),
     ],
 )

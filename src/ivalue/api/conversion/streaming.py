@@ -27,6 +27,7 @@ from ivalue.values.tree.structure import Rebuilder, reachable
 
 _MAY_MAP = sys.platform != "win32"  # it could not replace an input that is mapped
 _WORTH_MAPPING = 128 << 10
+_HUGE_PAGE = 2 << 20
 _MOST_IN_A_BATCH = 1024
 
 
@@ -108,7 +109,7 @@ def _release_pages(block: Array, buffer: Any) -> None:
     """Take mapped bytes out of this process's memory. Nothing here writes to a mapping."""
     if isinstance(mapping := memoryview(buffer).obj, mmap.mmap):
         start = address_of(block) - address_of(np.frombuffer(mapping, np.uint8))
-        spare = start % mmap.PAGESIZE
+        spare = start % _HUGE_PAGE  # touching a page also maps those around it
         mapping.madvise(mmap.MADV_DONTNEED, start - spare, len(block) + spare)
 
 
