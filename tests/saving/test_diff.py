@@ -400,3 +400,17 @@ def test_open_checkpoints_compare_as_loaded_ones_do(tmp_path):
     with ivalue.open(tmp_path / "a") as a, ivalue.open(tmp_path / "b") as b:
         assert str(diff(a, b)) == str(diff(a.value, right)) == str(diff(left, b)) == expected
         assert diff(a, left) == []
+
+
+@pytest.mark.parametrize("fetched_whole", [0, 1000])
+def test_the_command_takes_urls(fetched_whole, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("ivalue.cli.diff._FETCHED_WHOLE", fetched_whole)
+    before, after = trained()
+    for name, value in ("a", before), ("b", after):
+        ivalue.save(value, tmp_path / name)
+    memory = pytest.importorskip("fsspec").filesystem("memory")
+    memory.pipe("/diff/a", (tmp_path / "a").read_bytes())
+    for options in [], ["--tensors", "--depth", 1]:
+        expected = command(capsys, "diff", tmp_path / "a", tmp_path / "b", *options)
+        assert command(capsys, "diff", "memory://diff/a", tmp_path / "b", *options) == expected
+    memory.rm("/diff", recursive=True)

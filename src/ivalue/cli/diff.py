@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,19 @@ from ivalue.api.conversion.plain_data import clean, is_any_module
 from ivalue.api.conversion.selection import flatten, select
 from ivalue.api.loading import read_any
 from ivalue.api.nested import with_nested
+from ivalue.api.opening import unread_value
 from ivalue.cli.inputs import INPUT_HELP, add_member_option, as_input, shown_name, unused_lines
 from ivalue.cli.progress import byte_progress
 from ivalue.errors import UsageError, format_path, printable, some_of
 from ivalue.formats.reading import Access, Reading
+from ivalue.storage.urls import is_url
+from ivalue.tensors.refs import TensorRef
 from ivalue.values.diff.report import Difference, dotted_name
 from ivalue.values.flattening import all_entries, state_dict
 from ivalue.values.tree.structure import reachable
 
 ERROR_STATUS = 2
+_FETCHED_WHOLE = 256 << 20  # in a few requests; past this, memory counts for more than they do
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,10 +48,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    with ExitStack() as files:
+        return _compare(options, files)
+
+
+def _compare(options: argparse.Namespace, files: ExitStack) -> int:
     unused: list[str] = []
     members = options.member_a or options.member, options.member_b or options.member
-    left, left_is_flat = _read(options.left, members[0], options.select_a, unused)
-    right, right_is_flat = _read(options.right, members[1], options.select_b, unused)
+    left, left_is_flat = _read(options.left, members[0], options.select_a, unused, files)
+    right, right_is_flat = _read(options.right, members[1], options.select_b, unused, files)
     # Where one side cannot hold what the other does, only their tensors can be compared.
     unlike = left_is_flat != right_is_flat or is_any_module(left) != is_any_module(right)
     skipped: list[str] = []
@@ -55,8 +65,7 @@ def run(options: argparse.Namespace) -> int:
         skipped = [name for side in (left, right) for name in _other_parts(side)]
         left, right, unread = _tensors(left, right)
         skipped = [name for name in skipped if name not in left or name not in right]
-    total = sum(part.nbytes for part in reachable(left) if isinstance(part, np.ndarray))
-    with byte_progress("comparing", total) as advance:
+    with byte_progress("comparing", _nbytes(left)) as advance:
         settings = {name: getattr(options, name) for name in ("rtol", "atol", "sort", "depth")}
         differences = diff(left, right, progress=advance, **settings)
     if options.json:
@@ -82,13 +91,25 @@ def run(options: argparse.Namespace) -> int:
     return int(bool(differences))
 
 
-def _read(source: str, member: str | None, part: str | None, unused: list[str]) -> tuple[Any, bool]:
+def _read(
+    source: str, member: str | None, part: str | None, unused: list[str], files: ExitStack
+) -> tuple[Any, bool]:
     """Return the value, and whether its format holds nothing but named tensors."""
-    reading = Reading(Access.MAPPED_CHECKED)
-    value = with_nested(read_any(as_input(source), reading, member=member), reading)
+    value = None
+    if is_url(source):  # a local file is mapped, which is over twice as fast
+        reading = Reading(Access.SKIPPED)
+        files.callback(reading.files.close)
+        value = unread_value(source, reading, member, None)
+    if value is None or _nbytes(value) <= _FETCHED_WHOLE:
+        reading = Reading(Access.MAPPED_CHECKED)
+        value = with_nested(read_any(as_input(source), reading, member=member), reading)
     unused += unused_lines(reading.account, f"not compared in {shown_name(source)}")
     is_flat = list(reading.formats) == ["safetensors"]
     return value if part is None else select(value, part).value, is_flat
+
+
+def _nbytes(value: Any) -> int:
+    return sum(part.nbytes for part in reachable(value) if isinstance(part, np.ndarray | TensorRef))
 
 
 def _tensors(*sides: Any) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
