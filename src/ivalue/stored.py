@@ -27,6 +27,7 @@ _DEFINED_IN = {
     "ivalue.script.syntax": "SourceFile",
     "ivalue.tensors.saved_info": "with_info",
     "ivalue.types.schema": "FunctionSchema",
+    "ivalue.types.size_parsing": "parse_size",
     "ivalue.types.symbols": "Symbol",
     "ivalue.values.cells": "Group",
     "ivalue.values.diff.report": "Differences Total",

@@ -17,9 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import ivalue
+from ivalue.kernels.support.casting import widen
 from ivalue.kernels.support.memory import storage_bytes
-from ivalue.kernels.support.promotion import kind_of, widen
 from ivalue.operators.kernel_table import find_kernel
+from ivalue.operators.promotion import kind_of
 from ivalue.tensors.bridge import from_torch_constant, to_numpy
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import storage_key

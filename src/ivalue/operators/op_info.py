@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any
 
 from ivalue.operators import costs
 from ivalue.operators.facts import Aliasing, Facts, Reads
 from ivalue.operators.kernel_table import is_builtin
+from ivalue.operators.preparing import PREPARING
 from ivalue.operators.records import BUILTIN, BUILTIN_RECORDS, POINTWISE, RECORDS
 from ivalue.operators.schema_table import table_schemas, tags_of
 from ivalue.operators.schemas import Schema
 from ivalue.types import model
 from ivalue.types.model import DictType, ListType, TensorType, Type
 from ivalue.types.relations import has_variables
+
+if TYPE_CHECKING:
+    from ivalue.operators.abstract import Abstract
+    from ivalue.operators.rules.inference import Fresh
+    from ivalue.operators.rules.table import Rule
 
 # While their flag is set, operators draw random numbers or update running statistics.
 _TRAINING_FLAGS = ("train", "training", "use_input_stats", "dropout_p")
@@ -55,6 +63,28 @@ class OpInfo(Facts):
     def keeps_layouts(self) -> bool:
         """Whether it leaves the shapes and strides of the tensors that it writes as they are."""
         return self.writes == (0,) and not self.resizes and self.aliasing is not Aliasing.VIEW
+
+    @property
+    def rule(self) -> Rule | None:
+        """What gives the types of its results, if anything does. The rules load on first use."""
+        return _inference().find_rule(self.schema, self.keeps_layouts) if self.has_record else None
+
+    def infer(self, arguments: Sequence[Abstract], fresh: Fresh | None = None) -> list[Abstract]:
+        """Return what is known of each result if the call returns; at least its declared type.
+
+        abstract.py says how arguments and results are given. A size that is no expression in those
+        of the arguments is None, or a symbol from `fresh`.
+        """
+        results: list[Abstract] = _inference().infer(self.schema, self.rule, arguments, fresh)
+        return results
+
+
+@cache
+def _inference() -> Any:
+    with PREPARING:
+        from ivalue.operators.rules import inference
+
+    return inference
 
 
 @lru_cache(maxsize=4096)

@@ -11,13 +11,16 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Self
 
 from ivalue import limits
 from ivalue.errors import ConversionError
 from ivalue.stored import stable_name
 from ivalue.types.dtypes import DType
 from ivalue.types.kinds import Kind
+
+if TYPE_CHECKING:
+    from ivalue.types.sizes import Size
 
 _interned: weakref.WeakValueDictionary[tuple[object, ...], Any] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
@@ -126,12 +129,15 @@ class PrimitiveType(Type):
 
 @stable_name("ivalue.types")
 class TensorType(Type):
-    """A tensor, with whatever a graph knows about it. None, also as a size, is unknown."""
+    """A tensor, with whatever a graph knows about it. None, also as a size, is unknown.
+
+    A size may be symbolic, as in `Float(batch, 2*n)`; `types/sizes.py` has the expressions.
+    """
 
     __slots__ = ("device", "dtype", "requires_grad", "shape", "strides")
     __match_args__ = ("dtype", "shape", "strides", "requires_grad", "device")
     dtype: DType | None
-    shape: tuple[int | None, ...] | None
+    shape: tuple[Size | None, ...] | None
     strides: tuple[int, ...] | None
     requires_grad: bool | None
     device: str | None
@@ -139,7 +145,7 @@ class TensorType(Type):
     def __new__(
         cls,
         dtype: DType | None = None,
-        shape: tuple[int | None, ...] | None = None,
+        shape: tuple[Size | None, ...] | None = None,
         strides: tuple[int, ...] | None = None,
         requires_grad: bool | None = None,
         device: str | None = None,

@@ -27,6 +27,8 @@ from ivalue.types.model import (
     TypeVariable,
 )
 from ivalue.types.relations import optional, union
+from ivalue.types.size_parsing import read_size
+from ivalue.types.sizes import Size
 
 _NAMED: dict[str, Type] = {
     **model.PRIMITIVES,
@@ -192,28 +194,24 @@ class TypeParser:
         return MethodSignature(name, tuple(arguments), self.parse())
 
     def _tensor(self, dtype: DType | None) -> Type:
-        """Read what graphs add to a tensor: `(2, *, strides=[3, 1], requires_grad=0)`."""
+        """Read what graphs add to a tensor: `(2, *, n + 1, strides=[3, 1], requires_grad=0)`."""
         lexer = self.lexer
-        before = lexer.previous_end
         if not lexer.accept("("):
             return TensorType(dtype)
-        starts_details = lexer.text in ("*", ")", "SS", "strides", "requires_grad", "device")
-        if dtype is None and lexer.kind != "number" and not starts_details:
-            lexer.seek(before)  # an alias set, as in Tensor(a!)
-            return model.TENSOR
-        shape: list[int | None] = []
+        shape: list[Size | None] = []
         strides = requires_grad = device = None
 
         def detail() -> None:
             nonlocal strides, requires_grad, device
             if lexer.accept("*"):
                 shape.append(None)
-            elif lexer.accept("SS"):  # a symbolic size
+            elif lexer.accept("SS"):  # torch's symbols do not outlive its process
                 lexer.expect("(")
                 lexer.separated(lexer.integer, ")")
                 shape.append(None)
             elif lexer.text not in ("strides", "requires_grad", "device"):
-                shape.append(lexer.integer())
+                size = read_size(lexer)
+                shape.append(None if str(size) == "*" else size)
             else:
                 key = lexer.advance()
                 lexer.expect("=")

@@ -27,6 +27,7 @@ from ivalue.types.model import (
     UnionType,
 )
 from ivalue.types.relations import alternatives, erase, is_subtype
+from ivalue.types.sizes import match_sizes
 from ivalue.values.annotations import to_type
 from ivalue.values.class_registry import find_by_class, registered_count
 from ivalue.values.conversion import convert
@@ -255,11 +256,7 @@ def _has_details(tensor: Any, wanted: TensorType) -> bool:
     """Strides, devices and gradient flags do not count: they may change on the way."""
     if wanted.dtype not in (None, dtype_of(tensor)):
         return False
-    if wanted.shape is None:
-        return True
-    sizes = zip(wanted.shape, tensor.shape, strict=False)
-    is_same_rank = len(wanted.shape) == len(tensor.shape)
-    return is_same_rank and all(want == size for want, size in sizes if type(want) is int)
+    return wanted.shape is None or match_sizes(wanted.shape, tensor.shape, {})
 
 
 def _is_leaf_of(value: Any, wanted: Type, implements: Implements) -> bool:

@@ -8,23 +8,21 @@ import numpy as np
 
 from ivalue.errors import OperatorError
 from ivalue.kernels.math.comparisons import choose
+from ivalue.kernels.support.casting import cast, checked_number, widen
 from ivalue.kernels.support.checks import require, require_same_dtype
 from ivalue.kernels.support.pointwise import aten, binary, direct_call, nary, register, unary
-from ivalue.kernels.support.promotion import (
+from ivalue.operators.kernel_table import Call, Function, kernel
+from ivalue.operators.promotion import (
     BOOL,
     COMPLEX128,
     FLOAT64,
     Operand,
     can_cast,
-    cast,
-    checked_number,
     floating,
     kind_of,
     opmath,
     result_type,
-    widen,
 )
-from ivalue.operators.kernel_table import Call, Function, kernel
 from ivalue.tensors.bridge import Array
 
 _ONE = 1  # compared by identity, since 1.0 and True are refused for some dtypes

@@ -8,23 +8,18 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import OperatorError
-from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
-from ivalue.kernels.support.pointwise import aten, binary, nary, register, unary
-from ivalue.kernels.support.promotion import (
-    BOOL,
-    Dtype,
-    Operand,
+from ivalue.kernels.support.casting import (
     cast,
     checked_number,
     integer_range,
-    kind_of,
-    opmath,
     promoted,
-    result_type,
     scalar_tensor,
     widen,
 )
+from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
+from ivalue.kernels.support.pointwise import aten, binary, nary, register, unary
 from ivalue.operators.kernel_table import Call, Function, kernel
+from ivalue.operators.promotion import BOOL, Dtype, Operand, kind_of, opmath, result_type
 from ivalue.tensors.bridge import Array
 
 _SMALL = 2048

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from ivalue.kernels.shape.views import transpose_matrices
+from ivalue.kernels.support.casting import cast
 from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
 from ivalue.kernels.support.pointwise import aten, nary, register, unary
-from ivalue.kernels.support.promotion import cast, complex_dtype, kind_of, opmath, real_dtype
 from ivalue.operators.kernel_table import kernel
+from ivalue.operators.promotion import complex_dtype, kind_of, opmath, real_dtype
 from ivalue.tensors.bridge import Array
 
 

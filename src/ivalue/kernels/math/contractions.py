@@ -13,19 +13,12 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import OperatorError
-from ivalue.kernels.support.checks import require, require_kind, require_same_dtype, wrap_dims
+from ivalue.kernels.support.casting import cast, in_opmath, promoted, widen
+from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
 from ivalue.kernels.support.layers import require_shape
-from ivalue.kernels.support.promotion import (
-    INT64,
-    cast,
-    floating,
-    in_opmath,
-    kind_of,
-    promoted,
-    result_type,
-    widen,
-)
+from ivalue.operators.dims import wrap_dims
 from ivalue.operators.kernel_table import kernel
+from ivalue.operators.promotion import INT64, floating, kind_of, result_type
 from ivalue.tensors.bridge import Array
 
 _WORTH_PLANNING = 1 << 18

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from ivalue.kernels.math.sorting import order_of
-from ivalue.kernels.support.checks import require, require_kind, require_same_dtype, wrap_dim
-from ivalue.kernels.support.promotion import FLOAT32, FLOAT64, INT64, cast, widen
+from ivalue.kernels.support.casting import cast, widen
+from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
+from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import kernel
+from ivalue.operators.promotion import FLOAT32, FLOAT64, INT64
 from ivalue.tensors.bridge import Array
 
 Distinct = tuple[Array, Array, Array]

@@ -7,18 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.kernels.support.casting import cast, promoted, widen
 from ivalue.kernels.support.checks import require_kind
 from ivalue.kernels.support.memory import copy_in_format
 from ivalue.kernels.support.pointwise import aten, binary, blockwise, nary, register, unary
-from ivalue.kernels.support.promotion import (
-    INT32,
-    cast,
-    kind_of,
-    promoted,
-    real_dtype,
-    widen,
-)
 from ivalue.operators.kernel_table import Function, kernel
+from ivalue.operators.promotion import INT32, kind_of, real_dtype
 from ivalue.tensors.bridge import Array
 
 _ONE = np.ones((), np.float32)  # NumPy takes longer to convert a Python number than to add it

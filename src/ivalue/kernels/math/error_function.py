@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.kernels.support.casting import cast
 from ivalue.kernels.support.memory import blank_like
 from ivalue.kernels.support.pointwise import blockwise, nary, register, unary
-from ivalue.kernels.support.promotion import FLOAT32, FLOAT64, cast
 from ivalue.kernels.support.tabulated import each_element, tabulated
+from ivalue.operators.promotion import FLOAT32, FLOAT64
 from ivalue.tensors.bridge import Array
 
 _WORTH_MANY_PASSES = {FLOAT32: 48, FLOAT64: 160}

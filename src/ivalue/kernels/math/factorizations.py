@@ -9,9 +9,10 @@ import numpy as np
 from ivalue.errors import brief
 from ivalue.kernels.math.linalg import adjoint, inverse, matrices
 from ivalue.kernels.math.norms import matrix_norm
+from ivalue.kernels.support.casting import cast
 from ivalue.kernels.support.checks import require, require_same_dtype
-from ivalue.kernels.support.promotion import INT32, INT64, cast, complex_dtype, real_dtype
 from ivalue.operators.kernel_table import kernel
+from ivalue.operators.promotion import INT32, INT64, complex_dtype, real_dtype
 from ivalue.tensors.bridge import Array
 
 

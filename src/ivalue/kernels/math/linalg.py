@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import OperatorError
+from ivalue.kernels.support.casting import cast, in_opmath
 from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
-from ivalue.kernels.support.promotion import INT32, INT64, cast, in_opmath, kind_of, opmath
 from ivalue.operators.kernel_table import kernel
+from ivalue.operators.promotion import INT32, INT64, kind_of, opmath
 from ivalue.tensors.bridge import Array
 
 _TAYLOR_TERMS = 18

@@ -10,29 +10,13 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import OperatorError, brief
-from ivalue.kernels.support.checks import (
-    reduced_axes,
-    require,
-    require_kind,
-    require_same_dtype,
-    wrap_dim,
-    wrap_dims,
-)
+from ivalue.kernels.support.casting import cast, in_opmath, promoted, widen
+from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
 from ivalue.kernels.support.layers import CACHED_ELEMENTS, Layer, require_rank, tiles
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import (
-    Dtype,
-    cast,
-    dtype_for,
-    in_opmath,
-    kind_of,
-    opmath,
-    promote_types,
-    promoted,
-    real_dtype,
-    widen,
-)
+from ivalue.operators.dims import reduced_axes, wrap_dim, wrap_dims
 from ivalue.operators.kernel_table import Call, kernel
+from ivalue.operators.promotion import Dtype, dtype_for, kind_of, opmath, promote_types, real_dtype
 from ivalue.tensors.bridge import Array
 
 Dims = Sequence[int] | None

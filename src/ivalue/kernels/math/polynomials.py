@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ivalue.kernels.math.error_function import register_in_double
-from ivalue.kernels.support.promotion import INT64, cast
+from ivalue.kernels.support.casting import cast
 from ivalue.operators.kernel_table import Function
+from ivalue.operators.promotion import INT64
 from ivalue.tensors.bridge import Array
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import OperatorError
-from ivalue.kernels.support.checks import require, require_kind, require_same_dtype, wrap_dim
+from ivalue.kernels.support.casting import cast, in_opmath, promoted, widen
+from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
 from ivalue.kernels.support.layers import (
     CACHED_ELEMENTS,
     Layer,
@@ -18,16 +19,9 @@ from ivalue.kernels.support.layers import (
     require_shape,
     spread,
 )
-from ivalue.kernels.support.promotion import (
-    INT32,
-    cast,
-    dtype_for,
-    in_opmath,
-    kind_of,
-    promoted,
-    widen,
-)
+from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import kernel, staged_kernel
+from ivalue.operators.promotion import INT32, dtype_for, kind_of
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.sparse import SparseTensor
 

@@ -11,25 +11,25 @@ import numpy as np
 
 from ivalue.errors import OperatorError
 from ivalue.kernels.shape.copies import contiguous
-from ivalue.kernels.support.checks import reduced_axes, require, require_kind, wrap_dim
+from ivalue.kernels.support.casting import cast, widen
+from ivalue.kernels.support.checks import require, require_kind
 from ivalue.kernels.support.memory import LARGE, contiguous_copy
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import (
+from ivalue.operators.dims import reduced_axes, wrap_dim
+from ivalue.operators.kernel_table import Call, Function, kernel
+from ivalue.operators.promotion import (
     BOOL,
     FLOAT32,
     FLOAT64,
     INT64,
     Dtype,
     accumulating_dtype,
-    cast,
     dtype_for,
     floating,
     opmath,
     promote_types,
     real_dtype,
-    widen,
 )
-from ivalue.operators.kernel_table import Call, Function, kernel
 from ivalue.tensors.bridge import Array
 
 Dims = Sequence[int] | None

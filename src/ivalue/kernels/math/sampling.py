@@ -9,22 +9,21 @@ from typing import Any
 import numpy as np
 
 from ivalue.kernels.shape.creation import chosen_dtype, zeros_like
+from ivalue.kernels.support.casting import cast, integer_range
 from ivalue.kernels.support.checks import require, require_cpu, require_kind
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import (
+from ivalue.kernels.support.seeding import generator, manual_seed, seeded
+from ivalue.operators.kernel_table import Function, kernel
+from ivalue.operators.promotion import (
     FLOAT32,
     FLOAT64,
     INT64,
     Dtype,
-    cast,
-    integer_range,
     kind_of,
     opmath,
     real_dtype,
     result_type,
 )
-from ivalue.kernels.support.seeding import generator, manual_seed, seeded
-from ivalue.operators.kernel_table import Function, kernel
 from ivalue.tensors.bridge import Array
 
 Shape = Sequence[int]

@@ -12,9 +12,12 @@ from ivalue.kernels.math.elementary import log_add_exp
 from ivalue.kernels.math.reductions import total
 from ivalue.kernels.shape.joins import cat
 from ivalue.kernels.shape.views import along
-from ivalue.kernels.support.checks import require, require_kind, wrap_dim, wrap_dims
+from ivalue.kernels.support.casting import cast, widen
+from ivalue.kernels.support.checks import require, require_kind
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import (
+from ivalue.operators.dims import wrap_dim, wrap_dims
+from ivalue.operators.kernel_table import Function, kernel
+from ivalue.operators.promotion import (
     BOOL,
     COMPLEX64,
     COMPLEX128,
@@ -22,14 +25,11 @@ from ivalue.kernels.support.promotion import (
     FLOAT64,
     INT64,
     accumulating_dtype,
-    cast,
     floating,
     kind_of,
     opmath,
     result_type,
-    widen,
 )
-from ivalue.operators.kernel_table import Function, kernel
 from ivalue.tensors.bridge import Array
 
 _DOUBLED = {FLOAT32: FLOAT64, COMPLEX64: COMPLEX128}

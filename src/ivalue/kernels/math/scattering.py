@@ -17,7 +17,8 @@ from ivalue.kernels.shape.copies import fill_value
 from ivalue.kernels.shape.indexing import numpy_index, require_indices, require_mask, row_places
 from ivalue.kernels.shape.views import along, as_strided, diagonal, select, slice_along
 from ivalue.kernels.support.accumulating import combine
-from ivalue.kernels.support.checks import require, require_same_dtype, require_writable, wrap_dim
+from ivalue.kernels.support.casting import cast, checked_number
+from ivalue.kernels.support.checks import require, require_same_dtype, require_writable
 from ivalue.kernels.support.memory import (
     CONTIGUOUS,
     LARGE,
@@ -27,8 +28,9 @@ from ivalue.kernels.support.memory import (
     storage_offset,
 )
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import INT64, Operand, cast, checked_number
+from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import Function, kernel
+from ivalue.operators.promotion import INT64, Operand
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.views import strided_view
 

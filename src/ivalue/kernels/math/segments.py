@@ -10,9 +10,11 @@ import numpy as np
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.shape.indexing import require_indices
 from ivalue.kernels.support.accumulating import combine
-from ivalue.kernels.support.checks import require, require_kind, wrap_dim
-from ivalue.kernels.support.promotion import INT64, cast, opmath
+from ivalue.kernels.support.casting import cast
+from ivalue.kernels.support.checks import require, require_kind
+from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import kernel
+from ivalue.operators.promotion import INT64, opmath
 from ivalue.tensors.bridge import Array
 
 _REDUCTIONS = {

@@ -11,10 +11,12 @@ from ivalue.kernels.math.arithmetic import interpolated
 from ivalue.kernels.math.reductions import picked
 from ivalue.kernels.shape.copies import contiguous
 from ivalue.kernels.shape.indexing import line_starts
-from ivalue.kernels.support.checks import require, require_kind, require_same_dtype, wrap_dim
+from ivalue.kernels.support.casting import cast, promoted, widen
+from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import FLOAT32, INT32, INT64, cast, promoted, widen
+from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import Function, kernel
+from ivalue.operators.promotion import FLOAT32, INT32, INT64
 from ivalue.tensors.bridge import Array
 
 _WORTH_PACKING = 512

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from ivalue.kernels.math.error_function import register_in_double
+from ivalue.kernels.support.casting import cast
 from ivalue.kernels.support.checks import require, require_kind
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import FLOAT64, cast, floating
 from ivalue.kernels.support.tabulated import each_element
 from ivalue.operators.kernel_table import kernel
+from ivalue.operators.promotion import FLOAT64, floating
 from ivalue.tensors.bridge import Array
 
 _EVEN_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)

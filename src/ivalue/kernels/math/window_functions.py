@@ -8,10 +8,11 @@ import numpy as np
 
 from ivalue.kernels.math.special import scaled_bessel
 from ivalue.kernels.shape.creation import chosen_dtype
+from ivalue.kernels.support.casting import cast
 from ivalue.kernels.support.checks import require, require_kind
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import FLOAT32, cast
 from ivalue.operators.kernel_table import Function, kernel
+from ivalue.operators.promotion import FLOAT32
 from ivalue.tensors.bridge import Array
 
 

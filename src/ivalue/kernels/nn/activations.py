@@ -18,21 +18,15 @@ from ivalue.kernels.math.comparisons import choose, clamping
 from ivalue.kernels.math.elementary import log1p
 from ivalue.kernels.math.error_function import erf
 from ivalue.kernels.shape.views import along
-from ivalue.kernels.support.checks import require, require_kind, wrap_dim
+from ivalue.kernels.support.casting import cast, checked_number, in_opmath, widen
+from ivalue.kernels.support.checks import require, require_kind
 from ivalue.kernels.support.layers import Layer, constant, planned_for
 from ivalue.kernels.support.pointwise import aten, blockwise
-from ivalue.kernels.support.promotion import (
-    FLOAT32,
-    Dtype,
-    cast,
-    checked_number,
-    in_opmath,
-    opmath,
-    widen,
-)
 from ivalue.kernels.support.seeding import generator
 from ivalue.kernels.support.tabulated import tabulated
+from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import Call, Function, kernel, staged_kernel
+from ivalue.operators.promotion import FLOAT32, Dtype, opmath
 from ivalue.tensors.bridge import Array
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805

@@ -11,17 +11,11 @@ import numpy as np
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.nn.correlation import plan
 from ivalue.kernels.nn.filters import Filters, multiplier
+from ivalue.kernels.support.casting import widen
 from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
-from ivalue.kernels.support.layers import (
-    Layer,
-    per_dimension,
-    planned_for,
-    require_rank,
-    require_shape,
-    tiles,
-)
-from ivalue.kernels.support.promotion import widen
+from ivalue.kernels.support.layers import Layer, planned_for, require_rank, require_shape, tiles
 from ivalue.kernels.support.windows import Sizes, Window, add_patches, make_window
+from ivalue.operators.dims import per_dimension, transposed_extent
 from ivalue.operators.kernel_table import staged_kernel
 from ivalue.tensors.bridge import Array
 
@@ -113,8 +107,8 @@ def convolve_transposed(
 
     def plan_transposed(shape: Sizes) -> Layer:
         batch, counts = shape[0], shape[2:]
-        terms = zip(counts, window.stride, window.reach, window.before, extra, strict=True)
-        extent = tuple((n - 1) * s + reach - 2 * p + e for n, s, reach, p, e in terms)
+        geometry = window.reach, window.stride, window.before, extra
+        extent = tuple(map(transposed_extent, counts, *geometry))
         require(min(extent) >= 0, f"the output would have the size {list(extent)}")
         if not min(extent):
             return lambda x: np.empty((batch, channels, *extent), x.dtype)

@@ -7,10 +7,11 @@ from functools import partial
 import numpy as np
 
 from ivalue.errors import OperatorError
+from ivalue.kernels.support.casting import cast, widen
 from ivalue.kernels.support.checks import require, require_kind
-from ivalue.kernels.support.promotion import BOOL, cast, widen
 from ivalue.kernels.support.seeding import generator
 from ivalue.operators.kernel_table import kernel
+from ivalue.operators.promotion import BOOL
 from ivalue.tensors.bridge import Array
 
 _SELU_SATURATION = 1.7580993408473766

@@ -9,6 +9,7 @@ import numpy as np
 
 from ivalue.errors import OperatorError
 from ivalue.kernels.math.norms import renorm
+from ivalue.kernels.support.casting import cast, widen
 from ivalue.kernels.support.checks import (
     require,
     require_kind,
@@ -16,8 +17,8 @@ from ivalue.kernels.support.checks import (
     require_writable,
 )
 from ivalue.kernels.support.layers import require_rank, require_shape
-from ivalue.kernels.support.promotion import INT32, INT64, cast, promote_types, widen
 from ivalue.operators.kernel_table import kernel
+from ivalue.operators.promotion import INT32, INT64, promote_types
 from ivalue.tensors.bridge import Array
 
 _SUM, _MEAN, _MAX = range(3)

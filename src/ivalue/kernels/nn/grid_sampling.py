@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from ivalue.kernels.nn.interpolation import cubic_weight
+from ivalue.kernels.support.casting import in_opmath
 from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
 from ivalue.kernels.support.layers import Index, require_rank, require_shape, tiles
-from ivalue.kernels.support.promotion import INT64, in_opmath
 from ivalue.operators.kernel_table import kernel
+from ivalue.operators.promotion import INT64
 from ivalue.tensors.bridge import Array
 
 _LINEAR, _NEAREST, _CUBIC = range(3)

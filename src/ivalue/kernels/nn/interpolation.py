@@ -11,11 +11,12 @@ import numpy as np
 
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.nn.pooling import adaptive_avg_pool
+from ivalue.kernels.support.casting import cast
 from ivalue.kernels.support.checks import require, require_kind
 from ivalue.kernels.support.layers import require_rank
 from ivalue.kernels.support.pieces import in_pieces
-from ivalue.kernels.support.promotion import FLOAT32, FLOAT64, INT64, Dtype, cast
 from ivalue.operators.kernel_table import kernel
+from ivalue.operators.promotion import FLOAT32, FLOAT64, INT64, Dtype
 from ivalue.tensors.bridge import Array
 
 Taps = tuple[Array, Array | None]

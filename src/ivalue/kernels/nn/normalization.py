@@ -10,7 +10,8 @@ import numpy as np
 
 from ivalue.errors import OperatorError
 from ivalue.kernels.math.norms import vector_norm
-from ivalue.kernels.support.checks import require, require_kind, require_writable, wrap_dim
+from ivalue.kernels.support.casting import cast, in_opmath, widen
+from ivalue.kernels.support.checks import require, require_kind, require_writable
 from ivalue.kernels.support.layers import (
     CACHED_ELEMENTS,
     LONGEST_DOT,
@@ -23,8 +24,9 @@ from ivalue.kernels.support.layers import (
     widened,
 )
 from ivalue.kernels.support.pieces import in_pieces
-from ivalue.kernels.support.promotion import Dtype, cast, in_opmath, opmath, widen
+from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import kernel, staged_kernel
+from ivalue.operators.promotion import Dtype, opmath
 from ivalue.tensors.bridge import Array
 
 Maybe = Array | None

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ivalue.errors import OperatorError
+from ivalue.kernels.support.casting import cast, integer_range, widen
 from ivalue.kernels.support.checks import require, require_kind
 from ivalue.kernels.support.layers import (
     CACHED_ELEMENTS,
@@ -21,7 +22,6 @@ from ivalue.kernels.support.layers import (
     Index,
     Layer,
     constant,
-    per_dimension,
     planned,
     require_rank,
     require_shape,
@@ -29,9 +29,10 @@ from ivalue.kernels.support.layers import (
     widened,
 )
 from ivalue.kernels.support.pieces import in_pieces
-from ivalue.kernels.support.promotion import INT64, cast, integer_range, kind_of, opmath, widen
 from ivalue.kernels.support.windows import make_window, tap_slices
+from ivalue.operators.dims import per_dimension, window_count, window_reach
 from ivalue.operators.kernel_table import kernel, staged_kernel
+from ivalue.operators.promotion import INT64, kind_of, opmath
 from ivalue.tensors.bridge import Array
 
 Ints = Sequence[int]
@@ -54,8 +55,7 @@ class _Axis(NamedTuple):
 @lru_cache(maxsize=256)
 def _fixed_axis(size: int, kernel: int, stride: int, pad: int, dilation: int, ceil: bool) -> _Axis:
     require(pad <= kernel // 2, f"a padding of {pad} is more than half a kernel of size {kernel}")
-    outputs = (size + 2 * pad - dilation * (kernel - 1) - 1 + ceil * (stride - 1)) // stride + 1
-    outputs -= ceil and (outputs - 1) * stride >= size + pad
+    outputs = window_count(size, window_reach(kernel, dilation), stride, pad, ceil)
     require(outputs > 0, f"a kernel of size {kernel} does not fit an input of size {size}")
     places = np.arange(outputs)[:, None] * stride + np.arange(kernel) * dilation - pad
     is_inside = (places >= 0) & (places < size)

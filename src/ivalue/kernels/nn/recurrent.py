@@ -22,9 +22,9 @@ from ivalue.kernels.nn.recurrent_cells import (
     dense_weights,
 )
 from ivalue.kernels.shape.sequences import checked_batch_sizes
+from ivalue.kernels.support.casting import in_opmath
 from ivalue.kernels.support.checks import require
 from ivalue.kernels.support.layers import require_rank, with_shaped
-from ivalue.kernels.support.promotion import in_opmath
 from ivalue.operators.kernel_table import staged_kernel
 from ivalue.tensors.bridge import Array
 

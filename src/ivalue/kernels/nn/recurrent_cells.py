@@ -14,6 +14,7 @@ import numpy as np
 
 from ivalue.errors import OperatorError
 from ivalue.kernels.math.products import plan_affine
+from ivalue.kernels.support.casting import in_opmath, widen
 from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
 from ivalue.kernels.support.layers import (
     Layer,
@@ -23,8 +24,8 @@ from ivalue.kernels.support.layers import (
     require_shape,
     with_shaped,
 )
-from ivalue.kernels.support.promotion import Dtype, in_opmath, opmath, widen
 from ivalue.operators.kernel_table import Function, staged_kernel
+from ivalue.operators.promotion import Dtype, opmath
 from ivalue.tensors.bridge import Array
 
 State = Sequence[Array]

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from ivalue.kernels.math.reductions import amax
-from ivalue.kernels.support.checks import require, require_kind, wrap_dim
+from ivalue.kernels.support.casting import cast
+from ivalue.kernels.support.checks import require, require_kind
 from ivalue.kernels.support.layers import LONGEST_DOT, Layer, constant, extremes, widened
 from ivalue.kernels.support.pieces import in_pieces
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import Dtype, cast, dtype_for
+from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import Call, Function, kernel
+from ivalue.operators.promotion import Dtype, dtype_for
 from ivalue.tensors.bridge import Array
 
 

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from ivalue.kernels.nn.grid_sampling import sample_at
+from ivalue.kernels.support.casting import in_opmath
 from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
 from ivalue.kernels.support.layers import require_rank, require_shape
-from ivalue.kernels.support.promotion import INT32, INT64, in_opmath
 from ivalue.kernels.support.windows import make_window, positions
 from ivalue.operators.kernel_table import kernel
+from ivalue.operators.promotion import INT32, INT64
 from ivalue.tensors.bridge import Array
 
 _BOXES_AT_ONCE = 64

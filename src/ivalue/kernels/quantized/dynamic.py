@@ -21,8 +21,8 @@ from ivalue.kernels.quantized.quantization import centred, choose_mapping, quant
 from ivalue.kernels.support.checks import require, unsupported
 from ivalue.kernels.support.layers import Layer, planned_for, require_rank, require_shape
 from ivalue.kernels.support.packed import PackedCell, PackedEmbedding, PackedLinear
-from ivalue.kernels.support.promotion import FLOAT32
 from ivalue.operators.kernel_table import kernel, staged_kernel
+from ivalue.operators.promotion import FLOAT32
 from ivalue.tensors.basics import clone
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.quantized import QuantizedTensor

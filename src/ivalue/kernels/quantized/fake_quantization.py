@@ -13,11 +13,13 @@ from ivalue.kernels.quantized.quantization import (
     in_units,
     per_channel,
 )
-from ivalue.kernels.support.checks import require, require_kind, require_writable, wrap_dim
+from ivalue.kernels.support.casting import cast, widen
+from ivalue.kernels.support.checks import require, require_kind, require_writable
 from ivalue.kernels.support.layers import require_shape
 from ivalue.kernels.support.memory import copy_in_format, resize
-from ivalue.kernels.support.promotion import FLOAT32, FLOAT64, cast, widen
+from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import kernel
+from ivalue.operators.promotion import FLOAT32, FLOAT64
 from ivalue.tensors.bridge import Array
 
 

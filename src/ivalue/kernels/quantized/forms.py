@@ -9,9 +9,10 @@ import numpy as np
 
 from ivalue.kernels.quantized.quantization import centred, clamped, per_tensor, quantize, rounded
 from ivalue.kernels.quantized.static import joined, real_values
+from ivalue.kernels.support.casting import integer_range
 from ivalue.kernels.support.checks import unsupported
-from ivalue.kernels.support.promotion import FLOAT32, integer_range
 from ivalue.operators.kernel_table import Function, Kernel, find_kernel
+from ivalue.operators.promotion import FLOAT32
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.types.dtypes import DType
 

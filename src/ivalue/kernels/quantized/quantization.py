@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import OperatorError, describe
+from ivalue.kernels.support.casting import cast, integer_range
 from ivalue.kernels.support.checks import require, unsupported
 from ivalue.kernels.support.layers import extremes
-from ivalue.kernels.support.promotion import FLOAT32, INT64, cast, integer_range, kind_of
 from ivalue.operators.kernel_table import kernel
+from ivalue.operators.promotion import FLOAT32, INT64, kind_of
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.types.dtypes import DType, dtype_from_code

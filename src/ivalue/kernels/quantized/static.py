@@ -21,8 +21,9 @@ from ivalue.kernels.quantized.quantization import (
     quantized,
     rounded,
 )
+from ivalue.kernels.support.casting import integer_range
 from ivalue.kernels.support.checks import require
-from ivalue.kernels.support.layers import Layer, per_dimension
+from ivalue.kernels.support.layers import Layer
 from ivalue.kernels.support.packed import (
     ConvOptions,
     PackedConv,
@@ -30,8 +31,9 @@ from ivalue.kernels.support.packed import (
     PackedConv3d,
     PackedLinear,
 )
-from ivalue.kernels.support.promotion import FLOAT32, integer_range
+from ivalue.operators.dims import per_dimension
 from ivalue.operators.kernel_table import Function, kernel
+from ivalue.operators.promotion import FLOAT32
 from ivalue.tensors.basics import clone
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.quantized import QuantizedTensor

@@ -8,6 +8,7 @@ import numpy as np
 
 from ivalue.errors import OperatorError
 from ivalue.kernels.shape.views import narrow
+from ivalue.kernels.support.casting import cast, checked_number
 from ivalue.kernels.support.checks import (
     require,
     require_cpu,
@@ -26,15 +27,8 @@ from ivalue.kernels.support.memory import (
     suggested_format,
 )
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import (
-    Dtype,
-    Operand,
-    cast,
-    checked_number,
-    dtype_for,
-    result_type,
-)
 from ivalue.operators.kernel_table import Function, kernel
+from ivalue.operators.promotion import Dtype, Operand, dtype_for, result_type
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import Device
 from ivalue.tensors.sparse import SparseTensor

@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import OperatorError
-from ivalue.kernels.support.checks import require, require_cpu, require_kind, wrap_dims
+from ivalue.kernels.support.casting import cast, checked_number, scalar_tensor, widen
+from ivalue.kernels.support.checks import require, require_cpu, require_kind
 from ivalue.kernels.support.memory import PRESERVE, memory_order, preserved_order, zeros_in_order
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import (
+from ivalue.operators.dims import wrap_dims
+from ivalue.operators.kernel_table import Function, kernel
+from ivalue.operators.promotion import (
     BOOL,
     COMPLEX64,
     COMPLEX128,
@@ -21,16 +24,11 @@ from ivalue.kernels.support.promotion import (
     INT64,
     Dtype,
     accumulating_dtype,
-    cast,
-    checked_number,
     dtype_for,
     floating,
     kind_of,
     result_type,
-    scalar_tensor,
-    widen,
 )
-from ivalue.operators.kernel_table import Function, kernel
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import Device
 from ivalue.tensors.views import strided_view

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import OperatorError
-from ivalue.kernels.support.checks import require, wrap_dim
+from ivalue.kernels.support.casting import cast
+from ivalue.kernels.support.checks import require
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import BOOL, INT32, INT64, cast
+from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import kernel
+from ivalue.operators.promotion import BOOL, INT32, INT64
 from ivalue.tensors.bridge import Array
 
 _ALL = slice(None)

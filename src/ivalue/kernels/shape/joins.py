@@ -10,11 +10,13 @@ import numpy as np
 
 from ivalue.errors import OperatorError
 from ivalue.kernels.shape.views import along, at_least, meshgrid
-from ivalue.kernels.support.checks import require, wrap_dim
+from ivalue.kernels.support.casting import cast
+from ivalue.kernels.support.checks import require
 from ivalue.kernels.support.memory import CONTIGUOUS, suggested_format
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import INT64, cast, promote_types
+from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import Call, Function, kernel, shaped_kernel
+from ivalue.operators.promotion import INT64, promote_types
 from ivalue.tensors.bridge import Array
 
 Bounds = Iterable[int | None]

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import OperatorError, brief
+from ivalue.kernels.support.casting import checked_number
 from ivalue.kernels.support.checks import require
 from ivalue.kernels.support.layers import Index, Layer
-from ivalue.kernels.support.promotion import checked_number
 from ivalue.operators.kernel_table import Call, kernel
 from ivalue.tensors.bridge import Array
 

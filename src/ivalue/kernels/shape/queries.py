@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import OperatorError
-from ivalue.kernels.support.checks import require, require_cpu, wrap_dim
+from ivalue.kernels.support.checks import require, require_cpu
 from ivalue.kernels.support.memory import (
     CONTIGUOUS,
     element_strides,
@@ -18,8 +18,9 @@ from ivalue.kernels.support.memory import (
     storage_offset,
 )
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import INT64, can_cast, dtype_for, promote_types, result_type
+from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import Function, kernel
+from ivalue.operators.promotion import INT64, can_cast, dtype_for, promote_types, result_type
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import CPU, Device

@@ -10,11 +10,12 @@ import numpy as np
 from ivalue.errors import OperatorError
 from ivalue.kernels.shape.indexing import require_indices
 from ivalue.kernels.shape.views import along, diagonal
-from ivalue.kernels.support.checks import require, wrap_dim, wrap_dims
+from ivalue.kernels.support.checks import require
 from ivalue.kernels.support.memory import preserved_order
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import BOOL, INT64
+from ivalue.operators.dims import wrap_dim, wrap_dims
 from ivalue.operators.kernel_table import Function, kernel
+from ivalue.operators.promotion import BOOL, INT64
 from ivalue.tensors.bridge import Array
 
 

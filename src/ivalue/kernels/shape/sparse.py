@@ -13,18 +13,18 @@ import numpy as np
 
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.support.accumulating import combine, fold_rows
+from ivalue.kernels.support.casting import cast, widen
 from ivalue.kernels.support.checks import (
     require,
     require_cpu,
     require_kind,
     require_same_dtype,
     unsupported,
-    wrap_dim,
-    wrap_dims,
 )
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import BOOL, INT64, accumulating_dtype, cast, dtype_for, widen
+from ivalue.operators.dims import wrap_dim, wrap_dims
 from ivalue.operators.kernel_table import Function, kernel
+from ivalue.operators.promotion import BOOL, INT64, accumulating_dtype, dtype_for
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.types.dtypes import Layout

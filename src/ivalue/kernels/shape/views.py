@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import OperatorError
-from ivalue.kernels.support.checks import require, require_kind, wrap_dim, wrap_dims
+from ivalue.kernels.support.checks import require, require_kind
 from ivalue.kernels.support.memory import (
     LARGE,
     contiguous_copy,
@@ -20,8 +20,9 @@ from ivalue.kernels.support.memory import (
     storage_offset,
 )
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import dtype_for, kind_of
+from ivalue.operators.dims import wrap_dim, wrap_dims
 from ivalue.operators.kernel_table import Call, Function, kernel, shaped_kernel, staged_kernel
+from ivalue.operators.promotion import dtype_for, kind_of
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.views import strided_view

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ivalue.errors import OperatorError
-from ivalue.kernels.support.promotion import kind_of, widen
+from ivalue.kernels.support.casting import widen
+from ivalue.operators.promotion import kind_of
 from ivalue.tensors.bridge import Array
 
 _COMBINERS = {

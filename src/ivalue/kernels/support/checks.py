@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from ivalue.errors import MissingOperatorError, OperatorError, brief
+from ivalue.errors import MissingOperatorError, OperatorError
 from ivalue.kernels.support.memory import is_dense
-from ivalue.kernels.support.promotion import Dtype, kind_of
+from ivalue.operators.promotion import Dtype, kind_of
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import Device
 from ivalue.tensors.storage import address_of
@@ -43,32 +41,6 @@ def require_same_dtype(first: Array, *others: Array | None) -> None:
             raise OperatorError(
                 f"expected tensors of one dtype, got {first.dtype} and {other.dtype}"
             )
-
-
-def wrap_dim(dim: int, rank: int) -> int:
-    """Return `dim` counted from the front. A tensor without dimensions accepts 0 and -1."""
-    if 0 <= dim < rank:
-        return dim
-    rank = rank or 1
-    if -rank <= dim < rank:
-        return dim % rank
-    raise OperatorError(f"expected a dimension from {-rank} to {rank - 1}, got {dim}")
-
-
-def wrap_dims(dims: Sequence[int], rank: int) -> tuple[int, ...]:
-    """Return `dims` counted from the front, refusing one that is given twice."""
-    wrapped = tuple([wrap_dim(dim, rank) for dim in dims])
-    if len(wrapped) > 1 and len(set(wrapped)) != len(wrapped):
-        raise OperatorError(f"a dimension appears more than once in {brief(dims)}")
-    return wrapped
-
-
-def reduced_axes(dims: Sequence[int] | None, rank: int) -> tuple[int, ...]:
-    """Return NumPy's axes for a reduction over `dims`, where None and [] mean all of them."""
-    if not dims:
-        return tuple(range(rank))
-    axes = wrap_dims(dims, rank)
-    return axes if rank else ()
 
 
 def require_writable(target: Array) -> None:

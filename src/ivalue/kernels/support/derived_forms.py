@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ivalue.errors import OperatorError
+from ivalue.kernels.support.casting import cast
 from ivalue.kernels.support.checks import require_no_partial_overlap, require_writable
 from ivalue.kernels.support.memory import adopt_layout, resize
 from ivalue.kernels.support.pointwise import aten
-from ivalue.kernels.support.promotion import can_cast, cast
 from ivalue.operators.kernel_table import Call, Kernel, Shaper, find_kernel
+from ivalue.operators.promotion import can_cast
 from ivalue.operators.schema_table import operator_name, table_schemas, tags_of
 from ivalue.tensors.bridge import Array, array_dtype
 from ivalue.types.model import TENSOR

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ivalue.errors import OperatorError
-from ivalue.kernels.support.promotion import Dtype, opmath
+from ivalue.operators.promotion import Dtype, opmath
 from ivalue.tensors.bridge import Array
 
 Layer: TypeAlias = Callable[[Array], Array]
@@ -115,15 +115,6 @@ def tiles(shape: Sequence[int], cells: int) -> Iterator[tuple[slice, ...]]:
         cuts.append([slice(start, start + step) for start in range(0, size, step)])
         cells //= max(size, 1)
     return itertools.product(*reversed(cuts))
-
-
-def per_dimension(values: Sequence[Any], rank: int, name: str) -> tuple[Any, ...]:
-    """Return one value for each of `rank` dimensions, where a single one stands for all."""
-    if len(values) == rank:
-        return tuple(values)
-    if len(values) != 1:
-        raise OperatorError(f"expected 1 or {rank} values for {name}, got {len(values)}")
-    return (values[0],) * rank
 
 
 def require_rank(x: Array, name: str, *ranks: int) -> None:

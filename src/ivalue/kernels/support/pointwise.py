@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from ivalue.kernels.support.casting import cast
 from ivalue.kernels.support.checks import require_kind
 from ivalue.kernels.support.pieces import in_pieces
-from ivalue.kernels.support.promotion import (
+from ivalue.operators.kernel_table import Call, Function, Shaper, kernel
+from ivalue.operators.promotion import (
     BOOL,
     Dtype,
     Operand,
-    cast,
     floating,
     kind_of,
     opmath,
     real_dtype,
     result_type,
 )
-from ivalue.operators.kernel_table import Call, Function, Shaper, kernel
 from ivalue.tensors.bridge import Array
 
 # The dtypes in which NumPy's own rules agree with torch's, and the numbers that leave them as is.

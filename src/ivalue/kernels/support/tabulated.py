@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.kernels.support.promotion import FLOAT32, FLOAT64, INT32
+from ivalue.operators.promotion import FLOAT32, FLOAT64, INT32
 from ivalue.tensors.bridge import Array
 
 _MANTISSA_BITS = 23

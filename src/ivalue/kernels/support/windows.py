@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ivalue.errors import OperatorError
-from ivalue.kernels.support.layers import Index, per_dimension
+from ivalue.kernels.support.layers import Index
+from ivalue.operators.dims import per_dimension, window_count, window_reach
 from ivalue.tensors.bridge import Array
 
 Sizes = tuple[int, ...]
@@ -31,7 +32,7 @@ class Window(NamedTuple):
     @property
     def reach(self) -> Sizes:
         """The distance from the first element under the window to just past the last."""
-        return tuple((k - 1) * d + 1 for k, d in zip(self.size, self.dilation, strict=True))
+        return tuple(map(window_reach, self.size, self.dilation))
 
     def padded(self, extent: Sizes) -> Sizes:
         return tuple(map(sum, zip(self.before, extent, self.after, strict=True)))
@@ -70,7 +71,7 @@ def _checked_window(size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes)
 def positions(window: Window, extent: Sizes) -> Sizes:
     """Return how many places the window takes along each dimension."""
     padded, reach = window.padded(extent), window.reach
-    counts = tuple((n - k) // s + 1 for n, k, s in zip(padded, reach, window.stride, strict=True))
+    counts = tuple(map(window_count, padded, reach, window.stride))
     if min(counts) < 1:
         raise OperatorError(
             f"a kernel that spans {list(reach)} does not fit a padded input of size {list(padded)}"

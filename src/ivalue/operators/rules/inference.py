@@ -1,0 +1,108 @@
+"""Find the rule of an overload, or derive it from that of the functional form, and apply it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from importlib import import_module
+
+from ivalue.operators.abstract import Abstract, NumberTensor
+from ivalue.operators.kernel_table import is_builtin
+from ivalue.operators.rules.call import Call
+from ivalue.operators.rules.table import BUILTIN_RULES, RULES, Rule, attempt, tensor, typed
+from ivalue.operators.schema_table import table_schemas
+from ivalue.operators.schemas import Schema
+from ivalue.types import model
+from ivalue.types.model import ListType, TensorType
+from ivalue.types.relations import has_variables
+from ivalue.types.sizes import Size, SymInt
+
+FAMILIES: tuple[str, ...] = ()
+Fresh = Callable[[bool], SymInt]
+"""Makes a symbol that is not in use yet, which is signed if the argument is true."""
+
+for _family in FAMILIES:
+    import_module(f"ivalue.operators.rules.{_family}")
+
+
+@lru_cache(maxsize=4096)
+def find_rule(schema: Schema, keeps_layouts: bool) -> Rule | None:
+    """Return the rule of one of torch's overloads. It `keeps_layouts` as `OpInfo` says."""
+    if is_builtin(schema.full_name):
+        return BUILTIN_RULES.get(schema.full_name) or BUILTIN_RULES.get(schema.name)
+    if any(it.is_mutable and it.is_keyword_only for it in schema.arguments):
+        return _writing_out(schema)
+    if keeps_layouts and [it.type for it in schema.returns] == [model.TENSOR]:
+        return tensor()
+    stem = schema.name.removesuffix("_" if schema.is_mutable else "_copy")
+    keys = schema.full_name, schema.name, f"{stem}.{schema.overload_name}", stem
+    return next((RULES[key] for key in keys if key in RULES), None)
+
+
+def _writing_out(schema: Schema) -> Rule | None:
+    """An `out` tensor keeps its dtype, and takes the shape of the functional result."""
+    outs = [it.name for it in schema.arguments if it.is_mutable and it.is_keyword_only]
+    inputs = [(it.name, it.type) for it in schema.arguments if it.name not in outs]
+    for functional in table_schemas(schema.name):
+        if [(it.name, it.type) for it in functional.arguments] == inputs:
+            break
+    else:
+        return None
+    inner = None if functional.is_mutable else find_rule(functional, False)
+    if inner is None or [it.type for it in schema.returns] != [model.TENSOR] * len(outs):
+        return None
+
+    def results(call: Call) -> Abstract:
+        found = infer(functional, inner, call.arguments[: len(inputs)], None)
+        types = [
+            typed(call.tensor(name).known_dtype, getattr(it, "type", it).shape)
+            for name, it in zip(outs, found, strict=True)
+        ]
+        return tuple(types) if len(types) > 1 else types[0]
+
+    return results
+
+
+def infer(
+    schema: Schema, rule: Rule | None, arguments: Sequence[Abstract], fresh: Fresh | None
+) -> list[Abstract]:
+    """Return each result as `rule` gives it, or else as the schema declares it."""
+
+    def listed(call: Call) -> list[Abstract]:
+        assert rule is not None
+        return list(rule(call)) if len(schema.returns) > 1 else [rule(call)]
+
+    found = attempt(listed, Call(schema, arguments)) if rule and schema.returns else None
+    if found is None:
+        return [model.ANY if has_variables(it.type) else it.type for it in schema.returns]
+    return list(map(_Namer(fresh).named, found))
+
+
+class _Namer:
+    """Gives each size that depends on an `unknown()` a fresh symbol, or leaves it open."""
+
+    def __init__(self, fresh: Fresh | None) -> None:
+        self._fresh = fresh
+        self._names: dict[tuple[SymInt, bool], SymInt] = {}
+
+    def named(self, value: Abstract) -> Abstract:
+        match value:
+            case TensorType(dtype, tuple(shape)):
+                return typed(dtype, [self._size(it, False) for it in shape])
+            case ListType(item):  # an unknown size may differ from item to item
+                return ListType(_Namer(None).named(item))
+            case NumberTensor(number):
+                found = self._size(number, True)
+                return value.type if found is None else NumberTensor(found)
+            case SymInt():
+                found = self._size(value, True)
+                return model.INT if found is None else found
+        return type(value)(map(self.named, value)) if type(value) in (list, tuple) else value
+
+    def _size(self, size: Size | None, may_be_negative: bool) -> Size | None:
+        if not isinstance(size, SymInt) or not size.is_unknown:
+            return size
+        key = size, may_be_negative and size.low < 0
+        if self._fresh is not None and key not in self._names:
+            self._names[key] = self._fresh(key[1])
+        return self._names.get(key)
