@@ -1,10 +1,13 @@
 """Loading, beside torch's default `torch.load` and the safetensors library."""
 
 import gc
+import gzip
 import io
 import json
 import random
 import warnings
+import zipfile
+from functools import partial
 
 import safetensors.numpy
 import safetensors.torch
@@ -142,6 +145,37 @@ def sharded_rows(folder):
     yield row
 
 
+def archive_rows(folder):
+    folder.mkdir()
+    torch.save(layers(2, 1024), path := folder / "model.pt")
+    with zipfile.ZipFile(folder / "model.zip", "w") as archive:
+        archive.write(path, path.name)
+    (folder / "model.pt.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
+
+    def unzipped():
+        with zipfile.ZipFile(folder / "model.zip") as archive:
+            return torch.load(io.BytesIO(archive.read(path.name)))
+
+    def gunzipped():
+        return torch.load(io.BytesIO(gzip.decompress((folder / "model.pt.gz").read_bytes())))
+
+    for name, theirs in ("model.zip", unzipped), ("model.pt.gz", gunzipped):
+        ours = partial(ivalue.load, folder / name)
+        case, peer = f"100 MB in {name}", "unpack and torch.load"
+        yield compare(case, ours, peer, theirs, rounds=3, **ONE_CALL_A_ROUND)
+
+    def one_tensor():
+        with ivalue.open(path) as opened:
+            return opened["layers.1.out.weight"].read()
+
+    yield compare(
+        "open, and read one tensor of 4 MB",
+        one_tensor,
+        "torch.load(mmap=True) and clone",
+        lambda: torch.load(path, mmap=True)["layers.1.out.weight"].clone(),
+    )
+
+
 def beside_safetensors(case, path):
     ours, theirs = lambda: ivalue.load(path), lambda: safetensors.numpy.load_file(path)
     return compare(case, ours, "safetensors", theirs, rounds=5, **ONE_CALL_A_ROUND)
@@ -168,4 +202,5 @@ def run(scratch):
     yield from small_rows(scratch / "small")
     yield from tiny_rows(scratch / "tiny")
     yield from sharded_rows(scratch / "sharded")
+    yield from archive_rows(scratch / "archives")
     yield from large_rows(scratch / "large")

@@ -12,6 +12,7 @@ import resource
 import sys
 import tempfile
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import ivalue
@@ -61,6 +62,12 @@ def _use(watch, value, twin):
         watch("decode again", ivalue.decode, frames)
 
 
+def _read_each(path):
+    with ivalue.open(path) as checkpoint:
+        for ref in islice(checkpoint.values(), 100):
+            ref.read()
+
+
 def _file(watch, data):
     for name, content in {"in": data, "in.pt": data, "in.echo": ECHO}.items():
         Path(name).write_bytes(content)
@@ -70,6 +77,8 @@ def _file(watch, data):
             tuple(line.split()[:2]): line for line in lines
         }.values()  # the options change little
     else:
+        watch("open", _read_each, "in")
+        watch("load cast", ivalue.load, "in", dtype="float16")
         watch("load typed", ivalue.load, "in", typed=True)
         _use(watch, value, watch("mmap", ivalue.load, "in", mmap=True))
     for line in lines:

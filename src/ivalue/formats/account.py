@@ -75,7 +75,8 @@ class OpenFiles:
 
     def close(self) -> None:
         self._is_open = False
-        _close_all(self._sources)
+        if self._sources:
+            _close_all(self._sources)
 
 
 def _close_all(sources: list[Source]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
@@ -92,11 +92,11 @@ class OpenedFolder:
         """The names of all but the folders. Opening a link to nothing says what is wrong."""
         return [name for name, entry in self.entries.items() if entry.kind != "folder"]
 
-    @property
-    def folders(self) -> list[str]:
+    @cached_property
+    def folders(self) -> Collection[str]:
         """The names of the folders in it, without links to folders, which could form a circle."""
         found = self.entries.items()
-        return [name for name, entry in found if entry.kind == "folder" and not entry.real_path]
+        return dict.fromkeys(name for name, e in found if e.kind == "folder" and not e.real_path)
 
     def child(self, name: str) -> OpenedFolder:
         if name not in self.children:
