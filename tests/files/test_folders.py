@@ -259,12 +259,14 @@ def test_a_distributed_checkpoint_with_all_that_libraries_put_in_it(side_file, t
         ({"pytorch_model.bin": NAMING}, 3, "canary.hello"),
         ({".hidden/a.txt": gzip.compress(tar_of({"b": NAMING}))}, 3, "canary.hello"),
         ({"notes.txt": b"I0x1\n0ccanary\nhello\n(tR."}, 3, "canary.hello"),
+        ({"a.zip": NAMING, "a.tar": NAMING}, 3, "canary.hello"),
+        ({"optimizer.pt": pickle.dumps({"kept": NAMING})}, 3, "canary.hello"),
         ({"modeling.py": b"pass"}, 3, "modeling.py"),
         ({"more.7z": b"7z\xbc\xaf"}, 3, "not read: more.7z"),
         ({"a.pt": b"<html>", "b": NAMING}, 1, "canary.hello"),
         ({"a.pt": pt(1).replace(b"\x80?", b"\x80@", 1)}, 1, "a.pt: the record"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_verify_reads_all_of_a_folder_or_archive(beside, status, named, tmp_path, capsys):
     files = {"model.safetensors": st(1)} | beside

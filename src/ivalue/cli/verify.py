@@ -74,6 +74,7 @@ def _report(
         try:
             value = read_any(as_input(path), reading, read_script_as_data, member=member)
             value = with_nested(value, reading, read_script_as_data)
+            with_nested(audit.unused_values, reading, read_script_as_data)
         except UsageError:
             raise
         except (Error, OSError, MemoryError) as error:

@@ -40,6 +40,10 @@ class Account:
     def add(self, name: str, kind: str, size: int | None, why_not_used: str = "") -> None:
         self.parts[name] = Part(name, kind, size, not why_not_used, why_not_used)
 
+    def add_input(self, name: str, kind: str, size: int) -> None:
+        """Enter the one file that was given. A member of it may have the same name."""
+        self.parts[""] = Part(name, kind, size, True)
+
     @property
     def unused(self) -> list[Part]:
         return [part for part in self.parts.values() if not part.used]

@@ -37,7 +37,7 @@ def read_input(found: Source | Folder, reading: Reading, member: str | None = No
         reading.nesting.store(source.size)
         kind = kind_of(source.peek(0, HEAD_BYTES))
         if reading.account.complete:
-            reading.account.add(os.path.basename(source.name), kind, source.size)
+            reading.account.add_input(os.path.basename(source.name), kind, source.size)
         if kind == "json" and member is None:
             return _read_index(source, os.path.basename(source.name), reading)
         return _read_file(source, reading, "", member, kind)
@@ -126,6 +126,7 @@ def _read_index(source: Source, name: str, reading: Reading) -> Any:
     folder.allow_links_beside(name)
     # A local index is opened again, so that the folder notices if it is replaced meanwhile.
     index = parse_json(source, reading) if source.is_remote else folder.read_json(name)
+    reading.account.parts.pop(name, None)  # it is there as the input
     value = read_index(index, folder)
     folder.require_unchanged()
     return value

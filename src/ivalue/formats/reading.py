@@ -63,6 +63,8 @@ class Audit:
         """Where there are bytes that are no part of the value, and how many."""
         self.unread: list[str] = []
         """What may be sound and may hold a model or a pickle, but could not be looked into."""
+        self.unused_values: list[Any] = []
+        """The values of the files that are no part of the input's. They may keep saved bytes."""
         self.model_code: list[str] = []
         self.checked_records = self.unchecked_records = 0
         self.safe_mode_refusal: str | None = None

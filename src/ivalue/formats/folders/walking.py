@@ -181,8 +181,8 @@ class FolderReader:
             if kind not in READ_KINDS:
                 with folder.borrow(name) as source:
                     kind = "pickle" if is_unmarked_pickle(source) else kind
-            if kind in READ_KINDS or (_should_be_checkpoint(name, head)):
-                self._file(folder, name)
+            if kind in READ_KINDS or _should_be_checkpoint(name, head):
+                audit.unused_values.append(self._file(folder, name))
         except NoCheckpointError as error:
             if kind == "pickle" or _should_be_checkpoint(name, head):
                 audit.note_error(error, path)
