@@ -13,10 +13,11 @@ import numpy as np
 from ivalue.api.comparing import diff
 from ivalue.api.conversion.plain_data import clean, is_any_module
 from ivalue.api.conversion.selection import flatten, select
+from ivalue.api.inputs import shown_name, unused_lines
 from ivalue.api.loading import read_any
 from ivalue.api.nested import with_nested
 from ivalue.api.opening import unread_value
-from ivalue.cli.inputs import INPUT_HELP, add_member_option, as_input, shown_name, unused_lines
+from ivalue.cli.inputs import INPUT_HELP, add_member_option, as_input
 from ivalue.cli.progress import byte_progress
 from ivalue.errors import UsageError, format_path, printable, some_of
 from ivalue.formats.reading import Access, Reading

@@ -8,13 +8,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ivalue.api.inputs import shown_name, size_on_disk, unused_lines
 from ivalue.api.loading import read_any
 from ivalue.api.nested import with_nested
 from ivalue.cli.folding import Folder
-from ivalue.cli.inputs import INPUT_HELP, add_member_option, as_input, shown_name, unused_lines
+from ivalue.cli.inputs import INPUT_HELP, add_member_option, as_input
 from ivalue.cli.outline import Outline, Row, Spelled
 from ivalue.cli.progress import byte_progress
-from ivalue.cli.sizes import byte_text, counted, size_on_disk
+from ivalue.display.sizes import byte_text, counted
 from ivalue.errors import printable, some_of
 from ivalue.formats.reading import Access, Reading
 from ivalue.formats.zip.archive import Archive

@@ -9,8 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ivalue.api.inputs import shown_name, unused_lines
 from ivalue.api.loading import read_any
-from ivalue.cli.inputs import as_input, shown_name, unused_lines
+from ivalue.cli.inputs import as_input
 from ivalue.errors import FormatError, UsageError, brief
 from ivalue.formats.reading import Reading
 from ivalue.script.loading import load_module

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
+from ivalue.api.inputs import shown_name, size_on_disk, unused_lines
 from ivalue.api.loading import read_any
 from ivalue.api.nested import with_nested
-from ivalue.cli.inputs import INPUT_HELP, add_member_option, as_input, shown_name, unused_lines
+from ivalue.cli.inputs import INPUT_HELP, add_member_option, as_input
 from ivalue.cli.progress import byte_progress
-from ivalue.cli.sizes import byte_text, counted, size_on_disk
+from ivalue.display.sizes import byte_text, counted
 from ivalue.errors import Error, MissingFileError, UsageError, printable, some_of
 from ivalue.formats.account import Account
 from ivalue.formats.reading import Access, Audit, Reading

@@ -1,0 +1,1 @@
+"""How results are spelled for people: sizes as text, and trees as HTML."""
