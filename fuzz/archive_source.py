@@ -5,7 +5,6 @@ from contextlib import suppress
 import numpy as np
 
 import ivalue
-from ivalue.script.boundary import schema_of
 from ivalue.script.code import Code
 from ivalue.script.syntax import SourceFile
 
@@ -80,16 +79,16 @@ def check(data):
     code = Code({"__torch__": SourceFile("source.py", data.decode("latin-1"))}, 3, "numpy")
     code.constants.append(np.ones(2, "float32"))
     functions = []
-    for name in code.names():
+    for name in code.class_names():
         if (definition := code.find_class(name)) is None:
             functions.append(code.find_function(name))
         else:
             _ = definition.type, definition.attributes, definition.constants
             functions += definition.methods.values()
-    code.runtime.analyse(functions)
+    code.linker.analyse(functions)
     for function in functions:
         with suppress(ivalue.Error):
-            _ = function.code, schema_of(function).binder
-            graph = code.runtime.graph(function)
+            _ = function.code, function.schema().binder
+            graph = code.linker.graph(function)
             graph.verify()
             _ = str(graph), [node.location.describe() for node in graph.walk() if node.location]

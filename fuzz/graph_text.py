@@ -6,7 +6,7 @@ import warnings
 
 import ivalue
 from ivalue import ir
-from ivalue.ir.program import Program
+from ivalue.runtime.executor import Executor
 
 SEEDS = [
     """graph():
@@ -77,5 +77,5 @@ def check(data):
             contextlib.redirect_stdout(io.StringIO()),
             warnings.catch_warnings(action="ignore"),
         ):
-            Program().run_bounded(graph, [])
+            Executor().run_bounded(graph, [])
             ir.compile(graph)()  # it is now known to end soon

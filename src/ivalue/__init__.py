@@ -53,8 +53,8 @@ if TYPE_CHECKING:
     from ivalue.formats.account import Part as Part
     from ivalue.kernels.support.seeding import manual_seed as manual_seed
     from ivalue.operators.schemas import Schema as Schema, parse_schema as parse_schema
-    from ivalue.script.methods import ScriptMethod as ScriptMethod
-    from ivalue.script.module import ScriptModule as ScriptModule, ScriptObject as ScriptObject
+    from ivalue.runtime.methods import ScriptMethod as ScriptMethod
+    from ivalue.runtime.module import ScriptModule as ScriptModule, ScriptObject as ScriptObject
     from ivalue.tensors.basics import Tensor as Tensor
     from ivalue.tensors.devices import Device as Device, Size as Size, Stream as Stream
     from ivalue.tensors.info import TensorInfo as TensorInfo, tensor_info as tensor_info
@@ -146,8 +146,8 @@ _EXPORTS = {
     ),
     "kernels.support.seeding": ("manual_seed",),
     "wire.codec": ("decode", "dumps", "encode", "loads"),
-    "script.methods": ("ScriptMethod",),
-    "script.module": ("ScriptModule", "ScriptObject"),
+    "runtime.methods": ("ScriptMethod",),
+    "runtime.module": ("ScriptModule", "ScriptObject"),
     "api.converting": ("convert",),
     "api.loading": ("load", "torch_load"),
     "api.comparing": ("diff",),

@@ -23,7 +23,7 @@ _DEFINED_IN = {
     "ivalue.kernels.support.packed": "MobileConv MobileLinear MobileTransposedConv PackedCell "
     "PackedConv2d PackedConv3d PackedEmbedding PackedLinear",
     "ivalue.script.code": "Code",
-    "ivalue.script.module": "new_object",
+    "ivalue.runtime.module": "new_object",
     "ivalue.script.syntax": "SourceFile",
     "ivalue.tensors.saved_info": "with_info",
     "ivalue.types.schema": "FunctionSchema",

@@ -5,12 +5,12 @@ import torch
 
 import ivalue
 from ivalue import ir
-from ivalue.ir.program import Program
+from ivalue.runtime.executor import Executor
 
 
 def run_bounded(body, tensors="numpy"):
     function = torch.jit.CompilationUnit(f"def f():\n    {body}\n").f
-    return Program(tensors=tensors).run_bounded(ir.parse(str(function.graph)), [])
+    return Executor(tensors=tensors).run_bounded(ir.parse(str(function.graph)), [])
 
 
 def test_an_empty_tensor_cannot_be_reduced_to_a_huge_one():

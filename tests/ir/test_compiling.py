@@ -9,7 +9,7 @@ import torch
 
 import ivalue
 from ivalue import ir
-from ivalue.ir.program import Program
+from ivalue.runtime.executor import Executor
 
 both_ways = pytest.mark.parametrize("optimize", [False, True])
 MATMUL = "graph(%x : Tensor, %y : Tensor):\n  %z : Tensor = aten::mm(%x, %y)\n  return (%z)"
@@ -189,4 +189,4 @@ def test_a_bounded_run_stops_before_it_takes_much_time_or_memory(step, problem):
           -> (%yes)
       return ()""")
     with ivalue.limits.override(load_steps=10_000), pytest.raises(ivalue.LimitError, match=problem):
-        Program().run_bounded(graph, [10**12, [10**6, 10**6], True, None])
+        Executor().run_bounded(graph, [10**12, [10**6, 10**6], True, None])

@@ -15,7 +15,7 @@ from torch import nn
 
 import ivalue
 from ivalue import ir
-from ivalue.ir.specializing import variants
+from ivalue.runtime import variants
 from tests.ir.oracle import assert_same
 from tests.ir.programs import sample
 from tests.script.oracle import archive_of, check

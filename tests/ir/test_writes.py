@@ -12,8 +12,8 @@ from torch import nn
 
 import ivalue
 from ivalue import ir
-from ivalue.ir.specializing import variants
 from ivalue.operators.preparing import PREPARING
+from ivalue.runtime import variants
 from tests.script.oracle import archive_of, check
 
 PRODUCERS = [

@@ -91,7 +91,7 @@ def argument_types(name):
 
 
 def is_builtin(name, entry):
-    return entry.takes_torch and name.startswith(("aten::", "prim::")) and name not in NOT_SAMPLED
+    return entry.is_builtin and name.startswith(("aten::", "prim::")) and name not in NOT_SAMPLED
 
 
 BUILTINS = [

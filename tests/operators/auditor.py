@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import ivalue
 from ivalue.calls.registry import find_schema
-from ivalue.ir.torch_strides import laid_out
 from ivalue.operators.kernel_table import find_kernel
 from ivalue.operators.op_info import op_info
+from ivalue.passes.torch_strides import laid_out
 from ivalue.tensors.bridge import from_torch_constant
 from ivalue.tensors.storage import storage_key
 from tests.kernels.mirror import copied, is_plain, is_tensor, run_torch, twins

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import ivalue
-from ivalue.ir import autocast
+from ivalue.passes import autocast
 from tests.script.oracle import BACK_ENDS, archive_of, assert_same, check, converted
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")

@@ -111,9 +111,9 @@ def unread_value(
 
 
 def _open_module(archive: Archive, reading: Reading) -> Any:
+    from ivalue.runtime.module import ScriptObject
+    from ivalue.runtime.restoring import is_unrestored
     from ivalue.script.loading import load_module
-    from ivalue.script.module import ScriptObject
-    from ivalue.script.restoring import is_unrestored
     from ivalue.values.tree.structure import reachable
 
     module = load_module(archive, reading)

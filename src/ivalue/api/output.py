@@ -192,7 +192,7 @@ def is_script_module(value: object) -> bool:
     """Whether `value` is a ScriptModule. Only a subclass of Object costs the import."""
     if not isinstance(value, Object) or type(value) is Object:
         return False
-    from ivalue.script.module import ScriptModule
+    from ivalue.runtime.module import ScriptModule
 
     return isinstance(value, ScriptModule)
 

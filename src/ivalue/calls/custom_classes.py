@@ -128,7 +128,7 @@ def _infer_methods(cls: type, class_type: ClassType, scope: dict[str, Any]) -> d
                 continue  # such as a __repr__ that only Python needs
             raise
         schema = Schema(name, "", tuple(signature.arguments), (Argument("_0", result),))
-        kernel = Kernel(as_kernel(function, schema, signature.adapters), takes_torch=True)
+        kernel = Kernel(as_kernel(function, schema, signature.adapters), is_builtin=True)
         methods[name] = Overload(schema, kernel)
         methods[name].stand_for(function)
     return methods

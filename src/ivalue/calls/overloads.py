@@ -126,7 +126,7 @@ def _choose_kernel(schema: Schema, values: list[Any], choice: Backend | None) ->
     if kernel is None and not backends and not table_schemas(schema.name):
         backend = "torch"  # only torch knows of this operator
         kernel = registry.find_eager_implementation(schema, backend)
-    if len(backends) > 1 and not (kernel is not None and kernel.takes_torch):
+    if len(backends) > 1 and not (kernel is not None and kernel.is_builtin):
         other = f'{CHOICE}="{choice}" and tensors of the other library' if choice else "both"
         problem = f"expected either NumPy arrays or torch tensors, got {other}"
         raise BindError(problem).within(str(schema))
@@ -137,7 +137,7 @@ def _choose_kernel(schema: Schema, values: list[Any], choice: Backend | None) ->
 
 def _run(plan: Plan, values: list[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     schema = plan.schema
-    if plan.backend == "torch" and not plan.kernel.takes_torch:
+    if plan.backend == "torch" and not plan.kernel.is_builtin:
         return plan.run([wrapped_to_torch(value) for value in values])
     result = plan.run(values)
     if schema.is_mutable:

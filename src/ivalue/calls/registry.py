@@ -81,7 +81,7 @@ def find_eager_implementation(schema: Schema, tensors: Backend) -> Kernel | None
     """Like `find_implementation`, but torch's kernels return torch's own objects."""
     user = _user_kernels.get(schema.full_name)
     ours = user or find_kernel(schema.full_name)
-    if tensors == "numpy" or (ours is not None and ours.takes_torch):
+    if tensors == "numpy" or (ours is not None and ours.is_builtin):
         return ours
     if schema not in _torch_kernels and (run := torch_kernel(schema)) is not None:
         _torch_kernels[schema] = Kernel(run)
@@ -99,4 +99,4 @@ def add_operator(schema: Schema, run: Function) -> None:
         if not is_in_table:
             _user_schemas[schema.name] = (*_user_schemas.get(schema.name, ()), schema)
         # Torch tensors keep going to torch where it has the very same overload.
-        _user_kernels[name] = Kernel(run, takes_torch=not is_known)
+        _user_kernels[name] = Kernel(run, is_builtin=not is_known)

@@ -62,7 +62,7 @@ class Plan(NamedTuple):
 
     @property
     def needs_silence(self) -> bool:
-        return not self.is_programs_own and (self.backend == "numpy" or self.kernel.takes_torch)
+        return not self.is_programs_own and (self.backend == "numpy" or self.kernel.is_builtin)
 
     def run(self, values: Sequence[Any]) -> Any:
         if self.is_programs_own:
@@ -248,7 +248,7 @@ class _Branch:
             if expression is not None:
                 return expression
         if isinstance(value, (Box, np.ndarray, *CONTAINERS)):
-            hides_backend = _may_hold_tensors(inner) and not self._plan.kernel.takes_torch
+            hides_backend = _may_hold_tensors(inner) and not self._plan.kernel.is_builtin
             if hides_backend or argument.is_mutable:
                 return None
         self._require(self._shape_check(name, value))
@@ -261,7 +261,7 @@ class _Branch:
         return converted
 
     def _is_backends_tensor(self, array: Any) -> bool:
-        is_taken = self._plan.backend == "numpy" or self._plan.kernel.takes_torch
+        is_taken = self._plan.backend == "numpy" or self._plan.kernel.is_builtin
         return is_taken and not is_wrapped_number(array)
 
     def _default(self, argument: Argument, convert: Converter) -> str:

@@ -14,8 +14,8 @@ from ivalue.api.loading import read_any
 from ivalue.cli.inputs import as_input
 from ivalue.errors import FormatError, UsageError, brief
 from ivalue.formats.reading import Reading
+from ivalue.runtime.module import ScriptModule
 from ivalue.script.loading import load_module
-from ivalue.script.module import ScriptModule
 
 
 def read_model(options: argparse.Namespace, reading: Reading, *, run_code: bool) -> Any:

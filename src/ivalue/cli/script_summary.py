@@ -9,9 +9,9 @@ from typing import Any
 from ivalue.errors import Error
 from ivalue.formats.reading import Reading
 from ivalue.formats.zip.archive import Archive
+from ivalue.runtime.module import ScriptModule
+from ivalue.runtime.needs import needs_of
 from ivalue.script.loading import load_module
-from ivalue.script.module import ScriptModule
-from ivalue.script.needs import needs_of
 
 _WIDTH, _MOST_NAMES, _LONGEST_LINE = 100, 400, 1000
 

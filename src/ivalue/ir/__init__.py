@@ -1,8 +1,10 @@
 """Typed SSA graphs: build, parse, print, rewrite and run them."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from ivalue.ir import pickling  # noqa: F401  (it tells `pickle` about graphs)
 from ivalue.ir.attributes import AttributeKind
-from ivalue.ir.compiling import compile, source_of
 from ivalue.ir.constants import add_constant, constant_value, is_constant
 from ivalue.ir.drawing import to_dot
 from ivalue.ir.graph import Graph
@@ -11,9 +13,23 @@ from ivalue.ir.locations import SourceLine
 from ivalue.ir.nodes import Block, Node, Use, Value
 from ivalue.ir.overloads import add_call, node_schema
 from ivalue.ir.parsing import parse
-from ivalue.ir.passes import fold_constants, inline, remove_dead_code
 from ivalue.ir.verifier import verify
 from ivalue.types.symbols import Symbol
+
+if TYPE_CHECKING:
+    from ivalue.passes.constant_folding import fold_constants
+    from ivalue.passes.dead_code import remove_dead_code
+    from ivalue.passes.inlining import inline
+    from ivalue.runtime.compiling import compile, source_of
+
+# These are built on this package, and load on first use.
+_BUILT_ON_IR = {
+    "compile": "runtime.compiling",
+    "fold_constants": "passes.constant_folding",
+    "inline": "passes.inlining",
+    "remove_dead_code": "passes.dead_code",
+    "source_of": "runtime.compiling",
+}
 
 __all__ = [
     "AttributeKind",
@@ -39,3 +55,14 @@ __all__ = [
     "to_dot",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _BUILT_ON_IR:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"ivalue.{_BUILT_ON_IR[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from ivalue.errors import printable
 from ivalue.ir.constants import is_constant
-from ivalue.ir.graph import Graph
 from ivalue.ir.links import descend
 from ivalue.ir.literals import literal_text, type_text
 from ivalue.ir.nodes import Block, Node, Value
@@ -16,7 +15,7 @@ _LONGEST_LABEL = 120
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
-def to_dot(graph: Graph) -> str:
+def to_dot(graph: Block) -> str:
     """Return DOT source: a box for each node, a frame for each block, an edge for each use.
 
     Constants are written into the boxes that use them. Text from the graph occurs in labels only.

@@ -11,6 +11,8 @@ from ivalue.types.model import ClassType, Type
 from ivalue.values.class_registry import type_name
 from ivalue.values.objects import Object
 
+ABSENT = "absent"
+"""The attribute that names the unknown operator which a node stands in for."""
 Callee = Graph | Callable[..., Any]
 """A graph, or a Python function of the same arguments that the program itself supplied."""
 

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import Generic, TypeVar
 
-if TYPE_CHECKING:
-    from ivalue.ir.nodes import Block, Node
+Block = TypeVar("Block")
+Node = TypeVar("Node")
 
 
-class Link:
+class Link(Generic[Block, Node]):
     """A place in a block. One that its node has left still leads on, for iterators."""
 
     __slots__ = ("block", "next", "node", "previous")
 
-    def __init__(self, block: Block, node: Node | None, successor: Link | None = None) -> None:
+    def __init__(
+        self, block: Block, node: Node | None, successor: Link[Block, Node] | None = None
+    ) -> None:
         self.block, self.node = block, node
-        self.next: Link = successor or self
-        self.previous: Link = successor.previous if successor else self
+        self.next: Link[Block, Node] = successor or self
+        self.previous: Link[Block, Node] = successor.previous if successor else self
         self.previous.next = self.next.previous = self
 
 
-def follow(link: Link, end: Link, reverse: bool = False) -> Iterator[Node]:
+def follow(
+    link: Link[Block, Node], end: Link[Block, Node], reverse: bool = False
+) -> Iterator[Node]:
     """Yield the nodes between two links."""
     while (link := link.previous if reverse else link.next) is not end:
         if link.node is not None:

@@ -82,7 +82,7 @@ class Node(Attributed):
     ) -> None:
         self.kind = _symbol(kind) if isinstance(kind, str) else Symbol(kind)
         self.location, self.overload = location, overload
-        self._link: Link | None = None
+        self._link: Link[Block, Node] | None = None
         self._blocks: tuple[Block, ...] = ()
         self._inputs: list[Value] = []
         self._outputs: list[Value] = []
@@ -195,12 +195,12 @@ class Node(Attributed):
 
     move_before, move_after = insert_before, insert_after
 
-    def _anchor(self, refused: Symbol) -> Link:
+    def _anchor(self, refused: Symbol) -> Link[Block, Node]:
         if self._link is None or self.kind is refused:
             raise GraphError(f"there is no place in a block on that side of this {self.kind}")
         return self._link
 
-    def _place(self, successor: Link) -> Self:
+    def _place(self, successor: Link[Block, Node]) -> Self:
         self._refuse_boundary("moved")
         if self._blocks:
             owner = successor.block.owner

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ivalue.calls.numpy_fallbacks import fallback_kernel
 from ivalue.calls.registry import (
     Backend,
     find_implementation,
@@ -13,7 +15,6 @@ from ivalue.calls.registry import (
     revision,
 )
 from ivalue.errors import Error, MissingOperatorError, ScriptError
-from ivalue.ir.borrowing import borrowed_kernel
 from ivalue.ir.nodes import Node
 from ivalue.ir.overloads import node_schema
 from ivalue.ir.verifier import STRUCTURAL_KINDS
@@ -80,7 +81,7 @@ def operation_of(schema: Schema, tensors: Backend) -> Operation:
         )
     kernel = find_implementation(schema, tensors)
     if kernel is None and tensors == "torch":
-        kernel = borrowed_kernel(schema)
+        kernel = fallback_kernel(schema)
     if kernel is None:
         other = ', or load with tensors="torch"' if tensors == "numpy" else ""
         raise MissingOperatorError(
@@ -98,6 +99,12 @@ def named_operation(name: str, tensors: Backend = "numpy") -> Operation:
     schema = find_schema(name)
     assert schema is not None
     return operation_of(schema, tensors)
+
+
+def is_cheap(operation: Operation, arguments: Sequence[Any], most: int = 4096) -> bool:
+    """Whether an operator is sure to handle at most `most` elements, so that it may be folded."""
+    cost = operation.info.cost
+    return cost is not None and cost(arguments) <= most
 
 
 def is_runnable(node: Node, tensors: Backend = "numpy") -> bool:

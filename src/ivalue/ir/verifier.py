@@ -75,6 +75,7 @@ _FORMS = {
 }
 STRUCTURAL_KINDS = frozenset(_FORMS)
 """The kinds of node that the compiler implements itself. Any other is an operator."""
+CASTS = frozenset({"prim::unchecked_cast", "prim::unchecked_unwrap_optional", "prim::profile"})
 
 
 def verify(graph: Block) -> None:

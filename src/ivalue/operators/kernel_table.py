@@ -41,7 +41,7 @@ class Kernel(NamedTuple):
     """One overload's implementation."""
 
     run: Function
-    takes_torch: bool = False
+    is_builtin: bool = False
     """It works on numbers and containers alone, so it serves torch tensors too."""
     prepare: Callable[..., Function] | None = None
     """Takes the arguments not in `varying`, in order, and returns a function of the others."""

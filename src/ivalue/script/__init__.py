@@ -1,6 +1,5 @@
-"""TorchScript archives: their source as graphs, and their objects as `ScriptModule`.
+"""The front end for TorchScript archives: their source as graphs, and their objects as modules.
 
-`loading` and `saving` handle the archive. `syntax` and `definitions` read its source, and
-`lowering` turns one function into a graph. `runtime` compiles graphs as calls need them, `effects`
-tells weights from state, and `trees` keeps the attributes of a module ready to run.
+`loading` and `saving` handle the archive. `syntax` and `declarations` read its source, `lowering`
+turns one function into a graph, and `code` offers all that to the runtime.
 """

@@ -9,16 +9,17 @@ from ivalue import limits
 from ivalue.errors import FormatError, LimitError, brief
 from ivalue.formats.reading import Maker, Reading
 from ivalue.formats.zip.archive import Archive
-from ivalue.script import weights
+from ivalue.runtime import weights
+from ivalue.runtime.module import ScriptModule, ScriptObject, new_object
+from ivalue.runtime.restoring import SAVED_STATE, BoundedRunner, Checker, restore
 from ivalue.script.code import Code
-from ivalue.script.definitions import CUSTOM_CLASSES, ClassDefinition
-from ivalue.script.module import ScriptModule, ScriptObject, new_object
-from ivalue.script.restoring import SAVED_STATE, BoundedRunner, Checker, restore
+from ivalue.script.declarations import SourceClass
 from ivalue.script.syntax import SourceFile
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.tensors.devices import CPU, Device
 from ivalue.tensors.info import tensor_info
+from ivalue.types.model import CUSTOM_CLASSES
 from ivalue.values.objects import EnumValue, make_named_tuple
 from ivalue.values.tree.walker import ATOMS
 
@@ -114,7 +115,7 @@ class Builder:
         weights.freeze(found)
 
 
-def _enum_member(enum: ClassDefinition, by_value: dict[Any, EnumValue], value: Any) -> EnumValue:
+def _enum_member(enum: SourceClass, by_value: dict[Any, EnumValue], value: Any) -> EnumValue:
     if type(value) not in ATOMS or value not in by_value:
         raise FormatError(f"the enum {enum.name} has no member of value {brief(value)}")
     return by_value[value]

@@ -9,23 +9,30 @@ from typing import Any
 from ivalue.errors import BindError, MissingOperatorError
 from ivalue.ir.constants import add_constant, constant_value, is_constant
 from ivalue.ir.graph import Graph
+from ivalue.ir.linking import ABSENT
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.overloads import add_call
 from ivalue.ir.verifier import STRUCTURAL_KINDS
+from ivalue.runtime.packed_methods import packed_method
 from ivalue.script import upgraders
-from ivalue.script.definitions import CUSTOM_CLASSES, FunctionDefinition
-from ivalue.script.numbers import TRACED_WITH_NUMBERS, may_be_float, traced_number, wants_float
+from ivalue.script.declarations import SourceFunction
+from ivalue.script.lost_numbers import TRACED_WITH_NUMBERS, may_be_float, traced_number, wants_float
 from ivalue.script.origins import Origin
-from ivalue.script.packed_methods import packed_method
 from ivalue.tensors.devices import Device
 from ivalue.types import model
-from ivalue.types.model import ClassType, InterfaceType, ListType, MethodSignature, TensorType, Type
+from ivalue.types.model import (
+    CUSTOM_CLASSES,
+    ClassType,
+    InterfaceType,
+    ListType,
+    MethodSignature,
+    TensorType,
+    Type,
+)
 from ivalue.types.relations import erase, is_subtype
 from ivalue.types.schema import without_optional
 from ivalue.values.class_registry import find_by_name
 
-ABSENT = "absent"
-"""The attribute that names the operator which a node stands in for."""
 _POOLED = (type(None), bool, int)
 _DISPLAYS = ("prim::ListConstruct", "prim::TupleConstruct")
 _FLOATS = ListType(model.FLOAT)
@@ -39,7 +46,7 @@ class Emitter:
     the block, where a type that does not fit is then no error.
     """
 
-    def __init__(self, function: FunctionDefinition) -> None:
+    def __init__(self, function: SourceFunction) -> None:
         self.table = function.table
         self.block: Block = Graph()
         self.line = function.section.header
@@ -181,7 +188,7 @@ class Emitter:
         return add_call(self.block, name, floats[: len(arguments)], named, self.origin(at))
 
     def _call_instead(
-        self, callee: FunctionDefinition, arguments: list[Value], at: ast.expr | None
+        self, callee: SourceFunction, arguments: list[Value], at: ast.expr | None
     ) -> Sequence[Value]:
         return [self.call_function(callee, self.function(callee.qualified_name), arguments, at)]
 
@@ -196,7 +203,7 @@ class Emitter:
                     node.replace_input(position, placed)
 
     def call_function(
-        self, callee: FunctionDefinition, handle: Value, arguments: list[Value], at: ast.expr | None
+        self, callee: SourceFunction, handle: Value, arguments: list[Value], at: ast.expr | None
     ) -> Value:
         inputs = [handle, *self._with_defaults(callee, arguments, at)]
         return self.add("prim::CallFunction", inputs, [callee.result], at).output
@@ -233,16 +240,16 @@ class Emitter:
         return self.misfit(f"{owner} has no method {name[:80]!r}", at)[0]
 
     def _with_defaults(
-        self, callee: FunctionDefinition, arguments: list[Value], at: ast.expr | None
+        self, callee: SourceFunction, arguments: list[Value], at: ast.expr | None
     ) -> list[Value]:
         omitted = callee.parameters[len(arguments) :]
         too_many = len(arguments) > len(callee.parameters)
-        if too_many or any(parameter.default is None for parameter in omitted):
+        if too_many or any(it.name not in callee.defaults for it in omitted):
             expected = f"{len(callee.parameters)} arguments for {callee.name[:80]}"
             raise self.line.error(f"expected {expected}, got {len(arguments)}", at)
         self.charge(len(omitted))
         given = map(self.as_declared, arguments, [it.type for it in callee.parameters])
-        return [*given] + [self.constant(callee.defaults[name], t) for name, t, _ in omitted]
+        return [*given] + [self.constant(callee.defaults[name], t) for name, t in omitted]
 
 
 def _divides_by_float(node: Node) -> bool:

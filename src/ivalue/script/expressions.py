@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from ivalue.errors import ConversionError
 from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Value
-from ivalue.script.definitions import FunctionDefinition, of_sane_size
+from ivalue.script.constant_expressions import NOT_CONSTANT, named_constant, scalar
+from ivalue.script.declarations import SourceFunction, of_sane_size
 from ivalue.script.emitter import Emitter, known_value
-from ivalue.script.literals import NOT_CONSTANT, named_constant, scalar
-from ivalue.script.numbers import may_be_float
+from ivalue.script.lost_numbers import may_be_float
 from ivalue.tensors.devices import Device
 from ivalue.types import model
 from ivalue.types.model import (
@@ -61,7 +61,7 @@ def _operator_name(spelled: str) -> str | None:
 class Expressions(Emitter):
     """Evaluates expressions in the scope of `names`."""
 
-    def __init__(self, function: FunctionDefinition) -> None:
+    def __init__(self, function: SourceFunction) -> None:
         super().__init__(function)
         self.names: dict[str, Value] = {}
         self.closures: dict[str, tuple[Graph, list[Value]]] = {}

@@ -6,18 +6,18 @@ from ivalue import limits
 from ivalue.errors import Error
 from ivalue.ir.linking import Callee, Linker
 from ivalue.script import upgraders
-from ivalue.script.definitions import Definitions, FunctionDefinition
+from ivalue.script.declarations import SourceFunction, SourceTable
 from ivalue.script.lowering import Lowered, lower
 from ivalue.types.model import ClassType
 
 
-def graph_of(function: FunctionDefinition) -> Lowered:
+def graph_of(function: SourceFunction) -> Lowered:
     """Return the graph of a function. One with an `autocast` block has its calls inlined."""
     table, lowered = function.table, lower(function)
     if not lowered.managers:
         return lowered
-    from ivalue.ir.autocast import SCRIPTED, Mode, insert_casts, is_autocast
-    from ivalue.ir.passes import inline
+    from ivalue.passes.autocast import SCRIPTED, Mode, insert_casts, is_autocast
+    from ivalue.passes.inlining import inline
 
     if not any(map(is_autocast, lowered.managers)):
         return lowered
@@ -33,7 +33,7 @@ def graph_of(function: FunctionDefinition) -> Lowered:
 class _WithoutCasts(Linker):
     """Lowers callees afresh. What it cannot lower stays a call, which raises if it is reached."""
 
-    def __init__(self, table: Definitions) -> None:
+    def __init__(self, table: SourceTable) -> None:
         self._table = table
         self.absent: set[str] = set()
 

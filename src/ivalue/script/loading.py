@@ -5,8 +5,8 @@ from __future__ import annotations
 from ivalue.errors import FormatError, describe
 from ivalue.formats.reading import Access, Reading
 from ivalue.formats.zip.archive import Archive
+from ivalue.runtime.module import ScriptModule
 from ivalue.script.building import Builder, read_sources
-from ivalue.script.module import ScriptModule
 
 EXTRA_FOLDER = "extra/"
 

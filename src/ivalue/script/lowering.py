@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from ivalue.errors import ConversionError
 from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Block, Value
-from ivalue.script.definitions import FunctionDefinition
+from ivalue.script.declarations import SourceFunction
 from ivalue.script.emitter import known_value
 from ivalue.script.expressions import Expressions
-from ivalue.script.numbers import may_be_float
+from ivalue.script.lost_numbers import may_be_float
 from ivalue.script.syntax import Statement, decoded, statements
 from ivalue.types import model
 from ivalue.types.model import ClassType, ListType, TupleType, Type
@@ -45,7 +45,7 @@ class Lowered(NamedTuple):
 
 
 @collector_paused()
-def lower(function: FunctionDefinition) -> Lowered:
+def lower(function: SourceFunction) -> Lowered:
     """Return the graph of a function, with each operator's overload resolved."""
     lowering = _Lowering(function, set())
     try:
@@ -71,7 +71,7 @@ class _Scope:
 
 
 class _Lowering(Expressions, Walker[None]):
-    def __init__(self, function: FunctionDefinition, carried_floats: set[tuple[int, str]]) -> None:
+    def __init__(self, function: SourceFunction, carried_floats: set[tuple[int, str]]) -> None:
         Expressions.__init__(self, function)
         Walker.__init__(self)
         self._scope = _Scope(self.block)
@@ -85,10 +85,10 @@ class _Lowering(Expressions, Walker[None]):
         Only the end of the loop shows it, so the function is then lowered again.
         """
 
-    def whole(self, function: FunctionDefinition) -> Lowered:
+    def whole(self, function: SourceFunction) -> Lowered:
         graph = self.block
         assert isinstance(graph, Graph)
-        for name, declared, _ in function.parameters:
+        for name, declared in function.parameters:
             self.names[name] = graph.add_input(declared, name)
         body = statements(function.section)
         self.run(body[:-1] if _returns(body) else body)

@@ -10,12 +10,13 @@ import numpy as np
 from ivalue.errors import UnsupportedValueError
 from ivalue.formats.picklers.libtorch_pickler import Fields, LibtorchPickler
 from ivalue.formats.zip.writer import ZipWriter
-from ivalue.script import weights
+from ivalue.runtime import weights
+from ivalue.runtime.instances import instances_in
+from ivalue.runtime.module import ScriptModule, ScriptObject
+from ivalue.runtime.restoring import SAVED_STATE, BoundedRunner, is_absent_instance, is_unrestored
 from ivalue.script.building import DEBUG_SUFFIX
-from ivalue.script.instances import instances_in
+from ivalue.script.code import Code
 from ivalue.script.loading import EXTRA_FOLDER
-from ivalue.script.module import ScriptModule, ScriptObject
-from ivalue.script.restoring import SAVED_STATE, BoundedRunner, is_absent_instance, is_unrestored
 from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.tensors.info import set_tensor_info, tensor_info
 from ivalue.values.box import IValue
@@ -29,6 +30,8 @@ _VERSION_MOVED_IN = 8
 def write_module(module: ScriptModule, archive: ZipWriter, keep_foreign: bool) -> None:
     """Add all the records of a module to `archive`."""
     code = module._code
+    if not isinstance(code, Code):
+        raise UnsupportedValueError(f"{module!r} has no TorchScript source to save")
     found = weights.contents([module, code.constants])
     # An instance of a C++ class is data for that class, and no call, so it always goes back.
     foreign = reachable([value for value in found if isinstance(value, Foreign)])

@@ -9,7 +9,7 @@ from __future__ import annotations
 from functools import cache
 
 from ivalue.script import retired
-from ivalue.script.definitions import Definitions, FunctionDefinition
+from ivalue.script.declarations import SourceFunction, SourceTable
 from ivalue.script.syntax import SourceFile
 
 QUALIFIER = "__upgraders__"
@@ -90,26 +90,26 @@ def _division(operator: str, form: str) -> str:
 
 
 @cache
-def definitions() -> Definitions:
+def definitions() -> SourceTable:
     """Return the upgraders, which are written in the language of current archives."""
     forms = [(operator, form) for operator in ("div", "div_") for form in ("tensor", "scalar")]
     text = "".join(_division(*form) for form in [*forms, ("div", "out")])
     text += _FULL + _STFT + retired.SOURCE
-    return Definitions({QUALIFIER: SourceFile("<upgraders>", text)}, _ANY_VERSION)
+    return SourceTable({QUALIFIER: SourceFile("<upgraders>", text)}, _ANY_VERSION)
 
 
-def find_function(table: Definitions, name: str) -> FunctionDefinition | None:
+def find_function(table: SourceTable, name: str) -> SourceFunction | None:
     """Return a function that a graph of `table` calls, be it the archive's or an upgrader."""
     return (definitions() if name.startswith(QUALIFIER) else table).find_function(name)
 
 
-def find_upgrader(overload: str | None, version: int) -> FunctionDefinition | None:
+def find_upgrader(overload: str | None, version: int) -> SourceFunction | None:
     """Return the function that stands for `overload` in an archive of `version`, if any does."""
     changed_in, name = _UPGRADERS.get(overload or "", (0, ""))
     return definitions().find_function(f"{QUALIFIER}.{name}") if version < changed_in else None
 
 
-def find_replacement(operator: str, argument_count: int) -> FunctionDefinition | None:
+def find_replacement(operator: str, argument_count: int) -> SourceFunction | None:
     """Return the function that stands for an operator which torch no longer has, if any does."""
     if not retired.is_retired(operator, argument_count):
         return None

@@ -22,6 +22,9 @@ from ivalue.types.kinds import Kind
 if TYPE_CHECKING:
     from ivalue.types.sizes import Size
 
+CUSTOM_CLASSES = "__torch__.torch.classes."
+"""How the name of a class that no archive defines begins."""
+
 _interned: weakref.WeakValueDictionary[tuple[object, ...], Any] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
 # Without this, the type of a short-lived value would be built anew each time.

@@ -226,3 +226,10 @@ def substitute(pattern: Type, bound: Mapping[str, Type]) -> Type:
     if isinstance(pattern, TypeVariable):
         return bound.get(pattern.name, pattern)
     return pattern.with_parts([substitute(part, bound) for part in pattern.parts])
+
+
+@lru_cache(maxsize=4096)
+def may_hold_tensors(declared: Type) -> bool:
+    """Whether a value may be a tensor, or a container with one somewhere inside."""
+    is_tensor = declared is model.ANY or isinstance(declared, TensorType)
+    return is_tensor or any(map(may_hold_tensors, declared.parts))

@@ -34,7 +34,7 @@ def builtin(name: str, overloads: str = "-") -> Callable[[F], F]:
     """Register a kernel for both back ends. `overloads` are words; "-" is the one with no name."""
     qualified = name if "::" in name else f"aten::{name}"
     names = [f"{qualified}.{word}".removesuffix(".-") for word in overloads.split()]
-    return kernel(*names, takes_torch=True)
+    return kernel(*names, is_builtin=True)
 
 
 def wrap_int64(number: int) -> int:

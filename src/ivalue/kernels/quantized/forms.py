@@ -102,7 +102,7 @@ def accepting_quantized(name: str) -> Kernel | None:
     operator, plain = spelled.removesuffix("_"), find_kernel(name)
     if plain is None or operator not in _KNOWN:
         return None
-    if plain.takes_torch and operator not in _MEASURING:
+    if plain.is_builtin and operator not in _MEASURING:
         return None  # a namesake on numbers or lists
 
     def run(*arguments: Any) -> Any:

@@ -1,0 +1,1 @@
+"""What turns a graph or a program into something that runs."""

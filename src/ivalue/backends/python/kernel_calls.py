@@ -1,0 +1,241 @@
+"""Give each operator that is left the quickest call that its known arguments allow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ivalue.backends.python.buffer_reuse import dead_operands
+from ivalue.backends.python.plain import PlainCode
+from ivalue.backends.python.subscripts import merge_subscripts
+from ivalue.backends.python.templates import Template, call_of, placeholders
+from ivalue.ir.constants import constant_value, is_constant
+from ivalue.ir.nodes import Node, Value
+from ivalue.ir.operations import Operation, named_operation
+from ivalue.operators.kernel_table import Call, Function
+from ivalue.passes.batch_norms import BatchNorms
+from ivalue.passes.specialize.probing import arrays_in
+from ivalue.passes.specialize.residual import Residual
+from ivalue.passes.specialize.terms import UNKNOWN, is_frozen
+from ivalue.types.symbols import Symbol
+
+_ACTIVATIONS = ("aten::relu", "aten::elu", "aten::leaky_relu")
+_KEEP_ORDER = frozenset(
+    f"aten::{name}" for name in ("view", "reshape", "slice", "expand", "expand_as")
+)
+_MAKE_VIEWS = _KEEP_ORDER | {
+    f"aten::{name}" for name in ("transpose", "permute", "select", "unsqueeze")
+}
+
+
+def lower(residual: Residual, code: PlainCode, norms: BatchNorms) -> None:
+    """Fill `residual.templates` for a graph that has been swept, and drop what is then unused."""
+    _skip_identities(residual)
+    if residual.tensors == "numpy":
+        _lower_to_kernels(residual, code, norms)
+    else:
+        _skip_whole_views(residual)
+        merge_subscripts(residual)
+        _activate_in_place(residual)
+    residual.sweep()
+
+
+def _skip_identities(residual: Residual) -> None:
+    for node in residual.graph.walk():
+        probe = residual.probes.get(node)
+        if probe and probe.is_identity and residual.operations[node].info.depends_on_strides:
+            node.output.replace_all_uses_with(node.input(0))
+            node.destroy()
+
+
+def _skip_whole_views(residual: Residual) -> None:
+    """Use a tensor itself for a view that shows all of it, where no one could tell them apart."""
+    layouts = residual.layouts
+    for node in residual.graph.walk():
+        if node.kind not in _KEEP_ORDER or node not in residual.probes:
+            continue
+        source, view = node.input(0), node.output
+        if layouts[view] != layouts.get(source):
+            continue
+        users = [residual.operations.get(user) for user, _ in view.uses]
+        if all(it and (it.schema.name in _MAKE_VIEWS or _only_reads(it)) for it in users):
+            view.replace_all_uses_with(source)
+            node.destroy()
+
+
+def _only_reads(operation: Operation | None) -> bool:
+    return operation is not None and operation.info.is_pure and operation.info.gives_new_tensors
+
+
+def _activate_in_place(residual: Residual) -> None:
+    """Autograd allows this after a layer that does not keep its own result for the way back."""
+    for node in residual.graph.walk():
+        if node.overload not in _ACTIVATIONS or node not in residual.operations:
+            continue
+        source, *options = node.inputs
+        is_dead = source.use_count == 1 and source.node.block is node.block
+        is_increasing = all(is_constant(it) and constant_value(it) > 0 for it in options)
+        # In place, each keeps its result, so no one may write to that. `relu` always keeps it.
+        may_keep_result = node.overload == "aten::relu" or all(
+            _only_reads(residual.operations.get(user)) for user, _ in node.output.uses
+        )
+        if (
+            is_dead
+            and may_keep_result
+            and is_increasing
+            and residual.is_new_tensor(source)
+            and not residual.operations[source.node].info.saves_result
+        ):
+            _replace_operation(residual, node, f"{node.overload}_")
+
+
+def _replace_operation(residual: Residual, node: Node, overload: str) -> None:
+    operation = residual.operations[node] = named_operation(overload, residual.tensors)
+    node.kind, node.overload = Symbol(operation.schema.name), overload
+
+
+def _lower_to_kernels(residual: Residual, code: PlainCode, norms: BatchNorms) -> None:
+    _restore_views(residual)
+    stages = norms.fold()
+    dead = dead_operands(residual)
+    subscripts = set() if code.meets_quantized else merge_subscripts(residual)
+    for node in residual.graph.walk():
+        operation = residual.operations.get(node)
+        if operation is None or operation.kernel.is_builtin or node in subscripts:
+            continue
+        # A probe shows that the operands are arrays; else they may need a more general kernel.
+        if node in residual.probes or code.operator(operation) is operation.kernel.run:
+            template = _Lowering(residual, node, operation).template(
+                stages.get(node), dead.get(node)
+            )
+            if template is not None:
+                residual.templates[node] = template._replace(operation=operation)
+
+
+def _restore_views(residual: Residual) -> None:
+    """A reshape may stand for a view only where no write could show that it made a copy."""
+    nodes, effects = list(residual.graph.walk()), set(residual.effects)
+    writers = [
+        at for at, node in enumerate(nodes) if node in effects and _may_write(residual, node)
+    ]
+    for at, node in enumerate(nodes):
+        if not writers or not node.has_attribute("instead_of"):
+            continue
+        probe = residual.probes.get(node)
+        is_followed = at < writers[-1] or node.block is not residual.graph
+        if is_followed and not (probe and probe.viewed) and not _is_sole_user(residual, node):
+            _replace_operation(residual, node, node.attribute("instead_of"))
+
+
+def _may_write(residual: Residual, node: Node) -> bool:
+    operation = residual.operations.get(node)
+    return bool(operation and operation.info.writes and not operation.kernel.is_builtin)
+
+
+def _is_sole_user(residual: Residual, node: Node) -> bool:
+    """Whether the memory behind a node's first input is new, and reaches nothing else."""
+    while True:
+        source = node.inputs[0]
+        producer, users = source.node, [it for it, _ in source.uses if not residual.is_query(it)]
+        if users != [node] or producer not in residual.operations:
+            return False
+        if not residual.operations[producer].info.is_view:
+            return residual.operations[producer].info.gives_new_tensors
+        node = producer
+
+
+class _Lowering:
+    def __init__(self, residual: Residual, node: Node, operation: Operation) -> None:
+        self._residual, self._node, self._kernel = residual, node, operation.kernel
+        self._name = operation.schema.full_name
+        self._examples: dict[Value, Any] = {}
+
+    def template(self, stage: Function | None, dead: Value | None) -> Template | None:
+        node, kernel, probe = self._node, self._kernel, self._residual.probes.get(self._node)
+        if probe is not None and probe.is_reshape:
+            return self._reshape()
+        call = None
+        # What a kernel refuses here it refuses again in the run, which says where.
+        try:
+            stage = stage or self._prepare()
+            if stage is not None:
+                return self._staged(stage)
+            if kernel.shaped is not None and (examples := self._all_examples(node.inputs)):
+                call = kernel.shaped(*examples)
+        except Exception:
+            return None
+        if call is not None:
+            return self._direct(call, dead)
+        if kernel.takes_out and dead is not None:
+            arguments = f"{placeholders(len(node.inputs))}out={{{node.inputs.index(dead)}}}"
+            return Template(f"{{h[0]}}({arguments})", (kernel.run,))
+        return None
+
+    def _reshape(self) -> Template:
+        source = self._node.inputs[0]
+        earlier = self._residual.probes.get(source.node)
+        if earlier is not None and earlier.is_reshape and len(source.node.inputs) == 1:
+            source = source.node.inputs[0]
+        self._node.set_inputs([source])
+        shape = self._residual.layouts[self._node.output].shape
+        sizes = ", ".join(f"{{h[{at}]}}" for at in range(len(shape))) or "()"
+        return Template(f"{{0}}.reshape({sizes})", shape)
+
+    def _prepare(self) -> Function | None:
+        prepare, varying = self._kernel.prepare, self._kernel.varying
+        fixed = [value for at, value in enumerate(self._node.inputs) if at not in varying]
+        if prepare is None or not all(map(is_constant, fixed)):
+            return None
+        constants = list(map(constant_value, fixed))
+        if not all(map(_is_fixed, constants)):
+            return None
+        return self._residual.derive(
+            f"{self._name} prepared", constants, lambda: prepare(*constants)
+        )
+
+    def _staged(self, stage: Function) -> Template:
+        operands = [self._node.inputs[at] for at in self._kernel.varying]
+        if hasattr(stage, "shaped") and (examples := self._all_examples(operands)):
+            stage = stage.shaped(*examples)
+        self._node.set_inputs(operands)
+        return call_of(stage, len(operands))
+
+    def _all_examples(self, values: Iterable[Value]) -> list[Any] | None:
+        examples = list(map(self._example, values))
+        return None if any(example is UNKNOWN for example in examples) else examples
+
+    def _example(self, value: Value) -> Any:
+        if is_constant(value):
+            return constant_value(value) if _is_fixed(constant_value(value)) else UNKNOWN
+        if value.node.kind == "prim::ListConstruct" and value.use_count == 1:
+            return self._all_examples(value.node.inputs) or UNKNOWN
+        if value not in self._examples and value in self._residual.layouts:
+            self._examples[value] = self._residual.layouts[value].example()
+        return self._examples.get(value, UNKNOWN)
+
+    def _direct(self, call: Call, dead: Value | None) -> Template:
+        positions = {id(example): at for at, example in enumerate(self._examples.values())}
+        helpers: list[Any] = [call.function]
+
+        def text_of(argument: Any) -> str:
+            if id(argument) in positions:
+                return f"{{{positions[id(argument)]}}}"
+            if isinstance(argument, list | tuple) and any(id(it) in positions for it in argument):
+                items = "".join(f"{text_of(item)}, " for item in argument)
+                return f"[{items}]" if isinstance(argument, list) else f"({items})"
+            helpers.append(argument)
+            return f"{{h[{len(helpers) - 1}]}}"
+
+        texts = list(map(text_of, call.arguments))
+        if (
+            call.takes_out
+            and dead is not None
+            and any(it is self._examples[dead] for it in call.arguments)
+        ):
+            texts.append(f"out={text_of(self._examples[dead])}")
+        self._node.set_inputs(self._examples)
+        return Template(f"{{h[0]}}({', '.join(texts)})", tuple(helpers))
+
+
+def _is_fixed(constant: Any) -> bool:
+    return all(map(is_frozen, arrays_in(constant)))

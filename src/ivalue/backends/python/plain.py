@@ -1,0 +1,101 @@
+"""Compile each graph by itself, node by node, when a run first reaches it."""
+
+from __future__ import annotations
+
+from ivalue.backends.python.budget import Budget
+from ivalue.backends.python.codegen import generate
+from ivalue.backends.python.item_types import tests_item_types
+from ivalue.backends.python.node_templates import Callees
+from ivalue.calls.registry import Backend
+from ivalue.ir.graph import Graph
+from ivalue.ir.linking import Callee, Linker
+from ivalue.ir.operations import Operation
+from ivalue.operators.kernel_table import Function
+from ivalue.operators.op_info import makes_quantized
+from ivalue.operators.preparing import PREPARING
+from ivalue.passes.torch_strides import with_stride_rule
+from ivalue.types.model import Type
+
+
+class PlainCode:
+    """The functions of the graphs that one linker knows."""
+
+    def __init__(self, linker: Linker, tensors: Backend) -> None:
+        self.linker, self.tensors = linker, tensors
+        self._functions: dict[Graph, Function] = {}
+        self._sizes: dict[Graph, int] = {}
+        self.meets_quantized = False
+        """Ordinary operators may get quantized tensors, which takes them time to test for."""
+        self.notes_item_types = linker.tests_item_types()
+        self.assigned: set[tuple[Type, str]] = set()
+        """The attributes that the graphs met so far may assign, by class and name."""
+
+    def checked_size(self, graph: Graph) -> int:
+        """Verify a graph, once, and return how many nodes it has."""
+        if graph not in self._sizes:
+            graph.verify()
+            nodes = list(graph.walk())
+            self.meets_quantized |= any(map(makes_quantized, {node.kind for node in nodes}))
+            self.notes_item_types |= any(map(tests_item_types, nodes))
+            stores = [node for node in nodes if node.kind == "prim::SetAttr"]
+            self.assigned.update((it.input(0).type, it.attribute("name")) for it in stores)
+            self._sizes[graph] = len(nodes)
+        return self._sizes[graph]
+
+    def callable(self, callee: Callee) -> Function:
+        if not isinstance(callee, Graph):
+            return callee
+        if callee not in self._functions:
+            with PREPARING:
+                self.checked_size(callee)
+                self._functions[callee] = self._generate(callee)
+        return self._functions[callee]
+
+    def _generate(self, graph: Graph) -> Function:
+        # One graph by itself does not show whether the model can tell our strides from torch's.
+        return generate(graph, TorchStrides(self) if self.tensors == "numpy" else self)
+
+    def operator(self, operation: Operation) -> Function:
+        if self.meets_quantized and self.tensors == "numpy" and not operation.kernel.is_builtin:
+            from ivalue.kernels.quantized.forms import accepting_quantized
+
+            return (accepting_quantized(operation.schema.full_name) or operation.kernel).run
+        return operation.kernel.run
+
+    def helper(self, function: Function) -> Function:
+        return function
+
+
+class MeteredCode(PlainCode):
+    """Pays for everything that it does out of a budget."""
+
+    def __init__(self, linker: Linker, tensors: Backend, budget: Budget) -> None:
+        super().__init__(linker, tensors)
+        self._budget = budget
+
+    def _generate(self, graph: Graph) -> Function:
+        return generate(graph, self, meter=self._budget.enter_block)
+
+    def operator(self, operation: Operation) -> Function:
+        return self._budget.metered(operation)
+
+    def helper(self, function: Function) -> Function:
+        return self._budget.metered_output(function)
+
+
+class TorchStrides:
+    """Callees whose operators lay their results out as torch does."""
+
+    def __init__(self, callees: Callees) -> None:
+        self._callees = callees
+        self.linker, self.tensors = callees.linker, callees.tensors
+        self.notes_item_types = callees.notes_item_types
+
+    def callable(self, callee: Callee) -> Function:
+        return self._callees.callable(callee)
+
+    def operator(self, operation: Operation) -> Function:
+        return with_stride_rule(operation, self._callees.operator(operation))
+
+    def helper(self, function: Function) -> Function:
+        return self._callees.helper(function)

@@ -1,0 +1,1 @@
+"""Analyses and rewrites of graphs and programs. None of them knows a back end."""

@@ -1,0 +1,312 @@
+"""Evaluate an operator as far as its arguments are known, and leave the rest to the run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ivalue.backends.python.buffer_reuse import keeps_to_itself
+from ivalue.errors import Error
+from ivalue.ir.constants import constant_value, is_constant
+from ivalue.ir.nodes import Node, Value
+from ivalue.ir.operations import Operation, find_operation, is_immutable, named_operation
+from ivalue.operators.facts import Reads
+from ivalue.passes.specialize import probing
+from ivalue.passes.specialize.precomputing import Folder
+from ivalue.passes.specialize.probing import Probe
+from ivalue.passes.specialize.residual import LONGEST_LIST, Residual
+from ivalue.passes.specialize.slots import Attributes
+from ivalue.passes.specialize.terms import UNKNOWN, CannotSpecialize, Layout, LayoutsChange, Term
+from ivalue.passes.torch_strides import with_torch_strides
+from ivalue.tensors.bridge import require_torch
+from ivalue.types import model
+from ivalue.types.model import ListType, TensorType
+from ivalue.types.relations import alternatives
+
+# These only move items about, so their kernels can as well work on lists of terms.
+_LIST_OPERATORS = frozenset(
+    f"aten::{name}.t"
+    for name in (
+        *("len", "__getitem__", "select", "slice", "add", "add_", "list", "copy", "append"),
+        *("insert", "extend", "pop", "reverse", "clear", "_set_item", "Delete"),
+    )
+) | {"aten::len.any"}
+_DROPOUTS = frozenset(
+    f"aten::{name}dropout{suffix}" for name in ("", "alpha_", "feature_") for suffix in ("", "_")
+)
+_TO_INT = ("aten::Int.Tensor", "aten::IntImplicit", "aten::ScalarImplicit")
+_IS = ("aten::__is__", "aten::__isnot__")
+_MODES = ("aten::is_grad_enabled", "aten::is_autocast_enabled")
+_STAND_INS: dict[model.Type, Any] = {model.INT: 0, model.FLOAT: 1.0, model.BOOL: True}
+# Kernels here may lay a result out otherwise than torch's, so that only a copy has the shape.
+_AS_RESHAPE = {
+    "aten::view": "aten::reshape",
+    "aten::_unsafe_view": "aten::reshape",
+    "aten::view_as": "aten::reshape_as",
+}
+
+
+class Operators:
+    def __init__(self, residual: Residual, attributes: Attributes, knows_layouts: bool) -> None:
+        self._residual, self._attributes = residual, attributes
+        self._knows_layouts = knows_layouts
+        self._probes: dict[object, Probe | None] = {}
+        self._folder = Folder(residual, knows_layouts)
+        self._modes: dict[str, Term] = {}
+        self._changes_modes = False
+        self.answered = 0
+        """How many operators on tensors have been answered ahead of the run."""
+
+    def apply(self, node: Node, terms: list[Term]) -> list[Term]:
+        try:
+            operation = find_operation(node, self._residual.tensors)
+        except Error:
+            return self.call_out(node, terms)
+        if not operation.info.has_record:
+            return self.call_out(node, terms, operation)
+        name, flag = operation.schema.full_name, operation.info.is_pure_unless
+        if name in _AS_RESHAPE and self._residual.tensors == "numpy":
+            operation = named_operation(_AS_RESHAPE[name])
+        if self._residual.keeps_strides:
+            operation = with_torch_strides(operation)
+        is_pure = operation.info.is_pure or (flag is not None and _is_off(terms[flag]))
+        results = self._simplify(node, operation, terms)
+        if results is None and is_pure:
+            results = self._folder.fold(node, operation, terms)
+            self.answered += results is not None and not operation.kernel.is_builtin
+        return self._leave(node, operation, terms, is_pure) if results is None else results
+
+    def call_out(
+        self, node: Node, terms: list[Term], operation: Operation | None = None
+    ) -> list[Term]:
+        """Leave to the run a call of Python code, which may do anything with its arguments."""
+        residual = self._residual
+        if self._knows_layouts and operation and operation.schema.is_mutable:
+            raise LayoutsChange(operation.schema.full_name)
+        call = residual.copy(node, map(residual.escaped, terms))
+        call.overload = operation.schema.full_name if operation else node.overload
+        residual.effects.append(call)
+        self.allow_for_python(terms)
+        return [residual.unknown(value) for value in call.outputs]
+
+    def allow_for_python(self, arguments: list[Term]) -> None:
+        """Python code can reach the model's lists and objects only through its arguments."""
+        self._changes_modes = self._folder.may_have_written = True
+        if not all(is_immutable(it.type) or isinstance(it.type, TensorType) for it in arguments):
+            self._attributes.forget_everything()
+
+    def _simplify(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
+        name, residual = operation.schema.full_name, self._residual
+        if name in _LIST_OPERATORS:
+            return self._rearrange(node, operation, terms)
+        if name in _IS and (is_same := self._is_same(*terms)) is not None:
+            return [residual.from_payload(is_same == (name == "aten::__is__"), model.BOOL)]
+        if name in _MODES and not self._changes_modes and not residual.is_in_loop():
+            return [self._assume_mode(operation)]
+        if terms and (undone := self._look_through(name, terms[0])):
+            return [undone]
+        if name == "aten::_unwrap_optional" and terms[0].is_some:
+            return terms
+        if name in _DROPOUTS and terms[2].constant is False:
+            rate = terms[1].constant
+            return terms[:1] if isinstance(rate, float) and 0 <= rate <= 1 else None
+        info = operation.info
+        is_answered = info.is_query if residual.tensors == "numpy" else info.reads is Reads.SHAPE
+        if is_answered and self._knows_layouts:
+            arguments = [residual.concrete(term, _blank) for term in terms]
+            if any(term.layout for term in terms) and not any(it is UNKNOWN for it in arguments):
+                self.answered += 1
+                return self._folder.fold_plain(node, operation, arguments)
+        return None
+
+    def _is_same(self, first: Term, second: Term) -> bool | None:
+        """Answer `first is second`, where that is known."""
+        if first is second and isinstance(first.type, TensorType):
+            return True
+        nones = _is_none(first), _is_none(second)
+        if None not in nones and any(nones):
+            return all(nones)
+        if self._knows_layouts and first.layout and second.layout and first.layout != second.layout:
+            return False
+        if first.value and second.value and first.value is not second.value:
+            older = [value for value in (first.value, second.value) if not self._is_new(value)]
+            if len(older) < 2 and all(it.node is self._residual.graph.param_node for it in older):
+                return False
+        return None
+
+    def _is_new(self, value: Value) -> bool:
+        return value.node.overload == "aten::transpose.int" or self._residual.is_new_tensor(value)
+
+    def _assume_mode(self, operation: Operation) -> Term:
+        name, run = operation.schema.full_name, operation.kernel.run
+        if name not in self._modes:
+            if self._residual.tensors == "torch":
+                run = getattr(require_torch(), name.removeprefix("aten::"))
+            self._modes[name] = self._residual.from_payload(is_on := run(), model.BOOL)
+            self._residual.guard("{0}() is not {h[0]}", (is_on,), self._residual.constant(run))
+        return self._modes[name]
+
+    def _look_through(self, name: str, term: Term) -> Term | None:
+        """Answer from the node that has just made a value, if nothing else has seen that value."""
+        residual = self._residual
+        if term.value is None or term.has_escaped or term.value.node.block is not residual.block:
+            return None
+        if term.content is not None and not term.content.is_known:  # a view of it has escaped
+            return None
+        made = term.value.node
+        if made.kind == "prim::DictConstruct" and name.startswith("aten::len") and not made.inputs:
+            return residual.from_payload(0, model.INT)
+        # Traced models carry each size in a tensor of its own.
+        if made.kind == "prim::NumToTensor" and name in _TO_INT and made.input(0).type is model.INT:
+            number = made.input(0)
+            if is_constant(number):
+                return residual.from_payload(constant_value(number), model.INT)
+            return residual.unknown(number)
+        return None
+
+    def _rearrange(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
+        residual, content, items = self._residual, terms[0].content, terms[0].items
+        writes = bool(operation.info.writes)
+        if content is None or items is None or (writes and content.block is not residual.block):
+            return None
+        copy, arguments = list(items), []
+        for term, argument in zip(terms[1:], operation.schema.arguments[1:], strict=True):
+            if isinstance(argument.type, ListType):
+                arguments.append(UNKNOWN if term.items is None else list(term.items))
+            else:
+                is_item = isinstance(argument.type, model.TypeVariable)
+                arguments.append(term if is_item else term.constant)
+        if any(argument is UNKNOWN for argument in arguments):
+            return None
+        try:
+            result = operation.kernel.run(copy, *arguments)
+        except Exception:
+            return None
+        if max(len(copy), len(result) if isinstance(result, list) else 0) > LONGEST_LIST:
+            return None
+        if writes:
+            added = [
+                residual.new_list(term.type, argument) if isinstance(argument, list) else term
+                for term, argument in zip(terms[1:], arguments, strict=True)
+            ]
+            write = residual.copy(node, map(residual.held, [terms[0], *added]))
+            write.overload = operation.schema.full_name
+            content.writes.append(write)
+            content.held += added
+            items[:] = copy
+        if not node.outputs:
+            return []
+        if isinstance(result, list):
+            return [terms[0] if result is copy else residual.new_list(node.output.type, result)]
+        return [result if isinstance(result, Term) else residual.from_payload(result, model.INT)]
+
+    def _leave(
+        self, node: Node, operation: Operation, terms: list[Term], is_pure: bool
+    ) -> list[Term]:
+        residual, info, writes = self._residual, operation.info, operation.info.writes
+        for at in writes:
+            self._note_write(operation, terms[at])
+        probe = self._probe(operation, terms) if is_pure or writes == (0,) else None
+        # Where our strides make it the identity, torch's may not. Lowering decides on those.
+        if probe is not None and probe.is_identity and is_pure and not info.depends_on_strides:
+            return terms[:1]
+        gives_numbers = all(is_immutable(value.type) for value in node.outputs)
+        only_reads = is_pure and (gives_numbers or info.is_query) and not info.compares_identity
+        if operation.kernel.is_builtin and not only_reads:
+            inputs = list(map(residual.escaped, terms))
+        else:
+            is_new = only_reads or (
+                is_pure and info.gives_new_tensors and not info.compares_identity
+            )
+            inputs = [
+                residual.escaped(term)
+                if at in writes
+                else residual.read(term, at in probe.viewed if probe else not is_new)
+                for at, term in enumerate(terms)
+            ]
+        call = residual.add_operator(node, operation, inputs)
+        if not is_pure:
+            residual.effects.append(call)
+            self._changes_modes |= not call.outputs
+            self._folder.may_have_written |= not keeps_to_itself(residual, call)
+        elif info.can_fail and (
+            probe is None or any(residual.concrete(term) is UNKNOWN for term in terms[1:])
+        ):
+            residual.keep_check(call)
+        if probe is None:
+            is_some = is_pure and not operation.kernel.is_builtin
+            return [
+                residual.unknown(it, None, is_some and it.type.kind is not None)
+                for it in call.outputs
+            ]
+        residual.probes[call] = probe
+        return list(map(self._result, call.outputs, probe.layouts))
+
+    def _note_write(self, operation: Operation, target: Term) -> None:
+        residual = self._residual
+        if target.value is None:
+            raise CannotSpecialize("the model writes to a constant")
+        residual.escaped(target)
+        if operation.kernel.is_builtin:
+            if target.content is None or target.content is residual.outside_lists:
+                residual.forget(residual.outside_lists)
+        elif self._knows_layouts and not operation.info.keeps_layouts:
+            raise LayoutsChange(operation.schema.full_name)
+
+    def _result(self, value: Value, layout: Layout | list[Layout] | None) -> Term:
+        residual = self._residual
+        if not isinstance(layout, list):
+            return residual.unknown(value, layout)
+        if len(layout) > LONGEST_LIST:
+            return residual.unknown(value)
+        unpacked = residual.add("prim::ListUnpack", [value], [model.TENSOR] * len(layout))
+        return residual.new_list(value.type, list(map(residual.unknown, unpacked.outputs, layout)))
+
+    def _probe(self, operation: Operation, terms: list[Term]) -> Probe | None:
+        if not self._knows_layouts or operation.kernel.is_builtin or not operation.info.is_static:
+            return None
+        # No number affects the layout of a pointwise result, and no index that of a selection.
+        is_select = operation.schema.name == "aten::select" and terms[1].constant is not UNKNOWN
+        ignores_numbers = operation.info.is_pointwise or is_select
+        guessed, bystanders = [], probing.bystanders(operation, terms)
+
+        def example(term: Term, make: Callable[[Layout], Any] = Layout.blank) -> Any:
+            if (layout := term.seen_layout if term in bystanders else term.layout) is not None:
+                return make(layout)
+            guessed.append(term)
+            return _STAND_INS.get(term.type, UNKNOWN) if ignores_numbers else UNKNOWN
+
+        arguments = [self._residual.concrete(term, example) for term in terms]
+        if any(argument is UNKNOWN for argument in arguments):
+            return None
+        key = operation.schema.full_name, probing.signature_of(arguments)
+        if key not in self._probes:
+            residual = self._residual
+            # On torch, layouts save only Python's time, which counts only beside small tensors.
+            is_due = residual.block is residual.graph and residual.tensors == "numpy"
+            if not (is_due or probing.is_small(operation, arguments)):
+                return None
+            filled = partial(example, make=Layout.example)
+            arguments = [residual.concrete(term, filled) for term in terms]
+            self._probes[key] = probing.probe(operation, arguments)
+        probe = self._probes[key]
+        if probe is not None and guessed:
+            return probe._replace(is_reshape=False, is_identity=False)
+        return probe
+
+
+def _blank(term: Term) -> Any:
+    return UNKNOWN if term.layout is None else term.layout.blank()
+
+
+def _is_off(flag: Term) -> bool:
+    return isinstance(flag.constant, int | float) and not flag.constant
+
+
+def _is_none(term: Term) -> bool | None:
+    if term.constant is None or term.is_some:
+        return term.constant is None
+    # An undefined tensor is None too.
+    vague = (None, model.NONE.kind, model.TENSOR.kind)
+    return None if any(it.kind in vague for it in alternatives(term.type)) else False

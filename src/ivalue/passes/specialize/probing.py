@@ -1,0 +1,109 @@
+"""Learn the layouts and aliasing of an operator's results by running it on zeros.
+
+That is sound only where they do not depend on the data, as the record of the operator says.
+Nothing is assumed about the results of any other.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ivalue.ir.operations import Operation, is_cheap
+from ivalue.passes.specialize.terms import Layout, Term, has_layout, is_frozen
+from ivalue.tensors.bridge import is_torch_tensor
+from ivalue.tensors.storage import address_of
+from ivalue.tensors.tensor_record import UNDEFINED
+
+_SMALL_ELEMENTS = 1 << 22
+
+
+class Probe(NamedTuple):
+    """For each result its layout, or those of its items, and the arguments that they may view."""
+
+    layouts: list[Layout | list[Layout] | None]
+    viewed: frozenset[int]
+    is_reshape: bool
+    """The result and the first argument are the same elements, both in C order."""
+    is_identity: bool
+    """The result is the first argument itself."""
+
+
+def may_view(operation: Operation, result: Any, source: Any) -> bool:
+    """Whether an array is a view of an argument. An empty view shares no memory, yet is one."""
+    if result is source or np.may_share_memory(result, source):
+        return True
+    return not result.size and not operation.info.gives_new_tensors
+
+
+def bystanders(operation: Operation, arguments: Sequence[Term]) -> set[Term]:
+    """Return the arguments whose layouts can make an operator fail, but not change its result's."""
+    ignored = operation.info.layout_ignores
+    return set(arguments) - {term for at, term in enumerate(arguments) if at not in ignored}
+
+
+def arrays_in(value: Any) -> Iterator[Any]:
+    for item in value if isinstance(value, (list, tuple)) else (value,):
+        if isinstance(item, np.ndarray) or is_torch_tensor(item):
+            yield item
+
+
+def signature_of(value: Any) -> Any:
+    """Return a hashable stand-in for an argument, in which a tensor counts by its layout."""
+    if isinstance(value, (list, tuple)):
+        return tuple(map(signature_of, value))
+    return Layout.of(value) if has_layout(value) else (type(value), value)
+
+
+def is_small(operation: Operation, arguments: Sequence[Any]) -> bool:
+    """Whether a probe is cheap enough for code that a run may never reach."""
+    arrays = [array for argument in arguments for array in arrays_in(argument)]
+    if arrays:
+        return sum(math.prod(it.shape) for it in arrays if not is_frozen(it)) <= _SMALL_ELEMENTS
+    return is_cheap(operation, arguments, _SMALL_ELEMENTS)
+
+
+def probe(operation: Operation, arguments: Sequence[Any]) -> Probe | None:
+    """Run an operator on examples. Return None if it fails, or if its data could matter."""
+    name = operation.schema.name
+    if name == "aten::index" and any(it.itemsize == 1 for it in arrays_in(arguments[1])):
+        return None  # a mask
+    try:
+        returned = operation.kernel.run(*arguments)
+    except Exception:
+        return None
+    results = list(returned) if len(operation.schema.returns) > 1 else [returned]
+    present = [result for result in results if result is not None and result is not UNDEFINED]
+    arrays = [it for result in present for it in (result if type(result) is list else [result])]
+    if not all(map(has_layout, arrays)):
+        return None
+    layouts = list(map(_layouts_of, results))
+    first: Any = arguments[0] if arguments else None
+    if any(map(is_torch_tensor, arrays)):  # without strides, a run may view what was copied here
+        viewed = frozenset(range(0 if operation.info.gives_new_tensors else len(arguments)))
+        is_cast = name == "aten::to" and arguments[-1] is None  # no memory format is asked for
+        return Probe(layouts, viewed, False, is_cast and returned is first)
+    viewed = frozenset(
+        at
+        for at, argument in enumerate(arguments)
+        for source in arrays_in(argument)
+        if any(may_view(operation, array, source) for array in arrays)
+    )
+    starts_alike = (
+        operation.info.is_view
+        and type(returned) is type(first) is np.ndarray
+        and viewed == {0}
+        and address_of(returned) == address_of(first)
+        and (returned.size, returned.dtype) == (first.size, first.dtype)
+    )
+    is_reshape = starts_alike and returned.flags.c_contiguous and first.flags.c_contiguous
+    return Probe(layouts, viewed, is_reshape, returned is first)
+
+
+def _layouts_of(result: Any) -> Layout | list[Layout] | None:
+    if type(result) is list:
+        return list(map(Layout.of, result))
+    return Layout.of(result) if has_layout(result) else None

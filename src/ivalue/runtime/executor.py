@@ -1,0 +1,80 @@
+"""A set of graphs that call one another, compiled as runs reach them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ivalue.backends.python.budget import Budget
+from ivalue.backends.python.failures import explained
+from ivalue.backends.python.plain import MeteredCode, PlainCode
+from ivalue.calls.quiet import ERROR_STATE
+from ivalue.calls.registry import Backend
+from ivalue.errors import UsageError, brief
+from ivalue.ir.graph import Graph
+from ivalue.ir.linking import Linker
+from ivalue.ir.operations import named_operation
+from ivalue.ir.primitives import KERNEL_STATE
+from ivalue.operators.kernel_table import Function
+from ivalue.passes.specialize.terms import UNKNOWN
+from ivalue.runtime.variants import Variants
+
+
+class Executor:
+    """Runs graphs on one back end. It holds no state of a model, so copies of one may share it.
+
+    A graph must not be edited once the executor has seen it.
+    """
+
+    def __init__(
+        self, linker: Linker | None = None, tensors: Backend = "numpy", *, optimize: bool = True
+    ) -> None:
+        if tensors not in ("numpy", "torch"):
+            raise UsageError(f'expected tensors="numpy" or "torch", got {brief(tensors)}')
+        self._plain = PlainCode(linker or Linker(), tensors)
+        self._metered: MeteredCode | None = None
+        self._optimize = optimize
+        self._entries: dict[Graph, Function] = {}
+        self._written: set[str] = set()
+
+    def function(self, graph: Graph) -> Function:
+        """Return a function of all the graph's inputs by position, which it takes on trust."""
+        if graph not in self._entries:
+            self._plain.checked_size(graph)
+            variants = Variants(graph, self._plain, self._written, self._optimize)
+            self._entries[graph] = _entry(variants)
+        return self._entries[graph]
+
+    def run_bounded(self, graph: Graph, arguments: Sequence[Any], stored_bytes: int = 0) -> Any:
+        """Run a graph while a file of `stored_bytes` is loaded. All such runs share one budget."""
+        if self._metered is None:
+            plain = self._plain
+            self._metered = MeteredCode(plain.linker, plain.tensors, Budget(stored_bytes))
+        is_enabled, enable = (
+            named_operation(f"aten::{verb}_grad_enabled", self._plain.tensors).kernel.run
+            for verb in ("is", "set")
+        )
+        was_enabled = is_enabled()
+        try:
+            return _entry(Variants(graph, self._metered, set(), optimize=False))(*arguments)
+        finally:
+            enable(was_enabled)
+
+
+def _entry(variants: Variants) -> Function:
+    def run(*arguments: Any) -> Any:
+        token = ERROR_STATE.set(KERNEL_STATE)
+        try:
+            for function in variants.shaped:
+                if (result := function(*arguments)) is not UNKNOWN:
+                    return result
+            return variants.run(arguments)
+        except Exception as error:
+            if (failure := explained(error)) is error:
+                raise
+            raise failure from error
+        finally:
+            ERROR_STATE.reset(token)
+
+    vars(run)["variants"] = variants
+    return run
