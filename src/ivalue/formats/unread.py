@@ -149,6 +149,11 @@ class ViewRef(TensorRef):
         return self._storage
 
     @property
+    def extent(self) -> range:
+        reach = byte_layout(self.shape, self.strides, self.dtype.itemsize)[0]
+        return range(self.start, self.start + reach)
+
+    @property
     def view_key(self) -> Hashable:
         return id(self._storage), self.start, self.shape, self.strides, self.dtype, self.bits
 

@@ -50,6 +50,11 @@ class TensorRef(TensorRecord):
         return self
 
     @property
+    def extent(self) -> range:
+        """The bytes of `storage` from the first that the tensor has to the last."""
+        return range(self.nbytes)
+
+    @property
     def view_key(self) -> Hashable:
         """Is equal for two refs that view the same elements in the same way."""
         return id(self)
@@ -193,6 +198,10 @@ class ConvertedRef(TensorRef):
     @property
     def storage(self) -> Any:
         return self._tensor.storage if isinstance(self._tensor, TensorRef) else self
+
+    @property
+    def extent(self) -> range:
+        return self._tensor.extent if isinstance(self._tensor, TensorRef) else super().extent
 
     @property
     def view_key(self) -> Hashable:

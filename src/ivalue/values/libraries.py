@@ -84,6 +84,15 @@ class _TypedRef(TensorRef):
         super().__init__(dtype, shape)
         self._data, self._start = data, start
 
+    @property
+    def storage(self) -> Any:
+        return self._data.storage
+
+    @property
+    def extent(self) -> range:
+        start = self._data.extent.start + self._start
+        return range(start, start + self.nbytes)
+
     def read_box(self, box: Box) -> Array:
         if not all(box):
             return np.empty(tuple(map(len, box)), self.dtype.numpy)

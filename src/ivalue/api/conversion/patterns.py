@@ -100,7 +100,7 @@ class PatternFilter(Filter):
 
     def __init__(self, patterns: Sequence[str], base: Path, *, keeps: bool) -> None:
         super().__init__(base, keeps=keeps)
-        self._patterns = {pattern: _compiled(pattern.removesuffix(".")) for pattern in patterns}
+        self._patterns = {pattern: name_regex(pattern) for pattern in patterns}
         self.unmatched = list(self._patterns)
 
     def apply(self, value: Any) -> Any:
@@ -117,7 +117,9 @@ class PatternFilter(Filter):
             raise no_match(f"no name matches {brief(self.unmatched[0])}", self._names)
 
 
-def _compiled(pattern: str) -> re.Pattern[str]:
+def name_regex(pattern: str) -> re.Pattern[str]:
+    """Return what matches the dotted names that a pattern selects."""
+    pattern = pattern.removesuffix(".")
     literal = re.escape(pattern) + r"(?:\.|\Z)"  # a name may have brackets of its own
     return re.compile("|".join([literal, translate(pattern), translate(pattern + ".*")]))
 
