@@ -61,6 +61,13 @@ def id_text(value: Any) -> str:
     raise FormatError(f"expected a short name, got {describe(value)}")
 
 
+def _not_whole(offset: Any, shape: Any, strides: Any) -> FormatError:
+    return FormatError(
+        "expected whole numbers for the offset, shape and strides of a tensor, "
+        f"got {brief(offset)}, {brief(shape)} and {brief(strides)}"
+    )
+
+
 class StoredData:
     """One storage while its pickle is read. `root` holds its bytes, or is `UnreadBytes`."""
 
@@ -110,15 +117,15 @@ class StoredData:
 
         The numbers may be anything that a pickle can hold.
         """
-        are_sequences = type(shape) is type(strides) is tuple or (
-            isinstance(shape, _SEQUENCES) and isinstance(strides, _SEQUENCES)
-        )
-        for number in (offset, *shape, *strides) if are_sequences else (None,):
+        if type(shape) is not tuple or type(strides) is not tuple:
+            if not (isinstance(shape, _SEQUENCES) and isinstance(strides, _SEQUENCES)):
+                raise _not_whole(offset, shape, strides)
+            shape, strides = tuple(shape), tuple(strides)
+        for number in shape + strides:
             if type(number) is not int:
-                raise FormatError(
-                    "expected whole numbers for the offset, shape and strides of a tensor, "
-                    f"got {brief(offset)}, {brief(shape)} and {brief(strides)}"
-                )
+                raise _not_whole(offset, shape, strides)
+        if type(offset) is not int:
+            raise _not_whole(offset, shape, strides)
         if self._window is not None:
             start, size = self._window
             check_view(size, numpy_dtype(dtype), offset, shape, strides)

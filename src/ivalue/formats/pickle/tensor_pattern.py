@@ -7,37 +7,45 @@ memo get the same entries as if the machine had run the instructions one by one.
 from __future__ import annotations
 
 import re
-import struct
 from functools import cache, lru_cache
 from typing import Any
+
+import numpy as np
 
 from ivalue.formats.pickle.builder import Builder
 
 WORTH_COMPILING = 4 << 10
 """A pickle of fewer bytes is run in less time than the pattern takes to compile."""
 
-_GET = rb"(?>h.|j....)"
-_INT = rb"(?>K.|M..|J...[\0-\x7f])"  # none is negative
-_TUPLE = rb"(?>INT(?>\x85|INT(?>\x86|INT\x87))|\(INT{4,64}t)"
+_GET = rb"(?:h.|j....)"
+_INT = rb"(?:K.|M..|J...[\0-\x7f])"  # none is negative
+_TUPLE = rb"(?:INT(?:\x85|INT(?:\x86|INT\x87))|\(INT{4,64}+t)"
 _TENSOR = (
-    rb"(?:X([\1-\x7f])\0\0\0([\1-\x7f]{1,131})PUT(?=[hj]))?"  # its name, in a dict
-    rb"(GET?\(\(GETGET)"  # the function, the word "storage", and the class of the storage
+    rb"(?:X(.)\0\0\0([\1-\x7f]{1,131})PUT(?=[hj])|)"  # its name, in a dict
+    rb"((?:GET|)\(\(GETGET)"  # the function, the word "storage", and the class of the storage
     rb"X(.)\0\0\0([0-9]{1,20}+)PUT"  # the key of the storage
     rb"(GETINT)tPUTQ"  # its location and its number of elements
     rb"(INTTUPLE)PUT(TUPLE)PUT"  # the offset, the shape and the strides
     rb"([\x88\x89]GET)\)RPUT"  # requires_grad, and a new dict of hooks
     rb"tPUTRPUT"  # the call
+    rb"|"  # or nothing, so that no search goes on past the end of a run
 )
 _OPERAND_BYTES = {0x68: 1, 0x6A: 4, 0x4B: 1, 0x4D: 2, 0x4A: 4}
 _SHORT_INDICES = 0x100
+_PAGE = 0x1000
 
 
 @cache
-def _compiled(has_long_indices: bool) -> tuple[re.Pattern[bytes], struct.Struct]:
-    """Return the pattern, and the layout of the seven memo indices that a tensor defines."""
-    put, code = (b"r(....)", "I") if has_long_indices else (b"q(.)", "B")
+def _compiled(has_long_indices: bool) -> re.Pattern[bytes]:
     text = _TENSOR.replace(b"TUPLE", _TUPLE).replace(b"INT", _INT).replace(b"GET", _GET)
-    return re.compile(text.replace(b"PUT", put), re.DOTALL), struct.Struct(f"<7{code}")
+    return re.compile(text.replace(b"PUT", b"r(....)" if has_long_indices else b"q(.)"), re.DOTALL)
+
+
+@lru_cache(maxsize=16)
+def _indices(first: int, width: int) -> bytes:
+    """Return a page of successive memo indices, as a pickle spells them."""
+    stop = first + _PAGE + 8 if width > 1 else _SHORT_INDICES
+    return np.arange(first, stop, dtype=f"<u{width}").tobytes()
 
 
 @lru_cache(maxsize=4096)
@@ -66,37 +74,33 @@ def run_tensors(data: bytes, at: int, end: int, stack: list[Any], builder: Build
     The function of the first is on the stack already, and the memo has no gaps.
     """
     memo, call, persistent = builder.memo, builder.call, builder.persistent
-    pattern, indices = _compiled(len(memo) >= _SHORT_INDICES)
-    match_at, pack, join, from_bytes = pattern.match, indices.pack, b"".join, int.from_bytes
-    last_start = (_SHORT_INDICES if len(memo) < _SHORT_INDICES else 2**32) - 7
-    while match := match_at(data, at, end):
+    width, join = 4 if len(memo) >= _SHORT_INDICES else 1, b"".join
+    first, indices, last = -_PAGE, b"", None
+    for match in _compiled(width > 1).finditer(data, at, end):
         named, name, z, head, keyed, key, a, place, b, view, c, steps, d, tail, e, f, g = (
-            match.groups()
+            match.groups(b"")
         )
-        n = len(memo)
-        if name:
-            if named[0] != len(name) or from_bytes(z, "little") != n:
-                break
-            n += 1
-        if n > last_start or keyed[0] != len(key):
+        if not key or keyed[0] != len(key) or (name and named[0] != len(name)):
             break
-        if join((a, b, c, d, e, f, g)) != pack(n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6):
+        if (count := len(memo)) >= first + _PAGE:
+            indices = _indices(first := count - count % _PAGE, width)
+        if not indices.startswith(join((z, a, b, c, d, e, f, g)), (count - first) * width):
             break
-        function, kind, cls, location, count, offset, shape, strides, requires_grad, hooks = (
-            _fields(head, place, view, steps, tail)
+        function, kind, cls, location, size, offset, shape, strides, requires_grad, hooks = _fields(
+            head, place, view, steps, tail
         )
         try:
-            saved_id = memo[kind], memo[cls], (text := key.decode()), memo[location], count
+            saved_id = memo[kind], memo[cls], (text := key.decode()), memo[location], size
             hooks = memo[hooks]
             function = stack.pop() if function is None else memo[function]
         except IndexError:
             break
         if name:
-            stack.append(name := name.decode())
-            memo.append(name)
+            stack.append(name.decode())
+            memo.append(stack[-1])
         storage, hooks = persistent(saved_id), call(hooks, (), "call")
         arguments = storage, offset, shape, strides, requires_grad, hooks
         stack.append(tensor := call(function, arguments, "call"))
         memo += text, saved_id, shape, strides, hooks, arguments, tensor
-        at = match.end()
-    return at
+        last = match
+    return at if last is None else last.end()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -106,6 +107,23 @@ class RecordReader:
                 raise fault
             contents[record] = owned(content, BYTE, record.size)
         return self._with_rest(contents, records)
+
+    def read_bytes(
+        self, records: Iterable[Record], starts: Mapping[Record, int]
+    ) -> dict[Record, bytes]:
+        """Like `read`, as bytes. `starts` has the `data_offsets` that are known already."""
+        contents, rest = {}, []
+        for record in records:
+            if record.method != STORED or record not in starts or self._source.is_remote:
+                rest.append(record)
+                continue
+            contents[record] = data = self._source.read(starts[record], record.size)
+            if fault := _crc_fault(record, isal_zlib.crc32(data)):
+                raise fault
+        if rest:
+            arrays = self.read(sorted(rest, key=attrgetter("offset")))
+            contents |= {record: arrays.pop(record).tobytes() for record in rest}
+        return contents
 
     def _read_remote(self, records: Sequence[Record]) -> dict[Record, Array]:
         """Get each header along with its data, since a request for each would cost far more."""
