@@ -137,6 +137,8 @@ class Reading:
         """Whether a file that is cut off or damaged still gives refs, which then fail to read."""
         self.read_script: Callable[[Any, Reading], Any] | None = None
         """Gives the value of a TorchScript `Archive`. Without it such a file is refused."""
+        self.read_exported: Callable[[Any, Reading], Any] | None = None
+        """The same for a `SavedProgram` of torch.export."""
         self.default_byteorder = "little"
         """Of a zip archive that does not record its own."""
         self.shared_mapping: Array | None = None

@@ -10,6 +10,7 @@ from ivalue.formats.opened_folder import OpenedFolder
 from ivalue.formats.reading import Access, Reading
 from ivalue.formats.unread import UnreadBytes, storages_at
 from ivalue.formats.zip.archive import Archive, is_archive_root
+from ivalue.formats.zip.members import ZipFolder
 from ivalue.tensors.bridge import Array
 
 
@@ -30,12 +31,13 @@ def read_unzipped(folder: OpenedFolder) -> Any:
     return value
 
 
-def _sizes(folder: OpenedFolder, prefix: str = "") -> Iterator[tuple[str, int]]:
+def file_sizes(folder: OpenedFolder, prefix: str = "") -> Iterator[tuple[str, int]]:
+    """Yield the path and the size of each file in a folder and below it."""
     for name in folder.files:
         if (entry := folder.entries[name]).kind == "file":
             yield prefix + name, folder.size_of(name) if entry.size is None else entry.size
     for name in folder.folders:
-        yield from _sizes(folder.child(name), f"{prefix}{name}/")
+        yield from file_sizes(folder.child(name), f"{prefix}{name}/")
 
 
 class _UnreadFile(UnreadBytes):
@@ -63,7 +65,7 @@ class _UnreadFile(UnreadBytes):
 
 class _UnzippedArchive(Archive):
     def __init__(self, folder: OpenedFolder) -> None:
-        self._folder, self.sizes = folder, dict(_sizes(folder))
+        self._folder, self.sizes = folder, dict(file_sizes(folder))
         super().__init__(self.sizes, sum(self.sizes.values()), folder.reading)
 
     def _size(self, name: str) -> int:
@@ -78,15 +80,24 @@ class _UnzippedArchive(Archive):
 
     def storage_reader(self, folder: str, reading: Reading) -> Callable[[str], Any]:
         def root_of(name: str) -> Any:
-            size = self.size_of(name)
-            if self.used.get(name) is not None:
-                return self.used[name]
-            if reading.access is Access.SKIPPED:
-                self.used[name] = _UnreadFile(self._folder, name, size)
-            else:
-                with self._folder.borrow(name) as source:
-                    reading.nesting.parsed += source.size
-                    (self.used[name],) = storages_at(source, [(0, source.size)], reading)
+            self.size_of(name)  # refuses a name that is not there
+            if self.used.get(name) is None:
+                self.used[name] = _storage(self._folder, name, reading)
             return self.used[name]
 
         return root_of
+
+
+def storages_of(folder: OpenedFolder, names: list[str]) -> list[Any]:
+    """Return the bytes of files that are tensor data, as arrays or unread."""
+    if isinstance(folder.folder, ZipFolder):
+        return folder.folder.storages(names)
+    return [_storage(folder, name, folder.reading) for name in names]
+
+
+def _storage(folder: OpenedFolder, name: str, reading: Reading) -> Any:
+    with folder.borrow(name) as source:
+        if reading.access is Access.SKIPPED:
+            return _UnreadFile(folder, name, source.size)
+        reading.nesting.parsed += source.size
+        return storages_at(source, [(0, source.size)], reading)[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -117,8 +118,6 @@ class Archive:
         return data
 
     def _storage_folder(self, name: str) -> str:
-        if f"{name}/0" in self._names:
-            return name
         folders = (name, "tensors") if name == "data" else (name,)  # as torch 1.4 named it
         in_use = (f for f in folders if any(other.startswith(f + "/") for other in self._names))
         return next(in_use, name)
@@ -135,29 +134,25 @@ class Archive:
         folder = self._storage_folder(name)
         root_of = self.storage_reader(folder, reading)
         storages: dict[str, StoredData] = {}
-        prefix, last_class, dtype = folder + "/", object(), None
 
         def storage(saved_id: Any) -> StoredData:
-            nonlocal last_class, dtype
             if type(saved_id) is not tuple or len(saved_id) not in (5, 6):
                 raise FormatError(f"expected a reference to a storage, got {describe(saved_id)}")
             _, storage_class, key, location, count = saved_id[:5]  # torch 1.3 and 1.4 add a None
             if type(key) is not str or type(location) is not str or location != "cpu":
                 key, location = id_text(key), id_text(location)
-            if storage_class is not last_class:
-                dtype, last_class = storage_dtype(storage_class), storage_class
-            byteorder = self.byteorder
-            if key in storages:
-                if storages[key].dtype is dtype:
-                    return storages[key]
-                if reading.access is not Access.SKIPPED:  # it has been swapped in place
-                    byteorder = sys.byteorder
-            root = root_of(prefix + key)
+            dtype = storage_dtype(storage_class)
+            known = storages.get(key)
+            if known is not None and known.dtype is dtype:
+                return known
+            root = root_of(f"{folder}/{key}")
             if len(root) < byte_count(dtype, count):
                 raise FormatError(
-                    f"the record {brief(self.root_name + prefix + key)} is damaged: "
+                    f"the record {brief(f'{self.root_name}{folder}/{key}')} is damaged: "
                     f"it has {len(root)} bytes, expected {byte_count(dtype, count)}"
                 )
+            is_swapped_already = known is not None and reading.access is not Access.SKIPPED
+            byteorder = sys.byteorder if is_swapped_already else self.byteorder
             made = storages[key] = StoredData(root, dtype, location, reading, byteorder)
             return made
 
@@ -200,7 +195,7 @@ class ZipArchive(Archive):
             reading.nesting.expand(inflated, "the content of the archive")
         self.reader.prefetch(others)
         # One flipped bit in a name could otherwise hide a record that changes the meaning.
-        self._starts = dict(zip(others, self.reader.data_offsets(others), strict=True))
+        self.reader.data_offsets(others)
         super().__init__(records, source.size, reading)
 
     def _size(self, name: str) -> int:
@@ -208,28 +203,18 @@ class ZipArchive(Archive):
 
     def _read_all(self, names: Iterable[str]) -> dict[str, bytes]:
         wanted = {name: self.records[name] for name in names}
-        contents = self.reader.read_bytes(wanted.values(), self._starts)
-        return {name: contents[record] for name, record in wanted.items()}
+        contents = self.reader.read(sorted(wanted.values(), key=attrgetter("offset")))
+        return {name: contents.pop(record).tobytes() for name, record in wanted.items()}
 
     def _roots(self, records: list[Record], reading: Reading) -> dict[Record, Any]:
-        source, self.reader.progress = self.source, reading.progress
-        if reading.access is Access.SKIPPED:
-            shared = UnreadRecords(source, self.reader, reading)
-            return {record: UnreadRecord(record, shared) for record in records}
-        if not reading.maps(source):
-            return self.reader.read(records)
-        stored = [record for record in records if record.method == STORED]
-        if reading.access is Access.MAPPED_CHECKED:
-            self.reader.check(stored)
-        places = zip(stored, self.reader.data_offsets(stored), strict=True)
-        if (whole := reading.shared_mapping) is not None:
-            is_plain = len(stored) == len(records) and self.byteorder == sys.byteorder
-            if not is_plain or len(whole) != source.size:
-                raise UsageError("MAP_SHARED cannot map what is compressed, swapped or archived")
-            return {r: np.frombuffer(whole.data, np.uint8, r.size, at) for r, at in places}
-        return self.reader.read([record for record in records if record.method != STORED]) | {
-            record: source.mapped(offset, record.size) for record, offset in places
-        }
+        source, whole = self.source, reading.shared_mapping
+        if whole is None or not reading.maps(source):
+            return storage_roots(source, self.reader, records, reading)
+        is_plain = all(r.method == STORED for r in records) and self.byteorder == sys.byteorder
+        if not is_plain or len(whole) != source.size:
+            raise UsageError("MAP_SHARED cannot map what is compressed, swapped or archived")
+        places = zip(records, self.reader.data_offsets(records), strict=True)
+        return {r: np.frombuffer(whole.data, np.uint8, r.size, at) for r, at in places}
 
     def storage_reader(self, folder: str, reading: Reading) -> Callable[[str], Any]:
         """The records are all read now, so that threads can share the work."""
@@ -267,6 +252,25 @@ class ZipArchive(Archive):
             return kind_of(self.reader.head(record, HEAD_BYTES))
         except FormatError:  # damage to what is not used does not keep the value from loading
             return "unknown"
+
+
+def storage_roots(
+    source: Source, reader: RecordReader, records: list[Record], reading: Reading
+) -> dict[Record, Any]:
+    """Return the bytes of records, given in the file's order: read, mapped or unread, as wanted."""
+    reader.progress = reading.progress
+    if reading.access is Access.SKIPPED:
+        shared = UnreadRecords(source, reader, reading)
+        return {record: UnreadRecord(record, shared) for record in records}
+    if not reading.maps(source):
+        return reader.read(records)
+    stored = [record for record in records if record.method == STORED]
+    if reading.access is Access.MAPPED_CHECKED:
+        reader.check(stored)
+    places = zip(stored, reader.data_offsets(stored), strict=True)
+    return reader.read([record for record in records if record.method != STORED]) | {
+        record: source.mapped(offset, record.size) for record, offset in places
+    }
 
 
 def _directory(source: Source, reading: Reading) -> Directory:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ivalue.formats.kinds import HEAD_BYTES, format_of
 from ivalue.formats.reading import Reading
+from ivalue.formats.zip.archive import storage_roots
 from ivalue.formats.zip.audit import audit_records
 from ivalue.formats.zip.directory import Record, read_directory
 from ivalue.formats.zip.layout import STORED
@@ -44,6 +47,15 @@ class ZipFolder(ArchiveFolder):
         if is_checked and format_of(content.peek(0, HEAD_BYTES)) != "zip":  # which has its own CRCs
             self._reader.check([member])
         return content
+
+    def storages(self, names: list[str]) -> list[Any]:
+        """Return members that are tensor data, read as the storages of a checkpoint are."""
+        records = list(map(self._member, names))
+        for record in records:
+            self._count(record)
+        ordered = sorted(records, key=lambda record: record.offset)
+        roots = storage_roots(self._source, self._reader, ordered, self._reading)
+        return [roots[record] for record in records]
 
     def head_of_member(self, member: Record, count: int) -> bytes:
         return self._reader.head(member, count)
