@@ -32,6 +32,11 @@ def constant_node(value: Any, type: Type | None = None) -> Node:
     return node.set_attribute("value", IValue.wrap(plain if plain.kind else infer(value)[0], value))
 
 
+def shared_constant_node(payload: Any, type: Type) -> Node:
+    """Return a `prim::Constant` that is `payload` itself in every run, so nothing may change it."""
+    return Node("prim::Constant", (), (type,), {"value": Box.wrap(model.OPAQUE, payload)})
+
+
 def add_constant(block: Block, value: Any, type: Type | None = None) -> Value:
     """Append a constant to `block` and return its output."""
     return block.append(constant_node(value, type)).output

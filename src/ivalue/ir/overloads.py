@@ -16,6 +16,7 @@ from ivalue.errors import BindError, MissingOperatorError
 from ivalue.ir.constants import add_constant
 from ivalue.ir.locations import Location
 from ivalue.ir.nodes import Block, Node, Value
+from ivalue.ir.verifier import STRUCTURAL_KINDS, fault, may_fit
 from ivalue.operators.schemas import Schema
 from ivalue.types import model
 from ivalue.types.model import ListType, OptionalType, TupleType, Type
@@ -103,6 +104,30 @@ def _node_schema(
             ):
                 return schema
     raise _no_match(name, all_schemas_of(name), types, ())
+
+
+def check_schemas(graph: Block) -> None:
+    """Raise GraphError for an operator whose inputs or outputs do not fit the overload it names.
+
+    An operator that is not known yet is passed over, since the program may still supply it.
+    """
+    for node in graph.walk():
+        if node.kind in STRUCTURAL_KINDS or not all_schemas_of(node.kind):
+            continue
+        schema = find_schema(node.overload) if node.overload else None
+        if schema is None or schema.name != node.kind:
+            raise fault(node, f"expected the name of one of its overloads, got {node.overload!r}")
+        if not _has_arity(schema, len(node.inputs), len(node.outputs)):
+            counts = f"{len(node.inputs)} input(s) and {len(node.outputs)} output(s)"
+            raise fault(node, f"{counts} do not fit {schema}")
+        bound: dict[str, Type] = {}
+        for value, argument in zip(node.inputs, schema.arguments, strict=False):
+            if _conversion(erase(value.type), argument, bound, converts=False) is not _unchanged:
+                raise fault(node, f"expected {argument.type} for {argument.name}, got {value.type}")
+        for value, result in zip(node.outputs, schema.returns, strict=False):
+            declared = substitute(result.type, bound)
+            if not (may_fit(value.type, declared) or may_fit(declared, value.type)):
+                raise fault(node, f"expected a result of type {declared}, got {value.type}")
 
 
 def _has_arity(schema: FunctionSchema, inputs: int, results: int) -> bool:

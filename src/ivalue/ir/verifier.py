@@ -63,6 +63,10 @@ _FORMS = {
     "prim::awaitable": _Form(0, None, 1, _SUBGRAPH),
     "prim::Enter": _Form(1, 1, None),
     "prim::Exit": _Form(1, 1, None),
+    # What is left of a `with` once its methods are inlined: from the first of these to the second,
+    # an error calls `__exit__` of the object.
+    "ivalue::defer_exit": _Form(1, 1, 0),
+    "ivalue::cancel_exit": _Form(0, 0, 0),
     "prim::tolist": _Form(1, 3, 1),
     "prim::Print": _Form(0, None, 0),
     "aten::warn": _Form(1, 2, 0),
@@ -93,7 +97,7 @@ def verify(graph: Block) -> None:
                 graphs.append((node.attribute("Subgraph"), depth + 1))
 
 
-def _fault(node: Node, problem: str) -> GraphError:
+def fault(node: Node, problem: str) -> GraphError:
     place = "" if node.location is None else f"\n{node.location.describe()}"
     return GraphError(f"{node.kind}: {problem}{place}")
 
@@ -107,7 +111,7 @@ def _in_scope_order(graph: Block) -> list[Node]:
         if not visible.issuperset(inputs := node.inputs):
             offset, value = next(pair for pair in enumerate(inputs) if pair[1] not in visible)
             name = f" (%{value.name})" if value.name else ""
-            raise _fault(node, f"input {offset}{name} is not defined before this use")
+            raise fault(node, f"input {offset}{name} is not defined before this use")
 
     def steps(block: Block) -> Iterator[Block]:
         defined = list(block.inputs)
@@ -128,16 +132,16 @@ def _in_scope_order(graph: Block) -> list[Node]:
 def _check_form(node: Node, form: _Form) -> None:
     inputs = len(node.inputs)
     if inputs < form.least_inputs:
-        raise _fault(node, f"expected at least {form.least_inputs} input(s), got {inputs}")
+        raise fault(node, f"expected at least {form.least_inputs} input(s), got {inputs}")
     if form.most_inputs is not None and inputs > form.most_inputs:
-        raise _fault(node, f"expected at most {form.most_inputs} input(s), got {inputs}")
+        raise fault(node, f"expected at most {form.most_inputs} input(s), got {inputs}")
     if form.outputs not in (None, len(node.outputs)):
-        raise _fault(node, f"expected {form.outputs} output(s), got {len(node.outputs)}")
+        raise fault(node, f"expected {form.outputs} output(s), got {len(node.outputs)}")
     if form.blocks != len(node.blocks):
-        raise _fault(node, f"expected {form.blocks} block(s), got {len(node.blocks)}")
+        raise fault(node, f"expected {form.blocks} block(s), got {len(node.blocks)}")
     for name, kind in form.attributes:
         if not node.has_attribute(name) or node.kind_of(name) != kind:
-            raise _fault(node, f"expected an attribute {name!r} of kind '{kind}'")
+            raise fault(node, f"expected an attribute {name!r} of kind '{kind}'")
     _check_types(node)
 
 
@@ -164,11 +168,11 @@ def _check_types(node: Node) -> None:
         case "prim::CallFunction":
             callee = node.inputs[0]
             if callee.type is not model.FUNCTION or not callee.node.has_attribute("name"):
-                raise _fault(node, "expected a constant of type Function as the first input")
+                raise fault(node, "expected a constant of type Function as the first input")
         case "prim::CreateObject" if not isinstance(node.output.type, model.ClassType):
-            raise _fault(node, f"expected a class as the output's type, got {node.output.type}")
+            raise fault(node, f"expected a class as the output's type, got {node.output.type}")
         case "prim::DictConstruct" if len(node.inputs) % 2:
-            raise _fault(node, "expected a value for each key")
+            raise fault(node, "expected a value for each key")
         case "prim::fork" | "prim::awaitable":
             _check_flow(node, "the inputs", node.inputs, _types(node.attribute("Subgraph").inputs))
 
@@ -178,21 +182,21 @@ def _check_constant(node: Node) -> None:
     try:
         payload, wanted = constant_value(node.output), node.output.type
     except Error as error:
-        raise _fault(node, str(error)) from None
+        raise fault(node, str(error)) from None
     cls = _CLASSES.get(wanted.kind)
     if cls and not isinstance(payload, (cls, Elided)):
-        raise _fault(node, f"expected a value of type {wanted}, got {describe(payload)}")
+        raise fault(node, f"expected a value of type {wanted}, got {describe(payload)}")
 
 
 def _check_flow(node: Node, what: str, values: Sequence[Value], expected: Sequence[Type]) -> None:
     if len(values) != len(expected):
-        raise _fault(node, f"expected {len(expected)} value(s) as {what}, got {len(values)}")
+        raise fault(node, f"expected {len(expected)} value(s) as {what}, got {len(values)}")
     for value, wanted in zip(values, expected, strict=True):
-        if not _may_fit(value.type, wanted):
-            raise _fault(node, f"expected {wanted} in {what}, got {value.type}")
+        if not may_fit(value.type, wanted):
+            raise fault(node, f"expected {wanted} in {what}, got {value.type}")
 
 
-def _may_fit(found: Type, wanted: Type) -> bool:
+def may_fit(found: Type, wanted: Type) -> bool:
     """Be lenient where only the definition of a class could tell."""
     return found is wanted or is_subtype(erase(found), erase(wanted)) or _names_a_class(wanted)
 

@@ -1,0 +1,128 @@
+"""How a result, or a piece of state, comes apart into single tensors and numbers: its leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ivalue.ir.primitives import tuple_class
+from ivalue.types import model
+from ivalue.types.dtypes import DType
+from ivalue.types.model import DictType, ListType, TensorType, Type
+from ivalue.values.type_checks import is_of_type
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One value of the graph: a tensor, a number, or a list or dict that has no fixed form."""
+
+    type: Type
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed:
+    """A value that never differs, such as None. It has no leaf."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Group:
+    """A tuple or list, whose `keys` are its positions, or a dict."""
+
+    type: Type
+    keys: tuple[Any, ...]
+    parts: tuple[Structure, ...]
+
+
+@dataclass(frozen=True)
+class OneOf:
+    """A value of several forms, such as None before the first call and a tensor after it.
+
+    Its leaves are a bool for each form but the last, which is true if the value has that form, and
+    then those of every form. The leaves of the forms that it does not have are placeholders.
+    """
+
+    forms: tuple[Structure, ...]
+
+
+Structure = Leaf | Fixed | Group | OneOf
+
+
+def leaves(structure: Structure, name: str = "") -> Iterator[tuple[str, Type]]:
+    """Yield the dotted name and the type of each leaf, depth first."""
+    match structure:
+        case Leaf(type):
+            yield name, type
+        case Group(_, keys, parts):
+            for key, part in zip(keys, parts, strict=True):
+                yield from leaves(part, f"{name}.{key}" if name else str(key))
+        case OneOf(forms):
+            yield from ((f"{name}.is_form{at}", model.BOOL) for at in range(len(forms) - 1))
+            is_one = sum(next(leaves(form), None) is not None for form in forms) == 1
+            for at, form in enumerate(forms):
+                yield from leaves(form, name if is_one else f"{name}.form{at}")
+
+
+def placeholder(type: Type) -> Any:
+    """Return some value of a leaf's type, for where none is read. Sizes that may vary are 0."""
+    if isinstance(type, TensorType):
+        shape = [size if isinstance(size, int) else 0 for size in type.shape or ()]
+        return np.broadcast_to(np.zeros((), (type.dtype or DType.float32).numpy), shape)
+    if isinstance(type, ListType | DictType):
+        return [] if isinstance(type, ListType) else {}
+    return {model.INT: 0, model.SCALAR: 0, model.FLOAT: 0.0, model.BOOL: False}.get(type)
+
+
+def flatten(structure: Structure, value: Any) -> list[Any] | None:
+    """Return the leaves of a value, or None if it does not have this structure."""
+    match structure:
+        case Leaf(type):
+            return [value] if is_of_type(value, type) else None
+        case Fixed(fixed):
+            return [] if is_same_constant(value, fixed) else None
+        case Group(type, keys, parts):
+            cls = {DictType: dict, ListType: list}.get(type.__class__, tuple)
+            if not isinstance(value, cls) or keys != keys_of(value):
+                return None
+            held: Any = value
+            found = [flatten(part, held[key]) for key, part in zip(keys, parts, strict=True)]
+            return None if None in found else [leaf for part in found for leaf in part or ()]
+        case OneOf(forms):
+            found = [flatten(form, value) for form in forms]
+            taken = next((at for at, part in enumerate(found) if part is not None), None)
+            flat: list[Any] = [at == taken for at in range(len(forms) - 1)]
+            for at, form in enumerate(forms):
+                stand_ins = (placeholder(type) for _, type in leaves(form))
+                flat += found[at] or () if at == taken else stand_ins
+            return None if taken is None else flat
+
+
+def rebuild(structure: Structure, flat: Iterator[Any]) -> Any:
+    """Return the value whose leaves come next in `flat`."""
+    match structure:
+        case Leaf():
+            return next(flat)
+        case Fixed(value):
+            return value
+        case Group(type, keys, parts):
+            items = [rebuild(part, flat) for part in parts]
+            if isinstance(type, DictType):
+                return dict(zip(keys, items, strict=True))
+            return items if isinstance(type, ListType) else tuple.__new__(tuple_class(type), items)
+        case OneOf(forms):
+            flags = [*(bool(next(flat)) for _ in forms[1:]), True]
+            return [rebuild(form, flat) for form in forms][flags.index(True)]
+
+
+def keys_of(container: Any) -> tuple[Any, ...]:
+    return tuple(container if isinstance(container, dict) else range(len(container)))
+
+
+def is_same_constant(value: Any, fixed: Any) -> bool:
+    if isinstance(fixed, np.ndarray) and isinstance(value, np.ndarray):
+        return value.dtype == fixed.dtype and np.array_equal(value, fixed)
+    return value is fixed or (value.__class__ is fixed.__class__ and bool(value == fixed))
