@@ -41,5 +41,30 @@ def specializer_errors(request):
         raise errors[0]
 
 
+@pytest.fixture(autouse=True)
+def verified_programs(request, monkeypatch):
+    """Verify every program that the runtime makes, and before batch norms are folded its graph."""
+    if request.node.get_closest_marker("unsound_graph"):
+        return
+    from ivalue.ir.overloads import check_schemas
+    from ivalue.passes import batch_norms
+    from ivalue.runtime import variants
+
+    compile_consuming, fix_statistics = variants.compile_consuming, batch_norms.fix_statistics
+
+    def compile_verified(program, *rest):
+        program.verify()
+        return compile_consuming(program, *rest)
+
+    def fix_verified(notes, snapshot):
+        if batch_norms.batch_norms(notes):
+            notes.graph.verify()
+            check_schemas(notes.graph)
+        fix_statistics(notes, snapshot)
+
+    monkeypatch.setattr(variants, "compile_consuming", compile_verified)
+    monkeypatch.setattr(batch_norms, "fix_statistics", fix_verified)
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "unsound_graph: a graph lies, so specialising it may raise")

@@ -6,7 +6,6 @@ import linecache
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -250,17 +249,15 @@ def test_generated_lines_show_in_tracebacks_until_their_function_goes():
     assert frame.filename not in linecache.cache
 
 
-@pytest.mark.parametrize(("seconds", "calls"), [(0, 3), (0.01, None)])
-def test_a_large_model_is_specialised_on_shapes_only_if_that_pays(monkeypatch, seconds, calls):
-    steps = "  x = x + x.size(0)\n" * 100
-    graph = torch.jit.CompilationUnit(f"def f(x):\n{steps}  return x\n").f.graph
-    clocks = {"monotonic": count(1).__next__, "perf_counter": count(0, seconds).__next__}
-    monkeypatch.setattr(variants, "time", SimpleNamespace(**clocks))
-    compiled, knows_shapes = ir.compile(ir.parse(str(graph))), {}
-    for call in range(1, 8):
-        assert compiled(np.zeros(2)).tolist() == [200, 200]
+@pytest.mark.parametrize(("size", "calls"), [(2, 2), (1 << 19, 64)])
+def test_a_large_model_is_specialised_on_shapes_only_if_that_pays(size, calls):
+    steps = "  y = y + x.size(0)\n" * 100
+    graph = torch.jit.CompilationUnit(f"def f(x):\n  y = x[:2]\n{steps}  return y\n").f.graph
+    compiled, knows_shapes, x = ir.compile(ir.parse(str(graph))), {}, np.zeros(size)
+    for call in range(1, 70):
+        assert compiled(x).tolist() == [100 * size] * 2
         knows_shapes.setdefault(".strides" in ir.source_of(compiled), call)
-    assert knows_shapes.get(True) == calls
+    assert knows_shapes[True] == calls
 
 
 def test_a_write_to_an_intermediate_leaves_traced_sizes_known():

@@ -46,7 +46,7 @@ def test_a_write_that_no_one_sees_through_a_reshape_costs_no_copy():
     text = "def f(x):\n    y = x.t() + x\n    return y.reshape(y.size(0), -1).add_(1)\n"
     function = ir.compile(ir.parse(str(torch.jit.CompilationUnit(text).f.graph)))
     function(np.ones((2, 2), "f4"))
-    assert not function.variants._keeps_strides
+    assert not function.variants.specializer.keeps_strides
 
 
 class Increments(nn.Module):
@@ -199,7 +199,7 @@ def test_an_empty_list_keeps_its_type_from_call_to_call():
 
 @pytest.mark.unsound_graph
 def test_the_specialiser_says_why_it_gave_up(monkeypatch, caplog):
-    monkeypatch.setattr(variants, "lower", lambda: None)
+    monkeypatch.setattr(variants, "compile_consuming", lambda: None)
     function = ir.compile(ir.parse("graph(%x : int):\n  return (%x)"))
     with caplog.at_level(logging.DEBUG, "ivalue.ir"):
         assert function(3) == 3

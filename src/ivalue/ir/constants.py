@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 from ivalue.ir.attributes import AttributeKind
@@ -60,3 +61,27 @@ def constant_value(value: Value) -> Any:
     if plain is model.FLOAT and isinstance(held, int):
         return float(held)
     return Device(held) if plain is model.DEVICE else held
+
+
+def is_shared(constant: Node) -> bool:
+    """Whether every run may have the very payload of a constant, and not a copy."""
+    held = constant.attributes.get("value")
+    if not isinstance(held, Box):
+        return not isinstance(held, list)
+    return held._type is model.OPAQUE or is_immutable(held._type)
+
+
+@lru_cache(maxsize=1024)
+def is_immutable(type: Type) -> bool:
+    """Whether values of a type can never change, and hold nothing that can."""
+    if isinstance(type, model.TupleType | model.OptionalType | model.UnionType):
+        return all(map(is_immutable, type.parts))
+    return type in _PLAIN_TYPES or isinstance(type, model.EnumType)
+
+
+_PLAIN_TYPES = frozenset(
+    {
+        *(model.NONE, model.INT, model.FLOAT, model.COMPLEX, model.BOOL, model.SCALAR, model.STR),
+        *(model.DEVICE, model.FUNCTION, model.QSCHEME, *model.STANDS_FOR),
+    }
+)

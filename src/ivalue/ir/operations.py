@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ivalue.calls.numpy_fallbacks import fallback_kernel
@@ -116,19 +115,3 @@ def is_runnable(node: Node, tensors: Backend = "numpy") -> bool:
     except Error:
         return False
     return True
-
-
-@lru_cache(maxsize=1024)
-def is_immutable(type: Type) -> bool:
-    """Whether values of a type can never change, and hold nothing that can."""
-    if isinstance(type, model.TupleType | model.OptionalType | model.UnionType):
-        return all(map(is_immutable, type.parts))
-    return type in _PLAIN_TYPES or isinstance(type, model.EnumType)
-
-
-_PLAIN_TYPES = frozenset(
-    {
-        *(model.NONE, model.INT, model.FLOAT, model.COMPLEX, model.BOOL, model.SCALAR, model.STR),
-        *(model.DEVICE, model.FUNCTION, model.QSCHEME, *model.STANDS_FOR),
-    }
-)

@@ -50,6 +50,7 @@ class OneOf:
 
 
 Structure = Leaf | Fixed | Group | OneOf
+_ZEROS: dict[Type, Any] = {model.INT: 0, model.SCALAR: 0, model.FLOAT: 0.0, model.BOOL: False}
 
 
 def leaves(structure: Structure, name: str = "") -> Iterator[tuple[str, Type]]:
@@ -74,7 +75,7 @@ def placeholder(type: Type) -> Any:
         return np.broadcast_to(np.zeros((), (type.dtype or DType.float32).numpy), shape)
     if isinstance(type, ListType | DictType):
         return [] if isinstance(type, ListType) else {}
-    return {model.INT: 0, model.SCALAR: 0, model.FLOAT: 0.0, model.BOOL: False}.get(type)
+    return _ZEROS.get(type)
 
 
 def flatten(structure: Structure, value: Any) -> list[Any] | None:

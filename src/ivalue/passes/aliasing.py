@@ -7,73 +7,50 @@ strides decide whether the two are the same memory. The answer errs towards "it 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from ivalue.backends.python.buffer_reuse import WRITE_NO_TENSOR
-from ivalue.backends.python.plain import PlainCode
-from ivalue.ir.constants import is_constant
+from ivalue.ir.constants import is_constant, is_immutable
 from ivalue.ir.nodes import Node, Value
-from ivalue.ir.operations import is_immutable
-from ivalue.passes.specialize.residual import BOOKKEEPING, Residual
+from ivalue.ir.program import Program
+from ivalue.passes.annotations import Annotations
+from ivalue.passes.node_effects import flows
 
 _Edges = dict[Value, list[Value]]
 _STEPS_PER_NODE = 64
 
 
-def can_tell_strides(residual: Residual, code: PlainCode) -> bool:
-    """Whether the results of a swept graph may depend on the strides of what it computes."""
-    nodes = list(residual.graph.walk())
-    infos = [
-        (node, residual.operations[node].info) for node in nodes if node in residual.operations
-    ]
+def can_tell_strides(program: Program, notes: Annotations, assigns: bool) -> bool:
+    """Whether the results of a program may depend on the strides of what it computes.
+
+    `assigns` says whether the model keeps what it computes in attributes.
+    """
+    nodes = list(program.graph.walk())
+    infos = [(node, notes.operations[node].info) for node in nodes if node in notes.operations]
     if any(info.reads_storage for _, info in infos):
         return True
     reshapes = [node for node, info in infos if info.depends_on_strides]
-    effects = residual.live_effects() if reshapes else ()
-    writes = [(node, value) for node in effects for value in _written(residual, node)]
+    writes = [(node, it) for node in nodes for it in notes.written(node)] if reshapes else []
     if not writes:
         return False
-    aliases = _Aliases(residual, nodes, writes, has_state=bool(code.assigned))
-    return any(map(aliases.is_observed, reshapes))
-
-
-def _written(residual: Residual, node: Node) -> Iterable[Value]:
-    operation = residual.operations.get(node)
-    if operation is None:
-        return () if node.kind in WRITE_NO_TENSOR else filter(_may_alias, node.inputs)
-    return () if operation.kernel.is_builtin else map(node.input, operation.info.writes)
+    loaded = zip(program.graph.inputs, program.inputs, strict=False)
+    held = {*program.state_inputs, *(value for value, path in loaded if len(path) > 1)}
+    return any(map(_Aliases(notes, nodes, writes, held, assigns).is_observed, reshapes))
 
 
 def _may_alias(value: Value) -> bool:
     return not (is_immutable(value.type) or is_constant(value))
 
 
-def _flows(residual: Residual, node: Node) -> Iterator[tuple[Value, Value]]:
-    """Yield each value with one that it may be, hold or view because of `node`."""
-    operation = residual.operations.get(node)
-    if node.kind == "prim::If":
-        for block in node.blocks:
-            yield from zip(node.outputs, block.outputs, strict=True)
-    elif node.kind == "prim::Loop":
-        for carried in node.outputs, node.blocks[0].inputs[1:]:
-            yield from zip(carried, node.inputs[2:], strict=True)
-            yield from zip(carried, node.blocks[0].outputs[1:], strict=True)
-    else:
-        sources = node.inputs if operation is None else map(node.input, operation.info.aliases)
-        yield from ((output, source) for source in sources for output in node.outputs)
-        if operation is not None and operation.kernel.is_builtin and operation.info.writes:
-            yield from ((node.input(0), item) for item in node.inputs[1:])
-
-
 class _Aliases:
     def __init__(
         self,
-        residual: Residual,
+        notes: Annotations,
         nodes: list[Node],
         writes: list[tuple[Node, Value]],
+        held: set[Value],
         has_state: bool,
     ) -> None:
-        self._residual, self._has_state = residual, has_state
+        self._notes, self._held, self._has_state = notes, held, has_state
         self._steps_left = _STEPS_PER_NODE * len(nodes)
         self._places = {node: at for at, node in enumerate(nodes)}
         self._sources: _Edges = defaultdict(list)
@@ -82,7 +59,7 @@ class _Aliases:
         for node, value in writes:
             self._writers[value].append(node)
         for node in nodes:
-            for view, source in _flows(residual, node):
+            for view, source in flows(node, notes.operations.get(node)):
                 if _may_alias(view) and _may_alias(source):
                     self._sources[view].append(source)
                     self._views[source].append(view)
@@ -90,7 +67,7 @@ class _Aliases:
     def is_observed(self, reshape: Node) -> bool:
         """Whether it matters if the result of `reshape` is a view or a copy."""
         origins = self._closure([reshape.input(0)], self._sources, reshape.output)
-        is_state = any(it.node.kind == BOOKKEEPING for it in origins)
+        is_state = not self._held.isdisjoint(origins)
         # The caller's tensors and the weights have the strides that they have in torch.
         if not (is_state and self._has_state) and not any(map(self._is_computed, origins)):
             return False
@@ -103,7 +80,7 @@ class _Aliases:
         )
 
     def _is_computed(self, value: Value) -> bool:
-        operation = self._residual.operations.get(value.node)
+        operation = self._notes.operations.get(value.node)
         return operation is not None and not (operation.info.is_view or operation.info.writes)
 
     def _closure(self, starts: Iterable[Value], edges: _Edges, barred: Value | None) -> set[Value]:
@@ -128,7 +105,7 @@ class _Aliases:
                 self._last_place(user, value) > min(places)
                 for value in read
                 for user, _ in value.uses
-                if not self._residual.is_query(user)
+                if not self._notes.is_query(user)
             )
         )
 

@@ -7,80 +7,78 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.backends.python.buffer_reuse import keeps_to_itself
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.nodes import Node, Value
-from ivalue.operators.kernel_table import Function
-from ivalue.passes.specialize.residual import Residual
-from ivalue.passes.specialize.terms import UNKNOWN, is_frozen
-from ivalue.types.model import TENSOR
+from ivalue.ir.operations import named_operation
+from ivalue.ir.program import Program
+from ivalue.passes.annotations import Annotations
+from ivalue.passes.dead_code import remove_unused_constants
+from ivalue.passes.layouts import is_frozen
+from ivalue.types.dtypes import DType
+from ivalue.types.model import BOOL, INT, TENSOR, TensorType
 
+RARELY_FALSE = "rarely_false"
+"""Marks a branch whose second block is not worth preparing."""
 _CONVOLUTIONS = frozenset(
     f"aten::{name}" for name in ("conv1d", "conv2d", "conv3d", "_convolution", "convolution")
 )
 
 
-class BatchNorms:
-    """The batch norms of one variant.
+def fold_batch_norms(program: Program) -> None:
+    """Remove every batch norm that can be folded."""
+    fold_some(Annotations.of(program.graph, program.tensors), None)
+    remove_unused_constants(program.graph)
 
-    Folding rounds otherwise than normalising does, so all variants that can serve a call must
-    fold the same ones. Those that know layouts are therefore told which they may fold.
+
+def batch_norms(notes: Annotations) -> list[Node]:
+    return [norm for norm in notes.graph.find_all("aten::batch_norm") if norm in notes.operations]
+
+
+def fix_statistics(notes: Annotations, snapshot: Callable[[Value], Any]) -> None:
+    """Take running statistics as constants, in a run that writes to no tensor but its own."""
+    if (norms := batch_norms(notes)) and all(map(notes.keeps_to_itself, notes.graph.walk())):
+        for norm in norms:
+            for at in notes.operations[norm].info.statistics:
+                if (copy := snapshot(norm.input(at))) is not None:
+                    norm.replace_input(at, notes.constant(copy, TENSOR))
+
+
+def fold_some(notes: Annotations, allowed: Set[object] | None) -> tuple[set[object], bool]:
+    """Fold those that are `allowed`, or all. Return which were folded, and whether any is left.
+
+    Folding rounds otherwise than normalising does, so all the programs that can serve a call must
+    fold the same ones.
     """
-
-    def __init__(
-        self, residual: Residual, snapshot: Callable[[Value], Any], allowed: Set[object] | None
-    ) -> None:
-        self._residual, self._snapshot, self._allowed = residual, snapshot, allowed
-        self.folded: set[object] = set()
-        self.are_left = False
-
-    def fold(self) -> dict[Node, Function]:
-        """Remove those that can go, and return the second stage that each convolution needs."""
-        residual, stages = self._residual, dict[Node, Function]()
-        found = residual.graph.find_all("aten::batch_norm")
-        norms = [norm for norm in found if norm in residual.operations]
-        if norms and all(keeps_to_itself(residual, node) for node in residual.live_effects()):
-            self._fix_statistics(norms)
-        for norm in norms:
-            convolution, key = norm.inputs[0].node, _key_of(norm)
-            may_fold = convolution not in stages and (self._allowed is None or key in self._allowed)
-            if may_fold and (stage := _folded_stage(residual, convolution, norm)):
-                stages[convolution] = stage
-                self.folded.add(key)
-                norm.replace_all_uses_with(convolution)
-                norm.destroy()
-            else:
-                self.are_left = True
-        return stages
-
-    def _fix_statistics(self, norms: list[Node]) -> None:
-        """Take running statistics as constants, in a run that writes to no tensor but its own."""
-        for norm in norms:
-            for at in self._residual.operations[norm].info.statistics:
-                if (copy := self._snapshot(norm.input(at))) is not UNKNOWN:
-                    norm.replace_input(at, self._residual.constant(copy, TENSOR))
+    folded, changed, is_any_left = set[object](), set[Node](), False
+    for norm in batch_norms(notes):
+        convolution, key = norm.input(0).node, _key_of(norm)
+        may_fold = convolution not in changed and (allowed is None or key in allowed)
+        if may_fold and (weights := _folded_weights(notes, convolution, norm)):
+            changed.add(convolution)
+            folded.add(key)
+            _rewrite(notes, convolution, norm, weights)
+        else:
+            is_any_left = True
+    return folded, is_any_left
 
 
 def _key_of(norm: Node) -> object:
-    """Return what identifies a batch norm in every variant."""
+    """Return what identifies a batch norm in every program."""
     mean = constant_value(norm.input(3)) if is_constant(norm.input(3)) else None
     return norm.location, mean.tobytes() if isinstance(mean, np.ndarray) else None
 
 
-def _folded_stage(residual: Residual, convolution: Node, norm: Node) -> Function | None:
+def _folded_weights(notes: Annotations, convolution: Node, norm: Node) -> list[Any] | None:
     if convolution.kind not in _CONVOLUTIONS or convolution.block is not norm.block:
         return None
-    users = [user for user, _ in convolution.output.uses if not residual.is_query(user)]
+    users = [user for user, _ in convolution.output.uses if not notes.is_query(user)]
     fixed = (*convolution.inputs[1:], *norm.inputs[1:])
-    operations = [residual.operations.get(node) for node in (convolution, norm)]
-    if users != [norm] or not all(map(is_constant, fixed)) or None in operations:
+    if users != [norm] or not all(map(is_constant, fixed)) or convolution not in notes.operations:
         return None
-    convolve, normalize = (operation and operation.kernel.prepare for operation in operations)
     weight, bias, *options = (constant_value(value) for value in convolution.inputs[1:])
-    statistics = [constant_value(value) for value in norm.inputs[1:]]
-    scale, shift, mean, variance, training, _, eps = statistics[:7]
+    scale, shift, mean, variance, training, _, eps = map(constant_value, norm.inputs[1:8])
     is_transposed = not convolution.kind.endswith("d") and options[3]
-    if not (convolve and normalize and is_frozen(weight)) or is_transposed or training:
+    if not is_frozen(weight) or is_transposed or training:
         return None
     vectors = [mean, variance, *(it for it in (bias, scale, shift) if it is not None)]
     wanted = weight.shape[:1], weight.dtype
@@ -89,27 +87,49 @@ def _folded_stage(residual: Residual, convolution: Node, norm: Node) -> Function
     ):
         return None
 
-    def fold() -> Function | None:
+    @np.errstate(all="ignore")
+    def fold() -> list[Any] | None:
         factor = (1 if scale is None else scale) / np.sqrt(variance.astype(np.float64) + eps)
         offset = ((0 if bias is None else bias) - mean.astype(np.float64)) * factor
         offset += 0 if shift is None else shift
         scaled = weight * factor.astype(weight.dtype).reshape(-1, *[1] * (weight.ndim - 1))
-        try:
-            together = convolve(scaled, offset.astype(weight.dtype), *options)
-        except Exception:
-            return None
+        offset = offset.astype(weight.dtype)
+        scaled.flags.writeable = offset.flags.writeable = False
+        return [scaled, offset] if np.isfinite(factor).all() else None
 
-        def apart(x: Any) -> Any:
-            return normalize(*statistics)(convolve(weight, bias, *options)(x))
+    return notes.derive("normalised", [weight, bias, scale, shift, mean, variance, eps], fold)
 
-        # Without a batch dimension, the norm would take another dimension for the channels.
-        def stage(x: Any) -> Any:
-            return (together if x.ndim == weight.ndim else apart)(x)
 
-        shaped = getattr(together, "shaped", lambda x: together)
-        vars(stage)["shaped"] = lambda x: shaped(x) if x.ndim == weight.ndim else apart
-        return stage if np.isfinite(factor).all() else None
+def _rewrite(notes: Annotations, convolution: Node, norm: Node, weights: list[Any]) -> None:
+    """Without a batch dimension the norm takes another one for the channels, so it must stay."""
+    result, rank = convolution.output, weights[0].ndim
+    shape = getattr(notes.layouts.get(result) or result.type, "shape", None)
+    if shape is not None and len(shape) != rank:
+        return
+    if shape is None:
+        _branch_on_rank(notes, convolution, norm, rank)
+    else:
+        norm.replace_all_uses_with(convolution)
+        norm.destroy()
+    for at, array in enumerate(weights, 1):
+        type = TensorType(DType[array.dtype.name], array.shape)
+        convolution.replace_input(at, notes.constant(array, type))
 
-    return residual.derive(
-        f"{convolution.overload} normalised", [weight, bias, options, statistics], fold
-    )
+
+def _branch_on_rank(notes: Annotations, convolution: Node, norm: Node, rank: int) -> None:
+    found = Node("aten::dim", convolution.inputs[:1], [INT], overload="aten::dim")
+    operands = [found.output, notes.constant(rank, INT)]
+    test = Node("aten::eq", operands, [BOOL], overload="aten::eq.int")
+    branch = Node("prim::If", test.outputs, [norm.output.type], {RARELY_FALSE: 1})
+    for node in found, test:
+        notes.operations[node] = named_operation(node.overload or "", notes.tensors)
+    for node in found, test, branch:
+        node.insert_before(convolution).location = convolution.location
+    for node in norm, convolution:
+        node.replace_all_uses_with(branch)
+    branch.add_block().add_output(branch.blocks[0].append(convolution).output)
+    apart = branch.add_block()
+    unfolded = apart.append(convolution.clone())
+    notes.operations[unfolded] = notes.operations[convolution]
+    apart.append(norm).replace_input(0, unfolded.output)
+    apart.add_output(norm.output)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ivalue.ir.constants import constant_node, constant_value, is_constant
+from ivalue.ir.constants import constant_node, constant_value, is_constant, is_immutable
 from ivalue.ir.graph import Graph
 from ivalue.ir.literals import Elided
 from ivalue.ir.nodes import Block, Node, Value
-from ivalue.ir.operations import Operation, find_operation, is_cheap, is_immutable
+from ivalue.ir.operations import Operation, find_operation, is_cheap
 from ivalue.ir.primitives import quietly
 from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS, verify
 from ivalue.types import model

@@ -2,23 +2,13 @@
 
 from __future__ import annotations
 
-from ivalue.errors import Error
-from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Node, Value
-from ivalue.ir.overloads import node_schema
-from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS, verify
-from ivalue.operators.op_info import op_info
+from ivalue.ir.verifier import verify
+from ivalue.passes.node_effects import has_effects
 from ivalue.values.collector import collector_paused
 
-_CONSTRUCTS = ("prim::TupleConstruct", "prim::ListConstruct")
 _PASS_VALUES_ON = frozenset({"prim::If", "prim::Loop", "prim::Param"})
-_WITHOUT_EFFECTS = CASTS | {
-    *_CONSTRUCTS,
-    *("prim::Constant", "prim::DictConstruct", "prim::TupleUnpack", "prim::TupleIndex"),
-    *("prim::TupleSlice", "prim::GetAttr", "prim::CreateObject", "prim::isinstance"),
-    *("prim::Uninitialized", "prim::tolist", "prim::ConstantChunk"),
-}
 
 
 @collector_paused()
@@ -28,19 +18,14 @@ def remove_dead_code(graph: Graph) -> Graph:
     Calls, writes, random draws and operators that nothing is known of always stay.
     """
     verify(graph)
-    sweep(graph, {node for node in graph.walk() if not node.blocks and _has_effects(node)})
+    sweep(graph, {node for node in graph.walk() if has_effects(node)})
     return graph
 
 
-def _has_effects(node: Node) -> bool:
-    if node.kind in STRUCTURAL_KINDS:
-        return node.kind not in _WITHOUT_EFFECTS
-    try:
-        info = op_info(node_schema(node))
-    except Error:
-        return True
-    flag = None if info.is_pure_unless is None else node.inputs[info.is_pure_unless]
-    return not (info.is_pure or (flag and is_constant(flag) and not constant_value(flag)))
+def remove_unused_constants(graph: Graph) -> None:
+    for constant in graph.find_all("prim::Constant"):
+        if not constant.output.use_count:
+            constant.destroy()
 
 
 def sweep(graph: Graph, needed: set[Node]) -> None:

@@ -3,6 +3,9 @@
 Every value gets edges to what it may alias, and a write marks all that its target leads to. The
 answer errs towards "written". A function is followed once for each set of flags that it is given,
 so that `inplace=False` or `max_norm=None` rules out the branch that writes.
+
+This must answer for every call before any is made, so it follows calls without inlining them and
+knows attributes only by their classes. Passes over one inlined graph use `node_effects`.
 """
 
 from __future__ import annotations

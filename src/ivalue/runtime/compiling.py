@@ -14,6 +14,7 @@ from ivalue.ir.operations import find_operation
 from ivalue.ir.primitives import adapted_tensors
 from ivalue.ir.verifier import STRUCTURAL_KINDS, verify
 from ivalue.operators.kernel_table import Function
+from ivalue.passes.node_effects import written
 from ivalue.runtime.executor import Executor
 from ivalue.runtime.write_back import writing_back
 from ivalue.types import model
@@ -54,14 +55,11 @@ def compile(
 
 
 def _may_write(node: Node, tensors: Backend) -> bool:
-    if node.kind in STRUCTURAL_KINDS:
-        return node.kind.startswith("prim::Call") or node.has_attribute("Subgraph")
     try:
-        operation = find_operation(node, tensors)
+        operation = None if node.kind in STRUCTURAL_KINDS else find_operation(node, tensors)
     except Error:
         return True
-    is_builtin = operation.info.has_record and operation.kernel.is_builtin
-    return not is_builtin and bool(operation.info.writes or operation.info.statistics)
+    return bool(written(node, operation))
 
 
 def source_of(function: Function) -> str:

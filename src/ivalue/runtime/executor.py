@@ -8,6 +8,7 @@ from typing import Any
 from ivalue.backends.python.budget import Budget
 from ivalue.backends.python.failures import explained
 from ivalue.backends.python.plain import MeteredCode, PlainCode
+from ivalue.backends.python.programs import MISS
 from ivalue.calls.quiet import ERROR_STATE
 from ivalue.calls.registry import Backend
 from ivalue.errors import UsageError, brief
@@ -16,7 +17,6 @@ from ivalue.ir.linking import Linker
 from ivalue.ir.operations import named_operation
 from ivalue.ir.primitives import KERNEL_STATE
 from ivalue.operators.kernel_table import Function
-from ivalue.passes.specialize.terms import UNKNOWN
 from ivalue.runtime.variants import Variants
 
 
@@ -64,9 +64,10 @@ class Executor:
 def _entry(variants: Variants) -> Function:
     def run(*arguments: Any) -> Any:
         token = ERROR_STATE.set(KERNEL_STATE)
+        variants.calls += 1
         try:
             for function in variants.shaped:
-                if (result := function(*arguments)) is not UNKNOWN:
+                if (result := function(*arguments)) is not MISS:
                     return result
             return variants.run(arguments)
         except Exception as error:

@@ -1,66 +1,56 @@
 """Keep the specialised functions of one graph, and build another when none fits a call.
 
 The first call gets a variant that knows the weights and options. Shapes that come again get one
-that knows them too, though a large model whose time goes into its kernels must first have run long
-enough to pay for it. All of them compute the same bits.
+that knows them too, though a large model whose time goes into its kernels must first have met
+them often enough to pay for it. All of them compute the same bits.
 """
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ivalue.backends.python.codegen import generate
-from ivalue.backends.python.kernel_calls import lower
-from ivalue.backends.python.plain import PlainCode, TorchStrides
+from ivalue.backends.python.plain import PlainCode
+from ivalue.backends.python.programs import MISS, compile_consuming
 from ivalue.ir.graph import Graph
+from ivalue.ir.guards import Path
 from ivalue.operators.kernel_table import Function
 from ivalue.operators.preparing import PREPARING
-from ivalue.passes.aliasing import can_tell_strides
-from ivalue.passes.batch_norms import BatchNorms
-from ivalue.passes.specialize.assumptions import Assumptions, History, Path, torch_modes
-from ivalue.passes.specialize.evaluator import Evaluator
-from ivalue.passes.specialize.residual import Derived, Residual
-from ivalue.passes.specialize.terms import (
-    UNKNOWN,
-    CannotSpecialize,
-    Layout,
-    LayoutsChange,
-    TooLarge,
-    has_layout,
-)
+from ivalue.passes.annotations import Derived
+from ivalue.passes.layouts import Layout, has_layout
+from ivalue.passes.specialize.assumptions import torch_modes
+from ivalue.passes.specialize.specializer import Specializer
+from ivalue.passes.specialize.terms import CannotSpecialize, LayoutsChange
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.values.collector import collector_paused
 
 _MOST_VARIANTS = 12
-# Building is worth its time once the model has run this many times longer. So weights that are
-# replaced more slowly than that stay prepared.
-_PAYBACK = 20
+# Weights that are replaced after more calls than this stay prepared.
+_CALLS_BETWEEN_RARE_CHANGES = 50
 # With fewer operators, a variant is built too quickly for anyone to notice.
 _MANY_OPERATORS = 150
-# Layouts save Python's time and not the kernels', so little where an operator takes these seconds.
-_LONG_OPERATOR = 20e-6
+# Layouts save Python's time and not the kernels', so little where each operator reads this much.
+_HEAVY_OPERATOR_BYTES = 1 << 14
+_CALLS_TO_EARN_IF_HEAVY = 64
 _MOST_SIGNATURES = 1024
 _MOST_BUILDS_WITHOUT_LAYOUTS = 24
 
 
 class Variant(NamedTuple):
     function: Function
-    """Returns UNKNOWN, having changed nothing, for a call that it does not fit."""
+    """Returns MISS, having changed nothing, for a call that it does not fit."""
     knows_layouts: bool
     weights: dict[Path, Any]
     derived: Derived
-    operators: int
-    folded_norms: set[object]
 
 
 class Variants:
     """Try `shaped` in order, then call `run`. Threads may do both at once."""
 
     def __init__(self, graph: Graph, code: PlainCode, written: set[str], optimize: bool) -> None:
-        self._graph, self._code, self._history = graph, code, History(written, code.assigned)
+        self._graph, self._code = graph, code
+        self.specializer = Specializer(graph, code, written)
         self.variants: tuple[Variant, ...] = ()
         self.shaped: tuple[Function, ...] = ()
         self._general: tuple[Function, ...] = ()
@@ -68,31 +58,24 @@ class Variants:
         # Both by whether a variant knows layouts.
         self._builds = {False: 0, True: 0}
         self._may_build = {False: optimize, True: optimize}
-        self._unrolls = True
-        self._keeps_strides = self._leaves_norms = False
         self.reasons: list[str] = []
         """Why variants could not be built."""
-        self._paid_off_at = 0.0
-        self._owed = 0.0
-        """How much longer long calls must run before layouts are worth a variant."""
-        self._long_call = 0.0
+        self.calls = 0
+        """How many there have been since the last build. The caller of `shaped` counts them."""
+        self._calls_to_earn = 2
 
     def run(self, arguments: Sequence[Any]) -> Any:
         """Serve a call that fits none of `shaped`."""
         known = self.variants
-        if self._may_build[True] and self._has_come_before(arguments) and self._owed <= 0:
+        if self._may_build[True] and self._has_come_before(arguments):
             result = self._build_and_run(arguments, True, known)
-            if result is not UNKNOWN:
+            if result is not MISS:
                 return result
-        start = time.perf_counter()
         for function in self._general:
-            if (result := function(*arguments)) is not UNKNOWN:
-                if self._owed > 0:
-                    spent = time.perf_counter() - start
-                    self._owed = self._owed - spent if spent > self._long_call else 0.0
+            if (result := function(*arguments)) is not MISS:
                 return result
         result = self._build_and_run(arguments, False, known)
-        return self._code.callable(self._graph)(*arguments) if result is UNKNOWN else result
+        return self._code.callable(self._graph)(*arguments) if result is MISS else result
 
     def newest(self) -> Function:
         return self.variants[0].function if self.variants else self._code.callable(self._graph)
@@ -104,7 +87,7 @@ class Variants:
         modes = torch_modes() if self._code.tensors == "torch" else None
         signature = _signature(arguments, 3), modes
         self._misses[signature] += 1
-        return self._misses[signature] >= 2 << max(0, self._builds[True] - 3)
+        return self._misses[signature] >= self._calls_to_earn << max(0, self._builds[True] - 3)
 
     def _build_and_run(
         self, arguments: Sequence[Any], knows_layouts: bool, known: tuple[Variant, ...]
@@ -117,17 +100,17 @@ class Variants:
                 known = self.variants
             # What another thread has built meanwhile may fit as well.
             for variant in known:
-                if (result := variant.function(*arguments)) is not UNKNOWN:
+                if (result := variant.function(*arguments)) is not MISS:
                     return result
             if is_first:
                 break
-        return UNKNOWN
+        return MISS
 
     def _add_variant(self, arguments: Sequence[Any], knows_layouts: bool) -> None:
-        start = time.monotonic()
-        is_rare = start > self._paid_off_at
+        is_rare = self.calls > _CALLS_BETWEEN_RARE_CHANGES or not self.variants
+        self.calls = 0
         if is_rare:
-            self._history.forget_weights()
+            self.specializer.history.forget_weights()
         self._builds[knows_layouts] += 1
         try:
             with collector_paused():
@@ -137,10 +120,6 @@ class Variants:
             self._may_build[True] = False
             self._may_build[False] &= knows_layouts or isinstance(error, LayoutsChange)
             return
-        payback = _PAYBACK * (time.monotonic() - start)
-        self._paid_off_at = start + payback
-        if variant.operators > _MANY_OPERATORS:
-            self._owed, self._long_call = payback, variant.operators * _LONG_OPERATOR
         # A variant for weights that have been replaced would only keep them alive.
         current = [
             other
@@ -164,44 +143,13 @@ class Variants:
         logging.getLogger("ivalue.ir").debug("%s", reason, exc_info=not is_foreseen)
 
     def _specialize(self, arguments: Sequence[Any], knows_layouts: bool) -> Variant:
-        code = self._code
-        code.meets_quantized |= any(isinstance(it, QuantizedTensor) for it in arguments)
-        earlier = [variant.derived for variant in self.variants]
-        residual = Residual(code.tensors, earlier, self._keeps_strides)
-        assumptions = Assumptions(residual, self._history, knows_layouts)
-        terms = [
-            assumptions.argument(at, argument, residual.graph.add_input(value.type))
-            for at, (argument, value) in enumerate(zip(arguments, self._graph.inputs, strict=True))
-        ]
-        evaluator = Evaluator(code, residual, assumptions, knows_layouts, self._unrolls)
-        try:
-            evaluator.evaluate(self._graph, terms)
-        except TooLarge:
-            if not (self._unrolls and evaluator.has_unrolled):
-                raise
-            self._unrolls = False
-            return self._specialize(arguments, knows_layouts)
-        is_worthwhile = evaluator.operators.answered > assumptions.checked_layouts
-        if knows_layouts and code.tensors == "torch" and not is_worthwhile:
-            raise CannotSpecialize("checking the layouts would cost more than it saves")
-        written = self._history.written
-        written.update(filter(None, evaluator.attributes.assigned))
-        if any(not written.isdisjoint(path) for path in assumptions.weights):
-            return self._specialize(arguments, knows_layouts)  # what seemed a weight is state
-        residual.sweep()
-        if code.tensors == "numpy" and not self._keeps_strides and can_tell_strides(residual, code):
-            self._keeps_strides = True
-            return self._specialize(arguments, knows_layouts)
-        is_bound = knows_layouts and self._leaves_norms
-        allowed = self._specialize(arguments, False).folded_norms if is_bound else None
-        lower(residual, code, norms := BatchNorms(residual, assumptions.snapshot, allowed))
-        self._leaves_norms |= norms.are_left and not knows_layouts
-        callees = TorchStrides(code) if self._keeps_strides else code
-        function = generate(residual.graph, callees, residual.templates)
-        operators = len(residual.operations)
-        return Variant(
-            function, knows_layouts, assumptions.weights, residual.derived, operators, norms.folded
-        )
+        self._code.meets_quantized |= any(isinstance(it, QuantizedTensor) for it in arguments)
+        made = self.specializer.run(arguments, knows_layouts, [it.derived for it in self.variants])
+        operators = len(made.notes.operations)
+        if operators > _MANY_OPERATORS and made.tensor_bytes > operators * _HEAVY_OPERATOR_BYTES:
+            self._calls_to_earn = _CALLS_TO_EARN_IF_HEAVY
+        function = compile_consuming(made.program, made.notes, self._code)
+        return Variant(function, knows_layouts, made.weights, made.notes.derived)
 
 
 # A graph can claim any type for a value. Plain code finds that out when it runs, and says where.

@@ -1,63 +1,36 @@
-"""Follow the memory that a run makes: what its writes stay within, and what it may overwrite."""
+"""Find the intermediate results that an operator may overwrite."""
 
 from __future__ import annotations
 
 import math
 
 from ivalue.ir.nodes import Node, Value
-from ivalue.passes.specialize.residual import BOOKKEEPING, Residual
-
-WRITE_NO_TENSOR = (
-    *("prim::SetAttr", "prim::RaiseException", "prim::Print", "prim::ListUnpack", "aten::warn"),
-    BOOKKEEPING,
-)
-_LONGEST_CHAIN = 32
+from ivalue.passes.annotations import Annotations
 
 
-def keeps_to_itself(residual: Residual, effect: Node) -> bool:
-    """Whether a node with effects writes to no tensor that the run did not make."""
-    operation = residual.operations.get(effect)
-    if operation is None:
-        return effect.kind in WRITE_NO_TENSOR
-    if operation.kernel.is_builtin or not operation.info.writes:
-        return not operation.info.statistics
-    sources = [effect.input(at) for at in operation.info.writes]
-    for _ in range(_LONGEST_CHAIN):
-        made = residual.operations.get(sources[-1].node)
-        if made is None:
-            return False
-        if made.info.writes == (0,) or made.info.is_view:
-            sources[-1] = sources[-1].node.input(0)
-        elif not made.info.gives_new_tensors:
-            return False
-        elif sources.pop() and not sources:
-            return True
-    return False
-
-
-def dead_operands(residual: Residual) -> dict[Node, Value]:
+def dead_operands(notes: Annotations) -> dict[Node, Value]:
     """Return, for each operator that has one, an operand that it may overwrite with its result.
 
     Only memory that a probed operator made is considered, and only while all that touches it or
     its views is probed too. So no argument, attribute or returned array is ever overwritten.
     """
-    if not residual.probes:
+    if not notes.probes:
         return {}
     buffers: dict[Value, frozenset[Value]] = {}
     last_users: dict[Value, Node] = {}
     exposed: set[Value] = set()
-    for node in residual.graph.walk():
-        if node not in residual.probes and buffers.keys().isdisjoint(node.inputs):
+    for node in notes.graph.walk():
+        if node not in notes.probes and buffers.keys().isdisjoint(node.inputs):
             continue
         # Other memory counts as a buffer too, or a list that mixes both would seem all the run's.
         used = [buffers.get(value, frozenset([value])) for value in node.inputs]
         exposed.update(value for value in node.inputs if value not in buffers)
         touched = frozenset[Value]().union(*used)
         last_users.update(dict.fromkeys(touched, node))
-        probe = residual.probes.get(node)
+        probe = notes.probes.get(node)
         if probe is not None:
             viewed = frozenset[Value]().union(*(used[at] for at in probe.viewed))
-            is_new = not probe.viewed and len(node.outputs) == 1 and node.output in residual.layouts
+            is_new = not probe.viewed and len(node.outputs) == 1 and node.output in notes.layouts
             buffers.update(
                 dict.fromkeys(node.outputs, frozenset(node.outputs) if is_new else viewed)
             )
@@ -74,10 +47,10 @@ def dead_operands(residual: Residual) -> dict[Node, Value]:
         if buffer in exposed or node.block is not buffer.node.block or len(node.outputs) != 1:
             continue
         operands = {value for value in node.inputs if buffer in buffers.get(value, ())}
-        operand, layout = operands.pop(), residual.layouts.get(node.output)
-        if not operands and layout is not None and residual.layouts.get(operand) == layout:
+        operand, layout = operands.pop(), notes.layouts.get(node.output)
+        if not operands and layout is not None and notes.layouts.get(operand) == layout:
             # A part of a buffer would keep all of it alive, and NumPy is slow on one element.
             size = math.prod(layout.shape)
-            if 1 < size == math.prod(residual.layouts[buffer].shape) and len(buffers[operand]) == 1:
+            if 1 < size == math.prod(notes.layouts[buffer].shape) and len(buffers[operand]) == 1:
                 dead[node] = operand
     return dead

@@ -23,15 +23,13 @@ from ivalue.backends.python.schedule import Schedule
 from ivalue.backends.python.templates import Template
 from ivalue.calls.generated import compile_visibly
 from ivalue.ir import primitives
-from ivalue.ir.constants import constant_value, is_constant
+from ivalue.ir.constants import constant_value, is_constant, is_immutable, is_shared
 from ivalue.ir.graph import Graph
 from ivalue.ir.literals import Elided
 from ivalue.ir.nodes import Block, Node, Value
-from ivalue.ir.operations import is_immutable
 from ivalue.kernels.builtins.numbers import wrap_int64
 from ivalue.operators.kernel_table import Function
 from ivalue.types import model
-from ivalue.values.objects import Box
 
 SOURCE = "source"
 """The global of a generated function that holds its source."""
@@ -54,14 +52,6 @@ def generate(
     `templates` replace those of some nodes. `meter` is told the size of each block that runs.
     """
     return _Generator(graph, callees, templates or {}, meter).build()
-
-
-def is_shared(constant: Node) -> bool:
-    """Whether every run may have the very payload of a constant, and not a copy."""
-    held = constant.attributes.get("value")
-    if not isinstance(held, Box):
-        return not isinstance(held, list)
-    return held._type is model.OPAQUE or is_immutable(held._type)
 
 
 class _Generator:

@@ -9,14 +9,17 @@ from ivalue.backends.python.buffer_reuse import dead_operands
 from ivalue.backends.python.plain import PlainCode
 from ivalue.backends.python.subscripts import merge_subscripts
 from ivalue.backends.python.templates import Template, call_of, placeholders
-from ivalue.ir.constants import constant_value, is_constant
+from ivalue.ir.constants import constant_value, is_constant, is_immutable
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation, named_operation
+from ivalue.ir.verifier import CASTS
 from ivalue.operators.kernel_table import Call, Function
-from ivalue.passes.batch_norms import BatchNorms
-from ivalue.passes.specialize.probing import arrays_in
-from ivalue.passes.specialize.residual import Residual
-from ivalue.passes.specialize.terms import UNKNOWN, is_frozen
+from ivalue.passes.annotations import Annotations
+from ivalue.passes.batch_norms import RARELY_FALSE
+from ivalue.passes.dead_code import sweep
+from ivalue.passes.layouts import arrays_in, is_frozen
+from ivalue.passes.node_effects import has_effects
+from ivalue.passes.specialize.terms import UNKNOWN
 from ivalue.types.symbols import Symbol
 
 _ACTIVATIONS = ("aten::relu", "aten::elu", "aten::leaky_relu")
@@ -28,36 +31,49 @@ _MAKE_VIEWS = _KEEP_ORDER | {
 }
 
 
-def lower(residual: Residual, code: PlainCode, norms: BatchNorms) -> None:
-    """Fill `residual.templates` for a graph that has been swept, and drop what is then unused."""
-    _skip_identities(residual)
-    if residual.tensors == "numpy":
-        _lower_to_kernels(residual, code, norms)
+def choose_calls(notes: Annotations, code: PlainCode) -> dict[Node, Template]:
+    """Return templates for some operators, and rewrite the graph to have only their operands."""
+    needed = {node for node in notes.graph.walk() if _is_needed(notes, node)}
+    _skip_identities(notes)
+    if notes.tensors == "numpy":
+        templates = _numpy_calls(notes, code)
     else:
-        _skip_whole_views(residual)
-        merge_subscripts(residual)
-        _activate_in_place(residual)
-    residual.sweep()
+        _skip_whole_views(notes)
+        templates = merge_subscripts(notes)
+        _activate_in_place(notes)
+    sweep(notes.graph, needed.intersection(notes.graph.walk()))
+    return templates
 
 
-def _skip_identities(residual: Residual) -> None:
-    for node in residual.graph.walk():
-        probe = residual.probes.get(node)
-        if probe and probe.is_identity and residual.operations[node].info.depends_on_strides:
+def _is_needed(notes: Annotations, node: Node) -> bool:
+    """A node whose results nothing uses is there for the error that it may raise."""
+    if node.kind == "prim::Constant":
+        return False
+    is_used = any(value.use_count for value in node.outputs)
+    return not is_used or has_effects(node, notes.operations.get(node))
+
+
+def _skip_identities(notes: Annotations) -> None:
+    for node in notes.graph.walk():
+        probe = notes.probes.get(node)
+        # Arithmetic is written by the types of its operands, so a number keeps its cast.
+        if (node.kind in CASTS and not is_immutable(node.output.type)) or (
+            probe and probe.is_identity and notes.operations[node].info.depends_on_strides
+        ):
             node.output.replace_all_uses_with(node.input(0))
             node.destroy()
 
 
-def _skip_whole_views(residual: Residual) -> None:
+def _skip_whole_views(notes: Annotations) -> None:
     """Use a tensor itself for a view that shows all of it, where no one could tell them apart."""
-    layouts = residual.layouts
-    for node in residual.graph.walk():
-        if node.kind not in _KEEP_ORDER or node not in residual.probes:
+    layouts = notes.layouts
+    for node in notes.graph.walk():
+        if node.kind not in _KEEP_ORDER or node not in notes.probes:
             continue
         source, view = node.input(0), node.output
         if layouts[view] != layouts.get(source):
             continue
-        users = [residual.operations.get(user) for user, _ in view.uses]
+        users = [notes.operations.get(user) for user, _ in view.uses]
         if all(it and (it.schema.name in _MAKE_VIEWS or _only_reads(it)) for it in users):
             view.replace_all_uses_with(source)
             node.destroy()
@@ -67,98 +83,96 @@ def _only_reads(operation: Operation | None) -> bool:
     return operation is not None and operation.info.is_pure and operation.info.gives_new_tensors
 
 
-def _activate_in_place(residual: Residual) -> None:
+def _activate_in_place(notes: Annotations) -> None:
     """Autograd allows this after a layer that does not keep its own result for the way back."""
-    for node in residual.graph.walk():
-        if node.overload not in _ACTIVATIONS or node not in residual.operations:
+    for node in notes.graph.walk():
+        if node.overload not in _ACTIVATIONS or node not in notes.operations:
             continue
         source, *options = node.inputs
         is_dead = source.use_count == 1 and source.node.block is node.block
         is_increasing = all(is_constant(it) and constant_value(it) > 0 for it in options)
         # In place, each keeps its result, so no one may write to that. `relu` always keeps it.
         may_keep_result = node.overload == "aten::relu" or all(
-            _only_reads(residual.operations.get(user)) for user, _ in node.output.uses
+            _only_reads(notes.operations.get(user)) for user, _ in node.output.uses
         )
         if (
             is_dead
             and may_keep_result
             and is_increasing
-            and residual.is_new_tensor(source)
-            and not residual.operations[source.node].info.saves_result
+            and notes.is_new_tensor(source)
+            and not notes.operations[source.node].info.saves_result
         ):
-            _replace_operation(residual, node, f"{node.overload}_")
+            _replace_operation(notes, node, f"{node.overload}_")
 
 
-def _replace_operation(residual: Residual, node: Node, overload: str) -> None:
-    operation = residual.operations[node] = named_operation(overload, residual.tensors)
+def _replace_operation(notes: Annotations, node: Node, overload: str) -> None:
+    operation = notes.operations[node] = named_operation(overload, notes.tensors)
     node.kind, node.overload = Symbol(operation.schema.name), overload
 
 
-def _lower_to_kernels(residual: Residual, code: PlainCode, norms: BatchNorms) -> None:
-    _restore_views(residual)
-    stages = norms.fold()
-    dead = dead_operands(residual)
-    subscripts = set() if code.meets_quantized else merge_subscripts(residual)
-    for node in residual.graph.walk():
-        operation = residual.operations.get(node)
-        if operation is None or operation.kernel.is_builtin or node in subscripts:
+def _numpy_calls(notes: Annotations, code: PlainCode) -> dict[Node, Template]:
+    _choose_views(notes)
+    dead = dead_operands(notes)
+    templates = {} if code.meets_quantized else merge_subscripts(notes)
+    rare = set[object]()
+    for node in notes.graph.walk():
+        if node.blocks and node.has_attribute(RARELY_FALSE):
+            rare.add(node.blocks[1])
+        operation = notes.operations.get(node)
+        if operation is None or operation.kernel.is_builtin or node in templates:
             continue
         # A probe shows that the operands are arrays; else they may need a more general kernel.
-        if node in residual.probes or code.operator(operation) is operation.kernel.run:
-            template = _Lowering(residual, node, operation).template(
-                stages.get(node), dead.get(node)
-            )
+        is_plain = node in notes.probes or code.operator(operation) is operation.kernel.run
+        if is_plain and node.block not in rare:
+            template = _KernelCall(notes, node, operation).template(dead.get(node))
             if template is not None:
-                residual.templates[node] = template._replace(operation=operation)
+                templates[node] = template._replace(operation=operation)
+    return templates
 
 
-def _restore_views(residual: Residual) -> None:
+def _choose_views(notes: Annotations) -> None:
     """A reshape may stand for a view only where no write could show that it made a copy."""
-    nodes, effects = list(residual.graph.walk()), set(residual.effects)
-    writers = [
-        at for at, node in enumerate(nodes) if node in effects and _may_write(residual, node)
-    ]
+    nodes = [node for node in notes.graph.walk() if node in notes.operations]
+    last_write = max((at for at, node in enumerate(nodes) if notes.written(node)), default=-1)
     for at, node in enumerate(nodes):
-        if not writers or not node.has_attribute("instead_of"):
-            continue
-        probe = residual.probes.get(node)
-        is_followed = at < writers[-1] or node.block is not residual.graph
-        if is_followed and not (probe and probe.viewed) and not _is_sole_user(residual, node):
-            _replace_operation(residual, node, node.attribute("instead_of"))
+        operation = notes.operations[node]
+        if operation.schema.name != node.kind:
+            probe = notes.probes.get(node)
+            is_followed = at < last_write or (last_write >= 0 and node.block is not notes.graph)
+            if is_followed and not (probe and probe.viewed) and not _is_sole_user(notes, node):
+                _replace_operation(notes, node, str(node.kind))
+            else:
+                node.kind, node.overload = Symbol(operation.schema.name), operation.schema.full_name
 
 
-def _may_write(residual: Residual, node: Node) -> bool:
-    operation = residual.operations.get(node)
-    return bool(operation and operation.info.writes and not operation.kernel.is_builtin)
-
-
-def _is_sole_user(residual: Residual, node: Node) -> bool:
+def _is_sole_user(notes: Annotations, node: Node) -> bool:
     """Whether the memory behind a node's first input is new, and reaches nothing else."""
     while True:
         source = node.inputs[0]
-        producer, users = source.node, [it for it, _ in source.uses if not residual.is_query(it)]
-        if users != [node] or producer not in residual.operations:
+        producer, users = source.node, [it for it, _ in source.uses if not notes.is_query(it)]
+        if users == [node] and producer.has_attribute(RARELY_FALSE):
+            return True  # both sides of a folded batch norm give a new tensor
+        if users != [node] or producer not in notes.operations:
             return False
-        if not residual.operations[producer].info.is_view:
-            return residual.operations[producer].info.gives_new_tensors
+        if not notes.operations[producer].info.is_view:
+            return notes.operations[producer].info.gives_new_tensors
         node = producer
 
 
-class _Lowering:
-    def __init__(self, residual: Residual, node: Node, operation: Operation) -> None:
-        self._residual, self._node, self._kernel = residual, node, operation.kernel
+class _KernelCall:
+    def __init__(self, notes: Annotations, node: Node, operation: Operation) -> None:
+        self._notes, self._node, self._kernel = notes, node, operation.kernel
         self._name = operation.schema.full_name
         self._examples: dict[Value, Any] = {}
 
-    def template(self, stage: Function | None, dead: Value | None) -> Template | None:
-        node, kernel, probe = self._node, self._kernel, self._residual.probes.get(self._node)
+    def template(self, dead: Value | None) -> Template | None:
+        node, kernel, probe = self._node, self._kernel, self._notes.probes.get(self._node)
         if probe is not None and probe.is_reshape:
             return self._reshape()
         call = None
         # What a kernel refuses here it refuses again in the run, which says where.
         try:
-            stage = stage or self._prepare()
-            if stage is not None:
+            if (stage := self._prepare()) is not None:
                 return self._staged(stage)
             if kernel.shaped is not None and (examples := self._all_examples(node.inputs)):
                 call = kernel.shaped(*examples)
@@ -173,11 +187,11 @@ class _Lowering:
 
     def _reshape(self) -> Template:
         source = self._node.inputs[0]
-        earlier = self._residual.probes.get(source.node)
+        earlier = self._notes.probes.get(source.node)
         if earlier is not None and earlier.is_reshape and len(source.node.inputs) == 1:
             source = source.node.inputs[0]
         self._node.set_inputs([source])
-        shape = self._residual.layouts[self._node.output].shape
+        shape = self._notes.layouts[self._node.output].shape
         sizes = ", ".join(f"{{h[{at}]}}" for at in range(len(shape))) or "()"
         return Template(f"{{0}}.reshape({sizes})", shape)
 
@@ -189,9 +203,7 @@ class _Lowering:
         constants = list(map(constant_value, fixed))
         if not all(map(_is_fixed, constants)):
             return None
-        return self._residual.derive(
-            f"{self._name} prepared", constants, lambda: prepare(*constants)
-        )
+        return self._notes.derive(f"{self._name} prepared", constants, lambda: prepare(*constants))
 
     def _staged(self, stage: Function) -> Template:
         operands = [self._node.inputs[at] for at in self._kernel.varying]
@@ -209,8 +221,8 @@ class _Lowering:
             return constant_value(value) if _is_fixed(constant_value(value)) else UNKNOWN
         if value.node.kind == "prim::ListConstruct" and value.use_count == 1:
             return self._all_examples(value.node.inputs) or UNKNOWN
-        if value not in self._examples and value in self._residual.layouts:
-            self._examples[value] = self._residual.layouts[value].example()
+        if value not in self._examples and value in self._notes.layouts:
+            self._examples[value] = self._notes.layouts[value].example()
         return self._examples.get(value, UNKNOWN)
 
     def _direct(self, call: Call, dead: Value | None) -> Template:

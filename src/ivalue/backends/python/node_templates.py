@@ -232,6 +232,11 @@ def _enter(node: Node, callees: Callees) -> Template:
     return Template(f"({{h[0]}}({{0}}), {ENTERED}.append(({{h[1]}}, {{0}})))[0]", tuple(methods))
 
 
+def _defer_exit(node: Node, callees: Callees) -> Template:
+    leave = method_caller(node.inputs[0], "__exit__", callees)
+    return Template(f"{ENTERED}.append(({{h[0]}}, {{0}}))", (leave,))
+
+
 def _tuple(node: Node, callees: Callees) -> Template:
     items, cls = f"({placeholders(len(node.inputs))})", primitives.tuple_class(node.output.type)
     if cls is tuple:
@@ -273,6 +278,7 @@ _FIXED = {
     "prim::TupleIndex": Template("{0}[{1}]"),
     "prim::ModuleContainerIndex": call_of(primitives.container_item, 2),
     "prim::Exit": Template(f"{{h[0]}}({ENTERED})", (primitives.leave,)),
+    "ivalue::cancel_exit": Template(f"{ENTERED}.pop()"),
     "prim::awaitable_nowait": Template(
         "{h[0]}({h[1]}, {0})", (primitives.Awaitable, primitives.identity)
     ),
@@ -316,5 +322,6 @@ _STRUCTURAL: dict[str, _Maker] = {
     "prim::fork": _subgraph_call,
     "prim::awaitable": _subgraph_call,
     "prim::Enter": _enter,
+    "ivalue::defer_exit": _defer_exit,
     "prim::ConstantChunk": _constant_chunk,
 }

@@ -9,38 +9,29 @@ from ivalue.backends.python.node_templates import Callees
 from ivalue.calls.registry import Backend
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Callee, Linker
+from ivalue.ir.nodes import Node
 from ivalue.ir.operations import Operation
 from ivalue.operators.kernel_table import Function
 from ivalue.operators.op_info import makes_quantized
 from ivalue.operators.preparing import PREPARING
+from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.torch_strides import with_stride_rule
-from ivalue.types.model import Type
 
 
-class PlainCode:
+class PlainCode(KnownGraphs):
     """The functions of the graphs that one linker knows."""
 
     def __init__(self, linker: Linker, tensors: Backend) -> None:
-        self.linker, self.tensors = linker, tensors
+        super().__init__(linker, tensors)
         self._functions: dict[Graph, Function] = {}
-        self._sizes: dict[Graph, int] = {}
         self.meets_quantized = False
         """Ordinary operators may get quantized tensors, which takes them time to test for."""
         self.notes_item_types = linker.tests_item_types()
-        self.assigned: set[tuple[Type, str]] = set()
-        """The attributes that the graphs met so far may assign, by class and name."""
 
-    def checked_size(self, graph: Graph) -> int:
-        """Verify a graph, once, and return how many nodes it has."""
-        if graph not in self._sizes:
-            graph.verify()
-            nodes = list(graph.walk())
-            self.meets_quantized |= any(map(makes_quantized, {node.kind for node in nodes}))
-            self.notes_item_types |= any(map(tests_item_types, nodes))
-            stores = [node for node in nodes if node.kind == "prim::SetAttr"]
-            self.assigned.update((it.input(0).type, it.attribute("name")) for it in stores)
-            self._sizes[graph] = len(nodes)
-        return self._sizes[graph]
+    def take_note(self, nodes: list[Node]) -> None:
+        super().take_note(nodes)
+        self.meets_quantized |= any(map(makes_quantized, {node.kind for node in nodes}))
+        self.notes_item_types |= any(map(tests_item_types, nodes))
 
     def callable(self, callee: Callee) -> Function:
         if not isinstance(callee, Graph):

@@ -11,7 +11,8 @@ from ivalue.backends.python.templates import Template
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import named_operation
-from ivalue.passes.specialize.residual import Residual
+from ivalue.passes.annotations import Annotations
+from ivalue.passes.node_effects import has_effects
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.bridge import to_torch_constant
 from ivalue.types import model
@@ -25,29 +26,29 @@ _Index = list[tuple[Value, ...]]
 """For each dimension: nothing if it is taken whole, a position, or a start, end and step."""
 
 
-def merge_subscripts(residual: Residual) -> set[Node]:
-    """Fill in the templates of such chains, and of assignments of numbers through them."""
+def merge_subscripts(notes: Annotations) -> dict[Node, Template]:
+    """Return the templates of such chains, and of assignments of numbers through them."""
     chains: dict[Value, tuple[Value, _Index]] = {}
-    effects, merged = set(residual.effects), set()
-    for node in list(residual.graph.walk()):
+    templates: dict[Node, Template] = {}
+    for node in list(notes.graph.walk()):
         if (
             node.overload in _STEPS
-            and node in residual.operations
+            and node in notes.operations
             and (chain := _extended(node, chains))
         ):
             chains[node.output] = base, index = chain
             text, operands = _subscript(index, first=1)
             # With an ellipsis, NumPy gives an array even of one element.
-            text = f"{{0}}[{text}{', ...' * (residual.tensors == 'numpy')}]"
-            template = Template(text, operation=residual.operations[node])
-            residual.templates[node] = template
+            text = f"{{0}}[{text}{', ...' * (notes.tensors == 'numpy')}]"
+            templates[node] = Template(text, operation=notes.operations[node])
             node.set_inputs([base, *operands])
-            merged.add(node)
         elif node.overload == "aten::copy_" and node.inputs[0] in chains:
-            merged |= {node} if _assign_number(residual, node, *chains[node.inputs[0]]) else set()
-        if node in effects:
+            if template := _assign_number(notes, node, *chains[node.inputs[0]]):
+                templates[node] = template
+            chains.clear()
+        elif chains and has_effects(node, notes.operations.get(node)):
             chains.clear()  # it may have changed a shape in place
-    return merged
+    return templates
 
 
 def _extended(node: Node, chains: dict[Value, tuple[Value, _Index]]) -> tuple[Value, _Index] | None:
@@ -85,37 +86,32 @@ def _subscript(
     return ", ".join(texts), operands
 
 
-def _assign_number(residual: Residual, copy: Node, base: Value, index: _Index) -> bool:
+def _assign_number(notes: Annotations, copy: Node, base: Value, index: _Index) -> Template | None:
     """`x[i] = 0.5` compiles to a tensor of the dtype and device of `x`, which is then copied."""
     made = copy.inputs[1].node
     if made.overload not in _FROM_NUMBERS or copy.output.use_count or made.output.use_count > 1:
-        return False
+        return None
     number, dtype, *options = made.inputs
     if is_constant(dtype):
-        layout = residual.layouts.get(base)
+        layout = notes.layouts.get(base)
         is_own = layout and constant_value(dtype) == dtype_of(layout.blank()).code
     else:
         is_own = dtype.node.kind == "prim::dtype" and dtype.node.inputs[0] in (base, copy.inputs[0])
     device = options[0].node
     is_own = is_own and (is_constant(options[0]) or device.kind == "prim::device")
     if not is_own or not is_constant(options[1]) or constant_value(options[1]):
-        return False
+        return None
     text, operands = _subscript(index, first=2, outside_brackets=True)
-    assign = _assigner(
-        residual, residual.operations[made].kernel.run, residual.operations[copy].kernel.run
-    )
-    operation = residual.operations[copy]
-    residual.templates[copy] = Template(
-        f"{{h[0]}}({{0}}, ({text}), {{1}})", (assign, slice), operation=operation
-    )
+    assign = _assigner(notes, notes.operations[made].kernel.run, notes.operations[copy].kernel.run)
     copy.set_inputs([base, number, *operands])
-    return True
+    text = f"{{h[0]}}({{0}}, ({text}), {{1}})"
+    return Template(text, (assign, slice), operation=notes.operations[copy])
 
 
-def _assigner(residual: Residual, make: Callable[..., Any], copy: Callable[..., Any]) -> Any:
-    is_torch = residual.tensors == "torch"
+def _assigner(notes: Annotations, make: Callable[..., Any], copy: Callable[..., Any]) -> Any:
+    is_torch = notes.tensors == "torch"
     single = to_torch_constant(DType.float32) if is_torch else np.dtype(np.float32)
-    code_of = named_operation("prim::dtype", residual.tensors).kernel.run
+    code_of = named_operation("prim::dtype", notes.tensors).kernel.run
 
     def assign(tensor: Any, index: Any, number: float) -> None:
         # Torch rounds the number to float32 on its way into any dtype, and lets it overflow.

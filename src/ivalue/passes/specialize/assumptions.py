@@ -1,4 +1,4 @@
-"""Take the arguments and attributes of the call at hand as given, and check them in each run.
+"""Take the arguments and attributes of the call at hand as given, each behind a guard.
 
 Objects are told by their class and not their identity, so copies of a model that share its weights
 share its code. What has been seen to vary is no longer taken as given.
@@ -11,33 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.backends.python.templates import Template
+from ivalue.errors import Attribute
+from ivalue.ir.guards import Check, Path
 from ivalue.ir.nodes import Value
 from ivalue.kernels.support.packed import Packed
+from ivalue.passes.layouts import Layout, has_layout, is_frozen, key_of
 from ivalue.passes.specialize.residual import LONGEST_LIST, Residual
-from ivalue.passes.specialize.terms import (
-    UNKNOWN,
-    Entry,
-    Layout,
-    Term,
-    has_layout,
-    is_frozen,
-    key_of,
-)
+from ivalue.passes.specialize.terms import UNKNOWN, Entry, Term
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import require_torch
 from ivalue.tensors.tensor_record import UNDEFINED
-from ivalue.types import model
-from ivalue.types.model import ListType, TupleType, Type
+from ivalue.types.model import TENSOR, ListType, OptionalType, TupleType, Type
 from ivalue.types.relations import alternatives
 from ivalue.values.objects import Object
 
-Path = tuple[object, ...]
-"""The position of an argument, then the names of attributes and the positions of items."""
-
 _MOST_VALUES = 4
 _LONGEST_ARGUMENT = 16
-_ATTRIBUTES = Template("{0}.__dict__")
+TORCH_MODES = "dtypes and devices"
 
 
 def torch_modes() -> object:
@@ -76,158 +66,144 @@ class Assumptions:
 
     def __init__(self, residual: Residual, history: History, knows_layouts: bool) -> None:
         self._residual, self._history, self._knows_layouts = residual, history, knows_layouts
-        self._attributes: dict[tuple[Path, str], Term] = {}
-        self._arrays: dict[Value, tuple[Any, Path]] = {}
+        self._attributes: dict[Path, Term] = {}
+        self._arrays: dict[Value, Any] = {}
         self.weights: dict[Path, Any] = {}
         """What was taken as a weight at each path; None where it keeps being replaced."""
-        self.checked_layouts = 0
+        self.checked_layouts = self.tensor_bytes = 0
         if knows_layouts and residual.tensors == "torch":
-            subject = residual.constant(torch_modes)
-            residual.guard("{0}() != {h[0]}", (torch_modes(),), subject)
+            residual.guard(Check.MODE, (), (TORCH_MODES, torch_modes()))
 
-    def argument(self, position: int, payload: Any, value: Value) -> Term:
-        return self._assume(payload, value, (position,), is_attribute=False)
+    def argument(self, position: int, payload: Any, type: Type) -> Term:
+        return self._assume(payload, type, (position,), is_attribute=False)
 
     def attribute(self, entry: Entry, name: str, type: Type) -> Term | None:
         """Return an attribute as it is when the call starts, or None if there is none then."""
-        key = entry.path, name
-        if key not in self._attributes:
+        path = (*entry.path, Attribute(name))
+        if path not in self._attributes:
             payload = vars(entry.instance).get(name, UNKNOWN)
             if payload is UNKNOWN:
                 return None
-            value = self._residual.load(entry.attributes, name, type)
             # A first call often sets a flag, fills a cache or converts a list: none is a given.
             may_change = (entry.instance._class_type, name) in self._history.assigned
             if may_change and isinstance(payload, list):
                 self._history.written.add(name)
             if may_change and isinstance(payload, bool | None) and not self._knows_layouts:
-                self._attributes[key] = self._residual.unknown(value)
+                self._attributes[path] = self._unknown(path, type)
             else:
-                self._attributes[key] = self._assume(payload, value, (*entry.path, name), True)
-        return self._attributes[key]
+                self._attributes[path] = self._assume(payload, type, path, True)
+        return self._attributes[path]
 
     def snapshot(self, value: Value) -> Any:
-        """Return a frozen copy of an array attribute that could be written, or UNKNOWN.
+        """Return a frozen copy of an array attribute that could be written, or None.
 
         Each run compares the data, so this suits small arrays only.
         """
-        array, path = self._arrays.get(value, (None, ()))
-        if array is None or not self._history.admits(path, "data", hash(data := array.tobytes())):
-            return UNKNOWN
-        shape, dtype = array.shape, array.dtype
-        self._residual.guard(
-            "type({0}) is not {h[0]} or {0}.shape != {h[1]} or {0}.dtype != {h[2]} "
-            "or {0}.tobytes() != {h[3]}",
-            (np.ndarray, shape, dtype, data),
-            value,
-        )
+        if (array := self._arrays.get(value)) is None:
+            return None
+        path, shape, dtype = self._residual.paths[value], array.shape, array.dtype
+        if not self._history.admits(path, "data", hash(data := array.tobytes())):
+            return None
         copy = self.weights[path] = self._residual.derive(
             "snapshot", [shape, dtype, data], lambda: np.frombuffer(data, dtype).reshape(shape)
         )
+        self._residual.guard(Check.CONTENTS, path, copy)
         return copy
 
-    def _assume(self, payload: Any, value: Value, path: Path, is_attribute: bool) -> Term:
-        residual, cls = self._residual, payload.__class__
+    def _unknown(self, path: Path, type: Type) -> Term:
+        return self._residual.unknown(self._residual.load(path, type))
+
+    def _given(self, check: Check, payload: Any, type: Type, path: Path) -> Term:
+        self._residual.guard(check, path, payload)
+        return self._residual.from_payload(payload, type)
+
+    def _assume(self, payload: Any, type: Type, path: Path, is_attribute: bool) -> Term:
+        residual, history, cls = self._residual, self._history, payload.__class__
         residual.spend(1)
         if isinstance(payload, Object):
-            return self._object(payload, value, path)
-        if cls is np.ndarray and (term := self._array(payload, value, path, is_attribute)):
-            return term
-        if cls is not np.ndarray and (term := self._torch_tensor(payload, value, path)):
-            return term
+            return self._object(payload, type, path)
+        if cls is np.ndarray:
+            return self._array(payload, type, path, is_attribute)
+        if has_layout(payload):
+            return self._torch_tensor(payload, type, path)
         if isinstance(payload, list | tuple):
-            return self._sequence(payload, value, path, is_attribute)
-        if (
-            isinstance(payload, Packed)
-            and self._history.written.isdisjoint(path)
-            and self._is_steady(path, payload)
-        ):
-            residual.guard("{0} is not {h[0]}", (payload,), value)
-            return residual.from_payload(payload, value.type)
-        if payload is None or cls is bool:
-            residual.guard("{0} is not {h[0]}", (payload,), value)
-            return residual.from_payload(payload, value.type)
+            return self._sequence(payload, type, path, is_attribute)
+        may_be_weight = isinstance(payload, Packed) and history.written.isdisjoint(path)
+        if payload is None or cls is bool or (may_be_weight and self._is_steady(path, payload)):
+            return self._given(Check.IS, payload, type, path)
         is_option = cls in (int, str) or (cls is float and is_attribute)
-        if is_option and self._history.admits(path, "value", key_of(payload)):
-            # Equal floats may differ in sign, and NaN equals nothing.
-            same = "{0} is not {h[1]}" if cls is float and not payload > 0 else "{0} != {h[1]}"
-            residual.guard("type({0}) is not {h[0]} or " + same, (cls, payload), value)
-            return residual.from_payload(payload, value.type)
-        is_some = is_tensor(payload) and payload is not UNDEFINED and value.type.kind is None
-        if is_some:
-            residual.guard("{0} is None or {0} is {h[0]}", (UNDEFINED,), value)
-        return residual.unknown(value, is_some=is_some)
+        if is_option and history.admits(path, "value", key_of(payload)):
+            return self._given(Check.EQUALS, payload, type, path)
+        is_present = is_tensor(payload) and payload is not UNDEFINED
+        return self._some_tensor(type, path) if is_present else self._unknown(path, type)
+
+    def _some_tensor(self, type: Type, path: Path) -> Term:
+        term = self._unknown(path, type.item if isinstance(type, OptionalType) else type)
+        if type.kind is None:
+            self._residual.guard(Check.PRESENT, path)
+            term.is_some = True
+        return term
 
     def _is_steady(self, path: Path, weight: Any) -> bool:
         is_steady = self._history.admits(path, "id", id(weight))
         self.weights[path] = weight if is_steady else None
         return is_steady
 
-    def _object(self, instance: Object, value: Value, path: Path) -> Term:
-        cls, class_type = type(instance), instance._class_type
+    def _object(self, instance: Object, declared: Type, path: Path) -> Term:
+        class_type = instance._class_type
         if not self._history.admits(path, "class", class_type):
-            return self._residual.unknown(value)
-        mismatch = "type({0}) is not {h[0]} or {0}._class_type is not {h[1]}"
-        self._residual.guard(mismatch, (cls, class_type), value)
-        attributes = self._residual.at_start(_ATTRIBUTES, value, model.OPAQUE).output
-        return Term(class_type, value, entry=Entry(instance, attributes, path))
+            return self._unknown(path, declared)
+        self._residual.guard(Check.OBJECT, path, (type(instance), class_type))
+        return Term(class_type, self._residual.load(path, class_type), entry=Entry(instance, path))
 
-    def _array(self, array: Any, value: Value, path: Path, is_attribute: bool) -> Term | None:
+    def _array(self, array: Any, type: Type, path: Path, is_attribute: bool) -> Term:
         residual, history = self._residual, self._history
+        self.tensor_bytes += array.nbytes
         is_state = not array.size or not history.written.isdisjoint(path)
         may_be_weight = is_attribute and not is_state and is_frozen(array)
         if may_be_weight and residual.tensors == "numpy" and self._is_steady(path, array):
-            residual.guard("{0} is not {h[0]} or {0}.flags.writeable", (array,), value)
-            return residual.from_payload(array, value.type)
-        if is_attribute:
-            self._arrays[value] = array, path
+            return self._given(Check.WEIGHT, array, type, path)
         layout = Layout.of(array)
-        if not self._knows_layouts or (is_attribute and not history.admits(path, "layout", layout)):
-            return None
-        residual.guard(
-            "type({0}) is not {h[0]} or {0}.shape != {h[1]} or {0}.dtype != {h[2]} "
-            "or {0}.strides != {h[3]}",
-            (np.ndarray, *layout),
-            value,
-        )
-        return residual.unknown(value, layout)
+        if self._knows_layouts and (not is_attribute or history.admits(path, "layout", layout)):
+            residual.guard(Check.LAYOUT, path, layout)
+            term = residual.unknown(residual.load(path, type), layout)
+        else:
+            term = self._some_tensor(type, path)
+        if is_attribute:
+            self._arrays[residual.held(term)] = array
+        return term
 
-    def _torch_tensor(self, tensor: Any, value: Value, path: Path) -> Term | None:
-        if not (self._knows_layouts and self._residual.tensors == "torch" and has_layout(tensor)):
-            return None
-        layout = Layout.of(tensor)
-        if len(path) > 1 and not self._history.admits(path, "layout", layout):
-            return None
+    def _torch_tensor(self, tensor: Any, declared: Type, path: Path) -> Term:
+        residual, layout = self._residual, Layout.of(tensor)
+        self.tensor_bytes += tensor.nbytes
+        is_wanted = self._knows_layouts and residual.tensors == "torch"
+        if not is_wanted or (len(path) > 1 and not self._history.admits(path, "layout", layout)):
+            return self._some_tensor(declared, path)
 
         def check_layout() -> None:
-            mismatch = (
-                "{0}.is_nested or {0}.shape != {h[0]} or {0}.dtype is not {h[1]} or not {0}.is_cpu"
-            )
-            self._residual.guard(mismatch, (layout.shape, layout.dtype), value)
-            self._residual.layouts[value] = layout
+            residual.guard(Check.LAYOUT, path, layout)
+            residual.layouts[value] = layout
             self.checked_layouts += 1
 
-        self._residual.guard("type({0}) is not {h[0]}", (type(tensor),), value)
-        term = Term(value.type, value, layout=layout)
+        residual.guard(Check.CLASS, path, type(tensor))
+        term = Term(TENSOR, value := residual.load(path, TENSOR), layout=layout)
         term.check_layout = check_layout
         return term
 
-    def _sequence(self, payload: Any, value: Value, path: Path, is_attribute: bool) -> Term:
+    def _sequence(self, payload: Any, declared: Type, path: Path, is_attribute: bool) -> Term:
         residual, is_list = self._residual, isinstance(payload, list)
         sort = ListType if is_list else TupleType
-        types = [member for member in alternatives(value.type) if isinstance(member, sort)]
+        types = [member for member in alternatives(declared) if isinstance(member, sort)]
         parts = types[0].parts * (len(payload) if is_list else 1) if len(types) == 1 else None
         is_short = len(payload) <= (LONGEST_LIST if is_attribute else _LONGEST_ARGUMENT)
         if parts is None or len(parts) != len(payload) or not is_short:
-            return residual.unknown(value)
+            return self._unknown(path, declared)
         if not self._history.admits(path, "length", len(payload)):
-            return residual.unknown(value)
-        mismatch = "type({0}) is not {h[0]} or len({0}) != {h[1]}"
-        residual.guard(mismatch, (type(payload), len(payload)), value)
+            return self._unknown(path, declared)
+        residual.guard(Check.LENGTH, path, (type(payload), len(payload)))
         items = [
-            self._assume(item, residual.load(value, at, part), (*path, at), is_attribute)
+            self._assume(item, part, (*path, at), is_attribute)
             for at, (item, part) in enumerate(zip(payload, parts, strict=True))
         ]
-        return Term(
-            types[0], value, items=items, content=residual.outside_lists if is_list else None
-        )
+        content = residual.outside_lists if is_list else None
+        return Term(types[0], residual.load(path, types[0]), items=items, content=content)

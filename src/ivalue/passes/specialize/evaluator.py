@@ -5,35 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ivalue.backends.python.codegen import is_shared
-from ivalue.backends.python.node_templates import ENTERED, uninitialized
-from ivalue.backends.python.plain import PlainCode
-from ivalue.backends.python.templates import Template, call_of
 from ivalue.errors import Error
 from ivalue.ir import primitives
-from ivalue.ir.constants import constant_value
+from ivalue.ir.constants import constant_value, is_shared
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Callee
 from ivalue.ir.literals import Elided
 from ivalue.ir.locations import Location, inlined
 from ivalue.ir.nodes import Block, Node, Value
-from ivalue.ir.operations import is_immutable
-from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS
+from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS, may_fit
+from ivalue.passes.known_graphs import KnownGraphs
+from ivalue.passes.layouts import key_of
+from ivalue.passes.node_effects import has_effects
 from ivalue.passes.specialize.assumptions import Assumptions
 from ivalue.passes.specialize.operator_calls import Operators
 from ivalue.passes.specialize.residual import LONGEST_LIST, STEPS, Residual
 from ivalue.passes.specialize.slots import Attributes
-from ivalue.passes.specialize.terms import UNKNOWN, CannotSpecialize, LayoutsChange, Term, key_of
+from ivalue.passes.specialize.terms import UNKNOWN, CannotSpecialize, LayoutsChange, Term
 from ivalue.types import model
 from ivalue.types.model import DictType, ListType, Type
 from ivalue.types.relations import erase, is_subtype
+from ivalue.values.leaves import ATOM_TYPES
 from ivalue.values.tree.walker import ATOMS
 
 _DEEPEST = 96
 # On torch nothing is computed ahead from weights, so a long unrolled loop gains little.
 _MOST_UNROLLED = {"numpy": 64, "torch": 8}
 _STEPS_KEPT_FROM_UNROLLING = STEPS - 15_000
-_NONE = Term(model.NONE, constant=None)
+_NONE, _FALSE = Term(model.NONE, constant=None), Term(model.BOOL, constant=False)
 
 
 class _Raised(Exception):
@@ -43,7 +42,7 @@ class _Raised(Exception):
 class Evaluator:
     def __init__(
         self,
-        code: PlainCode,
+        code: KnownGraphs,
         residual: Residual,
         assumptions: Assumptions,
         knows_layouts: bool,
@@ -122,10 +121,8 @@ class Evaluator:
         """Leave a node that runs no code of the model to the run."""
         residual = self._residual
         copy = residual.copy(node, map(residual.escaped, inputs))
-        if node.kind in ("prim::Print", "aten::warn", "prim::ListUnpack", "prim::RaiseException"):
+        if node.kind == "prim::TupleIndex" or has_effects(copy):  # the first may fail
             residual.effects.append(copy)
-        elif node.kind in ("prim::TupleIndex", "prim::ModuleContainerIndex"):
-            residual.keep_check(copy)
         if node.kind == "prim::RaiseException":
             raise _Raised
         return [residual.unknown(value) for value in copy.outputs]
@@ -140,6 +137,11 @@ class Evaluator:
     def _constant(self, node: Node, inputs: list[Term]) -> list[Term]:
         value, residual = node.output, self._residual
         payload = constant_value(value)
+        if value.type is model.FUNCTION:  # it stays a name, for a call that cannot be inlined
+            copy = residual.graph.prepend(node.clone())
+            return [
+                self._literals.setdefault(node, Term(value.type, copy.output, constant=payload))
+            ]
         if type(payload) in ATOMS:
             term = self._literals[node] = Term(
                 value.type, constant=payload, is_some=payload is not None
@@ -227,7 +229,7 @@ class Evaluator:
             parameters = [body.add_input(value.type) for value in node.blocks[0].inputs]
             before, attributes.slots = attributes.slots, dict(attributes.slots)
             arguments = list(map(residual.unknown, parameters, [None, *layouts]))
-            outputs = self._inside(body, node.blocks[0], arguments) or [_NONE, *arguments[1:]]
+            outputs = self._inside(body, node.blocks[0], arguments) or [_FALSE, *arguments[1:]]
             body.return_node.set_inputs(map(residual.escaped, outputs))
             kept = [
                 it if it == term.layout else None
@@ -253,15 +255,7 @@ class Evaluator:
             return self._inline(callee, arguments)
         if callee is None:
             return self._run_unseen(node, inputs)
-        residual = self._residual
-        types = [value.type for value in node.outputs]
-        call = residual.spelled(
-            call_of(callee, len(arguments)), map(residual.escaped, arguments), *types
-        )
-        call.kind = node.kind
-        residual.effects.append(call)
-        self.operators.allow_for_python(inputs[1:])
-        return [residual.unknown(value) for value in call.outputs]
+        return self.operators.call_out(node, inputs, reachable=inputs[1:])
 
     def _method(self, node: Node, owner: Term, name: str) -> Callee | None:
         type = owner.type if owner.entry else node.inputs[0].type
@@ -276,18 +270,18 @@ class Evaluator:
             raise CannotSpecialize("a context manager is not the model's own")
         if node.kind == "prim::Enter":
             results = self._inline(enter, inputs)
-            leave = lambda *arguments: self._code.callable(exit)(*arguments)  # noqa: E731
-            note = Template(f"{ENTERED}.append(({{h[0]}}, {{0}}))", (leave,))
-            residual.effects.append(residual.spelled(note, [residual.escaped(manager)]))
+            residual.effects.append(residual.add("ivalue::defer_exit", [residual.escaped(manager)]))
         else:
-            residual.effects.append(residual.spelled(Template(f"{ENTERED}.pop()"), []))
+            residual.effects.append(residual.add("ivalue::cancel_exit", []))
             results = self._inline(exit, [manager, _NONE, _NONE, _NONE])
         return results[: len(node.outputs)]
 
     def _fork(self, node: Node, inputs: list[Term]) -> list[Term]:
         residual, (result,) = self._residual, self._inline(node.attribute("Subgraph"), inputs)
-        type = node.output.type
-        future = residual.spelled(call_of(primitives.completed, 1), [residual.held(result)], type)
+        type, handing_on = node.output.type, Graph()
+        handing_on.add_output(handing_on.add_input(type.parts[0]))
+        future = residual.add("prim::fork", [residual.held(result)], [type])
+        future.set_attribute("Subgraph", handing_on)
         return [Term(type, future.output, items=[result])]
 
     def _wait(self, node: Node, inputs: list[Term]) -> list[Term]:
@@ -312,9 +306,15 @@ class Evaluator:
         return [self.attributes.get(load, inputs[0])]
 
     def _cast(self, node: Node, inputs: list[Term]) -> list[Term]:
-        # Arithmetic is spelled by the types of its operands, so a number needs its narrower one.
-        is_number = inputs[0].constant is UNKNOWN and is_immutable(node.output.type)
-        return self._keep(node, inputs) if is_number and inputs[0].items is None else inputs
+        (term,), wanted = inputs, node.output.type
+        atom = ATOM_TYPES.get(term.constant.__class__)
+        found = term.value.type if term.value else atom or term.type
+        is_known = term.value is None and term.constant is not None
+        return inputs if is_known or may_fit(found, wanted) else self._keep(node, inputs)
+
+    def _uninitialized(self, node: Node, inputs: list[Term]) -> list[Term]:
+        is_int = node.output.type is model.INT
+        return [Term(model.INT, constant=0)] if is_int else self._keep(node, inputs)
 
     def _is_instance(self, node: Node, inputs: list[Term]) -> list[Term]:
         answer = self._known_instance(inputs[0], node.attribute("types"))
@@ -369,9 +369,7 @@ _HANDLERS: dict[str, Callable[[Any, Node, list[Term]], list[Term]]] = {
     "prim::TupleIndex": Evaluator._tuple_index,
     "prim::ModuleContainerIndex": Evaluator._container_item,
     "prim::isinstance": Evaluator._is_instance,
-    "prim::Uninitialized": lambda self, node, inputs: [
-        Term(node.output.type, constant=uninitialized(node.output.type))
-    ],
+    "prim::Uninitialized": Evaluator._uninitialized,
     "prim::fork": Evaluator._fork,
     "aten::wait": Evaluator._wait,
     "prim::awaitable_wait": Evaluator._run_unseen,

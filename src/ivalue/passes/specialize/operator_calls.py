@@ -6,20 +6,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ivalue.backends.python.buffer_reuse import keeps_to_itself
 from ivalue.errors import Error
-from ivalue.ir.constants import constant_value, is_constant
+from ivalue.ir.constants import constant_value, is_constant, is_immutable
+from ivalue.ir.guards import Check
 from ivalue.ir.nodes import Node, Value
-from ivalue.ir.operations import Operation, find_operation, is_immutable, named_operation
+from ivalue.ir.operations import Operation
+from ivalue.ir.overloads import node_schema
+from ivalue.ir.verifier import STRUCTURAL_KINDS
 from ivalue.operators.facts import Reads
+from ivalue.passes.layouts import Layout, Probe
 from ivalue.passes.specialize import probing
 from ivalue.passes.specialize.precomputing import Folder
-from ivalue.passes.specialize.probing import Probe
 from ivalue.passes.specialize.residual import LONGEST_LIST, Residual
 from ivalue.passes.specialize.slots import Attributes
-from ivalue.passes.specialize.terms import UNKNOWN, CannotSpecialize, Layout, LayoutsChange, Term
-from ivalue.passes.torch_strides import with_torch_strides
-from ivalue.tensors.bridge import require_torch
+from ivalue.passes.specialize.terms import UNKNOWN, CannotSpecialize, LayoutsChange, Term
 from ivalue.types import model
 from ivalue.types.model import ListType, TensorType
 from ivalue.types.relations import alternatives
@@ -39,12 +39,6 @@ _TO_INT = ("aten::Int.Tensor", "aten::IntImplicit", "aten::ScalarImplicit")
 _IS = ("aten::__is__", "aten::__isnot__")
 _MODES = ("aten::is_grad_enabled", "aten::is_autocast_enabled")
 _STAND_INS: dict[model.Type, Any] = {model.INT: 0, model.FLOAT: 1.0, model.BOOL: True}
-# Kernels here may lay a result out otherwise than torch's, so that only a copy has the shape.
-_AS_RESHAPE = {
-    "aten::view": "aten::reshape",
-    "aten::_unsafe_view": "aten::reshape",
-    "aten::view_as": "aten::reshape_as",
-}
 
 
 class Operators:
@@ -60,16 +54,12 @@ class Operators:
 
     def apply(self, node: Node, terms: list[Term]) -> list[Term]:
         try:
-            operation = find_operation(node, self._residual.tensors)
+            operation = self._residual.find(node)
         except Error:
             return self.call_out(node, terms)
         if not operation.info.has_record:
             return self.call_out(node, terms, operation)
-        name, flag = operation.schema.full_name, operation.info.is_pure_unless
-        if name in _AS_RESHAPE and self._residual.tensors == "numpy":
-            operation = named_operation(_AS_RESHAPE[name])
-        if self._residual.keeps_strides:
-            operation = with_torch_strides(operation)
+        flag = operation.info.is_pure_unless
         is_pure = operation.info.is_pure or (flag is not None and _is_off(terms[flag]))
         results = self._simplify(node, operation, terms)
         if results is None and is_pure:
@@ -78,23 +68,25 @@ class Operators:
         return self._leave(node, operation, terms, is_pure) if results is None else results
 
     def call_out(
-        self, node: Node, terms: list[Term], operation: Operation | None = None
+        self,
+        node: Node,
+        terms: list[Term],
+        operation: Operation | None = None,
+        reachable: list[Term] | None = None,
     ) -> list[Term]:
         """Leave to the run a call of Python code, which may do anything with its arguments."""
         residual = self._residual
         if self._knows_layouts and operation and operation.schema.is_mutable:
             raise LayoutsChange(operation.schema.full_name)
         call = residual.copy(node, map(residual.escaped, terms))
-        call.overload = operation.schema.full_name if operation else node.overload
+        call.overload = operation.schema.full_name if operation else _overload_of(node)
         residual.effects.append(call)
-        self.allow_for_python(terms)
-        return [residual.unknown(value) for value in call.outputs]
-
-    def allow_for_python(self, arguments: list[Term]) -> None:
-        """Python code can reach the model's lists and objects only through its arguments."""
         self._changes_modes = self._folder.may_have_written = True
+        # It can reach the model's lists and objects only through its arguments.
+        arguments = terms if reachable is None else reachable
         if not all(is_immutable(it.type) or isinstance(it.type, TensorType) for it in arguments):
             self._attributes.forget_everything()
+        return [residual.unknown(value) for value in call.outputs]
 
     def _simplify(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
         name, residual = operation.schema.full_name, self._residual
@@ -139,12 +131,12 @@ class Operators:
         return value.node.overload == "aten::transpose.int" or self._residual.is_new_tensor(value)
 
     def _assume_mode(self, operation: Operation) -> Term:
-        name, run = operation.schema.full_name, operation.kernel.run
+        name = operation.schema.full_name
         if name not in self._modes:
-            if self._residual.tensors == "torch":
-                run = getattr(require_torch(), name.removeprefix("aten::"))
-            self._modes[name] = self._residual.from_payload(is_on := run(), model.BOOL)
-            self._residual.guard("{0}() is not {h[0]}", (is_on,), self._residual.constant(run))
+            self._modes[name] = self._residual.from_payload(
+                is_on := operation.kernel.run(), model.BOOL
+            )
+            self._residual.guard(Check.MODE, (), (name, is_on))
         return self._modes[name]
 
     def _look_through(self, name: str, term: Term) -> Term | None:
@@ -190,9 +182,8 @@ class Operators:
                 residual.new_list(term.type, argument) if isinstance(argument, list) else term
                 for term, argument in zip(terms[1:], arguments, strict=True)
             ]
-            write = residual.copy(node, map(residual.held, [terms[0], *added]))
-            write.overload = operation.schema.full_name
-            content.writes.append(write)
+            inputs = map(residual.held, [terms[0], *added])
+            content.writes.append(residual.add_operator(node, operation, inputs))
             content.held += added
             items[:] = copy
         if not node.outputs:
@@ -229,11 +220,11 @@ class Operators:
         if not is_pure:
             residual.effects.append(call)
             self._changes_modes |= not call.outputs
-            self._folder.may_have_written |= not keeps_to_itself(residual, call)
+            self._folder.may_have_written |= not residual.keeps_to_itself(call)
         elif info.can_fail and (
             probe is None or any(residual.concrete(term) is UNKNOWN for term in terms[1:])
         ):
-            residual.keep_check(call)
+            residual.effects.append(call)
         if probe is None:
             is_some = is_pure and not operation.kernel.is_builtin
             return [
@@ -294,6 +285,13 @@ class Operators:
         if probe is not None and guessed:
             return probe._replace(is_reshape=False, is_identity=False)
         return probe
+
+
+def _overload_of(node: Node) -> str | None:
+    try:
+        return None if node.kind in STRUCTURAL_KINDS else node_schema(node).full_name
+    except Error:
+        return node.overload
 
 
 def _blank(term: Term) -> Any:

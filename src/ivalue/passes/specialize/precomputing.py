@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.ir.constants import constant_value, is_constant
+from ivalue.ir.constants import constant_value, is_constant, is_immutable
+from ivalue.ir.guards import Check
 from ivalue.ir.nodes import Node
-from ivalue.ir.operations import Operation, is_immutable
-from ivalue.passes.specialize.probing import (
-    arrays_in,
-    is_small,
-    may_view,
-)
+from ivalue.ir.operations import Operation
+from ivalue.passes.layouts import Layout, arrays_in, has_layout, is_frozen
+from ivalue.passes.specialize.probing import is_small, may_view
 from ivalue.passes.specialize.residual import LONGEST_LIST, Residual
-from ivalue.passes.specialize.terms import UNKNOWN, Layout, Term, has_layout, is_frozen
+from ivalue.passes.specialize.terms import UNKNOWN, Term
 from ivalue.tensors.bridge import require_torch
 from ivalue.types import model
 from ivalue.types.model import ListType, TensorType, Type
@@ -165,8 +163,7 @@ class Folder:
             if tensor is not None:
                 results = self._known_tensor(node, operation, terms, tensor, viewed)
         for tensor in scalars if results else ():
-            mismatch = "{0}.item() != {h[0]} or {0}.requires_grad"
-            residual.guard(mismatch, (tensor.item(),), residual.constant(tensor))
+            residual.guard(Check.NUMBER, (), (tensor, tensor.item()))
         return results
 
     def _compute_on_torch(self, operation: Operation, arguments: list[Any]) -> Any:

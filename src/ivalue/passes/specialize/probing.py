@@ -7,29 +7,19 @@ Nothing is assumed about the results of any other.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ivalue.ir.operations import Operation, is_cheap
-from ivalue.passes.specialize.terms import Layout, Term, has_layout, is_frozen
+from ivalue.passes.layouts import Layout, Probe, arrays_in, has_layout, is_frozen
+from ivalue.passes.specialize.terms import Term
 from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.tensors.storage import address_of
 from ivalue.tensors.tensor_record import UNDEFINED
 
 _SMALL_ELEMENTS = 1 << 22
-
-
-class Probe(NamedTuple):
-    """For each result its layout, or those of its items, and the arguments that they may view."""
-
-    layouts: list[Layout | list[Layout] | None]
-    viewed: frozenset[int]
-    is_reshape: bool
-    """The result and the first argument are the same elements, both in C order."""
-    is_identity: bool
-    """The result is the first argument itself."""
 
 
 def may_view(operation: Operation, result: Any, source: Any) -> bool:
@@ -43,12 +33,6 @@ def bystanders(operation: Operation, arguments: Sequence[Term]) -> set[Term]:
     """Return the arguments whose layouts can make an operator fail, but not change its result's."""
     ignored = operation.info.layout_ignores
     return set(arguments) - {term for at, term in enumerate(arguments) if at not in ignored}
-
-
-def arrays_in(value: Any) -> Iterator[Any]:
-    for item in value if isinstance(value, (list, tuple)) else (value,):
-        if isinstance(item, np.ndarray) or is_torch_tensor(item):
-            yield item
 
 
 def signature_of(value: Any) -> Any:

@@ -3,75 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from ivalue.backends.python.templates import Template
 from ivalue.calls.registry import Backend
 from ivalue.ir.constants import constant_value
 from ivalue.ir.graph import Graph
+from ivalue.ir.guards import Check, Guard, Path
 from ivalue.ir.locations import Location
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.operations import Operation
 from ivalue.ir.primitives import tuple_class
+from ivalue.passes.annotations import Annotations, Derived
 from ivalue.passes.dead_code import sweep
-from ivalue.passes.specialize.probing import Probe
-from ivalue.passes.specialize.terms import (
-    UNKNOWN,
-    CannotSpecialize,
-    Content,
-    Layout,
-    Term,
-    TooLarge,
-    has_layout,
-    is_frozen,
-    key_of,
-)
+from ivalue.passes.layouts import Layout, has_layout, is_frozen
+from ivalue.passes.specialize.terms import UNKNOWN, CannotSpecialize, Content, Term, TooLarge
 from ivalue.types import model
 from ivalue.types.model import ListType, TupleType, Type
 from ivalue.types.relations import alternatives
-from ivalue.values.leaves import ATOM_TYPES
-from ivalue.values.objects import Box
 
-T = TypeVar("T")
-Derived = dict[object, tuple[Any, Any]]
-"""What was worked out from constants, each with the constants that its key refers to."""
-
-BOOKKEEPING = "ivalue::spelled"
-"""The kind of the nodes that exist only as their template."""
 LONGEST_LIST = 256
 STEPS = 150_000
 
 
-class Residual:
-    """Builds the graph. Nodes go at the end of `block`, and `sweep` drops those not needed."""
+class Residual(Annotations):
+    """Builds the graph. Nodes go at the end of `block`, and `finish` drops those not needed."""
 
     def __init__(self, tensors: Backend, earlier: Sequence[Derived], keeps_strides: bool) -> None:
-        self.tensors = tensors
-        self.keeps_strides = keeps_strides
-        """Results are laid out as torch's are, since the model could tell the difference."""
-        self.graph = Graph()
+        super().__init__(Graph(), tensors, keeps_strides, earlier)
         self.block: Block = self.graph
         self.location: Location | None = None
-        self.templates: dict[Node, Template] = {}
-        self.operations: dict[Node, Operation] = {}
-        self.probes: dict[Node, Probe] = {}
-        self.layouts: dict[Value, Layout] = {}
+        self.paths: dict[Value, Path] = {}
+        """Where the call finds each input of the graph."""
+        self.guards: list[Guard] = []
         self.effects: list[Node] = []
-        self.derived: Derived = {}
+        """The nodes that must run, for what they change or for the error that they may raise."""
         self.steps_left = STEPS
-        self._earlier = earlier
         self._serials = count()
-        self._guards: list[Node] = []
-        self._unguarded: dict[Value, object] = {}
-        """The key of each item that is loaded and has no guard yet."""
-        self._checks: set[Node] = set()
         self._contents: list[Content] = []
-        self._constants: dict[object, Value] = {}
-        self._end_of_checks = self.graph.add("prim::Constant", (), (model.NONE,))
         self.outside_lists = Content(None, next(self._serials))
         """The lists that the call starts with. Any two may be one, so they share one claim."""
         self.oldest_forgotten = float("inf")
@@ -80,25 +51,6 @@ class Residual:
         self.steps_left -= steps
         if self.steps_left < 0:
             raise TooLarge
-
-    def derive(self, name: str, constants: Sequence[Any], compute: Callable[[], T]) -> T:
-        """Compute something from constants once, for this variant and its siblings alike."""
-        key = name, self.keeps_strides, key_of(constants)
-        tables = (self.derived, *self._earlier)
-        found = next((table[key] for table in tables if key in table), None)
-        self.derived[key] = found = found or (compute(), constants)
-        result: T = found[0]
-        return result
-
-    def constant(self, payload: Any, type: Type = model.ANY) -> Value:
-        """Return a value that is `payload` itself in every run."""
-        atom = ATOM_TYPES.get(payload.__class__)
-        key = key_of(payload) if atom else id(payload)
-        if key not in self._constants:
-            held = {"value": Box.wrap(model.OPAQUE, payload)}
-            node = Node("prim::Constant", (), (atom or type,), held)
-            self._constants[key] = self.graph.prepend(node).output
-        return self._constants[key]
 
     def add(self, kind: str, inputs: Iterable[Value], types: Iterable[Type] = ()) -> Node:
         return self.block.add(kind, inputs, types, location=self.location)
@@ -111,43 +63,19 @@ class Residual:
 
     def add_operator(self, node: Node, operation: Operation, inputs: Iterable[Value]) -> Node:
         """Add a call that takes the place of `node`."""
-        call = self.add(operation.schema.name, inputs, [value.type for value in node.outputs])
-        call.overload, self.operations[call] = operation.schema.full_name, operation
-        if call.kind != node.kind:
-            call.set_attribute("instead_of", str(node.kind))
+        call = self.add(node.kind, inputs, [value.type for value in node.outputs])
+        is_same = operation.schema.name == node.kind  # or else a reshape runs a view
+        call.overload = operation.schema.full_name if is_same else str(node.kind)
+        self.operations[call] = operation
         return call
 
-    def spelled(self, template: Template, inputs: Iterable[Value], *types: Type) -> Node:
-        node = self.add(BOOKKEEPING, inputs, types)
-        self.templates[node] = template
-        return node
-
-    def at_start(self, template: Template, source: Value, *types: Type) -> Node:
-        """Add a node that runs before the run has changed anything."""
-        node = Node(BOOKKEEPING, (source,), types, location=self.location)
-        self.templates[node] = template
-        return node.insert_before(self._end_of_checks)
-
-    def load(self, source: Value, key: object, type: Type) -> Value:
-        """Read an item at the start."""
-        value = self.at_start(Template("{0}[{h[0]}]", (key,)), source, type).output
-        self._unguarded[value] = key
+    def load(self, path: Path, type: Type) -> Value:
+        """Return an input of the graph for what is at `path` when the call starts."""
+        self.paths[value := self.graph.add_input(type)] = path
         return value
 
-    def guard(self, mismatch: str, helpers: tuple[Any, ...], subject: Value) -> None:
-        """Make the run return UNKNOWN, before it has changed anything, if `mismatch` holds."""
-        # Most of a large model's code is loads and guards, so one statement does both.
-        key = self._unguarded.pop(subject, None)
-        text = _guard_text(mismatch, len(helpers), key is not None)
-        template = Template(text, (*helpers, UNKNOWN, key), is_statement=True)
-        node = self.at_start(template, subject) if key is None else subject.node
-        self.templates[node] = template
-        self._guards.append(node)
-
-    def keep_check(self, node: Node) -> None:
-        """Have a node run for the error that it may raise, even if nothing needs its result."""
-        self.effects.append(node)
-        self._checks.add(node)
+    def guard(self, check: Check, path: Path, expected: Any = None) -> None:
+        self.guards.append(Guard(check, path, expected))
 
     def is_in_loop(self) -> bool:
         block: Block | None = self.block
@@ -156,15 +84,6 @@ class Residual:
                 return True
             block = block.owner.block
         return False
-
-    def is_new_tensor(self, value: Value) -> bool:
-        """Whether `value` is a tensor in memory that its own operator made."""
-        made = self.operations.get(value.node)
-        return made is not None and len(value.node.outputs) == 1 and made.info.gives_new_tensors
-
-    def is_query(self, node: Node) -> bool:
-        """Whether a node reads layouts and no data."""
-        return node in self.operations and self.operations[node].info.is_query
 
     def new_content(self) -> Content:
         self._contents.append(content := Content(self.block, next(self._serials)))
@@ -176,6 +95,7 @@ class Residual:
     def unknown(self, value: Value, layout: Layout | None = None, is_some: bool = False) -> Term:
         if layout is not None:
             self.layouts[value] = layout
+            narrow(value, model.TENSOR)
         return Term(value.type, value, layout=layout, is_some=is_some)
 
     def new_list(self, type: Type, items: list[Term], value: Value | None = None) -> Term:
@@ -204,7 +124,9 @@ class Residual:
         if isinstance(payload, np.ndarray) or hasattr(payload, "data_ptr"):
             is_known = self.tensors == "torch" and has_layout(payload)
             layout = Layout.of(payload) if is_known else None
-            return Term(type, self.constant(payload, type), layout=layout, is_some=True)
+            return Term(
+                model.TENSOR, self.constant(payload, model.TENSOR), layout=layout, is_some=True
+            )
         if isinstance(payload, Mapping):
             raise CannotSpecialize("a constant holds a dict")
         return Term(type, constant=payload, is_some=payload is not None)
@@ -266,27 +188,24 @@ class Residual:
 
     def abandon(self, attempt: Node, effects: int) -> None:
         """Take back a node that was built when there were so many `effects`."""
-        self._checks.difference_update(self.effects[effects:])
         del self.effects[effects:]
         blocks = {*attempt.blocks, *(it for node in attempt.blocks[0].walk() for it in node.blocks)}
         self._contents = [content for content in self._contents if content.block not in blocks]
         self.spend(len(self._contents) // 32)
 
-    def live_effects(self) -> list[Node]:
-        effects = set(self.effects)
-        return [node for node in self.graph.walk() if node in effects]
-
-    def sweep(self) -> None:
+    def finish(self) -> None:
         writes = [node for it in self._contents if not it.is_known for node in it.writes]
-        sweep(self.graph, {self._end_of_checks, *self._guards, *self.effects, *writes})
-        used = {node for node in self._checks if any(it.use_count for it in node.outputs)}
-        self.effects = [node for node in self.effects if node not in used]
-        self._constants, self._checks = {}, set()
+        sweep(self.graph, {*self.effects, *writes})
+        self._constants = {}
+
+    def used_paths(self) -> list[Path]:
+        """Drop the inputs that were loaded in vain, and return the paths of the others."""
+        paths = [path for value, path in self.paths.items() if value.use_count]
+        self.graph.param_node.remove_outputs([it.offset for it in self.paths if not it.use_count])
+        return paths
 
 
-@cache
-def _guard_text(mismatch: str, helpers: int, loads: bool) -> str:
-    if loads:
-        load = f"({{out}} := {{0}}[{{h[{helpers + 1}]}}])"
-        mismatch = mismatch.replace("{0}", "{out}").replace("{out}", load, 1)
-    return f"if {mismatch}: return {{h[{helpers}]}}"
+def narrow(value: Value, type: Type) -> None:
+    """Give a value that was declared as one of several types the one that it is known to have."""
+    if value.type.kind is None:
+        value.type = type

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ivalue.backends.python.templates import Template
 from ivalue.ir.nodes import Node
 from ivalue.passes.specialize.assumptions import Assumptions
 from ivalue.passes.specialize.residual import Residual
@@ -36,13 +35,7 @@ class Attributes:
 
     def assign(self, node: Node, owner: Term, assigned: Term) -> None:
         residual, name = self._residual, node.attribute("name")
-        value = residual.escaped(assigned)
-        if owner.entry is None:
-            store = residual.copy(node, [residual.escaped(owner), value])
-        else:
-            template = Template("{0}[{h[0]}] = {1}", (name,), is_statement=True)
-            store = residual.spelled(template, [owner.entry.attributes, value])
-        residual.effects.append(store)
+        residual.effects.append(residual.copy(node, map(residual.escaped, (owner, assigned))))
         # Two terms may be one object, so this goes for every object of the class.
         self._stale.add((owner.type if isinstance(owner.type, ClassType) else None, name))
         self.assigned.append(name)

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from ivalue.ir.guards import Path
 from ivalue.ir.nodes import Block, Node, Value
-from ivalue.tensors.bridge import is_torch_tensor, require_torch
+from ivalue.passes.layouts import Layout
 from ivalue.types.model import Type
 
 UNKNOWN: Any = object()
@@ -24,37 +23,6 @@ class TooLarge(CannotSpecialize):
 
 class LayoutsChange(CannotSpecialize):
     """The graph may change the shape or strides of a tensor in place."""
-
-
-class Layout(NamedTuple):
-    """All of a tensor but its data."""
-
-    shape: tuple[int, ...]
-    dtype: Any
-    strides: tuple[int, ...] | None
-    """None for torch's tensors, whose kernels pick strides by settings that no run checks."""
-
-    @classmethod
-    def of(cls, tensor: Any) -> Layout:
-        strides = tensor.strides if isinstance(tensor, np.ndarray) else None
-        return cls(tuple(tensor.shape), tensor.dtype, strides)
-
-    def blank(self) -> Any:
-        """Return a tensor to ask for its layout, which takes no memory until it is read."""
-        if self.strides is None:
-            return self._replace(shape=()).example().expand(self.shape)
-        return self.example()
-
-    def example(self) -> Any:
-        """Return writable zeros with this layout."""
-        if self.strides is None:
-            return require_torch().zeros(self.shape, dtype=self.dtype, device="cpu")
-        spans = [stride * (size - 1) for size, stride in zip(self.shape, self.strides, strict=True)]
-        if 0 in self.shape:
-            spans = []
-        memory = np.zeros(sum(map(abs, spans)) + self.dtype.itemsize, np.uint8)
-        offset = -sum(span for span in spans if span < 0)
-        return np.ndarray(self.shape, self.dtype, memory.data, offset, self.strides)
 
 
 class Content:
@@ -76,8 +44,7 @@ class Entry(NamedTuple):
     """An object that the call starts with."""
 
     instance: Any
-    attributes: Value
-    path: tuple[object, ...]
+    path: Path
 
 
 class Term:
@@ -125,30 +92,3 @@ class Term:
     def items(self) -> list[Term] | None:
         """The items of a tuple or future, or of a list of known content."""
         return self._items if self.content is None or self.content.is_known else None
-
-
-def has_layout(value: Any) -> bool:
-    """Whether `value` is a plain array, or a plain tensor of torch's on the CPU."""
-    if not is_torch_tensor(value):
-        return type(value) is np.ndarray
-    torch = require_torch()
-    return (
-        type(value) in (torch.Tensor, torch.nn.Parameter)
-        and value.is_cpu
-        and value.layout is torch.strided
-        and not (value.is_nested or value.is_quantized)
-    )
-
-
-def is_frozen(value: Any) -> bool:
-    """Whether `value` is a read-only array, which is taken never to change."""
-    return type(value) is np.ndarray and not value.flags.writeable
-
-
-def key_of(payload: Any) -> Any:
-    """Return a hashable stand-in for a constant, in which a tensor counts by its identity."""
-    if isinstance(payload, (list, tuple)):
-        return type(payload), *map(key_of, payload)
-    if isinstance(payload, (float, complex)):
-        return repr(payload)  # keeps the zeros apart, and NaN equal to itself
-    return (type(payload), payload) if payload.__hash__ is not None else id(payload)

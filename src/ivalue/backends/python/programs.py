@@ -1,0 +1,171 @@
+"""Turn a program into a function of the call's own arguments.
+
+The function checks the guards and reads the inputs and state, runs the graph, stores the state and
+builds the result. All that is done with nodes that exist only as their templates, so the graph
+means nothing to anyone else afterwards.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+from ivalue.backends.python.codegen import generate
+from ivalue.backends.python.guards import mismatch
+from ivalue.backends.python.kernel_calls import choose_calls
+from ivalue.backends.python.plain import PlainCode, TorchStrides
+from ivalue.backends.python.templates import Template, placeholders
+from ivalue.errors import Attribute
+from ivalue.ir.guards import Check, Guard, Path
+from ivalue.ir.nodes import Node, Value
+from ivalue.ir.program import Program, State
+from ivalue.ir.structures import Leaf, Structure, flatten, leaves, rebuild
+from ivalue.operators.kernel_table import Function
+from ivalue.passes.aliasing import can_tell_strides
+from ivalue.passes.annotations import Annotations
+from ivalue.types.model import OPAQUE, Type
+
+MISS: Any = object()
+"""What the function returns, having changed nothing, for a call that fails a guard."""
+
+
+def compile_copy(program: Program, code: PlainCode) -> Function:
+    """Compile any program, and leave it as it is. A misfit returns its Guard or State."""
+    program = program.copy()
+    code.take_note(list(program.graph.walk()))
+    notes = Annotations.of(program.graph, program.tensors)
+    if program.tensors == "numpy" and can_tell_strides(program, notes, assigns=True):
+        notes = Annotations.of(program.graph, keeps_strides=True)
+    return _compile(program, notes, code, explains=True)
+
+
+def compile_consuming(program: Program, notes: Annotations, code: PlainCode) -> Function:
+    """Compile a program that has no other use, which saves copying it. A misfit returns MISS."""
+    return _compile(program, notes, code, explains=False)
+
+
+def _compile(program: Program, notes: Annotations, code: PlainCode, explains: bool) -> Function:
+    templates = choose_calls(notes, code)
+    _Frame(program, templates, explains).build()
+    return generate(program.graph, TorchStrides(code) if notes.keeps_strides else code, templates)
+
+
+class _Frame:
+    """Adds what comes before and after a program's own nodes."""
+
+    def __init__(self, program: Program, templates: dict[Node, Template], explains: bool) -> None:
+        self._program, self._templates, self._explains = program, templates, explains
+        self._inputs = dict(zip(program.inputs, program.graph.inputs, strict=False))
+        self._place = next(program.graph.nodes(), program.graph.return_node)
+        self._values: dict[Path, Value] = {}
+        self._attributes: dict[Path, Value] = {}
+        self._sizes: Value | None = None
+
+    def build(self) -> None:
+        program, graph = self._program, self._program.graph
+        former, state_inputs = len(graph.inputs), iter(program.state_inputs)
+        for at in range(len(program.parameters)):
+            self._values[at,] = graph.add_input(self._type_at((at,)))
+        for guard in program.guards:
+            self._check(guard)
+        objects = {it.path for it in program.guards if it.check is Check.OBJECT}
+        for path, value in self._inputs.items():
+            if path in objects:
+                self._assign_directly(path, value)
+            if value.use_count:
+                value.replace_all_uses_with(self._value_at(path))
+        for state in program.state:
+            for leaf in self._read(state):
+                next(state_inputs).replace_all_uses_with(leaf)
+        if program.result is not None:
+            self._finish(program.result)
+        graph.param_node.remove_outputs(range(former))
+
+    def _add(self, template: Template, inputs: Iterable[Value], *types: Type) -> Node:
+        self._templates[node := Node("ivalue::template", inputs, types)] = template
+        return node.insert_before(self._place)
+
+    def _type_at(self, path: Path) -> Type:
+        return self._inputs[path].type if path in self._inputs else OPAQUE
+
+    def _holder(self, path: Path) -> Value:
+        """Return the dict, list or tuple in which the last step of a path is a key."""
+        return (self._attributes_at if type(path[-1]) is Attribute else self._value_at)(path[:-1])
+
+    def _attributes_at(self, path: Path) -> Value:
+        if path not in self._attributes:
+            read = self._add(Template("{0}.__dict__"), [self._value_at(path)], OPAQUE)
+            self._attributes[path] = read.output
+        return self._attributes[path]
+
+    def _load(self, template: Template, path: Path) -> Value:
+        self._values[path] = self._add(template, [self._holder(path)], self._type_at(path)).output
+        return self._values[path]
+
+    def _value_at(self, path: Path) -> Value:
+        return self._values.get(path) or self._load(Template("{0}[{h[0]}]", (_key(path),)), path)
+
+    def _check(self, guard: Guard) -> None:
+        (text, helpers), path = mismatch(guard, self._program.tensors), guard.path
+        helpers = (*helpers, guard if self._explains else MISS)
+        if path and path not in self._values and guard.check is not Check.TYPE:
+            # Most of a large model's code is loads and guards, so one statement does both.
+            text = _guard_text(text, len(helpers), loads=True)
+            self._load(Template(text, (*helpers, _key(path)), is_statement=True), path)
+            return
+        operands = [self._value_at(path)] if path else []
+        if guard.check is Check.TYPE:
+            self._sizes = self._sizes or self._add(Template("{{}}"), [], OPAQUE).output
+            operands.append(self._sizes)
+        self._add(Template(_guard_text(text, len(helpers)), helpers, is_statement=True), operands)
+
+    def _assign_directly(self, path: Path, owner: Value) -> None:
+        """An object that has passed its guard needs no further check."""
+        for user, offset in owner.uses:
+            if user.kind == "prim::SetAttr" and offset == 0:
+                self._templates[user] = _store(user.attribute("name"))
+                user.replace_input(0, self._attributes_at(path))
+
+    def _read(self, state: State) -> tuple[Value, ...]:
+        helpers = flatten, state.structure
+        operands = [self._value_at(state.path)]
+        flat = self._add(Template("{h[0]}({h[1]}, {0})", helpers), operands, OPAQUE).outputs
+        miss = state if self._explains else MISS
+        self._add(Template("if {0} is None: return {h[0]}", (miss,), is_statement=True), flat)
+        types = [type for _, type in leaves(state.structure)]
+        return Node("prim::ListUnpack", flat, types).insert_before(self._place).outputs
+
+    def _finish(self, result: Structure) -> None:
+        self._place = end = self._program.graph.return_node
+        outputs = iter(end.inputs)
+
+        def built(structure: Structure) -> Value:
+            flat = [next(outputs) for _ in leaves(structure)]
+            if isinstance(structure, Leaf):
+                return flat[0]
+            text = f"{{h[0]}}({{h[1]}}, iter([{placeholders(len(flat))}]))"
+            return self._add(Template(text, (rebuild, structure)), flat, OPAQUE).output
+
+        returned = built(result)
+        for state in self._program.state:
+            self._add(_store(_key(state.path)), [self._holder(state.path), built(state.structure)])
+        end.set_inputs([returned])
+
+
+def _key(path: Path) -> Any:
+    """A dict finds a plain string sooner than one of a subclass."""
+    return sys.intern(str(path[-1])) if type(path[-1]) is Attribute else path[-1]
+
+
+def _store(name: str) -> Template:
+    return Template("{0}[{h[0]}] = {1}", (name,), is_statement=True)
+
+
+@cache
+def _guard_text(condition: str, helpers: int, loads: bool = False) -> str:
+    if loads:
+        load = f"({{out}} := {{0}}[{{h[{helpers}]}}])"
+        condition = condition.replace("{0}", "{out}").replace("{out}", load, 1)
+    return f"if {condition}: return {{h[{helpers - 1}]}}"

@@ -1,0 +1,29 @@
+"""The graphs that one linker gives, each verified and looked through once."""
+
+from __future__ import annotations
+
+from ivalue.calls.registry import Backend
+from ivalue.ir.graph import Graph
+from ivalue.ir.linking import Linker
+from ivalue.ir.nodes import Node
+from ivalue.types.model import Type
+
+
+class KnownGraphs:
+    def __init__(self, linker: Linker, tensors: Backend) -> None:
+        self.linker, self.tensors = linker, tensors
+        self._sizes: dict[Graph, int] = {}
+        self.assigned: set[tuple[Type, str]] = set()
+        """The attributes that the graphs met so far may assign, by class and name."""
+
+    def checked_size(self, graph: Graph) -> int:
+        """Verify a graph, once, and return how many nodes it has."""
+        if graph not in self._sizes:
+            graph.verify()
+            self.take_note(nodes := list(graph.walk()))
+            self._sizes[graph] = len(nodes)
+        return self._sizes[graph]
+
+    def take_note(self, nodes: list[Node]) -> None:
+        stores = [node for node in nodes if node.kind == "prim::SetAttr"]
+        self.assigned.update((it.input(0).type, it.attribute("name")) for it in stores)

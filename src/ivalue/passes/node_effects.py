@@ -1,0 +1,69 @@
+"""What one node may do, from the record of its operator: change things, write, and alias.
+
+An `operation` of None stands for a structural node, or an operator that nothing is known of.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ivalue.errors import Error
+from ivalue.ir.constants import constant_value, is_constant, is_immutable
+from ivalue.ir.nodes import Node, Value
+from ivalue.ir.operations import Operation
+from ivalue.ir.overloads import node_schema
+from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS
+from ivalue.operators.op_info import op_info
+
+_WITHOUT_EFFECTS = CASTS | {
+    *("prim::If", "prim::Loop", "prim::TupleConstruct", "prim::ListConstruct", "prim::Constant"),
+    *("prim::DictConstruct", "prim::TupleUnpack", "prim::TupleIndex", "prim::TupleSlice"),
+    *("prim::GetAttr", "prim::CreateObject", "prim::isinstance", "prim::Uninitialized"),
+    *("prim::tolist", "prim::ConstantChunk"),
+}
+WRITE_NO_TENSOR = _WITHOUT_EFFECTS | {
+    *("prim::SetAttr", "prim::RaiseException", "prim::Print", "prim::ListUnpack", "aten::warn"),
+    *("prim::ModuleContainerIndex", "ivalue::defer_exit", "ivalue::cancel_exit"),
+}
+
+
+def has_effects(node: Node, operation: Operation | None = None) -> bool:
+    """Whether a node matters even if its results are not used. Those in its blocks do not count."""
+    if node.kind in STRUCTURAL_KINDS:
+        return node.kind not in _WITHOUT_EFFECTS
+    try:
+        info = operation.info if operation else op_info(node_schema(node))
+    except Error:
+        return True
+    if info.is_pure or info.is_pure_unless is None:
+        return not info.is_pure
+    flag = node.input(info.is_pure_unless)
+    return not is_constant(flag) or bool(constant_value(flag))
+
+
+def written(node: Node, operation: Operation | None) -> list[Value]:
+    """Return the inputs whose tensors a node may write."""
+    if operation is None:
+        inputs = () if node.kind in WRITE_NO_TENSOR else node.inputs
+        return [value for value in inputs if not is_immutable(value.type)]
+    info = operation.info
+    if info.has_record and operation.kernel.is_builtin:
+        return []
+    statistics = info.statistics if info.statistics and has_effects(node, operation) else ()
+    return [node.input(at) for at in info.writes + statistics]
+
+
+def flows(node: Node, operation: Operation | None) -> Iterator[tuple[Value, Value]]:
+    """Yield each value with one that it may be, hold or view because of `node`."""
+    if node.kind == "prim::If":
+        for block in node.blocks:
+            yield from zip(node.outputs, block.outputs, strict=True)
+    elif node.kind == "prim::Loop":
+        for carried in node.outputs, node.blocks[0].inputs[1:]:
+            yield from zip(carried, node.inputs[2:], strict=True)
+            yield from zip(carried, node.blocks[0].outputs[1:], strict=True)
+    else:
+        sources = node.inputs if operation is None else map(node.input, operation.info.aliases)
+        yield from ((output, source) for source in sources for output in node.outputs)
+        if operation is not None and operation.kernel.is_builtin and operation.info.writes:
+            yield from ((node.input(0), item) for item in node.inputs[1:])
