@@ -126,7 +126,8 @@ def check_schemas(graph: Block) -> None:
                 raise fault(node, f"expected {argument.type} for {argument.name}, got {value.type}")
         for value, result in zip(node.outputs, schema.returns, strict=False):
             declared = substitute(result.type, bound)
-            if not (may_fit(value.type, declared) or may_fit(declared, value.type)):
+            is_open = has_variables(declared)  # None does not tell the `t` of a `t?`
+            if not (is_open or may_fit(value.type, declared) or may_fit(declared, value.type)):
                 raise fault(node, f"expected a result of type {declared}, got {value.type}")
 
 
