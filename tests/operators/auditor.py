@@ -1,6 +1,7 @@
 """Compare the record of each operator that torch runs with what torch and our kernel do."""
 
 import contextlib
+import itertools
 import warnings
 from collections import defaultdict
 
@@ -11,12 +12,14 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import ivalue
 from ivalue.calls.registry import find_schema
+from ivalue.operators.abstract import abstract_of
 from ivalue.operators.kernel_table import find_kernel
 from ivalue.operators.op_info import op_info
 from ivalue.passes.torch_strides import laid_out
 from ivalue.tensors.bridge import from_torch_constant
 from ivalue.tensors.storage import storage_key
 from tests.kernels.mirror import copied, is_plain, is_tensor, run_torch, twins
+from tests.operators.type_rules import rule_facts
 
 CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
@@ -86,6 +89,7 @@ class Auditor(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.faults, self.seen = defaultdict(list), set()
+        self.turns = itertools.count()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, schema = kwargs or {}, find_schema(operator.name())
@@ -134,11 +138,12 @@ class Auditor(TorchDispatchMode):
             )
 
     def of_kernel(self, info, run, arguments, theirs, real, zeros, wild):
-        before = snapshot(real)
+        before, types = snapshot(real), abstract_of(real)
         try:
             ours = run(*real)
         except Exception:  # tests/kernels judges refusals
             return
+        yield from rule_facts(info, types, [ours, theirs], next(self.turns))
         written = info.writes + info.statistics
         yield "kernel writes", changed(before, snapshot(real)) <= shared_with(written, arguments)
         yield "kernel aliases", viewed_by_ours(ours, real) <= shared_with(info.aliases, arguments)

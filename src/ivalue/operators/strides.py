@@ -96,7 +96,7 @@ def recurrent(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence
     return (1, 0, 2) if is_transposed else range(len(shape))
 
 
-def _labels(term: str, rank: int) -> list[object]:
+def einsum_labels(term: str, rank: int) -> list[object]:
     """Dimensions under an ellipsis are numbered from the right, as they broadcast."""
     before, dots, after = term.partition("...")
     hidden = rank - len(before) - len(after) if dots else 0
@@ -108,9 +108,11 @@ def einsum(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[in
     inputs, arrow, output = arguments[0].replace(" ", "").partition("->")
     if not arrow:
         output = "..." + "".join(sorted(it for it in inputs if it.isalpha() == inputs.count(it)))
-    kept, operands = _labels(output, len(shape)), []
+    kept, operands = einsum_labels(output, len(shape)), []
     for term, array in zip(inputs.split(","), arguments[1], strict=True):
-        pairs = zip(_labels(term, array.ndim), _steps(array, array.ndim), array.shape, strict=True)
+        pairs = zip(
+            einsum_labels(term, array.ndim), _steps(array, array.ndim), array.shape, strict=True
+        )
         operands.append({label: step for label, step, size in pairs if size > 1})
     left, *others = operands
     order = _by_steps([[left.get(label, 0) for label in kept]], shape)

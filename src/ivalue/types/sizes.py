@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from ivalue.errors import ConversionError, brief
@@ -244,6 +244,9 @@ def _by_number(dividend: Size, divisor: int) -> Size:
         return dividend // divisor
     if divisor < 0:
         return -dividend // -divisor
+    for function in "min", "max":
+        if len(cases := _operands(function, dividend)) > 1:
+            return reduce(FUNCTIONS[function], [case // divisor for case in cases])
     whole = _sum((atoms, coefficient // divisor) for atoms, coefficient in dividend.terms)
     rest = _sum((atoms, coefficient % divisor) for atoms, coefficient in dividend.terms)
     if isinstance(rest, int):
@@ -285,12 +288,14 @@ def _proves(size: Size, steps: list[int]) -> bool:
     return False
 
 
-def _flattened(function: str, sizes: Iterable[Size]) -> list[Size]:
-    flat: set[Size] = set()
-    for size in sizes:
-        atom = size.atom if isinstance(size, SymInt) else None
-        flat.update(atom.operands if atom and atom.function == function else [size])
-    return sorted(flat, key=lambda it: (isinstance(it, int), _spelled(it)))
+def _operands(function: str, size: Size) -> Sequence[Size]:
+    """Return what `size` is the `function` of. A number that is added to it is moved inside."""
+    match _terms(size):
+        case (((atom,), 1),) if atom.function == function:
+            return atom.operands
+        case ((atom,), 1), ((), shift) if atom.function == function != "broadcast":
+            return [operand + shift for operand in atom.operands]
+    return [size]
 
 
 def _chosen(
@@ -300,7 +305,8 @@ def _chosen(
     picks: tuple[Callable[..., float], Callable[..., float]],
 ) -> Size:
     kept: list[Size] = []
-    for size in _flattened(function, sizes):
+    flat = {operand for size in sizes for operand in _operands(function, size)}
+    for size in sorted(flat, key=lambda it: (isinstance(it, int), _spelled(it))):
         if not any(beats(other, size) for other in kept):
             kept = [*(other for other in kept if not beats(size, other)), size]
         if len(kept) > _MOST_OPERANDS:
@@ -368,10 +374,7 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
 def _substituted(atom: Atom, values: Mapping[str, Size]) -> Size:
     if not atom.function:
         return values.get(min(atom.symbols), _sum([((atom,), 1)]))
-    result, *others = (substitute(operand, values) for operand in atom.operands)
-    for other in others:
-        result = FUNCTIONS[atom.function](result, other)
-    return result
+    return reduce(FUNCTIONS[atom.function], [substitute(it, values) for it in atom.operands])
 
 
 def match_sizes(

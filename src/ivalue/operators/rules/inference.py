@@ -15,13 +15,14 @@ from ivalue.operators.schemas import Schema
 from ivalue.types import model
 from ivalue.types.model import ListType, TensorType
 from ivalue.types.relations import has_variables
-from ivalue.types.sizes import Size, SymInt
+from ivalue.types.sizes import Size, SymInt, is_nonnegative, maximum, unknown
 
-FAMILIES: tuple[str, ...] = ()
+_FAMILIES = """creation fourier images indexing joins layers numbers pointwise products quantized
+    reductions views"""
 Fresh = Callable[[bool], SymInt]
 """Makes a symbol that is not in use yet, which is signed if the argument is true."""
 
-for _family in FAMILIES:
+for _family in _FAMILIES.split():
     import_module(f"ivalue.operators.rules.{_family}")
 
 
@@ -73,9 +74,18 @@ def infer(
         return list(rule(call)) if len(schema.returns) > 1 else [rule(call)]
 
     found = attempt(listed, Call(schema, arguments)) if rule and schema.returns else None
-    if found is None:
+    # An operator's rule also meets those of its overloads that return something else.
+    if found is None or not _fits(found, schema):
         return [model.ANY if has_variables(it.type) else it.type for it in schema.returns]
     return list(map(_Namer(fresh).named, found))
+
+
+def _fits(results: list[Abstract], schema: Schema) -> bool:
+    return len(results) == len(schema.returns) and all(
+        isinstance(result, TensorType | NumberTensor) == (declared.type is model.TENSOR)
+        for result, declared in zip(results, schema.returns, strict=True)
+        if not has_variables(declared.type)
+    )
 
 
 class _Namer:
@@ -83,26 +93,33 @@ class _Namer:
 
     def __init__(self, fresh: Fresh | None) -> None:
         self._fresh = fresh
-        self._names: dict[tuple[SymInt, bool], SymInt] = {}
+        self._names: dict[SymInt, SymInt] = {}
 
     def named(self, value: Abstract) -> Abstract:
         match value:
             case TensorType(dtype, tuple(shape)):
-                return typed(dtype, [self._size(it, False) for it in shape])
+                return typed(dtype, [self._size(_clamped(it)) for it in shape])
             case ListType(item):  # an unknown size may differ from item to item
                 return ListType(_Namer(None).named(item))
             case NumberTensor(number):
-                found = self._size(number, True)
+                found = self._size(number)
                 return value.type if found is None else NumberTensor(found)
             case SymInt():
-                found = self._size(value, True)
+                found = self._size(value)
                 return model.INT if found is None else found
         return type(value)(map(self.named, value)) if type(value) in (list, tuple) else value
 
-    def _size(self, size: Size | None, may_be_negative: bool) -> Size | None:
+    def _size(self, size: Size | None) -> Size | None:
         if not isinstance(size, SymInt) or not size.is_unknown:
             return size
-        key = size, may_be_negative and size.low < 0
-        if self._fresh is not None and key not in self._names:
-            self._names[key] = self._fresh(key[1])
-        return self._names.get(key)
+        if self._fresh is not None and size not in self._names:
+            self._names[size] = self._fresh(not is_nonnegative(size))
+        return self._names.get(size)
+
+
+def _clamped(size: Size | None) -> Size | None:
+    """Spell out that a size is not negative, so that a `view` to it is known not to get -1."""
+    if size is None or is_nonnegative(size):
+        return size
+    clamped = maximum(size, 0)
+    return clamped if is_nonnegative(clamped) else unknown()

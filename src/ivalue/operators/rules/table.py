@@ -63,6 +63,11 @@ def shape_of(key: Key) -> ShapeRule:
     return lambda call: call.tensor(key).shape
 
 
+def given(key: Key) -> ShapeRule:
+    """The shape that an argument spells out."""
+    return lambda call: call.size(key)
+
+
 def same_dtype(call: Call) -> DType:
     return call.dtype
 
