@@ -24,7 +24,15 @@ from ivalue.operators.rules.table import (
 from ivalue.types import model
 from ivalue.types.model import ListType, Type
 from ivalue.types.relations import alternatives
-from ivalue.types.sizes import Size, SymInt, UndecidedError, is_nonnegative, maximum, minimum
+from ivalue.types.sizes import (
+    Size,
+    SymInt,
+    UndecidedError,
+    is_nonnegative,
+    maximum,
+    minimum,
+    unknown,
+)
 
 _builtin = partial(rule, table=BUILTIN_RULES)
 _ITEM_TYPES = {"bool": model.BOOL, "int": model.INT, "float": model.FLOAT, "complex": model.COMPLEX}
@@ -90,18 +98,20 @@ def _item(call: Call) -> Abstract:
     return _ITEM_TYPES[call.dtype.category]
 
 
-def _size(call: Call) -> Abstract:
-    return call.shape[call["dim"]] if "dim" in call else call.shape
+def _count(inner: Rule) -> Rule:
+    """A count that is not known is still not negative."""
+    return lambda call: unknown() if (found := attempt(inner, call)) is None else found
 
 
 def _is_of(category: str) -> Rule:
     return lambda call: call.dtype.category == category
 
 
-rule("size sym_size", _size)
-rule("dim", lambda call: call.rank)
-rule("numel sym_numel", lambda call: prod(call.shape))
-rule("len", lambda call: call.shape[0])
+rule("size sym_size", lambda call: call.shape)
+rule("size.int sym_size.int", _count(lambda call: call.shape[call["dim"]]))
+rule("dim", _count(lambda call: call.rank))
+rule("numel sym_numel", _count(lambda call: prod(call.shape)))
+rule("len", _count(lambda call: call.shape[0]))
 rule("element_size prim:: itemsize", lambda call: call.dtype.itemsize)
 rule("prim:: dtype", lambda call: call.dtype.code)
 rule("is_floating_point", _is_of("float"))
@@ -226,7 +236,7 @@ def _over_ints(function: Callable[[Size, Size], Size], *start: Size) -> Rule:
     return lambda call: _in_range(reduce(function, call.size(0), *start))
 
 
-_builtin("len.t len.any", lambda call: len(_items(call)))
+_builtin("len.t len.any", _count(lambda call: len(_items(call))))
 _builtin("__getitem__.t select.t", _list_item)
 _builtin("slice.t", _list_slice)
 _builtin("list.t copy.t Size", lambda call: call.arguments[0])

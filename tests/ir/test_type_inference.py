@@ -1,0 +1,103 @@
+"""Inferred types of whole graphs, against what runs of them give."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from ivalue import ir, parse_type
+from ivalue.operators.abstract import abstract_of
+from ivalue.passes.type_inference import annotate_types, infer_types
+from ivalue.types.sizes import symbol
+from tests.operators.type_rules import holds
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def graph_of(body):
+    source = "def f(x, y, flag: bool):\n" + "".join(f"  {line}\n" for line in body.split("; "))
+    function = torch.jit.CompilationUnit(source).f
+    return ir.parse(str(function.inlined_graph)), function
+
+
+@pytest.mark.parametrize(
+    "body, wanted",
+    [
+        ("return x.view(x.size(0), 2, -1).transpose(0, 1)", "Float(2, n, 3)"),
+        ("return x.reshape([-1] + list(x.shape[1:]) + [1])", "Float(n, 6, 1)"),
+        ("return x + y", "Float(broadcast(m, n), 6)"),
+        ("return x[1:] - x[:-1]", "Float(max(n - 1, 0), 6)"),
+        ("return torch.zeros(512, 6)[: len(x)] + x", "Float(n, 6)"),
+        ("return torch.cat([x, y]).chunk(2, 1)[1]", "Float(m + n, 3)"),
+        ("return y.sum(0) / x.numel()", "Float(6)"),
+        ("return torch.arange(x.size(0), dtype=y.dtype)", "Long(n)"),
+        ("return x.squeeze(0)", "FloatTensor"),
+        ("z = x[x[:, 0] > 0]; return z * z.sum(1, True)", "Float(u, 6)"),
+        ("return x if flag else y.float()", "Float(u, 6)"),
+        ("return x if flag else y", "Tensor(u, 6)"),
+        ("return x if x.dim() == 2 else x[0]", "Float(n, 6)"),
+        ("if flag:;   raise Exception('no'); return x", "Float(n, 6)"),
+        (
+            "z: Optional[Tensor] = None; if flag:;   z = x; return x if z is None else z",
+            "Float(n, 6)",
+        ),
+        ("for i in range(len(y)):;   x = x + 1; return x", "Float(n, 6)"),
+        ("for i in range(len(y)):;   x = torch.cat([x, x]); return x", "Float(u, 6)"),
+        ("for i in range(len(y)):;   x = x.unsqueeze(0); return x", "FloatTensor"),
+        ("a = [x]; a.append(x); return torch.stack(a)", "Float(2, n, 6)"),
+        (
+            "a = [x]; for i in range(len(y)):;   a.append(x); return torch.stack(a)",
+            "Float(u, n, 6)",
+        ),
+        ("a = [x]; for i in range(len(y)):;   a.append(x[:i]); return torch.cat(a)", "Float(u, 6)"),
+        ("a = [x]; b = a if flag else [x]; b.append(x); return torch.cat(a)", "Tensor"),
+        ("a = [x]; b = {'k': a}; b['k'].clear(); return torch.ones(len(a))", "Float(u)"),
+        ("z = x + 1; z.unsqueeze_(0); return z + 1", "Float(1, n, 6)"),
+        ("z = x + 1; z.contiguous().unsqueeze_(0); return z + 1", "FloatTensor"),
+        ("z = x + 1; w = z + 1; z.t_(); return w", "Float(n, 6)"),
+    ],
+)
+def test_the_result_has_the_inferred_type(body, wanted):
+    graph, function = graph_of(body)
+    inputs = [parse_type(it) for it in ("Float(n, 6)", "Long(m, 6)", "bool")]
+    claim = annotate_types(graph, inputs)[graph.outputs[0]]
+    graph.verify()
+    assert graph.outputs[0].type is claim
+    assert re.sub(r"u\d+", "u", claim.schema_str) == wanted
+    compared = 0
+    for n, m, flag in (0, 1, True), (1, 0, False), (1, 3, True), (3, 3, False), (3, 1, True):
+        try:
+            result = function(torch.randn(n, 6), torch.ones(m, 6).long(), flag)
+        except (RuntimeError, torch.jit.Error):
+            continue
+        assert holds(claim, result, {"n": n, "m": m})
+        compared += 1
+    assert compared
+
+
+def test_sizes_are_followed_through_the_tensors_of_a_trace():
+    text = """graph(%x : Tensor):
+      %zero : int = prim::Constant[value=0]()
+      %two : int = prim::Constant[value=2]()
+      %n : int = aten::size(%x, %zero)
+      %t : Tensor = prim::NumToTensor(%n)
+      %u : Tensor = aten::mul(%t, %two)
+      %before : int = aten::Int(%u)
+      %v : Tensor = aten::detach(%u)
+      %w : Tensor = aten::mul_(%v, %two)
+      %after : int = aten::Int(%u)
+      return (%before, %after)"""
+    graph = ir.parse(text)
+    found = infer_types(graph, [parse_type("Float(n)")])
+    assert [str(found[it]) for it in graph.outputs] == ["2*n", "int(u0)"]
+
+
+def test_deep_loops_and_growing_lists_end_quickly():
+    lines = [f"{' ' * depth}for i{depth} in range(len(y)):" for depth in range(18)]
+    graph, _ = graph_of("; ".join([*lines, " " * 18 + "x = torch.cat([x, x])", "return x"]))
+    claim = infer_types(graph, [parse_type("Float(n, 6)"), parse_type("Long(m)"), True])
+    assert holds(claim[graph.outputs[0]], np.zeros((8, 6), "f"), {"n": 1, "m": 1})
+    graph, _ = graph_of("a = [1]; " + "a = a + a; " * 60 + "return x.view(a)")
+    found = infer_types(graph, [abstract_of(np.zeros(1)), None, symbol("u0")])
+    assert found[graph.outputs[0]].schema_str == "DoubleTensor"
