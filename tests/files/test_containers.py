@@ -266,7 +266,7 @@ CAUSES = {
     "has 4 bytes, expected 8": [zipped(members_of(ZIP) | {"archive/data/0": bytes(4)})],
     "byte order": [zipped(members_of(ZIP) | {"archive/byteorder": b"middle"})],
     "version 1 to 10": [zipped(members_of(ZIP) | {"archive/version": b"11"})],
-    "method 12": [zipped(members_of(ZIP), zipfile.ZIP_BZIP2)],
+    "compressed with bzip2": [zipped(members_of(ZIP), zipfile.ZIP_BZIP2)],
     "occurs twice": [
         zipped(members_of(ZIP) | {"archive/data/X": b""}).replace(b"data/X", b"data/0")
     ],

@@ -324,3 +324,24 @@ def test_real_archives_and_folders(cases):
     for path in (cases / "pt2").glob("*.pt2"):
         with pytest.raises(ivalue.FormatError, match=r"torch\.export"):
             ivalue.load(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+@pytest.mark.parametrize("name", ["a\u3000b.pt", "a\u202fPM", "a:1.pt", "a\\b.pt", "caf\udce9.pt"])
+def test_a_file_in_a_folder_may_have_any_name(tmp_path, name):
+    (tmp_path / name).write_bytes(pt(1))
+    (tmp_path / "plain.pt").write_bytes(pt(2))
+    assert ivalue.diff(ivalue.load(tmp_path), {name: state(1), "plain.pt": state(2)}) == []
+
+
+def test_another_method_of_compression_is_named():
+    with pytest.raises(ivalue.FormatError, match="with bzip2, not with deflate; unpack it first"):
+        ivalue.load(zipped({"a.pt": pt(1)}, zipfile.ZIP_BZIP2))
+
+
+def test_an_unzipped_checkpoint_hides_no_other_in_the_same_zip():
+    inner = {f"run/{n}/{k}": v for n in (1, 2) for k, v in members_of(pt(n)).items()}
+    data = zipped(inner | {"run/best.pt": pt(3)})
+    wanted = {"run/1/archive": state(1), "run/2/archive": state(2), "run/best.pt": state(3)}
+    assert ivalue.diff(ivalue.load(data), wanted) == []
+    assert ivalue.diff(ivalue.load(data, member="run/2"), state(2)) == []

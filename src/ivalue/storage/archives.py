@@ -20,10 +20,7 @@ _LONGEST_NAME, _MOST_STEPS, _MOST_LINKS = 4096, 64, 8
 _DECOMPRESSORS = {"gzip": "isal.igzip", "bzip2": "bz2", "xz": "lzma"}
 
 
-def decompressed(
-    source: Source,
-    kind: str,
-) -> Generator[bytes]:
+def decompressed(source: Source, kind: str) -> Generator[bytes]:
     """Yield the content of a gzip, bzip2 or xz file in pieces."""
     module = import_module(_DECOMPRESSORS[kind])
     with source.sequential(0, source.size) as ordered, module.open(SourceFile(ordered)) as file:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from functools import partial
 from pathlib import PureWindowsPath
@@ -10,6 +11,10 @@ from typing import Literal, NamedTuple
 
 from ivalue.errors import FormatError, MissingFileError, brief
 from ivalue.storage.source import Source, open_source
+
+_WIDE_SPACES = re.compile(
+    "[\xa0\u2000-\u200a\u202f\u3000]"
+)  # macOS and East Asian keyboards type them
 
 
 class Entry(NamedTuple):
@@ -45,7 +50,8 @@ class Folder:
 def steps_of(name: str) -> tuple[str, ...]:
     """Split a name that may come from a file, and refuse one that would leave its folder."""
     spelled = PureWindowsPath(name)  # knows both separators, and drives
-    if not name.isprintable() or spelled.anchor or ".." in spelled.parts or "://" in name:
+    is_printable = name.isprintable() or _WIDE_SPACES.sub(" ", name).isprintable()
+    if not is_printable or spelled.anchor or ".." in spelled.parts or "://" in name:
         raise FormatError(f"{brief(name)} does not lie inside the folder")
     return spelled.parts
 
@@ -55,16 +61,20 @@ class LocalFolder(Folder):
 
     def __init__(self, path: str) -> None:
         self.name = self.path = path
+        self._listed: set[str] = set()
 
     def _path_of(self, name: str) -> str:
-        return os.path.join(self.path, *steps_of(name))
+        # What the system itself has listed may have any characters in its name.
+        return os.path.join(self.path, *([name] if name in self._listed else steps_of(name)))
 
     def real_path(self, name: str) -> str:
         return os.path.realpath(self._path_of(name))
 
     def entries(self) -> list[Entry]:
         with os.scandir(self.path or os.curdir) as found:
-            return sorted(map(_local_entry, found))
+            entries = sorted(map(_local_entry, found))
+        self._listed.update(entry.name for entry in entries)
+        return entries
 
     def open(self, name: str) -> Source:
         path = self._path_of(name)
@@ -86,7 +96,12 @@ def open_local(path: str) -> Source:
 
 
 def locate_local(path: str) -> Source | Folder:
-    return LocalFolder(path) if os.path.isdir(path) else open_local(path)
+    try:
+        return open_local(path)  # first, since asking what a path is would add a tenth to its load
+    except (FormatError, OSError):
+        if os.path.isdir(path):
+            return LocalFolder(path)
+        raise
 
 
 def _folder_of(path: str) -> Folder:

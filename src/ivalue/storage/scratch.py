@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import mmap
+import operator
 import os
 import tempfile
 from collections.abc import Callable, Iterable
-from typing import IO
+from functools import partial
+from itertools import islice
+from typing import IO, Any
 
 import numpy as np
 
 from ivalue.storage.media import Disk
 from ivalue.storage.source import Source, source_in_memory
+from ivalue.storage.threads import in_parallel
 from ivalue.tensors.bridge import Array
 
 MOST_IN_MEMORY = 32 << 20
+_PIECES_AT_ONCE = 8
 
 
 def _reserved(size: int) -> IO[bytes]:
@@ -67,9 +72,12 @@ def spooled_source(pieces: Iterable[bytes], name: str) -> Source:
         return source_in_memory(b"".join(kept), name)
     file = tempfile.TemporaryFile()  # noqa: SIM115
     try:
-        file.writelines(kept)
-        kept.clear()
-        file.writelines(pending)
+        while kept:  # the next pieces are made while the last are written
+            steps: list[Any] = [
+                partial(list, islice(pending, _PIECES_AT_ONCE)),
+                partial(file.writelines, kept),
+            ]
+            kept, _ = in_parallel(operator.call, steps, MOST_IN_MEMORY)
         file.flush()
     except BaseException:
         file.close()

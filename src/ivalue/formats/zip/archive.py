@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -118,6 +117,8 @@ class Archive:
         return data
 
     def _storage_folder(self, name: str) -> str:
+        if f"{name}/0" in self._names:
+            return name
         folders = (name, "tensors") if name == "data" else (name,)  # as torch 1.4 named it
         in_use = (f for f in folders if any(other.startswith(f + "/") for other in self._names))
         return next(in_use, name)
@@ -134,25 +135,29 @@ class Archive:
         folder = self._storage_folder(name)
         root_of = self.storage_reader(folder, reading)
         storages: dict[str, StoredData] = {}
+        prefix, last_class, dtype = folder + "/", object(), None
 
         def storage(saved_id: Any) -> StoredData:
+            nonlocal last_class, dtype
             if type(saved_id) is not tuple or len(saved_id) not in (5, 6):
                 raise FormatError(f"expected a reference to a storage, got {describe(saved_id)}")
             _, storage_class, key, location, count = saved_id[:5]  # torch 1.3 and 1.4 add a None
             if type(key) is not str or type(location) is not str or location != "cpu":
                 key, location = id_text(key), id_text(location)
-            dtype = storage_dtype(storage_class)
-            known = storages.get(key)
-            if known is not None and known.dtype is dtype:
-                return known
-            root = root_of(f"{folder}/{key}")
+            if storage_class is not last_class:
+                dtype, last_class = storage_dtype(storage_class), storage_class
+            byteorder = self.byteorder
+            if key in storages:
+                if storages[key].dtype is dtype:
+                    return storages[key]
+                if reading.access is not Access.SKIPPED:  # it has been swapped in place
+                    byteorder = sys.byteorder
+            root = root_of(prefix + key)
             if len(root) < byte_count(dtype, count):
                 raise FormatError(
-                    f"the record {brief(f'{self.root_name}{folder}/{key}')} is damaged: "
+                    f"the record {brief(self.root_name + prefix + key)} is damaged: "
                     f"it has {len(root)} bytes, expected {byte_count(dtype, count)}"
                 )
-            is_swapped_already = known is not None and reading.access is not Access.SKIPPED
-            byteorder = sys.byteorder if is_swapped_already else self.byteorder
             made = storages[key] = StoredData(root, dtype, location, reading, byteorder)
             return made
 
@@ -176,6 +181,8 @@ class ZipArchive(Archive):
         paths = [record.name.replace(b"\\", b"/") for record in everything]  # as Windows zips them
         self.root = root = _find_root(paths)
         self.root_name = root.decode(errors="replace")
+        if root.count(b"/") > 1 and _has_files_outside(paths, root):  # torch writes one level
+            raise OtherArchiveError("the file is a zip archive of folders")
         if len(set(map(bytes.lower, paths))) < len(paths):
             _refuse_twins(everything, paths, root)
         self.records: dict[str, Record] = {}
@@ -195,7 +202,7 @@ class ZipArchive(Archive):
             reading.nesting.expand(inflated, "the content of the archive")
         self.reader.prefetch(others)
         # One flipped bit in a name could otherwise hide a record that changes the meaning.
-        self.reader.data_offsets(others)
+        self._starts = dict(zip(others, self.reader.data_offsets(others), strict=True))
         super().__init__(records, source.size, reading)
 
     def _size(self, name: str) -> int:
@@ -203,8 +210,8 @@ class ZipArchive(Archive):
 
     def _read_all(self, names: Iterable[str]) -> dict[str, bytes]:
         wanted = {name: self.records[name] for name in names}
-        contents = self.reader.read(sorted(wanted.values(), key=attrgetter("offset")))
-        return {name: contents.pop(record).tobytes() for name, record in wanted.items()}
+        contents = self.reader.read_bytes(wanted.values(), self._starts)
+        return {name: contents[record] for name, record in wanted.items()}
 
     def _roots(self, records: list[Record], reading: Reading) -> dict[Record, Any]:
         source, whole = self.source, reading.shared_mapping
@@ -298,6 +305,10 @@ def _version(text: str) -> int:
             f"expected an archive of version 1 to {_NEWEST_VERSION}, got {brief(text)}"
         )
     return int(text)
+
+
+def _has_files_outside(paths: list[bytes], root: bytes) -> bool:
+    return any(not path.startswith(root) and not path.endswith(b"/") for path in paths)
 
 
 def _refuse_twins(records: list[Record], paths: list[bytes], root: bytes) -> None:

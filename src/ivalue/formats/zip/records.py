@@ -20,6 +20,7 @@ from ivalue.tensors.bridge import Array
 
 _INFLATE_STEP = 1 << 20
 _SHORT = 1 << 10
+_OTHER_METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "Zstandard", 95: "xz", 98: "PPMd"}
 _PARSED = (b"/data.pkl", b"/constants.pkl")
 _LOCAL_HEADER = LOCAL_HEADER.only("name_length extra_length")
 
@@ -186,7 +187,8 @@ class RecordReader:
 
 
 def _unknown_method(record: Record) -> FormatError:
-    return record.damaged(f"is compressed by method {record.method}; expected deflate or none")
+    method = _OTHER_METHODS.get(record.method, f"method {record.method}")
+    return record.damaged(f"is compressed with {method}, not with deflate; unpack it first")
 
 
 def _inflate(source: Source, record: Record, run: Run) -> int:
