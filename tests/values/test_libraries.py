@@ -110,6 +110,13 @@ def test_nested_tensors_are_of_the_kind_of_the_others():
     assert list(map(type, found.values())) == [torch.Tensor] * 2
 
 
+@pytest.mark.parametrize("kind", [bytes, bytearray])
+@pytest.mark.parametrize("protocol", [0, 1, 2])
+def test_pickles_of_any_protocol_are_looked_into(protocol, kind):
+    value = {"net": kind(pickle.dumps({"w": torch.ones(2)}, protocol)), "text": b"cat\ndog\nend."}
+    assert list(state_dict(value)) == list(ivalue.open(saved(value))) == ["net.w"]
+
+
 def test_skorch_models_have_weights(cases):
     found = state_dict(ivalue.load(cases / "public" / "skorch-dev__skorch" / "model_0.5.0.pkl"))
     assert "cuda_dependent_attributes_.module_.sequential.0.weight" in found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 # A zip, a pickle (which torch's old format starts with), or the header of safetensors.
 _SIGNATURE = re.compile(rb'PK\x03\x04|\x80[\x02-\x05]|.{4}\0{4}\{"', re.DOTALL)
+_BYTES = frozenset({bytes, bytearray})
 _OLD_FORMAT = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 
 
@@ -62,7 +64,7 @@ class NestedFiles:
 
     def open(self, data: bytes) -> Any:
         """Return the value that was saved as `data`, or None unless that holds a tensor."""
-        if not _SIGNATURE.match(data):
+        if not (_SIGNATURE.match(data) or _is_old_pickle(data)):
             return None
         if id(data) not in self._opened:
             if self._outer is None:
@@ -108,6 +110,16 @@ class NestedFiles:
         return load_module(archive, reading, run_code=not only_lists)
 
 
+def _is_old_pickle(data: bytes) -> bool:
+    """Protocols 0 and 1 have no signature. What names no class holds no tensor and no code."""
+    if b"\n" not in data and pickle.STACK_GLOBAL not in data:
+        return False
+    from ivalue.formats.kinds import is_unmarked_pickle
+    from ivalue.storage.source import source_in_memory
+
+    return is_unmarked_pickle(source_in_memory(data))
+
+
 def _is_checkpoint(data: bytes) -> bool:
     return _OLD_FORMAT in data[:32] or (data.startswith(b"PK") and b"/data.pkl" in data[:512])
 
@@ -132,13 +144,17 @@ def _bytes_in(node: Any) -> list[bytes]:
         parts = node.values() if isinstance(node, DICTS) else node
     else:
         parts = [part for _, part in children(node) or ()]
-    return [part for part in parts if type(part) is bytes] if bytes in map(type, parts) else []
+    has_any = not _BYTES.isdisjoint(map(type, parts))
+    return [part for part in parts if type(part) in _BYTES] if has_any else []
 
 
 class _Expansion(Rebuilder):
     def __init__(self, files: NestedFiles) -> None:
         super().__init__()
         self._files = files
+
+    def leaf(self, node: Any) -> Any:
+        return self.blob(node) if type(node) in _BYTES else node
 
     def blob(self, data: bytes) -> Any:
         inner = self._files.open(data)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import io
 import re
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 from ivalue.errors import FormatError, brief
 from ivalue.formats.pickle.legacy import is_legacy
@@ -134,6 +135,13 @@ def is_failed_download(head: bytes) -> bool:
     return (other := _other(head)) is not None and other.is_failed_download
 
 
+@cache
+def _instructions() -> dict[bytes, Any]:
+    import pickletools
+
+    return {each.code.encode("latin-1"): each for each in pickletools.opcodes}
+
+
 def is_unmarked_pickle(source: Source) -> bool:
     """Whether a file with no signature is a whole pickle, or would make `pickle` call something.
 
@@ -142,7 +150,7 @@ def is_unmarked_pickle(source: Source) -> bool:
     """
     import pickletools
 
-    known = {each.code.encode("latin-1"): each for each in pickletools.opcodes}
+    known = _instructions()
     widths = {
         pickletools.TAKEN_FROM_ARGUMENT1: 1,
         pickletools.TAKEN_FROM_ARGUMENT4: 4,

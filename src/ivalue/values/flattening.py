@@ -117,8 +117,8 @@ class _Flattener(Walker[_Span]):
         start, position = len(found), -1
         for key, child in self._entries_of(node) or ():
             position += 1  # `enumerate` costs a tenth of the whole on nodes of a few entries
-            if (cls := type(child)) in ATOMS or child is UNDEFINED:
-                if cls is not bytes or self._open_bytes is None:
+            if (cls := type(child)) in ATOMS or cls is bytearray or child is UNDEFINED:
+                if cls not in (bytes, bytearray) or self._open_bytes is None:
                     continue
                 if (child := self._open_bytes(child)) is None:
                     continue
