@@ -13,7 +13,7 @@ import torch
 import ivalue
 from ivalue.tensors import refs
 from ivalue.tensors.joining import Chunk, JoinedRef
-from tests.files.making import members_of, saved, zipped
+from tests.files.making import archive_of, floats, members_of, saved, tensor, zipped
 
 BASE = torch.arange(120.0).reshape(4, 5, 6)
 DENSE = {
@@ -200,3 +200,20 @@ def test_torch_load_follows_the_settings_of_torch(tmp_path):
         with settings.set_default_mmap_options(mmap.MAP_SHARED):
             ivalue.torch_load(path, mmap=True).add_(1)
         assert torch.equal(torch.load(path), BASE + 1)
+
+
+@ivalue.custom_class("opening.Total")
+class Total:
+    def __init__(self, total: float) -> None:
+        self.total = total
+
+    def __getstate__(self) -> torch.Tensor:
+        return np.array([self.total])
+
+    def __setstate__(self, state: torch.Tensor) -> None:
+        self.total = float(state.sum())
+
+
+def test_the_code_of_a_custom_class_gets_tensors_and_not_refs():
+    body = b"c__torch__.torch.classes.opening\nTotal\n" + b")\x81" + tensor(2, 0, (2,), (1,))
+    assert ivalue.open(archive_of(body + b"b", floats(1, 2))).value.total == 3

@@ -93,16 +93,21 @@ def test_jagged_tensors_load_as_torch_has_them():
         torch.testing.assert_close(got.unbind(), expected.unbind())
 
 
-def test_without_torch_a_jagged_tensor_is_kept_as_it_was_saved():
-    wanted = jagged_tensors()[1]
-    ivalue.save(ivalue.load(saved(wanted)), file := io.BytesIO(), keep_foreign=True)
-    torch.testing.assert_close(ivalue.torch_load(file.getvalue()).unbind(), wanted.unbind())
+def test_without_torch_a_jagged_tensor_is_a_nested_one_with_the_same_rows():
+    data = saved(wanted := jagged_tensors())
+    for found in ivalue.load(data), ivalue.open(data).value:
+        assert ivalue.tensor_info(found[0]).requires_grad
+        for got, expected in zip(found, wanted, strict=True):
+            assert [row.tolist() for row in got.unbind()] == [r.tolist() for r in expected.unbind()]
+    ivalue.save(found[1], file := io.BytesIO())
+    torch.testing.assert_close(ivalue.torch_load(file.getvalue()).unbind(), wanted[1].unbind())
 
 
 def test_a_jagged_tensor_that_reaches_past_its_values_is_refused():
     tensor = torch.nested.nested_tensor_from_jagged(torch.rand(6), torch.tensor([0, 2, 7]))
-    with pytest.raises(ivalue.FormatError, match="reach outside"):
-        ivalue.torch_load(saved(tensor))
+    for load in ivalue.load, ivalue.torch_load:
+        with pytest.raises(ivalue.FormatError, match="reach outside"):
+            load(saved(tensor))
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".safetensors"])

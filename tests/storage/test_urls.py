@@ -117,6 +117,16 @@ def test_a_load_shares_its_bytes_among_connections(server):
     assert sent < len(server.files["big"]) + 128_000
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_converting_and_casting_take_few_requests(server, tmp_path, name):
+    wanted = {key: array.astype(np.float16) for key, array in WEIGHTS.items()}
+    ivalue.convert(f"{server.url}/{name}", tmp_path / "out.pt", dtype="float16")
+    np.testing.assert_equal(dict(ivalue.load(tmp_path / "out.pt")), wanted)
+    assert server.traffic()[0] <= 16
+    np.testing.assert_equal(ivalue.load(f"{server.url}/{name}", dtype="float16"), wanted)
+    assert server.traffic()[0] <= 16
+
+
 def test_a_damaged_tensor_fails_its_crc(server):
     data = bytearray(FILES["w.pt"])
     data[len(data) // 3] ^= 1

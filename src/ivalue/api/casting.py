@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from ivalue.api.output import is_script_module
 from ivalue.errors import UsageError
 from ivalue.formats.array_bytes import chunks
 from ivalue.formats.reading import Reading
+from ivalue.formats.ref_reading import RefReader
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.bridge import Array, is_torch_tensor, to_numpy, to_torch
@@ -22,11 +25,12 @@ from ivalue.tensors.saved_info import with_info
 from ivalue.tensors.tensor_record import UNDEFINED, TensorRecord
 from ivalue.tensors.ties import view_key
 from ivalue.types.dtypes import DType
+from ivalue.values.collector import collector_paused
 from ivalue.values.flattening import state_dict
 from ivalue.values.tree.structure import Rebuilder
 
 
-def cast_array(dtype: DType, array: Array) -> Array:
+def cast_array(dtype: DType, array: Array | TensorRef) -> Array:
     """Return a new array. A number that is too large for `dtype` is an error."""
     result = np.empty(array.shape, dtype.numpy)
     flat, filled = result.reshape(-1).view(np.uint8), 0
@@ -71,6 +75,7 @@ class _Caster(Rebuilder):
         if (key := _view_key(tensor)) in self._kept:
             return tensor
         if isinstance(tensor, TensorRef):
+            self._budget.charge(tensor.nbytes, tensor)
             return ConvertedRef(tensor, self._dtype, partial(cast_array, self._dtype))
         if key not in self._cast:
             array = to_numpy(tensor)
@@ -81,11 +86,25 @@ class _Caster(Rebuilder):
         return made.detach() if is_torch_tensor(made) else made.view()
 
 
+def refuse_script(*_: object) -> NoReturn:
+    raise UsageError("dtype= cannot change a script module, whose code has dtypes of its own")
+
+
+def _rebuilt(value: Any, rebuilder: Rebuilder, reading: Reading) -> Any:
+    value = rebuilder.run(value)
+    reading.type_tags = [(rebuilder.run(tagged), text) for tagged, text in reading.type_tags]
+    return value
+
+
 def cast_floats(value: Any, dtype: DType, reading: Reading) -> Any:
     """Return `value` with its float tensors in `dtype`, but for those of a quantization."""
-    if "torchscript" in reading.formats:
-        raise UsageError("dtype= cannot change a script module, whose code has dtypes of its own")
-    caster = _Caster(dtype, state_dict(value))
-    value = caster.run(value)
-    reading.type_tags = [(caster.run(tagged), text) for tagged, text in reading.type_tags]
-    return value
+    if "torchscript" in reading.formats or is_script_module(value):
+        refuse_script()
+    return _rebuilt(value, _Caster(dtype, state_dict(value)), reading)
+
+
+@collector_paused()
+def read_cast(value: Any, dtype: DType, reading: Reading) -> Any:
+    """Like `cast_floats`, and read the refs: each is cast block by block as it comes."""
+    with closing(reading.files):
+        return _rebuilt(cast_floats(value, dtype, reading), RefReader(reading), reading)

@@ -74,15 +74,21 @@ def load(
     """
     access = Access.MAPPED if mmap else Access.OWNED
     reading = Reading(access, tensors, device, account=Account(complete=False))
-    if dtype is not None:
-        from ivalue.api.casting import cast_floats
+    if dtype is None:
+        value = read_any(src, reading, member=member, storage_options=storage_options)
+    else:
+        from ivalue.api.casting import read_cast, refuse_script
         from ivalue.tensors.casting import cast_target
 
         target = cast_target(dtype)
-    value = read_any(src, reading, member=member, storage_options=storage_options)
+        if reading.access is Access.OWNED:  # only the names tell what to cast, so they come first
+            reading = Reading(Access.SKIPPED, tensors, device, account=reading.account)
+            reading.checks_all = True
+        value = read_any(
+            src, reading, refuse_script, member=member, storage_options=storage_options
+        )
+        value = read_cast(value, target, reading)
     _log_unused(reading, member)
-    if dtype is not None:
-        value = cast_floats(value, target, reading)
     if not typed:
         return value
     from ivalue.formats.type_tags import typed_value

@@ -174,10 +174,13 @@ class StoredData:
 
     def as_value(self, reading: Reading) -> Any:
         """Return what stands for this storage where the file holds it outside any tensor."""
-        if reading.torch is None:
+        if self._window is not None:  # a bare storage has no unread form
+            start, size = self._window
+            data = self.root.whole(self.dtype if self._is_swapped else None)[start:][:size]
+        else:
             data = self.root
-            if self._window is not None:  # a bare storage has no unread form
-                start, size = self._window
-                data = self.root.whole(self.dtype if self._is_swapped else None)[start:][:size]
+        if reading.torch is None:
             return Storage(data, self.dtype, reading.info_for(self.location).device)
+        if self._whole is None and self._window is not None:
+            self._whole = to_torch(data)
         return typed_storage(self._torch_storage(reading, byte_count(self.dtype, 1)), self.dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -59,6 +60,10 @@ class TensorRef(TensorRecord):
         """Is equal for two refs that view the same elements in the same way."""
         return id(self)
 
+    def as_stored(self) -> tuple[TensorRef, tuple[int, ...]]:
+        """Return the tensor with its dimensions in the order of the file, and that order."""
+        return self, tuple(range(self.ndim))
+
     def read_box(self, box: Box) -> Array:
         """Return these elements, with all their dimensions. They need not be checked."""
         raise NotImplementedError
@@ -104,14 +109,20 @@ class TensorRef(TensorRecord):
         raise UnsupportedValueError(f"{self!r} belongs to an open file; read() gives the tensor")
 
     def __copy__(self) -> TensorRef:
-        other = object.__new__(type(self))
-        for cls in type(self).__mro__[:-1]:
-            for name in set(vars(cls)["__slots__"]) - {"__weakref__"}:
-                setattr(other, name, getattr(self, name))
+        cls: type = type(self)
+        other: TensorRef = object.__new__(cls)
+        for name in _slots_of(cls):
+            setattr(other, name, getattr(self, name))
         return other
 
     def __repr__(self) -> str:
         return f"TensorRef({self.dtype}, {list(self.shape)})"
+
+
+@cache
+def _slots_of(cls: type) -> list[str]:
+    found = (name for base in cls.__mro__[:-1] for name in vars(base)["__slots__"])
+    return [name for name in found if name != "__weakref__"]
 
 
 class _IndexError(UsageError, IndexError):
@@ -180,7 +191,10 @@ def read_tensor(tensor: Any) -> Any:
 
 
 class ConvertedRef(TensorRef):
-    """Any tensor as a ref. Each array that is read passes through `cast`, and then `finish`."""
+    """Any tensor as a ref. Each array that is read passes through `cast`, and then `finish`.
+
+    `cast` also takes a whole ref, so that it can go through that block by block.
+    """
 
     __slots__ = ("_cast", "_finish", "_tensor")
 
@@ -188,7 +202,7 @@ class ConvertedRef(TensorRef):
         self,
         tensor: Any,
         dtype: DType | None = None,
-        cast: Callable[[Array], Array] = lambda array: array,
+        cast: Callable[[Array | TensorRef], Array] = np.asarray,
         finish: Callable[[Any], Any] = lambda tensor: tensor,
     ) -> None:
         own = tensor.dtype if isinstance(tensor, TensorRecord) else part_dtype(tensor)
@@ -208,6 +222,12 @@ class ConvertedRef(TensorRef):
         inner = self._tensor.view_key if isinstance(self._tensor, TensorRef) else id(self._tensor)
         return inner, self.dtype
 
+    def as_stored(self) -> tuple[TensorRef, tuple[int, ...]]:
+        if not isinstance(self._tensor, TensorRef):
+            return super().as_stored()
+        stored, order = self._tensor.as_stored()
+        return ConvertedRef(stored, self.dtype, self._cast), order
+
     def unwrapped(self) -> Any:
         """Return the record behind this ref if it is not dense, and else the ref itself."""
         is_dense = not isinstance(self._tensor, TensorRecord) or self._tensor.is_dense
@@ -225,9 +245,15 @@ class ConvertedRef(TensorRef):
         if isinstance(self._tensor, TensorRef):
             self._tensor.check()
 
+    def to_dense(self) -> Array:
+        if not isinstance(self._tensor, TensorRef):
+            return super().to_dense()
+        stored, order = self._tensor.as_stored()
+        return self._cast(stored).transpose(list(map(order.index, range(self.ndim))))
+
     def read(self) -> Any:
         is_dense = not isinstance(self._tensor, TensorRecord) or self._tensor.is_dense
-        return self._finish(super().read() if is_dense else read_tensor(self._tensor))
+        return self._finish(self.to_dense() if is_dense else read_tensor(self._tensor))
 
     def __getitem__(self, index: Any) -> Any:
         array = super().__getitem__(index)

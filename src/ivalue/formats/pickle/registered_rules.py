@@ -7,6 +7,7 @@ from typing import Any
 
 from ivalue.formats.pickle.builder import Builder, Rule, expect, name_of
 from ivalue.formats.reading import Maker
+from ivalue.formats.ref_reading import with_data
 from ivalue.values.class_registry import (
     RegisteredClass,
     blank,
@@ -59,7 +60,7 @@ def _make_registered(entry: RegisteredClass, builder: Builder, *arguments: Any) 
 
 
 def _from_state(entry: RegisteredClass, builder: Builder, stand_in: Any, state: Any) -> Any:
-    return entry.from_state(state)
+    return entry.from_state(with_data(state, builder.reading))
 
 
 def _from_contents(entry: RegisteredClass, builder: Builder, stand_in: Any, state: Any) -> Any:
@@ -74,7 +75,8 @@ def _from_contents(entry: RegisteredClass, builder: Builder, stand_in: Any, stat
 
 def _set_state(entry: RegisteredClass, builder: Builder, made: Any, state: Any) -> Any:
     assert entry.set_state is not None
-    entry.set_state(made, state)
+    runs_own_code = entry.form == "custom_class"  # which expects tensors, and not refs
+    entry.set_state(made, with_data(state, builder.reading) if runs_own_code else state)
     return made
 
 
@@ -90,7 +92,7 @@ def _finish_script_object(builder: Builder, stand_in: Any, state: Any) -> Any:
         builder.reading.foreign_names[name] = None
         return NotImplemented
     builder.holders.add(entry.cls)
-    return entry.from_state(inner)
+    return entry.from_state(with_data(inner, builder.reading))
 
 
 def get_attribute(builder: Builder, *arguments: Any) -> Any:

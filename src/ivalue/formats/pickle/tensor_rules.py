@@ -10,6 +10,7 @@ import numpy as np
 
 from ivalue.formats.pickle import jagged_rules
 from ivalue.formats.pickle.builder import Builder, Rule, expect, name_of
+from ivalue.formats.ref_reading import alias, with_data
 from ivalue.formats.storages import StoredData, id_text
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.bridge import as_constant, is_torch_tensor
@@ -71,7 +72,7 @@ def dense(
         conjugate, negate = (
             _is_true(expect(bits, dict).get(bit, False)) for bit in ("conj", "neg")
         )
-        if reading.torch is not None:
+        if is_torch_tensor(tensor):
             tensor = tensor.conj() if conjugate else tensor
             tensor = (tensor._neg_view() if negate else tensor).detach()
         elif conjugate or negate:
@@ -101,6 +102,7 @@ def _finished(builder: Builder, record: TensorRecord, location: str, requires_gr
     """Return a record as the kind of tensor that was asked for."""
     reading, tensor = builder.reading, record
     if reading.torch is not None:
+        record = record.with_parts([with_data(part, reading) for part in record.parts])
         for part in record.parts[:-1]:  # torch's form is checked against these, or copies them
             builder.budget.spend(min(part.numel(), 2**62) // 1024)
         tensor = record.to_torch()
@@ -112,7 +114,7 @@ def _around(builder: Builder, record: TensorRecord, requires_grad: Any = None) -
     info = tensor_info(record.parts[-1])
     flag = info.requires_grad if requires_grad is None else requires_grad
     if builder.reading.torch is not None:
-        record = record.with_parts([part.detach() for part in record.parts])
+        record = record.with_parts(list(map(alias, record.parts)))
     return _finished(builder, record, str(info.device), flag)
 
 
@@ -167,13 +169,6 @@ def _quantized(builder: Builder, storage: Any, offset: Any, shape: Any, *argumen
     return _finished(builder, record, storage.location, requires_grad)
 
 
-def _alias(tensor: Any) -> Any:
-    """Return another tensor object over the same elements, so that no shared one is changed."""
-    if isinstance(tensor, TensorRecord):
-        return tensor.with_parts(tensor.parts)
-    return tensor.detach() if is_torch_tensor(tensor) else tensor.view()
-
-
 def _from_device(builder: Builder, data: Any, dtype: Any, device: Any, requires_grad: Any) -> Any:
     """Backends without storages save a copy on the CPU, in float32 if NumPy lacked their dtype."""
     reading, dtype = builder.reading, _constant(dtype, DType)
@@ -186,7 +181,7 @@ def _from_device(builder: Builder, data: Any, dtype: Any, device: Any, requires_
         builder.budget.spend(math.prod(data.shape))
         with np.errstate(all="ignore"):
             data = expect(data, np.ndarray).astype(dtype.numpy)
-    tensor = reading.adopt(data.view(), location) if type(data) is np.ndarray else _alias(data)
+    tensor = reading.adopt(data.view(), location) if type(data) is np.ndarray else alias(data)
     return with_info(tensor, reading.info_for(location, _is_true(requires_grad)))
 
 
@@ -196,7 +191,7 @@ def variable(builder: Builder, data: Any, requires_grad: Any, is_parameter: bool
     info = tensor_info(tensor_argument(data))._replace(
         is_parameter=is_parameter, requires_grad=_is_true(requires_grad), is_numpy_array=False
     )
-    return with_info(_alias(data), info)
+    return with_info(alias(data), info)
 
 
 def _parameter(builder: Builder, data: Any, requires_grad: Any, hooks: Any, *state: Any) -> Any:
@@ -223,7 +218,7 @@ def _from_type(rebuilder: str, builder: Builder, *arguments: Any) -> Any:
     """A tensor with attributes, or of a subclass, which comes back as the tensor underneath."""
     function, cls, inner, state = arguments
     name = name_of(cls)
-    if name_of(function) == jagged_rules.REBUILD and builder.reading.torch is not None:
+    if name_of(function) == jagged_rules.REBUILD:
         tensor = jagged_rules.jagged_tensor(builder, *expect(inner, tuple))
         builder.budget.spend(len(expect(state, dict)))
         added = {key: value for key, value in state.items() if key not in jagged_rules.OWN_STATE}

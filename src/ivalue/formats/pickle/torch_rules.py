@@ -12,6 +12,7 @@ from ivalue.formats.pickle.legacy import read_embedded_storage
 from ivalue.formats.pickle.registered_rules import script_object
 from ivalue.formats.pickle.tensor_rules import tensor_argument
 from ivalue.formats.reading import Reading
+from ivalue.formats.ref_reading import with_data
 from ivalue.formats.storages import STORAGE_CLASSES, id_text
 from ivalue.tensors.bridge import to_torch_constant
 from ivalue.tensors.devices import Device, Size
@@ -70,7 +71,7 @@ def _finish_generator(builder: Builder, stand_in: Any, state: Any) -> Any:
     seed, _, pool = expect(state, tuple)
     builder.budget.spend_bytes(tensor_argument(pool).nbytes)
     made = torch.Generator().manual_seed(expect(seed, int))
-    return made.set_state(expect(pool, torch.Tensor).cpu())
+    return made.set_state(expect(with_data(pool, builder.reading), torch.Tensor).cpu())
 
 
 def _tagged(builder: Builder, value: Any, type_text: Any) -> Any:
@@ -90,6 +91,7 @@ def _tensor_from_id(builder: Builder, number: Any) -> Any:
 _RULES: dict[str, Rule] = {
     **tensor_rules.RULES,
     **old_tensor_rules.RULES,
+    **jagged_rules.RULES,
     **dict.fromkeys(STORAGE_CLASSES, only_named),
     "torch.storage._load_from_bytes": _storage_from_bytes,
     "torch.serialization._get_layout": _layout,
@@ -115,6 +117,4 @@ _CONSTANTS |= {f"torch._utils.torch.{member.name}": member for member in MemoryF
 def meaning_of(name: str, reading: Reading) -> Rule | Constant | None:
     if name in _CONSTANTS:
         return Constant(_native(_CONSTANTS[name], reading))
-    if reading.torch is not None and name in jagged_rules.RULES:
-        return jagged_rules.RULES[name]
     return _RULES.get(name)

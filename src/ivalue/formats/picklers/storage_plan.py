@@ -101,16 +101,24 @@ def place(uses: Sequence[Use], *, mix_dtypes: bool) -> Placements:
     records, views = [], []
     for use in uses:
         if isinstance(ref := use.data, TensorRef):
+            stored, order = ref.as_stored()
             record = tied.setdefault(
-                (ref.view_key, use.dtype, use.cast), new := StorageRecord(ref, use)
+                (ref.view_key, use.dtype, use.cast), new := StorageRecord(stored, use)
             )
             record.is_shared |= record is not new
-            view = View(0, 0, contiguous_strides(ref.shape))
+            view = _stored_view(stored.shape, order)
         else:
             record, view = next(placed)
         records.append(record)
         views.append(view)
     return records, views
+
+
+@lru_cache(maxsize=1024)
+def _stored_view(shape: tuple[int, ...], order: tuple[int, ...]) -> View:
+    """Return the view of a tensor that is written with its dimensions in `order`, as `shape`."""
+    strides = contiguous_strides(shape)
+    return View(0, 0, tuple(strides[order.index(axis)] for axis in range(len(shape))))
 
 
 def _place_loaded(uses: Sequence[Use], mix_dtypes: bool) -> Placements:

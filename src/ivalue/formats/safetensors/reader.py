@@ -125,6 +125,6 @@ def read_safetensors(source: Source, reading: Reading) -> tuple[dict[str, Any], 
         ]
     else:
         arrays = unchecked_arrays(source, placed, reading)
-    tensors = arrays if reading.torch is None else map(reading.adopt, arrays)
-    header.update(zip(names, tensors, strict=True))
+        arrays = arrays if reading.torch is None else list(map(reading.adopt, arrays))
+    header.update(zip(names, arrays, strict=True))
     return header, reached

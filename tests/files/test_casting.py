@@ -1,0 +1,78 @@
+"""`load(dtype=)` casts as it reads, and gives all else as `load` does."""
+
+import io
+import pickle
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import ivalue
+from ivalue.formats import unread
+from ivalue.tensors import refs
+from tests.files.making import flipped, saved
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+KINDS = pytest.mark.parametrize("tensors", ["numpy", "torch"])
+
+
+def everything(dtype):
+    base = torch.arange(24.0, dtype=dtype).reshape(2, 3, 4)
+    marked = torch.nn.Parameter(base[0].clone())
+    marked.counts = torch.arange(3)
+    return {
+        "views": [base, base[1:, ::2], base[0, :1].expand(3, 4), base[:0], base[1, 1, 1]],
+        "marked": marked,
+        "by tensor": {marked: 1, (torch.arange(2),): 2},
+        "set": {torch.arange(2)},
+        "conjugate": torch.tensor([1 + 2j]).conj(),
+        "sparse": base[0].to_sparse(),
+        "quantized": torch.quantize_per_tensor(torch.ones(2), 0.5, 1, torch.qint8),
+        "jagged": torch.nested.nested_tensor(
+            [torch.arange(2), torch.arange(3)], layout=torch.jagged
+        ),
+        "others": [np.arange(3.0), torch.float32, torch.Size([2]), torch.arange(2).storage()],
+        "generator": torch.Generator().manual_seed(1),
+    }
+
+
+@KINDS
+@pytest.mark.parametrize("legacy", [False, True])
+def test_the_result_is_that_of_a_file_saved_in_the_dtype(tensors, legacy):
+    found = ivalue.load(
+        saved(everything(torch.float32), legacy=legacy), dtype="float16", tensors=tensors
+    )
+    wanted = ivalue.load(saved(everything(torch.float16), legacy=legacy), tensors=tensors)
+    assert list(map(type, found.values())) == list(map(type, wanted.values()))
+    assert list(map(type, found["others"])) == list(map(type, wanted["others"]))
+    assert found["by tensor"][found["marked"]] == 1
+    assert ivalue.tensor_info(found["marked"]).attributes["counts"].tolist() == [0, 1, 2]
+    if tensors == "torch":
+        assert found.pop("generator").initial_seed() == wanted.pop("generator").initial_seed()
+        torch.testing.assert_close(found.pop("jagged").unbind(), wanted.pop("jagged").unbind())
+    assert ivalue.diff(found, wanted) == []
+
+
+@KINDS
+@pytest.mark.parametrize("save", [saved, pickle.dumps, safetensors.torch.save])
+def test_no_original_is_held_whole(save, tensors, monkeypatch):
+    sizes, read = [], unread.UnreadBytes.read
+
+    def counted(self, start, count):
+        sizes.append(count)
+        return read(self, start, count)
+
+    monkeypatch.setattr(refs, "BLOCK_BYTES", 1 << 20)
+    monkeypatch.setattr(unread.UnreadBytes, "read", counted)
+    weight = torch.rand(5, 1 << 18)
+    found = ivalue.load(io.BytesIO(save({"w": weight})), dtype="bfloat16", tensors=tensors)
+    assert ivalue.diff(found, {"w": weight.bfloat16()}) == []
+    assert sizes == [1 << 20] * 5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_what_is_cast_or_not_passes_its_crc(dtype):
+    weight = torch.arange(100, 200).to(dtype)
+    with pytest.raises(ivalue.FormatError, match="CRC"):
+        ivalue.load(flipped(saved([weight]), weight.numpy().tobytes()), dtype="float16")
