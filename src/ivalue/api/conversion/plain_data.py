@@ -17,8 +17,7 @@ from ivalue.api.output import is_script_module
 from ivalue.errors import Attribute, UnsupportedValueError, brief
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.devices import Device
-from ivalue.tensors.info import PLAIN, TensorInfo, set_tensor_info, tensor_info
-from ivalue.tensors.refs import TensorRef
+from ivalue.tensors.info import TensorInfo, set_tensor_info, tensor_info
 from ivalue.tensors.storage import Storage
 from ivalue.tensors.tensor_record import TensorRecord
 from ivalue.types.dtypes import DType, Layout, QScheme
@@ -158,8 +157,6 @@ class Cleaner(PlainRebuilder):
 
     def _tensor(self, tensor: Any) -> Any:
         info = tensor_info(tensor)
-        if info is PLAIN and isinstance(tensor, TensorRef):
-            return tensor
         if info.attributes:
             self._omit(dict(info.attributes), "the Python attributes of a tensor")
         if isinstance(tensor, TensorRecord):
