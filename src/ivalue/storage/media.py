@@ -111,7 +111,9 @@ class Disk(Medium):
     def read(self, offset: int, count: int) -> bytes:
         if self._content:
             return self._content[offset : offset + count]
-        if hasattr(os, "pread") and count < _LONGEST_CALL:
+        if count >= _LONGEST_CALL:
+            return super().read(offset, count)
+        if hasattr(os, "pread"):
             return os.pread(self._descriptor, count, offset)
         with self._lock:
             self._file.seek(offset)

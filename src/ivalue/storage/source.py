@@ -225,9 +225,9 @@ def _rest_of(file: Any, start: int, name: str) -> Source:
     return source_in_memory(bytes(file.read()), name)
 
 
-def _open_path(path: str) -> IO[bytes]:
+def _open_path(path: str) -> io.FileIO:
     try:
-        return open(path, "rb", io.DEFAULT_BUFFER_SIZE)
+        return io.FileIO(path)
     except (FileNotFoundError, NotADirectoryError):
         cause = "is a link to nothing" if os.path.islink(path) else "does not exist"
         raise MissingFileError(f"{path} {cause}") from None
@@ -240,7 +240,11 @@ def _open_path(path: str) -> IO[bytes]:
 def _from_path(path: str) -> Source:
     file = _open_path(path)
     try:
-        source = _rest_of(file, 0, path)
+        status = os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode):
+            source = Source(Disk(file, status.st_size), 0, status.st_size, path)
+        else:
+            source = source_in_memory(file.readall(), path)
     except BaseException:
         file.close()
         raise
