@@ -11,7 +11,9 @@ from tests.processes import run_without_torch
 def test_the_type_checker_sees_exactly_the_exported_names():
     tree = ast.parse(Path(ivalue.__file__).read_text(encoding="utf-8"))
     aliases = [node.asname for node in ast.walk(tree) if isinstance(node, ast.alias)]
-    assert sorted(filter(None, aliases)) == dir(ivalue) == sorted([*ivalue.__all__, "open"])
+    assert (
+        sorted(filter(None, aliases)) == dir(ivalue) == sorted([*ivalue.__all__, "inspect", "open"])
+    )
 
 
 def test_every_name_loads_without_torch_or_slow_imports():

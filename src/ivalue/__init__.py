@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from ivalue import ir as ir, limits as limits, types as types, wire as wire
     from ivalue.api.comparing import diff as diff
     from ivalue.api.converting import convert as convert
+    from ivalue.api.inspecting import inspect as inspect
     from ivalue.api.loading import load as load, torch_load as torch_load
     from ivalue.api.nested import state_dict as state_dict
     from ivalue.api.opening import Checkpoint as Checkpoint, open as open
     from ivalue.api.saving import save as save
+    from ivalue.api.summary.report import Summary as Summary
     from ivalue.calls.custom_classes import (
         classes as classes,
         custom_class as custom_class,
@@ -151,6 +153,8 @@ _EXPORTS = {
     "api.converting": ("convert",),
     "api.loading": ("load", "torch_load"),
     "api.comparing": ("diff",),
+    "api.inspecting": ("inspect",),
+    "api.summary.report": ("Summary",),
     "api.nested": ("state_dict",),
     "api.opening": ("Checkpoint", "open"),
     "formats.account": ("Part",),
@@ -160,7 +164,8 @@ _EXPORTS = {
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if not TYPE_CHECKING:
-    __all__ = sorted({*_HOMES, *_PACKAGES} - {"open"})  # `import *` must not hide the built-in
+    # `import *` must not hide the built-in `open`, nor the standard library's `inspect`.
+    __all__ = sorted({*_HOMES, *_PACKAGES} - {"inspect", "open"})
 
     def __getattr__(name: str) -> object:
         if name in _PACKAGES:

@@ -1,3 +1,4 @@
+import copy
 import json
 from pathlib import Path
 
@@ -66,7 +67,8 @@ def test_long_runs_fold_unless_all_is_asked_for(inspect):
     weights = {f"layers.{n}.{part}": torch.ones(2) for n in range(50) for part in ("w", "b")}
     value = {"model": weights | {"head": torch.ones(3)}, "losses": list(range(1000))}
     lines = inspect(value)
-    assert "... 96 more (768 B)" in lines and "head float32[3] cpu 12 B" in lines
+    assert "... 49 more like it: 1 to 49 196 elements 784 B 97%" in lines
+    assert "layers.0.b float32[2] cpu 8 B" in lines and "head float32[3] cpu 12 B" in lines
     assert "losses list of 1,000 [0, 1, 2, 3, 4, 5, 6, 7, ...]" in lines
     assert "layers.49.b float32[2] cpu 8 B" in inspect(value, "--all")
     assert "model.layers.49.b" in [entry["path"] for entry in inspect(value, "--json")["entries"]]
@@ -104,7 +106,7 @@ def test_statistics_never_fold_a_tensor_that_is_not_finite(inspect):
     model[17].weight.data[0, 0], model[23].bias.data[1] = torch.nan, torch.inf
     for value in model, model.state_dict():
         text = "\n".join(inspect(value, "--stats"))
-        assert "NaNs 1" in text and "max inf" in text and " more (" in text
+        assert "NaNs 1" in text and "max inf" in text and "more like it" in text
         assert "2 tensors with NaN or infinity: 17.weight, 23.bias" in text
 
 
@@ -113,7 +115,7 @@ def test_a_module_has_its_settings_on_one_line_and_hides_no_hook_or_buffer(inspe
     layer.register_buffer("mask", torch.ones(3), persistent=False)
     layer.register_forward_hook(single)
     lines = inspect(layer)
-    assert lines[1] == "nn.Linear(bias=None, in_features=2, out_features=3)"
+    assert lines[1] == "nn.Linear(bias=None, in_features=2, out_features=3) 9 elements 36 B"
     assert lines[3:5] == ["mask float32[3] cpu 12 B", "_forward_hooks OrderedDict of 1"]
     assert "in_features" in [entry["key"] for entry in inspect(layer, "--json")["entries"]]
 
@@ -121,7 +123,9 @@ def test_a_module_has_its_settings_on_one_line_and_hides_no_hook_or_buffer(inspe
 def test_a_fold_gives_the_size_of_all_that_it_hides(inspect):
     state = {n: {"step": 1, "mean": torch.ones(25)} for n in range(12)}
     words = {"".join("abcdefghij"[int(digit)] for digit in str(n)): n for n in range(1000)}
-    assert {"... 10 more (1 kB)", "... 998 more"} <= set(inspect([state, words]))
+    assert {"... 11 more like it: 1 to 11 275 elements 1.1 kB 92%", "... 992 more"} <= set(
+        inspect([state, words])
+    )
 
 
 def test_data_is_read_only_for_statistics(inspect):
@@ -145,7 +149,7 @@ def test_sharing_and_cycles_are_shown_once(inspect):
 
 def test_the_long_names_of_adapters_are_whole(inspect):
     weights = {"base_model.model." * 8 + "lora_A.weight": torch.ones(1)}
-    value, (name,) = {"model": weights, "ema": dict(weights)}, weights
+    value, (name,) = {"model": weights, "ema": copy.deepcopy(weights)}, weights
     assert inspect(value).count(f"{name} float32[1] cpu 4 B") == 2
     assert inspect(value, "--json")["entries"][-1]["path"] == f"ema.{name}"
 
@@ -175,9 +179,8 @@ def test_real_script_archives(entry, inspect):
 
 
 def test_one_line_is_not_folded_into_another(inspect):
-    state = {}
-    for n, name in enumerate("abcdefghijkl"):
-        state |= {f"{n}.weight": torch.ones(2), name: torch.ones(1)}
+    state = {name: torch.ones(1) for name in "abcdefghijklmnopqrstuvwxyz"}
+    state |= {"0.weight": torch.ones(2), "1.weight": torch.ones(2)}
     assert not any("more" in line for line in inspect(state))
 
 

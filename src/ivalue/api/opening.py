@@ -28,7 +28,7 @@ class Checkpoint(Mapping[str, TensorRef]):
         """What else is to be known of the value, such as a listed tensor that is absent."""
         self.metadata = reading.metadata
         """The text that safetensors files hold beside their tensors."""
-        self._files, self._wanted = reading.files, wanted
+        self._reading, self._wanted = reading, wanted
 
     @cached_property
     def _refs(self) -> dict[str, TensorRef]:
@@ -64,7 +64,7 @@ class Checkpoint(Mapping[str, TensorRef]):
 
     def close(self) -> None:
         """Close the files. What has been read stays good, and no ref can be read any more."""
-        self._files.close()
+        self._reading.files.close()
 
     def __enter__(self) -> Self:
         return self
@@ -75,6 +75,14 @@ class Checkpoint(Mapping[str, TensorRef]):
     def __repr__(self) -> str:
         unused = sum(not part.used for part in self.parts)
         return f"<Checkpoint: {len(self)} tensors, {len(self.parts)} parts, {unused} not used>"
+
+    def _repr_html_(self) -> str:
+        from ivalue.api.inspecting import inspect
+
+        return inspect(self)._repr_html_()
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
 
 
 def open(

@@ -313,6 +313,11 @@ class ScriptModule(ScriptObject):
     def __repr__(self) -> str:
         return f"<ScriptModule {printable(self._class_type.name[:200])}>"
 
+    def _repr_html_(self) -> str:
+        from ivalue.api.inspecting import inspect
+
+        return inspect(self)._repr_html_()
+
 
 def _compare(left: ScriptObject, right: ScriptObject) -> int:
     less_than, runner = left._definition.methods["__lt__"], BoundedRunner.current.get()

@@ -98,6 +98,15 @@ class Differences(list[Difference]):
     def __str__(self) -> str:
         return "\n".join(self._lines()) if self else "no differences"
 
+    def _repr_html_(self) -> str:
+        from ivalue.display.html import tree_html
+        from ivalue.values.diff.html import tree_of
+
+        *notes, headline = self.summary() or [""]
+        if not self:
+            return tree_html("no differences", [], filter(None, [headline]), "good")
+        return tree_html(headline, tree_of(self), notes)
+
     def _lines(self) -> Iterator[str]:
         for each in self:
             if not self.totals or not (each.relative is not None or each.is_counter):
