@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 from ivalue.errors import printable, some_of
 from ivalue.formats.account import Account
 from ivalue.storage.urls import is_url, redacted
 
 _MOST_REASONS, _MOST_NAMES = 10, 20
+
+
+Progress = Callable[[int], AbstractContextManager[Callable[[int], object]]]
+"""Is given the bytes of work to do, and gives a function to call with each count of bytes done."""
+
+
+def no_progress(total: int) -> AbstractContextManager[Callable[[int], object]]:
+    return nullcontext(lambda count: None)
 
 
 def shown_name(text: str) -> str:

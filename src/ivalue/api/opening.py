@@ -77,9 +77,9 @@ class Checkpoint(Mapping[str, TensorRef]):
         return f"<Checkpoint: {len(self)} tensors, {len(self.parts)} parts, {unused} not used>"
 
     def _repr_html_(self) -> str:
-        from ivalue.api.inspecting import inspect
+        from ivalue.api.summary.inspection import Inspection
 
-        return inspect(self)._repr_html_()
+        return Inspection().of_value(self.value, self._reading)._repr_html_()
 
     def _ipython_key_completions_(self) -> list[str]:
         return list(self)

@@ -35,7 +35,7 @@ _STYLE = """
 .ivalue .iv-bar{flex:none;width:8em;height:.7em;background:#8882;border-radius:2px;overflow:hidden}
 .ivalue .iv-bar>span{display:block;height:100%;background:#3b8eea}
 .ivalue svg{flex:none;width:6em;height:1.2em;align-self:center;fill:#3b8eeab0}
-.ivalue .iv-muted{opacity:.65}
+.ivalue .iv-muted{font-style:italic}
 .ivalue .iv-good{background:#2da44e30}
 .ivalue .iv-warning{background:#e0a00038}
 .ivalue .iv-bad{background:#f0404038}

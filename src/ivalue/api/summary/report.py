@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ivalue.api.inputs import unused_lines
 from ivalue.api.summary.folding import Fold, Group, Layout, Plan
 from ivalue.api.summary.parts import Part
-from ivalue.api.summary.rows import Row, RowMaker, kind_text, remarks, unmangled
+from ivalue.api.summary.rows import Row, RowMaker, figure_texts, kind_text, remarks, unmangled
 from ivalue.display.sizes import byte_text, counted
 from ivalue.errors import printable, some_of
 from ivalue.formats.reading import Reading
@@ -42,7 +42,6 @@ class _Cells(NamedTuple):
     elements: str = ""
     size: str = ""
     remarks: tuple[str, ...] = ()
-    histogram: tuple[int, ...] = ()
 
 
 class Summary:
@@ -102,13 +101,15 @@ class Summary:
         for depth, part in lines:
             row = _row(maker, part, depth)
             label = "  " * min(depth, _DEEPEST_INDENT) + row["key"]
-            table.append((part, label, self._cells(part, row, layout, maker)))
+            cells = self._cells(part, row, layout, maker)
+            others = (*figure_texts(row, is_short=False), *cells.remarks)
+            table.append((part, label, cells._replace(remarks=others)))
         # The root has no label, and neither has a fold, so their text starts in that column.
         labelled = [line for line in table[1:] if not isinstance(line[0], Fold)]
         labels = _width([label for _, label, _ in labelled], _WIDEST_LABEL)
         kinds = _width([cells.kind for _, _, cells in labelled if cells.size], _LONGEST_KIND)
         counts = _width([cells.elements for _, _, cells in table], _LONGEST_KIND)
-        for part, label, (kind, elements, size, others, _) in table:
+        for part, label, (kind, elements, size, others) in table:
             is_labelled = not (part is self._root or isinstance(part, Fold))
             text = f"{label:{labels}}  {kind}" if is_labelled else label + kind
             if size:
@@ -126,15 +127,21 @@ class Summary:
         lines = [Line(depth, "", text) for depth, text in self._model_lines()]
         for depth, part in layout.lines(plan):
             row = _row(maker, part, depth)
-            kind, elements, size, others, histogram = self._cells(part, row, layout, maker)
+            kind, elements, size, others = self._cells(part, row, layout, maker)
+            details = [
+                kind,
+                elements,
+                *([] if part.tied_to else figure_texts(row, is_short=True)),
+                *others,
+            ]
             is_short = not depth or len(layout.items(part)) <= _OPEN_IN_HTML
             line = Line(
                 depth,
                 row["key"],
-                " \N{MIDDLE DOT} ".join(filter(None, [kind, elements, *others])),
+                " \N{MIDDLE DOT} ".join(filter(None, details)),
                 size,
-                self._share(part) if self._root.nbytes else None,
-                histogram,
+                self._share(part) if size and self._root.nbytes else None,
+                row.get("histogram", ()),
                 "bad" if part.is_notable else "muted" if isinstance(part, Fold) else "plain",
                 is_open=screen is None or (part in screen and is_short),
             )
@@ -175,7 +182,7 @@ class Summary:
             kind = _clipped(kind, _LONGEST_KIND if part.nbytes and part.children else _LONGEST_LEAF)
         if part.children is None:
             size = byte_text(row["bytes"]) if "bytes" in row else size
-            return _Cells(kind, "", size, tuple(remarks(row)), tuple(row.get("histogram", ())))
+            return _Cells(kind, "", size, tuple(remarks(row)))
         others = [f"{part.shared:,} shared" * bool(part.shared), self._signatures.get(part, "")]
         return _Cells(kind, elements, size, tuple(filter(None, others)))
 

@@ -197,12 +197,22 @@ def kind_text(row: Row) -> str:
     return f"{row['type']} {row['text'] if 'text' in row else _spell(row['value'])}"
 
 
+def figure_texts(row: Row, *, is_short: bool) -> list[str]:
+    """Return the statistics of a tensor."""
+    if "stats" not in row:
+        return []
+    low, high, mean, nans = (
+        f"{figure:.{3 if is_short else 5}g}" if isinstance(figure, float) else str(figure)
+        for figure in row["stats"].values()
+    )
+    if is_short:
+        return [f"{low} to {high}", f"mean {mean}", *[f"NaNs {nans}"] * (nans != "0")]
+    return [f"min {low}", f"max {high}", f"mean {mean}", f"NaNs {nans}"]
+
+
 def remarks(row: Row) -> list[str]:
-    """Return the statistics of a tensor, and what it shares."""
+    """Say what a tensor shares."""
     found = []
-    for name, figure in row.get("stats", {}).items():
-        text = f"{figure:.5g}" if isinstance(figure, float) else figure
-        found.append(f"{'NaNs' if name == 'nan_count' else name} {text}")
     if "tied_to" in row:
         found.append(f"tied to {row['tied_to']}")
     if "view_of" in row:
