@@ -217,3 +217,11 @@ class Total:
 def test_the_code_of_a_custom_class_gets_tensors_and_not_refs():
     body = b"c__torch__.torch.classes.opening\nTotal\n" + b")\x81" + tensor(2, 0, (2,), (1,))
     assert ivalue.open(archive_of(body + b"b", floats(1, 2))).value.total == 3
+
+
+def test_the_value_reads_tensors_of_the_kind_that_was_asked_for():
+    data = saved({"model": [torch.nn.Parameter(BASE)]})
+    with ivalue.open(data, tensors="torch") as checkpoint:
+        (ref,) = checkpoint.value["model"]
+        assert torch.equal(ref.read(), BASE) and torch.equal(ref[1], BASE[1])
+        assert ivalue.tensor_info(ref).is_parameter

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, Self
 
 from ivalue.api.loading import read_any
@@ -12,16 +12,43 @@ from ivalue.formats.account import Part
 from ivalue.formats.reading import Access, Reading
 from ivalue.formats.zip.archive import Archive
 from ivalue.storage.source import Readable
+from ivalue.tensors.info import set_tensor_info, tensor_info
 from ivalue.tensors.refs import ConvertedRef, TensorRef
 from ivalue.tensors.tensor_record import TensorRecord
+from ivalue.values.tree.structure import Rebuilder
+
+
+def _finished(wanted: Reading, tensor: Any) -> Any:
+    """Return a tensor that has been read as the kind that was asked for."""
+    if not isinstance(tensor, TensorRecord):
+        return wanted.adopt(tensor)
+    if wanted.torch is None:
+        return tensor
+    return tensor.with_parts(list(map(wanted.adopt, tensor.parts))).to_torch()
+
+
+def _as_ref(tensor: Any, wanted: Reading) -> TensorRef:
+    if wanted.torch is None and isinstance(tensor, TensorRef):
+        return tensor
+    ref = ConvertedRef(tensor, finish=partial(_finished, wanted))
+    set_tensor_info(ref, tensor_info(tensor))
+    return ref
+
+
+class _Finishing(Rebuilder):
+    def __init__(self, wanted: Reading) -> None:
+        super().__init__()
+        self._wanted = wanted
+
+    def leaf(self, node: Any) -> Any:
+        return _as_ref(node, self._wanted) if isinstance(node, TensorRef) else node
 
 
 class Checkpoint(Mapping[str, TensorRef]):
     """An open input: its tensors under the names that `state_dict` gives, and all of its parts."""
 
     def __init__(self, value: Any, reading: Reading, wanted: Reading) -> None:
-        self.value = value
-        """What `load` would return, with a `TensorRef` in the place of each array."""
+        self._value = value
         self.parts: list[Part] = list(reading.account.parts.values())
         """Every file and member, with its kind and whether it is used."""
         self.notes = reading.account.notes
@@ -31,27 +58,18 @@ class Checkpoint(Mapping[str, TensorRef]):
         self._reading, self._wanted = reading, wanted
 
     @cached_property
+    def value(self) -> Any:
+        """What `load` would return, with a `TensorRef` in the place of each array."""
+        return (
+            self._value if self._wanted.torch is None else _Finishing(self._wanted).run(self._value)
+        )
+
+    @cached_property
     def _refs(self) -> dict[str, TensorRef]:
         from ivalue.values.flattening import state_dict
 
-        is_plain = self._wanted.torch is None
-        return {
-            name: tensor
-            if is_plain and isinstance(tensor, TensorRef)
-            else ConvertedRef(tensor, finish=self._finish_with(self._wanted))
-            for name, tensor in state_dict(self.value).items()
-        }
-
-    @staticmethod
-    def _finish_with(wanted: Reading) -> Any:
-        def finish(tensor: Any) -> Any:
-            if not isinstance(tensor, TensorRecord):
-                return wanted.adopt(tensor)
-            if wanted.torch is None:
-                return tensor
-            return tensor.with_parts(list(map(wanted.adopt, tensor.parts))).to_torch()
-
-        return finish
+        named = state_dict(self._value)
+        return {name: _as_ref(tensor, self._wanted) for name, tensor in named.items()}
 
     def __getitem__(self, name: str) -> TensorRef:
         return self._refs[name]
@@ -79,7 +97,7 @@ class Checkpoint(Mapping[str, TensorRef]):
     def _repr_html_(self) -> str:
         from ivalue.api.summary.inspection import Inspection
 
-        return Inspection().of_value(self.value, self._reading)._repr_html_()
+        return Inspection().of_value(self._value, self._reading)._repr_html_()
 
     def _ipython_key_completions_(self) -> list[str]:
         return list(self)
