@@ -18,6 +18,7 @@ from ivalue.kernels.catalog import families
 from ivalue.operators import costs, strides
 from ivalue.operators.op_info import op_info
 from ivalue.operators.records import BUILTIN_RECORDS, RECORDS
+from ivalue.operators.rules.inference import find_rule
 from ivalue.operators.schema_table import table_schemas
 from tests.kernels import op_db
 from tests.operators import auditor as auditing_module
@@ -113,6 +114,19 @@ def test_every_kernel_has_a_record_and_every_record_an_operator():
     assert [name for name in families() if not op_info(find_schema(name)).has_record] == []
     names = (*RECORDS, *BUILTIN_RECORDS)
     assert [name for name in names if not (table_schemas(name) or find_schema(name))] == []
+
+
+def test_every_forward_operator_of_core_aten_has_a_rule():
+    names = [it for it in torch._C._dispatch_get_all_op_names() if it.startswith("aten::")]
+    missing = []
+    for name in names:
+        packet, _, overload = name.removeprefix("aten::").partition(".")
+        operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        if torch.Tag.core in operator.tags and "backward" not in name:
+            schema = find_schema(name)
+            gives_tensor = any("Tensor" in str(it.type) for it in schema.returns)
+            missing += [name] * (gives_tensor and find_rule(schema, False) is None)
+    assert missing == []
 
 
 def test_an_operator_without_a_record_may_alias_write_and_fail():

@@ -34,6 +34,9 @@ def holds(claim, actual, values):
     if isinstance(claim, SymInt):
         if claim.atom and not claim.atom.function:
             values.setdefault(min(claim.symbols), actual)
+        if not claim.symbols <= values.keys():
+            assert all(name.startswith("u") for name in claim.symbols - values.keys())
+            return claim.low <= actual <= claim.high
         return claim.low <= actual == substitute(claim, values)
     return claim == actual
 

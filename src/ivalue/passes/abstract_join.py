@@ -1,4 +1,4 @@
-"""Join abstract values where paths meet, and turn them into types."""
+"""Join abstract values where paths meet, edit abstract lists, and turn both into types."""
 
 from __future__ import annotations
 
@@ -108,3 +108,29 @@ def symbols_in(value: Abstract) -> set[str]:
 
     keeping_sizes(value, note)
     return names
+
+
+def after_edit(name: str, declared: Type, listed: Abstract, *given: Abstract) -> Abstract:
+    """Return a list after an operator has changed it."""
+    if not isinstance(declared, ListType) or not isinstance(listed, list | ListType):
+        return declared
+    match name.removeprefix("aten::"), listed, given:
+        case "append", list(), [item]:
+            return [*listed, item]
+        case "extend" | "add_", list(), [list(items)]:
+            return listed + items
+        case "insert", list(), [int(at), item]:
+            return [*listed[:at], item, *listed[at:]]
+        case "_set_item", list(), [int(at), item] if -len(listed) <= at < len(listed):
+            return [*listed[:at], item, *listed[at:][1:]]
+        case "pop" | "Delete", list(), [int(at)] if -len(listed) <= at < len(listed):
+            return [*listed[:at], *listed[at:][1:]]
+        case "append" | "insert" | "_set_item", _, [*_, item]:
+            added = [item]
+        case "extend" | "add_", _, [list() | ListType() as items]:
+            added = list(parts_of(items))
+        case "pop" | "Delete" | "reverse" | "remove" | "clear", _, _:
+            added = []
+        case _:
+            return declared
+    return type_of([*parts_of(listed), *added], declared)

@@ -84,13 +84,14 @@ def _evaluate(node: Node) -> tuple[Any, ...] | None:
         elif node.kind in STRUCTURAL_KINDS:
             return None
         else:
-            results = _run(find_operation(node, "numpy"), arguments)
+            results = run_if_cheap(find_operation(node, "numpy"), arguments)
     except Exception:
         return None
     return results if len(results) == len(node.outputs) else None
 
 
-def _run(operation: Operation, arguments: list[Any]) -> tuple[Any, ...]:
+def run_if_cheap(operation: Operation, arguments: list[Any]) -> tuple[Any, ...]:
+    """Return the results of a pure and cheap call; none for any other."""
     if not operation.info.is_pure or not is_cheap(operation, arguments):
         return ()
     result = quietly(operation.kernel.run, *arguments)

@@ -2,21 +2,25 @@
 
 Nothing is run. Sizes that depend on data or on the path taken get new symbols; in a loop, such
 a symbol has one value in each turn. Details in the types that values already have are not trusted.
-Calls are not followed, so inline them first.
+Calls are not followed, so inline them first. An object among the inputs gives its attributes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 from ivalue.ir.constants import constant_value
 from ivalue.ir.nodes import Block, Node, Value
+from ivalue.ir.operations import find_operation
 from ivalue.operators.abstract import Abstract, NumberTensor, abstract_of
+from ivalue.operators.facts import Aliasing
 from ivalue.operators.op_info import OpInfo, op_info
 from ivalue.operators.schema_table import table_schemas
 from ivalue.passes.abstract_join import (
     NEVER,
+    after_edit,
     are_same,
     join,
     keeping_sizes,
@@ -25,16 +29,19 @@ from ivalue.passes.abstract_join import (
     symbols_in,
     type_of,
 )
+from ivalue.passes.constant_folding import run_if_cheap
 from ivalue.passes.identities import CALLS, info_of, may_hold, sharing
 from ivalue.types import model
 from ivalue.types.model import ListType, OptionalType, TensorType, TupleType, Type
 from ivalue.types.relations import erase, is_subtype
 from ivalue.types.sizes import Size, SymInt, is_nonnegative, symbol, symbols_of
+from ivalue.values.objects import Object
 
 _MOST_PARTS = 2048
 # Each loop is visited a few times, so deep nests of them multiply.
 _VISITS_PER_NODE = 100
 _Changes = dict[Value, Abstract]
+_Blur = Callable[[Abstract, Type], Abstract]
 _CASTS = ("prim::unchecked_cast", "prim::unchecked_unwrap_optional", "aten::_unwrap_optional")
 
 
@@ -88,6 +95,8 @@ class _Inference:
         """What writes have made of values, on the path that is being followed."""
         self._graph, self._size, self._visits = graph, size, _VISITS_PER_NODE * (size + 100)
         self._sharing: dict[Type, dict[Value, list[Value]]] = {}
+        self._object_writes: dict[tuple[Type, _Blur], None] = {}
+        """How the writes so far may have changed what objects hold."""
         self._made: list[str] = []
         self._taken = symbols_in(list(inputs))
         self._skipped = 0
@@ -97,6 +106,14 @@ class _Inference:
         made = (it.type for node in self._graph.walk() for it in node.outputs)
         types = {erase(it) for it in (*made, *(it.type for it in self._graph.inputs))}
         return {model.TENSOR, *(it for it in types if isinstance(it, ListType))}
+
+    @cached_property
+    def _assigned(self) -> set[str] | None:
+        """The attributes that the graph assigns; None if it runs code that may assign any."""
+        nodes = list(self._graph.walk())
+        if any(node.kind in CALLS for node in nodes):
+            return None
+        return {node.attribute("name") for node in nodes if node.kind == "prim::SetAttr"}
 
     def _fresh(self, signed: bool = False) -> SymInt:
         while (name := f"u{len(self._made) + self._skipped}") in self._taken:
@@ -164,6 +181,8 @@ class _Inference:
                 return [NEVER]
             case "prim::Constant", _:
                 return [abstract_of(constant_value(node.output))]
+            case "prim::GetAttr", [Object() as owner]:
+                return [self._attribute(owner, node.attribute("name"), node.output)]
             case "prim::ListConstruct", _:
                 return [arguments]
             case "prim::TupleConstruct", _:
@@ -187,13 +206,23 @@ class _Inference:
             case "prim::unchecked_cast" | "prim::profile", [same] if same is not None:
                 return [same] if erase(node.input(0).type) is erase(node.output.type) else []
         if (info := info_of(node)) is not None and not info.schema.is_vararg:
-            results = info.infer(arguments, self._fresh)
+            results = _on_constants(node, arguments) or _on_lists(node, *arguments)
+            results = results or info.infer(arguments, self._fresh)
             self._apply_writes(node, info, arguments, results)
             return results
         if node.kind in CALLS or node.blocks:
             for value in node.inputs:
                 self._forget(value)
         return []
+
+    def _attribute(self, owner: Object, name: str, value: Value) -> Abstract:
+        """An object shows its attributes as they were at the start, so none may have changed."""
+        if self._assigned is None or name in self._assigned:
+            return model.ANY
+        known = abstract_of(vars(owner).get(name, model.ANY))
+        for held, blur in self._object_writes:
+            known = blur(known, erase(value.type)) if may_hold(value.type, held) else known
+        return known
 
     def _branch(self, node: Node, condition: Abstract) -> Sequence[Abstract] | None:
         blocks = [node.blocks[not condition]] if isinstance(condition, bool) else node.blocks
@@ -230,7 +259,7 @@ class _Inference:
 
         while True:
             del self._made[start:]
-            self._changes = dict(before)
+            self._changes, writes = dict(before), len(self._object_writes)
             if (outputs := self.block(body, [self._fresh(), *carried])) is None:
                 self._changes = before
                 return carried
@@ -241,7 +270,7 @@ class _Inference:
             is_stable = all(
                 are_same(it, before.get(v, self._defined[v])) for v, it in after.items()
             )
-            if is_stable and are_same(widened, carried):
+            if is_stable and are_same(widened, carried) and writes == len(self._object_writes):
                 break
             carried, before = widened, after
         for value in changed:
@@ -254,13 +283,15 @@ class _Inference:
         self._changes[value] = known if _is_small(known) else erase(value.type)
         self.lifelong[value] = join([self.lifelong[value], known], erase(value.type))
 
-    def _blur(self, value: Value, held: Type, blur: Callable[[Abstract, Type], Abstract]) -> None:
+    def _blur(self, value: Value, held: Type, blur: _Blur) -> None:
         """Weaken what is known of all that may share with `value` an object of the type `held`."""
         if held not in self._sharing:
             self._sharing[held] = sharing(self._graph, held)
             self._visits -= self._size
         group = self._sharing[held].get(value, [value])
         self._visits -= len(group) // 16
+        if any(isinstance(self._defined.get(it), Object) for it in group):
+            self._object_writes[held, blur] = None
         for other in group:
             if other in self._defined and (known := self._current(other)) is not NEVER:
                 blurred = blur(known, erase(other.type))
@@ -271,7 +302,7 @@ class _Inference:
         """Code that is not known may change any tensor or container that it can reach."""
         for held in self._mutable_types:
             if may_hold(value.type, held):
-                self._blur(value, held, lambda known, declared: declared)
+                self._blur(value, held, _without_details)
 
     def _apply_writes(
         self, node: Node, info: OpInfo, arguments: list[Abstract], results: list[Abstract]
@@ -284,14 +315,26 @@ class _Inference:
             elif not info.has_record:
                 self._forget(value)
             elif isinstance(declared, ListType | model.DictType) and written.alias is not None:
-                self._blur(value, declared, lambda known, type: type)
-                self._change(value, _after_edit(info.schema.name, declared, *arguments))
-            elif info.keeps_layouts and not written.is_keyword_only:
+                self._blur(value, declared, _without_details)
+                self._change(value, after_edit(info.schema.name, declared, *arguments))
+            elif _keeps_shape(info, at, arguments, results):
                 self._blur(value, model.TENSOR, _without_numbers)
             else:
                 self._blur(value, model.TENSOR, _without_shapes)
                 if len(results) == len(info.writes) == 1 and isinstance(results[0], TensorType):
                     self._change(value, results[0])
+
+
+def _keeps_shape(info: OpInfo, at: int, arguments: list[Abstract], results: list[Abstract]) -> bool:
+    """An `out` tensor is resized unless it has the shape of the result."""
+    if not info.schema.arguments[at].is_keyword_only:
+        return not info.resizes and info.aliasing is not Aliasing.VIEW
+    shape = getattr(out := arguments[at], "shape", None)
+    return shape is not None and None not in shape and results == [out]
+
+
+def _without_details(known: Abstract, declared: Type) -> Abstract:
+    return known if isinstance(known, Object) else declared
 
 
 def _without_numbers(known: Abstract, declared: Type) -> Abstract:
@@ -305,25 +348,24 @@ def _without_shapes(known: Abstract, declared: Type) -> Abstract:
     return map_leaves(_without_numbers(known, declared), change)
 
 
-def _after_edit(name: str, declared: Type, listed: Abstract, *given: Abstract) -> Abstract:
-    """Return a list after an operator has changed it."""
-    if not isinstance(declared, ListType) or not isinstance(listed, list | ListType):
-        return declared
-    match name.removeprefix("aten::"), listed, given:
-        case "append", list(), [item]:
-            return [*listed, item]
-        case "extend" | "add_", list(), [list(items)]:
-            return listed + items
-        case "insert", list(), [int(at), item]:
-            return [*listed[:at], item, *listed[at:]]
-        case "_set_item", list(), [int(at), item] if -len(listed) <= at < len(listed):
-            return [*listed[:at], item, *listed[at:][1:]]
-        case "append" | "insert" | "_set_item", _, [*_, item]:
-            added = [item]
-        case "extend" | "add_", _, [list() | ListType() as items]:
-            added = list(parts_of(items))
-        case "pop" | "Delete" | "reverse" | "remove" | "clear", _, _:
-            added = []
-        case _:
-            return declared
-    return type_of([*parts_of(listed), *added], declared)
+def _on_constants(node: Node, arguments: list[Abstract]) -> list[Abstract]:
+    """Compute arithmetic on known numbers, as sizes often pass through floats."""
+    if all(type(it) in (bool, int, float) for it in arguments):
+        with suppress(Exception):
+            if (operation := find_operation(node, "numpy")).kernel.is_builtin:
+                results = run_if_cheap(operation, arguments)
+                return list(results) if all(isinstance(it, int | float) for it in results) else []
+    return []
+
+
+def _on_lists(node: Node, *arguments: Abstract) -> list[Abstract]:
+    """Return the results for which items must be joined, which rules cannot do."""
+    match node.kind, arguments:
+        case "aten::add", (list() | ListType() as first, second):
+            return [after_edit("aten::extend", erase(node.output.type), first, second)]
+        case "aten::pop" | "aten::__getitem__", (list(items), int(at)) if abs(at) < len(items):
+            return [items[at]]
+        case "aten::pop" | "aten::__getitem__", (list() | ListType() as items, _):
+            item = join(parts_of(items), erase(node.output.type))
+            return [] if item is NEVER else [item]
+    return []

@@ -26,7 +26,12 @@ NUMBER_DTYPES: dict[type, DType] = {
     float: DType.float64,
     complex: DType.complex128,
 }
-_NUMBER_CLASSES: dict[Type, type] = {model.BOOL: bool, model.FLOAT: float, model.COMPLEX: complex}
+_NUMBER_CLASSES: dict[Type, type] = {
+    model.BOOL: bool,
+    model.INT: int,
+    model.FLOAT: float,
+    model.COMPLEX: complex,
+}
 
 
 class Tensor:

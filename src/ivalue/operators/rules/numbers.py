@@ -109,6 +109,7 @@ def _is_of(category: str) -> Rule:
 
 rule("size sym_size", lambda call: call.shape)
 rule("size.int sym_size.int", _count(lambda call: call.shape[call["dim"]]))
+rule("stride sym_stride", lambda call: model.INT if "dim" in call else [model.INT] * call.rank)
 rule("dim", _count(lambda call: call.rank))
 rule("numel sym_numel", _count(lambda call: prod(call.shape)))
 rule("len", _count(lambda call: call.shape[0]))

@@ -109,6 +109,8 @@ class Operators:
             arguments = [residual.concrete(term, _blank) for term in terms]
             if any(term.layout for term in terms) and not any(it is UNKNOWN for it in arguments):
                 self.answered += 1
+                if residual.tensors == "torch":  # a call whose rule gave the answer may yet fail
+                    residual.effects += [it.value.node for it in terms if it.value is not None]
                 return self._folder.fold_plain(node, operation, arguments)
         return None
 
@@ -272,6 +274,9 @@ class Operators:
         if any(argument is UNKNOWN for argument in arguments):
             return None
         key = operation.schema.full_name, probing.signature_of(arguments)
+        if key not in self._probes and self._residual.tensors == "torch":
+            predicted = probing.predict(operation, arguments)
+            self._probes.update({key: predicted} if predicted else {})
         if key not in self._probes:
             residual = self._residual
             # On torch, layouts save only Python's time, which counts only beside small tensors.

@@ -1,7 +1,8 @@
-"""Learn the layouts and aliasing of an operator's results by running it on zeros.
+"""Learn the layouts and aliasing of an operator's results, from its rule or by running it on zeros.
 
-That is sound only where they do not depend on the data, as the record of the operator says.
-Nothing is assumed about the results of any other.
+Rules give no strides and check no arguments. Code for NumPy relies on both, as it calls NumPy
+without the kernel's checks, so there the kernel is run. That is sound only where layouts do not
+depend on the data, as the record of the operator says. Nothing is assumed about any other.
 """
 
 from __future__ import annotations
@@ -13,11 +14,15 @@ from typing import Any
 import numpy as np
 
 from ivalue.ir.operations import Operation, is_cheap
+from ivalue.operators.abstract import abstract_of
 from ivalue.passes.layouts import Layout, Probe, arrays_in, has_layout, is_frozen
+from ivalue.passes.specialize.assumptions import torch_modes
 from ivalue.passes.specialize.terms import Term
-from ivalue.tensors.bridge import is_torch_tensor
+from ivalue.tensors.bridge import is_torch_tensor, require_torch, to_torch_constant
 from ivalue.tensors.storage import address_of
 from ivalue.tensors.tensor_record import UNDEFINED
+from ivalue.types.dtypes import DType
+from ivalue.types.model import TensorType
 
 _SMALL_ELEMENTS = 1 << 22
 
@@ -48,6 +53,31 @@ def is_small(operation: Operation, arguments: Sequence[Any]) -> bool:
     if arrays:
         return sum(math.prod(it.shape) for it in arrays if not is_frozen(it)) <= _SMALL_ELEMENTS
     return is_cheap(operation, arguments, _SMALL_ELEMENTS)
+
+
+def predict(operation: Operation, arguments: Sequence[Any]) -> Probe | None:
+    """Return what the operator's rule says of new tensors on torch, where layouts have no strides.
+
+    Unlike a probe, this does not show that the call succeeds.
+    """
+    info, torch = operation.info, require_torch()
+    if not info.gives_new_tensors or info.can_fail or torch_modes() != (torch.float32, False):
+        return None
+    placing = zip(arguments, operation.schema.arguments, strict=False)
+    if any(it.name in ("device", "layout") and given is not None for given, it in placing):
+        return None
+    if not all(has_layout(array) for argument in arguments for array in arrays_in(argument)):
+        return None
+    layouts: list[Layout | list[Layout] | None] = []
+    for result in info.infer(abstract_of(list(arguments))):
+        match result:
+            case TensorType(DType() as dtype, tuple(shape)) if dtype.category != "quantized":
+                sizes = tuple(size for size in shape if isinstance(size, int) and size >= 0)
+                if sizes == shape:
+                    layouts.append(Layout(sizes, to_torch_constant(dtype), None))
+                    continue
+        return None
+    return Probe(layouts, frozenset(), False, False)
 
 
 def probe(operation: Operation, arguments: Sequence[Any]) -> Probe | None:
