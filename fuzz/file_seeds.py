@@ -10,11 +10,11 @@ import struct
 import zoneinfo
 
 import numpy as np
+from ivalue.cli.folding import Folder
+from ivalue.cli.outline import Outline
 
 import ivalue
 from ivalue.api.loading import read_any
-from ivalue.cli.folding import Folder
-from ivalue.cli.outline import Outline
 from ivalue.formats.reading import Access, Audit, Reading
 from ivalue.formats.zip.audit import read_script_as_data
 

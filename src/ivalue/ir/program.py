@@ -31,9 +31,9 @@ class Program:
     """What a method does for every call that passes the guards. Passes edit it in place.
 
     The graph's inputs are the values at the paths in `inputs`, and then the leaves of each piece of
-    `state`. Its outputs are the leaves of `result`, and then those of the state after the call.
-    State that is written in place is the same value on both sides. Weights are constants of the
-    graph, which are read-only.
+    `state`. Its outputs are the leaves of `result`, the new contents of the `updated` inputs, and
+    the leaves of the state after the call. State that is written in place is the same value on both
+    sides. Weights are constants of the graph, which are read-only.
 
     Without a `result`, a program is not flat: it returns the graph's outputs as they are, and
     assigns attributes where the model does, so that those assigned before an error stay so.
@@ -47,6 +47,8 @@ class Program:
     state: list[State] = field(default_factory=list)
     result: Structure | None = None
     tensors: Backend = "numpy"
+    updated: tuple[int, ...] = ()
+    """The positions of the inputs that the model writes to, once the graph no longer does."""
 
     def name_of(self, path: Path) -> str:
         """Return a dotted name. An attribute of a method's object has that of a state dict."""
@@ -100,6 +102,7 @@ class Program:
         _check_leaves("state inputs", self.state_inputs, state)
         if self.result is not None:
             results = [type for _, type in leaves(self.result)]
+            results += [self.graph.inputs[at].type for at in self.updated]
             _check_leaves("outputs", self.graph.outputs, results + state)
         opened: set[Path] = {(), *((at,) for at in range(len(self.parameters)))}
         containers = {it.path for it in self.guards if it.check in _OF_CONTAINERS}

@@ -6,7 +6,6 @@ result of another shape or of a higher kind of dtype, and a target that overlaps
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from ivalue.errors import OperatorError
@@ -14,12 +13,17 @@ from ivalue.kernels.support.casting import cast
 from ivalue.kernels.support.checks import require_no_partial_overlap, require_writable
 from ivalue.kernels.support.memory import adopt_layout, resize
 from ivalue.kernels.support.pointwise import aten
+from ivalue.operators.functional_forms import (
+    changes_layout,
+    functional_forms,
+    functional_name,
+    overload_like,
+)
 from ivalue.operators.kernel_table import Call, Kernel, Shaper, find_kernel
 from ivalue.operators.promotion import can_cast
 from ivalue.operators.schema_table import operator_name, table_schemas, tags_of
+from ivalue.operators.schemas import Schema
 from ivalue.tensors.bridge import Array, array_dtype
-from ivalue.types.model import TENSOR
-from ivalue.types.schema import Argument, FunctionSchema
 
 # These write into an `out` of any dtype that can hold the result, as pointwise operators do.
 _CASTING_OUT = frozenset(aten("cat concat concatenate stack hstack vstack dstack diff"))
@@ -35,38 +39,23 @@ def derive_kernel(name: str) -> Kernel | None:
     schema = next((schema for schema in schemas if schema.full_name == name), None)
     if schema is None:
         return None
-    written = [argument for argument in schema.arguments if argument.is_mutable]
-    if not written:
+    if not schema.is_mutable:
         return _derive_copy(schema) if schema.name.endswith("_copy") else None
-    if any(argument.type is not TENSOR for argument in written):
-        return None
-    if all(argument.is_keyword_only for argument in written):
-        return _derive_out(schema, len(written))
-    return _derive_in_place(schema) if written == [schema.arguments[0]] else None
-
-
-def _functional_forms(name: str) -> list[FunctionSchema]:
-    schemas = (*table_schemas(name), *table_schemas(f"{name}_functional"))
-    return [schema for schema in schemas if not schema.is_mutable]
-
-
-def _types(arguments: Sequence[Argument]) -> list[object]:
-    return [argument.type for argument in arguments]
-
-
-def _counterpart(schema: FunctionSchema, name: str) -> Kernel | None:
-    """Return the kernel of the functional overload of `name` that takes what `schema` takes."""
-    for functional in _functional_forms(name):
-        if _types(functional.arguments) == _types(schema.arguments):
-            return find_kernel(functional.full_name)
+    for functional in functional_forms(schema):
+        if (base := find_kernel(functional.full_name)) is None:
+            continue
+        if schema.arguments[0].is_mutable and not schema.arguments[0].is_keyword_only:
+            return _derive_in_place(schema, base)
+        names = [argument.name for argument in schema.arguments if not argument.is_mutable]
+        return _with_out(base, functional, names)
     return None
 
 
-def _derive_copy(schema: FunctionSchema) -> Kernel | None:
+def _derive_copy(schema: Schema) -> Kernel | None:
     name = schema.name.removesuffix("_copy")
     is_reshape = schema.full_name == "aten::view_copy"  # a copy can have any shape
-    base = _counterpart(schema, "aten::reshape" if is_reshape else name)
-    if base is None:
+    viewing = overload_like(schema, "aten::reshape" if is_reshape else name)
+    if viewing is None or (base := find_kernel(viewing.full_name)) is None:
         return None
 
     def run(*arguments: Any) -> Any:
@@ -76,15 +65,10 @@ def _derive_copy(schema: FunctionSchema) -> Kernel | None:
     return Kernel(run)
 
 
-def _derive_in_place(schema: FunctionSchema) -> Kernel | None:
-    name = schema.name
-    name = name.replace("::__i", "::__") if name.endswith("__") else name.removesuffix("_")
-    base = _counterpart(schema, name)
-    if base is None:
-        return None
-    if "inplace_view" in tags_of(schema.full_name):
+def _derive_in_place(schema: Schema, base: Kernel) -> Kernel:
+    if changes_layout(schema):
         return Kernel(lambda x, *options: adopt_layout(x, base.run(x, *options)))
-    return _filling(_in_place(base)) if name in _FILLS else _in_place(base)
+    return _filling(_in_place(base)) if functional_name(schema) in _FILLS else _in_place(base)
 
 
 def _filling(base: Kernel) -> Kernel:
@@ -142,23 +126,7 @@ def _require_castable(result: Array, target: Array) -> None:
         raise OperatorError(f"cannot write a result of dtype {result.dtype} into {target.dtype}")
 
 
-def _derive_out(schema: FunctionSchema, count: int) -> Kernel | None:
-    inputs = schema.arguments[:-count]
-    given = {argument.name for argument in inputs}
-    for functional in _functional_forms(schema.name):
-        shared = [argument for argument in functional.arguments if argument.name in given]
-        omitted = [argument for argument in functional.arguments if argument.name not in given]
-        if (
-            len(functional.returns) == count
-            and _types(shared) == _types(inputs)
-            and all(argument.is_keyword_only and argument.has_default for argument in omitted)
-            and (base := find_kernel(functional.full_name)) is not None
-        ):
-            return _with_out(base, functional, [argument.name for argument in inputs])
-    return None
-
-
-def _with_out(base: Kernel, functional: FunctionSchema, names: list[str]) -> Kernel:
+def _with_out(base: Kernel, functional: Schema, names: list[str]) -> Kernel:
     is_pointwise = "pointwise" in tags_of(functional.full_name)
     casts = is_pointwise or base.takes_out or functional.name in _CASTING_OUT
     defaults = {
