@@ -414,3 +414,34 @@ def test_the_command_takes_urls(fetched_whole, tmp_path, capsys, monkeypatch):
         expected = command(capsys, "diff", tmp_path / "a", tmp_path / "b", *options)
         assert command(capsys, "diff", "memory://diff/a", tmp_path / "b", *options) == expected
     memory.rm("/diff", recursive=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("options", [{}, {"atol": 0.1}, {"rtol": 0.1}, {"depth": 1}])
+def test_small_tensors_differ_together_as_they_do_alone(dtype, options):
+    torch.manual_seed(0)
+    left = {f"t{n}": torch.randn(n % 4 + 1, n * 17 + 1).to(dtype) for n in range(40)}
+    right = {name: old + torch.randn_like(old) * (len(old) - 1) / 50 for name, old in left.items()}
+    left["t1"][0, 0] = right["t1"][0, 0] = right["t2"][0, 0] = torch.nan
+    left["t4"][0, 0] = right["t4"][0, 0] = right["t8"][0, 0] = torch.inf
+    left["t5"].zero_()
+    for sides in (left, right), [ivalue.loads(ivalue.dumps(side)) for side in (left, right)]:
+        together = ivalue.diff(*sides, **options)
+        alone = [ivalue.diff(*({name: side[name]} for side in sides), **options) for name in left]
+        assert together.unchanged == sum(each.unchanged for each in alone)
+        for ours, theirs in zip(together, [d for each in alone for d in each], strict=True):
+            assert (ours.path, ours.detail, ours.error) == (
+                theirs.path,
+                theirs.detail,
+                theirs.error,
+            )
+            assert (ours.relative, ours.cosine) == pytest.approx((theirs.relative, theirs.cosine))
+        totals = [total for each in alone for total in each.totals]
+        assert [t[:3] for t in together.totals] == [t[:3] for t in totals]
+
+
+def test_a_freed_storage_among_small_tensors_is_not_read():
+    left, right = ([torch.ones(4) for _ in range(20)] for _ in range(2))
+    right[7].untyped_storage().resize_(0)
+    with pytest.raises(ivalue.UnsupportedValueError, match="no memory behind it"):
+        ivalue.diff(left, right)

@@ -55,10 +55,15 @@ def peek(tensor: Any) -> Array:
     exporter.tensor = source if disguise is None else source.detach().view(disguise[0])
     array: Array = np.from_dlpack(exporter)
     reach = array.nbytes if array.flags.c_contiguous else span_of(array)
-    room = source.untyped_storage().nbytes() - source.storage_offset() * array.itemsize
-    if reach and (reach > room or not source.data_ptr()):
+    if reach and not has_memory(source, reach):
         raise _no_memory(tensor)
     return array if disguise is None else array.view(disguise[1])
+
+
+def has_memory(tensor: Any, reach: int) -> bool:
+    """Whether a tensor on the CPU still has `reach` bytes of storage. FSDP frees that."""
+    room = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
+    return bool(reach <= room and tensor.data_ptr())
 
 
 def _require_device_memory(tensor: Any) -> None:

@@ -27,7 +27,9 @@ from ivalue.tensors.refs import TensorRef, read_tensor
 from ivalue.tensors.storage import Storage
 from ivalue.types.dtypes import TorchConstant
 from ivalue.values.cells import Cell
-from ivalue.values.diff.elements import INEXACT, Mismatch, Sums, compare_elements
+from ivalue.values.collector import collector_paused
+from ivalue.values.diff.batches import Compared, compare_small
+from ivalue.values.diff.elements import INEXACT, NO_MISMATCH, Mismatch, Sums, compare_elements
 from ivalue.values.diff.matching import (
     ABSENT,
     Pairs,
@@ -74,7 +76,9 @@ def differences(left: Any, right: Any, options: Options) -> Differences:
         return not trial.found
 
     comparison = _Comparison(options, budget)
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), collector_paused():
+        measure = options.depth is not None
+        comparison.compared = compare_small(left, right, options.rtol, options.atol, measure)
         comparison.run((left, right))
         found = with_renames(comparison.found, agree)
     totals = [
@@ -118,6 +122,8 @@ class _Comparison(Walker[_Span | None]):
         self.unchanged = 0
         self.groups: dict[str, tuple[int, int, Sums]] = {}
         """By the start of their names: how many tensors changed, how many not, and their sums."""
+        self.compared: Compared = {}
+        """The pairs of tensors that need no visit."""
         self._options, self._budget, self._paths = options, budget, PathBudget()
         self._rtol, self._atol = options.rtol, options.atol
         self._sums = Sums()
@@ -157,21 +163,37 @@ class _Comparison(Walker[_Span | None]):
 
     def _tensors(self, left: Any, right: Any) -> Visit[Any]:
         """Compare two tensors, and count them as one pair however many parts they have."""
-        start, depth, self._sums = len(self.found), self._options.depth, Sums()
+        start, depth, self._sums = len(self.found), self._options.depth, NO_MISMATCH.sums
         if (left is not right or depth is not None) and (pairs := self._inner_pairs(left, right)):
             self._is_in_tensor = True
             yield from self._compare(pairs)
             self._is_in_tensor = False
             if depth is not None or len(self.found) > start:
                 self._measure_records(canonical(left), canonical(right), start)
-        is_changed = len(self.found) > start
+        self._count(SAME_PLACE, left, len(self.found) > start, self._sums)
+        return None
+
+    def _count(self, key: object, left: Any, is_changed: bool, own: Sums) -> None:
         self.unchanged += not is_changed
-        if depth is not None and not is_counter(path := self._path_to(SAME_PLACE), left):
+        depth = self._options.depth
+        if depth is not None and not is_counter(path := self._path_to(key), left):
             name = ".".join(dotted_name(path).split(".")[:depth])
             changed, unchanged, sums = self.groups.get(name, (0, 0, Sums()))
-            counts = changed + is_changed, unchanged + (not is_changed)
-            self.groups[name] = *counts, sums.plus(self._sums)
-        return None
+            self.groups[name] = changed + is_changed, unchanged + (not is_changed), sums.plus(own)
+
+    def _known(self, key: object, left: Any, right: Any, mismatch: Mismatch, size: int) -> None:
+        """Report and count two tensors that were compared in a batch."""
+        if mismatch.elements:
+            self._report_elements(key, left, right, _mismatch_text(mismatch, size), mismatch)
+        self._count(key, left, bool(mismatch.elements), mismatch.sums)
+        if self._options.progress is not None:
+            self._options.progress(left.nbytes)
+
+    def _report_elements(
+        self, key: object, left: Any, right: Any, details: list[str], mismatch: Mismatch
+    ) -> None:
+        figures = mismatch.error, mismatch.sums.relative, mismatch.sums.cosine
+        self._report(key, "changed", left, right, ", ".join(details), *figures)
 
     def _measure_records(self, left: Any, right: Any, start: int) -> None:
         """The integers of a quantized tensor say nothing of how far it moved; its floats do."""
@@ -196,6 +218,8 @@ class _Comparison(Walker[_Span | None]):
                 self._report(key, "added", None, right, _summary(right))
             elif right is ABSENT:
                 self._report(key, "removed", left, None, _summary(left))
+            elif not self._is_in_tensor and (known := self.compared.get((id(left), id(right)))):
+                self._known(key, left, right, *known)
             else:
                 before = len(self.found)
                 span = yield key, (left, right)
@@ -326,14 +350,13 @@ class _Comparison(Walker[_Span | None]):
             return () if same else self._changed(left, right, "elements differ")
         measure = self._options.depth is not None
         mismatch = compare_elements(ours, theirs, self._rtol, self._atol, self._budget, measure)
-        sums = self._sums = mismatch.sums
+        self._sums = mismatch.sums
         if self._options.progress is not None:
             self._options.progress(ours.nbytes)
         if not mismatch.elements and ours.dtype is theirs.dtype:
             return ()
         if details := [*self._dtype_change(ours, theirs), *_mismatch_text(mismatch, ours.size)]:
-            figures = mismatch.error, sums.relative, sums.cosine
-            self._report(SAME_PLACE, "changed", left, right, ", ".join(details), *figures)
+            self._report_elements(SAME_PLACE, left, right, details, mismatch)
         return ()
 
     def _dtype_change(self, left: Any, right: Any) -> list[str]:

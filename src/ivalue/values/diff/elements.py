@@ -52,7 +52,7 @@ class Mismatch(NamedTuple):
     sums: Sums = Sums()
 
 
-_NO_MISMATCH = Mismatch()
+NO_MISMATCH = Mismatch()
 
 
 def compare_elements(
@@ -65,7 +65,7 @@ def compare_elements(
     """
     size = left.size
     if not size:
-        return _NO_MISMATCH
+        return NO_MISMATCH
     if isinstance(left, TensorRef) or isinstance(right, TensorRef):
         budget.charge(left.nbytes, left, right)
         return _compare_unread(left, right, rtol, atol, measure)
@@ -84,7 +84,7 @@ def compare_elements(
         else:
             found += _measured(*pair, rtol, atol)
     if not (found or measure):
-        return _NO_MISMATCH
+        return NO_MISMATCH
     for pair in agreeing:
         found += _measured(*pair, rtol, atol)
     return _total(found, size // left.size)
@@ -111,7 +111,7 @@ def _compare_unread(left: Any, right: Any, rtol: float, atol: float, measure: bo
     for side in sides:
         side.check()
     if not found:
-        return _NO_MISMATCH
+        return NO_MISMATCH
     return _total(found + [_total(_measured(*read(box), rtol, atol)) for box in agreeing])
 
 
@@ -180,10 +180,14 @@ def _floats(left: Array, right: Array, *, wide: type, rtol: float, atol: float) 
         errors[special] = np.where(same[special], 0, np.inf)
         left[special] = right[special] = 0
         largest = errors.max()
-    differs = errors > (atol + rtol * np.abs(right) if rtol else atol)
+    differs = beyond_tolerance(errors, right, rtol, atol)
     if (count := int(np.count_nonzero(differs))) and rtol:
         largest = errors[differs].max()
     return Mismatch(count, float(largest) if count else 0.0, _sums(left, right, errors))
+
+
+def beyond_tolerance(errors: Array, right: Array, rtol: float, atol: float) -> Array:
+    return errors > (atol + rtol * np.abs(right) if rtol else atol)
 
 
 def _sums(left: Array, right: Array, errors: Array) -> Sums:
