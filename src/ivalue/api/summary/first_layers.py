@@ -55,7 +55,8 @@ def _follow(block: Block, known: dict[Value, Any], depth: int) -> dict[int, Dema
     """Add to `known`, and return the demands of a block; None if it always raises."""
     found: dict[int, Demand] = {}
     for node in block.nodes():
-        name = node.kind.partition("::")[2]
+        namespace, _, name = node.kind.partition("::")
+        name = name if namespace in ("aten", "prim", "quantized") else ""
         operands = [known.get(value) for value in node.inputs]
         first = operands[0] if operands else None
         if name == "RaiseException":
@@ -82,10 +83,16 @@ def _follow_branches(node: Node, known: dict[Value, Any], depth: int) -> dict[in
         return None
     (one, ours), (other, theirs) = returning[0], returning[-1]
     for result, left, right in zip(node.outputs, one.outputs, other.outputs, strict=True):
-        mine, yours = known.get(left), known.get(right)
+        mine, yours = known.get(_as_batch(left, right)), known.get(_as_batch(right, left))
         if mine is yours or (type(mine) is type(yours) is _Input and mine == yours):
             known[result] = mine
     return {at: demand for at, demand in ours.items() if theirs.get(at) == demand}
+
+
+def _as_batch(value: Value, other: Value) -> Value:
+    """Where one branch makes a batch of what the other takes as it is, go by the batch."""
+    node = value.node
+    return other if node.kind == "aten::unsqueeze" and node.input(0) is other else value
 
 
 def _result(name: str, operands: list[Any]) -> Any:
@@ -136,8 +143,9 @@ _Rule = Callable[[_Call, str, _Shape], tuple[str, str, str]]
 
 
 def _linear(call: _Call, dtype: str, weight: _Shape) -> tuple[str, str, str]:
-    is_quantized = call.name != "linear" or dtype.startswith("q")
-    return "float32" if is_quantized else dtype, f"[..., {weight[1]}]", "a linear layer"
+    if call.name != "linear":  # dynamic quantization
+        dtype = "float32"
+    return "" if dtype.startswith("q") else dtype, f"[..., {weight[1]}]", "a linear layer"
 
 
 def _product(call: _Call, dtype: str, weight: _Shape) -> tuple[str, str, str]:

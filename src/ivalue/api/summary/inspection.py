@@ -36,6 +36,7 @@ class Inspection:
         self._archives: list[tuple[Any, int, dict[Any, Any]]] = []
         """Each model that was read, with its version and the examples that it was traced with."""
 
+    @collector_paused()
     def of_input(self, src: Any, member: str | None, storage_options: Any) -> Summary:
         reading = Reading(Access.SKIPPED)
         # A folder may have more files than can be open at once.
@@ -50,6 +51,7 @@ class Inspection:
         finally:
             reading.files.close()
 
+    @collector_paused()
     def of_value(self, value: Any, reading: Reading | None = None) -> Summary:
         """Summarize a loaded value, or that of an open checkpoint with its `reading`."""
         if reading is None:
@@ -64,7 +66,6 @@ class Inspection:
         self._archives.append((module, archive.version, traced_inputs(archive, reading)))
         return module
 
-    @collector_paused()
     def _summary(self, value: Any, origin: Origin) -> Summary:
         parts = parts_of_value(value, self._patterns)
         tensors = [part for part in parts if part.tensor is not None]

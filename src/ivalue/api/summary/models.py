@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 from ivalue.api.summary.first_layers import demands_of
@@ -128,4 +129,6 @@ def model_lines(facts: dict[str, Any], *, is_brief: bool) -> Iterator[tuple[int,
 
 
 def _some(names: list[str]) -> str:
-    return some_of([name[:200] for name in names], _MOST_NAMES)
+    shown = [name[:_WIDTH] for name in names]
+    fitting = sum(length <= _WIDTH for length in accumulate(map(len, shown[:_MOST_NAMES])))
+    return some_of(shown, fitting)

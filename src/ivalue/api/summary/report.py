@@ -13,6 +13,7 @@ from ivalue.display.sizes import byte_text, counted
 from ivalue.errors import printable, some_of
 from ivalue.formats.reading import Reading
 from ivalue.tensors.basics import dtype_of
+from ivalue.values.collector import collector_paused
 
 _SCREEN, _LEAST_ROOM, _ROOM_ON_REQUEST, _ROOM_IN_HTML = 48, 16, 400, 1200
 _UNFOLDED_TREE, _OPEN_IN_HTML = 24, 24
@@ -67,6 +68,7 @@ class Summary:
         self.foreign_names = list(origin.reading.foreign_names)
         """The classes and functions that the input names, and that are not known as harmless."""
 
+    @collector_paused()
     def as_dict(self) -> dict[str, Any]:
         """Return what `ivalue inspect --json` prints. Nothing is folded."""
         (name, nbytes, reading), (depth, by_size, _, _) = self._origin, self._options
@@ -86,6 +88,7 @@ class Summary:
             "notes": reading.account.notes,
         }
 
+    @collector_paused()
     def __repr__(self) -> str:
         head = ["  " * depth + text for depth, text in self._model_lines()]
         head = [*filter(None, [self._title()]), *head, *[""] * bool(head)]

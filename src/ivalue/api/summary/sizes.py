@@ -107,7 +107,7 @@ def measure_tensors(parts: list[Part], *, counts_gaps: bool) -> None:
         else:
             tensor = part.tensor
             stored = tensor.parts[-1] if isinstance(tensor, NestedTensor) else tensor
-            part.elements = math.prod(stored.shape)
+            part.elements += math.prod(stored.shape)
 
 
 def _share_out(size: int, views: list[_View], counts_gaps: bool) -> None:
@@ -131,6 +131,8 @@ def _share_out(size: int, views: list[_View], counts_gaps: bool) -> None:
         part.nbytes, left = part.nbytes + own, left - own
         if data.nbytes == len(extent):
             covered, owner = extent.stop, part
+            if is_main and data is part.tensor:  # the start of it may lie in the view before
+                part.elements -= (data.nbytes - own) // dtype_of(data).itemsize
     if left and counts_gaps:
         parts = [view.part for view in views]
         payer = next((each for each in parts if not (each.tied_to or each.view_of)), parts[0])
