@@ -45,6 +45,7 @@ def graph_of(body):
         ("for i in range(len(y)):;   x = x + 1; return x", "Float(n, 6)"),
         ("for i in range(len(y)):;   x = torch.cat([x, x]); return x", "Float(u, 6)"),
         ("for i in range(len(y)):;   x = x.unsqueeze(0); return x", "FloatTensor"),
+        ("a = [x]; a += [x, x]; return torch.stack(a)", "Float(3, n, 6)"),
         ("a = [x]; a.append(x); return torch.stack(a)", "Float(2, n, 6)"),
         (
             "a = [x]; for i in range(len(y)):;   a.append(x); return torch.stack(a)",

@@ -88,6 +88,39 @@ def test_vision_and_older_operators():
     run("tensor", [[1, 2, 3]]), run("_shape_as_tensor", image), run("prim::NumToTensor.Scalar", 2.5)
 
 
+def test_sparse_tensors_and_segments():
+    sparse = run("to_sparse", ones(2, 3))
+    assert run("indices", run("coalesce", sparse)).shape == (2, 6)
+    run("_sparse_mm", run("to_sparse_csr", ones(2, 3)), ones(3, 4))
+    for lengths, offsets in (np.array([1, 3]), None), (None, np.array([0, 1, 2, 4])):
+        arguments = [ones(4, 2), "sum", lengths, None, offsets, 0, False, None]
+        (claim,) = op_info(find_schema("aten::segment_reduce")).infer(abstract_of(arguments))
+        assert claim is abstract_of(find_kernel("aten::segment_reduce").run(*arguments))
+
+
+def test_operands_of_different_dtypes():
+    operands = [np.ones((2, 2), it) for it in ("?", "i4", "f2", "f8", "c8")]
+    operands += [np.ones((), "i8"), np.ones((), "f8"), np.ones(2, "f4"), np.ones(2, "i8")]
+    wrong, compared = {}, 0
+    for name, family in families().items():
+        info = op_info(schema := find_schema(name))
+        needed = [it.type for it in schema.arguments if not it.has_default]
+        if needed != [model.TENSOR] * 2 or not info.is_pure or "polynomial" in family:
+            continue
+        defaults = [it.default for it in schema.arguments[2:]]
+        for pair in itertools.permutations(operands, 2) if info.rule and schema.returns else ():
+            try:
+                with np.errstate(all="ignore"):
+                    result = find_kernel(name).run(*pair, *defaults)
+            except Exception:  # tests/kernels judges refusals
+                continue
+            claims = info.infer(abstract_of([*pair, *defaults]))
+            compared += 1
+            if not holds(claims if len(claims) > 1 else claims[0], result, {}):
+                wrong[name] = abstract_of(pair), claims, abstract_of(result)
+    assert wrong == {} and compared > 2000, "\n".join(map(str, wrong.items()))
+
+
 def test_arithmetic_and_comparisons_of_ints():
     compared = 0
     for name in families():

@@ -87,6 +87,10 @@ def _is_small(value: Abstract) -> bool:
     return True
 
 
+def _abstract_if_small(value: object) -> Abstract:
+    return abstract_of(value) if _is_small(value) else model.ANY
+
+
 class _Inference:
     def __init__(self, graph: Block, inputs: Sequence[Abstract], size: int) -> None:
         self.lifelong: dict[Value, Abstract] = {}
@@ -180,7 +184,7 @@ class _Inference:
             case "prim::Uninitialized", _:
                 return [NEVER]
             case "prim::Constant", _:
-                return [abstract_of(constant_value(node.output))]
+                return [_abstract_if_small(constant_value(node.output))]
             case "prim::GetAttr", [Object() as owner]:
                 return [self._attribute(owner, node.attribute("name"), node.output)]
             case "prim::ListConstruct", _:
@@ -219,7 +223,7 @@ class _Inference:
         """An object shows its attributes as they were at the start, so none may have changed."""
         if self._assigned is None or name in self._assigned:
             return model.ANY
-        known = abstract_of(vars(owner).get(name, model.ANY))
+        known = _abstract_if_small(vars(owner).get(name, model.ANY))
         for held, blur in self._object_writes:
             known = blur(known, erase(value.type)) if may_hold(value.type, held) else known
         return known
@@ -317,6 +321,8 @@ class _Inference:
             elif isinstance(declared, ListType | model.DictType) and written.alias is not None:
                 self._blur(value, declared, _without_details)
                 self._change(value, after_edit(info.schema.name, declared, *arguments))
+                if info.schema.name == "aten::add_":
+                    results[0] = self._current(value)
             elif _keeps_shape(info, at, arguments, results):
                 self._blur(value, model.TENSOR, _without_numbers)
             else:

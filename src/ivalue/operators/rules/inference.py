@@ -18,7 +18,7 @@ from ivalue.types.relations import has_variables
 from ivalue.types.sizes import Size, SymInt, is_nonnegative, maximum, unknown
 
 _FAMILIES = """creation fourier images indexing joins layers numbers pointwise products quantized
-    reductions views"""
+    reductions sparse views"""
 Fresh = Callable[[bool], SymInt]
 """Makes a symbol that is not in use yet, which is signed if the argument is true."""
 

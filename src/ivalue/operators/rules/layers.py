@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from ivalue.operators.abstract import Abstract
 from ivalue.operators.rules.call import Call, Shape, Tensor
 from ivalue.operators.rules.pointwise import broadcast_all, promote_all
 from ivalue.operators.rules.table import (
     BOOL,
+    DtypeRule,
     Rule,
     ShapeRule,
     asked_or,
@@ -23,6 +22,7 @@ from ivalue.operators.rules.table import (
     same_shape,
     several,
     shape_of,
+    shared_dtype,
     tensor,
 )
 from ivalue.types import model
@@ -54,10 +54,11 @@ def _halved(call: Call) -> Shape:
 
 
 rule(
-    """batch_norm group_norm instance_norm layer_norm rms_norm _weight_norm prelu
+    """batch_norm group_norm instance_norm layer_norm rms_norm prelu
     dropout alpha_dropout feature_dropout feature_alpha_dropout""",
     tensor(),
 )
+rule("_weight_norm", tensor(dtype=shared_dtype))
 rule("native_dropout", several(tensor(), tensor(dtype=BOOL)))
 rule("native_layer_norm", _with_statistics(_layer_statistics))
 rule("native_group_norm", _with_statistics(lambda call: [call.size("N"), call.size("group")]))
@@ -123,23 +124,30 @@ rule(
 rule("_native_multi_head_attention", several(tensor(), _any_tensor))
 
 
-def _loss(shape: ShapeRule, dtype: Callable[[Call], DType] = same_dtype) -> Rule:
+def _loss(shape: ShapeRule, dtype: DtypeRule = same_dtype) -> Rule:
     return tensor(lambda call: () if call["reduction"] else shape(call), dtype)
+
+
+def _by_class(call: Call) -> DType:
+    return call.dtype if call.tensor("target").dtype.category == "int" else shared_dtype(call)
 
 
 def _without_classes(call: Call) -> Shape:
     return replaced(call.shape, min(call.rank - 1, 1))
 
 
-rule("binary_cross_entropy soft_margin_loss", _loss(same_shape))
-rule("binary_cross_entropy_with_logits", _loss(same_shape, promoted("target")))
+rule(
+    "binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss",
+    _loss(same_shape, shared_dtype),
+)
 rule(
     "huber_loss kl_div mse_loss smooth_l1_loss poisson_nll_loss",
     _loss(broadcast_of(0, 1), floating(promoted(0, 1))),
 )
 rule("l1_loss", _loss(broadcast_all, real(promote_all)))
-rule("margin_ranking_loss hinge_embedding_loss", _loss(broadcast_all, floating(promote_all)))
-rule("nll_loss nll_loss2d nll_loss_nd cross_entropy_loss", _loss(_without_classes))
+rule("margin_ranking_loss", _loss(broadcast_all, floating(promote_all)))
+rule("hinge_embedding_loss", _loss(broadcast_all, floating(same_dtype)))
+rule("nll_loss nll_loss2d nll_loss_nd cross_entropy_loss", _loss(_without_classes, _by_class))
 rule(
     "triplet_margin_loss", _loss(lambda call: broadcast_all(call)[:-1], real(floating(promote_all)))
 )

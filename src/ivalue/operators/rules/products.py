@@ -7,7 +7,7 @@ from collections.abc import Callable
 from math import prod
 
 from ivalue.operators.dims import wrap_dims
-from ivalue.operators.rules.call import Call, Key, Shape
+from ivalue.operators.rules.call import Call, Key, Shape, Tensor
 from ivalue.operators.rules.pointwise import broadcast_all, promote_all
 from ivalue.operators.rules.table import (
     INT32,
@@ -24,13 +24,16 @@ from ivalue.operators.rules.table import (
     rule,
     same_dtype,
     several,
+    shared_dtype,
     tensor,
     typed,
 )
 from ivalue.operators.strides import einsum_labels
 from ivalue.types.dtypes import DType
+from ivalue.types.model import Type
 from ivalue.types.sizes import Size, UndecidedError, broadcast, minimum, unknown
 
+_TOLERANCES = ("tol", "atol", "rtol", "rcond")
 _REAL, _COMPLEX = real(same_dtype), complex_valued(same_dtype)
 
 
@@ -130,8 +133,8 @@ rule("linear", tensor(_linear))
 rule("bilinear", tensor(lambda call: [*call.shape[:-1], call.tensor("weight").shape[0]]))
 rule("einsum", tensor(_einsum, _einsum_dtype))
 rule("tensordot", tensor(_contracted))
-rule("inner", tensor(_inner, promote_all))
-rule("kron", tensor(_kronecker, lambda call: common_dtype(map(call.raw, (0, 1)), by_rank=False)))
+rule("inner", tensor(_inner, shared_dtype))
+rule("kron", tensor(_kronecker, shared_dtype))
 rule("cross linalg_cross", tensor(broadcast_all))
 rule("linalg_multi_dot chain_matmul", tensor(_chained, lambda call: call.tensors()[0].dtype))
 
@@ -141,6 +144,10 @@ def _batched(sizes: Callable[[Size, Size, Size], Shape], dtype: DtypeRule = same
 
     def shape(call: Call) -> Shape:
         *batch, rows, columns = call.shape
+        tolerances = [it.shape for it in map(call.raw, _TOLERANCES) if isinstance(it, Tensor)]
+        if any(isinstance(call.raw(key), Type) for key in _TOLERANCES):
+            raise UndecidedError("a tolerance")
+        batch = broadcast_shapes(batch, *tolerances)
         return [*batch, *sizes(rows, columns, minimum(rows, columns))]
 
     return tensor(shape, dtype)

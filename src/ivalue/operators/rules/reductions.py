@@ -25,6 +25,7 @@ from ivalue.operators.rules.table import (
     same_shape,
     several,
     shape_of,
+    shared_dtype,
     tensor,
     typed,
     with_indices,
@@ -138,7 +139,8 @@ rule(
 )
 rule("norm_except_dim", tensor(_norm_except, _REAL))
 rule("dist", tensor(no_dimensions, real(promote_all)))
-rule("cosine_similarity linalg_vecdot", tensor(reduced(broadcast_all), promote_all))
+rule("cosine_similarity", tensor(reduced(broadcast_all), promote_all))
+rule("linalg_vecdot", tensor(reduced(broadcast_all), shared_dtype))
 rule(
     "pairwise_distance",
     tensor(

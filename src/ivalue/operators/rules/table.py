@@ -142,6 +142,13 @@ def promoted(*keys: Key) -> DtypeRule:
     return lambda call: common_dtype(map(call.raw, keys))
 
 
+def shared_dtype(call: Call) -> DType:
+    """For operators that treat a mix of dtypes in ways of their own: it is left open."""
+    if call.tensor(1).dtype is not call.dtype:
+        raise UndecidedError("how dtypes mix")
+    return call.dtype
+
+
 def broadcast_shapes(*shapes: Shape) -> list[Size]:
     rank = max(map(len, shapes), default=0)
     padded = [[*[1] * (rank - len(shape)), *shape] for shape in shapes]
