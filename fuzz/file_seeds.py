@@ -10,8 +10,6 @@ import struct
 import zoneinfo
 
 import numpy as np
-from ivalue.cli.folding import Folder
-from ivalue.cli.outline import Outline
 
 import ivalue
 from ivalue.api.loading import read_any
@@ -98,7 +96,7 @@ def check_file(data):
     """Read `data` as `verify`, `load`, `inspect` and `open` would."""
     read_any(data, Reading(Access.SKIPPED, audit=Audit(safe_mode=True)), read_script_as_data)
     value = ivalue.load(data, typed=True).to_python()
-    Outline(Folder(())).of(value)
+    str(ivalue.inspect([value, None]))  # in a list, since text or bytes would be opened
     ivalue.state_dict(value)
     with ivalue.open(data) as checkpoint:
         for ref in checkpoint.values():
