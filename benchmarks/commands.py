@@ -1,12 +1,16 @@
 """The commands, each beside what one would run without it. `saving` has `convert` and `diff`."""
 
+import json
+import sys
+
 import numpy as np
 import torch
 
-from benchmarks.harness import compare, new_process
+from benchmarks.harness import Row, compare, new_process, peak_bytes
 from benchmarks.loading import ONE_CALL_A_ROUND, layers, small_tensors
 
 COMMAND = "from ivalue.cli import main; raise SystemExit(main())"
+INSPECT = "import sys, ivalue; ivalue.inspect(sys.argv[1], stats=len(sys.argv) > 2)"
 LIST = """import sys, torch
 for name, tensor in torch.load(sys.argv[1], mmap=True).items():
     print(name, tensor.dtype, tensor.shape{})
@@ -38,7 +42,24 @@ def row(command, label, peer, code, *paths):
     return compare(f"{command}, {label}", ours, peer, theirs, 2, rounds=3, **ONE_CALL_A_ROUND)
 
 
+def peak_memory(scratch):
+    """Of a sparse file, which takes no room on the disk."""
+    path, size = scratch / "large.safetensors", 2 * 10**9
+    entry = {"dtype": "F32", "shape": [size // 4]}
+    table = {f"w{n}": entry | {"data_offsets": [n * size, (n + 1) * size]} for n in range(5)}
+    header = json.dumps(table).encode().ljust(1016)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + 5 * size)
+    for command in "inspect", "inspect --stats":
+        peak = peak_bytes(INSPECT, path, *command.split()[1:])
+        yield Row(f"peak memory of {command}, 10 GB", peak, "the bound", 200e6, 1, "B")
+    path.unlink()
+
+
 def run(scratch):
+    if sys.platform == "linux":
+        yield from peak_memory(scratch)
     path, given = scratch / "model.pt", scratch / "x.npy"
     for label, (make, commands) in CASES.items():
         torch.save(make(), path)

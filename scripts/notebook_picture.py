@@ -66,7 +66,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         ivalue.save(checkpoint(), "last.ckpt")
         summary = ivalue.inspect("last.ckpt", stats=True)
-    screenshot(summary._repr_html_(), output, (1040, 400), options.theme)
+    screenshot(summary._repr_html_(), output, (1040, 366), options.theme)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ _STYLE = """
 .ivalue{font:13px/1.6 ui-monospace,Menlo,Consolas,monospace;max-width:80em;text-align:left}
 .ivalue .iv-title{font-weight:bold;border-bottom:1px solid #8886;margin-bottom:.3em}
 .ivalue .iv-notes{border-top:1px solid #8886;margin-top:.3em;padding-top:.3em;opacity:.8}
+.ivalue .iv-title+.iv-notes{border:0;margin:0}
 .ivalue .iv-line{display:flex;align-items:baseline;gap:1em;padding:0 .3em 0 1.3em;border-radius:3px}
 .ivalue .iv-line:hover{background:#8882}
 .ivalue .iv-line,.ivalue .iv-title,.ivalue .iv-notes{overflow-wrap:anywhere}

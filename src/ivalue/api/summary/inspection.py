@@ -36,7 +36,6 @@ class Inspection:
         self._archives: list[tuple[Any, int, dict[Any, Any]]] = []
         """Each model that was read, with its version and the examples that it was traced with."""
 
-    @collector_paused()
     def of_input(self, src: Any, member: str | None, storage_options: Any) -> Summary:
         reading = Reading(Access.SKIPPED)
         # A folder may have more files than can be open at once.
@@ -51,7 +50,6 @@ class Inspection:
         finally:
             reading.files.close()
 
-    @collector_paused()
     def of_value(self, value: Any, reading: Reading | None = None) -> Summary:
         """Summarize a loaded value, or that of an open checkpoint with its `reading`."""
         if reading is None:
@@ -67,10 +65,11 @@ class Inspection:
         return module
 
     def _summary(self, value: Any, origin: Origin) -> Summary:
-        parts = parts_of_value(value, self._patterns)
-        tensors = [part for part in parts if part.tensor is not None]
-        tensors += [] if self._patterns else unlisted_tensors(value, parts)
-        measure_tensors(tensors, counts_gaps=not self._patterns)
+        with collector_paused():
+            parts = parts_of_value(value, self._patterns)
+            tensors = [part for part in parts if part.tensor is not None]
+            tensors += [] if self._patterns else unlisted_tensors(value, parts)
+            measure_tensors(tensors, counts_gaps=not self._patterns)
         if self._options.stats:
             from ivalue.api.summary.statistics import statistics_of
 

@@ -149,7 +149,8 @@ class Summary:
                 is_open=screen is None or (part in screen and is_short),
             )
             lines.append(line)
-        return tree_html(self._title() or "a loaded value", lines, self._notes())
+        title = self._title() or type(self._root.value).__name__
+        return tree_html(title, lines, self._notes())
 
     def _layout(self) -> Layout:
         depth, by_size, _, is_brief = self._options
@@ -192,7 +193,9 @@ class Summary:
     def _title(self) -> str:
         name, nbytes, reading = self._origin
         facts = [*reading.formats, *([] if nbytes is None else [byte_text(nbytes)])]
-        return ": ".join(filter(None, [name, ", ".join(facts)]))
+        return ": ".join(
+            filter(None, [name or ("a checkpoint" if facts else ""), ", ".join(facts)])
+        )
 
     def _model_lines(self) -> Iterator[tuple[int, str]]:
         if self.script is not None:

@@ -167,7 +167,7 @@ def _tree(differences: Differences) -> list[Line]:
     def line(depth: int, name: str, detail: str, change: Difference | Total) -> Line:
         detail += "" if change.cosine is None else f", cosine {change.cosine:.6f}"
         relative = change.relative or 0
-        figure = f"{relative:.3g}" if relative else ""
+        figure = f"relative {relative:.3g}" if relative else ""
         return Line(depth, name or "all", detail, figure, relative / largest)
 
     totals = {total.name: total for total in differences.totals}
