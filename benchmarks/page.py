@@ -16,6 +16,7 @@ PAGE, CHART = DOCS / "benchmarks.md", DOCS / "benchmarks.svg"
 SUITES = {
     "loading": "Loading",
     "urls": "URLs and streams",
+    "ranks": "Checkpoints of several ranks",
     "saving": "Saving, converting, comparing",
     "commands": "Other commands",
     "values": "Typed values",

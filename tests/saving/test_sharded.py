@@ -15,7 +15,6 @@ import safetensors.torch
 import torch
 
 import ivalue
-from ivalue.formats.sharded import distributed
 from tests.processes import cli_without_torch
 from tests.saving import two_ranks
 from tests.saving.support import command
@@ -225,7 +224,7 @@ def test_two_shards_may_hold_one_name_only_with_one_value(index):
 
 
 def test_diff_joins_large_tensors_in_a_temporary_file(folder, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(distributed, "_MOST_IN_MEMORY", 0)
+    monkeypatch.setattr("ivalue.formats.whole_tensors.MOST_IN_MEMORY", 0)
     assert command(capsys, "convert", folder, tmp_path / "whole.pt")[0] == 0
     assert ivalue.diff(torch.load(tmp_path / "whole.pt"), two_ranks.state()) == []
     assert command(capsys, "diff", folder, tmp_path / "whole.pt")[0] == 0

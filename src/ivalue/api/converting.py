@@ -14,7 +14,7 @@ from ivalue.api.opening import unread_value
 from ivalue.api.output import Format, Output, refuse_existing
 from ivalue.api.saving import choose_format
 from ivalue.api.shards import earlier_shards, shard_bytes
-from ivalue.errors import UsageError
+from ivalue.errors import UnsupportedValueError, UsageError
 from ivalue.formats.account import Account
 from ivalue.formats.array_bytes import CastOverflowError
 from ivalue.formats.reading import Access, Reading
@@ -72,6 +72,8 @@ def convert(
     with closing(reading.files):
         with collector_paused():
             draft = Draft(unread_value(src, reading, member, storage_options), _listed(select))
+            if reading.account.part_of_ranks is not None:
+                raise UnsupportedValueError(reading.account.part_of_ranks)
             unmatched = draft.filter(_listed(drop), keeps=False).unmatched
             if salvage:
                 draft.salvage()

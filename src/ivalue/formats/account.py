@@ -36,6 +36,8 @@ class Account:
         self.parts: dict[str, Part] = {}
         self.notes: list[str] = []
         """What else a user should know of the value, such as a listed tensor that is absent."""
+        self.part_of_ranks: str | None = None
+        """The note that a file is one rank's part of a checkpoint, if one is."""
 
     def add(self, name: str, kind: str, size: int | None, why_not_used: str = "") -> None:
         self.parts[name] = Part(name, kind, size, not why_not_used, why_not_used)

@@ -183,6 +183,10 @@ class OpenedFolder:
         except Error as error:
             raise error.within(name) from None
 
+    def hold(self, name: str) -> Source:
+        """Open a file that stays open for as long as the reading does."""
+        return self._kept.get(name) or self.reading.files.hold(self._open(name))
+
     @contextmanager
     def keeping_open(self, names: Iterable[str]) -> Iterator[None]:
         """Spare `borrow` the opening of these files, as far as that takes few descriptors."""

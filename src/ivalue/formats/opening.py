@@ -56,9 +56,21 @@ def _read_file(
     else:
         if member is not None:
             raise UsageError(f"this is one checkpoint, so it has no member {brief(member)}")
+        if _may_be_of_ranks(value, reading):
+            from ivalue.formats.ranks.parts import note_if_part
+
+            note_if_part(value, source.name, reading)
         return value
     with reading.nesting.deeper():
         return _read_folder(_as_folder(source, kind, reading), reading, prefix, member)
+
+
+def _may_be_of_ranks(value: Any, reading: Reading) -> bool:
+    return (
+        (isinstance(value, dict) and "ds_version" in value)
+        or "DCP_SHARDING_INFO" in reading.metadata
+        or any(name.startswith("torch.distributed.") for name in reading.foreign_names)
+    )
 
 
 def _as_folder(source: Source, kind: str, reading: Reading) -> Folder:

@@ -24,6 +24,8 @@ class UnreadBytes:
     """The bytes of one storage. They can be read for as long as `reading` is open."""
 
     _whole: Array | None = None
+    crc = 0
+    """As the file records it, or zero."""
 
     def __init__(self, source: Source, offset: int, nbytes: int, reading: Reading) -> None:
         self.source, self.offset, self.nbytes = source, offset, nbytes
@@ -39,6 +41,20 @@ class UnreadBytes:
             return self._read(start, count) if count else np.empty(0, np.uint8)
         except Error as error:
             raise error.within(self.source.name) from None
+
+    def read_into(self, target: Array, start: int) -> None:
+        """Like `read`, into a flat array of bytes, which spares a copy where it can."""
+        if not self.is_mappable:  # so the bytes may not lie in the file as they are
+            target[:] = self.read(start, len(target))
+            return
+        self._files.require_open()
+        try:
+            self._read_into(target, start)
+        except Error as error:
+            raise error.within(self.source.name) from None
+
+    def _read_into(self, target: Array, start: int) -> None:
+        read_runs(self.source, [Run(self.offset + start, len(target), target)], checksum=False)
 
     @property
     def file(self) -> Hashable:
@@ -79,8 +95,7 @@ class UnreadBytes:
         return self._whole
 
     def _read(self, start: int, count: int) -> Array:
-        target = aligned_bytes(count)
-        read_runs(self.source, [Run(self.offset + start, count, target)], checksum=False)
+        UnreadBytes._read_into(self, target := aligned_bytes(count), start)
         return target
 
     def _check(self) -> None:
@@ -157,8 +172,35 @@ class ViewRef(TensorRef):
     def view_key(self) -> Hashable:
         return id(self._storage), self.start, self.shape, self.strides, self.dtype, self.bits
 
+    @property
+    def is_row_major(self) -> bool:
+        steps = zip(self.shape, self.strides, _row_major(self.shape), strict=True)
+        return all(size < 2 or stride == wanted for size, stride, wanted in steps)
+
+    def part(self, box: Box) -> ViewRef:
+        """Return a ref to a box whose ranges have no step."""
+        skipped = sum(run.start * stride for run, stride in zip(box, self.strides, strict=True))
+        return self._like(skipped, tuple(map(len, box)), self.strides)
+
+    def flattened(self) -> ViewRef:
+        """Return a row-major ref with one dimension."""
+        return self._like(0, (self.size,), (1,))
+
+    def _like(self, skipped: int, shape: Sequence[int], strides: Sequence[int]) -> ViewRef:
+        start = self.start + skipped * self.dtype.itemsize
+        other = ViewRef(self._storage, self.dtype, start, shape, strides)
+        other.is_swapped, other.bits = self.is_swapped, self.bits
+        return other
+
     def check(self) -> None:
         self._storage.check()
+
+    def read_box_into(self, target: Array, box: Box) -> None:
+        is_plain = not (self.is_swapped or any(self.bits)) and all(run.step == 1 for run in box)
+        if is_plain and target.flags.c_contiguous and (part := self.part(box)).is_row_major:
+            self._storage.read_into(target.reshape(-1).view(np.uint8), part.start)
+        else:
+            super().read_box_into(target, box)
 
     def read_box(self, box: Box) -> Array:
         shape, size = tuple(map(len, box)), self.dtype.itemsize

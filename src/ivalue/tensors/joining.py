@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 import sys
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from ivalue.errors import FormatError
 from ivalue.tensors.bridge import Array
-from ivalue.tensors.refs import Box, TensorRef
+from ivalue.tensors.refs import BLOCK_BYTES, Box, TensorRef
+from ivalue.tensors.views import strided_view
 from ivalue.types.dtypes import DType
 
 
@@ -26,7 +28,21 @@ class Chunk(NamedTuple):
         return self.start[axis] + self.data.shape[axis]
 
 
-class JoinedRef(TensorRef):
+class SplitRef(TensorRef):
+    """A tensor whose elements are kept in other refs."""
+
+    __slots__ = ()
+
+    def pieces(self) -> Sequence[TensorRef]:
+        """Return the refs whose elements, end to end, are this one's; none if it is not so."""
+        raise NotImplementedError
+
+    def fill(self, target: Array) -> None:
+        """Read all of the tensor, unchecked, into a row-major array of its shape."""
+        raise NotImplementedError
+
+
+class JoinedRef(SplitRef):
     """Chunks that fill a tensor with no gap and no overlap. Only those that are needed are read.
 
     Bound the size of the tensor first: the check takes a byte for each cell of the chunks' grid.
@@ -37,8 +53,7 @@ class JoinedRef(TensorRef):
     def __init__(self, dtype: DType, shape: Sequence[int], chunks: Sequence[Chunk]) -> None:
         super().__init__(dtype, shape)
         self.chunks = [chunk for chunk in chunks if chunk.data.size]
-        if math.prod(filter(None, shape)) * dtype.itemsize > sys.maxsize:
-            raise FormatError(f"no array can have the shape {list(shape)}")
+        _require_possible(dtype, shape)
         for chunk in self.chunks:
             self._require_inside(chunk)
         self._require_filled()
@@ -77,10 +92,17 @@ class JoinedRef(TensorRef):
             marked[cells] = True
 
     def read_box(self, box: Box) -> Array:
-        return self.fill(np.empty(tuple(map(len, box)), self.dtype.numpy), box)
+        return self._fill_box(np.empty(tuple(map(len, box)), self.dtype.numpy), box)
 
-    def fill(self, target: Array, box: Box) -> Array:
-        """Read `box` into an array of its shape, and return that."""
+    def pieces(self) -> Sequence[TensorRef]:
+        if any(chunk.data.shape[1:] != self.shape[1:] for chunk in self.chunks):
+            return ()
+        return [chunk.data for chunk in sorted(self.chunks, key=lambda chunk: chunk.start)]
+
+    def fill(self, target: Array) -> None:
+        self._fill_box(target, tuple(map(range, self.shape)))
+
+    def _fill_box(self, target: Array, box: Box) -> Array:
         for chunk in self.chunks:
             places = [
                 slice(bisect_left(wanted, chunk.start[axis]), bisect_left(wanted, chunk.stop(axis)))
@@ -91,9 +113,73 @@ class JoinedRef(TensorRef):
                     range(wanted[place][0] - start, wanted[place][-1] - start + 1, wanted.step)
                     for wanted, place, start in zip(box, places, chunk.start, strict=True)
                 )
-                target[tuple(places)] = chunk.data.read_box(inner)
+                chunk.data.read_box_into(target[tuple(places) or ...], inner)
         return target
 
     def check(self) -> None:
         for chunk in self.chunks:
             chunk.data.check()
+
+
+class ConcatenatedRef(SplitRef):
+    """A tensor whose elements, in row-major order, are those of flat refs laid end to end.
+
+    `cut` gives those refs, and is called only for a read: there may be thousands of ranks. They
+    may be small parts of a large record, whose CRC is then checked only with `checks`.
+    """
+
+    __slots__ = ("_checks", "_cut")
+
+    def __init__(
+        self,
+        dtype: DType,
+        shape: Sequence[int],
+        cut: Callable[[], Iterable[TensorRef]],
+        checks: bool,
+    ) -> None:
+        super().__init__(dtype, shape)
+        _require_possible(dtype, shape)
+        self._cut, self._checks = cut, checks
+
+    def pieces(self) -> Sequence[TensorRef]:
+        return list(self._cut())
+
+    def _flat(self) -> JoinedRef:
+        pieces = self.pieces()
+        starts = accumulate((piece.size for piece in pieces), initial=0)
+        chunks = [Chunk((start,), piece) for piece, start in zip(pieces, starts, strict=False)]
+        return JoinedRef(self.dtype, (self.size,), chunks)
+
+    def fill(self, target: Array) -> None:
+        self._flat().fill(target.reshape(-1))
+
+    def read_box(self, box: Box) -> Array:
+        if not all(box):
+            return np.empty(tuple(map(len, box)), self.dtype.numpy)
+        return self._read_box(self._flat(), box)
+
+    def _read_box(self, flat: JoinedRef, box: Box) -> Array:
+        shape, first, last, strides = tuple(map(len, box)), 0, 0, list[int]()
+        for axis, wanted in enumerate(box):
+            stride = math.prod(self.shape[axis + 1 :])
+            first, last = first + wanted[0] * stride, last + wanted[-1] * stride
+            strides.append(stride * wanted.step * (len(wanted) > 1))
+        span = range(first, last + 1)
+        if len(span) == math.prod(shape):
+            return flat.read_box((span,)).reshape(shape)
+        if len(span) * self.dtype.itemsize <= BLOCK_BYTES:
+            data = flat.read_box((span,)).view(np.uint8)
+            return strided_view(data, self.dtype.numpy, 0, shape, strides).copy()
+        axis = next(axis for axis, size in enumerate(shape) if size > 1)
+        halves = box[axis][: shape[axis] // 2], box[axis][shape[axis] // 2 :]
+        boxes = [(*box[:axis], half, *box[axis + 1 :]) for half in halves]
+        return np.concatenate([self._read_box(flat, each) for each in boxes], axis)
+
+    def check(self) -> None:
+        for piece in self.pieces() if self._checks else ():
+            piece.check()
+
+
+def _require_possible(dtype: DType, shape: Sequence[int]) -> None:
+    if math.prod(filter(None, shape)) * dtype.itemsize > sys.maxsize:
+        raise FormatError(f"no array can have the shape {list(shape)}")

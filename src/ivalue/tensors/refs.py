@@ -68,6 +68,10 @@ class TensorRef(TensorRecord):
         """Return these elements, with all their dimensions. They need not be checked."""
         raise NotImplementedError
 
+    def read_box_into(self, target: Array, box: Box) -> None:
+        """Like `read_box`, into an array of the box's shape."""
+        target[...] = self.read_box(box)
+
     def check(self) -> None:
         """Raise unless the data passes its CRCs. What `read_box` has checked is not read again."""
 

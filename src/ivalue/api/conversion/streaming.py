@@ -18,8 +18,8 @@ from ivalue.formats.unread import UnreadBytes, ViewRef
 from ivalue.storage.scratch import MOST_IN_MEMORY, mapped_scratch
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.info import set_tensor_info, tensor_info
-from ivalue.tensors.packing import contiguous_strides
-from ivalue.tensors.refs import BLOCK_BYTES, TensorRef
+from ivalue.tensors.joining import SplitRef
+from ivalue.tensors.refs import BLOCK_BYTES, ConvertedRef, TensorRef
 from ivalue.tensors.storage import address_of
 from ivalue.tensors.tensor_record import TensorRecord
 from ivalue.tensors.views import byte_layout, strided_view
@@ -42,10 +42,6 @@ def _is_plain(ref: Any) -> TypeGuard[ViewRef]:
     return isinstance(ref, ViewRef) and not (ref.is_swapped or any(ref.bits))
 
 
-def _is_row_major(ref: ViewRef) -> bool:
-    return ref.strides == contiguous_strides(ref.shape)
-
-
 def _maps(storage: UnreadBytes) -> bool:
     return _MAY_MAP and storage.is_mappable
 
@@ -57,7 +53,7 @@ def _reach(ref: ViewRef) -> int:
 def _need_arrays(views: list[ViewRef]) -> bool:
     """Whether the distinct views of one storage overlap, or would be read many times over."""
     for view in views:
-        if not _is_row_major(view) and view.nbytes > min(_reach(view), BLOCK_BYTES):
+        if not view.is_row_major and view.nbytes > min(_reach(view), BLOCK_BYTES):
             return True
     if len(views) == 1:
         return False
@@ -105,6 +101,24 @@ class _MappedRef(ViewRef):
             _release_pages(block, data.base)
 
 
+def _mapped(ref: ViewRef) -> ViewRef:
+    if ref.nbytes >= _WORTH_MAPPING and ref.is_row_major and _maps(ref.storage):
+        return _MappedRef(ref.storage, ref.dtype, ref.start, ref.shape)
+    return ref
+
+
+class _PiecewiseRef(ConvertedRef):
+    """A tensor of several ranks, whose pieces go to the output without being joined in memory."""
+
+    __slots__ = ()
+
+    def blocks(self) -> Iterator[Array]:
+        pieces = self._tensor.pieces()
+        if not pieces or not all(map(_is_plain, pieces)):
+            return super().blocks()
+        return (block for piece in pieces for block in _mapped(piece).blocks())
+
+
 def _release_pages(block: Array, buffer: Any) -> None:
     """Take mapped bytes out of this process's memory. Nothing here writes to a mapping."""
     if isinstance(mapping := memoryview(buffer).obj, mmap.mmap):
@@ -141,11 +155,13 @@ class _Preparer(Rebuilder):
         made: Any = node
         if not isinstance(node, TensorRef):
             made = node.with_parts(list(map(self._array, node.parts))) if node.parts else node
+        elif isinstance(node, SplitRef):
+            made = _PiecewiseRef(node)
         elif _is_plain(node):
             if node.storage in self._as_arrays:
                 made = self._array(node)
-            elif node.nbytes >= _WORTH_MAPPING and _is_row_major(node) and _maps(node.storage):
-                made = _MappedRef(node.storage, node.dtype, node.start, node.shape)
+            elif (mapped := _mapped(node)) is not node:
+                made = mapped
             elif node.nbytes == len(node.storage) <= BLOCK_BYTES // 4:
                 made = _BatchedRef(node, self._batch_for(node))
         if made is not node:

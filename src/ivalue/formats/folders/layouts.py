@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, NamedTuple, NoReturn
 
 from ivalue.errors import brief
 from ivalue.formats.folders import hugging_face, unzipped
 from ivalue.formats.opened_folder import OpenedFolder
+from ivalue.formats.ranks import names as ranks
 from ivalue.formats.reading import UnreadFormatError
 from ivalue.formats.sharded import distributed
 
@@ -44,6 +46,15 @@ def _refused(matches: Callable[[OpenedFolder], object], problem: str) -> Layout:
     return Layout(matches, refuse)
 
 
+def _of_ranks(matches: Callable[[OpenedFolder], object], module: str, function: str) -> Layout:
+    """Most folders need none of these readers, so each is imported when it is used."""
+
+    def read(folder: OpenedFolder) -> Any:
+        return getattr(import_module(f"ivalue.formats.ranks.{module}"), function)(folder)
+
+    return Layout(matches, read)
+
+
 _NOT_READ = ", which this library does not read"
 _NOT_SPLIT = (
     "the folder holds the parts of a tensor-parallel or pipeline-parallel model, and does not "
@@ -58,17 +69,13 @@ LAYOUTS = (
     _refused(_is_package, "this is a torch.package of Python code" + _NOT_READ),
     Layout(unzipped.is_unzipped, unzipped.read_unzipped),
     Layout(distributed.is_distributed, distributed.read_distributed),
-    _refused(
-        _named_like(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors", 1),
-        "the folder holds the shards that each rank saved, which are not joined; name one of {}",
-    ),
+    _of_ranks(ranks.has_shard_files, "safetensors_shards", "read_shards"),
     Layout(hugging_face.has_weights, hugging_face.read_weights),
+    _of_ranks(ranks.is_deepspeed_step, "deepspeed", "read_step"),
+    _of_ranks(ranks.is_deepspeed_run, "deepspeed", "read_latest"),
     _refused(
         _named_like(r"consolidated\.\d+\.pth|(mp|tp)_rank_\d+[a-z_\d]*(?<!states)", 2), _NOT_SPLIT
     ),
-    _refused(
-        _named_like(r"([\w.-]+[_-])?rank[_-]?\d+\w*\.(pt|pth|bin|ckpt|safetensors)", 2),
-        "the folder holds one file for each rank, which are not joined; name one of {}",
-    ),
+    _of_ranks(ranks.rank_sets, "state_dicts", "read_state_dicts"),
 )
 """The first that matches is taken."""

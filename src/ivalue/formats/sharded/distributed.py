@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
 from typing import Any
-
-import numpy as np
 
 from ivalue.errors import Error, FormatError, brief, describe
 from ivalue.formats.checkpoint import read_source
@@ -20,6 +17,7 @@ from ivalue.formats.sharded.distributed_metadata import (
     parse_metadata,
 )
 from ivalue.formats.sharded.nested_state import merged, nested
+from ivalue.formats.whole_tensors import with_data
 from ivalue.storage.source import Source
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.bridge import Array
@@ -32,7 +30,6 @@ from ivalue.values.foreign import Foreign
 _METADATA = ".metadata"
 _SHORT_PIECE = 256 << 10
 _SIDE_FILES = ("common.pt", "meta.pt")  # of Megatron and Lightning: all that is not sharded
-_ALIGNMENT, _MOST_IN_MEMORY = 64, 128 << 20
 
 
 def is_distributed(folder: OpenedFolder) -> bool:
@@ -79,7 +76,8 @@ def read_contents(contents: Contents, folder: OpenedFolder) -> dict[str, Any]:
         for piece in contents.spare if reading.audit is not None else ():
             _read_piece(piece, folder)
         if reading.access is not Access.SKIPPED:
-            _join_all(values, reading)
+            refs = {name: each for name, each in values.items() if isinstance(each, JoinedRef)}
+            values |= with_data(refs, reading)
     return nested(values, contents.paths)
 
 
@@ -189,26 +187,3 @@ def _checked_files(contents: Contents, folder: OpenedFolder) -> list[str]:
     if claimed > stored:
         reading.nesting.expand(claimed, "the size of the tensors")
     return list(by_file)
-
-
-def _join_all(values: dict[str, Any], reading: Reading) -> None:
-    """Put the tensor in the place of each ref."""
-    refs = {name: value for name, value in values.items() if isinstance(value, JoinedRef)}
-    starts = [0, *accumulate(ref.nbytes + -ref.nbytes % _ALIGNMENT for ref in refs.values())]
-    scratch = None
-    # The commands ask for this access, and promise that their memory does not grow with the input.
-    if reading.access is Access.MAPPED_CHECKED and starts[-1] > _MOST_IN_MEMORY:
-        from ivalue.storage.scratch import mapped_scratch
-
-        scratch = mapped_scratch(starts[-1])
-    for (name, ref), start in zip(refs.items(), starts, strict=False):
-        if scratch is None:
-            whole = np.empty(ref.shape, ref.dtype.numpy)
-        else:
-            root = np.frombuffer(scratch, np.uint8, ref.nbytes, start)
-            whole = root.view(ref.dtype.numpy).reshape(ref.shape)
-        try:
-            values[name] = reading.adopt(ref.fill(whole, tuple(map(range, ref.shape))))
-        except Error as error:
-            raise error.at(name) from None
-        reading.progress(ref.nbytes)

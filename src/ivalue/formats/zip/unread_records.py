@@ -39,6 +39,7 @@ class UnreadRecord(UnreadBytes):
     def __init__(self, record: Record, shared: UnreadRecords) -> None:
         self.source, self.nbytes, self._files = shared.source, record.size, shared.reading.files
         self._record, self._shared = record, shared
+        self.crc = record.crc
         self._reached = self._crc = 0
         self._is_checked = not record.crc
 
@@ -63,13 +64,24 @@ class UnreadRecord(UnreadBytes):
             data = shared.inflated(record)[start : start + count].copy()
         else:
             data = super()._read(start, count)
-            with shared.lock:
-                if start == self._reached and not self._is_checked:
-                    self._reached, self._crc = start + count, isal_zlib.crc32(data.data, self._crc)
-                    self._is_checked = (self._reached, self._crc) == (self.nbytes, record.crc)
+            self._add_to_crc(data, start)
             return data
         self._is_checked = True
         return data
+
+    def _read_into(self, target: Array, start: int) -> None:
+        if len(target) == self.nbytes:
+            self._shared.reader.check([self._record], [target])
+            self._is_checked = True
+        else:
+            super()._read_into(target, start)
+            self._add_to_crc(target, start)
+
+    def _add_to_crc(self, data: Array, start: int) -> None:
+        with self._shared.lock:
+            if start == self._reached and not self._is_checked:
+                self._reached, self._crc = start + len(data), isal_zlib.crc32(data.data, self._crc)
+                self._is_checked = (self._reached, self._crc) == (self.nbytes, self.crc)
 
     def _check(self) -> None:
         if not self._is_checked:

@@ -1,0 +1,254 @@
+"""The folders of DeepSpeed: find the step and its files, and give the model's whole state."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ivalue.errors import FormatError, brief, some_of
+from ivalue.formats.opened_folder import OpenedFolder
+from ivalue.formats.ranks import zero
+from ivalue.formats.ranks.files import (
+    RankFiles,
+    add_rank,
+    as_number,
+    different_steps,
+    expect,
+    in_rank_order,
+)
+from ivalue.formats.ranks.names import LATEST, ZERO_FILE
+from ivalue.formats.reading import UnreadFormatError
+from ivalue.formats.unread import ViewRef
+from ivalue.tensors.joining import ConcatenatedRef
+from ivalue.tensors.refs import ConvertedRef, TensorRef
+from ivalue.types.dtypes import DType
+from ivalue.values.foreign import Foreign
+
+State = dict[Any, Any]
+
+_WHOLE_MODEL = "mp_rank_00_model_states.pt"
+_NOT_JOINED = {
+    r"(layer_\d+_)?expert_\d+_.*|expp_rank_\d+_.*": "a mixture of experts",
+    r"layer_\d+(-.*)?-model_states\.pt": "a pipeline-parallel model",
+    r"(.*_)?mp_rank_0*[1-9]\d*_(model|optim)_states\.pt": "a tensor-parallel model",
+}
+_SAMPLES, _SAMPLE_SIZE = 3, 64
+
+
+def read_latest(folder: OpenedFolder) -> Any:
+    """Read the step that the file `latest` names."""
+    with folder.open(LATEST) as source:
+        tag = source.peek(0, 4096).decode(errors="replace").strip()
+    if tag not in folder.folders:
+        raise FormatError(
+            f"{LATEST} names the step {brief(tag)}, which is missing; "
+            f"the folder has {brief(folder.folders)}"
+        )
+    folder.why_not_used = f"{LATEST} names {tag[:200]}"
+    return read_step(folder.child(tag))
+
+
+def read_step(folder: OpenedFolder) -> Any:
+    for pattern, what in _NOT_JOINED.items():
+        if names := [name for name in folder.files if re.fullmatch(pattern, name)]:
+            raise _not_joined(what, f"it has {brief(names)}")
+    listed: dict[str, dict[int, str]] = {"model": {}, "optim": {}}
+    for match in filter(None, map(ZERO_FILE.fullmatch, folder.files)):
+        add_rank(listed[match["kind"]], match["rank"], match[0])
+    folder.why_not_used = "it is no part of the DeepSpeed checkpoint"
+    if not any(listed.values()):  # without ZeRO, one file has it all
+        return folder.read(_WHOLE_MODEL)
+    if not listed["optim"]:
+        raise FormatError(
+            "the weights are in the *_optim_states.pt of each rank, which are missing"
+        )
+    files = RankFiles(folder)
+    optimizers = _optimizer_states(files, listed["optim"])
+    is_stage_3 = _stage(optimizers[0]) == 3
+    if is_stage_3:
+        names = in_rank_order(listed["model"], len(optimizers), "file *_model_states.pt")
+    elif _WHOLE_MODEL in folder.files:
+        names = [_WHOLE_MODEL]
+    else:
+        raise FormatError(f"{_WHOLE_MODEL}, which has the names and shapes, is missing")
+    models = [expect(files.read(name)[0], dict, f"a dict in {name}") for name in names]
+    _require_data_parallel(models[0], optimizers[0])
+    _require_one_step(models, optimizers)
+    return files.finish(_state(files, models, optimizers, is_stage_3), "deepspeed")
+
+
+def _not_joined(what: str, evidence: str) -> UnreadFormatError:
+    return UnreadFormatError(
+        f"this DeepSpeed checkpoint is of {what}, whose parts are not joined: {evidence}; "
+        "it does not record how all of its tensors were split"
+    )
+
+
+def _optimizer_states(files: RankFiles, names: dict[int, str]) -> list[State]:
+    def read(name: str) -> State:
+        saved = expect(files.read(name)[0], dict, f"a dict in {name}")
+        state: State = expect(saved.get("optimizer_state_dict"), dict, f"a ZeRO state in {name}")
+        return state
+
+    first = read(names[min(names)])
+    world = _world(first)
+    states = [first, *map(read, in_rank_order(names, world, "file *_optim_states.pt")[1:])]
+    for rank, state in enumerate(states):
+        if (_world(state), _stage(state)) != (world, _stage(first)):
+            raise FormatError(f"rank {rank} is from another run: its stage or world size differs")
+    return states
+
+
+def _world(state: State) -> int:
+    counts = state.get("partition_count")
+    counts = counts if isinstance(counts, list) and counts else [counts]
+    return int(max(expect(each, int, "the number of partitions") for each in counts))
+
+
+def _stage(state: State) -> int:
+    stage = state.get("zero_stage", 1)  # the bfloat16 optimizer records none
+    if isinstance(stage, Foreign) and stage.args:
+        stage = stage.args[0]
+    if type(stage) is not int or stage not in (1, 2, 3):
+        raise FormatError(f"expected ZeRO stage 1, 2 or 3, got {brief(stage)}")
+    return stage
+
+
+def _require_data_parallel(model: State, optimizer: State) -> None:
+    if type(size := model.get("mp_world_size")) is int and size > 1:
+        raise _not_joined("a tensor-parallel model", f"mp_world_size is {brief(size)}")
+    if optimizer.get("ds_zero_partition_groups") is not None:
+        raise _not_joined("a mixture of experts", "its groups have partitions of their own")
+
+
+def _counters(optimizer: State) -> dict[str, Any]:
+    """Return what the wrapped optimizer counts, which is the same in all ranks of one step."""
+    inner = optimizer.get("base_optimizer_state", optimizer.get("optimizer_state_dict"))
+    tables = inner.get("state") if isinstance(inner, dict) else None
+    groups = inner.get("param_groups") if isinstance(inner, dict) else inner
+    found = [*(tables.values() if isinstance(tables, dict) else ())][:1]
+    found += groups[:1] if isinstance(groups, list) else ()
+    steps = [as_number(each.get("step")) for each in found if isinstance(each, dict)]
+    steps.append(as_number(optimizer.get("base_optimizer_state_step")))
+    return {"the optimizer's step": next((each for each in steps if each is not None), None)}
+
+
+def _require_one_step(models: list[State], optimizers: list[State]) -> None:
+    counted = [{"global_steps": as_number(model.get("global_steps"))} for model in models]
+    for by_rank in (counted, list(map(_counters, optimizers))):
+        ((what, first),) = by_rank[0].items()
+        for rank, counters in enumerate(by_rank):
+            if None not in (first, counters[what]) and counters[what] != first:
+                raise different_steps(what, (0, rank), (first, counters[what]))
+
+
+def _state(files: RankFiles, models: list[State], optimizers: list[State], is_3: bool) -> State:
+    model, checks = models[0], files.reading.checks_all
+    module = expect(model.get("module"), dict, "the state of the module")
+    saved = model.get("param_shapes")
+    saved = [saved] if isinstance(saved, dict) else expect(saved, list, "a list of param_shapes")
+    groups = list(map(zero.shapes_from, saved))
+    whole: State
+    if is_3:
+        shapes = {name: shape for group in groups for name, shape in group.items()}
+        by_rank = [zero.Partitions(each.get("fp32_flat_groups")) for each in optimizers]
+        whole = zero.frozen_of_stage_3(models) | zero.parameters_of_stage_3(shapes, by_rank, checks)
+    else:
+        trained = zero.parameters_of_stage_2(groups, optimizers, checks)
+        whole = expect(model.get("frozen_param_fragments") or {}, dict, "a dict") | trained
+    for tensor in (*whole.values(), *module.values()):
+        files.claim(tensor.nbytes if isinstance(tensor, TensorRef) else 0)
+    if not is_3:
+        _require_matching_copies(files, trained, module, optimizers)
+    whole = _aliases(model, module, whole) | whole
+    for name in expect(model.get("buffer_names") or [], list, "a list of buffer_names"):
+        if isinstance(buffer := module.get(expect(name, str, "a name")), TensorRef):
+            whole[name] = _widened(buffer)
+            for other in models[1:]:
+                replica = expect(other.get("module"), dict, "the state of the module").get(name)
+                if not (isinstance(replica, TensorRef) and files.are_equal(buffer, replica)):
+                    files.unequal.append(name)
+                    break
+    # In stage 3, each parameter in the module is an empty tensor that only holds its place.
+    hollow = [name for name in module if is_3 and name not in whole and _is_empty(module[name])]
+    if hollow:
+        names = some_of(list(map(brief, hollow)), 8)
+        files.reading.account.notes.append(f"the checkpoint has no data for {names}")
+    left_out = set(hollow)
+    return {name: value for name, value in (module | whole).items() if name not in left_out}
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, TensorRef) and value.shape == (0,)
+
+
+def _widened(buffer: TensorRef) -> TensorRef:
+    """DeepSpeed narrows the buffers along with the parameters."""
+    if buffer.dtype not in (DType.float16, DType.bfloat16):
+        return buffer
+    return ConvertedRef(buffer, DType.float32, lambda array: np.asarray(array, np.float32))
+
+
+def _aliases(model: State, module: State, whole: State) -> State:
+    """Return the other names of parameters: those recorded, and those that share their storage.
+
+    DeepSpeed records none for a module that is used under two names.
+    """
+    keys = {name: each.view_key for name, each in module.items() if isinstance(each, ViewRef)}
+    owners = Counter(keys[name] for name in whole if name in keys)
+    owned = {keys[name]: whole[name] for name in whole if owners.get(keys.get(name)) == 1}
+    aliases = {name: owned[key] for name, key in keys.items() if key in owned}
+    shared = model.get("shared_params") or {}
+    for pair in shared.items() if isinstance(shared, dict) else expect(shared, list, "a list"):
+        if len(expect(pair, list | tuple, "a pair of names")) != 2:
+            raise FormatError(f"expected a pair of names, got {brief(pair)}")
+        alias, source = (expect(name, str, "a name") for name in pair)
+        if source in whole:
+            aliases[alias] = whole[source]
+    return aliases
+
+
+def _require_matching_copies(
+    files: RankFiles, trained: dict[str, ConcatenatedRef], module: State, optimizers: list[State]
+) -> None:
+    """Compare a few numbers of each rank with their rounded copies in the module.
+
+    That tells a file of another step or run even if the optimizer counts no steps, as SGD.
+    """
+    rank_of = {
+        id(flat.storage): rank
+        for rank, state in enumerate(optimizers)
+        for flat in state["single_partition_of_fp32_groups"]
+    }
+    matches: dict[int, list[bool]] = {}
+    for name, parameter in trained.items():
+        copy, start = module.get(name), 0
+        if not isinstance(copy, ViewRef) or copy.shape != parameter.shape or not copy.is_row_major:
+            continue
+        for piece in parameter.pieces():
+            found = matches.setdefault(rank_of[id(piece.storage)], [])
+            if len(found) < _SAMPLES and copy.dtype.category == piece.dtype.category == "float":
+                size = min(piece.size, _SAMPLE_SIZE)
+                rounded = copy.flattened().read_box((range(start, start + size),))
+                found.append(_rounds_to(piece.read_box((range(size),)), rounded))
+            start += piece.size
+    stale = [rank for rank, found in sorted(matches.items()) if found.count(False) > len(found) / 2]
+    if stale and any(all(found) for found in matches.values() if found):
+        raise FormatError(
+            f"the ranks are from different steps or runs: the weights of rank {stale[0]} "
+            f"are not those in {_WHOLE_MODEL}"
+        )
+    if stale:
+        files.reading.account.notes.append(
+            f"the weights of the ranks, which are taken, are not those in {_WHOLE_MODEL}; "
+            "it may be from another step"
+        )
+
+
+def _rounds_to(exact: Any, rounded: Any) -> bool:
+    with np.errstate(all="ignore"):
+        cast = exact.astype(np.float32).astype(rounded.dtype).astype(np.float32)
+    return bool(np.array_equal(cast, rounded.astype(np.float32), equal_nan=True))
