@@ -8,6 +8,7 @@ import torch
 
 from ivalue import ir, parse_type
 from ivalue.operators.abstract import abstract_of
+from ivalue.passes.specialize import probing
 from ivalue.passes.type_inference import annotate_types, infer_types
 from ivalue.types.sizes import symbol
 from tests.operators.type_rules import holds
@@ -106,3 +107,17 @@ def test_deep_loops_and_growing_lists_end_quickly():
     graph, _ = graph_of("a = [1]; " + "a = a + a; " * 60 + "return x.view(a)")
     found = infer_types(graph, [abstract_of(np.zeros(1)), None, symbol("u0")])
     assert found[graph.outputs[0]].schema_str == "DoubleTensor"
+
+
+def test_layouts_on_torch_come_from_rules_and_a_failing_call_still_fails(monkeypatch):
+    probed = []
+    monkeypatch.setattr(probing, "probe", lambda operation, _: probed.append(operation.schema.name))
+    predicted, predict = [], probing.predict
+    monkeypatch.setattr(probing, "predict", lambda *it: predicted.append(it) or predict(*it))
+    graph, _ = graph_of("z = x + y; return sum([z.size(0), z.size(1), z.dim(), z.numel(), len(z)])")
+    run, x = ir.compile(graph, "torch"), torch.ones(2, 3)
+    for _ in range(100):
+        assert run(x, x, True) == 15
+        with pytest.raises(Exception, match="size of tensor"):
+            run(x, torch.ones(2, 4), True)
+    assert predicted and not probed
