@@ -10,6 +10,7 @@ from ivalue.api.opening import Checkpoint
 from ivalue.api.summary.inspection import PATHS, Inspection
 from ivalue.api.summary.report import Options, Summaries, Summary
 from ivalue.errors import UsageError, describe
+from ivalue.tensors.basics import is_tensor
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -79,4 +80,4 @@ def inspect(
 
 def _is_stream(source: Any) -> bool:
     # By its class, since a loaded object may have an attribute of any name.
-    return hasattr(type(source), "read") and not hasattr(type(source), "read_box")
+    return hasattr(type(source), "read") and not is_tensor(source)

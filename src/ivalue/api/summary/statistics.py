@@ -94,7 +94,7 @@ def _in_memory_order(data: Any) -> Any:
     if is_torch_tensor(data) and data.is_cpu:
         data = peek(data)
     if isinstance(data, np.ndarray):
-        array = data[(*(slice(None if step else 1) for step in data.strides), ...)]
+        array = np.asarray(data)[(*(slice(None if step else 1) for step in data.strides), ...)]
         return array.transpose(np.argsort(array.strides)[::-1])
     if not isinstance(data, ViewRef):
         return data
