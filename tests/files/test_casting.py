@@ -76,3 +76,10 @@ def test_what_is_cast_or_not_passes_its_crc(dtype):
     weight = torch.arange(100, 200).to(dtype)
     with pytest.raises(ivalue.FormatError, match="CRC"):
         ivalue.load(flipped(saved([weight]), weight.numpy().tobytes()), dtype="float16")
+
+
+@KINDS
+def test_the_order_of_the_dimensions_in_memory_is_kept(tensors):
+    weight = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    found = torch.as_tensor(ivalue.load(saved(weight), dtype="float16", tensors=tensors))
+    assert torch.equal(found, weight.half()) and found.stride() == weight.stride()

@@ -410,3 +410,14 @@ def test_on_windows_an_input_that_is_replaced_is_not_mapped(tmp_path, capsys, mo
     monkeypatch.setattr("ivalue.storage.source.Source.mapped", mapped)
     assert command(capsys, "convert", path, path, "--force")[0] == 0
     assert ivalue.diff(torch.load(path), state) == []
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 3, 1, 1), (2, 1, 4, 5), (64, 32, 8, 8)])
+def test_a_torch_file_keeps_the_strides_of_channels_last(tmp_path, shape, dtype):
+    weight = torch.empty(shape, memory_format=torch.channels_last).uniform_()
+    torch.save({"w": weight, "t": torch.rand(3, 4).t()}, tmp_path / "in.pt")
+    ivalue.convert(tmp_path / "in.pt", tmp_path / "out.pt", dtype=dtype)
+    found = torch.load(tmp_path / "out.pt")
+    assert (found["w"].stride(), found["t"].stride()) == (weight.stride(), (1, 4))
+    assert torch.equal(found["w"], weight.half() if dtype else weight)

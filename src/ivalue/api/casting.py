@@ -14,6 +14,7 @@ from ivalue.errors import UsageError
 from ivalue.formats.array_bytes import chunks
 from ivalue.formats.reading import Reading
 from ivalue.formats.ref_reading import RefReader
+from ivalue.formats.unread import ViewRef, read_in_batches
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.bridge import Array, is_torch_tensor, to_numpy, to_torch
@@ -27,7 +28,7 @@ from ivalue.tensors.ties import view_key
 from ivalue.types.dtypes import DType
 from ivalue.values.collector import collector_paused
 from ivalue.values.flattening import state_dict
-from ivalue.values.tree.structure import Rebuilder
+from ivalue.values.tree.structure import Rebuilder, reachable
 
 
 def cast_array(dtype: DType, array: Array | TensorRef) -> Array:
@@ -107,4 +108,5 @@ def cast_floats(value: Any, dtype: DType, reading: Reading) -> Any:
 def read_cast(value: Any, dtype: DType, reading: Reading) -> Any:
     """Like `cast_floats`, and read the refs: each is cast block by block as it comes."""
     with closing(reading.files):
+        read_in_batches(node for node in reachable(value) if isinstance(node, ViewRef))
         return _rebuilt(cast_floats(value, dtype, reading), RefReader(reading), reading)

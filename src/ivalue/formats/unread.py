@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,12 +19,15 @@ from ivalue.tensors.views import byte_layout, strided_view
 from ivalue.types.dtypes import DType
 
 _WORTH_SKIPPING = 64 << 10
+_MOST_IN_BATCH, _REMOTE_BATCH_BYTES = 1024, 128 << 20
 
 
 class UnreadBytes:
     """The bytes of one storage. They can be read for as long as `reading` is open."""
 
     _whole: Array | None = None
+    batch: Batch | None = None
+    """The storages that are read along with this one, when it is wanted whole."""
     crc = 0
     """As the file records it, or zero."""
 
@@ -37,6 +41,9 @@ class UnreadBytes:
     def read(self, start: int, count: int) -> Array:
         """Return some of the bytes, in memory of their own."""
         self._files.require_open()
+        if self.batch is not None and count == self.nbytes:
+            batch, self.batch = self.batch, None
+            return batch.take(self)
         try:
             return self._read(start, count) if count else np.empty(0, np.uint8)
         except Error as error:
@@ -57,13 +64,13 @@ class UnreadBytes:
         read_runs(self.source, [Run(self.offset + start, len(target), target)], checksum=False)
 
     @property
-    def file(self) -> Hashable:
-        """Is equal for the storages that `read_all` can read together."""
-        return self.source
-
-    @property
     def is_mappable(self) -> bool:
         return self.source.is_mappable
+
+    @property
+    def batch_bytes(self) -> int:
+        """How much is worth reading at once. A URL takes much to keep its connections busy."""
+        return _REMOTE_BATCH_BYTES if self.source.connections > 1 else BLOCK_BYTES // 4
 
     def read_all(self, storages: Sequence[Any]) -> list[Array]:
         """Return the checked bytes of storages of this one's file, in as few reads as can be."""
@@ -100,6 +107,37 @@ class UnreadBytes:
 
     def _check(self) -> None:
         pass
+
+
+class Batch:
+    """Storages that are read together when the first is wanted, and each given out once."""
+
+    def __init__(self) -> None:
+        self.storages: list[UnreadBytes] = []
+        self.nbytes = 0
+        self._contents: dict[UnreadBytes, Array] = {}
+
+    def take(self, storage: UnreadBytes) -> Array:
+        if self.storages:
+            self._contents = dict(zip(self.storages, storage.read_all(self.storages), strict=True))
+            self.storages = []
+        return self._contents.pop(storage)
+
+
+def read_in_batches(refs: Iterable[ViewRef]) -> None:
+    """Announce that one thread will read all these refs in order, so that they can share reads."""
+    filling: dict[Hashable, Batch] = {}
+    for ref in refs:
+        storage = ref.storage
+        if storage.batch is not None or not 0 < ref.nbytes == storage.nbytes <= storage.batch_bytes:
+            continue
+        # safetensors has the tensors of each width together.
+        batch = filling.get(key := (storage.source, ref.dtype))
+        if not batch or batch.nbytes > storage.batch_bytes or len(batch.storages) >= _MOST_IN_BATCH:
+            batch = filling[key] = Batch()
+        batch.storages.append(storage)
+        batch.nbytes += storage.nbytes
+        storage.batch = batch
 
 
 class LostBytes(UnreadBytes):
@@ -202,6 +240,26 @@ class ViewRef(TensorRef):
         else:
             super().read_box_into(target, box)
 
+    def as_stored(self) -> tuple[TensorRef, tuple[int, ...]]:
+        order = _dim_order(self.shape, self.strides)
+        if order == tuple(range(len(order))):
+            return self, order
+        shape, strides = ([each[axis] for axis in order] for each in (self.shape, self.strides))
+        return self._like(0, shape, strides), order
+
+    def blocks(self) -> Iterator[Array]:
+        if self._storage.batch is None:
+            return super().blocks()
+        return iter([self.read()])
+
+    def read(self) -> Any:
+        reach = byte_layout(self.shape, self.strides, self.dtype.itemsize)[0]
+        if not 0 < reach <= self.nbytes:
+            return super().read()
+        array = self._view(self.start, reach, self.shape, self.strides)
+        self._storage.check()
+        return array
+
     def read_box(self, box: Box) -> Array:
         shape, size = tuple(map(len, box)), self.dtype.itemsize
         if 0 in shape:
@@ -233,6 +291,15 @@ class ViewRef(TensorRef):
         if any(self.bits):
             apply_bits(data, self.dtype, *self.bits)
         return strided_view(data, self.dtype.numpy, 0, shape, strides)
+
+
+@lru_cache(maxsize=1024)
+def _dim_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the dimensions from the outermost in memory to the innermost."""
+    axes = range(len(shape))
+    if 0 in strides:  # an expanded tensor has no such order
+        return tuple(axes)
+    return tuple(sorted(axes, key=lambda axis: (-strides[axis], shape[axis] == 1)))
 
 
 def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:

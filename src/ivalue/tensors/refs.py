@@ -230,7 +230,8 @@ class ConvertedRef(TensorRef):
         if not isinstance(self._tensor, TensorRef):
             return super().as_stored()
         stored, order = self._tensor.as_stored()
-        return ConvertedRef(stored, self.dtype, self._cast), order
+        is_same = stored is self._tensor
+        return self if is_same else ConvertedRef(stored, self.dtype, self._cast), order
 
     def unwrapped(self) -> Any:
         """Return the record behind this ref if it is not dense, and else the ref itself."""

@@ -14,7 +14,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from ivalue.formats.unread import UnreadBytes, ViewRef
+from ivalue.formats.unread import UnreadBytes, ViewRef, read_in_batches
 from ivalue.storage.scratch import MOST_IN_MEMORY, mapped_scratch
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.info import set_tensor_info, tensor_info
@@ -28,14 +28,28 @@ from ivalue.values.tree.structure import Rebuilder, reachable
 _MAY_MAP = sys.platform != "win32"  # it could not replace an input that is mapped
 _WORTH_MAPPING = 128 << 10
 _HUGE_PAGE = 2 << 20
-_MOST_IN_A_BATCH = 1024
 
 
 def streamed(value: Any) -> Any:
-    """Return a copy of plain data whose tensors are ready to be written, in their order."""
-    return _Preparer([node for node in reachable(value) if isinstance(node, TensorRecord)]).run(
-        value
-    )
+    """Return plain data, or a copy of its containers, with its tensors ready to be written."""
+    records = [node for node in reachable(value) if isinstance(node, TensorRecord)]
+    preparer = _Preparer(records)
+    prepared = {id(record): preparer.prepared(record) for record in records}
+    kept = [record for record in records if prepared[id(record)] is record]
+    read_in_batches(filter(_is_plain, kept))
+    return value if len(kept) == len(records) else _Replacing(prepared).run(value)
+
+
+class _Replacing(Rebuilder):
+    def __init__(self, prepared: dict[int, Any]) -> None:
+        super().__init__()
+        self._prepared = prepared
+
+    def key(self, original: Any, rebuilt: Any, position: int) -> Any:
+        return original  # an array would not hash
+
+    def leaf(self, node: Any) -> Any:
+        return self._prepared.get(id(node), node)
 
 
 def _is_plain(ref: Any) -> TypeGuard[ViewRef]:
@@ -53,39 +67,12 @@ def _reach(ref: ViewRef) -> int:
 def _need_arrays(views: list[ViewRef]) -> bool:
     """Whether the distinct views of one storage overlap, or would be read many times over."""
     for view in views:
-        if not view.is_row_major and view.nbytes > min(_reach(view), BLOCK_BYTES):
+        if view.nbytes > min(_reach(view), BLOCK_BYTES) and not view.is_row_major:
             return True
     if len(views) == 1:
         return False
     spans = sorted((view.start, view.start + _reach(view)) for view in views if view.size)
     return any(start < end for (_, end), (start, _) in pairwise(spans))
-
-
-class _Batch:
-    """Small storages that are read together when the first is wanted, and each given out once."""
-
-    def __init__(self) -> None:
-        self.storages: list[UnreadBytes] = []
-        self.nbytes = 0
-        self._contents: dict[UnreadBytes, Array] | None = None
-
-    def take(self, storage: UnreadBytes) -> Array | None:
-        if self._contents is None:
-            self._contents = dict(zip(self.storages, storage.read_all(self.storages), strict=True))
-        return self._contents.pop(storage, None)
-
-
-class _BatchedRef(ViewRef):
-    __slots__ = ("_batch",)
-
-    def __init__(self, ref: ViewRef, batch: _Batch) -> None:
-        super().__init__(ref.storage, ref.dtype, ref.start, ref.shape, ref.strides)
-        self._batch = batch
-
-    def blocks(self) -> Iterator[Array]:
-        if (data := self._batch.take(self.storage)) is None:
-            return super().blocks()
-        return iter([_view(data, self)])
 
 
 class _MappedRef(ViewRef):
@@ -131,9 +118,8 @@ def _view(data: Array, ref: ViewRef) -> Array:
     return strided_view(data[ref.start :], ref.dtype.numpy, 0, ref.shape, ref.strides)
 
 
-class _Preparer(Rebuilder):
+class _Preparer:
     def __init__(self, records: list[TensorRecord]) -> None:
-        super().__init__()
         views: dict[UnreadBytes, dict[Hashable, ViewRef]] = {}
         for ref in records:
             if _is_plain(ref):
@@ -143,41 +129,18 @@ class _Preparer(Rebuilder):
         }
         self._roots: dict[UnreadBytes, Array] = {}
         self._in_memory = 0
-        self._batch_of: dict[UnreadBytes, _Batch] = {}
-        self._filling: dict[Hashable, _Batch] = {}
 
-    def key(self, original: Any, rebuilt: Any, position: int) -> Any:
-        return original  # an array would not hash
-
-    def leaf(self, node: Any) -> Any:
-        if not isinstance(node, TensorRecord):
-            return node
+    def prepared(self, node: TensorRecord) -> Any:
         made: Any = node
         if not isinstance(node, TensorRef):
             made = node.with_parts(list(map(self._array, node.parts))) if node.parts else node
         elif isinstance(node, SplitRef):
             made = _PiecewiseRef(node)
         elif _is_plain(node):
-            if node.storage in self._as_arrays:
-                made = self._array(node)
-            elif (mapped := _mapped(node)) is not node:
-                made = mapped
-            elif node.nbytes == len(node.storage) <= BLOCK_BYTES // 4:
-                made = _BatchedRef(node, self._batch_for(node))
+            made = self._array(node) if node.storage in self._as_arrays else _mapped(node)
         if made is not node:
             set_tensor_info(made, tensor_info(node))
         return made
-
-    def _batch_for(self, ref: ViewRef) -> _Batch:
-        if (storage := ref.storage) not in self._batch_of:
-            # safetensors has the tensors of each width together.
-            batch = self._filling.get(key := (storage.file, ref.dtype))
-            if not batch or batch.nbytes > BLOCK_BYTES or len(batch.storages) >= _MOST_IN_A_BATCH:
-                batch = self._filling[key] = _Batch()
-            batch.storages.append(storage)
-            batch.nbytes += len(storage)
-            self._batch_of[storage] = batch
-        return self._batch_of[storage]
 
     def _array(self, part: Any) -> Any:
         if not _is_plain(part):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ivalue.formats.checkpoint import read_archive
@@ -49,15 +49,12 @@ class _UnreadFile(UnreadBytes):
             return UnreadBytes(source, 0, self.nbytes, self._folder.reading).read(start, count)
 
     @property
-    def file(self) -> Hashable:
-        return self
+    def batch_bytes(self) -> int:
+        return 0  # each has a file of its own
 
     @property
     def is_mappable(self) -> bool:
         return False
-
-    def read_all(self, storages: Sequence[Any]) -> list[Array]:
-        return [self.read(0, self.nbytes)]
 
     def check(self) -> None:
         pass

@@ -54,6 +54,8 @@ class UnreadRecord(UnreadBytes):
     def _read_all(self, storages: Sequence[Any]) -> list[Array]:
         records = [each._record for each in storages]
         contents = self._shared.reader.read(sorted(records, key=lambda record: record.offset))
+        for each in storages:
+            each._is_checked = True
         return [contents[record] for record in records]
 
     def _read(self, start: int, count: int) -> Array:
