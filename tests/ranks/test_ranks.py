@@ -11,6 +11,7 @@ import pytest
 
 import ivalue
 from fuzz.ranks import write_zero
+from ivalue.cli import main
 
 WORLDS = ["3", "4", "12"] if os.environ.get("IVALUE_ALL_SAMPLES") else ["4"]
 
@@ -100,3 +101,7 @@ def test_zero_files_that_do_not_fit_are_refused(key, value, message, tmp_path):
     ivalue.save(ivalue.load(path) | {key: value}, path)
     with pytest.raises(ivalue.FormatError, match=message):
         ivalue.load(tmp_path)
+
+
+def test_the_classes_of_a_layout_are_not_flagged(written):
+    assert main(["verify", str(written / "4/hsdp")]) == 0

@@ -33,6 +33,7 @@ _DESCRIPTIONS = frozenset(
         "deepspeed.runtime.fp16.loss_scaler": "LossScaler DynamicLossScaler",
         "deepspeed.runtime.zero.config": "ZeroStageEnum",
         "deepspeed.utils.tensor_fragment": "fragment_address",
+        "torch._tensor": "_rebuild_from_type_v2",
         "torch._utils": "_rebuild_wrapper_subclass",
         "torch.distributed._mesh_layout": "_MeshLayout _FlatLayout",
         "torch.distributed._shard.metadata": "ShardMetadata",
