@@ -17,11 +17,9 @@ from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS, may_fit
 from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.layouts import key_of
 from ivalue.passes.node_effects import has_effects
-from ivalue.passes.specialize.assumptions import Assumptions
 from ivalue.passes.specialize.operator_calls import Operators
-from ivalue.passes.specialize.residual import LONGEST_LIST, STEPS, Residual
-from ivalue.passes.specialize.slots import Attributes
-from ivalue.passes.specialize.terms import UNKNOWN, CannotSpecialize, LayoutsChange, Term
+from ivalue.passes.specialize.residual import LONGEST_LIST, STEPS
+from ivalue.passes.specialize.terms import UNKNOWN, CannotSpecialize, LayoutsChange, Raised, Term
 from ivalue.types import model
 from ivalue.types.model import DictType, ListType, Type
 from ivalue.types.relations import erase, is_subtype
@@ -35,36 +33,25 @@ _STEPS_KEPT_FROM_UNROLLING = STEPS - 15_000
 _NONE, _FALSE = Term(model.NONE, constant=None), Term(model.BOOL, constant=False)
 
 
-class _Raised(Exception):
-    """The model raises here, so nothing after it in the block is reached."""
-
-
 class Evaluator:
-    def __init__(
-        self,
-        code: KnownGraphs,
-        residual: Residual,
-        assumptions: Assumptions,
-        knows_layouts: bool,
-        unrolls: bool,
-    ) -> None:
-        self._code, self._residual, self._knows_layouts = code, residual, knows_layouts
-        self.attributes = Attributes(residual, assumptions)
-        self.operators = Operators(residual, self.attributes, knows_layouts)
+    def __init__(self, code: KnownGraphs, operators: Operators, unrolls: bool) -> None:
+        self._code, self._residual, self.operators = code, operators.residual, operators
+        self.attributes, self._knows_layouts = operators.attributes, operators.knows_layouts
+        self._handlers = HANDLERS
         self._terms: dict[Value, Term] = {}
         self._literals: dict[Node, Term] = {}
         self._merged: dict[Term, tuple[Node, Term, Term]] = {}
         self._call_site: Location | None = None
         self._depth = 0
         self.has_unrolled = False
-        self._most_unrolled = _MOST_UNROLLED[residual.tensors] if unrolls else 1
+        self._most_unrolled = _MOST_UNROLLED[code.tensors] if unrolls else 1
         self._seen: set[Graph] = set()
 
     def evaluate(self, graph: Graph, arguments: list[Term]) -> None:
         """Fill the residual graph with what a call of `graph` leaves to the run."""
         try:
             outputs = self._inline(graph, arguments)
-        except _Raised:
+        except Raised:
             outputs = []
         self._residual.graph.return_node.set_inputs(map(self._residual.escaped, outputs))
 
@@ -95,14 +82,15 @@ class Evaluator:
                     continue
                 residual.location = inlined(self._call_site, node.location)
                 inputs = [terms[value] for value in node.inputs]
-                if node.kind in STRUCTURAL_KINDS:
-                    results = _HANDLERS.get(node.kind, Evaluator._keep)(self, node, inputs)
-                else:
-                    results = self.operators.apply(node, inputs)
-                terms.update(zip(node.outputs, results, strict=True))
+                terms.update(zip(node.outputs, self._apply(node, inputs), strict=True))
         finally:
             self._depth -= 1
         return [terms[value] for value in block.outputs]
+
+    def _apply(self, node: Node, inputs: list[Term]) -> list[Term]:
+        if node.kind in STRUCTURAL_KINDS:
+            return self._handlers.get(node.kind, Evaluator._keep)(self, node, inputs)
+        return self.operators.apply(node, inputs)
 
     def _inside(
         self, target: Block, source: Block, arguments: Sequence[Term] = ()
@@ -112,7 +100,7 @@ class Evaluator:
         outer, residual.block = residual.block, target
         try:
             return self._block(source, arguments)
-        except _Raised:
+        except Raised:
             return None
         finally:
             residual.block = outer
@@ -124,7 +112,7 @@ class Evaluator:
         if node.kind == "prim::TupleIndex" or has_effects(copy):  # the first may fail
             residual.effects.append(copy)
         if node.kind == "prim::RaiseException":
-            raise _Raised
+            raise Raised
         return [residual.unknown(value) for value in copy.outputs]
 
     def _run_unseen(self, node: Node, inputs: list[Term]) -> list[Term]:
@@ -167,7 +155,7 @@ class Evaluator:
             if (outputs := self._inside(target, source)) is not None:
                 ends.append((target, outputs, attributes.slots))
         if not ends:
-            raise _Raised
+            raise Raised
         if len(ends) == 1:  # the other side raises, so this one can follow the check
             ((target, outputs, attributes.slots),) = ends
             for inner in target.nodes():
@@ -264,17 +252,21 @@ class Evaluator:
         return _found(lambda: self._code.linker.method(type, name))
 
     def _with(self, node: Node, inputs: list[Term]) -> list[Term]:
-        residual, manager = self._residual, inputs[0]
+        manager = inputs[0]
         enter, exit = (self._method(node, manager, name) for name in ("__enter__", "__exit__"))
         if not (isinstance(enter, Graph) and isinstance(exit, Graph)):
             raise CannotSpecialize("a context manager is not the model's own")
         if node.kind == "prim::Enter":
             results = self._inline(enter, inputs)
-            residual.effects.append(residual.add("ivalue::defer_exit", [residual.escaped(manager)]))
+            self._note_with("ivalue::defer_exit", manager)
         else:
-            residual.effects.append(residual.add("ivalue::cancel_exit", []))
+            self._note_with("ivalue::cancel_exit")
             results = self._inline(exit, [manager, _NONE, _NONE, _NONE])
         return results[: len(node.outputs)]
+
+    def _note_with(self, kind: str, *manager: Term) -> None:
+        residual = self._residual
+        residual.effects.append(residual.add(kind, map(residual.escaped, manager)))
 
     def _fork(self, node: Node, inputs: list[Term]) -> list[Term]:
         residual, (result,) = self._residual, self._inline(node.attribute("Subgraph"), inputs)
@@ -350,7 +342,7 @@ def _found(find: Callable[[], Callee]) -> Callee | None:
         return None
 
 
-_HANDLERS: dict[str, Callable[[Any, Node, list[Term]], list[Term]]] = {
+HANDLERS: dict[str, Callable[[Any, Node, list[Term]], list[Term]]] = {
     **dict.fromkeys(CASTS, Evaluator._cast),
     **dict.fromkeys(["prim::CallMethod", "prim::CallFunction"], Evaluator._call),
     **dict.fromkeys(["prim::Enter", "prim::Exit"], Evaluator._with),

@@ -25,7 +25,7 @@ from ivalue.types.model import ListType, TensorType
 from ivalue.types.relations import alternatives
 
 # These only move items about, so their kernels can as well work on lists of terms.
-_LIST_OPERATORS = frozenset(
+LIST_OPERATORS = frozenset(
     f"aten::{name}.t"
     for name in (
         *("len", "__getitem__", "select", "slice", "add", "add_", "list", "copy", "append"),
@@ -43,8 +43,8 @@ _STAND_INS: dict[model.Type, Any] = {model.INT: 0, model.FLOAT: 1.0, model.BOOL:
 
 class Operators:
     def __init__(self, residual: Residual, attributes: Attributes, knows_layouts: bool) -> None:
-        self._residual, self._attributes = residual, attributes
-        self._knows_layouts = knows_layouts
+        self.residual, self.attributes = residual, attributes
+        self.knows_layouts = knows_layouts
         self._probes: dict[object, Probe | None] = {}
         self._folder = Folder(residual, knows_layouts)
         self._modes: dict[str, Term] = {}
@@ -54,7 +54,7 @@ class Operators:
 
     def apply(self, node: Node, terms: list[Term]) -> list[Term]:
         try:
-            operation = self._residual.find(node)
+            operation = self.residual.find(node)
         except Error:
             return self.call_out(node, terms)
         if not operation.info.has_record:
@@ -75,8 +75,8 @@ class Operators:
         reachable: list[Term] | None = None,
     ) -> list[Term]:
         """Leave to the run a call of Python code, which may do anything with its arguments."""
-        residual = self._residual
-        if self._knows_layouts and operation and operation.schema.is_mutable:
+        residual = self.residual
+        if self.knows_layouts and operation and operation.schema.is_mutable:
             raise LayoutsChange(operation.schema.full_name)
         call = residual.copy(node, map(residual.escaped, terms))
         call.overload = operation.schema.full_name if operation else _overload_of(node)
@@ -85,12 +85,12 @@ class Operators:
         # It can reach the model's lists and objects only through its arguments.
         arguments = terms if reachable is None else reachable
         if not all(is_immutable(it.type) or isinstance(it.type, TensorType) for it in arguments):
-            self._attributes.forget_everything()
+            self.attributes.forget_everything()
         return [residual.unknown(value) for value in call.outputs]
 
     def _simplify(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
-        name, residual = operation.schema.full_name, self._residual
-        if name in _LIST_OPERATORS:
+        name, residual = operation.schema.full_name, self.residual
+        if name in LIST_OPERATORS:
             return self._rearrange(node, operation, terms)
         if name in _IS and (is_same := self._is_same(*terms)) is not None:
             return [residual.from_payload(is_same == (name == "aten::__is__"), model.BOOL)]
@@ -105,7 +105,7 @@ class Operators:
             return terms[:1] if isinstance(rate, float) and 0 <= rate <= 1 else None
         info = operation.info
         is_answered = info.is_query if residual.tensors == "numpy" else info.reads is Reads.SHAPE
-        if is_answered and self._knows_layouts:
+        if is_answered and self.knows_layouts:
             arguments = [residual.concrete(term, _blank) for term in terms]
             if any(term.layout for term in terms) and not any(it is UNKNOWN for it in arguments):
                 self.answered += 1
@@ -121,29 +121,29 @@ class Operators:
         nones = _is_none(first), _is_none(second)
         if None not in nones and any(nones):
             return all(nones)
-        if self._knows_layouts and first.layout and second.layout and first.layout != second.layout:
+        if self.knows_layouts and first.layout and second.layout and first.layout != second.layout:
             return False
         if first.value and second.value and first.value is not second.value:
             older = [value for value in (first.value, second.value) if not self._is_new(value)]
-            if len(older) < 2 and all(it.node is self._residual.graph.param_node for it in older):
+            if len(older) < 2 and all(it.node is self.residual.graph.param_node for it in older):
                 return False
         return None
 
     def _is_new(self, value: Value) -> bool:
-        return value.node.overload == "aten::transpose.int" or self._residual.is_new_tensor(value)
+        return value.node.overload == "aten::transpose.int" or self.residual.is_new_tensor(value)
 
     def _assume_mode(self, operation: Operation) -> Term:
         name = operation.schema.full_name
         if name not in self._modes:
-            self._modes[name] = self._residual.from_payload(
+            self._modes[name] = self.residual.from_payload(
                 is_on := operation.kernel.run(), model.BOOL
             )
-            self._residual.guard(Check.MODE, (), (name, is_on))
+            self.residual.guard(Check.MODE, (), (name, is_on))
         return self._modes[name]
 
     def _look_through(self, name: str, term: Term) -> Term | None:
         """Answer from the node that has just made a value, if nothing else has seen that value."""
-        residual = self._residual
+        residual = self.residual
         if term.value is None or term.has_escaped or term.value.node.block is not residual.block:
             return None
         if term.content is not None and not term.content.is_known:  # a view of it has escaped
@@ -160,7 +160,7 @@ class Operators:
         return None
 
     def _rearrange(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
-        residual, content, items = self._residual, terms[0].content, terms[0].items
+        residual, content, items = self.residual, terms[0].content, terms[0].items
         writes = bool(operation.info.writes)
         if content is None or items is None or (writes and content.block is not residual.block):
             return None
@@ -197,7 +197,7 @@ class Operators:
     def _leave(
         self, node: Node, operation: Operation, terms: list[Term], is_pure: bool
     ) -> list[Term]:
-        residual, info, writes = self._residual, operation.info, operation.info.writes
+        residual, info, writes = self.residual, operation.info, operation.info.writes
         for at in writes:
             self._note_write(operation, terms[at])
         probe = self._probe(operation, terms) if is_pure or writes == (0,) else None
@@ -237,18 +237,18 @@ class Operators:
         return list(map(self._result, call.outputs, probe.layouts))
 
     def _note_write(self, operation: Operation, target: Term) -> None:
-        residual = self._residual
+        residual = self.residual
         if target.value is None:
             raise CannotSpecialize("the model writes to a constant")
         residual.escaped(target)
         if operation.kernel.is_builtin:
             if target.content is None or target.content is residual.outside_lists:
                 residual.forget(residual.outside_lists)
-        elif self._knows_layouts and not operation.info.keeps_layouts:
+        elif self.knows_layouts and not operation.info.keeps_layouts:
             raise LayoutsChange(operation.schema.full_name)
 
     def _result(self, value: Value, layout: Layout | list[Layout] | None) -> Term:
-        residual = self._residual
+        residual = self.residual
         if not isinstance(layout, list):
             return residual.unknown(value, layout)
         if len(layout) > LONGEST_LIST:
@@ -257,7 +257,7 @@ class Operators:
         return residual.new_list(value.type, list(map(residual.unknown, unpacked.outputs, layout)))
 
     def _probe(self, operation: Operation, terms: list[Term]) -> Probe | None:
-        if not self._knows_layouts or operation.kernel.is_builtin or not operation.info.is_static:
+        if not self.knows_layouts or operation.kernel.is_builtin or not operation.info.is_static:
             return None
         # No number affects the layout of a pointwise result, and no index that of a selection.
         is_select = operation.schema.name == "aten::select" and terms[1].constant is not UNKNOWN
@@ -270,7 +270,7 @@ class Operators:
             guessed.append(term)
             return _STAND_INS.get(term.type, UNKNOWN) if ignores_numbers else UNKNOWN
 
-        arguments = [self._residual.concrete(term, example) for term in terms]
+        arguments = [self.residual.concrete(term, example) for term in terms]
         if any(argument is UNKNOWN for argument in arguments):
             return None
         key = operation.schema.full_name, probing.signature_of(arguments)
@@ -278,7 +278,7 @@ class Operators:
             predicted = probing.predict(operation, arguments)
             self._probes.update({key: predicted} if predicted else {})
         if key not in self._probes:
-            residual = self._residual
+            residual = self.residual
             # On torch, layouts save only Python's time, which counts only beside small tensors.
             is_due = residual.block is residual.graph and residual.tensors == "numpy"
             if not (is_due or probing.is_small(operation, arguments)):

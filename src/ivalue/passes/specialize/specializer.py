@@ -14,7 +14,9 @@ from ivalue.passes.annotations import Annotations, Derived
 from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.specialize.assumptions import Assumptions, History
 from ivalue.passes.specialize.evaluator import Evaluator
+from ivalue.passes.specialize.operator_calls import Operators
 from ivalue.passes.specialize.residual import Residual
+from ivalue.passes.specialize.slots import Attributes
 from ivalue.passes.specialize.terms import CannotSpecialize, TooLarge
 
 
@@ -48,7 +50,8 @@ class Specializer:
             assumptions.argument(at, argument, value.type)
             for at, (argument, value) in enumerate(zip(arguments, graph.inputs, strict=True))
         ]
-        evaluator = Evaluator(self._known, residual, assumptions, knows_layouts, self._unrolls)
+        operators = Operators(residual, Attributes(residual, assumptions), knows_layouts)
+        evaluator = Evaluator(self._known, operators, self._unrolls)
         try:
             evaluator.evaluate(graph, terms)
         except TooLarge:
@@ -56,7 +59,7 @@ class Specializer:
                 raise
             self._unrolls = False
             return self.run(arguments, knows_layouts, earlier)
-        is_worthwhile = evaluator.operators.answered > assumptions.checked_layouts
+        is_worthwhile = operators.answered > assumptions.checked_layouts
         if knows_layouts and tensors == "torch" and not is_worthwhile:
             raise CannotSpecialize("checking the layouts would cost more than it saves")
         written = self.history.written

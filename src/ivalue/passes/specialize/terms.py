@@ -25,6 +25,10 @@ class LayoutsChange(CannotSpecialize):
     """The graph may change the shape or strides of a tensor in place."""
 
 
+class Raised(Exception):
+    """The model raises here, so nothing after it in the block is reached."""
+
+
 class Content:
     """The claim that a list, or a tensor and its views, still holds what it was last seen to hold.
 

@@ -1,0 +1,179 @@
+"""Build branches and loops that pass on all that changes in them, attributes and items too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from operator import or_
+from typing import NamedTuple
+
+from ivalue.ir.nodes import Block, Value
+from ivalue.passes.flat import forms
+from ivalue.passes.flat.forms import FALSE, Shape
+from ivalue.passes.flat.store import KEYS, Cell
+from ivalue.passes.flat.typed_residual import TypedResidual
+from ivalue.passes.specialize.terms import UNKNOWN, Raised, Term
+from ivalue.types import model
+from ivalue.types.model import Type
+
+Body = Callable[[], Sequence[Term]]
+LoopBody = Callable[[list[Term]], Sequence[Term]]
+Leaves = Callable[[Type], Value]
+
+
+class Outcome(NamedTuple):
+    """How a block ends."""
+
+    block: Block
+    outputs: Sequence[Term]
+    changes: dict[Cell, Term]
+    facts: dict[Term, bool]
+
+
+class ControlFlow:
+    def __init__(self, residual: TypedResidual) -> None:
+        self._residual, self._store = residual, residual.store
+        self.cases: dict[Term, list[tuple[Term, object]]] = {}
+        """For some numbers, flags of choices, each with what the number is if that flag is true."""
+
+    def inside(self, block: Block, body: Body, facts: Mapping[Term, bool]) -> Outcome | None:
+        """Fill a block that may or may not run. Return None if it always raises."""
+        residual, store = self._residual, self._store
+        outer, location, residual.block = residual.block, residual.location, block
+        try:
+            with store.trying(facts):
+                outputs = body()
+                changes = {cell: store.terms[cell] for cell in store.replaced}
+                return Outcome(block, outputs, changes, store.facts)
+        except Raised:
+            return None
+        finally:
+            residual.block, residual.location = outer, location
+
+    def adopt(self, outcome: Outcome) -> list[Term]:
+        """Move the nodes of a block into the current one, as if they had been made there."""
+        for node in outcome.block.nodes():
+            self._residual.spend(1)
+            self._residual.block.append(node)
+        for cell, term in outcome.changes.items():
+            self._store.set(cell, term)
+        self._store.facts = outcome.facts
+        return list(outcome.outputs)
+
+    def branch(self, condition: Term, if_true: Body, if_false: Body) -> list[Term]:
+        residual = self._residual
+        if (known := self._store.facts.get(condition, condition.constant)) is not UNKNOWN:
+            return list((if_true if known else if_false)())
+        node, serial = residual.add("prim::If", [residual.held(condition)]), residual.next_serial()
+        sides = [
+            self.inside(node.add_block(), body, self._implied(condition, truth))
+            for body, truth in ((if_true, True), (if_false, False))
+        ]
+        ends = [side for side in sides if side is not None]
+        if not ends:
+            raise Raised
+        if len(ends) == 1:  # the other side raises, so this one can follow the check
+            return self.adopt(ends[0])
+        cells = self._changed_cells(ends, serial)
+        found = [self._shapes(end, cells) for end in ends]
+        shapes = self._joined(*found)
+        copied = [False] * len(shapes)
+        for end, own in zip(ends, found, strict=True):
+            values, copies = self._leaves(end.block, shapes, own, serial)
+            end.block.return_node.set_inputs(values)
+            copied = list(map(or_, copied, copies))
+        return self._taken_over(shapes, copied, cells, node.add_output)
+
+    def _implied(self, condition: Term, truth: bool) -> dict[Term, bool]:
+        cases = self.cases.get(condition, ())
+        return {condition: truth} | {flag: False for flag, it in cases if it is not truth}
+
+    def _changed_cells(self, ends: Iterable[Outcome], serial: int) -> list[Cell]:
+        """Return those that outlast some blocks. A container whose keys change escapes."""
+        terms, ends = self._store.terms, list(ends)
+        changed = {cell: None for end in ends for cell in end.changes}
+        cells = []
+        for cell in changed:
+            owner, key = cell
+            if owner.content is not None and owner.content.serial > serial:
+                if owner.entry is not None:
+                    terms.pop(cell, None)
+            elif (
+                key is KEYS
+                and len({end.changes.get(cell, terms[cell]).constant for end in ends}) > 1
+            ):
+                self._residual.escaped(owner)
+            else:
+                cells.append(cell)
+        return [
+            it for it in cells if it[0].entry or it[0].content is None or it[0].content.is_known
+        ]
+
+    def _shapes(self, end: Outcome, cells: list[Cell]) -> list[Shape]:
+        store = self._store
+        with store.trying(end.facts):
+            for cell, term in end.changes.items():
+                store.set(cell, term)
+            held = [*end.outputs, *map(store.terms.get, cells)]
+            return [forms.shape_of(self._residual, term) for term in held]
+
+    def _joined(self, first: list[Shape], second: list[Shape]) -> list[Shape]:
+        return [forms.joined(self._residual, *pair) for pair in zip(first, second, strict=True)]
+
+    def _leaves(
+        self, block: Block, shapes: list[Shape], found: list[Shape], serial: int
+    ) -> tuple[list[Value], list[bool]]:
+        """Return what `block` passes on, and for each shape whether that copies a container."""
+        residual, pairs = self._residual, list(zip(shapes, found, strict=True))
+        outer, residual.block = residual.block, block
+        values = [value for pair in pairs for value in forms.leaves_of(residual, *pair)]
+        residual.block = outer
+        return values, [forms.mark_copies(*pair, serial) for pair in pairs]
+
+    def _taken_over(
+        self, shapes: list[Shape], copied: list[bool], cells: list[Cell], leaf: Leaves
+    ) -> list[Term]:
+        """Put the terms of the last shapes into the cells, and return those of the others."""
+        pairs = zip(shapes, copied, strict=True)
+        terms = [forms.term_of(self._residual, shape, leaf, it) for shape, it in pairs]
+        count = len(terms) - len(cells)
+        for cell, term in zip(cells, terms[count:], strict=True):
+            self._store.set(cell, term)
+        return terms[:count]
+
+    def loop(self, limits: Sequence[Term], first: Sequence[Term], body: LoopBody) -> list[Term]:
+        """Build a loop, again and again until its body keeps true all that it took to be true."""
+        residual, cells = self._residual, list[Cell]()
+        serial, oldest = residual.next_serial(), residual.oldest_forgotten
+        before = Outcome(residual.block, first, {}, {})
+        shapes: list[Shape] = []
+        while True:
+            residual.oldest_forgotten, effects = serial, len(residual.effects)
+            starts = self._shapes(before, cells)
+            shapes = self._joined([*shapes, *starts[len(shapes) :]], starts)
+            operands, copied = self._leaves(residual.block, shapes, starts, serial)
+            node = residual.add("prim::Loop", [*map(residual.held, limits), *operands])
+            block, carried = node.add_block(), partial(self._taken_over, shapes, copied, cells)
+            turn = partial(self._turn, block, carried, body)
+            end = self.inside(block, turn, {}) or Outcome(block, [FALSE, *first], {}, {})
+            goes_on, end = end.outputs[0], end._replace(outputs=end.outputs[1:])
+            more = [it for it in self._changed_cells([before, end], serial) if it not in cells]
+            found = self._shapes(end, cells)
+            wider = self._joined(shapes, found)
+            if is_steady := wider == shapes and not more:
+                passed, _ = self._leaves(block, shapes, found, serial)
+                block.return_node.set_inputs([residual.held(goes_on), *passed])
+            oldest = min(oldest, residual.oldest_forgotten)
+            if is_steady and residual.oldest_forgotten >= serial:
+                residual.oldest_forgotten = oldest
+                return carried(node.add_output)
+            shapes, cells = wider, cells + more
+            residual.abandon(node, effects)
+
+    def _turn(
+        self, block: Block, carried: Callable[[Leaves], list[Term]], body: LoopBody
+    ) -> Sequence[Term]:
+        self._residual.numbers[counter := block.add_input(model.INT)] = (
+            self._residual.fresh_symbol()
+        )
+        return body([self._residual.unknown(counter), *carried(block.add_input)])

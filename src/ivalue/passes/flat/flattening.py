@@ -1,0 +1,166 @@
+"""Make a flat program: evaluate a method until the shape of its state covers every call."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ivalue.errors import UsageError, brief
+from ivalue.ir.constants import constant_value, is_constant
+from ivalue.ir.graph import Graph
+from ivalue.ir.guards import Path
+from ivalue.ir.nodes import Value
+from ivalue.ir.primitives import fresh_copy
+from ivalue.ir.program import Program, State
+from ivalue.ir.structures import flatten
+from ivalue.passes.flat import forms
+from ivalue.passes.flat.call_start import CallStart, Loaded, Sizes
+from ivalue.passes.flat.flat_evaluator import FlatEvaluator
+from ivalue.passes.flat.forms import Shape
+from ivalue.passes.flat.typed_calls import TypedOperators
+from ivalue.passes.flat.typed_residual import TypedResidual
+from ivalue.passes.known_graphs import KnownGraphs
+from ivalue.passes.node_effects import flows
+from ivalue.passes.specialize.specializer import parameter_names
+from ivalue.passes.specialize.terms import CannotSpecialize, Raised, Term
+from ivalue.types.model import TupleType
+from ivalue.values.tree.structure import contents
+
+
+def flat_program(
+    graph: Graph, known: KnownGraphs, calls: Sequence[Sequence[Any]], sizes: Sizes
+) -> Program:
+    """Return the program of a graph for calls like these, which give all its inputs. Nothing runs.
+
+    Raises CannotSpecialize, with the model's source line, for what a flat program cannot say.
+    """
+    state: dict[Path, Shape] = {}
+    while True:
+        attempt = _Attempt(graph, known, calls, sizes, state)
+        wider = attempt.state_afterwards()
+        if wider == state:
+            return attempt.program()
+        state = wider
+
+
+class _Attempt:
+    """One evaluation, in which every attribute outside `state` is taken for a constant."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        known: KnownGraphs,
+        calls: Sequence[Sequence[Any]],
+        sizes: Sizes,
+        state: dict[Path, Shape],
+    ) -> None:
+        residual = self._residual = TypedResidual()
+        self._parameters, self._state = parameter_names(graph), state
+        start = self._start = CallStart(residual, self._parameters, sizes, state)
+        arguments = [
+            start.argument(value.offset, examples, value.type)
+            for value, examples in zip(graph.inputs, zip(*calls, strict=True), strict=True)
+        ]
+        if start.unused_sizes:
+            raise UsageError(f"no tensor argument is named {brief(sorted(start.unused_sizes))}")
+        evaluator = FlatEvaluator(known, TypedOperators(residual, start, knows_layouts=False))
+        try:
+            results = evaluator.results(graph, arguments)
+        except Raised:
+            raise residual.refusal(f"such a call always raises{self._message()}") from None
+        several = TupleType(value.type for value in graph.outputs)
+        self._result = results[0] if len(results) == 1 else residual.new_tuple(several, results)
+        self._written = self._written_origins()
+
+    def _message(self) -> str:
+        raising = self._residual.graph.find_all("prim::RaiseException")[-1]
+        self._residual.location, message = raising.location, raising.input(0)
+        return f": {constant_value(message)}" if is_constant(message) else ""
+
+    def _written_origins(self) -> set[Value]:
+        """Return all that the tensors and containers which are written in place may come from."""
+        residual = self._residual
+        sources: dict[Value, list[Value]] = defaultdict(list)
+        tensors, containers = set[Value](), set[Value]()
+        for node in residual.graph.walk():
+            operation = residual.operations.get(node)
+            if node.blocks and not node.outputs:
+                continue  # it passes nothing on, or was only an attempt
+            for view, source in flows(node, operation):
+                sources[view].append(source)
+            tensors.update(residual.written(node))
+            if operation is not None and operation.kernel.is_builtin:
+                containers.update(map(node.input, operation.info.writes))
+        for found in tensors, containers:
+            for value in (pending := list(found)):
+                pending += (fresh := set(sources.get(value, ())) - found)
+                found |= fresh
+        holds_items = [it for it in containers if it.type.parts]
+        return {it for it in tensors if not it.type.parts} | set(holds_items)
+
+    def state_afterwards(self) -> dict[Path, Shape]:
+        """Return the state, with every attribute and every form that this call adds to it."""
+        residual, start, store = self._residual, self._start, self._residual.store
+        constants = [constant_value(it) for it in self._written if is_constant(it)]
+        arrays = [it for it in constants if isinstance(it, np.ndarray)]
+        changed = {
+            path
+            for held, path in start.holders
+            if (held in self._written if isinstance(held, Value) else _overlaps(held, arrays))
+        }
+        state = dict(self._state)
+        for path, loaded in start.loaded.items():
+            last = store.terms[loaded.cell]
+            if path in state or path in changed or last is not loaded.first:
+                first = state.get(path) or loaded.shape
+                state[path] = forms.joined(residual, first, self._open_shape(last))
+        return state
+
+    def _open_shape(self, term: Term) -> Shape:
+        return forms.opened(forms.shape_of(self._residual, term))
+
+    def program(self) -> Program:
+        residual, graph = self._residual, self._residual.graph
+        found = forms.shape_of(residual, self._result)
+        result = forms.opened(found, keeps_sizes=True)
+        outputs = forms.leaves_of(residual, result, found)
+        program = Program(graph, self._parameters, list(residual.paths.values()), residual.guards)
+        program.result = forms.structure_of(residual, result)
+        for path, loaded in self._start.loaded.items():
+            if (shape := self._state.get(path)) is None:
+                continue
+            last = forms.shape_of(residual, residual.store.terms[loaded.cell])
+            outputs += forms.leaves_of(residual, shape, last)
+            name, structure = program.name_of(path), forms.structure_of(residual, shape)
+            first = flatten(structure, loaded.payload)
+            if first is None or not self._written.isdisjoint(loaded.leaves):
+                self._check_state(name, loaded, first)
+            program.state.append(State(name, path, structure, list(map(_copy, first or ()))))
+        graph.return_node.set_inputs(outputs)
+        residual.finish()
+        names = {id(weight): name for name, weight in reversed(program.weights.items())}
+        for node in graph.find_all("prim::Constant"):
+            node.output.name = names.get(id(constant_value(node.output)))
+        for value, (name, _) in zip(program.state_inputs, program.state_leaves(), strict=True):
+            value.name = f"state.{name}"
+        return program
+
+    def _check_state(self, name: str, state: Loaded, first: list[Any] | None) -> None:
+        if first is None:
+            raise CannotSpecialize(f"the attribute {name} holds what cannot be state")
+        others = [it.payload for it in self._start.loaded.values() if it is not state]
+        arrays = [it for it in others if not hasattr(it, "_class_type")]
+        arrays = [it for it in contents(arrays) if isinstance(it, np.ndarray)]
+        if any(isinstance(leaf, np.ndarray) and _overlaps(leaf, arrays) for leaf in first):
+            raise CannotSpecialize(f"{name} is written, and shares memory with another attribute")
+
+
+def _overlaps(array: Any, others: list[Any]) -> bool:
+    return any(array is other or np.may_share_memory(array, other) for other in others)
+
+
+def _copy(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else fresh_copy(leaf)

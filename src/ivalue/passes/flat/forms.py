@@ -1,0 +1,240 @@
+"""Find the one way to pass on, as single values, any of several terms.
+
+A `Shape` lists the forms that a value may have. `shape_of` takes that of a term, `joined` covers
+two, `leaves_of` gives the values that pass a term on in a shape, and `term_of` takes them back.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ivalue.ir import structures
+from ivalue.ir.nodes import Value
+from ivalue.passes.flat.store import Choice, Container
+from ivalue.passes.flat.typed_residual import TypedResidual, common_type, with_sizes_of
+from ivalue.passes.layouts import key_of
+from ivalue.passes.specialize.terms import UNKNOWN, Term
+from ivalue.types import model
+from ivalue.types.model import DictType, TensorType, TupleType, Type
+from ivalue.types.relations import erase
+
+TRUE, FALSE = (Term(model.BOOL, constant=it, is_some=True) for it in (True, False))
+_NUMBERS = (model.INT, model.FLOAT, model.BOOL, model.COMPLEX)
+_MOST_FORMS_OF_A_TYPE = 3
+
+
+class Form(NamedTuple):
+    type: Type
+    term: Term | None = None
+    """The value itself, where that is always the same one and so need not be passed on."""
+    keys: tuple[Any, ...] = ()
+    parts: tuple[dict[Any, Any], ...] | None = None
+    """The shapes of its items."""
+    flag: Term = TRUE
+    """Whether the term that `shape_of` was asked about has this form."""
+
+
+Shape = dict[Any, Form]
+"""Each form under what sets it apart. A value that is never read has none."""
+
+
+def shape_of(residual: TypedResidual, term: Term | None) -> Shape:
+    """Return the shape of a term with all that it holds now."""
+    if term is None or _is_uninitialized(term):
+        return {}
+    residual.spend(1)
+    term = residual.store.resolved(term)
+    options = term.options if isinstance(term, Choice) else [(TRUE, term)]
+    shape: Shape = {}
+    for flag, option in options:
+        kind, form = _form_of(residual, option)
+        if kind in shape:
+            raise residual.refusal("a value has two forms that cannot be told apart")
+        shape[kind] = form._replace(flag=flag)
+    return shape
+
+
+def _is_uninitialized(term: Term) -> bool:
+    return bool(term.value and term.value.node.kind == "prim::Uninitialized" and not term.entry)
+
+
+def _form_of(residual: TypedResidual, term: Term) -> tuple[Any, Form]:
+    type = residual.type_of(term)
+    entries = term.entries if isinstance(term, Container) else None
+    if isinstance(type, TupleType) and term.items is not None:
+        entries = dict(enumerate(term.items))
+    if entries is not None:
+        parts = tuple(shape_of(residual, item) for item in entries.values())
+        sort = type.name if isinstance(type, TupleType) else erase(type)
+        return (sort, tuple(entries)), Form(type, term, tuple(entries), parts)
+    kind: Any = erase(type)
+    if isinstance(type, TensorType) and type.dtype is not None and type.shape is not None:
+        kind = type.dtype, len(type.shape)
+    elif term.entry is not None:
+        kind = term
+    elif term.value is None and type not in _NUMBERS:
+        kind = key_of(term.constant)
+    return kind, Form(type, term)
+
+
+def joined(residual: TypedResidual, first: Shape, second: Shape) -> Shape:
+    shape: Shape = {}
+    for kind in first | second:
+        one, other = first.get(kind), second.get(kind)
+        if one is None or other is None:
+            shape[kind] = _alternative(residual, one or second[kind])
+        elif _is_same(one.term, other.term):
+            shape[kind] = one._replace(flag=TRUE)
+        else:
+            pairs = zip(one.parts or (), other.parts or (), strict=True)
+            parts = None if one.parts is None else tuple(joined(residual, *it) for it in pairs)
+            shape[kind] = Form(
+                common_type([one.type, other.type]) or one.type, None, one.keys, parts
+            )
+    return _bounded(shape) if len(shape) > 1 else shape
+
+
+def _is_same(first: Term | None, second: Term | None) -> bool:
+    if first is None or second is None:
+        return False
+    are_constants = first.value is None and second.value is None
+    return first is second or (are_constants and key_of(first.constant) == key_of(second.constant))
+
+
+def opened(shape: Shape, keeps_sizes: bool = False) -> Shape:
+    """Return a shape that refers to no value of the graph, and has every tensor as a leaf."""
+    return {kind: _opened(form, keeps_sizes) for kind, form in shape.items()}
+
+
+def _opened(form: Form, keeps_sizes: bool) -> Form:
+    term, type = form.term, form.type if keeps_sizes else with_sizes_of(set(), form.type)
+    is_fixed = term and (term.entry or not (term.value or isinstance(type, TensorType)))
+    parts = form.parts and tuple(opened(part, keeps_sizes) for part in form.parts)
+    return Form(type, term if is_fixed else None, form.keys, parts)
+
+
+def _alternative(residual: TypedResidual, form: Form) -> Form:
+    """Models use a tensor with no elements as they use None, and it needs no leaf either."""
+    type = form.type
+    sizes = type.shape or () if isinstance(type, TensorType) and type.dtype else ()
+    if 0 not in sizes or not all(isinstance(size, int) for size in sizes):
+        return _opened(form, keeps_sizes=False)
+    if form.term is not None and form.term.value is None:
+        return form._replace(flag=TRUE)
+    return Form(type, residual.from_payload(structures.placeholder(type), type))
+
+
+def _bounded(shape: Shape) -> Shape:
+    """Give up the forms of a type that has too many, or one of which nothing more is known."""
+    by_type: dict[Type, list[Any]] = defaultdict(list)
+    for kind, form in shape.items():
+        if not (form.term and form.term.entry):
+            by_type[erase(form.type)].append(kind)
+    for type, kinds in by_type.items():
+        if len(kinds) > (1 if type in kinds else _MOST_FORMS_OF_A_TYPE):
+            forms = [shape.pop(kind) for kind in kinds]
+            filled = common_type(form.type for form in forms if form.parts != ())
+            shape[type] = Form(with_sizes_of(set(), filled or type))
+    return shape
+
+
+def leaves_of(residual: TypedResidual, shape: Shape, found: Shape) -> list[Value]:
+    """Return the values that pass on a term, whose own shape is `found`, in `shape`."""
+    flags, values = [], []
+    for kind, form in shape.items():
+        matches = [found[kind]] if kind in found else []
+        if isinstance(kind, Type):
+            matches += [it for key, it in found.items() if key not in shape and _fits(it, kind)]
+        flags.append(any_of(residual, [it.flag for it in matches]))
+        if form.term is not None:
+            continue
+        if form.parts is not None:
+            items = matches[0].parts or () if matches else [{}] * len(form.parts)
+            for part, item in zip(form.parts, items, strict=True):
+                values += leaves_of(residual, part, item)
+        elif options := [(it.flag, it.term) for it in matches if it.term]:
+            for _, term in options:
+                residual.escaped(term)
+            values.append(residual.selected(options, form.type))
+        else:
+            values.append(residual.placeholder(form.type))
+    return [*map(residual.held, flags[:-1]), *values]
+
+
+def _fits(form: Form, type: Type) -> bool:
+    return erase(form.type) is type
+
+
+def any_of(residual: TypedResidual, flags: list[Term]) -> Term:
+    result, *others = flags or [FALSE]
+    for other in others:
+        result = residual.call("aten::__or__", result, other)
+    return result
+
+
+def term_of(
+    residual: TypedResidual, shape: Shape, leaf: Callable[[Type], Value], is_copied: bool = False
+) -> Term:
+    """Return the term that some values pass on. `leaf` gives each in turn, from its type."""
+    if not shape:
+        return residual.unknown(residual.add("prim::Uninitialized", (), [model.ANY]).output)
+    flags = [residual.unknown(leaf(model.BOOL)) for _ in range(len(shape) - 1)]
+    terms = []
+    for type, term, keys, parts, _ in shape.values():
+        if term is None and parts is None:
+            term = residual.unknown(leaf(type))
+        elif term is None:
+            items = [term_of(residual, part, leaf, is_copied) for part in parts or ()]
+            term = group(residual, erase(type), dict(zip(keys, items, strict=True)), is_copied)
+        terms.append(term)
+    if not flags:
+        return terms[0]
+    flags.append(residual.call("aten::__not__", any_of(residual, flags)))
+    return residual.new_choice(list(zip(flags, terms, strict=True)))
+
+
+def group(
+    residual: TypedResidual, type: Type, entries: dict[Any, Term], is_copied: bool = False
+) -> Term:
+    if isinstance(type, TupleType):
+        return residual.new_tuple(type, list(entries.values()))
+    if isinstance(type, DictType):
+        made = residual.new_dict(type, entries)
+    else:
+        made = residual.new_list(type, list(entries.values()))
+    made.is_copied = is_copied
+    return made
+
+
+def mark_copies(shape: Shape, found: Shape, serial: int) -> bool:
+    """Mark the containers from before `serial` that `shape` copies. Return whether any are."""
+    is_any = False
+    for kind, form in found.items():
+        passed, term = shape.get(kind), form.term
+        if passed is None or passed.term is not None or passed.parts is None:
+            continue
+        if isinstance(term, Container) and term.content.serial < serial:
+            term.is_copied = is_any = True
+        for pair in zip(passed.parts, form.parts or (), strict=True):
+            is_any |= mark_copies(*pair, serial)
+    return is_any
+
+
+def structure_of(residual: TypedResidual, shape: Shape) -> structures.Structure:
+    """Return an `opened` shape as a signature has it."""
+    forms: list[structures.Structure] = []
+    for type, term, keys, parts, _ in shape.values():
+        if term is not None and term.constant is UNKNOWN:
+            raise residual.refusal(f"an object of the class {type} is a result or state")
+        if term is not None:
+            forms.append(structures.Fixed(term.constant))
+        elif parts is None:
+            forms.append(structures.Leaf(type))
+        else:
+            items = tuple(structure_of(residual, part) for part in parts)
+            forms.append(structures.Group(erase(type), keys, items))
+    if not forms:
+        return structures.Fixed(None)
+    return forms[0] if len(forms) == 1 else structures.OneOf(tuple(forms))

@@ -1,0 +1,245 @@
+"""Evaluate an operator by the rule for its types, and those on containers on their cells."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ivalue.errors import Error
+from ivalue.ir.nodes import Node
+from ivalue.ir.operations import Operation
+from ivalue.ir.overloads import node_schema
+from ivalue.ir.verifier import STRUCTURAL_KINDS, may_fit
+from ivalue.operators.abstract import Abstract, NumberTensor
+from ivalue.operators.op_info import op_info
+from ivalue.passes.flat.call_start import CallStart
+from ivalue.passes.flat.store import Container
+from ivalue.passes.flat.typed_residual import TypedResidual
+from ivalue.passes.specialize.operator_calls import LIST_OPERATORS, Operators
+from ivalue.passes.specialize.residual import LONGEST_LIST
+from ivalue.passes.specialize.terms import UNKNOWN, Term
+from ivalue.types import model
+from ivalue.types.dtypes import DType
+from ivalue.types.model import DictType, ListType, TensorType, TupleType, Type
+from ivalue.types.sizes import SymInt
+
+_ON_DICTS = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("__getitem__", "_set_item", "__contains__", "len", "keys", "values", "items", "get"),
+        *("pop", "popitem", "Delete", "update", "copy", "dict", "setdefault", "clear"),
+    )
+)
+# Each has the same answer for all tensors, until the model uses an operator with such a name.
+_ALIKE_UNTIL = {
+    **{f"prim::{it}": "sparse" for it in ("layout", "is_sparse", "is_sparse_csr")},
+    **{f"prim::is_{it}": None for it in ("cpu", "cuda", "meta", "mps", "xla", "xpu", "mkldnn")},
+    "prim::device": None,
+    "aten::get_device": None,
+    "prim::is_nested": "nested",
+    "prim::requires_grad": "requires_grad",
+}
+_MODES = ("aten::is_autocast_enabled", "aten::is_autocast_cpu_enabled", "aten::get_autocast_dtype")
+
+
+def moves_items(node: Node, operation: Operation) -> bool:
+    """Whether an operator only moves the items of a container about, and never looks at one."""
+    is_on_dict = bool(node.inputs) and isinstance(node.input(0).type, DictType)
+    name = operation.schema.full_name
+    return node.kind in _ON_DICTS if is_on_dict else name in (*LIST_OPERATORS, "aten::mul.left_t")
+
+
+class TypedOperators(Operators):
+    residual: TypedResidual
+    attributes: CallStart
+
+    def apply(self, node: Node, terms: list[Term]) -> list[Term]:
+        self.attributes.kinds_met.add(node.kind)
+        results = super().apply(node, terms)
+        for term in results:
+            if term.value is not None and isinstance(term.constant, np.ndarray):
+                term.value.type = self.residual.constant(term.constant, term.type).type
+        return results
+
+    def _simplify(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
+        residual, name = self.residual, operation.schema.full_name
+        if moves_items(node, operation):
+            return self._move_items(node, operation, terms)
+        if name == "aten::dict":
+            return [residual.new_dict(node.output.type, {})]
+        if name in ("aten::is_grad_enabled", "aten::set_grad_enabled"):
+            return self.attributes.grad_mode(terms)
+        if name in _MODES:  # NumPy has no autocast to switch on
+            arguments = [term.constant for term in terms]
+            return self._folder.fold_plain(node, operation, arguments)
+        if name in _ALIKE_UNTIL and not self._has_met(_ALIKE_UNTIL[name]):
+            return self._folder.fold_plain(node, operation, [np.zeros(())])
+        return super()._simplify(node, operation, terms)
+
+    def _has_met(self, word: str | None) -> bool:
+        met = (kind for kind in self.attributes.kinds_met if kind not in _ALIKE_UNTIL)
+        return word is not None and any(word in it for it in met)
+
+    def _move_items(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
+        residual, target = self.residual, terms[0]
+        arguments: list[Any] = [
+            term if isinstance(argument.type, model.TypeVariable) else _plain(term)
+            for term, argument in zip(terms, operation.schema.arguments, strict=True)
+        ]
+        if not isinstance(target, Container) or any(it is UNKNOWN for it in arguments):
+            return None
+        try:
+            result = operation.kernel.run(*arguments)
+        except Exception:
+            return None
+        changed = arguments[0]
+        if isinstance(result, list) and len(result) > max(LONGEST_LIST, len(changed)):
+            return None
+        if operation.info.writes:
+            self._refuse_if_copied(target)
+            # The run makes the change only if it turns out to need the container.
+            added = [
+                self._wrapped(it, term.type) if isinstance(it, list | dict) else term
+                for term, it in zip(terms[1:], arguments[1:], strict=True)
+            ]
+            write = residual.add_operator(node, operation, map(residual.held, [target, *added]))
+            target.content.writes.append(write)
+            target.content.held += added
+            entries = changed if isinstance(changed, dict) else dict(enumerate(changed))
+            target.fill(entries)
+            residual.note_items(target, map(residual.type_of, entries.values()))
+        if not node.outputs:
+            return []
+        return [target if result is changed else self._wrapped(result, node.output.type)]
+
+    def _refuse_if_copied(self, target: Term) -> None:
+        if isinstance(target, Container) and target.is_copied:
+            raise self.residual.refusal("a list or dict is changed after a branch or loop chose it")
+
+    def _wrapped(self, result: Any, type: Type) -> Term:
+        residual = self.residual
+        if isinstance(result, Term):
+            return result
+        if isinstance(result, dict):
+            return residual.new_dict(type, result)
+        if isinstance(result, list):
+            return residual.new_list(type, [self._wrapped(it, type.parts[0]) for it in result])
+        if isinstance(result, tuple):
+            return residual.new_tuple(type, list(map(self._wrapped, result, type.parts)))
+        return residual.from_payload(result, type)
+
+    def call_out(
+        self,
+        node: Node,
+        terms: list[Term],
+        operation: Operation | None = None,
+        reachable: list[Term] | None = None,
+    ) -> list[Term]:
+        found = None
+        with suppress(Error):
+            if node.kind not in STRUCTURAL_KINDS:
+                found = op_info(node_schema(node)).infer(list(map(self.residual.abstract, terms)))
+        results = super().call_out(node, terms, operation, reachable)
+        return results if found is None else list(map(self._refined, results, found))
+
+    def _leave(
+        self, node: Node, operation: Operation, terms: list[Term], is_pure: bool
+    ) -> list[Term]:
+        residual, info, is_builtin = self.residual, operation.info, operation.kernel.is_builtin
+        if is_pure and is_builtin and not info.compares_identity:
+            terms = [_copy_of(residual, term) for term in terms]  # so that the original stays known
+        arguments = list(map(residual.abstract, terms))
+        found = info.infer(arguments, residual.fresh_symbol)
+        types = [value.type for value in node.outputs]
+        if is_pure and all(isinstance(it, int | float | str) for it in found):
+            return list(map(residual.from_payload, found, types))
+        if node.kind in ("aten::size", "aten::sym_size") and isinstance(found[0], list):
+            sizes = [self._size(terms[0], at, size) for at, size in enumerate(found[0])]
+            return [residual.new_list(types[0], sizes)]
+        results = list(map(self._refined, super()._leave(node, operation, terms, is_pure), found))
+        if is_builtin and info.writes:
+            parts = [residual.type_of(term) for term in terms[1:]]
+            parts = [it.item if isinstance(it, ListType) else it for it in parts]
+            residual.note_items(terms[0], [it for it in parts if isinstance(it, TensorType)])
+        if results and info.writes and operation.schema.returns[0].is_mutable:
+            targets = [terms[at] for at in info.writes]
+            return list(
+                map(self._after_write, targets, results, [info.keeps_layouts] * len(results))
+            )
+        return results
+
+    def _size(self, tensor: Term, dim: int, size: Any) -> Term:
+        residual = self.residual
+        if isinstance(size, int):
+            return residual.from_payload(size, model.INT)
+        term = residual.call("aten::size", tensor, residual.from_payload(dim, model.INT))
+        return self._refined(term, size)
+
+    def _note_write(self, operation: Operation, target: Term) -> None:
+        """A write to a weight is let pass: it shows that the weight is state."""
+        residual, type = self.residual, self.residual.type_of(target)
+        self._refuse_if_copied(target)
+        residual.escaped(target)
+        is_integer = isinstance(type, TensorType) and type.dtype in (None, DType.int64)
+        if is_integer and set(getattr(type, "shape", None) or ()) <= {1}:
+            residual.forget_number_tensors()
+
+    def _after_write(self, target: Term, result: Term, keeps_layouts: bool) -> Term:
+        """Return the written argument, which is the result too, with the shape that it has now."""
+        residual, old, new = self.residual, target.value, self.residual.held(result)
+        if old is None or keeps_layouts or new.type is old.type:
+            return target
+        if not isinstance(old.type, TensorType):
+            return target
+        made = residual.operations.get(old.node)
+        users = [user for user, _ in old.uses if user is not new.node]
+        may_be_another = made is None or made.info.depends_on_strides or "aten::to" in old.node.kind
+        if (
+            may_be_another
+            or old.node.block is not residual.block
+            or any(map(self._hands_on, users))
+        ):
+            raise residual.refusal("the shape of a tensor that has an alias is changed in place")
+        target.value, target.type = new, new.type
+        return target
+
+    def _hands_on(self, user: Node) -> bool:
+        operation = self.residual.operations.get(user)
+        return operation is None or (bool(operation.info.aliases) and not operation.info.writes)
+
+    def _refined(self, term: Term, found: Abstract) -> Term:
+        """Return the term of a new value, given what a rule says of it."""
+        residual, value = self.residual, self.residual.held(term)
+        if isinstance(found, list) and isinstance(value.type, ListType):
+            types = [value.type.item] * len(found)
+            parts = residual.add("prim::ListUnpack", [value], types).outputs
+            items = [
+                self._refined(Term(it.type, it), of) for it, of in zip(parts, found, strict=True)
+            ]
+            return residual.new_list(value.type, items, value)
+        if isinstance(found, SymInt | NumberTensor):
+            residual.numbers[value] = found
+            found = found.type if isinstance(found, NumberTensor) else model.INT
+        elif type(found) is int:
+            return residual.from_payload(found, model.INT)
+        if isinstance(found, Type) and not isinstance(found, TupleType):
+            value.type = found if may_fit(found, value.type) else value.type
+        operation = residual.operations.get(value.node)
+        if isinstance(value.type, ListType) and operation and not operation.kernel.is_builtin:
+            return residual.open_list(value)
+        return term if term.items is not None else residual.unknown(value, None, term.is_some)
+
+
+def _plain(term: Term) -> Any:
+    """Return a new list or dict of terms for a container, and else the constant."""
+    if not isinstance(term, Container):
+        return term.constant
+    held = term.entries if isinstance(term.type, DictType) else term.items
+    return UNKNOWN if held is None else held
+
+
+def _copy_of(residual: TypedResidual, term: Term) -> Term:
+    items = term.items if isinstance(term, Container) else None
+    return term if items is None else residual.new_list(term.type, items)
