@@ -182,9 +182,19 @@ class ChangesAChoice(nn.Module):
         return len(first)
 
 
+def test_a_list_that_a_branch_chose_is_still_the_same_list():
+    check(archive_of(ChangesAChoice()), [(torch.ones(2),), (-torch.ones(2),)])
+
+
+class ReshapesItsArgument(nn.Module):
+    def forward(self, x):
+        x.unsqueeze_(0)
+        return x.dim()
+
+
 def test_what_a_flat_program_cannot_say_is_refused_with_its_line():
-    module = ivalue.load(archive_of(ChangesAChoice()))
-    with pytest.raises(ivalue.ScriptError, match=r"chosen\.append"):
+    module = ivalue.load(archive_of(ReshapesItsArgument()))
+    with pytest.raises(ivalue.ScriptError, match=r"x\.unsqueeze_"):
         program_of(module.forward, [(np.ones(2),)])
 
 

@@ -37,7 +37,8 @@ def program_of(
     if owner._code.tensors != "numpy":
         raise UsageError('a program is made from a module loaded with tensors="numpy"')
     with PREPARING:
-        owner._own_tree().entry(owner, method._function)  # restores objects, and unfreezes state
+        owner._own_tree().entry(owner, method._function)  # restores what loading had to leave
+        owner._own_tree().make_state_writable(owner)
         linker = owner._code.linker
         examples = [arguments_of(method, call) for call in calls]
         return program_of_graph(linker.graph(method._function), examples, sizes, linker)

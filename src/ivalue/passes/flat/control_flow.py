@@ -74,9 +74,15 @@ class ControlFlow:
             raise Raised
         if len(ends) == 1:  # the other side raises, so this one can follow the check
             return self.adopt(ends[0])
-        cells = self._changed_cells(ends, serial)
-        found = [self._shapes(end, cells) for end in ends]
-        shapes = self._joined(*found)
+        while True:
+            cells = self._changed_cells(ends, serial)
+            found = [self._shapes(end, cells) for end in ends]
+            shapes = self._joined(*found)
+            pairs = (pair for own in found for pair in zip(shapes, own, strict=True))
+            if residual.may_copy or not any(
+                forms.mark_copies(residual, *it, serial) for it in pairs
+            ):
+                break
         copied = [False] * len(shapes)
         for end, own in zip(ends, found, strict=True):
             values, copies = self._leaves(end.block, shapes, own, serial)
@@ -128,7 +134,7 @@ class ControlFlow:
         outer, residual.block = residual.block, block
         values = [value for pair in pairs for value in forms.leaves_of(residual, *pair)]
         residual.block = outer
-        return values, [forms.mark_copies(*pair, serial) for pair in pairs]
+        return values, [forms.mark_copies(residual, *pair, serial) for pair in pairs]
 
     def _taken_over(
         self, shapes: list[Shape], copied: list[bool], cells: list[Cell], leaf: Leaves

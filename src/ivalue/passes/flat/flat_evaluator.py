@@ -16,7 +16,7 @@ from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS, may_fit
 from ivalue.passes.flat.control_flow import ControlFlow
 from ivalue.passes.flat.store import Choice, Container
 from ivalue.passes.flat.typed_calls import TypedOperators, moves_items
-from ivalue.passes.flat.typed_residual import TypedResidual, common_type
+from ivalue.passes.flat.typed_residual import PADDED, TypedResidual, common_type
 from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.specialize.evaluator import HANDLERS, Evaluator
 from ivalue.passes.specialize.residual import LONGEST_LIST
@@ -155,9 +155,16 @@ class FlatEvaluator(Evaluator):
 
     def _cast(self, node: Node, inputs: list[Term]) -> list[Term]:
         (term,), wanted, residual = inputs, node.output.type, self._residual
+
+        def fits(option: Term) -> bool:
+            return may_fit(
+                model.TENSOR if option.type is PADDED else residual.type_of(option), wanted
+            )
+
         if isinstance(term, Choice):
-            fitting = [it for it in term.options if may_fit(residual.type_of(it[1]), wanted)]
-            return [term.among(fitting or term.options)]
+            return [term.among([it for it in term.options if fits(it[1])] or term.options)]
+        if term.type is PADDED:
+            return inputs
         if (results := super()._cast(node, inputs)) is inputs:
             return inputs
         members = [it for it in alternatives(residual.type_of(term)) if erase(it) is wanted]

@@ -21,7 +21,7 @@ from ivalue.passes.flat.call_start import CallStart, Loaded, Sizes
 from ivalue.passes.flat.flat_evaluator import FlatEvaluator
 from ivalue.passes.flat.forms import Shape
 from ivalue.passes.flat.typed_calls import TypedOperators
-from ivalue.passes.flat.typed_residual import TypedResidual
+from ivalue.passes.flat.typed_residual import CopyChanged, TypedResidual
 from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.node_effects import flows
 from ivalue.passes.specialize.specializer import parameter_names
@@ -38,8 +38,13 @@ def flat_program(
     Raises CannotSpecialize, with the model's source line, for what a flat program cannot say.
     """
     state: dict[Path, Shape] = {}
+    may_copy = True
     while True:
-        attempt = _Attempt(graph, known, calls, sizes, state)
+        try:
+            attempt = _Attempt(TypedResidual(may_copy), graph, known, calls, sizes, state)
+        except CopyChanged:
+            may_copy = False
+            continue
         wider = attempt.state_afterwards()
         if wider == state:
             return attempt.program()
@@ -51,13 +56,14 @@ class _Attempt:
 
     def __init__(
         self,
+        residual: TypedResidual,
         graph: Graph,
         known: KnownGraphs,
         calls: Sequence[Sequence[Any]],
         sizes: Sizes,
         state: dict[Path, Shape],
     ) -> None:
-        residual = self._residual = TypedResidual()
+        self._residual = residual
         self._parameters, self._state = parameter_names(graph), state
         start = self._start = CallStart(residual, self._parameters, sizes, state)
         arguments = [
@@ -66,7 +72,7 @@ class _Attempt:
         ]
         if start.unused_sizes:
             raise UsageError(f"no tensor argument is named {brief(sorted(start.unused_sizes))}")
-        evaluator = FlatEvaluator(known, TypedOperators(residual, start, knows_layouts=False))
+        evaluator = FlatEvaluator(known, TypedOperators(residual, start))
         try:
             results = evaluator.results(graph, arguments)
         except Raised:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ivalue.ir import structures
 from ivalue.ir.nodes import Value
 from ivalue.passes.flat.store import Choice, Container
-from ivalue.passes.flat.typed_residual import TypedResidual, common_type, with_sizes_of
+from ivalue.passes.flat.typed_residual import PADDED, TypedResidual, common_type, with_sizes_of
 from ivalue.passes.layouts import key_of
 from ivalue.passes.specialize.terms import UNKNOWN, Term
 from ivalue.types import model
@@ -50,9 +50,8 @@ def shape_of(residual: TypedResidual, term: Term | None) -> Shape:
     shape: Shape = {}
     for flag, option in options:
         kind, form = _form_of(residual, option)
-        if kind in shape:
-            raise residual.refusal("a value has two forms that cannot be told apart")
-        shape[kind] = form._replace(flag=flag)
+        # Options can come to look alike, as two lists do once both have escaped.
+        shape[(kind, len(shape)) if kind in shape else kind] = form._replace(flag=flag)
     return shape
 
 
@@ -208,7 +207,7 @@ def group(
     return made
 
 
-def mark_copies(shape: Shape, found: Shape, serial: int) -> bool:
+def mark_copies(residual: TypedResidual, shape: Shape, found: Shape, serial: int) -> bool:
     """Mark the containers from before `serial` that `shape` copies. Return whether any are."""
     is_any = False
     for kind, form in found.items():
@@ -216,9 +215,11 @@ def mark_copies(shape: Shape, found: Shape, serial: int) -> bool:
         if passed is None or passed.term is not None or passed.parts is None:
             continue
         if isinstance(term, Container) and term.content.serial < serial:
-            term.is_copied = is_any = True
+            term.is_copied, is_any = residual.may_copy, True
+            if not residual.may_copy:
+                residual.escaped(term)
         for pair in zip(passed.parts, form.parts or (), strict=True):
-            is_any |= mark_copies(*pair, serial)
+            is_any |= mark_copies(residual, *pair, serial)
     return is_any
 
 
@@ -226,6 +227,8 @@ def structure_of(residual: TypedResidual, shape: Shape) -> structures.Structure:
     """Return an `opened` shape as a signature has it."""
     forms: list[structures.Structure] = []
     for type, term, keys, parts, _ in shape.values():
+        if erase(type) is PADDED:
+            raise residual.refusal("a nested tensor is a result or state")
         if term is not None and term.constant is UNKNOWN:
             raise residual.refusal(f"an object of the class {type} is a result or state")
         if term is not None:

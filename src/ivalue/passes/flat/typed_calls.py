@@ -15,8 +15,9 @@ from ivalue.ir.verifier import STRUCTURAL_KINDS, may_fit
 from ivalue.operators.abstract import Abstract, NumberTensor
 from ivalue.operators.op_info import op_info
 from ivalue.passes.flat.call_start import CallStart
+from ivalue.passes.flat.padded import PaddedTensors
 from ivalue.passes.flat.store import Container
-from ivalue.passes.flat.typed_residual import TypedResidual
+from ivalue.passes.flat.typed_residual import CopyChanged, TypedResidual
 from ivalue.passes.specialize.operator_calls import LIST_OPERATORS, Operators
 from ivalue.passes.specialize.residual import LONGEST_LIST
 from ivalue.passes.specialize.terms import UNKNOWN, Term
@@ -38,7 +39,6 @@ _ALIKE_UNTIL = {
     **{f"prim::is_{it}": None for it in ("cpu", "cuda", "meta", "mps", "xla", "xpu", "mkldnn")},
     "prim::device": None,
     "aten::get_device": None,
-    "prim::is_nested": "nested",
     "prim::requires_grad": "requires_grad",
 }
 _MODES = ("aten::is_autocast_enabled", "aten::is_autocast_cpu_enabled", "aten::get_autocast_dtype")
@@ -55,7 +55,14 @@ class TypedOperators(Operators):
     residual: TypedResidual
     attributes: CallStart
 
+    def __init__(self, residual: TypedResidual, start: CallStart) -> None:
+        super().__init__(residual, start, knows_layouts=False)
+        self._padded = PaddedTensors(residual, self.apply)
+
     def apply(self, node: Node, terms: list[Term]) -> list[Term]:
+        is_moved = any(isinstance(term, Container) for term in terms[:1])
+        if not is_moved and (results := self._padded.evaluate(node, terms)) is not None:
+            return results
         self.attributes.kinds_met.add(node.kind)
         results = super().apply(node, terms)
         for term in results:
@@ -74,6 +81,8 @@ class TypedOperators(Operators):
         if name in _MODES:  # NumPy has no autocast to switch on
             arguments = [term.constant for term in terms]
             return self._folder.fold_plain(node, operation, arguments)
+        if name == "prim::is_nested" and getattr(residual.type_of(terms[0]), "shape", None):
+            return [residual.from_payload(False, model.BOOL)]
         if name in _ALIKE_UNTIL and not self._has_met(_ALIKE_UNTIL[name]):
             return self._folder.fold_plain(node, operation, [np.zeros(())])
         return super()._simplify(node, operation, terms)
@@ -98,7 +107,7 @@ class TypedOperators(Operators):
         if isinstance(result, list) and len(result) > max(LONGEST_LIST, len(changed)):
             return None
         if operation.info.writes:
-            self._refuse_if_copied(target)
+            self._check_not_copied(target)
             # The run makes the change only if it turns out to need the container.
             added = [
                 self._wrapped(it, term.type) if isinstance(it, list | dict) else term
@@ -114,9 +123,9 @@ class TypedOperators(Operators):
             return []
         return [target if result is changed else self._wrapped(result, node.output.type)]
 
-    def _refuse_if_copied(self, target: Term) -> None:
+    def _check_not_copied(self, target: Term) -> None:
         if isinstance(target, Container) and target.is_copied:
-            raise self.residual.refusal("a list or dict is changed after a branch or loop chose it")
+            raise CopyChanged
 
     def _wrapped(self, result: Any, type: Type) -> Term:
         residual = self.residual
@@ -180,7 +189,7 @@ class TypedOperators(Operators):
     def _note_write(self, operation: Operation, target: Term) -> None:
         """A write to a weight is let pass: it shows that the weight is state."""
         residual, type = self.residual, self.residual.type_of(target)
-        self._refuse_if_copied(target)
+        self._check_not_copied(target)
         residual.escaped(target)
         is_integer = isinstance(type, TensorType) and type.dtype in (None, DType.int64)
         if is_integer and set(getattr(type, "shape", None) or ()) <= {1}:

@@ -27,14 +27,22 @@ from ivalue.values.objects import Object
 
 BEFORE_THE_CALL = -1
 """The serial number of what a call starts with, whenever that is first read."""
+PADDED = TupleType([model.TENSOR] * 2, "ivalue.Padded", ["tensor", "padding"])
+"""What stands for a nested tensor; see `padded`."""
 _TENSORS = ListType(model.TENSOR)
 
 
+class CopyChanged(Exception):
+    """A list or dict is changed, after a branch or loop has passed it on item by item."""
+
+
 class TypedResidual(Residual):
-    def __init__(self) -> None:
+    def __init__(self, may_copy: bool) -> None:
         super().__init__("numpy", (), keeps_strides=False)
         self.steps_left = 10 * STEPS  # there is no plain code to fall back on
         self.store = Store()
+        self.may_copy = may_copy
+        """A branch or loop may pass on an older list or dict item by item."""
         self.numbers: dict[Value, SymInt | NumberTensor] = {}
         self.symbols: set[str] = set()
         """The symbolic sizes of the arguments, which mean the same everywhere."""
@@ -224,6 +232,9 @@ class TypedResidual(Residual):
             self.held(listed).type = self.type_of(listed)
         super().finish()
         kept = set(self.graph.walk())
+        for node in self.graph.find_all("prim::TupleConstruct"):
+            if node.output.type is PADDED:
+                raise self.refusal("a nested tensor is needed at run time", node)
         for node in self._objects:
             if node in kept:
                 problem = f"an object of the class {node.output.type} is needed at run time"

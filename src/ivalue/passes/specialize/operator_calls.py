@@ -274,7 +274,7 @@ class Operators:
         if any(argument is UNKNOWN for argument in arguments):
             return None
         key = operation.schema.full_name, probing.signature_of(arguments)
-        if key not in self._probes and self._residual.tensors == "torch":
+        if key not in self._probes and self.residual.tensors == "torch":
             predicted = probing.predict(operation, arguments)
             self._probes.update({key: predicted} if predicted else {})
         if key not in self._probes:

@@ -1,0 +1,50 @@
+"""Real models become flat programs: typed, with nothing left but operators, branches and loops."""
+
+from operator import attrgetter
+
+import torch
+
+import ivalue
+from ivalue.runtime.programs import arguments_of, compile_program, program_of
+from ivalue.types.model import TensorType
+from tests.cases import each_case
+from tests.corpus import each_entry
+from tests.ir.program_passes import after_each_pass
+from tests.models.comparing import as_arrays, assert_close, make_argument
+from tests.models.test_corpus_models import LATITUDE
+
+DISSOLVED = {
+    *("prim::CallMethod", "prim::CallFunction", "prim::GetAttr", "prim::SetAttr", "prim::fork"),
+    *("prim::TupleUnpack", "prim::TupleIndex", "prim::isinstance", "prim::dtype", "aten::dim"),
+}
+
+
+def check(path, name, calls, tolerance=1e-4, compared=lambda result: result):
+    method, plain = (attrgetter(name)(ivalue.load(path)) for _ in range(2))
+    program = program_of(method, calls)
+    nodes = list(program.graph.walk())
+    assert not {node.kind for node in nodes} & DISSOLVED
+    if method.owner.missing():  # gradients, whose types are known once they are operators
+        return program.verify()
+    for value in (it for node in nodes for it in node.outputs if it.use_count):
+        if isinstance(value.type, TensorType):
+            assert value.type.dtype is not None and value.type.shape is not None, value.node
+    *_, (_, program) = after_each_pass(program)
+    run = compile_program(program)
+    for call in calls:
+        result = run(*arguments_of(method, call))
+        assert_close(compared(result), compared(plain(*call)), tolerance)
+    return None
+
+
+@each_case("models/*.pt", lambda path: ".calls" not in path.name)
+def test_a_case(path):
+    check(path, "forward", ivalue.load(path.with_suffix(".calls.pt")))
+
+
+@each_entry(lambda entry: "run" in entry)
+def test_a_model_of_the_corpus(entry):
+    torch.manual_seed(0)
+    run, path = entry["run"], entry["path"]
+    calls = [as_arrays(list(map(make_argument, run["args"]))) for _ in range(2)]
+    check(path, run["method"], calls, **LATITUDE.get(path.name, {}))
