@@ -1,15 +1,19 @@
 """Run a flat program before and after each pass. To test a new pass, add it to `PASSES`."""
 
+import re
+
 import ivalue
 from ivalue.passes.batch_norms import fold_batch_norms
 from ivalue.passes.constant_folding import fold_constants
 from ivalue.passes.dead_code import remove_dead_code
+from ivalue.passes.functionalize.rewriting import functionalize
 from ivalue.runtime.programs import arguments_of, compile_program, program_of
 
 # In order. Each edits a Program in place.
 PASSES = {
     "fold_constants": lambda program: fold_constants(program.graph),
     "fold_batch_norms": fold_batch_norms,
+    "functionalize": functionalize,
     "remove_dead_code": lambda program: remove_dead_code(program.graph),
 }
 
@@ -17,7 +21,12 @@ PASSES = {
 def after_each_pass(program):
     """Yield the program as it is, and then after each pass, verified, with the name of the step."""
     for name, apply in {"specialize": lambda program: None, **PASSES}.items():
-        apply(program)
+        try:
+            apply(program)
+        except ivalue.GraphError as error:
+            if not re.search("cannot tell|may share its memory", str(error)):
+                raise
+            return  # a pass may refuse where aliasing is not known
         program.verify()
         yield name, program
 

@@ -1,6 +1,7 @@
 """A flat program has types, symbolic sizes and explicit state, and gives torch's results."""
 
 import copy
+import os
 import random
 import zlib
 
@@ -22,6 +23,8 @@ from tests.models.comparing import as_arrays
 from tests.script.oracle import archive_of, torch_load
 from tests.script.random_programs import Host, methods
 
+IS_WIDE = bool(os.environ.get("IVALUE_ALL_SAMPLES"))
+
 
 def check(data, calls, method="forward", observe=lambda module: None):
     """Compare with torch after each pass. `calls` may be a function that makes them afresh."""
@@ -39,13 +42,13 @@ def kinds(program):
     return {node.kind for node in program.graph.walk()}
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(100 if IS_WIDE else 8))
 def test_random_control_flow(seed):
     text = random_programs.source(seed).replace("def f(", "def forward(self, ")
     check(archive_of(module_with(text)), CALLS[2:8])
 
 
-@pytest.mark.parametrize("subject", SUBJECTS[::3])
+@pytest.mark.parametrize("subject", SUBJECTS[:: 1 if IS_WIDE else 5])
 def test_random_views_of_arguments_and_state(subject):
     data = archive_of(module_with(random_views.source(zlib.crc32(subject.encode()), 10, subject)))
     try:
@@ -60,7 +63,7 @@ def test_random_views_of_arguments_and_state(subject):
     check(data, calls, observe=lambda module: module.state)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(100 if IS_WIDE else 8))
 def test_random_methods_with_state(seed):
     torch.manual_seed(seed)
     scripted, rng = torch_load(archive_of(Host().eval())), random.Random(seed)

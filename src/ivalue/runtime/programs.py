@@ -37,10 +37,7 @@ def program_of(
     if owner._code.tensors != "numpy":
         raise UsageError('a program is made from a module loaded with tensors="numpy"')
     with PREPARING:
-        owner._own_tree().entry(owner, method._function)  # restores what loading had to leave
-        owner._own_tree().make_state_writable(owner)
-        linker = owner._code.linker
-        examples = [arguments_of(method, call) for call in calls]
+        examples, linker = [arguments_of(method, call) for call in calls], owner._code.linker
         return program_of_graph(linker.graph(method._function), examples, sizes, linker)
 
 
@@ -48,8 +45,12 @@ def arguments_of(
     method: ScriptMethod, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
 ) -> list[Any]:
     """Return a call as a method's program takes it: checked, converted, and with its defaults."""
-    boundary = method.owner._code.linker.boundary(method._function)
-    return [method.owner, *boundary.arguments(tuple(args), dict(kwargs or {}))]
+    owner, tree = method.owner, method.owner._own_tree()
+    if method._function not in tree.ready:
+        tree.entry(owner, method._function)  # restores what loading had to leave
+    tree.make_state_writable(owner)  # now, since it replaces arrays that guards would refer to
+    boundary = owner._code.linker.boundary(method._function)
+    return [owner, *boundary.arguments(tuple(args), dict(kwargs or {}))]
 
 
 @collector_paused()

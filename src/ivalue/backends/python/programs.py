@@ -148,8 +148,11 @@ class _Frame:
             text = f"{{h[0]}}({{h[1]}}, iter([{placeholders(len(flat))}]))"
             return self._add(Template(text, (rebuild, structure)), flat, OPAQUE).output
 
-        returned = built(result)
-        for state in self._program.state:
+        returned, program = built(result), self._program
+        targets = [self._value_at(program.inputs[at]) for at in program.updated]
+        for target in targets:
+            self._add(Template("{0}[...] = {1}", is_statement=True), [target, next(outputs)])
+        for state in program.state:
             self._add(_store(_key(state.path)), [self._holder(state.path), built(state.structure)])
         end.set_inputs([returned])
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import or_
 from typing import NamedTuple
 
-from ivalue.ir.nodes import Block, Value
+from ivalue.ir.nodes import Block, Node, Value
 from ivalue.passes.flat import forms
 from ivalue.passes.flat.forms import FALSE, Shape
-from ivalue.passes.flat.store import KEYS, Cell
+from ivalue.passes.flat.store import KEYS, Cell, literal
 from ivalue.passes.flat.typed_residual import TypedResidual
-from ivalue.passes.specialize.terms import UNKNOWN, Raised, Term
+from ivalue.passes.specialize.terms import Raised, Term
 from ivalue.types import model
 from ivalue.types.model import Type
 
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
     block: Block
     outputs: Sequence[Term]
     changes: dict[Cell, Term]
-    facts: dict[Term, bool]
+    facts: dict[Value, bool]
 
 
 class ControlFlow:
@@ -36,7 +36,7 @@ class ControlFlow:
         self.cases: dict[Term, list[tuple[Term, object]]] = {}
         """For some numbers, flags of choices, each with what the number is if that flag is true."""
 
-    def inside(self, block: Block, body: Body, facts: Mapping[Term, bool]) -> Outcome | None:
+    def inside(self, block: Block, body: Body, facts: Mapping[Value, bool]) -> Outcome | None:
         """Fill a block that may or may not run. Return None if it always raises."""
         residual, store = self._residual, self._store
         outer, location, residual.block = residual.block, residual.location, block
@@ -62,7 +62,7 @@ class ControlFlow:
 
     def branch(self, condition: Term, if_true: Body, if_false: Body) -> list[Term]:
         residual = self._residual
-        if (known := self._store.facts.get(condition, condition.constant)) is not UNKNOWN:
+        if (known := self._store.truth(condition)) is not None:
             return list((if_true if known else if_false)())
         node, serial = residual.add("prim::If", [residual.held(condition)]), residual.next_serial()
         sides = [
@@ -83,16 +83,40 @@ class ControlFlow:
                 forms.mark_copies(residual, *it, serial) for it in pairs
             ):
                 break
-        copied = [False] * len(shapes)
-        for end, own in zip(ends, found, strict=True):
-            values, copies = self._leaves(end.block, shapes, own, serial)
-            end.block.return_node.set_inputs(values)
-            copied = list(map(or_, copied, copies))
-        return self._taken_over(shapes, copied, cells, node.add_output)
+        (first, copies), (second, others) = (
+            self._leaves(end.block, shapes, own, serial)
+            for end, own in zip(ends, found, strict=True)
+        )
+        leaf = self._outputs_of(node, zip(first, second, strict=True))
+        return self._taken_over(shapes, list(map(or_, copies, others)), cells, leaf)
 
-    def _implied(self, condition: Term, truth: bool) -> dict[Term, bool]:
-        cases = self.cases.get(condition, ())
-        return {condition: truth} | {flag: False for flag, it in cases if it is not truth}
+    def _outputs_of(self, branch: Node, pairs: Iterator[tuple[Value, Value]]) -> Leaves:
+        """Bools that are set together become one, so that testing either tells the other."""
+        residual = self._residual
+        bools: dict[object, Value] = {((None, True), (None, False)): branch.input(0)}
+
+        def leaf(type: Type) -> Value:
+            pair = next(pairs)
+            key = tuple(map(literal, pair)) if type is model.BOOL else ()
+            if opposite := bools.get(tuple((base, not is_same) for base, is_same in key)):
+                return residual.held(residual.call("aten::__not__", residual.unknown(opposite)))
+            if key in bools:
+                return bools[key]
+            for block, value in zip(branch.blocks, pair, strict=True):
+                block.add_output(value)
+            output = branch.add_output(type)
+            return bools.setdefault(key, output) if key else output
+
+        return leaf
+
+    def _implied(self, condition: Term, truth: bool) -> dict[Value, bool]:
+        ruled_out = [(flag, False) for flag, it in self.cases.get(condition, ()) if it is not truth]
+        facts = {}
+        for term, known in (condition, truth), *ruled_out:
+            base, is_same = literal(self._residual.held(term))
+            if base is not None:
+                facts[base] = known is is_same
+        return facts
 
     def _changed_cells(self, ends: Iterable[Outcome], serial: int) -> list[Cell]:
         """Return those that outlast some blocks. A container whose keys change escapes."""

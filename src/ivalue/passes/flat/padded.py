@@ -43,7 +43,7 @@ class PaddedTensors:
         return self._apply(node, list(map(self._nested, terms)))
 
     def _on_padded(self, node: Node, first: Term, *rest: Term) -> list[Term] | None:
-        residual, (tensor, padding) = self._residual, first.items or ()
+        residual, (tensor, padding) = self._residual, first.items or []
         if node.kind == "prim::is_nested":
             return [residual.from_payload(True, model.BOOL)]
         if node.kind in _AS_IF_DENSE:
@@ -52,16 +52,22 @@ class PaddedTensors:
             masking = padding, residual.from_payload(_MASKS_KEYS, model.INT)
             results = self._apply(node, [tensor, *rest[:-2], *masking])
             return [residual.new_tuple(PADDED, [*results, padding])]
-        shape = list(getattr(residual.type_of(tensor), "shape", None) or ())
-        if node.kind == "aten::to_padded_tensor" and residual.abstract(rest[1]) == shape:
-            mask = self._call("aten::unsqueeze", padding, -1)
-            return [self._call("aten::masked_fill", tensor, mask, rest[0])]
-        return None
+        if node.kind != "aten::to_padded_tensor" or (sizes := rest[1].items) is None:
+            return None
+        filled = self._call(
+            "aten::masked_fill", tensor, self._call("aten::unsqueeze", padding, -1), rest[0]
+        )
+        widths = []
+        for dim, size in reversed(list(enumerate(sizes))):
+            extra = self._call("aten::sub", size, self._call("aten::size", tensor, dim))
+            widths += [residual.from_payload(0, model.INT), extra]
+        listed = residual.new_list(model.ListType(model.INT), widths)
+        return [self._call("aten::constant_pad_nd", filled, listed, rest[0])]
 
     def _nested(self, term: Term) -> Term:
         if term.type is not PADDED:
             return term
-        tensor, padding = term.items or ()
+        tensor, padding = term.items or []
         mask = self._call("aten::logical_not", padding)
         return self._call("aten::_nested_tensor_from_mask", tensor, mask, True)
 

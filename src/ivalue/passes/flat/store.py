@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.nodes import Value
 from ivalue.passes.specialize.terms import Content, Term
 from ivalue.types.model import ANY, ListType, Type
@@ -16,10 +17,20 @@ KEYS = object()
 """The key of the cell that holds a container's keys."""
 
 
+def literal(condition: Value) -> tuple[Value | None, bool]:
+    """Return the bool that a condition is or negates, and whether it is that. None is True."""
+    is_same = True
+    while condition.node.kind == "aten::__not__":
+        condition, is_same = condition.node.input(0), not is_same
+    if is_constant(condition):
+        return None, constant_value(condition) is is_same
+    return condition, is_same
+
+
 class Store:
     def __init__(self) -> None:
         self.terms: dict[Cell, Term] = {}
-        self.facts: dict[Term, bool] = {}
+        self.facts: dict[Value, bool] = {}
         """The conditions that are known here, because of the branches that lead here."""
         self.replaced: dict[Cell, Term | None] = {}
         """What the cells that the current block has changed held before it."""
@@ -30,7 +41,7 @@ class Store:
             self.terms[cell] = term
 
     @contextmanager
-    def trying(self, facts: Mapping[Term, bool]) -> Iterator[None]:
+    def trying(self, facts: Mapping[Value, bool]) -> Iterator[None]:
         """Add some facts. Afterwards take them back, with every change to a cell."""
         outer = self.facts, self.replaced
         self.facts, self.replaced = {**self.facts, **facts}, {}
@@ -40,12 +51,20 @@ class Store:
             self.terms.update((cell, old) for cell, old in self.replaced.items() if old)
             self.facts, self.replaced = outer
 
+    def truth(self, condition: Term) -> bool | None:
+        """Return what a condition is known to be here."""
+        if condition.value is None:
+            return bool(condition.constant)
+        base, is_same = literal(condition.value)
+        known = True if base is None else self.facts.get(base)
+        return None if known is None else known is is_same
+
     def resolved(self, term: Term) -> Term:
         """Return a choice without the options that the facts rule out."""
         if not isinstance(term, Choice):
             return term
-        options = [it for it in term.options if self.facts.get(it[0], True)]
-        options = [it for it in options if self.facts.get(it[0])] or options or term.options
+        options = [it for it in term.options if self.truth(it[0]) is not False]
+        options = [it for it in options if self.truth(it[0])] or options or term.options
         return term if len(options) == len(term.options) else term.among(options)
 
 
