@@ -1,7 +1,9 @@
 """The commands, each beside what one would run without it. `saving` has `convert` and `diff`."""
 
 import json
+import shutil
 import sys
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -30,6 +32,19 @@ PEERS = {
     "inspect --stats": ("a torch script", LIST.format(FIGURES)),
     "verify": ("torch's scan for globals and zipfile's CRC test", SCAN + TEST_ZIP),
 }
+FOLDERS = {
+    "state dicts of 1.6 MB": (64, 12, False),
+    "whole models of 1.6 MB": (64, 12, True),
+    "state dicts of 8 MB": (256, 4, False),
+}
+PICKLESCAN = "from picklescan.cli import main; main()"
+READ_ALL = """import pathlib, sys
+buffer = bytearray(1 << 18)
+for path in pathlib.Path(sys.argv[2]).iterdir():
+    with open(path, "rb", 0) as file:
+        while file.readinto(buffer):
+            pass
+"""
 GRAPH = "import sys, torch; print(torch.jit.load(sys.argv[1]).inlined_graph)"
 CALL = """import sys, numpy, torch
 with torch.inference_mode():
@@ -54,12 +69,33 @@ def peak_memory(scratch):
     for command in "inspect", "inspect --stats":
         peak = peak_bytes(INSPECT, path, *command.split()[1:])
         yield Row(f"peak memory of {command}, 10 GB", peak, "the bound", 200e6, 1, "B")
+    peak = peak_bytes("import ivalue, sys; assert ivalue.verify(sys.argv[1])", path)
+    yield Row("peak memory of verify, 10 GB", peak, "the bound", 200e6, 1, "B")
     path.unlink()
+
+
+def scanning_rows(folder):
+    """picklescan is faster than modelscan and hayward. It reads no tensor data, so no CRC."""
+    folder.mkdir()
+    for label, (width, depth, is_whole) in FOLDERS.items():
+        block = torch.nn.TransformerEncoderLayer(width, 4, 2 * width, batch_first=True)
+        model = torch.nn.TransformerEncoder(block, depth)
+        for epoch in range(200):
+            value = {"epoch": epoch, "model": model if is_whole else model.state_dict()}
+            torch.save(value, folder / f"{epoch}.pt")
+        ours = new_process(COMMAND, "verify", "--allow", "torch.nn", folder)
+        peers = [("picklescan", PICKLESCAN, 2)] * bool(find_spec("picklescan"))
+        for peer, code, target in [*peers, ("only reading the files", READ_ALL, None)]:
+            theirs = new_process(code, "--path", folder)
+            case = f"verify, 200 {label}"
+            yield compare(case, ours, peer, theirs, target, rounds=2, **ONE_CALL_A_ROUND)
+    shutil.rmtree(folder)
 
 
 def run(scratch):
     if sys.platform == "linux":
         yield from peak_memory(scratch)
+    yield from scanning_rows(scratch / "uploads")
     path, given = scratch / "model.pt", scratch / "x.npy"
     for label, (make, commands) in CASES.items():
         torch.save(make(), path)

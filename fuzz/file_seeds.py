@@ -12,9 +12,6 @@ import zoneinfo
 import numpy as np
 
 import ivalue
-from ivalue.api.loading import read_any
-from ivalue.formats.reading import Access, Audit, Reading
-from ivalue.formats.zip.audit import read_script_as_data
 
 STORAGE = struct.pack("<8q", 0, 1, 2, 1, 0, 1, 0, 1)
 
@@ -94,7 +91,7 @@ def object_pickles():
 
 def check_file(data):
     """Read `data` as `verify`, `load`, `inspect` and `open` would."""
-    read_any(data, Reading(Access.SKIPPED, audit=Audit(safe_mode=True)), read_script_as_data)
+    ivalue.verify(data, safe_mode=True)
     value = ivalue.load(data, typed=True).to_python()
     str(ivalue.inspect([value, None]))  # in a list, since text or bytes would be opened
     ivalue.state_dict(value)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from ivalue.api.opening import Checkpoint as Checkpoint, open as open
     from ivalue.api.saving import save as save
     from ivalue.api.summary.report import Summary as Summary
+    from ivalue.api.verification.verdict import Verdict as Verdict
+    from ivalue.api.verifying import verify as verify
     from ivalue.calls.custom_classes import (
         classes as classes,
         custom_class as custom_class,
@@ -53,6 +55,7 @@ if TYPE_CHECKING:
         WireError as WireError,
     )
     from ivalue.formats.account import Part as Part
+    from ivalue.formats.audit.findings import Finding as Finding
     from ivalue.kernels.support.seeding import manual_seed as manual_seed
     from ivalue.operators.schemas import Schema as Schema, parse_schema as parse_schema
     from ivalue.runtime.methods import ScriptMethod as ScriptMethod
@@ -160,6 +163,9 @@ _EXPORTS = {
     "formats.account": ("Part",),
     "tensors.refs": ("TensorRef",),
     "api.saving": ("save",),
+    "api.verifying": ("verify",),
+    "api.verification.verdict": ("Verdict",),
+    "formats.audit.findings": ("Finding",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -14,11 +14,12 @@ import torch
 from ivalue.cli import main
 from ivalue.formats.zip import safe_mode
 from tests.corpus import each_entry
-from tests.files.making import archive_of, call, flipped, floats, members_of, saved, zipped
+from tests.files.making import archive_of, call, flipped, floats, literal, members_of, saved, zipped
 
 VALUE = {"model": {"a": torch.tensor([1.5]), "b": torch.tensor([2.5])}}
 CLEAN, LEGACY = saved(VALUE), saved(VALUE, legacy=True)
 EVIL = archive_of(call("os.system", "true") + b"0N")
+UNKNOWN = archive_of(call("canary.hello"))
 
 
 @pytest.fixture
@@ -67,10 +68,10 @@ def test_a_damaged_tensor_in_a_deflated_file_is_named(verify):
 
 
 def test_the_gravest_status_wins(verify, tmp_path):
-    assert verify(CLEAN, EVIL)[0] == 3
-    status, reports = verify(EVIL, CLEAN[:-30], CLEAN, "--json")
-    assert (status, [r["status"] for r in reports]) == (1, ["flagged", "damaged", "clean"])
-    assert verify(CLEAN, tmp_path / "missing")[0] == 2
+    inputs = [EVIL, tmp_path / "missing", UNKNOWN, CLEAN[:-30], b"GGUF\3\0\0\0", CLEAN]
+    statuses = ["dangerous", "missing", "flagged", "damaged", "unreadable", "clean"]
+    assert [report["status"] for report in verify(*inputs, "--json")[1]] == statuses
+    assert [verify(*inputs[at:][::-1])[0] for at in range(6)] == [4, 2, 3, 1, 5, 0]
     with pytest.raises(SystemExit, match="2"):
         verify()
 
@@ -102,18 +103,18 @@ def with_preamble(third):
 
 
 @pytest.mark.parametrize(
-    "data",
+    ("data", "status"),
     [
-        EVIL,
-        with_preamble(call("os.system", "true") + b"."),
-        archive_of(call("builtins.getattr", "a", "b")),
-        archive_of(call("_codecs.encode", "a", "rot13") + b"0N"),
-        safetensors_and_pickle(),
+        (EVIL, 4),
+        (with_preamble(call("os.system", "true") + b"."), 4),
+        (archive_of(call("builtins.getattr", "a", "b")), 3),
+        (archive_of(call("_codecs.encode", "a", "rot13") + b"0N"), 3),
+        (safetensors_and_pickle(), 4),
     ],
     ids=["discarded", "in the preamble", "getattr", "another codec", "in tensor data"],
 )
-def test_a_name_is_flagged_wherever_it_hides(verify, data):
-    assert verify(data)[0] == 3
+def test_a_name_is_found_wherever_it_hides(verify, data, status):
+    assert verify(data)[0] == status
 
 
 @pytest.mark.parametrize(
@@ -137,7 +138,7 @@ def test_unexplained_bytes(verify, data):
 def test_a_real_script_archive_is_code(verify, entry):
     status, (report,) = verify(entry["path"], "--json")
     assert (status, report["foreign_names"]) == (3, []) and report["not_allowed"]["model_code"]
-    assert verify(entry["path"], "--allow", "code,extra")[0] == 0
+    assert verify(entry["path"], "--allow", "code")[0] == 0
 
 
 def test_shards_are_verified_through_their_index(verify, tmp_path):
@@ -174,3 +175,31 @@ def test_the_verdict_on_safe_mode_is_torchs(verify):
 
 def test_the_names_of_safe_mode_are_torchs():
     assert set(torch._weights_only_unpickler._get_allowed_globals()) == safe_mode._NAMES
+
+
+def test_a_readme_is_no_damage_and_a_page_named_as_a_model_is(verify, tmp_path):
+    page, pointer = b"<!DOCTYPE html>", b"version https://git-lfs.github.com/spec/v1"
+    files = {"README.md": b"cat\ndog\n", "LICENSE": b"MIT", "a.json": b"{}", "a.html": page}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    status, printed = verify(*(tmp_path / name for name in files))
+    assert (status, printed.count("passed over")) == (0, 4)
+    assert verify(page)[0] == verify(pointer)[0] == verify(zipped(files))[0] == 1
+
+
+def test_sarif_locates_each_finding(verify, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    link = archive_of(b"}" + literal("k") + call("os.system", "[a](b)") + b"s")
+    (tmp_path / "a b.zip").write_bytes(zipped({"m.pt": link, "m.py": b"", "README": b"x"}))
+    status, printed = verify("a b.zip", "--sarif")
+    (run,) = json.loads(printed)["runs"]
+    first, second = run["results"]
+    assert (status, first["level"], second["level"]) == (4, "error", "warning")
+    assert {first["ruleId"], second["ruleId"]} <= {r["id"] for r in run["tool"]["driver"]["rules"]}
+    assert first["locations"] == [
+        {
+            "physicalLocation": {"artifactLocation": {"uri": "a%20b.zip"}},
+            "logicalLocations": [{"fullyQualifiedName": "['k']"}],
+        }
+    ]
+    assert r"a b.zip/m.pt: os.system('\[a\](b)')" in first["message"]["text"]

@@ -262,8 +262,8 @@ def test_a_distributed_checkpoint_with_all_that_libraries_put_in_it(side_file, t
         ({"a.zip": NAMING, "a.tar": NAMING}, 3, "canary.hello"),
         ({"optimizer.pt": pickle.dumps({"kept": NAMING})}, 3, "canary.hello"),
         ({"modeling.py": b"pass"}, 3, "modeling.py"),
-        ({"more.7z": b"7z\xbc\xaf"}, 3, "not read: more.7z"),
-        ({"a.pt": b"<html>", "b": NAMING}, 1, "canary.hello"),
+        ({"more.7z": b"7z\xbc\xaf"}, 5, "not read: more.7z"),
+        ({"a.pt": b"<html>", "b": NAMING}, 3, "canary.hello"),
         ({"a.pt": pt(1).replace(b"\x80?", b"\x80@", 1)}, 1, "a.pt: the record"),
     ],
     ids=range(10),
@@ -291,7 +291,7 @@ def test_verify_reads_all_of_a_folder_or_archive(beside, status, named, tmp_path
 def test_verify_is_not_clean_where_torch_would_read_another_record(other, tmp_path, capsys):
     for members in other | members_of(archive_of(b"}")), members_of(archive_of(b"}")) | other:
         (tmp_path / "a.pt").write_bytes(zipped(members))
-        assert command(capsys, "verify", "--allow", "extra", tmp_path / "a.pt")[0] in (1, 3)
+        assert command(capsys, "verify", "--allow", "extra", tmp_path / "a.pt")[0] in (1, 3, 5)
 
 
 def test_commands_take_members_and_standard_input_and_name_the_rest(tmp_path, capsys, monkeypatch):

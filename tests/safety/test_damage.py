@@ -14,6 +14,7 @@ from tests.corpus import each_entry
 from tests.safety.printing import command
 
 ROUNDS = int(os.environ.get("IVALUE_DAMAGE_ROUNDS", "4"))
+_ALL_ALLOWED = "--allow", "*,code,extra"  # since flagged wins over damaged
 _STRUCTURE_BYTES, _ROUNDS_PER_COMMAND = 1500, 20
 
 
@@ -50,7 +51,7 @@ def test_damage_gives_the_right_value_or_our_error(entry, tmp_path):
             path.write_bytes(damaged)
             command("inspect", path, "--stats", "--json")
             command("convert", path, tmp_path / "out.pt", "--force")
-            assert loads or command("verify", path)[0] == 1, (offset, bit)
+            assert loads or command("verify", path, *_ALL_ALLOWED)[0] in (1, 5), (offset, bit)
             if has_crcs:
                 assert command("diff", path, entry["path"])[0] != 1, (offset, bit)
 
@@ -72,7 +73,7 @@ def test_verify_names_each_tensor_that_a_flipped_bit_changes(entry, tmp_path):
     )
     path.write_bytes(_flipped(data, start + chance.randrange(record.file_size), 0))
 
-    status, printed = command("verify", path, "--json")
+    status, printed = command("verify", path, "--json", *_ALL_ALLOWED)
     (damage,) = json.loads(printed)[0]["damage"]
     right, wrong = (ivalue.state_dict(ivalue.load(at, mmap=True)) for at in (entry["path"], path))
     assert status == 1

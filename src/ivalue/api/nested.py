@@ -16,7 +16,6 @@ from ivalue.values.identity_dict import DICTS
 from ivalue.values.tree.structure import Rebuilder, children, reachable
 
 if TYPE_CHECKING:
-    from ivalue.formats.checkpoint import ScriptReader
     from ivalue.formats.reading import Reading
     from ivalue.formats.zip.archive import Archive
 
@@ -40,12 +39,12 @@ def state_dict(value: Any) -> dict[str, Any]:
     return found
 
 
-def with_nested(value: Any, reading: Reading, read_script: ScriptReader | None = None) -> Any:
+def with_nested(value: Any, reading: Reading) -> Any:
     """Return `value` with what its saved `bytes` hold in their place, where that has tensors.
 
-    `reading` learns of the names, code and damage in all of them.
+    `reading` learns of the names in all of them.
     """
-    return NestedFiles(reading.tensors, reading, read_script).expand(value)
+    return NestedFiles(reading.tensors, reading).expand(value)
 
 
 class NestedFiles:
@@ -55,9 +54,8 @@ class NestedFiles:
         self,
         tensors: str = "numpy",
         outer: Reading | None = None,
-        read_script: ScriptReader | None = None,
     ) -> None:
-        self._tensors, self._outer, self._read_script = tensors, outer, read_script
+        self._tensors, self._outer = tensors, outer
         self._opened: dict[int, tuple[Any, bytes]] = {}
         self._nesting = Nesting() if outer is None else outer.nesting
         self.count = 0
@@ -83,24 +81,20 @@ class NestedFiles:
 
     def _read(self, data: bytes) -> Any:
         from ivalue.api.loading import read_any
-        from ivalue.formats.reading import Audit, Reading
+        from ivalue.formats.reading import Reading
 
         self.count += 1
-        audit = None if self._outer is None else self._outer.audit
-        reading = Reading(tensors=self._tensors, audit=audit and Audit())
+        reading = Reading(tensors=self._tensors)
         reading.nesting = self._nesting
         try:
-            return read_any(data, reading, self._read_script or self._load_module)
+            return read_any(data, reading, self._load_module)
         except FormatError as error:
             if _is_checkpoint(data):
                 raise error.within("a checkpoint that is kept as bytes") from None
-            # Other bytes may start like this by chance, or be a zip of anything.
-            if audit is not None and (reading.foreign_names or data.startswith(b"PK")):
-                audit.note_unexplained("in bytes that start like a pickle or a zip", len(data))
-            return None
+            return None  # other bytes may start like this by chance, or be a zip of anything
         finally:
             if self._outer is not None:
-                _report(reading, self._outer)
+                self._outer.foreign_names |= reading.foreign_names
 
     def _load_module(self, archive: Archive, reading: Reading) -> Any:
         from ivalue.formats.reading import Access
@@ -122,15 +116,6 @@ def _is_old_pickle(data: bytes) -> bool:
 
 def _is_checkpoint(data: bytes) -> bool:
     return _OLD_FORMAT in data[:32] or (data.startswith(b"PK") and b"/data.pkl" in data[:512])
-
-
-def _report(inner: Reading, outer: Reading) -> None:
-    outer.foreign_names |= inner.foreign_names
-    if inner.audit is not None and outer.audit is not None:
-        outer.audit.damaged += inner.audit.damaged
-        outer.audit.unexplained += inner.audit.unexplained
-        outer.audit.unread += inner.audit.unread
-        outer.audit.model_code += inner.audit.model_code
 
 
 def _has_tensors(value: Any) -> bool:

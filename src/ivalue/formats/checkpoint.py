@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ivalue.errors import FormatError
+from ivalue.errors import FormatError, LimitError
 from ivalue.formats.kinds import (
     HEAD_BYTES,
     NoCheckpointError,
+    OtherArchiveError,
     describe_unknown,
     format_of,
     recognise,
 )
 from ivalue.formats.pickle.legacy import read_legacy
 from ivalue.formats.pickle.pickles import pickles_in
-from ivalue.formats.reading import Reading
+from ivalue.formats.reading import Reading, UnreadFormatError
 from ivalue.formats.zip.archive import Archive, ZipArchive
 from ivalue.storage.source import Source, joined_archives
 from ivalue.values.collector import collector_paused
@@ -33,8 +34,17 @@ def read_source(source: Source, reading: Reading, members_at: str | None = None)
     """
     head = source.peek(0, HEAD_BYTES)
     found = format_of(head)
-    if found == "zip":
-        return _read_zip(source, reading, members_at)
+    try:
+        if found == "zip":
+            return _read_zip(source, reading, members_at)
+        return _read_stream(source, head, found, reading)
+    except (FormatError, LimitError) as error:
+        if reading.audit is not None and not isinstance(error, OtherArchiveError):
+            reading.audit.check_failed(source, found, reading)
+        raise
+
+
+def _read_stream(source: Source, head: bytes, found: str | None, reading: Reading) -> Any:
     if found == "tar":
         from ivalue.formats.tar import read_tar, require_checkpoint
 
@@ -58,9 +68,7 @@ def read_source(source: Source, reading: Reading, members_at: str | None = None)
             reading.formats["pickle"] = None
         _check_rest(source, end, found or "pickle", reading)
         if reading.audit is not None:
-            from ivalue.formats.stream_audit import audit_stream
-
-            audit_stream(source, found or "pickle", reading, reading.audit)
+            reading.audit.check_stream(source, found or "pickle", reading)
     return value
 
 
@@ -71,10 +79,8 @@ def _read_zip(source: Source, reading: Reading, members_at: str | None) -> Any:
     if members_at is not None and (reading.account.complete or archive.has_other_files):
         archive.add_to_account(members_at)
     if reading.audit is not None:
-        from ivalue.formats.zip.audit import audit_archive
-
         archive.reader.progress = reading.progress
-        audit_archive(archive, reading.audit)
+        reading.audit.check_archive(archive, reading)
     return value
 
 
@@ -96,7 +102,7 @@ def _read_pickle(source: Source, reading: Reading) -> tuple[Any, int]:
         return stream.value(), stream.position
     except FormatError:
         if "joblib.numpy_pickle.NumpyArrayWrapper" in reading.foreign_names:
-            raise FormatError(
+            raise UnreadFormatError(
                 "the file is from joblib.dump, whose arrays only joblib reads"
             ) from None
         raise

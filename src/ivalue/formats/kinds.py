@@ -142,6 +142,14 @@ def _instructions() -> dict[bytes, Any]:
     return {each.code.encode("latin-1"): each for each in pickletools.opcodes}
 
 
+def should_be_checkpoint(name: str, head: bytes) -> bool:
+    if (name := name.lower()).startswith("._"):  # what macOS adds beside each file
+        return False
+    return name.removesuffix(".gz").endswith(CHECKPOINT_SUFFIXES) or (
+        name.endswith((".bin", ".zip", ".tar", ".nemo")) and is_failed_download(head)
+    )
+
+
 def is_unmarked_pickle(source: Source) -> bool:
     """Whether a file with no signature is a whole pickle, or would make `pickle` call something.
 
@@ -164,11 +172,14 @@ def is_unmarked_pickle(source: Source) -> bool:
         if name in _CALLS and has_named and not seen.isdisjoint(_MAKE_ARGUMENTS):
             return True
         if name == "STOP":
-            return file.tell() == source.size
+            return has_named or file.tell() == source.size
+        if not seen and name in ("PUT", "GET", "PERSID"):  # each fails, after a line of any length
+            break
         seen.add(name)
         if length == pickletools.UP_TO_NEWLINE:
             for _ in range(2 if name in ("GLOBAL", "INST") else 1):
-                file.readline()
+                while (line := file.readline(1 << 20)) and not line.endswith(b"\n"):
+                    pass
         else:
             length = length if length >= 0 else int.from_bytes(file.read(widths[length]), "little")
             file.seek(min(length, source.size), io.SEEK_CUR)

@@ -166,7 +166,7 @@ class OpenedFolder:
             if audit is None:
                 yield source
             else:
-                with audit.of_part(path):
+                with audit.of_part(path, self.reading):
                     yield source
 
     @contextmanager

@@ -40,12 +40,13 @@ def read_input(found: Source | Folder, reading: Reading, member: str | None = No
             reading.account.add_input(os.path.basename(source.name), kind, source.size)
         if kind == "json" and member is None:
             return _read_index(source, os.path.basename(source.name), reading)
-        return _read_file(source, reading, "", member, kind)
+        return read_file(source, reading, "", member, kind)
 
 
-def _read_file(
+def read_file(
     source: Source, reading: Reading, prefix: str, member: str | None, kind: str | None = None
 ) -> Any:
+    """Return the value of a checkpoint or an archive, whose members' names start with `prefix`."""
     kind = kind or kind_of(source.peek(0, HEAD_BYTES))
     if kind in COMPRESSIONS:
         return _read_compressed(source, reading, prefix, member, kind)
@@ -84,9 +85,7 @@ def _as_folder(source: Source, kind: str, reading: Reading) -> Folder:
 
     folder = TarFolder(source, reading.nesting.expand, reading.nesting.count_members)
     if reading.audit is not None:
-        from ivalue.formats.stream_audit import audit_tar_archive
-
-        audit_tar_archive(source, folder.end, reading, reading.audit)
+        reading.audit.check_tar(source, folder.end, reading)
     return folder
 
 
@@ -94,10 +93,10 @@ def _read_folder(folder: Folder, reading: Reading, prefix: str, member: str | No
     from ivalue.formats.folders.walking import FolderReader
     from ivalue.formats.opened_folder import OpenedFolder
 
-    def read_file(source: Source, prefix: str, member: str | None) -> Any:
-        return _read_file(source, reading, prefix, member)
+    def read_member(source: Source, prefix: str, member: str | None) -> Any:
+        return read_file(source, reading, prefix, member)
 
-    return FolderReader(OpenedFolder(folder, prefix, reading), read_file).read(member)
+    return FolderReader(OpenedFolder(folder, prefix, reading), read_member).read(member)
 
 
 def _read_compressed(
@@ -118,14 +117,18 @@ def _read_compressed(
             first = next(counted(pieces), b"")
             inner = kind_of(first[:HEAD_BYTES])
             # Old pickles have no signature, but not every log or data set is unpacked to see.
-            may_be_pickle = inner in ("text", "binary") and (not prefix or reading.audit)
-            if inner not in READ_KINDS and not may_be_pickle:
+            may_be_pickle = inner in ("text", "binary") and not prefix
+            if inner not in READ_KINDS and not may_be_pickle and reading.audit is None:
                 raise NoCheckpointError(f"the {kind} file holds no checkpoint, but {inner}")
             content = spooled_source(chain([first], counted(pieces)), f"its {kind} content")
         with reading.files.using(content):
+            if reading.audit is not None and member is None:
+                name = os.path.splitext(os.path.basename(source.name))[0]
+                reading.audit.examine(content, name, reading)
+                return None
             if inner not in READ_KINDS and not is_unmarked_pickle(content):
                 raise NoCheckpointError(f"the {kind} file holds no checkpoint, but {inner}")
-            return _read_file(content, reading, prefix, member, inner)
+            return read_file(content, reading, prefix, member, inner)
 
 
 def _read_index(source: Source, name: str, reading: Reading) -> Any:
@@ -139,6 +142,12 @@ def _read_index(source: Source, name: str, reading: Reading) -> Any:
     # A local index is opened again, so that the folder notices if it is replaced meanwhile.
     index = parse_json(source, reading) if source.is_remote else folder.read_json(name)
     reading.account.parts.pop(name, None)  # it is there as the input
-    value = read_index(index, folder)
+    try:
+        value = read_index(index, folder)
+    except Error:
+        listed = index.get("weight_map") if isinstance(index, dict) else None
+        if reading.audit is not None and isinstance(listed, dict):  # one bad shard hides no other
+            reading.audit.examine_folder(folder, [n for n in listed.values() if type(n) is str])
+        raise
     folder.require_unchanged()
     return value

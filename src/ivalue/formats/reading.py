@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ivalue.errors import (
     ConversionError,
-    Error,
     FormatError,
-    RemoteError,
     UsageError,
     brief,
     describe,
@@ -28,6 +27,10 @@ from ivalue.values.keys import KeyGuard
 
 class UnreadFormatError(FormatError):
     """The input may be sound and holds a model, in a form that this library does not read."""
+
+
+class SeveralValuesError(FormatError):
+    """The files of a folder may each be sound, but nothing says how they make one value."""
 
 
 class Access(Enum):
@@ -52,57 +55,63 @@ class Maker(NamedTuple):
     """Is given an object from `make` and its state, and returns what stands in its place."""
 
 
-class Audit:
-    """What `verify` wants to know beyond the value. Readers look for it only where there is one."""
+class Audit(ABC):
+    """What readers tell `verify`, and what they hand over to it. `formats/audit` implements it."""
 
-    def __init__(self, *, safe_mode: bool = False) -> None:
-        self.asks_safe_mode = safe_mode
-        self.damaged: list[tuple[str, Any]] = []
-        """Each problem that did not stop the reading, with the storage that it concerns."""
-        self.unexplained: list[tuple[str, int]] = []
-        """Where there are bytes that are no part of the value, and how many."""
-        self.unread: list[str] = []
-        """What may be sound and may hold a model or a pickle, but could not be looked into."""
-        self.unused_values: list[Any] = []
-        """The values of the files that are no part of the input's. They may keep saved bytes."""
-        self.model_code: list[str] = []
-        self.checked_records = self.unchecked_records = 0
-        self.safe_mode_refusal: str | None = None
-        """The first reason for which `torch.load(weights_only=True)` would refuse the file."""
+    damaged: list[tuple[str, Any]]
+    """Each problem that did not stop the reading, with the storage that it concerns."""
+    unread: list[str]
+    """What may be sound and may hold a model or a pickle, but could not be looked into."""
+    model_code: list[str]
+    is_allowed: Callable[[str], bool]
 
-    def note_unexplained(self, where: str, count: int) -> None:
-        if count > 0:
-            self.unexplained.append((where, count))
-
-    def note_error(self, error: BaseException, name: str, *, is_part: bool = True) -> None:
-        """Note what stopped the reading of one part, or of the input, which is called `name`."""
-        if isinstance(error, Error) and error.source is not None:
-            inner = error.source.partition(": ")[2] if is_part else error.source
-            error.source = inner.removeprefix(name).lstrip(":/\\ ") or None
-        problem = f"{name}: " * is_part + (" ".join(str(error).split()) or "out of memory")
-        if isinstance(error, UnreadFormatError | RemoteError):
-            self.unread.append(problem)
-        else:
-            self.damaged.append((problem, None))
-
-    @contextmanager
-    def of_part(self, name: str) -> Iterator[None]:
+    @abstractmethod
+    def of_part(self, part: str, reading: Reading) -> AbstractContextManager[None]:
         """Put the name of a file on what is noted while it is read."""
-        damaged, unexplained = len(self.damaged), len(self.unexplained)
-        try:
-            yield
-        finally:
-            self.damaged[damaged:] = [
-                (text if text.startswith(name + "/") else f"{name}: {text}", storage)
-                for text, storage in self.damaged[damaged:]
-            ]
-            self.unexplained[unexplained:] = [
-                (where if f" of {name}/" in where else f"{where} of {name}", count)
-                for where, count in self.unexplained[unexplained:]
-            ]
 
+    @abstractmethod
+    def note_dangerous(self, what: str, text: str) -> None:
+        """Note text that torch would run, and that is not what it should be."""
+
+    @abstractmethod
+    def note_unexplained(self, where: str, count: int) -> None:
+        """Note bytes that are no part of the value."""
+
+    @abstractmethod
     def note_refusal(self, reason: str | None) -> None:
-        self.safe_mode_refusal = self.safe_mode_refusal or reason
+        """Note why `torch.load(weights_only=True)` would refuse the file."""
+
+    @abstractmethod
+    def watching(self, source: Source, start: int, builder: Any) -> AbstractContextManager[None]:
+        """Watch a `Builder` run the pickle at `start`."""
+
+    @abstractmethod
+    def check_stream(self, source: Source, format: str, reading: Reading) -> None:
+        """Look further at a checkpoint that is no zip archive, and has been read."""
+
+    @abstractmethod
+    def check_archive(self, archive: Any, reading: Reading) -> None:
+        """Look further at a `ZipArchive` that has been read."""
+
+    @abstractmethod
+    def check_zip(self, directory: Any, reader: Any) -> None:
+        """Check the CRCs of a zip archive of files, given its `Directory` and `RecordReader`."""
+
+    @abstractmethod
+    def check_tar(self, source: Source, end: int, reading: Reading) -> None:
+        """Look at a tar archive of files, whose last member stops at `end`."""
+
+    @abstractmethod
+    def check_failed(self, source: Source, format: str | None, reading: Reading) -> None:
+        """Search a file whose reading has failed."""
+
+    @abstractmethod
+    def examine(self, source: Source, name: str, reading: Reading) -> None:
+        """Take over a file of any kind."""
+
+    @abstractmethod
+    def examine_folder(self, folder: Any, names: Iterable[str] | None = None) -> None:
+        """Take over an `OpenedFolder`, or those of the named files that are not read yet."""
 
 
 class Reading:

@@ -6,17 +6,14 @@ import mmap
 import operator
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from itertools import islice
 from typing import IO, Any
 
-import numpy as np
-
 from ivalue.storage.media import Disk
 from ivalue.storage.source import Source, source_in_memory
 from ivalue.storage.threads import in_parallel
-from ivalue.tensors.bridge import Array
 
 MOST_IN_MEMORY = 32 << 20
 _PIECES_AT_ONCE = 8
@@ -45,20 +42,6 @@ def _source_of(file: IO[bytes], size: int, name: str) -> Source:
     source = Source(Disk(file, size), 0, size, name)
     source.release = lambda source: file.close()
     return source
-
-
-def filled_source(size: int, fill: Callable[[Array], object], name: str) -> Source:
-    """Return the bytes that `fill` puts into an array of `size`."""
-    if size <= MOST_IN_MEMORY:
-        fill(content := np.empty(size, np.uint8))
-        return source_in_memory(content.tobytes(), name)
-    file = _reserved(size)
-    try:
-        fill(np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8))
-    except BaseException:
-        file.close()
-        raise
-    return _source_of(file, size, name)
 
 
 def spooled_source(pieces: Iterable[bytes], name: str) -> Source:

@@ -19,7 +19,7 @@ BYTES_PER_THREAD = 2 << 20
 _MOST_THREADS = 8
 
 
-def _core_count() -> int:
+def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -29,7 +29,7 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T], nbytes: int) -> list
     The first item is always done by the calling thread.
     """
     wanted = min(_MOST_THREADS, len(items), nbytes // BYTES_PER_THREAD)
-    return on_threads(work, items, wanted if wanted < 2 else min(wanted, _core_count()))
+    return on_threads(work, items, wanted if wanted < 2 else min(wanted, core_count()))
 
 
 def on_threads(work: Callable[[T], R], items: Sequence[T], count: int) -> list[R]:

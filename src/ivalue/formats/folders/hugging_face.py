@@ -8,6 +8,7 @@ from typing import Any
 
 from ivalue.errors import FormatError, brief
 from ivalue.formats.opened_folder import OpenedFolder, parse_json
+from ivalue.formats.reading import SeveralValuesError
 from ivalue.formats.sharded.index import read_index
 
 _WEIGHTS = (
@@ -71,7 +72,7 @@ def read_weights(folder: OpenedFolder) -> Any:
         raise FormatError(f"the folder holds shards, but their index is missing: {brief(shards)}")
     if len(names) > 1:
         what = "indexes" if all(map(_INDEX.fullmatch, names)) else "variants"
-        raise FormatError(f"the folder holds several {what}; name one of {brief(names)}")
+        raise SeveralValuesError(f"the folder holds several {what}; name one of {brief(names)}")
     (name,) = names
     folder.why_not_used = f"the weights are taken from {name}"
     if not name.endswith(".json"):

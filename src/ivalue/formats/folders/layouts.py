@@ -7,11 +7,11 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple, NoReturn
 
-from ivalue.errors import brief
+from ivalue.errors import FormatError, brief
 from ivalue.formats.folders import hugging_face, unzipped
 from ivalue.formats.opened_folder import OpenedFolder
 from ivalue.formats.ranks import names as ranks
-from ivalue.formats.reading import UnreadFormatError
+from ivalue.formats.reading import SeveralValuesError, UnreadFormatError
 from ivalue.formats.sharded import distributed
 
 
@@ -39,9 +39,13 @@ def _named_like(pattern: str, least: int) -> Callable[[OpenedFolder], list[str]]
     return matching
 
 
-def _refused(matches: Callable[[OpenedFolder], object], problem: str) -> Layout:
+def _refused(
+    matches: Callable[[OpenedFolder], object],
+    problem: str,
+    error: type[FormatError] = UnreadFormatError,
+) -> Layout:
     def refuse(folder: OpenedFolder) -> NoReturn:
-        raise UnreadFormatError(problem.format(brief(matches(folder))))
+        raise error(problem.format(brief(matches(folder))))
 
     return Layout(matches, refuse)
 
@@ -74,7 +78,9 @@ LAYOUTS = (
     _of_ranks(ranks.is_deepspeed_step, "deepspeed", "read_step"),
     _of_ranks(ranks.is_deepspeed_run, "deepspeed", "read_latest"),
     _refused(
-        _named_like(r"consolidated\.\d+\.pth|(mp|tp)_rank_\d+[a-z_\d]*(?<!states)", 2), _NOT_SPLIT
+        _named_like(r"consolidated\.\d+\.pth|(mp|tp)_rank_\d+[a-z_\d]*(?<!states)", 2),
+        _NOT_SPLIT,
+        SeveralValuesError,
     ),
     _of_ranks(ranks.rank_sets, "state_dicts", "read_state_dicts"),
 )

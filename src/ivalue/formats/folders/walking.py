@@ -9,16 +9,13 @@ from ivalue.errors import Error, FormatError, MissingFileError, RemoteError, bri
 from ivalue.formats.folders.hugging_face import PIPELINE_INDEX
 from ivalue.formats.folders.layouts import LAYOUTS
 from ivalue.formats.kinds import (
-    CHECKPOINT_SUFFIXES,
     READ_KINDS,
     SEALED_KINDS,
     NoCheckpointError,
-    is_failed_download,
-    is_unmarked_pickle,
     kind_of,
+    should_be_checkpoint,
 )
 from ivalue.formats.opened_folder import OpenedFolder
-from ivalue.formats.reading import Audit, UnreadFormatError
 from ivalue.formats.sharded.index import read_index
 from ivalue.storage.source import Source
 
@@ -26,20 +23,11 @@ ReadFile = Callable[[Source, str, str | None], Any]
 """Gives the value of a file or an archive, from the prefix of its members and the one wanted."""
 
 _NO_CHECKPOINT = "it holds no checkpoint"
-_CODE_SUFFIXES = (".py", ".pyc", ".so", ".dll", ".dylib", ".pyd")
 
 
 def _is_hidden(name: str) -> bool:
     """Such are the files of git and of the hub's client, macOS's metadata, and unfinished saves."""
     return name.startswith(".") or name == "__MACOSX"
-
-
-def _should_be_checkpoint(name: str, head: bytes) -> bool:
-    if (name := name.lower()).startswith("._"):  # what macOS adds beside each file
-        return False
-    return name.removesuffix(".gz").endswith(CHECKPOINT_SUFFIXES) or (
-        name.endswith((".bin", ".zip", ".tar", ".nemo")) and is_failed_download(head)
-    )
 
 
 class FolderReader:
@@ -51,16 +39,13 @@ class FolderReader:
 
     def read(self, member: str | None) -> Any:
         """Return the value of all of it, or of one file or folder in it."""
-        audit = self._reading.audit if member is None else None
         try:
             value = self._value(self._root) if member is None else self._member(self._root, member)
             self._root.require_unchanged()
-        except Error as error:
-            # One bad file must not hide what the others hold.
-            if isinstance(error, NoCheckpointError) or audit is not None:
-                self._sweep(self._root, "there is no value", audit)
+        except NoCheckpointError:
+            self._sweep(self._root, "there is no value")
             raise
-        self._sweep(self._root, "" if member is None else f"{member} was asked for", audit)
+        self._sweep(self._root, "" if member is None else f"{member} was asked for")
         return value
 
     def _member(self, folder: OpenedFolder, member: str) -> Any:
@@ -73,6 +58,9 @@ class FolderReader:
             return self._member(child, rest) if rest else self._value(child)
         if not rest and kind_of(folder.head(name)) == "json":
             return read_index(folder.read_json(name), folder)
+        if not rest and self._reading.audit is not None:
+            self._reading.audit.examine_folder(folder, [name])
+            return None
         return self._file(folder, name, rest or None)
 
     def _file(self, folder: OpenedFolder, name: str, member: str | None = None) -> Any:
@@ -80,6 +68,9 @@ class FolderReader:
             return self._read_file(source, f"{folder.prefix}{name}/", member)
 
     def _value(self, folder: OpenedFolder) -> Any:
+        if self._reading.audit is not None:
+            self._reading.audit.examine_folder(folder)
+            return None
         try:
             found = self._checkpoints(folder)
         except NoCheckpointError as error:
@@ -117,10 +108,10 @@ class FolderReader:
         try:
             head = folder.head(name)
         except (Error, OSError) as error:
-            if isinstance(error, RemoteError) or _should_be_checkpoint(name, b""):
+            if isinstance(error, RemoteError) or should_be_checkpoint(name, b""):
                 raise
             return
-        is_expected = _should_be_checkpoint(name, head)
+        is_expected = should_be_checkpoint(name, head)
         if is_expected or kind_of(head) in READ_KINDS:
             try:
                 found[name] = self._file(folder, name)
@@ -130,8 +121,8 @@ class FolderReader:
                 size = folder.entries[name].size
                 self._account.add(folder.prefix + name, kind_of(head), size, _NO_CHECKPOINT)
 
-    def _sweep(self, folder: OpenedFolder, reason: str, audit: Audit | None) -> None:
-        """Name all that was not used. With an audit, also read whatever could be a checkpoint."""
+    def _sweep(self, folder: OpenedFolder, reason: str) -> None:
+        """Name all that was not used."""
         reason = folder.why_not_used or reason
         for name, entry in folder.entries.items():
             path = folder.prefix + name
@@ -140,13 +131,13 @@ class FolderReader:
             if name in folder.folders:
                 if self._account.complete or name in folder.children:
                     hidden = "it is hidden" * _is_hidden(name)
-                    self._sweep(folder.child(name), reason or hidden, audit)
+                    self._sweep(folder.child(name), reason or hidden)
             elif not self._account.complete:
                 self._account.add(path, "unknown", entry.size, reason or _NO_CHECKPOINT)
             else:
-                self._pass_over(folder, name, reason or "it is hidden" * _is_hidden(name), audit)
+                self._pass_over(folder, name, reason or "it is hidden" * _is_hidden(name))
 
-    def _pass_over(self, folder: OpenedFolder, name: str, reason: str, audit: Audit | None) -> None:
+    def _pass_over(self, folder: OpenedFolder, name: str, reason: str) -> None:
         path, size = folder.prefix + name, folder.entries[name].size
         try:
             if folder.entries[name].kind == "folder":
@@ -155,37 +146,10 @@ class FolderReader:
         except (Error, OSError) as error:
             problem = error.args[-1] if error.args else "it cannot be opened"
             self._account.add(path, "unknown", size, str(problem))
-            if audit is not None:
-                audit.unread.append(f"{path}: {problem}")
             return
         kind = kind_of(head)
-        if audit is not None:
-            before = len(self._account.parts)
-            kind = self._audit(folder, name, head, audit)
-            while len(self._account.parts) > before:  # its members are as unused as it is
-                self._account.parts.popitem()
         if kind in SEALED_KINDS:
             reason = f"{kind} is not unpacked"
         elif kind not in READ_KINDS or not reason:
             reason = _NO_CHECKPOINT
         self._account.add(path, kind, size, reason)
-
-    def _audit(self, folder: OpenedFolder, name: str, head: bytes, audit: Audit) -> str:
-        """Read a file that is no part of the value, and return its kind."""
-        path, kind = folder.prefix + name, kind_of(head)
-        if name.lower().endswith(_CODE_SUFFIXES):
-            audit.model_code.append(path)
-        try:
-            if kind in SEALED_KINDS:
-                raise UnreadFormatError(f"it is packed with {kind}")
-            if kind not in READ_KINDS:
-                with folder.borrow(name) as source:
-                    kind = "pickle" if is_unmarked_pickle(source) else kind
-            if kind in READ_KINDS or _should_be_checkpoint(name, head):
-                audit.unused_values.append(self._file(folder, name))
-        except NoCheckpointError as error:
-            if kind == "pickle" or _should_be_checkpoint(name, head):
-                audit.note_error(error, path)
-        except (Error, OSError) as error:
-            audit.note_error(error, path)
-        return kind

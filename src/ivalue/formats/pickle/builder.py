@@ -10,7 +10,7 @@ from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from itertools import count
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from ivalue.values.class_registry import PROTOCOL_ATTRIBUTES
 from ivalue.values.foreign import Foreign, Form
 from ivalue.values.identity_dict import IdentityDict
 
+AnyBytes = TypeVar("AnyBytes", bytes, bytearray)
 Rule: TypeAlias = Callable[..., Any]
 """Is given the builder and the arguments of a call. Returns NotImplemented to leave it foreign."""
 
@@ -86,7 +87,9 @@ class Builder:
         self.hidden: list[Any] = []
         """Lists and dicts of what tensors and arrays hold."""
         self.unfinished: dict[int, tuple[Any, Rule, bool]] = {}
-        self._meanings = meanings
+        self.blobs: list[bytes | bytearray] = []
+        """The runs of bytes made so far, in which an audit looks for further pickles."""
+        self.meanings = meanings
         self._globals: dict[tuple[str, str], Any] = {}
         self._rules: dict[int, Rule] = {}
         self._memo_index: dict[int, int] = {}
@@ -99,6 +102,11 @@ class Builder:
             return data if self.reading.encoding == "bytes" else data.decode(self.reading.encoding)
         except UnicodeDecodeError:
             return data
+
+    def keep(self, data: AnyBytes) -> AnyBytes:
+        if self.reading.audit is not None:
+            self.blobs.append(data)
+        return data
 
     def raw_bytes(self, value: Any) -> bytes:
         """Return an argument that is bytes, or was before `decode_old_text`, and pay for a copy."""
@@ -128,7 +136,7 @@ class Builder:
         return self._globals[module, name]
 
     def _new_global(self, module: str, qualified: str) -> Any:
-        meaning = self._meanings(qualified)
+        meaning = self.meanings(qualified)
         if isinstance(meaning, Constant):
             return meaning.value
         found = Foreign(qualified, form="global", module=module)

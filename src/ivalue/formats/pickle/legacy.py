@@ -109,8 +109,11 @@ class _Storages:
     def __call__(self, saved_id: Any) -> Any:
         reference = _reference(saved_id)
         if reference is None:
-            if self._reading.audit is not None and type(saved_id[1]) is Foreign:
-                self._reading.audit.model_code.append(f"the source of {saved_id[1].name}")
+            audit, cls = self._reading.audit, saved_id[1]
+            if audit is not None and type(cls) is Foreign:
+                # torch only compares this with its own source, so a stock layer brings no code.
+                is_stock = cls.name.startswith("torch.nn.") and audit.is_allowed(cls.name)
+                audit.model_code += [] if is_stock else [f"the source of {cls.name}"]
             return saved_id[1]
         if self._roots is None:
             self._roots = self._read_all()

@@ -230,6 +230,7 @@ class Machine(Cursor):
         self._stack.append(value)
 
     def _push_text(self, text: str | bytes) -> None:
+        text = self._builder.keep(text) if isinstance(text, bytes) else text
         self._stack.append(text if len(text) < _LONG_TEXT else self._shared(text))
 
     def _push_old_text(self, data: bytes) -> None:
@@ -309,7 +310,7 @@ _INSTRUCTIONS: dict[bytes, Callable[[Machine], object]] = {
     b"C": lambda m: m._push_text(m._sized(1)),  # SHORT_BINBYTES
     b"B": lambda m: m._push_text(m._sized(4)),  # BINBYTES
     b"\x8e": lambda m: m._push_text(m._sized(8)),  # BINBYTES8
-    b"\x96": lambda m: m._push(bytearray(m._sized(8))),  # BYTEARRAY8
+    b"\x96": lambda m: m._push(m._builder.keep(bytearray(m._sized(8)))),  # BYTEARRAY8
     b"\x87": lambda m: m._push(tuple(m._pop_many(3))),  # TUPLE3
     b"l": lambda m: m._push(m._pop_marked()),  # LIST
     b"a": Machine._append,  # APPEND

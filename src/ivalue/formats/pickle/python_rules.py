@@ -52,7 +52,7 @@ def _encode(builder: Builder, text: Any, encoding: Any = None) -> Any:
     if type(encoding) is not str or encoding not in ("latin1", "latin-1"):
         return NotImplemented
     builder.budget.spend_bytes(len(expect(text, str)))
-    return text.encode("latin-1")
+    return builder.keep(text.encode("latin-1"))
 
 
 def _bytes(cls: type, builder: Builder, *arguments: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ivalue.formats.pickle.builder import Builder, Meanings, Persistent, no_storages, only_named
@@ -9,6 +10,13 @@ from ivalue.formats.pickle.finishing import settle
 from ivalue.formats.pickle.machine import Machine
 from ivalue.formats.reading import Reading
 from ivalue.storage.source import Source
+
+
+def audited(source: Source, start: int, builder: Builder) -> AbstractContextManager[None]:
+    """Let the audit, if there is one, watch `builder` run the pickle at `start`."""
+    if builder.reading.audit is None:
+        return nullcontext()
+    return builder.reading.audit.watching(source, start, builder)
 
 
 class _Skimmer(Builder):
@@ -35,11 +43,14 @@ class PickleStream:
 
     def value(self, persistent: Persistent = no_storages) -> Any:
         builder = Builder(self.reading, self._meanings, persistent)
-        return settle(self._run(builder), builder)
+        with audited(self.source, self.position, builder):
+            return settle(self._run(builder), builder)
 
     def table_row(self) -> Any:
         """Like `value`, for a pickle that frames a value: its bare classes are not foreign."""
-        return self._run(Builder(self.reading, self._meanings, no_storages))
+        builder = Builder(self.reading, self._meanings, no_storages)
+        with audited(self.source, self.position, builder):
+            return self._run(builder)
 
     def skim(self, persistent: Persistent) -> None:
         """Pass a pickle, only to learn which storages it uses."""

@@ -89,8 +89,8 @@ class RankFiles:
             source = Source(medium, 0, medium.size, name)
         else:
             source = folder.hold(name)
-        self._own.metadata = {}
-        with nullcontext() if audit is None else audit.of_part(path):
+        self._own.metadata, earlier, self._own.foreign_names = {}, self._own.foreign_names, {}
+        with nullcontext() if audit is None else audit.of_part(path, self.reading):
             self.reading.account.add(path, kind_of(source.peek(0, HEAD_BYTES)), source.size)
             try:
                 return read_source(source, self._own, path + "/"), self._own.metadata
@@ -99,6 +99,7 @@ class RankFiles:
             finally:
                 if self.reading.torch is None:
                     self._note_names(self._own.foreign_names)
+                self._own.foreign_names = earlier | self._own.foreign_names
 
     def _note_names(self, names: Collection[str]) -> None:
         self.reading.foreign_names |= {name: None for name in names if name not in _DESCRIPTIONS}

@@ -7,13 +7,19 @@ from typing import Any
 from ivalue.formats.kinds import HEAD_BYTES, format_of
 from ivalue.formats.reading import Reading
 from ivalue.formats.zip.archive import storage_roots
-from ivalue.formats.zip.audit import audit_records
 from ivalue.formats.zip.directory import Record, read_directory
 from ivalue.formats.zip.layout import STORED
 from ivalue.formats.zip.records import RecordReader
 from ivalue.storage.archives import ArchiveFolder
-from ivalue.storage.scratch import filled_source
+from ivalue.storage.scratch import spooled_source
 from ivalue.storage.source import Source
+
+
+def content_of(record: Record, source: Source, reader: RecordReader) -> Source:
+    """Return a record as a file. Only a compressed one is checked against its CRC."""
+    if record.method != STORED:
+        return spooled_source(reader.inflated(record), "")
+    return source.part(reader.data_offsets([record])[0], record.size)
 
 
 class ZipFolder(ArchiveFolder):
@@ -31,7 +37,7 @@ class ZipFolder(ArchiveFolder):
         if reading.audit is not None:
             for record in directory.records:
                 self._count(record)
-            audit_records(directory, self._reader, reading.audit)
+            reading.audit.check_zip(directory, self._reader)
 
     def _count(self, record: Record) -> None:
         if record.method != STORED and record not in self._counted:
@@ -40,10 +46,8 @@ class ZipFolder(ArchiveFolder):
 
     def open_member(self, member: Record) -> Source:
         self._count(member)
-        if member.method != STORED:
-            return filled_source(member.size, lambda to: self._reader.check([member], [to]), "")
-        content = self._source.part(self._reader.data_offsets([member])[0], member.size)
-        is_checked = self._reading.checks_all
+        content = content_of(member, self._source, self._reader)
+        is_checked = self._reading.checks_all and member.method == STORED
         if is_checked and format_of(content.peek(0, HEAD_BYTES)) != "zip":  # which has its own CRCs
             self._reader.check([member])
         return content

@@ -149,17 +149,24 @@ class RecordReader:
             contents.update(rest)
         return contents
 
+    def inflated(self, record: Record) -> Iterator[bytes]:
+        """Yield the content of a compressed record in pieces. Damage raises by its end."""
+        return _inflated(self._source, record, self.data_offsets([record])[0])
+
     def check(self, records: Sequence[Record], targets: Sequence[Array] | None = None) -> None:
         """Raise unless each record has its CRC."""
         for fault in self.faults(records, targets).values():
             raise fault
 
     def faults(
-        self, records: Sequence[Record], targets: Sequence[Array] | None = None
+        self,
+        records: Sequence[Record],
+        targets: Sequence[Array] | None = None,
+        offsets: Sequence[int] | None = None,
     ) -> dict[Record, FormatError]:
         """Go through the content of the records, fill any `targets`, and return what is wrong."""
         kept: Sequence[Array | None] = targets or [None] * len(records)
-        places = zip(self.data_offsets(records), kept, strict=True)
+        places = zip(offsets or self.data_offsets(records), kept, strict=True)
         runs = [
             Run(at, r.stored_size, target) for r, (at, target) in zip(records, places, strict=True)
         ]
@@ -171,9 +178,12 @@ class RecordReader:
         faults = {at: _crc_fault(records[at], crc) for at, crc in zip(stored, found, strict=True)}
 
         def inflate(at: int) -> None:
+            faults[at], target, filled = None, runs[at].target, 0
             try:
-                with self._source.sequential(runs[at].offset, runs[at].size) as source:
-                    faults[at] = _crc_fault(records[at], _inflate(source, records[at], runs[at]))
+                for chunk in _inflated(self._source, records[at], runs[at].offset):
+                    if target is not None:
+                        target[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
+                    filled += len(chunk)
             except FormatError as fault:
                 faults[at] = fault
             self.progress(runs[at].size)
@@ -191,12 +201,18 @@ def _unknown_method(record: Record) -> FormatError:
     return record.damaged(f"is compressed with {method}, not with deflate; unpack it first")
 
 
-def _inflate(source: Source, record: Record, run: Run) -> int:
+def _pieces(source: Source, offset: int, size: int) -> Iterator[bytes]:
+    with source.sequential(offset, size) as ordered:
+        for start in range(0, size, _INFLATE_STEP):
+            yield ordered.read(offset + start, min(_INFLATE_STEP, size - start))
+
+
+def _inflated(source: Source, record: Record, offset: int) -> Iterator[bytes]:
+    """Yield the content of a compressed record, and check it at its end."""
     if record.method != DEFLATED:
         raise _unknown_method(record)
     inflater, filled, crc = isal_zlib.decompressobj(-isal_zlib.MAX_WBITS), 0, 0
-    for start in range(0, run.size, _INFLATE_STEP):
-        pending = source.read(run.offset + start, min(_INFLATE_STEP, run.size - start))
+    for pending in _pieces(source, offset, record.stored_size):
         while not inflater.eof:
             try:
                 chunk = inflater.decompress(pending, _INFLATE_STEP)
@@ -204,12 +220,12 @@ def _inflate(source: Source, record: Record, run: Run) -> int:
                 raise record.damaged(f"is damaged: {error}") from None
             if filled + len(chunk) > record.size:
                 raise record.damaged(f"is damaged: it inflates past its {record.size} bytes")
-            if run.target is not None:
-                run.target[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
+            yield chunk
             filled, crc = filled + len(chunk), isal_zlib.crc32(chunk, crc)
             pending = inflater.unconsumed_tail
             if not pending and len(chunk) < _INFLATE_STEP:
                 break
     if filled != record.size:
         raise record.damaged(f"is damaged: it inflates to {filled} of its {record.size} bytes")
-    return crc
+    if fault := _crc_fault(record, crc):
+        raise fault

@@ -6,22 +6,25 @@ import contextlib
 import tarfile
 
 from ivalue.errors import Error, RemoteError
+from ivalue.formats.audit.findings import AuditLog
+from ivalue.formats.kinds import is_unmarked_pickle
 from ivalue.formats.pickle.pickles import pickles_in
-from ivalue.formats.reading import Audit, Reading
+from ivalue.formats.reading import Reading
 from ivalue.storage.source import Source
 
 
 def _run_as_pickle(source: Source, reading: Reading) -> None:
     """Note the names that `pickle` would meet, and call, before it failed."""
     try:
-        pickles_in(source, reading).value()
+        if is_unmarked_pickle(source):
+            pickles_in(source, reading).value()
     except RemoteError:
         raise
     except Error:
         pass
 
 
-def audit_stream(source: Source, format: str, reading: Reading, audit: Audit) -> None:
+def audit_stream(source: Source, format: str, reading: Reading, audit: AuditLog) -> None:
     """Note what `torch.load` and `pickle` would find, where one file is two formats at once."""
     if format in ("safetensors", "tar"):
         _run_as_pickle(source, reading)
@@ -37,7 +40,7 @@ def audit_stream(source: Source, format: str, reading: Reading, audit: Audit) ->
         audit.note_refusal(refusal_of_stream(source, format))
 
 
-def audit_tar_archive(source: Source, end: int, reading: Reading, audit: Audit) -> None:
+def audit_tar_archive(source: Source, end: int, reading: Reading, audit: AuditLog) -> None:
     """Look at a tar archive of files, whose last member stops at `end`, beyond its members."""
     with reading.nesting.parsing(0):
         _run_as_pickle(source, reading)  # its first name could be a pickle

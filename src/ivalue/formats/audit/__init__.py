@@ -1,0 +1,1 @@
+"""What `verify` looks for beyond the value: dangerous names, code, damage and hidden bytes."""
