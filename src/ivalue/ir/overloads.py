@@ -82,6 +82,15 @@ def add_call(
     return block.add(name, inputs, match.results, location=location, overload=overload)
 
 
+def matching_schema(name: str, types: tuple[Type, ...], keywords: tuple[str, ...]) -> Schema:
+    """Return the overload that `add_call` would call. The last of `types` go with `keywords`."""
+    match = _best_match(name, types, keywords, revision())
+    if not isinstance(match, _Match):
+        raise type(match)(*match.args)
+    assert isinstance(match.schema, Schema)
+    return match.schema
+
+
 def node_schema(node: Node) -> Schema:
     """Return the overload that a node runs: the one that it names, else the one that fits."""
     types = tuple([value.type for value in node.inputs])

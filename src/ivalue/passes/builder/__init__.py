@@ -1,0 +1,1 @@
+"""A typed graph builder. The rules that decompose and differentiate operators are written on it."""

@@ -1,0 +1,83 @@
+"""The core operators, and the tables that rules register in.
+
+A rule takes every argument of its overload by position, as a handle. One registered for an operator
+serves all its overloads on tensors that have none of their own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any, TypeVar
+
+from ivalue.operators.kernel_table import is_builtin
+from ivalue.operators.preparing import PREPARING
+from ivalue.operators.schemas import Schema
+
+Rule = Callable[..., Any]
+R = TypeVar("R", bound=Rule)
+
+
+def qualified(names: str) -> list[str]:
+    return [name if "::" in name else f"aten::{name}" for name in names.split()]
+
+
+CORE = frozenset(
+    qualified(
+        """to.dtype scalar_tensor full arange.start_step rand randn clone
+        size.int Int.Tensor Float.Tensor Bool.Tensor _assert_scalar
+        neg abs sign floor ceil round reciprocal sqrt exp log sin cos tan asin acos atan
+        sinh cosh tanh asinh acosh atanh erf sigmoid relu isnan isinf
+        logical_not logical_and logical_or logical_xor
+        bitwise_not bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor
+        bitwise_left_shift.Tensor bitwise_right_shift.Tensor
+        add.Tensor sub.Tensor mul.Tensor div.Tensor div.Tensor_mode remainder.Tensor fmod.Tensor
+        pow.Tensor_Tensor maximum minimum eq.Tensor lt.Tensor le.Tensor where.self
+        reshape unsqueeze squeeze.dims permute expand slice.Tensor select.int cat flip
+        constant_pad_nd view_as_real view_as_complex
+        index_select gather index.Tensor index_put scatter.src scatter_reduce.two nonzero
+        sum.dim_IntList amax amin prod.dim_int argmax argmin cumsum sort.stable topk matmul"""
+    )
+)
+"""What decomposing leaves of operators on tensors. docs/operators.md gives their normal forms."""
+
+NORMAL_FORMS: dict[str, Rule] = {}
+DECOMPOSITIONS: dict[str, Rule] = {}
+_FAMILIES = (
+    *("arithmetic", "elementwise", "creation", "shapes", "indexing", "scattering", "reductions"),
+    *("products", "matrices", "layers", "windows", "attention", "losses"),
+)
+
+
+def registering(table: dict[str, Rule]) -> Callable[[str], Callable[[R], R]]:
+    def for_names(names: str) -> Callable[[R], R]:
+        def register(rule: R) -> R:
+            for name in qualified(names):
+                assert name not in table, name
+                table[name] = rule
+            return rule
+
+        return register
+
+    return for_names
+
+
+normal_form = registering(NORMAL_FORMS)
+"""For a rule that brings its arguments into one form and `emit`s the operator. It always runs."""
+decomposition = registering(DECOMPOSITIONS)
+"""For a rule that computes an operator from others. It runs unless the operator is kept."""
+
+
+@cache
+def load_rules() -> None:
+    with PREPARING:
+        for family in _FAMILIES:
+            import_module(f"ivalue.passes.decompose.{family}")
+
+
+def find_rule(table: dict[str, Rule], schema: Schema) -> Rule | None:
+    """Return the rule of an overload. That of a view also serves the view's `_copy` form."""
+    if schema.is_mutable or is_builtin(schema.full_name):
+        return None
+    return table.get(schema.full_name) or table.get(schema.name)
