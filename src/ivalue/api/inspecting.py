@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
 from ivalue.api.inputs import Progress, no_progress
-from ivalue.api.opening import Checkpoint
 from ivalue.api.summary.inspection import PATHS, Inspection
 from ivalue.api.summary.report import Options, Summaries, Summary
 from ivalue.errors import UsageError, describe
@@ -68,6 +67,8 @@ def inspect(
             return inspection.of_input(source, member, storage_options)
         if member is not None:
             raise UsageError("member= picks a file of a folder or archive; a value takes select=")
+        from ivalue.api.opening import Checkpoint
+
         if isinstance(source, Checkpoint):
             return inspection.of_value(source.value, source._reading)
         return inspection.of_value(source)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.api.conversion.patterns import name_regex, no_match
 from ivalue.errors import brief
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import is_torch_tensor
@@ -78,6 +77,8 @@ def parts_of_value(value: Any, patterns: Sequence[str]) -> list[Part]:
     if (node := builder.add("", "", 0, value, not patterns)) is not None:
         builder.run(node)
     if builder.unmatched:
+        from ivalue.api.conversion.patterns import no_match
+
         raise no_match(f"no name matches {brief(next(iter(builder.unmatched)))}", builder.names)
     return builder.parts
 
@@ -127,7 +128,11 @@ class _Builder(Walker[None]):
     def __init__(self, patterns: Sequence[str]) -> None:
         super().__init__()
         self.parts: list[Part] = []
-        self._patterns = {pattern: name_regex(pattern) for pattern in patterns}
+        self._patterns = {}
+        if patterns:
+            from ivalue.api.conversion.patterns import name_regex
+
+            self._patterns = {pattern: name_regex(pattern) for pattern in patterns}
         self.unmatched = dict.fromkeys(patterns)
         self.names: list[str] = []
         self._first_places: dict[tuple[int, bool], Part] = {}
