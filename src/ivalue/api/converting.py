@@ -90,7 +90,8 @@ def convert(
         )
         with Output(dst, format, cast=cast, adapt=True) as output:
             # safetensors' own `save_model` records tied names in this way.
-            output.add(draft.value, metadata and aliases | metadata, largest)
+            with collector_paused():
+                output.add(draft.value, metadata and aliases | metadata, largest)
             if left_out_json:
                 output.add_beside(".left-out.json", omissions_json(left_out))
             try:

@@ -19,6 +19,7 @@ from ivalue.tensors.refs import TensorRef
 from ivalue.types.dtypes import DType
 
 _BLOCKS_AT_ONCE = 16
+_WORTH_BLOCKS = 64 << 10
 _LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
 
 
@@ -43,7 +44,9 @@ class FloatCast(NamedTuple):
 def chunks(array: Array | TensorRef, cast: DType | None = None) -> Iterable[Array]:
     """Return the elements of `array` as contiguous buffers, none of them large."""
     if isinstance(array, TensorRef):
-        return chain.from_iterable(chunks(block, cast) for block in array.blocks())
+        if array.nbytes > _WORTH_BLOCKS:
+            return chain.from_iterable(chunks(block, cast) for block in array.blocks())
+        array = array.to_dense()
     array = np.asarray(array)  # a matrix cannot be flat
     if cast is not None:
         return _cast_blocks(array, cast)

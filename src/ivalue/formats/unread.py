@@ -129,11 +129,12 @@ def read_in_batches(refs: Iterable[ViewRef]) -> None:
     filling: dict[Hashable, Batch] = {}
     for ref in refs:
         storage = ref.storage
-        if storage.batch is not None or not 0 < ref.nbytes == storage.nbytes <= storage.batch_bytes:
+        most = storage.batch_bytes
+        if storage.batch is not None or not 0 < ref.nbytes == storage.nbytes <= most:
             continue
         # safetensors has the tensors of each width together.
         batch = filling.get(key := (storage.source, ref.dtype))
-        if not batch or batch.nbytes > storage.batch_bytes or len(batch.storages) >= _MOST_IN_BATCH:
+        if not batch or batch.nbytes > most or len(batch.storages) >= _MOST_IN_BATCH:
             batch = filling[key] = Batch()
         batch.storages.append(storage)
         batch.nbytes += storage.nbytes
@@ -250,12 +251,12 @@ class ViewRef(TensorRef):
     def blocks(self) -> Iterator[Array]:
         if self._storage.batch is None:
             return super().blocks()
-        return iter([self.read()])
+        return iter([self.to_dense()])
 
-    def read(self) -> Any:
+    def to_dense(self) -> Array:
         reach = byte_layout(self.shape, self.strides, self.dtype.itemsize)[0]
         if not 0 < reach <= self.nbytes:
-            return super().read()
+            return super().to_dense()
         array = self._view(self.start, reach, self.shape, self.strides)
         self._storage.check()
         return array

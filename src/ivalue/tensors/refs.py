@@ -43,7 +43,7 @@ class TensorRef(TensorRecord):
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def storage(self) -> Any:
@@ -77,9 +77,7 @@ class TensorRef(TensorRecord):
 
     def read(self) -> Any:
         """Return the tensor in memory of its own, checked against the file's CRCs."""
-        array = self.read_box(tuple(map(range, self.shape)))
-        self.check()
-        return array
+        return self.to_dense()
 
     def blocks(self) -> Iterator[Array]:
         """Yield arrays of a few megabytes that cover the tensor in row-major order.
@@ -106,7 +104,8 @@ class TensorRef(TensorRecord):
         return np.asarray(self.to_dense(), dtype)
 
     def to_dense(self) -> Array:
-        array: Array = TensorRef.read(self)
+        array = self.read_box(tuple(map(range, self.shape)))
+        self.check()
         return array
 
     def __reduce__(self) -> Any:
