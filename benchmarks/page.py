@@ -23,6 +23,7 @@ SUITES = {
     "calls": "Calls",
     "wire": "Wire",
     "script": "Script modules",
+    "exported": "Exported programs",
     "models": "Models on NumPy",
     "kernels": "Single kernels",
     "growth": "Growth",

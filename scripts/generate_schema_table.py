@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+import torch.ao.quantization.fx._decomposed  # registers quantized_decomposed
 import torchgen
 from torchgen.gen import parse_native_yaml
 from torchgen.packaged.autograd import gen_python_functions as bindings

@@ -54,6 +54,7 @@ if TYPE_CHECKING:
         UsageError as UsageError,
         WireError as WireError,
     )
+    from ivalue.exported.module import ExportedModule as ExportedModule
     from ivalue.formats.account import Part as Part
     from ivalue.formats.audit.findings import Finding as Finding
     from ivalue.kernels.support.seeding import manual_seed as manual_seed
@@ -152,6 +153,7 @@ _EXPORTS = {
     "kernels.support.seeding": ("manual_seed",),
     "wire.codec": ("decode", "dumps", "encode", "loads"),
     "runtime.methods": ("ScriptMethod",),
+    "exported.module": ("ExportedModule",),
     "runtime.module": ("ScriptModule", "ScriptObject"),
     "api.converting": ("convert",),
     "api.loading": ("load", "torch_load"),

@@ -19,6 +19,7 @@ T = TypeVar("T")
 # What pickles find in this module, by where it is defined today.
 _DEFINED_IN = {
     "ivalue.calls.overloads": "find_operator find_overload",
+    "ivalue.exported.code": "ExportedCode",
     "ivalue.ir.pickling": "rebuilt",
     "ivalue.kernels.support.packed": "MobileConv MobileLinear MobileTransposedConv PackedCell "
     "PackedConv2d PackedConv3d PackedEmbedding PackedLinear",

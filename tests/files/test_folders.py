@@ -124,8 +124,8 @@ def test_the_right_files_are_used_and_the_others_named(layout, packing, tmp_path
         ),
         ({"mp_rank_00/a.ckpt": pt(0), "mp_rank_01/a.ckpt": pt(1)}, "how its tensors were split"),
         ({"model_rank_0.pt": pt(0), "model_rank_1.pt": pt(1)}, "one file for each rank"),
-        ({"m/archive_format": b"pt2", "m/data/weights/model.pt": pt(0)}, "torch.export"),
-        ({"serialized_exported_program.json": b"{}", "a.pt": pt(0)}, "torch.export"),
+        ({"m/archive_format": b"pt2", "m/data/weights/model.pt": pt(0)}, "no model"),
+        ({"serialized_exported_program.json": b'{"schema_version": 9}', "a.pt": pt(0)}, "schema 9"),
         ({"model.safetensors.index.json": index("../s")}, "inside the folder"),
     ],
     ids=range(11),
@@ -321,9 +321,6 @@ def test_real_archives_and_folders(cases):
     assert list(agent) == ["policy.optimizer.pth", "policy.pth", "pytorch_variables.pth"]
     with pytest.raises(ivalue.FormatError, match="joblib"):
         ivalue.load(cases / "files/compressed.joblib")
-    for path in (cases / "pt2").glob("*.pt2"):
-        with pytest.raises(ivalue.FormatError, match=r"torch\.export"):
-            ivalue.load(path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")

@@ -200,6 +200,12 @@ def _load_module(archive: Archive, reading: Reading) -> Any:
     return load_module(archive, reading)
 
 
+def read_exported(saved: Any, reading: Reading) -> Any:
+    from ivalue.exported.loading import load_program
+
+    return load_program(saved, reading)
+
+
 def read_any(
     src: Readable,
     reading: Reading,
@@ -215,7 +221,7 @@ def read_any(
     """
     if member is not None and not isinstance(member, str):
         raise UsageError(f"member must be a name, got {describe(member)}")
-    reading.read_script = read_script
+    reading.read_script, reading.read_exported = read_script, read_exported
     try:
         value = read_input(locate(src, storage_options, urls=urls), reading, member)
     except BaseException:

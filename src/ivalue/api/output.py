@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,7 +14,6 @@ import numpy as np
 from ivalue.errors import UnsupportedValueError, UsageError, describe
 from ivalue.formats.array_bytes import FloatCast
 from ivalue.formats.picklers.libtorch_pickler import LibtorchPickler
-from ivalue.formats.picklers.pickler import Pickled
 from ivalue.formats.picklers.torch_pickler import TorchPickler
 from ivalue.formats.safetensors.writer import SafetensorsFile
 from ivalue.formats.zip.writer import Sink, ZipWriter
@@ -146,7 +144,7 @@ class Output:
         dialect = partial(TorchPickler, adapt=self._adapt) if is_torch else LibtorchPickler
         pickler = dialect(keep_foreign=self._keep_foreign, cast=self._cast)
         pickled = self._borrows.enter_context(pickler).dump(value)
-        return _Plan(pickled.nbytes, partial(_write_archive, pickled))
+        return _Plan(pickled.nbytes, pickled.write_archive)
 
     def _content(self, value: Any) -> Any:
         if isinstance(value, Cell):
@@ -197,18 +195,22 @@ def is_script_module(value: object) -> bool:
     return isinstance(value, ScriptModule)
 
 
+def is_exported_module(value: object) -> bool:
+    if not is_script_module(value):
+        return False
+    from ivalue.exported.module import ExportedModule
+
+    return isinstance(value, ExportedModule)
+
+
 def _write_module(module: Any, keep_foreign: bool, sink: Sink) -> None:
-    from ivalue.script.saving import write_module
-
     archive = ZipWriter(sink)
-    write_module(module, archive, keep_foreign)
-    archive.finish()
+    if is_exported_module(module):
+        from ivalue.exported.saving import write_program
 
+        write_program(module, archive, keep_foreign)
+    else:
+        from ivalue.script.saving import write_module
 
-def _write_archive(pickled: Pickled, sink: Sink) -> None:
-    # There is no .format_version: it tells torch to compute offsets instead of reading them.
-    archive = ZipWriter(sink)
-    pickled.write(archive)
-    archive.add("byteorder", sys.byteorder.encode())
-    archive.add("version", b"3\n")
+        write_module(module, archive, keep_foreign)
     archive.finish()

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from ivalue.api.loading import read_exported
 from ivalue.api.verification.allowed import Allowed
 from ivalue.api.verification.verdict import Verdict
 from ivalue.errors import MissingFileError, UsageError, describe
@@ -54,7 +55,7 @@ def verify(
     audit = Auditor(safe_mode=safe_mode, is_allowed=allowed.has_name)
     audit.processes = processes if sys.platform == "linux" else 1
     reading = Reading(Access.SKIPPED, audit=audit, progress=progress, account=Account(False))
-    reading.read_script = read_script_as_data
+    reading.read_script, reading.read_exported = read_script_as_data, read_exported
     name = os.fsdecode(src) if isinstance(src, str | os.PathLike) else ""
     name, found = redacted(name) if is_url(name) else name, None
     is_index = False

@@ -12,11 +12,11 @@ from ivalue.tensors.bridge import is_torch_tensor, require_torch, to_numpy, to_t
 
 
 def fallback_kernel(schema: Schema) -> Kernel | None:
-    """Return a kernel for an overload that torch lacks. It yields to torchvision's, once there."""
+    """Return a kernel for an overload that torch lacks. It yields to torch's, once there."""
     ours = find_implementation(schema, "numpy")
     if schema.name.startswith("prepacked::"):
         return ours  # these take torch tensors as they are
-    if ours is None or not schema.name.startswith("torchvision::"):
+    if ours is None or not schema.name.startswith(("torchvision::", "quantized_decomposed::")):
         return None
 
     def run(*arguments: Any) -> Any:
@@ -24,7 +24,8 @@ def fallback_kernel(schema: Schema) -> Kernel | None:
             return theirs.run(*arguments)
         tensors = list(filter(is_torch_tensor, arguments))
         if require_torch().is_grad_enabled() and any(it.requires_grad for it in tensors):
-            raise MissingOperatorError(f"import torchvision to get gradients of {schema.name}")
+            package = schema.name.partition("::")[0]
+            raise MissingOperatorError(f"import {package} to get gradients of {schema.name}")
         returned = ours.run(*[to_numpy(it) if is_torch_tensor(it) else it for it in arguments])
         if isinstance(returned, tuple):
             return tuple(to_torch(array).to(tensors[0].device) for array in returned)

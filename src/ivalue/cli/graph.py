@@ -19,7 +19,7 @@ _PICTURE_SUFFIXES = (".svg", ".png", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a TorchScript archive")
+    parser.add_argument("file", metavar="FILE", help="a TorchScript archive or a .pt2 program")
     add_member_option(parser)
     parser.add_argument(
         "-m", "--method", default="forward", help="a method, such as encoder.forward (forward)"

@@ -15,6 +15,7 @@ from ivalue.cli.numpy_files import read_npy, read_npz
 from ivalue.cli.results import print_result, save_result
 from ivalue.cli.script_methods import find_owner, keep_inputs, read_model
 from ivalue.errors import UsageError, brief
+from ivalue.exported.module import ExportedModule
 from ivalue.formats.reading import Reading
 from ivalue.types import model
 from ivalue.types.model import DictType, ListType, TupleType, Type
@@ -25,7 +26,7 @@ _TORCH_DEFAULTS = {"f": np.float32, "c": np.complex64, "i": np.int64, "b": np.bo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a TorchScript archive")
+    parser.add_argument("file", metavar="FILE", help="a TorchScript archive or a .pt2 program")
     add_member_option(parser)
     # With nargs="*", argparse would take no arguments after an option.
     parser.add_argument(
@@ -59,7 +60,8 @@ def run(options: argparse.Namespace) -> int:
     method = owner.get_method(name)
     types = {argument.name: argument.type for argument in method.schema.arguments[1:]}
     by_position = iter(types.values())
-    args, kwargs = [], {}
+    args: Any = []
+    kwargs: dict[str, Any] = {}
     for text in options.arguments:
         keyword, equals, rest = text.partition("=")
         if equals and keyword in types:
@@ -70,6 +72,8 @@ def run(options: argparse.Namespace) -> int:
             args += [_from_array(each, next(by_position, model.ANY)) for each in arrays.values()]
         else:
             args.append(_argument(text, next(by_position, model.ANY), options.tensors))
+    if not options.arguments and isinstance(owner, ExportedModule):
+        args, kwargs = owner.example_inputs or ((), {})
     result = (owner if name == "forward" else method)(*args, **kwargs)
     if options.output is not None:
         save_result(result, options.output)

@@ -30,9 +30,7 @@ def read_model(options: argparse.Namespace, reading: Reading, *, run_code: bool)
 def find_owner(loaded: Any, path: str, dotted: str) -> tuple[ScriptModule, str]:
     """Return the module that has the method `dotted`, such as `encoder.forward`, and its name."""
     if not isinstance(loaded, ScriptModule):
-        problem = (
-            "expected a TorchScript archive, as torch.jit.save writes, got a file with no code"
-        )
+        problem = "expected a TorchScript archive or a .pt2 program, got a file with no code"
         if isinstance(loaded, dict) and any(isinstance(v, ScriptModule) for v in loaded.values()):
             problem = f"there are several checkpoints; give --member one of {brief(list(loaded))}"
         raise FormatError(problem).within(shown_name(path))

@@ -356,3 +356,21 @@ _record(
     {" ".join(f"{name}_unpack" for name in _CONVOLUTIONS)}
     {" ".join(f"{name}_{it}" for name in _CONVOLUTIONS if "1d" not in name for it in _SETTINGS)}""",
 )
+
+# What exported programs call
+_record(
+    _DYNAMIC,
+    """sym_constrain_range sym_constrain_range_for_size _linalg_check_errors _pdist_forward
+    _fft_c2c _fft_c2r _fft_r2c _native_batch_norm_legit_functional _batch_norm_with_update
+    _batch_norm_with_update_functional _prelu_kernel mkldnn_rnn_layer _trilinear _int_mm
+    _weight_int8pack_mm""",
+)
+_record(
+    _STATIC,
+    """quantized_decomposed:: quantize_per_tensor quantize_per_channel quantize_per_token
+    quantize_per_channel_group dequantize_per_tensor dequantize_per_channel dequantize_per_token
+    dequantize_per_channel_group fake_quant_per_channel choose_qparams choose_qparams_symmetric
+    choose_qparams_per_token choose_qparams_per_token_asymmetric
+    _choose_qparams_per_token_asymmetric_impl convert_element_type""",
+    can_fail=True,
+)

@@ -217,6 +217,9 @@ def _cast_inputs(node: Node, rules: Rules, mode: Mode) -> None:
 def _cast(value: Value, cast: str, options: Sequence[Any], place: Node) -> Value:
     if isinstance(value.type, TensorType):
         return _insert(cast, [value, *options], [model.TENSOR], place).output
+    if value.node.kind == "prim::ListConstruct" and value.type.parts == (model.TENSOR,):
+        items = [_cast(item, cast, options, place) for item in value.node.inputs]
+        return _insert("prim::ListConstruct", items, [value.type], place).output
     if not (isinstance(value.type, OptionalType) and isinstance(value.type.item, TensorType)):
         return value
     is_none = _insert("aten::__is__", [value, None], [model.BOOL], place).output

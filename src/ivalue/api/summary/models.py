@@ -11,6 +11,7 @@ from typing import Any
 from ivalue.api.summary.first_layers import demands_of
 from ivalue.api.summary.rows import unmangled
 from ivalue.errors import Error, some_of
+from ivalue.exported.module import ExportedModule
 from ivalue.formats.pickle.pickles import unpickle
 from ivalue.formats.reading import Access, Reading
 from ivalue.formats.storages import StoredData, storage_dtype
@@ -52,14 +53,31 @@ def facts_of(module: ScriptModule, examples: dict[Any, Any]) -> dict[str, Any]:
     return {
         "methods": [signature_of(module, name) for name in names],
         "inputs": [
-            each for name in names[:_MOST_METHODS] for each in inputs_of(module, name, examples)
+            each
+            for name in names[: 0 if isinstance(module, ExportedModule) else _MOST_METHODS]
+            for each in inputs_of(module, name, examples)
         ],
+        **_exported_facts(module),
         "changed_attributes": needs.changed,
         "operators": needs.operators,
         "missing": needs.missing,
         "unreadable_methods": needs.faults,
         "extra_files": {name: len(content) for name, content in module.extra_files.items()},
     }
+
+
+def _exported_facts(module: ScriptModule) -> dict[str, Any]:
+    """A program from torch.export declares its inputs."""
+    if isinstance(module, ExportedModule) and module.method_names():
+        with suppress(Error):  # what cannot be read is among the faults
+            fields = "name", "dtype", "shape"
+            inputs = [
+                {"method": "forward", **dict(zip(fields, each.texts, strict=True))}
+                | {"source": "as exported"}
+                for each in module._code.signature.inputs
+            ]
+            return {"inputs": inputs, "conditions": module.conditions}
+    return {}
 
 
 def signature_of(module: ScriptModule, name: str) -> str:
@@ -108,6 +126,7 @@ def model_lines(facts: dict[str, Any], *, is_brief: bool) -> Iterator[tuple[int,
     if not facts["methods"]:
         yield 0, "no methods"
     lists = {
+        **({"conditions": facts["conditions"]} if facts.get("conditions") else {}),
         "attributes that calls change": facts["changed_attributes"],
         "operators needed": facts["operators"],
         "missing on NumPy": facts["missing"],

@@ -152,6 +152,7 @@ def look_into_bytes(data: bytes, path: str | None, outer: Reading, audit: AuditL
     """Audit bytes that a value keeps at `path`, as if they were a file."""
     reading = Reading(Access.SKIPPED, audit=audit)
     reading.nesting, reading.read_script = outer.nesting, outer.read_script
+    reading.read_exported = outer.read_exported
     kept = audit.path, audit.safe_mode_refusal
     audit.path += path or ""
     try:

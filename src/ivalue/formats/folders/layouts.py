@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from ivalue.errors import FormatError, brief
 from ivalue.formats.folders import hugging_face, unzipped
 from ivalue.formats.opened_folder import OpenedFolder
+from ivalue.formats.pt2.marks import export_root
 from ivalue.formats.ranks import names as ranks
 from ivalue.formats.reading import SeveralValuesError, UnreadFormatError
 from ivalue.formats.sharded import distributed
@@ -23,8 +24,10 @@ class Layout(NamedTuple):
     """Opens files through the folder, which so learns what is used, and sets its `why_not_used`."""
 
 
-def _holds(*names: str) -> Callable[[OpenedFolder], bool]:
-    return lambda folder: not folder.entries.keys().isdisjoint(names)
+def read_export(folder: OpenedFolder, member: str | None = None) -> Any:
+    from ivalue.formats.pt2 import reader
+
+    return reader.read_export(folder, member)
 
 
 def _is_package(folder: OpenedFolder) -> bool:
@@ -66,10 +69,7 @@ _NOT_SPLIT = (
 )
 
 LAYOUTS = (
-    _refused(
-        _holds("archive_format", "serialized_exported_program.json"),
-        "this is a program from torch.export (.pt2)" + _NOT_READ,
-    ),
+    Layout(export_root, read_export),
     _refused(_is_package, "this is a torch.package of Python code" + _NOT_READ),
     Layout(unzipped.is_unzipped, unzipped.read_unzipped),
     Layout(distributed.is_distributed, distributed.read_distributed),

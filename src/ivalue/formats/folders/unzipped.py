@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ivalue.formats.checkpoint import read_archive
+from ivalue.formats.data_files import file_sizes, storage_of
 from ivalue.formats.opened_folder import OpenedFolder
-from ivalue.formats.reading import Access, Reading
-from ivalue.formats.unread import UnreadBytes, storages_at
+from ivalue.formats.reading import Reading
 from ivalue.formats.zip.archive import Archive, is_archive_root
-from ivalue.formats.zip.members import ZipFolder
-from ivalue.tensors.bridge import Array
 
 
 def is_unzipped(folder: OpenedFolder) -> bool:
@@ -29,35 +27,6 @@ def read_unzipped(folder: OpenedFolder) -> Any:
     if folder.reading.audit is not None:
         folder.reading.audit.note_refusal("it is unzipped")
     return value
-
-
-def file_sizes(folder: OpenedFolder, prefix: str = "") -> Iterator[tuple[str, int]]:
-    """Yield the path and the size of each file in a folder and below it."""
-    for name in folder.files:
-        if (entry := folder.entries[name]).kind == "file":
-            yield prefix + name, folder.size_of(name) if entry.size is None else entry.size
-    for name in folder.folders:
-        yield from file_sizes(folder.child(name), f"{prefix}{name}/")
-
-
-class _UnreadFile(UnreadBytes):
-    def __init__(self, folder: OpenedFolder, name: str, nbytes: int) -> None:
-        self._folder, self._name, self.nbytes = folder, name, nbytes
-
-    def read(self, start: int, count: int) -> Array:
-        with self._folder.borrow(self._name) as source:
-            return UnreadBytes(source, 0, self.nbytes, self._folder.reading).read(start, count)
-
-    @property
-    def batch_bytes(self) -> int:
-        return 0  # each has a file of its own
-
-    @property
-    def is_mappable(self) -> bool:
-        return False
-
-    def check(self) -> None:
-        pass
 
 
 class _UnzippedArchive(Archive):
@@ -79,22 +48,7 @@ class _UnzippedArchive(Archive):
         def root_of(name: str) -> Any:
             self.size_of(name)  # refuses a name that is not there
             if self.used.get(name) is None:
-                self.used[name] = _storage(self._folder, name, reading)
+                self.used[name] = storage_of(self._folder, name, reading)
             return self.used[name]
 
         return root_of
-
-
-def storages_of(folder: OpenedFolder, names: list[str]) -> list[Any]:
-    """Return the bytes of files that are tensor data, as arrays or unread."""
-    if isinstance(folder.folder, ZipFolder):
-        return folder.folder.storages(names)
-    return [_storage(folder, name, folder.reading) for name in names]
-
-
-def _storage(folder: OpenedFolder, name: str, reading: Reading) -> Any:
-    with folder.borrow(name) as source:
-        if reading.access is Access.SKIPPED:
-            return _UnreadFile(folder, name, source.size)
-        reading.nesting.parsed += source.size
-        return storages_at(source, [(0, source.size)], reading)[0]

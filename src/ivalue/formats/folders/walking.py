@@ -7,7 +7,7 @@ from typing import Any
 
 from ivalue.errors import Error, FormatError, MissingFileError, RemoteError, brief
 from ivalue.formats.folders.hugging_face import PIPELINE_INDEX
-from ivalue.formats.folders.layouts import LAYOUTS
+from ivalue.formats.folders.layouts import LAYOUTS, read_export
 from ivalue.formats.kinds import (
     READ_KINDS,
     SEALED_KINDS,
@@ -16,6 +16,7 @@ from ivalue.formats.kinds import (
     should_be_checkpoint,
 )
 from ivalue.formats.opened_folder import OpenedFolder
+from ivalue.formats.pt2.marks import export_root
 from ivalue.formats.sharded.index import read_index
 from ivalue.storage.source import Source
 
@@ -50,6 +51,8 @@ class FolderReader:
 
     def _member(self, folder: OpenedFolder, member: str) -> Any:
         name, _, rest = member.removeprefix("./").strip("/").partition("/")
+        if name not in folder.entries and export_root(folder):
+            return read_export(folder, member)
         if name not in folder.entries:
             held = brief(list(folder.entries))
             raise MissingFileError(f"there is no member {brief(folder.prefix + name)}, only {held}")

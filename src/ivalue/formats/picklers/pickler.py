@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pickle import MARK, NONE, PROTO, REDUCE, SETITEMS, STOP, TUPLE, TUPLE2
@@ -21,7 +22,7 @@ from ivalue.formats.picklers.opcodes import (
 )
 from ivalue.formats.picklers.storage_plan import StorageRecord, Use, place
 from ivalue.formats.picklers.tensor_calls import RESERVED_SLOTS, TensorCalls, no_hooks
-from ivalue.formats.zip.writer import ZipWriter
+from ivalue.formats.zip.writer import Sink, ZipWriter
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.bridge import from_torch_constant, loaded_torch
 from ivalue.tensors.decomposing import as_record
@@ -51,6 +52,15 @@ class Pickled(NamedTuple):
         archive.add(f"{name}.pkl", self.data)
         for record in self.storages:
             archive.add_chunks(f"{name}/{record.key}", record.nbytes, record.chunks())
+
+    def write_archive(self, sink: Sink) -> None:
+        """Write a whole checkpoint."""
+        # There is no .format_version: it tells torch to compute offsets instead of reading them.
+        archive = ZipWriter(sink)
+        self.write(archive)
+        archive.add("byteorder", sys.byteorder.encode())
+        archive.add("version", b"3\n")
+        archive.finish()
 
 
 class Pickler(Walker[bytes]):

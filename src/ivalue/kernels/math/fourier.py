@@ -69,6 +69,30 @@ for _name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
     kernel(f"aten::fft_{_name}2", f"aten::fft_{_name}n")(partial(_transform, _name))
 
 
+def _norm(number: int, is_forward: bool) -> str:
+    """The lower operators say by what to divide: nothing, the root of the length, or the length."""
+    require(0 <= number <= 2, f"there is no normalization {number}")
+    return ("backward", "ortho", "forward")[number if is_forward else 2 - number]
+
+
+@kernel("aten::_fft_c2c")
+def _complex_to_complex(x: Array, dims: Sequence[int], norm: int, is_forward: bool) -> Array:
+    require_kind(x.dtype, "c")
+    return _transform("fft" if is_forward else "ifft", x, None, dims, _norm(norm, is_forward))
+
+
+@kernel("aten::_fft_r2c")
+def _real_to_complex(x: Array, dims: Sequence[int], norm: int, is_onesided: bool) -> Array:
+    require_kind(x.dtype, "f")
+    return _transform("rfft" if is_onesided else "fft", x, None, dims, _norm(norm, True))
+
+
+@kernel("aten::_fft_c2r")
+def _complex_to_real(x: Array, dims: Sequence[int], norm: int, length: int) -> Array:
+    require_kind(x.dtype, "c")
+    return _transform("irfft", x, [-1] * (len(dims) - 1) + [length], dims, _norm(norm, False))
+
+
 def _shift(name: str, x: Array, dims: Ints) -> Array:
     axes = wrap_dims(range(x.ndim) if dims is None else dims, x.ndim)
     return np.asarray(getattr(np.fft, name)(x, axes)) if x.ndim else x.copy()

@@ -188,7 +188,7 @@ def cdist(first: Array, second: Array, order: float, compute_mode: int | None) -
     return result
 
 
-@kernel("aten::pdist")
+@kernel("aten::pdist", "aten::_pdist_forward")
 def pdist(x: Array, order: float) -> Array:
     require_rank(x, "an input", 2)
     return cdist(x, x, order, 2)[np.triu_indices(len(x), 1)]

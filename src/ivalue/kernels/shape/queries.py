@@ -210,6 +210,22 @@ def assert_true(x: Array, message: str = "expected a tensor that is not zero") -
 kernel("aten::_assert_scalar")(require)
 
 
+@kernel("aten::sym_constrain_range")
+def require_range(number: Any, least: int | None, most: int | None) -> None:
+    require(least is None or number >= least, f"expected at least {least}, got {number}")
+    require(most is None or number <= most, f"expected at most {most}, got {number}")
+
+
+@kernel("aten::sym_constrain_range_for_size")
+def require_size(number: Any, least: int | None, most: int | None) -> None:
+    require_range(number, least or 0, most)
+
+
+@kernel("aten::_linalg_check_errors")
+def require_solved(info: Array, name: str, _is_matrix: bool) -> None:
+    require(not info.any(), f"{name}: the matrix is singular, or not positive definite")
+
+
 @kernel("aten::_assert_tensor_metadata")
 def assert_metadata(
     x: Array, shape: Any, strides: Any, code: int | None, device: Any, layout: int | None

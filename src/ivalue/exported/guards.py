@@ -1,0 +1,138 @@
+"""Refuse a call that lies outside what a program was exported for, and say what is outside."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+from ivalue.errors import BindError, Error, FormatError, brief
+from ivalue.exported.expressions import Expression, Source, Symbol, evaluate, spelled, variables_of
+from ivalue.exported.signature import Input, Signature
+from ivalue.tensors.basics import dtype_of
+from ivalue.tensors.bridge import is_torch_tensor
+
+
+class Guards:
+    """The conditions on the leaves of a call."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._signature, self._ranges = signature, signature.input_ranges()
+        places = {each.path: at for at, each in enumerate(signature.inputs)}
+        self._sources = {
+            source: _place(source, places, signature)
+            for guard in signature.guards.values()
+            for source in variables_of(guard)
+        }
+        self.read_layouts = any(
+            isinstance(it, Source) and it.fact not in ("", "size") for it in self._sources
+        )
+        """Whether shapes, dtypes and numbers are not all that decides."""
+
+    def check(self, leaves: Sequence[Any]) -> None:
+        """Raise BindError unless the leaves, which have their right types, pass."""
+        try:
+            self._check(leaves)
+        except Error:
+            raise
+        except (ArithmeticError, TypeError, ValueError, LookupError, AttributeError) as error:
+            raise BindError(f"a size or guard has no value for this call: {error}") from None
+
+    def _check(self, leaves: Sequence[Any]) -> None:
+        sizes: list[tuple[Expression, Any, str]] = []
+        for declared, leaf in zip(self._signature.inputs, leaves, strict=True):
+            sizes += _sizes(declared, leaf)
+        values: dict[Any, Any] = {}
+        origins: dict[Any, str] = {}
+        for size, found, where in sorted(sizes, key=lambda it: not isinstance(it[0], Symbol)):
+            unknown = set(variables_of(size)) - values.keys()
+            if len(unknown) == 1 and (root := _solve(size, found, values, *unknown)) is not None:
+                (symbol,) = unknown
+                if root != int(root) and not isinstance(found, float):
+                    raise BindError(
+                        f"expected {where} to be of the form {spelled(size)}, got {found}"
+                    )
+                values[symbol] = root if isinstance(found, float) else int(root)
+                origins[symbol] = where
+        for size, found, where in sizes:
+            variables = list(variables_of(size))
+            if values.keys() >= set(variables) and (wanted := evaluate(size, values)) != found:
+                why = f"{spelled(size)}, from {origins[variables[0]]}" if variables else ""
+                raise BindError(
+                    f"expected {where} to be {wanted} ({why or 'fixed at export'}), got {found}"
+                )
+        for bounds in self._ranges:
+            variables = list(variables_of(bounds.size))
+            if values.keys() >= set(variables):
+                found = evaluate(bounds.size, values)
+                if not bounds.least <= found <= bounds.most:
+                    raise BindError(
+                        f"{origins[variables[0]]} is outside its range: expected {bounds}, "
+                        f"got {spelled(bounds.size)} = {found}"
+                    )
+        facts = {source: _fact(source, leaves[at]) for source, at in self._sources.items()}
+        for text, guard in self._signature.guards.items():
+            if not evaluate(guard, facts):
+                raise BindError(f"the call fails a guard of the program: {text[:500]}")
+
+
+def _sizes(declared: Input, leaf: Any) -> list[tuple[Expression, Any, str]]:
+    """Check what is fixed, and return each size with what the call gives for it, and where."""
+    label = declared.label
+    if declared.name is None:
+        wanted = declared.value
+        if type(leaf) is not type(wanted) and not (type(wanted), type(leaf)) == (float, int):
+            raise BindError(f"expected {label} to be {brief(wanted)}, got {brief(leaf)}")
+        if leaf != wanted and not (leaf != leaf and wanted != wanted):
+            raise BindError(
+                f"expected {label} to be {brief(wanted)} (fixed at export), got {brief(leaf)}"
+            )
+        return []
+    if declared.dtype is None:
+        return [(declared.value, leaf, label)]
+    if dtype_of(leaf) is not declared.dtype or len(leaf.shape) != len(declared.shape):
+        raise BindError(f"expected {declared}, got {dtype_of(leaf).name}{list(leaf.shape)}")
+    pairs = enumerate(zip(declared.shape, leaf.shape, strict=True))
+    return [(size, found, f"{label}.shape[{axis}]") for axis, (size, found) in pairs]
+
+
+def _solve(size: Expression, found: Any, values: dict[Any, Any], symbol: Any) -> Any:
+    """Return the value of `symbol` at which a linear size is `found`, or None for any other."""
+    if size == symbol:
+        return found
+    try:
+        first, second, far = (evaluate(size, values | {symbol: at}) for at in (2, 3, 1009))
+    except ArithmeticError:
+        return None
+    slope = second - first
+    if not slope or far != first + 1007 * slope:
+        return None
+    return Fraction(found - first) / Fraction(slope) + 2
+
+
+def _place(source: Symbol | Source, places: dict[Any, int], signature: Signature) -> int:
+    """Return the number of the leaf that a guard reads."""
+    if isinstance(source, Source):
+        path: tuple[Any, ...] = source.path
+        (name, step, *_), below = (*path, None), path[2:]
+        # The tracer may have seen the arguments in a row, or gathered as *args or **kwargs.
+        paths = [path, (f"{name}_{step}", *below), (step, *below)]
+        if name == "flat_args" and step in range(len(places)):
+            paths.append(signature.inputs[step].path)
+        if name == "args" and step in range(signature.positional_count):
+            paths.append((signature.names[step], *below))
+        for path in paths:
+            if path in places:
+                return places[path]
+    raise FormatError(f"a guard reads {brief(source[0])}, which is no input of the program")
+
+
+def _fact(source: Any, leaf: Any) -> Any:
+    if source.fact == "size":
+        return leaf.shape[source.axis]
+    if source.fact == "stride":
+        is_torch = is_torch_tensor(leaf)
+        return leaf.stride(source.axis) if is_torch else leaf.strides[source.axis] // leaf.itemsize
+    if source.fact:
+        return leaf.storage_offset() if is_torch_tensor(leaf) else 0
+    return leaf

@@ -1,0 +1,1 @@
+"""The archives of `torch.export.save`: their files, their weights and the JSON of each program."""

@@ -1,0 +1,115 @@
+"""Write the layout that `torch.export.save` has had since torch 2.9."""
+
+from __future__ import annotations
+
+import io
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ivalue.errors import UnsupportedValueError
+from ivalue.formats.picklers.libtorch_pickler import LibtorchPickler
+from ivalue.formats.picklers.torch_pickler import TorchPickler
+from ivalue.formats.pt2.fields import DTYPES, LAYOUTS, Json
+from ivalue.formats.pt2.marks import MARK
+from ivalue.formats.zip.writer import ZipWriter
+from ivalue.tensors.basics import dtype_of, is_tensor
+from ivalue.tensors.bridge import is_torch_tensor, to_numpy
+from ivalue.tensors.decomposing import as_record
+from ivalue.tensors.packing import pack
+from ivalue.types.dtypes import DType, Layout
+
+_DTYPE_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
+_STRIDED = next(number for number, layout in LAYOUTS.items() if layout is Layout.strided)
+
+
+class Weight(NamedTuple):
+    value: Any
+    is_parameter: bool
+    requires_grad: bool
+    device: Json
+    """Where the graph expects it."""
+
+
+def write_export(
+    archive: ZipWriter,
+    program: bytes,
+    weights: Mapping[str, Weight],
+    constants: Mapping[str, Weight],
+    example_inputs: Any,
+    extra_files: Mapping[str, Any],
+    keep_foreign: bool,
+) -> None:
+    """Add the records of one model, under the name that `torch.export.load` looks for."""
+    _write_part(archive, "weights", "weight", weights, keep_foreign)
+    _write_part(archive, "constants", "tensor", constants, keep_foreign)
+    archive.add("models/model.json", program)
+    examples = (
+        b"" if example_inputs is None else _nested(example_inputs, TorchPickler, keep_foreign)
+    )
+    archive.add("data/sample_inputs/model.pt", examples)
+    for name, content in extra_files.items():
+        if not isinstance(name, str) or not isinstance(content, str | bytes):
+            raise UnsupportedValueError("an extra file needs a name, and text or bytes")
+        archive.add(f"extra/{name}", content.encode() if isinstance(content, str) else content)
+    archive.add(MARK, b"pt2")
+    archive.add("archive_version", b"0")
+    archive.add(".data/version", b"6\n")
+    archive.add("byteorder", sys.byteorder.encode())
+
+
+def _nested(value: Any, dialect: Any, keep_foreign: bool) -> bytes:
+    buffer = io.BytesIO()
+    with dialect(keep_foreign=keep_foreign) as pickler:
+        pickler.dump(value).write_archive(buffer)
+    return buffer.getvalue()
+
+
+def _write_part(
+    archive: ZipWriter, part: str, stem: str, weights: Mapping[str, Weight], keep_foreign: bool
+) -> None:
+    config: dict[str, Json] = {
+        name: {"is_param": it.is_parameter, "use_pickle": True, "tensor_meta": None}
+        for name, it in weights.items()
+    }
+    count = 0
+
+    def add(prefix: str, size: int, chunk: Any) -> str:
+        nonlocal count
+        name, count = f"{prefix}_{count}", count + 1
+        archive.add_chunks(f"data/{part}/{name}", size, [chunk])
+        return name
+
+    # Torch views a record in one dtype only.
+    arrays: dict[DType, dict[str, Any]] = defaultdict(dict)
+    on_host: dict[int, Any] = {}
+    for name, (value, *_) in weights.items():
+        if is_torch_tensor(value) and as_record(value) is None:
+            value = on_host.setdefault(id(value), to_numpy(value))  # so that ties hold
+        if isinstance(value, np.ndarray) and dtype_of(value) in _DTYPE_NUMBERS:
+            arrays[dtype_of(value)][name] = value
+            continue
+        is_object = not is_tensor(value)
+        data = _nested(value, LibtorchPickler if is_object else TorchPickler, keep_foreign)
+        config[name]["path_name"] = add("custom_obj" if is_object else stem, len(data), data)
+    for dtype, named in arrays.items():
+        regions, views = pack(list(named.values()))
+        records = [add(stem, region.nbytes, region.data()) for region in regions]
+        for (name, array), view in zip(named.items(), views, strict=True):
+            layout = {
+                "dtype": _DTYPE_NUMBERS[dtype],
+                "sizes": [{"as_int": size} for size in array.shape],
+                "requires_grad": weights[name].requires_grad,
+                "device": weights[name].device,
+                "strides": [{"as_int": stride} for stride in view.strides],
+                "storage_offset": {"as_int": view.offset},
+                "layout": _STRIDED,
+            }
+            config[name].update(
+                path_name=records[view.region], use_pickle=False, tensor_meta=layout
+            )
+    archive.add(f"data/{part}/model_{part}_config.json", json.dumps({"config": config}).encode())
