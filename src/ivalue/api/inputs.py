@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from ivalue.errors import printable, some_of
 from ivalue.formats.account import Account
+from ivalue.storage.urls import is_url, redacted
 
 _MOST_REASONS, _MOST_NAMES = 10, 20
 
@@ -22,10 +23,6 @@ def no_progress(total: int) -> AbstractContextManager[Callable[[int], object]]:
 
 def shown_name(text: str) -> str:
     """Return an argument as it may be printed: a URL can hold a secret."""
-    if ":" not in text:
-        return text
-    from ivalue.storage.urls import is_url, redacted  # it is slow to import
-
     return redacted(text) if is_url(text) else text
 
 
