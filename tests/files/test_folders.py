@@ -342,3 +342,38 @@ def test_an_unzipped_checkpoint_hides_no_other_in_the_same_zip():
     wanted = {"run/1/archive": state(1), "run/2/archive": state(2), "run/best.pt": state(3)}
     assert ivalue.diff(ivalue.load(data), wanted) == []
     assert ivalue.diff(ivalue.load(data, member="run/2"), state(2)) == []
+
+
+def test_load_names_the_weights_in_a_folder_beside_those_that_it_takes(tmp_path, caplog):
+    (tmp_path / "2_Dense").mkdir()
+    (tmp_path / "2_Dense" / "model.safetensors").write_bytes(st(2))
+    (tmp_path / "model.safetensors").write_bytes(st(1))
+    assert ivalue.diff(ivalue.load(tmp_path), state(1)) == []
+    assert "not loaded: 2_Dense/model.safetensors" in caplog.text
+
+
+@posix
+def test_load_names_a_file_that_it_may_not_open(tmp_path, caplog):
+    (run := tmp_path / "run").mkdir()
+    (tmp_path / "elsewhere").write_bytes(pt(2))
+    (run / "old.pt").write_bytes(pt(1))
+    (run / "best").symlink_to(tmp_path / "elsewhere")
+    assert ivalue.diff(ivalue.load(run), state(1)) == []
+    assert "not loaded: best: 'best' is a link that leads out" in caplog.text
+
+
+@posix
+@pytest.mark.parametrize("store", ["models--a--b/blobs", "blobs"])
+def test_the_folder_of_a_model_in_the_cache_gives_its_one_snapshot(tmp_path, store):
+    model = tmp_path / "models--a--b"
+    for folder in model / "blobs", model / "snapshots" / "1a2b", tmp_path / "blobs":
+        folder.mkdir(parents=True)
+    (tmp_path / store / "ff00").write_bytes(st(1))
+    (model / "snapshots" / "1a2b" / "model.safetensors").symlink_to(tmp_path / store / "ff00")
+    assert ivalue.diff(ivalue.load(model), state(1)) == []
+
+
+def test_a_member_that_was_appended_to_a_checkpoint_can_be_picked():
+    data = zipped(members_of(pt(1)) | {"ema.pt": pt(2)})
+    assert ivalue.diff(ivalue.load(data), state(1)) == []
+    assert ivalue.diff(ivalue.load(data, member="ema.pt"), state(2)) == []

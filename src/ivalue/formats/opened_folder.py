@@ -32,7 +32,8 @@ class _LocalFiles:
         """Other folders into which links may lead."""
         self._stores: list[Path] = []
         # The Hugging Face cache links CACHE/REPO/snapshots to REPO/blobs, and on to CACHE/blobs.
-        for above in self._root.parents:
+        is_repository = self._root.name.startswith("models--")
+        for above in [self._root / "snapshots"] if is_repository else self._root.parents:
             if above.name == "snapshots":
                 self._stores += [above.parent / "blobs", above.parent.parent / "blobs"]
         self._versions: dict[str, tuple[int, ...] | None] = {}

@@ -19,7 +19,8 @@ from ivalue.formats.kinds import (
     is_unmarked_pickle,
     kind_of,
 )
-from ivalue.formats.reading import Reading
+from ivalue.formats.reading import Access, Reading
+from ivalue.formats.zip.archive import ZipArchive
 from ivalue.storage.folders import Folder
 from ivalue.storage.source import Source
 
@@ -51,6 +52,8 @@ def read_file(
     if kind in COMPRESSIONS:
         return _read_compressed(source, reading, prefix, member, kind)
     try:
+        if member is not None and kind == "zip":
+            _require_no_other_files(source, reading)
         value = read_source(source, reading, prefix)
     except OtherArchiveError:
         pass
@@ -64,6 +67,11 @@ def read_file(
         return value
     with reading.nesting.deeper():
         return _read_folder(_as_folder(source, kind, reading), reading, prefix, member)
+
+
+def _require_no_other_files(source: Source, reading: Reading) -> None:
+    if ZipArchive(source, reading.aside(Access.SKIPPED)).has_other_files:
+        raise OtherArchiveError("members were appended to the checkpoint")
 
 
 def _may_be_of_ranks(value: Any, reading: Reading) -> bool:
@@ -140,7 +148,11 @@ def _read_index(source: Source, name: str, reading: Reading) -> Any:
     folder = OpenedFolder(source.parent(), "", reading)
     folder.allow_links_beside(name)
     # A local index is opened again, so that the folder notices if it is replaced meanwhile.
-    index = parse_json(source, reading) if source.is_remote else folder.read_json(name)
+    try:
+        index = parse_json(source, reading) if source.is_remote else folder.read_json(name)
+    except Error as error:
+        error.source = None  # the caller names the input
+        raise
     reading.account.parts.pop(name, None)  # it is there as the input
     try:
         value = read_index(index, folder)

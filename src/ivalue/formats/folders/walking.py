@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ivalue.errors import Error, FormatError, MissingFileError, RemoteError, brief
@@ -29,6 +30,10 @@ _NO_CHECKPOINT = "it holds no checkpoint"
 def _is_hidden(name: str) -> bool:
     """Such are the files of git and of the hub's client, macOS's metadata, and unfinished saves."""
     return name.startswith(".") or name == "__MACOSX"
+
+
+def _cause(error: Exception) -> str:
+    return str(error.args[-1]) if error.args else "it cannot be opened"
 
 
 class FolderReader:
@@ -96,7 +101,8 @@ class FolderReader:
         if is_pipeline := PIPELINE_INDEX in folder.files:
             folder.why_not_used = "it is no part of the weights of the pipeline's components"
         for name in folder.entries:
-            if _is_hidden(name):
+            # In the Hugging Face cache, the snapshots link to the blobs and give them their names.
+            if _is_hidden(name) or (name == "blobs" and "snapshots" in folder.folders):
                 continue
             if name in folder.folders:
                 below = self._checkpoints(folder.child(name))
@@ -113,6 +119,8 @@ class FolderReader:
         except (Error, OSError) as error:
             if isinstance(error, RemoteError) or should_be_checkpoint(name, b""):
                 raise
+            if folder.entries[name].kind == "file" and not self._account.complete:
+                self._account.notes.append(f"not loaded: {folder.prefix}{name}: {_cause(error)}")
             return
         is_expected = should_be_checkpoint(name, head)
         if is_expected or kind_of(head) in READ_KINDS:
@@ -135,10 +143,18 @@ class FolderReader:
                 if self._account.complete or name in folder.children:
                     hidden = "it is hidden" * _is_hidden(name)
                     self._sweep(folder.child(name), reason or hidden)
+                elif not _is_hidden(name):
+                    self._list_files(folder, name, reason or _NO_CHECKPOINT)
             elif not self._account.complete:
                 self._account.add(path, "unknown", entry.size, reason or _NO_CHECKPOINT)
             else:
                 self._pass_over(folder, name, reason or "it is hidden" * _is_hidden(name))
+
+    def _list_files(self, folder: OpenedFolder, name: str, reason: str) -> None:
+        """Name the files of a folder beside the value, where sentence-transformers keeps layers."""
+        with suppress(Error, OSError):  # the value does not depend on it
+            for file in (child := folder.child(name)).files:
+                self._account.add(child.prefix + file, "unknown", child.entries[file].size, reason)
 
     def _pass_over(self, folder: OpenedFolder, name: str, reason: str) -> None:
         path, size = folder.prefix + name, folder.entries[name].size
@@ -147,8 +163,7 @@ class FolderReader:
                 raise FormatError("links to folders are not followed")
             head = folder.head(name)
         except (Error, OSError) as error:
-            problem = error.args[-1] if error.args else "it cannot be opened"
-            self._account.add(path, "unknown", size, str(problem))
+            self._account.add(path, "unknown", size, _cause(error))
             return
         kind = kind_of(head)
         if kind in SEALED_KINDS:
