@@ -129,6 +129,7 @@ def _examine_other(
         with suppress(zlib.error):
             start = zlib.decompressobj().decompress(start, START_BYTES)
         kind = "git object" if _GIT_OBJECT.match(start) else kind
+    before = len(audit.findings)
     look_for_danger(source_in_memory(start), audit)
     is_model = name.endswith(_MODEL_SUFFIXES) and not name.startswith("._")  # macOS adds those
     is_lost = is_model and is_failed_download(head)
@@ -144,7 +145,7 @@ def _examine_other(
         raise NoCheckpointError(recognise(head) or describe_unknown(head))
     elif kind == "binary" and is_model:
         raise UnreadFormatError("the file has the name of a model, and an unknown format")
-    else:
+    elif len(audit.findings) == before:
         reading.account.add(audit.part or name, kind, source.size, "no checkpoint and no code")
 
 

@@ -154,7 +154,8 @@ class FolderReader:
         """Name the files of a folder beside the value, where sentence-transformers keeps layers."""
         with suppress(Error, OSError):  # the value does not depend on it
             for file in (child := folder.child(name)).files:
-                self._account.add(child.prefix + file, "unknown", child.entries[file].size, reason)
+                if (path := child.prefix + file) not in self._account.parts:
+                    self._account.add(path, "unknown", child.entries[file].size, reason)
 
     def _pass_over(self, folder: OpenedFolder, name: str, reason: str) -> None:
         path, size = folder.prefix + name, folder.entries[name].size
