@@ -63,7 +63,7 @@ def test_torch_loads_old_archives_once_they_are_converted(cases, tmp_path):
     paths = sorted((cases / "pt2").glob("torch-2.[1-5].?_*.pt2"))
     assert len(paths) > 20
     for path in paths:
-        ivalue.save(ivalue.load(path), new := tmp_path / path.name)
+        ivalue.convert(path, new := tmp_path / path.name)
         replay(torch.export.load(new).module(), path, on_torch)
         assert ivalue.diff(ivalue.load(path), ivalue.load(new)) == []
 
@@ -79,6 +79,8 @@ def test_the_commands_take_a_program(command, tmp_path):
     assert "to be 4 (fixed at export)" in command("run", data, "[[1.0]]")[1]
     assert command("convert", data, tmp_path / "w.safetensors")[0] == 0
     assert ivalue.load(tmp_path / "w.safetensors").keys() == model.state_dict().keys()
+    with pytest.raises(ivalue.UsageError, match="whole"):
+        ivalue.convert(data, tmp_path / "half.pt2", dtype="float16")
 
     def change(document):
         document["graph_module"]["graph"]["nodes"][-1]["target"] = "torch.ops.aten.sub.Tensor"

@@ -8,7 +8,10 @@ import torch.ao.quantization.fx._decomposed
 from torch.utils._pytree import tree_map_only
 
 import ivalue
+from ivalue.calls.registry import find_schema
+from ivalue.operators.abstract import abstract_of
 from ivalue.operators.kernel_table import find_kernel
+from ivalue.operators.op_info import op_info
 from ivalue.operators.schema_table import table_names, table_schemas
 from ivalue.tensors.bridge import to_numpy
 from tests.exported.comparing import assert_same
@@ -82,6 +85,14 @@ def both(name, arguments):
     arrays = tree_map_only(torch.Tensor, lambda it: to_numpy(it.clone()), arguments)
     ours, theirs = ivalue.call(name, *arrays), of_torch(name)(*arguments)
     assert_same(arrays, arguments)
+    schema = find_schema(name)
+    given = [*arrays, *(it.default for it in schema.arguments[len(arrays) :])]
+    given = schema.binder.convert(given)
+    if op_info(schema).rule is not None:
+        results = ours if isinstance(ours, tuple) else [ours]
+        assert op_info(schema).infer(list(map(abstract_of, given))) == list(
+            map(abstract_of, results)
+        )
     return ours, theirs
 
 

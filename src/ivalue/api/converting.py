@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 from ivalue.api.conversion.draft import Draft
 from ivalue.api.conversion.left_out import LeftOut, Omission, omissions_json
+from ivalue.api.conversion.programs import upgrade_program
 from ivalue.api.conversion.renaming import Renames, rules
 from ivalue.api.opening import unread_value
 from ivalue.api.output import Format, Output, refuse_existing
@@ -59,8 +60,17 @@ def convert(
 
     A file that exists is replaced only with `force`, and only once all new files are complete.
     """
-    format = choose_format(dst, format)
     path = os.fsdecode(dst) if isinstance(dst, str | os.PathLike) else None
+    if format is None and path is not None and path.lower().endswith(".pt2"):
+        changes = select, drop, strip_prefix, rename, dtype, tied_once, max_shard_size, salvage
+        if any(changes) or left_out_json:
+            raise UsageError("a .pt2 program is written whole, since its graph needs each weight")
+        _check_destination(path, force, None)
+        account = upgrade_program(src, path, force, member=member, storage_options=storage_options)
+        left_out = LeftOut(_unused(account), account.notes)
+        left_out.files = {path: os.path.getsize(path)}
+        return left_out
+    format = choose_format(dst, format)
     floats = None if dtype is None else cast_target(dtype)
     largest = None if max_shard_size is None else shard_bytes(max_shard_size)
     renames = rules(_listed(strip_prefix), rename)

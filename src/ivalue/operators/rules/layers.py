@@ -58,7 +58,7 @@ rule(
     dropout alpha_dropout feature_dropout feature_alpha_dropout""",
     tensor(),
 )
-rule("_weight_norm", tensor(broadcast_all, shared_dtype))
+rule("_weight_norm _prelu_kernel", tensor(broadcast_all, shared_dtype))
 rule("native_dropout", several(tensor(), tensor(dtype=BOOL)))
 rule("native_layer_norm", _with_statistics(_layer_statistics))
 rule("native_group_norm", _with_statistics(lambda call: [call.size("N"), call.size("group")]))

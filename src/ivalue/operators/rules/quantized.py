@@ -94,6 +94,24 @@ rule(
 rule("q_per_channel_scales q_per_channel_zero_points", lambda call: typed(None, [unknown()]))
 rule("int_repr", _integers)
 rule("fake_quantize_per_tensor_affine fake_quantize_per_channel_affine", tensor())
+rule(
+    """quantized_decomposed:: quantize_per_tensor quantize_per_channel quantize_per_token
+    quantize_per_channel_group convert_element_type""",
+    tensor(dtype=asked_or(same_dtype)),
+)
+rule(
+    """quantized_decomposed:: dequantize_per_tensor dequantize_per_channel
+    fake_quant_per_channel""",
+    tensor(dtype=asked_or(FLOAT32, "out_dtype")),
+)
+rule(
+    "quantized_decomposed:: dequantize_per_token dequantize_per_channel_group",
+    tensor(dtype=asked_or(FLOAT32, "output_dtype")),
+)
+rule(
+    "quantized_decomposed:: choose_qparams choose_qparams_symmetric",
+    lambda call: (typed(DType.float64, [1]), typed(DType.int64, [1])),
+)
 rule("fused_moving_avg_obs_fake_quant", tensor())
 rule(_variants("add{}", "mul{}"), tensor(broadcast_of(0, 1)))
 rule(
