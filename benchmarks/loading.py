@@ -164,6 +164,12 @@ def archive_rows(folder):
         case, peer = f"100 MB in {name}", "unpack and torch.load"
         yield compare(case, ours, peer, theirs, rounds=3, **ONE_CALL_A_ROUND)
 
+    def cast_afterwards():
+        return {name: tensor.bfloat16() for name, tensor in torch.load(path).items()}
+
+    ours, case = partial(ivalue.load, path, dtype="bfloat16"), "100 MB, cast to bfloat16"
+    yield compare(case, ours, "torch.load and cast", cast_afterwards, rounds=3, **ONE_CALL_A_ROUND)
+
     def one_tensor():
         with ivalue.open(path) as opened:
             return opened["layers.1.out.weight"].read()

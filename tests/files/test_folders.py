@@ -377,3 +377,10 @@ def test_a_member_that_was_appended_to_a_checkpoint_can_be_picked():
     data = zipped(members_of(pt(1)) | {"ema.pt": pt(2)})
     assert ivalue.diff(ivalue.load(data), state(1)) == []
     assert ivalue.diff(ivalue.load(data, member="ema.pt"), state(2)) == []
+
+
+def test_an_unzipped_checkpoint_with_an_empty_tensor_can_be_mapped(tmp_path):
+    value = {"empty": torch.ones(0, 2), **state(1)}
+    with zipfile.ZipFile(io.BytesIO(saved(value))) as archive:
+        archive.extractall(tmp_path)
+    assert ivalue.diff(ivalue.load(tmp_path, mmap=True), value) == []

@@ -141,6 +141,8 @@ class Source:
         """Return an array of its own over bytes of a mappable source. Writes never reach it."""
         assert isinstance(self._medium, Disk)
         self.require(offset, count)
+        if not self._medium.size:  # an empty file cannot be mapped
+            return np.empty(0, _BYTE)
         return np.frombuffer(self._medium.mapping(), _BYTE, count, self._start + offset)
 
     def part(self, offset: int, count: int) -> Source:
