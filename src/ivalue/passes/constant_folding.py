@@ -1,4 +1,7 @@
-"""Compute the immutable values of a graph that depend on constants alone."""
+"""Compute the immutable values of a graph that depend on constants alone.
+
+The specialiser folds far more, but only behind guards and for one back end.
+"""
 
 from __future__ import annotations
 

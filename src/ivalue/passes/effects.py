@@ -58,7 +58,7 @@ def _is_resized(argument: Argument) -> bool:
 
 
 class _Frame:
-    """One graph, as called with certain flags."""
+    """One graph, as called with certain flags. Comparing those needs no kernel to be loaded."""
 
     def __init__(self, graph: Graph, flags: Sequence[Any]) -> None:
         self.graph = graph

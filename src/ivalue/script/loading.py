@@ -14,7 +14,7 @@ EXTRA_FOLDER = "extra/"
 def load_module(archive: Archive, reading: Reading, *, run_code: bool = True) -> ScriptModule:
     """Return the module in an archive. The only code that may run is that of `__setstate__`."""
     if "model.json" in archive:
-        from ivalue.script.legacy import read_legacy  # few archives are that old
+        from ivalue.script.model_json import read_legacy  # few archives are that old
 
         builder, module = read_legacy(archive, reading)
     else:
