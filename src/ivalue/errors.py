@@ -191,3 +191,7 @@ class InvalidatedError(Error, RuntimeError):
 
 class ScriptError(Error, RuntimeError):
     """A script module could not be compiled, or raised while it ran."""
+
+
+class ExportError(Error, RuntimeError):
+    """A model cannot be written as ONNX, or what was written does not give its results."""

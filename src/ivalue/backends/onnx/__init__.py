@@ -1,0 +1,1 @@
+"""Write a flat program as an ONNX model. docs/architecture.md describes the steps."""

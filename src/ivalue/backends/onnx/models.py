@@ -1,0 +1,191 @@
+"""`onnx_model`: a flat program as an ONNX model in memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from ivalue.backends.onnx.control_flow import Raised
+from ivalue.backends.onnx.lists import NUMBER_DTYPES, list_var
+from ivalue.backends.onnx.lowering import Lowering
+from ivalue.backends.onnx.protos import ModelWriter, Names, all_nodes
+from ivalue.backends.onnx.translation import Refusal, Translator
+from ivalue.backends.onnx.values import PARTS, Complex, Composite, Opaque, RunList, Unsupported, Var
+from ivalue.backends.onnx.writer import Writer, is_random
+from ivalue.errors import ExportError
+from ivalue.ir.graph import Graph
+from ivalue.ir.program import Program
+from ivalue.ir.structures import leaves
+from ivalue.passes.functionalize.rewriting import functionalize
+from ivalue.types.model import ListType, TensorType, Type
+from ivalue.types.sizes import SymInt, symbols_of
+from ivalue.values.collector import collector_paused
+
+_MOST_PLACES = 3
+
+
+class Port(NamedTuple):
+    """An input or output: its name in the model, and the type that it has in the program."""
+
+    name: str
+    type: Type
+
+
+@dataclass
+class OnnxModel:
+    proto: onnx.ModelProto
+    """Its large initializers are marked as external, and have no data."""
+    weights: dict[str, np.ndarray[Any, Any]]
+    """Their arrays, which may be views in any order."""
+    inputs: list[Port]
+    outputs: list[Port]
+    """Both are in the order of the program's graph."""
+    is_random: bool
+
+
+@collector_paused()
+def onnx_model(program: Program, *, by_value: bool = True) -> OnnxModel:
+    """Return the model of a flat program, or raise ExportError with all that stands in the way.
+
+    The program is made functional in place. Without `by_value`, the new contents of the arguments
+    that it writes to are outputs too.
+    """
+    assert program.result is not None
+    weights = {id(weight): name for name, weight in reversed(program.weights.items())}
+    functionalize(program, by_value=by_value)
+    state = [name for name, _ in program.state_leaves()]
+    inputs = [*map(program.name_of, program.inputs), *(f"state.{it}" for it in state)]
+    outputs = [name for name, _ in leaves(program.result, "output")]
+    outputs += [f"updated.{inputs[at]}" for at in program.updated]
+    outputs += [f"next_state.{it}" for it in state]
+    return graph_model(program.graph, inputs, outputs, weights)
+
+
+def graph_model(
+    source: Graph, inputs: Sequence[str], outputs: Sequence[str], weights: Mapping[int, str]
+) -> OnnxModel:
+    """As `onnx_model`, for a graph that writes to no tensor, with names for its values."""
+    symbols = frozenset().union(
+        *(
+            symbols_of(size)
+            for it in source.inputs
+            for size in getattr(it.type, "shape", None) or ()
+        )
+    )
+    graph, left = Lowering(source).run()
+    translator = Translator(dict(left), weights)
+    g, refusals = translator.writer, translator.refusals
+    g.symbols = symbols
+    arguments: list[Any] = []
+    for name, value in zip(inputs, graph.inputs, strict=True):
+        try:
+            arguments.append(_input(g, value.type))
+        except Unsupported as error:
+            refusals.append(Refusal(f"the input {name}", str(error), None))
+            arguments.append(Opaque(None))
+    if not refusals:
+        _require_equal_sizes(g, inputs)
+    try:
+        results = translator.block(graph, arguments)
+    except Raised as error:
+        raise ExportError(f"such a call always raises: {error}") from None
+    for name, value, result in zip(outputs, graph.outputs, results, strict=True):
+        try:
+            g.body.outputs += [] if refusals else [_output(g, result, value.type)]
+        except Unsupported as error:
+            refusals.append(Refusal(f"the result {name}", str(error), None))
+    if refusals:
+        raise ExportError(_report(refusals))
+    _tie_checks(g)
+    names = Names()
+    ports = [
+        [Port(names.take(name), it.type) for name, it in zip(wanted, values, strict=True)]
+        for wanted, values in ((inputs, graph.inputs), (outputs, graph.outputs))
+    ]
+    writer = ModelWriter(names, symbols)
+    writer.write(g.body, *([it.name for it in side] for side in ports))
+    has_draws = any(is_random(node.kind) for node in all_nodes(g.body))
+    return OnnxModel(writer.model, writer.weights, ports[0], ports[1], has_draws)
+
+
+def _input(g: Writer, type: Type) -> Any:
+    item = type.item if isinstance(type, ListType) else type
+    if item in NUMBER_DTYPES:
+        var = Var(g, NUMBER_DTYPES[item], () if item is type else (None,))
+    elif isinstance(item, TensorType) and item.dtype is not None and item.shape is not None:
+        if item.dtype in PARTS and item is type:
+            g.body.inputs.append(pair := Var(g, PARTS[item.dtype], (*item.shape, 2)))
+            return Complex.of_pair(pair)
+        g.cast(0, item.dtype)  # refuses a dtype that ONNX lacks
+        var = Var(g, item.dtype, item.shape if item is type else None)
+        var.is_sequence = item is not type
+    else:
+        raise Unsupported(f"ONNX has no form for a value of type {type.schema_str}")
+    g.body.inputs.append(var)
+    return var if item is type else RunList(var)
+
+
+def _require_equal_sizes(g: Writer, names: Sequence[str]) -> None:
+    """A runtime does not check that sizes of one name are equal."""
+    first: dict[SymInt, tuple[Var, int, str]] = {}
+    for var, name in zip(g.body.inputs, names, strict=True):
+        for dim, size in enumerate(var.dims or ()):
+            if isinstance(size, SymInt):
+                other, at, where = first.setdefault(size, (var, dim, name))
+                if other is not var or at != dim:
+                    message = f"expected size {dim} of {name} to equal size {at} of {where}"
+                    g.require(g.size(var, dim).eq(g.size(other, at)), message)
+
+
+def _output(g: Writer, result: Any, type: Type) -> Var:
+    if isinstance(result, RunList):
+        var = list_var(g, result.read(), type)
+        var.dims = var.dims or (None,)
+    elif isinstance(result, Composite) and not isinstance(result, Complex):
+        raise Unsupported(f"ONNX has no {result.__class__.__name__.lower()} tensors")
+    elif result is None or isinstance(result, Opaque):
+        raise Unsupported(f"ONNX has no form for a value of type {type.schema_str}")
+    else:
+        var = result.packed() if isinstance(result, Complex) else g.var(result)
+    if isinstance(result, Complex) and var.dims is None and result.real.dims is not None:
+        var.dims = (*result.real.dims, 2)
+    return var
+
+
+def _tie_checks(g: Writer) -> None:
+    """Make an output depend on the checks, so that no optimizer drops them."""
+    outputs = g.body.outputs
+    at = next((at for at, it in enumerate(outputs) if not it.is_sequence), None)
+    if g.body.checks and at is not None:
+        tied = g.op("Reshape", outputs[at], g.op("Shape", outputs[at]) + g.checked(), allowzero=1)
+        tied.dims, outputs[at] = outputs[at].dims, tied
+    elif g.body.checks and outputs:
+        padded = g.node(
+            "SequenceInsert",
+            [outputs[0], g.cast(g.checked(), outputs[0].dtype)],
+            [outputs[0].dtype],
+            {},
+        )
+        (outputs[0],) = g.node("SequenceErase", padded, [outputs[0].dtype], {})
+        outputs[0].is_sequence = True
+
+
+def _report(refusals: list[Refusal]) -> str:
+    places: dict[tuple[str, str], Counter[str]] = {}
+    for operator, reason, location in refusals:
+        found = places.setdefault((operator, reason), Counter())
+        found.update([] if location is None else [location.describe()])
+    lines = ["the model cannot be written as ONNX:"]
+    for (operator, reason), found in places.items():
+        lines.append(f"{operator}: {reason}")
+        # The innermost file and line of each call, with the text under it.
+        shown = list(dict.fromkeys("File " + it.rpartition("File ")[2] for it in found))
+        lines += ["  " + it.replace("\n", "\n  ") for it in shown[:_MOST_PLACES]]
+        if len(shown) > _MOST_PLACES:
+            lines.append(f"  and on {len(shown) - _MOST_PLACES} more lines")
+    return "\n".join(lines)

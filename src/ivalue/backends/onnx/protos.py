@@ -1,0 +1,156 @@
+"""Turn what a `Writer` holds into ONNX's messages, without the nodes that nothing needs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from ivalue.backends.onnx.dtypes import NEEDED_OPSETS, OLDEST_OPSET, element_type
+from ivalue.backends.onnx.values import Var
+from ivalue.backends.onnx.writer import SMALL, Body, OnnxNode
+from ivalue.errors import printable
+from ivalue.types.sizes import SymInt
+
+_LONGEST_NAME = 400
+
+
+def _bodies(node: OnnxNode) -> list[Body]:
+    return [it for it in node.attributes.values() if isinstance(it, Body)]
+
+
+def all_nodes(body: Body) -> Iterator[OnnxNode]:
+    for node in body.nodes:
+        yield node
+        for inner in _bodies(node):
+            yield from all_nodes(inner)
+
+
+def _prune(body: Body, uses: Counter[Var | None]) -> None:
+    uses.update(body.outputs)
+    kept = []
+    for node in reversed(body.nodes):
+        if any(it in uses for it in node.outputs):
+            kept.append(node)
+            uses.update(node.inputs)
+            for inner in _bodies(node):
+                _prune(inner, uses)
+    body.nodes = kept[::-1]
+
+
+def _transpose_weights(body: Body, uses: Counter[Var | None]) -> None:
+    """Store a weight transposed where nothing else reads it, as tools for ONNX files expect."""
+    kept = []
+    for node in body.nodes:
+        source = node.inputs[0] if node.kind == "Transpose" else None
+        if source is not None and source.constant is not None and uses[source] == 1:
+            (result,) = node.outputs
+            result.constant = source.constant.transpose(node.attributes["perm"])
+            result.name = source.name and f"{source.name}.T"
+        else:
+            kept.append(node)
+        for inner in _bodies(node):
+            _transpose_weights(inner, uses)
+    body.nodes = kept
+
+
+class Names:
+    """Hands out each name once."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, int] = {}
+
+    def take(self, wanted: str) -> str:
+        name = base = printable(wanted)[:_LONGEST_NAME] or "value"
+        while name in self._counts:
+            self._counts[base] += 1
+            name = f"{base}_{self._counts[base]}"
+        self._counts[name] = 0
+        return name
+
+
+class ModelWriter:
+    """Large constants are declared as external, and their arrays are left in `weights`."""
+
+    def __init__(self, names: Names, symbols: frozenset[str]) -> None:
+        self.model = onnx.ModelProto(producer_name="ivalue")
+        self.weights: dict[str, np.ndarray[Any, Any]] = {}
+        self._free, self._labels, self._symbols = names, Names(), symbols
+        self._names: dict[Var, str] = {}
+
+    def write(self, body: Body, inputs: list[str], outputs: list[str]) -> None:
+        """The names of the inputs and outputs have been taken already."""
+        _prune(body, uses := Counter[Var | None]())
+        _transpose_weights(body, uses)
+        self._names.update(zip(body.inputs, inputs, strict=True))
+        self._graph(self.model.graph, body, outputs)
+        kinds = {node.kind for node in all_nodes(body)}
+        opset = max([OLDEST_OPSET, *[NEEDED_OPSETS.get(it, 0) for it in kinds]])
+        self.model.opset_import.add(domain="", version=opset)
+        self.model.ir_version = helper.find_min_ir_version_for(self.model.opset_import)
+        for domain in sorted({it.rpartition("::")[0] for it in kinds} - {""}):
+            self.model.opset_import.add(domain=domain, version=1)
+
+    def _graph(self, graph: onnx.GraphProto, body: Body, outputs: list[str] | None = None) -> None:
+        is_main, graph.name = outputs is not None, self._labels.take("graph")
+        outputs = outputs or [self._free.take("result") for _ in body.outputs]
+        made = {it for node in body.nodes for it in node.outputs}
+        for var, name in zip(body.outputs, outputs, strict=True):
+            if var in made:
+                self._names.setdefault(var, name)
+        for var in body.inputs:
+            self._declare(graph.input.add(name=self._name(var)), var, is_main)
+        for node in body.nodes:
+            self._node(graph, node)
+        for var, name in zip(body.outputs, outputs, strict=True):
+            if self._name(var) != name:
+                graph.node.add(op_type="Identity", input=[self._name(var)], output=[name])
+            self._declare(graph.output.add(name=name), var, is_main, has_shape=is_main)
+
+    def _node(self, graph: onnx.GraphProto, node: OnnxNode) -> None:
+        domain, _, kind = node.kind.rpartition("::")
+        inputs = ["" if it is None else self._name(it) for it in node.inputs]
+        while inputs and not inputs[-1]:
+            inputs.pop()
+        proto = graph.node.add(op_type=kind, input=inputs, output=map(self._name, node.outputs))
+        proto.name, proto.domain = self._labels.take(node.label or kind), domain
+        for name, value in node.attributes.items():
+            if isinstance(value, Body):
+                self._graph(proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g, value)
+            else:
+                held = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+                proto.attribute.append(helper.make_attribute(name, held))
+
+    def _name(self, var: Var) -> str:
+        if var not in self._names:
+            self._names[var] = name = self._free.take(var.name or f"v{len(self._names)}")
+            if (array := var.constant) is not None:
+                tensor = self.model.graph.initializer.add(
+                    name=name, dims=array.shape, data_type=element_type(var.dtype)
+                )
+                if array.size <= SMALL:
+                    tensor.raw_data = array.tobytes()
+                else:
+                    self.weights[name] = array
+                    tensor.data_location = onnx.TensorProto.EXTERNAL
+                    tensor.external_data.add(key="location", value="weights")
+        return self._names[var]
+
+    def _declare(
+        self, info: onnx.ValueInfoProto, var: Var, is_main: bool, has_shape: bool = True
+    ) -> None:
+        tensor = (info.type.sequence_type.elem_type if var.is_sequence else info.type).tensor_type
+        tensor.elem_type = element_type(var.dtype)
+        if var.dims is None or var.is_sequence or not has_shape:
+            return
+        tensor.shape.SetInParent()
+        for size in var.dims:
+            dim = tensor.shape.dim.add()
+            if isinstance(size, int):
+                dim.dim_value = size
+            elif is_main and isinstance(size, SymInt) and size.symbols <= self._symbols:
+                dim.dim_param = size.text

@@ -1,0 +1,55 @@
+"""Matrix products, linear layers and attention."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ivalue.backends.onnx.table import rule
+from ivalue.backends.onnx.values import Var
+from ivalue.backends.onnx.writer import Writer
+from ivalue.passes.builder.handles import Tensor, is_known
+from ivalue.types.dtypes import DType
+
+rule("matmul")(lambda g, x, y: x @ y)
+
+
+def _is_matrix_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    is_alike = bias is None or (bias.dtype is x.dtype and bias.rank == 1)
+    return x.rank == weight.rank == 2 and x.dtype.category == "float" and is_alike
+
+
+@rule("linear", when=_is_matrix_layer)
+def linear(g: Writer, x: Var, weight: Var, bias: Var | None) -> Var:
+    """Other ranks decompose into MatMul and Add, which is the form that runtimes look for."""
+    return g.op("Gemm", x, weight, bias, transB=1)
+
+
+def _is_standard(query: Tensor, key: Tensor, value: Tensor, mask: Any, *options: Any) -> bool:
+    rate, is_causal, scale, shares_heads = options
+    if not is_known(options) or rate or query.dtype not in (DType.float32, DType.float16):
+        return False
+    if any(it.rank != 4 or 0 in it.shape for it in (query, key, value)):
+        return False
+    has_heads = key.shape[1] == value.shape[1] and (shares_heads or key.shape[1] == query.shape[1])
+    is_one_batch = query.shape[0] == key.shape[0] == value.shape[0]
+    has_scale = scale is None or scale > 0
+    return has_heads and is_one_batch and has_scale and not (is_causal and mask is not None)
+
+
+@rule("scaled_dot_product_attention", when=_is_standard)
+def attention(g: Writer, query: Var, key: Var, value: Var, mask: Var | None, *options: Any) -> Var:
+    _, is_causal, scale, _ = options
+    attributes: dict[str, Any] = {"is_causal": int(is_causal), "scale": scale and float(scale)}
+    if mask is None:
+        return g.op("Attention", query, key, value, **attributes)
+    is_open = mask if mask.dtype is DType.bool else ~mask.eq(-math.inf)
+    # The runtime does not broadcast the last two dimensions of a mask.
+    if mask.rank < 2 or mask.shape[-2:] != [query.shape[2], key.shape[2]]:
+        mask = g.op("Expand", mask, [g.size(query, 2), g.size(key, 2)])
+    if mask.dtype is DType.bool:
+        mask = g.where(mask, g.cast(0, query.dtype), -math.inf)
+    result = g.op("Attention", query, key, value, g.cast(mask, query.dtype), **attributes)
+    # A query that may see nothing gives zeros.
+    sees = g.op("ReduceMax", g.cast(is_open, DType.float32), [-1]) > 0
+    return g.where(sees, result, 0)

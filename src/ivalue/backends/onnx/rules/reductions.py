@@ -1,0 +1,80 @@
+"""Reductions, running sums and sorting."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ivalue.backends.onnx.table import rule
+from ivalue.backends.onnx.values import Var
+from ivalue.backends.onnx.writer import Writer
+from ivalue.passes.builder.handles import Tensor
+from ivalue.types.dtypes import DType
+from ivalue.types.sizes import is_nonnegative
+
+
+def _reduced(g: Writer, kind: str, x: Var, dims: list[int], keepdim: bool) -> Var:
+    return g.op(kind, x, dims, keepdims=int(keepdim))
+
+
+@rule("sum.dim_IntList")
+def total(g: Writer, x: Var, dims: list[int], keepdim: bool, *_: object) -> Var:
+    return _reduced(g, "ReduceSum", x, dims, keepdim)
+
+
+def _has_no_gap(x: Tensor, dims: list[int], *_: object) -> bool:
+    return x.dtype.category == "float" and all(x.shape[dim] != 0 for dim in dims)
+
+
+@rule("mean.dim", when=_has_no_gap)
+def mean(g: Writer, x: Var, dims: list[int], keepdim: bool, _: object) -> Var:
+    result = _reduced(g, "ReduceMean", x, dims, keepdim)
+    # A size that data decides may well be 0. The runtime then gives 0 for torch's NaN.
+    sizes = [x.shape[dim] for dim in dims]
+    if all(it is not None and (g.is_given(it) or is_nonnegative(it - 1)) for it in sizes):
+        return result
+    is_empty = g.op("Size", x).eq(0)
+    return result + g.where(is_empty, g.cast(math.nan, x.dtype), 0)
+
+
+@rule("prod.dim_int")
+def product(g: Writer, x: Var, dim: int, keepdim: bool, _: object) -> Var:
+    return _reduced(g, "ReduceProd", x, [dim], keepdim)
+
+
+def _extreme(kind: str, g: Writer, x: Var, dims: list[int], keepdim: bool) -> Var:
+    for dim in dims:
+        if (size := x.shape[dim]) is None or not is_nonnegative(size - 1):
+            g.require(g.size(x, dim) > 0, "an empty dimension has no largest or least element")
+    result = _reduced(g, kind, x, dims, keepdim)
+    if x.dtype.category != "float":
+        return result
+    has_nan = _reduced(g, "ReduceMax", g.cast(g.op("IsNaN", x), DType.float32), dims, keepdim) > 0
+    return g.where(has_nan, math.nan, result)
+
+
+rule("amax")(lambda *it: _extreme("ReduceMax", *it))
+rule("amin")(lambda *it: _extreme("ReduceMin", *it))
+rule("argmax")(lambda g, x, dim, keeps: g.op("ArgMax", x, axis=dim, keepdims=int(keeps)))
+rule("argmin")(lambda g, x, dim, keeps: g.op("ArgMin", x, axis=dim, keepdims=int(keeps)))
+rule("cumsum")(lambda g, x, dim, _: g.op("CumSum", x, dim))
+
+
+@rule("topk")
+def topk(g: Writer, x: Var, k: Any, dim: int, largest: bool, *_: object) -> list[Var]:
+    return g.ops("TopK", 2, x, [k], axis=dim, largest=int(largest))
+
+
+@rule("sort.stable")
+def sort(g: Writer, x: Var, _: bool, dim: int, descending: bool) -> list[Var]:
+    """ONNX puts equal elements in the order of their positions."""
+    return topk(g, x, g.size(x, dim), dim, descending)
+
+
+def _is_plain_norm(x: Tensor, order: Any, *_: object) -> bool:
+    return x.dtype in (DType.float32, DType.float64) and order in (1, 2)
+
+
+@rule("linalg_vector_norm", when=_is_plain_norm)
+def vector_norm(g: Writer, x: Var, order: float, dims: list[int], keepdim: bool, _: object) -> Var:
+    return _reduced(g, f"ReduceL{int(order)}", x, dims, keepdim)
