@@ -71,6 +71,34 @@ def test_a_call_outside_them_says_which(guarded, change, message):
             guarded(**good | change)
 
 
+class Gathering(torch.nn.Module):
+    def forward(self, scores, *args, k):
+        return [it.view(-1, 4) for it in (scores.logits, args[0], args[1]["a"], k)]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_guards_find_their_inputs_however_they_are_nested(strict):
+    def call(tensors):
+        return (zoo.Scores(tensors[0], torch.ones(1)), tensors[1], {"a": tensors[2]}), {
+            "k": tensors[3]
+        }
+
+    examples, sizes = (
+        [torch.ones(count) for count in (8, 12, 16, 20)],
+        torch.export.ShapesCollection(),
+    )
+    for example in examples:
+        sizes[example] = {0: Dim.AUTO}
+    program = torch.export.export(Gathering(), *call(examples), dynamic_shapes=sizes, strict=strict)
+    model = ivalue.load(zoo.saved(program))
+    args, kwargs = call([ones(24)] * 4)
+    assert model(*args, **kwargs)[3].shape == (6, 4)
+    for wrong in range(4):
+        args, kwargs = call([ones(24 + (at == wrong)) for at in range(4)])
+        with pytest.raises(ivalue.BindError, match="guard"):
+            model(*args, **kwargs)
+
+
 def test_a_derived_size_is_solved_for_its_symbol():
     model = zoo.Net(lambda _, x: x.view(-1, 2).sum(1))
     sizes = ({0: 2 * Dim("half", max=8)},)

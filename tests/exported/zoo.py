@@ -9,8 +9,9 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._higher_order_ops import associative_scan, scan
+from torch._higher_order_ops import hints_wrapper, scan
 from torch._higher_order_ops.map import map as map_rows
+from torch._higher_order_ops.out_dtype import out_dtype
 from torch.export import Dim
 from torch.utils import _pytree
 
@@ -127,7 +128,20 @@ def tied(self, x):
 def sizes(_, x):
     n = x.shape[0]
     parts = x[: n - 1].sum(), torch.arange(n * 2 // 3 + 1), x * (n / 2), x + torch.sym_max(n, 4)
-    return *parts, n % 3, n**2, x.new_ones(n, 2).tril(), x * n**0.5, None, 7, "text"
+    return (
+        *parts,
+        n % 3,
+        n**2,
+        x.new_ones(n, 2).tril(),
+        x * n**0.5,
+        torch.sym_ite(n > 4, n + 1, n),
+        (n > 3) & (n < 5),
+        n << 1,
+        torch.sym_int(n * 0.7),
+        None,
+        7,
+        "text",
+    )
 
 
 @case(4)
@@ -176,7 +190,15 @@ def scanned(self, x):
 
 @case(4, sizes=None)
 def associative(_, x):
-    return associative_scan(torch.add, x, 0, combine_mode="generic")
+    # The function of this name keeps the operator for CUDA.
+    return torch.ops.higher_order.associative_scan(lambda a, b: [a + b], [x], ())[0]
+
+
+@case(4)
+def wrapped(_, x):
+    whole = (x * 30).to(torch.int8)
+    product = out_dtype(torch.ops.aten.mm.default, torch.int32, whole, whole.T)
+    return product, hints_wrapper(lambda x: x + 1, (x,), {}, hints={"any": True})
 
 
 @case(4)

@@ -69,6 +69,8 @@ def aten_calls():
                 norm,
                 5 + flag,
             )
+    yield "resize", x, [2, 5]
+    yield "embedding_renorm", x[0], torch.tensor([2, 0]), 0.5, 2.0
     yield "_pdist_forward", x[0], 3.0
     yield "_native_batch_norm_legit.no_stats", x, *weights, True, 0.1, 1e-5
     yield "_native_batch_norm_legit_functional", x, *weights, *statistics, True, 0.1, 1e-5

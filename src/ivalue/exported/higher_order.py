@@ -206,8 +206,5 @@ LOWERINGS: dict[str, Callable[..., Sequence[Any]]] = {
     "auto_functionalized_v2": _auto_functionalized,
     "invoke_subgraph": lambda _out, body, _name, *operands: body.run(operands),
     "hints_wrapper": lambda _out, body, operands, *_rest, **_hints: body.run(operands),
-    "strict_mode": lambda _out, body, operands: body.run(operands),
-    "wrap": lambda _out, body, *operands: body.run(operands),
-    "tag_activation_checkpoint": lambda _out, body, *operands, **_options: body.run(operands),
 }
 """By the last part of the target. `wrap_with_autocast` needs more, and is lowered with the rest."""

@@ -56,7 +56,7 @@ _LISTS = {
     f"{kind}s": kind
     for kind in ("as_tensor", "as_int", "as_float", "as_bool", "as_string", *_UNIONS)
 } | {"as_nested_tensors": "as_tensors", "as_int_lists": "as_ints", "as_float_lists": "as_floats"}
-_ON_BOOLS = ("aten::__and__", "aten::__or__", "aten::__xor__", "aten::__not__")
+_ON_BOOLS = ("aten::__and__", "aten::__or__", "aten::__not__")
 # Eager autocast reaches the products inside these, which a graph has as one node.
 _WITH_PRODUCTS = ("aten::einsum", "aten::tensordot", "aten::lstm", "aten::linalg_matmul")
 
@@ -321,7 +321,7 @@ class _Lowering(Emitter):
         if self._is_in_autocast and declared is model.TENSOR and node.overload is not None:
             # The lists of the autocast pass are the CPU's, and miss what composites call.
             info = op_info(self._schema(node.overload))
-            if info.gives_new_tensors and not info.is_pointwise:
+            if info.gives_new_tensors and not info.is_pointwise and node.kind not in _WITH_PRODUCTS:
                 dtype = member_of(fields.DTYPES, graph["tensor_values"][name]["dtype"], "dtype")
                 value = self.call("aten::to", value, dtype.code)
         value.name = value.name or name

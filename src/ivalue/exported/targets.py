@@ -11,30 +11,21 @@ VMAP_MARKS = (
     *("_add_batch_dim", "_remove_batch_dim"),
 )
 _SAME_NAME = "eq ne le ge lt gt neg add sub mul floordiv pow"
-_MATH = "floor ceil sqrt sin cos tan sinh cosh tanh asin acos atan"
 
 NUMBER_FUNCTIONS = {
     **{f"_operator.{name}": f"aten::{name}" for name in _SAME_NAME.split()},
     **{f"_operator.{name}_": f"aten::__{name}__" for name in ("and", "or")},
-    **{f"_operator.{name}": f"aten::__{name}__" for name in ("xor", "lshift", "rshift")},
-    **{
-        prefix + name: f"aten::{name}"
-        for prefix in ("math.", "torch.sym_", "torch._sym_", "torch.fx.experimental.sym_node.sym_")
-        for name in _MATH.split()
-    },
+    **{f"_operator.{name}": f"aten::__{name}__" for name in ("lshift", "rshift")},
+    **dict.fromkeys(("torch.sym_sqrt", "torch._sym_sqrt", "math.sqrt"), "aten::sqrt"),
     "_operator.mod": "aten::remainder",
     "_operator.truediv": "aten::div",
-    "_operator.not_": "aten::__not__",
-    "_operator.abs": "prim::abs",
     "_operator.pos": "",
-    "builtins.round": "aten::round",
     "math.trunc": "aten::Int",
     "torch.sym_int": "aten::Int",
     "torch.sym_float": "aten::Float",
     "torch.sym_not": "aten::__not__",
     "torch.sym_max": "prim::max",
     "torch.sym_min": "prim::min",
-    "torch.sym_sum": "aten::sum",
     "torch.sym_ite": "prim::If",
 }
 """The functions on sizes, each with the operator that does the same. One does nothing."""

@@ -363,7 +363,7 @@ _record(
     """sym_constrain_range sym_constrain_range_for_size _linalg_check_errors _pdist_forward
     _fft_c2c _fft_c2r _fft_r2c _native_batch_norm_legit_functional _batch_norm_with_update
     _batch_norm_with_update_functional _prelu_kernel mkldnn_rnn_layer _trilinear _int_mm
-    _weight_int8pack_mm""",
+    _weight_int8pack_mm embedding_renorm resize""",
 )
 _record(
     _STATIC,

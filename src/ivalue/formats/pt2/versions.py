@@ -16,7 +16,7 @@ from ivalue.formats.reading import UnreadFormatError
 _NEWEST_MAJOR = 8
 _OLDEST_KEPT = 8, 7
 """From here on, a schema only gained fields that have defaults."""
-_OLD_MODULE = re.compile(r"(\w+):\((.*),(.*)\)")
+_OLD_MODULE = re.compile(r"(\w++):\((.*),([^,]*)\)")
 _BARE_SYMBOL = re.compile(r"(?<![\w'])([sifu])\d+(?![\w'])")
 _FLASH_ATTENTION = "torch.ops.aten._scaled_dot_product_flash_attention"
 
@@ -120,7 +120,7 @@ def _upgrade_graph(graph: Json) -> None:
 
 
 def _module_entry(entry: str) -> str:
-    found = _OLD_MODULE.fullmatch(entry[:1000])
+    found = _OLD_MODULE.fullmatch(entry)
     return ",".join(found.groups()) if found else entry
 
 

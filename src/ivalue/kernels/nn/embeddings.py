@@ -55,6 +55,9 @@ def _renorm_rows(table: Array, indices: Array, limit: float, order: float) -> Ar
     return table
 
 
+kernel("aten::embedding_renorm")(lambda table, *options: _renorm_rows(table.copy(), *options))
+
+
 @kernel("aten::one_hot")
 def one_hot(classes: Array, count: int) -> Array:
     require(classes.dtype == INT64, f"expected classes of dtype int64, got {classes.dtype}")

@@ -124,6 +124,11 @@ def resize_in_place(x: Array, shape: list[int], memory_format: int | None) -> Ar
     return resize(x, shape)
 
 
+@kernel("aten::resize")
+def resized(x: Array, shape: list[int], memory_format: int | None) -> Array:
+    return resize_in_place(np.resize(x, shape), shape, memory_format)
+
+
 kernel("aten::resize_as_")(lambda x, other, order: resize_in_place(x, other.shape, order))
 kernel("aten::chalf")(lambda x, order: _converted(x, DType.complex32.numpy, False, order))
 
