@@ -216,6 +216,13 @@ def test_what_torch_would_run_is_reported_and_not_run(name, command):
         ivalue.save(model, io.BytesIO())
 
 
+def test_only_the_keys_of_arguments_are_pasted_into_source():
+    labelled = zoo.Net(lambda _, x: {"men's": x + 1}), torch.ones(2)
+    keyed = zoo.Net(lambda _, x: x["men's"] + 1), {"men's": torch.ones(2)}
+    programs = [torch.export.export(model, (x,)) for model, x in (labelled, keyed)]
+    assert [ivalue.verify(zoo.saved(it)).status for it in programs] == ["clean", "dangerous"]
+
+
 def test_names_that_torch_pastes_into_source_are_reported(command):
     for edit in (
         lambda it: first_node(it).update(name=f"x = {PAYLOAD}; y"),

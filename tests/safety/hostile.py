@@ -13,6 +13,7 @@ from functools import partial
 
 import numpy as np
 
+from fuzz import exported_programs
 from fuzz.archives import tar_of, zip_of
 from fuzz.file_seeds import call, group, name
 from tests.script.handwritten import archive_from, fields, forward_of, instance, zipped
@@ -325,6 +326,16 @@ def _pickle_of_nothing(size):
     return b"\x80\x02" + b"N0" * (size // 2) + b"N."
 
 
+def _program(**fields):
+    return exported_programs.archive(exported_programs.program() | fields)
+
+
+def _program_with(old, new):
+    """Replace one value wherever it stands in the JSON of a small program."""
+    text = json.dumps(exported_programs.program()).replace(json.dumps(old), json.dumps(new))
+    return exported_programs.archive(json.loads(text))
+
+
 _ESCAPED = "".join(f"\\{byte:03o}" for byte in NASTY.encode())
 
 FILES = {
@@ -367,6 +378,18 @@ FILES = {
     "index: a million deep": lambda: b'{"weight_map":' + b"[" * 10**6,
     "index: its own shard": lambda: json.dumps({"weight_map": {"a": "in"}}).encode(),
     "index: a way out": lambda: json.dumps({"weight_map": {"a": NASTY}}).encode(),
+    "program: a tower of powers": lambda: _program(guards_code=["9**9**9**9 > 0"]),
+    "program: a million brackets": lambda: _program(guards_code=["(" * 10**6]),
+    "program: a long sum": lambda: _program(guards_code=["1" + "+1" * 40_000]),
+    "program: many guards": lambda: _program(guards_code=[f"{n} > -1" for n in range(_MANY)]),
+    "program: a deep weight": lambda: _program_with("fc.total", "a." * 100_000),
+    "program: control codes in a name": lambda: _program_with("x", NASTY),
+    "program: control codes in a target": lambda: _program_with("_operator.gt", NASTY),
+    "program: control codes in a guard": lambda: _program(guards_code=[NASTY]),
+    "program: a huge weight": lambda: exported_programs.archive(
+        exported_programs.program(),
+        exported_programs.weight_entry() | {"tensor_meta": exported_programs.layout(2**40)},
+    ),
     "script: a million brackets": lambda: forward_of("x: int) -> int", "return " + "(" * 10**6),
     "script: a long chain": lambda: forward_of("x: int) -> int", "return x" + " + x" * 20_000),
     "script: a deep type": lambda: archive_from("a : " + "List[" * 10**5 + "int" + "]" * 10**5),

@@ -41,7 +41,7 @@ def findings_of(document: Json) -> Findings:
     found = Findings([], [])
     for key, value in _fields(document):
         if key in ("in_spec", "out_spec"):
-            _audit_tree(json.loads(value)[1], found)
+            _audit_tree(json.loads(value)[1], found, pastes_keys=key == "in_spec")
         elif key in ("target", "as_operator") and not _is_harmless(value):
             found.names.append(value)
         elif key in ("expr_str", "guards_code", "range_constraints"):
@@ -84,7 +84,7 @@ def _is_harmless(target: str) -> bool:
     return overload in _HARMLESS_OPERATORS or any(not reaches_outside(it) for it in schemas)
 
 
-def _audit_tree(root: Json, found: Findings) -> None:
+def _audit_tree(root: Json, found: Findings, *, pastes_keys: bool) -> None:
     pending = [root]
     while pending:
         node = pending.pop()
@@ -101,7 +101,7 @@ def _audit_tree(root: Json, found: Findings) -> None:
         for key, text in _fields(context):
             if key == "fqn":  # of an enum
                 found.names.append(text.replace(":", "."))
-            elif _ENDS_A_STRING.search(text):
+            elif pastes_keys and _ENDS_A_STRING.search(text):
                 found.texts.append(("a key", text))
 
 
