@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from ivalue import ir as ir, limits as limits, types as types, wire as wire
     from ivalue.api.comparing import diff as diff
     from ivalue.api.converting import convert as convert
+    from ivalue.api.export_steps.report import Export as Export
+    from ivalue.api.exporting import export as export
     from ivalue.api.inspecting import inspect as inspect
     from ivalue.api.loading import load as load, torch_load as torch_load
     from ivalue.api.nested import state_dict as state_dict
@@ -158,6 +160,8 @@ _EXPORTS = {
     "exported.module": ("ExportedModule",),
     "runtime.module": ("ScriptModule", "ScriptObject"),
     "api.converting": ("convert",),
+    "api.exporting": ("export",),
+    "api.export_steps.report": ("Export",),
     "api.loading": ("load", "torch_load"),
     "api.comparing": ("diff",),
     "api.inspecting": ("inspect",),

@@ -25,7 +25,7 @@ from tests.passes.test_decompose_op_db import UNCOMPARED, difference
 def run_graph(graph, arrays):
     inputs = [f"x{at}" for at in range(len(graph.inputs))]
     outputs = [f"y{at}" for at in range(len(graph.outputs))]
-    model = graph_model(graph, inputs, outputs, {})
+    model = graph_model(graph, inputs, outputs, {}, {}, lambda g: None)
     return model, Session(model, options=session_options(1)).run(arrays)
 
 

@@ -21,6 +21,7 @@ _COMMANDS = {
     "verify": "check files before passing them on",
     "convert": "write a file as safetensors or as a clean .pt",
     "diff": "compare two files",
+    "export": "write a model as ONNX",
     "graph": "print or draw a method of a script module",
     "run": "call a method of a script module",
 }

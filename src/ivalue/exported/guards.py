@@ -19,13 +19,13 @@ class Guards:
     def __init__(self, signature: Signature) -> None:
         self._signature, self._ranges = signature, signature.input_ranges()
         places = {each.path: at for at, each in enumerate(signature.inputs)}
-        self._sources = {
+        self.sources = {
             source: _place(source, places, signature)
             for guard in signature.guards.values()
             for source in variables_of(guard)
         }
         self.read_layouts = any(
-            isinstance(it, Source) and it.fact not in ("", "size") for it in self._sources
+            isinstance(it, Source) and it.fact not in ("", "size") for it in self.sources
         )
         """Whether shapes, dtypes and numbers are not all that decides."""
 
@@ -70,7 +70,7 @@ class Guards:
                         f"{origins[variables[0]]} is outside its range: expected {bounds}, "
                         f"got {spelled(bounds.size)} = {found}"
                     )
-        facts = {source: _fact(source, leaves[at]) for source, at in self._sources.items()}
+        facts = {source: _fact(source, leaves[at]) for source, at in self.sources.items()}
         for text, guard in self._signature.guards.items():
             if not evaluate(guard, facts):
                 raise BindError(f"the call fails a guard of the program: {text[:500]}")

@@ -15,7 +15,6 @@ from ivalue.types.dtypes import DType
 
 OLDEST_OPSET, NEWEST_OPSET = 20, 23
 """A file declares the oldest that has all its operators. Rules must hold in each."""
-NEEDED_OPSETS = {"GroupNormalization": 21, "Attention": 23, "RMSNormalization": 23}
 
 _NAMES = {
     **{it: it for it in ("bool", "int8", "int16", "int32", "int64", "float16", "bfloat16")},
@@ -66,10 +65,16 @@ class Signature(NamedTuple):
 
 
 @cache
+def needed_opset(kind: str) -> int:
+    for opset in range(OLDEST_OPSET, NEWEST_OPSET):
+        if onnx.defs.has(kind, opset) and not onnx.defs.get_schema(kind, opset).deprecated:
+            return opset
+    return NEWEST_OPSET
+
+
+@cache
 def signature(kind: str) -> Signature:
-    schema = onnx.defs.get_schema(kind, NEWEST_OPSET)
-    is_old = kind not in NEEDED_OPSETS
-    schema = onnx.defs.get_schema(kind, OLDEST_OPSET) if is_old else schema
+    schema = onnx.defs.get_schema(kind, needed_opset(kind))
     inputs, outputs = (
         tuple(it.type_str for it in side) for side in (schema.inputs, schema.outputs)
     )

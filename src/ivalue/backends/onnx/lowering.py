@@ -2,24 +2,73 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
+import numpy as np
+import onnx
+
+from ivalue.backends.onnx.dtypes import NEWEST_OPSET
 from ivalue.backends.onnx.table import find_rule, load_rules
+from ivalue.errors import UsageError, brief, describe
 from ivalue.ir.graph import Graph
+from ivalue.ir.nodes import Node
 from ivalue.operators.schemas import Schema
-from ivalue.passes.builder.handles import Handle, Unknown, leaves
+from ivalue.passes.builder.handles import Handle, Tensor, Unknown, leaves
 from ivalue.passes.decompose import table
+from ivalue.passes.decompose.table import qualified
 from ivalue.passes.decompose.translation import Translation
-from ivalue.types.model import Type
+from ivalue.types.dtypes import DType
+from ivalue.types.model import TensorType, Type
 from ivalue.types.sizes import UndecidedError
+
+UserRules = Mapping[str, Callable[..., Any]]
 
 
 class Lowering(Translation):
-    """Keeps a call whole if an ONNX rule takes it."""
+    """Keeps a call whole if an ONNX rule takes it. The user's rules come before all others."""
 
-    def __init__(self, source: Graph) -> None:
+    def __init__(self, source: Graph, rules: UserRules) -> None:
         load_rules()
         super().__init__(source, ())
+        self._users_rules = {qualified(name)[0]: rule for name, rule in rules.items()}
+        self.given_nodes: dict[Node, tuple[str, dict[str, Any]]] = {}
+        """The operator and attributes of each ONNX node that a user's rule has added."""
+
+    def node(self, node: Node, inputs: list[Handle]) -> list[Handle]:
+        name = node.overload if node.overload in self._users_rules else node.kind
+        if name not in self._users_rules:
+            return super().node(node, inputs)
+        found = self._users_rules[name](self._add_given, *inputs)
+        results = [found] if len(node.outputs) == 1 else list(found or ())
+        pairs = zip(results, node.outputs, strict=False)
+        if len(results) != len(node.outputs) or any(
+            isinstance(value.type, TensorType) and not isinstance(it, Tensor) for it, value in pairs
+        ):
+            wanted = ", ".join(it.type.schema_str for it in node.outputs)
+            raise UsageError(
+                f"expected the rule for {name} to give {wanted}, got {describe(found)}"
+            )
+        return results
+
+    def _add_given(
+        self, kind: str, /, *inputs: Any, dtype: Any = None, shape: Any = None, **attributes: Any
+    ) -> Handle:
+        """Add an ONNX operator, whose result is like its first tensor unless the rule says more."""
+        handles = [self.known(it) if isinstance(it, np.ndarray) else it for it in inputs]
+        like = next((it for it in handles if isinstance(it, Tensor)), None)
+        if like is None and (dtype is None or shape is None):
+            raise UsageError(f"expected a dtype and a shape for {kind}, which takes no tensor")
+        if "::" not in kind and not onnx.defs.has(kind, NEWEST_OPSET):
+            raise UsageError(f"ONNX has no operator {brief(kind)}")
+        first: Any = like
+        dtype = first.dtype if dtype is None else dtype
+        dtype = dtype if isinstance(dtype, DType) else DType[np.dtype(dtype).name]
+        type = TensorType(dtype, tuple(first.shape if shape is None else shape))
+        node = self.append(Node("onnx::Node", list(map(self.value_of, handles)), [type]))
+        self.given_nodes[node] = kind, attributes
+        return self.result(node.output, type)
 
     def is_kept(self, schema: Schema) -> bool:
         return find_rule(schema) is not None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,16 +12,18 @@ import onnx
 
 from ivalue.backends.onnx.control_flow import Raised
 from ivalue.backends.onnx.lists import NUMBER_DTYPES, list_var
-from ivalue.backends.onnx.lowering import Lowering
-from ivalue.backends.onnx.protos import ModelWriter, Names, all_nodes
+from ivalue.backends.onnx.lowering import Lowering, UserRules
+from ivalue.backends.onnx.protos import ModelWriter, Names, all_nodes, random_values
 from ivalue.backends.onnx.translation import Refusal, Translator
 from ivalue.backends.onnx.values import PARTS, Complex, Composite, Opaque, RunList, Unsupported, Var
-from ivalue.backends.onnx.writer import Writer, is_random
+from ivalue.backends.onnx.writer import Writer
 from ivalue.errors import ExportError
 from ivalue.ir.graph import Graph
+from ivalue.ir.guards import Path
 from ivalue.ir.program import Program
 from ivalue.ir.structures import leaves
 from ivalue.passes.functionalize.rewriting import functionalize
+from ivalue.types.dtypes import DType
 from ivalue.types.model import ListType, TensorType, Type
 from ivalue.types.sizes import SymInt, symbols_of
 from ivalue.values.collector import collector_paused
@@ -45,15 +47,29 @@ class OnnxModel:
     inputs: list[Port]
     outputs: list[Port]
     """Both are in the order of the program's graph."""
-    is_random: bool
+    operators: set[str]
+    dtypes: set[DType]
+    """All that its nodes compute in."""
+    random_outputs: set[str]
+    """The names of those that may depend on a random draw, in this call or an earlier one."""
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.random_outputs)
 
 
 @collector_paused()
-def onnx_model(program: Program, *, by_value: bool = True) -> OnnxModel:
+def onnx_model(
+    program: Program,
+    *,
+    by_value: bool = True,
+    rules: UserRules | None = None,
+    add_checks: Callable[[Writer, Mapping[Path, Var]], None] | None = None,
+) -> OnnxModel:
     """Return the model of a flat program, or raise ExportError with all that stands in the way.
 
     The program is made functional in place. Without `by_value`, the new contents of the arguments
-    that it writes to are outputs too.
+    that it writes to are outputs too. `add_checks` gets the inputs by their paths.
     """
     assert program.result is not None
     weights = {id(weight): name for name, weight in reversed(program.weights.items())}
@@ -63,11 +79,26 @@ def onnx_model(program: Program, *, by_value: bool = True) -> OnnxModel:
     outputs = [name for name, _ in leaves(program.result, "output")]
     outputs += [f"updated.{inputs[at]}" for at in program.updated]
     outputs += [f"next_state.{it}" for it in state]
-    return graph_model(program.graph, inputs, outputs, weights)
+
+    def begin(g: Writer) -> None:
+        if add_checks is not None:
+            add_checks(g, dict(zip(program.inputs, g.main.inputs, strict=False)))
+
+    model = graph_model(program.graph, inputs, outputs, weights, rules or {}, begin)
+    if state and not model.random_outputs.isdisjoint(
+        it.name for it in model.outputs[-len(state) :]
+    ):
+        model.random_outputs = {it.name for it in model.outputs}
+    return model
 
 
 def graph_model(
-    source: Graph, inputs: Sequence[str], outputs: Sequence[str], weights: Mapping[int, str]
+    source: Graph,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    weights: Mapping[int, str],
+    rules: UserRules,
+    begin: Callable[[Writer], None],
 ) -> OnnxModel:
     """As `onnx_model`, for a graph that writes to no tensor, with names for its values."""
     symbols = frozenset().union(
@@ -77,8 +108,8 @@ def graph_model(
             for size in getattr(it.type, "shape", None) or ()
         )
     )
-    graph, left = Lowering(source).run()
-    translator = Translator(dict(left), weights)
+    graph, left = (lowering := Lowering(source, rules)).run()
+    translator = Translator(dict(left), weights, lowering.given_nodes)
     g, refusals = translator.writer, translator.refusals
     g.symbols = symbols
     arguments: list[Any] = []
@@ -90,6 +121,10 @@ def graph_model(
             arguments.append(Opaque(None))
     if not refusals:
         _require_equal_sizes(g, inputs)
+        try:
+            begin(g)
+        except Unsupported as error:
+            refusals.append(Refusal("the conditions of a call", str(error), None))
     try:
         results = translator.block(graph, arguments)
     except Raised as error:
@@ -101,6 +136,8 @@ def graph_model(
             refusals.append(Refusal(f"the result {name}", str(error), None))
     if refusals:
         raise ExportError(_report(refusals))
+    drawn = random_values(g.body)
+    is_drawn = [it in drawn for it in g.body.outputs]
     _tie_checks(g)
     names = Names()
     ports = [
@@ -109,8 +146,16 @@ def graph_model(
     ]
     writer = ModelWriter(names, symbols)
     writer.write(g.body, *([it.name for it in side] for side in ports))
-    has_draws = any(is_random(node.kind) for node in all_nodes(g.body))
-    return OnnxModel(writer.model, writer.weights, ports[0], ports[1], has_draws)
+    nodes = list(all_nodes(g.body))
+    return OnnxModel(
+        writer.model,
+        writer.weights,
+        ports[0],
+        ports[1],
+        {node.kind for node in nodes},
+        {var.dtype for node in nodes for var in node.outputs},
+        {port.name for port, flag in zip(ports[1], is_drawn, strict=True) if flag},
+    )
 
 
 def _input(g: Writer, type: Type) -> Any:

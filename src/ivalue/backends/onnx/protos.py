@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ivalue.backends.onnx.dtypes import NEEDED_OPSETS, OLDEST_OPSET, element_type
+from ivalue.backends.onnx.dtypes import OLDEST_OPSET, element_type, needed_opset
 from ivalue.backends.onnx.values import Var
-from ivalue.backends.onnx.writer import SMALL, Body, OnnxNode
+from ivalue.backends.onnx.writer import SMALL, Body, OnnxNode, is_random
 from ivalue.errors import printable
 from ivalue.types.sizes import SymInt
 
@@ -28,6 +28,19 @@ def all_nodes(body: Body) -> Iterator[OnnxNode]:
         yield node
         for inner in _bodies(node):
             yield from all_nodes(inner)
+
+
+def random_values(body: Body) -> set[Var | None]:
+    """Return the values of a body that may depend on a random draw."""
+    found: set[Var | None] = set()
+    for node in body.nodes:
+        bodies = _bodies(node)
+        nodes = [node, *(it for inner in bodies for it in all_nodes(inner))]
+        read = [var for it in nodes for var in it.inputs]
+        read += [var for it in nodes for inner in _bodies(it) for var in inner.outputs]
+        if any(is_random(it.kind) for it in nodes) or not found.isdisjoint(read):
+            found.update(node.outputs)
+    return found
 
 
 def _prune(body: Body, uses: Counter[Var | None]) -> None:
@@ -89,7 +102,7 @@ class ModelWriter:
         self._names.update(zip(body.inputs, inputs, strict=True))
         self._graph(self.model.graph, body, outputs)
         kinds = {node.kind for node in all_nodes(body)}
-        opset = max([OLDEST_OPSET, *[NEEDED_OPSETS.get(it, 0) for it in kinds]])
+        opset = max([OLDEST_OPSET, *[needed_opset(it) for it in kinds if "::" not in it]])
         self.model.opset_import.add(domain="", version=opset)
         self.model.ir_version = helper.find_min_ir_version_for(self.model.opset_import)
         for domain in sorted({it.rpartition("::")[0] for it in kinds} - {""}):

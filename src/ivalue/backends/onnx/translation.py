@@ -35,12 +35,20 @@ class Refusal(NamedTuple):
 
 
 class Translator:
-    """`left` has the nodes that are in no normal form, and `names` those of weights, by `id`."""
+    """`left` has the nodes that are in no normal form, and `names` those of weights, by `id`.
 
-    def __init__(self, left: Mapping[Node, str], names: Mapping[int, str]) -> None:
+    `given` has the nodes of users' rules.
+    """
+
+    def __init__(
+        self,
+        left: Mapping[Node, str],
+        names: Mapping[int, str],
+        given: Mapping[Node, tuple[str, dict[str, Any]]],
+    ) -> None:
         self.writer = Writer()
         self.refusals: list[Refusal] = []
-        self._left, self._names = left, names
+        self._left, self._names, self._given = left, names, given
         self._values: dict[Value, Any] = {}
         self._control = ControlFlow(self.writer, self.block)
 
@@ -84,6 +92,8 @@ class Translator:
             return [None] * len(types)
         if node.kind in STRUCTURAL_KINDS:
             return self._structure(node, inputs, types)
+        if node in self._given:
+            return [self._given_node(*self._given[node], list(map(_read, inputs)), types[0])]
         if types == [model.STR]:
             return [Opaque("text that a run makes")]
         try:
@@ -106,6 +116,17 @@ class Translator:
             raise Unsupported(self._reason(node))
         self.writer.argument_types = [it.type for it in node.inputs]
         return self._by_rule(rule, arguments, types)
+
+    def _given_node(
+        self, kind: str, attributes: dict[str, Any], inputs: list[Any], type: Any
+    ) -> Any:
+        g = self.writer
+        if not all(map(_is_usable, inputs)):
+            return Opaque(None)
+        if "::" in kind:
+            operands = [None if it is None else g.var(it) for it in inputs]
+            return g.node(kind, operands, [type.dtype], attributes)[0]
+        return g.cast(g.op(kind, *inputs, dtype=type.dtype, **attributes), type.dtype)
 
     def _reason(self, node: Node) -> str:
         reason = self._left.get(node, "")

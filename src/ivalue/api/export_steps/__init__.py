@@ -1,0 +1,1 @@
+"""What `export` does around the ONNX back end: examples, the check, the files and the report."""

@@ -1,0 +1,167 @@
+"""Run the file that was written beside the model on NumPy, call after call and at several sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ivalue.api.export_steps.subjects import Call, Subject, other_sizes, value_at
+from ivalue.backends.onnx.models import OnnxModel, Port
+from ivalue.backends.onnx.sessions import Session
+from ivalue.errors import Error, ExportError, brief
+from ivalue.ir.structures import Structure, flatten, rebuild
+from ivalue.kernels.support.casting import widen
+from ivalue.types.dtypes import DType
+
+_TOLERANCES = {DType.bfloat16: 5e-2, DType.float16: 1e-2, DType.float32: 1e-3, DType.float64: 1e-6}
+_QUANTIZED_TOLERANCE = 5e-2  # rounding may move an activation to its next level
+_LEAST_SCALE = 1e-3
+_LEAST_CALLS_WITH_STATE = 3
+
+
+class Refused(Exception):
+    """The model itself raises for a call."""
+
+
+def default_tolerance(model: OnnxModel) -> float:
+    """Return what the coarsest floats in the model allow, as a share of a result's largest."""
+    if any("Quantize" in it or it.startswith("QLinear") for it in model.operators):
+        return _QUANTIZED_TOLERANCE
+    return max((_TOLERANCES.get(it, 0.0) for it in model.dtypes), default=0.0)
+
+
+class Checker:
+    def __init__(
+        self, subject: Subject, model: OnnxModel, session: Session, tolerance: float
+    ) -> None:
+        self._subject, self._model, self._session = subject, model, session
+        self._tolerance = tolerance
+        self.count = 0
+        self.largest_difference = 0.0
+        self.sizes: dict[str, list[int]] = {}
+        """The values that each dynamic size has had."""
+        self._start()
+
+    def _start(self) -> None:
+        self._module = self._subject.method.owner.fork()
+        self._state = [leaf for it in self._subject.program.state for leaf in it.first]
+        self._is_fresh = True
+
+    def run(self) -> None:
+        subject = self._subject
+        for at, call in enumerate(subject.calls, 1):
+            try:
+                self._continue_or_restart(call)
+            except Refused as refused:
+                raise ExportError(f"the model raises for example {at}: {refused}") from None
+        while self._state and self.count < _LEAST_CALLS_WITH_STATE:
+            if not self._tried(subject.calls[-1], restarts=False):
+                break
+        base = subject.sizes_in(last := subject.calls[-1])
+        changed = {it: next(other_sizes(base[it]), base[it]) for it in self._unvaried(base)}
+        if len(changed) > 1:
+            self._tried(subject.resized(last, base | changed))
+        for symbol in base:
+            # Sizes that are equal in the example may have to stay so.
+            for group in [symbol], [it for it in base if base[it] == base[symbol]]:
+                for size in other_sizes(base[symbol]):
+                    if symbol in self._unvaried(base):
+                        self._tried(subject.resized(last, base | dict.fromkeys(group, size)))
+
+    def _unvaried(self, sizes: dict[Any, int]) -> list[Any]:
+        return [it for it in sizes if len(self.sizes[it.name]) == 1]
+
+    def _tried(self, call: Call, restarts: bool = True) -> bool:
+        try:
+            self._continue_or_restart(call) if restarts else self._compare(call)
+        except Refused:
+            self._start()
+            return False
+        return True
+
+    def _continue_or_restart(self, call: Call) -> None:
+        """The state that earlier calls left may not suit the sizes of this one."""
+        try:
+            self._compare(call)
+        except Refused:
+            if self._is_fresh or not self._state:
+                raise
+            self._start()
+            self._compare(call)
+
+    def _compare(self, call: Call) -> None:
+        subject, program = self._subject, self._subject.program
+        try:
+            expected = subject.run(self._module, call)
+        except Error as error:
+            raise Refused(error) from None
+        self.count, self._is_fresh = self.count + 1, False
+        sizes = {it.name: size for it, size in subject.sizes_in(call).items()}
+        for name, size in sizes.items():
+            self.sizes[name] = sorted({*self.sizes.get(name, ()), size})
+        where = f"call {self.count}" + "".join(f", {it} = {size}" for it, size in sizes.items())
+        try:
+            found = self._session.run([value_at(call, it) for it in program.inputs] + self._state)
+        except Exception as error:
+            raise ExportError(
+                f"ONNX Runtime fails where the model runs ({where}): {error}"
+            ) from None
+        self._state = found[len(found) - len(self._state) :]
+        assert program.result is not None
+        parts = [(program.result, expected)]
+        parts += [(it.structure, _attribute(self._module, it.path)) for it in program.state]
+        results, ports = iter(found), iter(self._model.outputs)
+        for structure, value in parts:
+            if problem := self._problem(structure, value, results, ports):
+                raise ExportError(
+                    f"the file does not give the model's results ({where}): {problem}"
+                )
+
+    def _problem(
+        self, structure: Structure, value: Any, results: Iterator[Any], ports: Iterator[Port]
+    ) -> str | None:
+        # Taking both apart afresh gives them the same placeholders.
+        ours, theirs = flatten(structure, rebuild(structure, results)), flatten(structure, value)
+        if ours is None or theirs is None:
+            return "a result has another dtype, shape or nesting than was declared"
+        for found, expected, port in zip(ours, theirs, ports, strict=False):
+            # Its dtype and fixed sizes were compared above.
+            if port.name not in self._model.random_outputs and (
+                problem := self._difference(found, expected)
+            ):
+                return f"{port.name} {problem}"
+        return None
+
+    def _difference(self, found: Any, expected: Any) -> str | None:
+        if isinstance(expected, list) and len(found) != len(expected):
+            return f"has {len(found)} items, not {len(expected)}"
+        if isinstance(expected, list):
+            return next(filter(None, map(self._difference, found, expected)), None)
+        found, expected = np.asarray(found), np.asarray(expected)
+        if found.shape != expected.shape:
+            return f"has the shape {brief(found.shape)}, not {brief(expected.shape)}"
+        if expected.dtype.kind in "biu":  # rounding may decide a few
+            wrong = np.count_nonzero(found != expected)
+            is_close = wrong <= self._tolerance * expected.size
+            return None if is_close else f"differs in {wrong} of {expected.size} elements"
+        found, expected = widen(found), widen(expected)
+        is_finite = np.isfinite(expected)
+        if not is_finite.all():
+            if not np.array_equal(found[~is_finite], expected[~is_finite], equal_nan=True):
+                return "is not infinite or NaN where the model's is"
+            found, expected = found[is_finite], expected[is_finite]
+        with np.errstate(all="ignore"):
+            scale = float(np.abs(expected).max(initial=_LEAST_SCALE))
+            share = float(np.abs(found - expected).max(initial=0)) / scale
+        if not share <= self._tolerance:
+            return f"differs by {share:.2g} of its largest element; {self._tolerance:g} is allowed"
+        self.largest_difference = max(self.largest_difference, share)
+        return None
+
+
+def _attribute(module: Any, path: tuple[Any, ...]) -> Any:
+    for step in path[1:]:
+        module = module[step] if isinstance(module, list | tuple | dict) else vars(module)[step]
+    return module

@@ -1,0 +1,98 @@
+"""The steps of an export, in order."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from ivalue.api.export_steps.checking import Checker, default_tolerance
+from ivalue.api.export_steps.files import write_files
+from ivalue.api.export_steps.report import Export
+from ivalue.api.export_steps.subjects import Dynamic, Example, subject_of
+from ivalue.backends.onnx.models import OnnxModel, Port, onnx_model
+from ivalue.backends.onnx.sessions import Session, to_onnx
+from ivalue.errors import ExportError, ScriptError
+from ivalue.ir.program import Program
+from ivalue.runtime.methods import ScriptMethod
+from ivalue.types.model import ListType, TensorType
+
+
+def run_export(
+    method: ScriptMethod,
+    path: str,
+    examples: Sequence[Example] | None,
+    dynamic: Dynamic | None,
+    rules: Mapping[str, Callable[..., Any]],
+    tolerance: float | None,
+) -> Export:
+    try:
+        subject = subject_of(method, examples, dynamic)
+    except ScriptError as error:
+        raise ExportError(str(error)) from None
+    program, fixed = subject.program, subject.fixed_arguments()
+    model = onnx_model(program, rules=rules, add_checks=subject.add_checks)
+    graph, count = model.proto.graph, len(program.state_inputs)
+    _put_tensors_first(graph.input, model.inputs, count)
+    _put_tensors_first(graph.output, model.outputs, count)
+    if fixed:
+        model.proto.metadata_props.add(key="fixed_arguments", value=json.dumps(fixed, default=str))
+    checkers = []
+
+    def check(written: str) -> None:
+        try:
+            session = Session(model, written)
+        except Exception as error:
+            raise ExportError(f"ONNX Runtime refuses the file: {error}") from None
+        allowed = default_tolerance(model) if tolerance is None else tolerance
+        checkers.append(Checker(subject, model, session, allowed))
+        checkers[0].run()
+
+    files = write_files(model, path, _first_state(program, model), check)
+    (checker,) = checkers
+    return Export(
+        files,
+        {it.name: _described(it.type) for it in graph.input},
+        {it.name: _described(it.type) for it in graph.output},
+        fixed,
+        checker.count,
+        checker.sizes,
+        checker.largest_difference,
+        [it.name for it in graph.output if it.name in model.random_outputs],
+    )
+
+
+def _put_tensors_first(declared: Any, ports: list[Port], state_count: int) -> None:
+    """Numbers come after the tensors of the call, so that they move none. State is last."""
+    numbers = {
+        name
+        for name, type in ports
+        if not isinstance(type.item if isinstance(type, ListType) else type, TensorType)
+    }
+    state = {it.name for it in ports[len(ports) - state_count :]}
+    declared.sort(key=lambda it: 2 if it.name in state else it.name in numbers)
+
+
+def _first_state(program: Program, model: OnnxModel) -> dict[str, Any]:
+    """A list of tensors starts empty, but for the entries that have its name and a position."""
+    first = [leaf for state in program.state for leaf in state.first]
+    found = {}
+    for (name, type), leaf in zip(model.inputs[len(program.inputs) :], first, strict=True):
+        value = to_onnx(leaf, type)
+        is_list = isinstance(value, list)
+        found |= {f"{name}.{at}": it for at, it in enumerate(value)} if is_list else {name: value}
+    return found
+
+
+def _described(type: onnx.TypeProto) -> str:
+    if type.HasField("sequence_type"):
+        return f"a sequence of {_described(type.sequence_type.elem_type)}"
+    tensor = type.tensor_type
+    sizes = [
+        str(it.dim_value) if it.HasField("dim_value") else it.dim_param or "?"
+        for it in tensor.shape.dim
+    ]
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+    return f"{dtype}[{', '.join(sizes)}]" if tensor.HasField("shape") else dtype
