@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +65,9 @@ def run(options: argparse.Namespace) -> int:
         dynamic.setdefault(argument, {})[dim] = size or f"d{at}"
     examples = [_by_name(method, *parse_call(method, call, "numpy")) for call in calls]
     model = owner if name == "forward" else method
-    print(export(model, options.output, examples, dynamic=dynamic, tolerance=options.tolerance))
+    with redirect_stdout(sys.stderr):  # what the model prints while it is checked
+        done = export(model, options.output, examples, dynamic=dynamic, tolerance=options.tolerance)
+    print(done)
     return 0
 
 

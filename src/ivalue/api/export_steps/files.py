@@ -46,7 +46,7 @@ def write_files(
             for tensor in large:
                 tensor.ClearField("external_data")
                 tensor.ClearField("data_location")
-                tensor.raw_data = b"".join(map(memoryview, chunks(model.weights[tensor.name])))
+                tensor.raw_data = b"".join(it.data for it in chunks(model.weights[tensor.name]))
         with replacement.create(path) as stream:
             stream.write(proto.SerializeToString())
         del proto, large
@@ -61,7 +61,7 @@ def _write_outside(tensor: onnx.TensorProto, array: Any, stream: BinaryIO) -> No
     tensor.external_data.add(key="offset", value=str(stream.tell()))
     tensor.external_data.add(key="length", value=str(array.nbytes))
     for chunk in chunks(array):
-        stream.write(chunk)
+        stream.write(chunk.data)
 
 
 def _locate(tensors: list[onnx.TensorProto], path: str) -> None:

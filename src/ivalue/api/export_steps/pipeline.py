@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -15,7 +16,9 @@ from ivalue.api.export_steps.subjects import Dynamic, Example, subject_of
 from ivalue.backends.onnx.models import OnnxModel, Port, onnx_model
 from ivalue.backends.onnx.sessions import Session, to_onnx
 from ivalue.errors import ExportError, ScriptError
+from ivalue.ir.constants import add_constant
 from ivalue.ir.program import Program
+from ivalue.ir.structures import Fixed, Group, Leaf, Structure
 from ivalue.runtime.methods import ScriptMethod
 from ivalue.types.model import ListType, TensorType
 
@@ -33,6 +36,8 @@ def run_export(
     except ScriptError as error:
         raise ExportError(str(error)) from None
     program, fixed = subject.program, subject.fixed_arguments()
+    if not program.graph.outputs:
+        _give_constants(program)
     model = onnx_model(program, rules=rules, add_checks=subject.add_checks)
     graph, count = model.proto.graph, len(program.state_inputs)
     _put_tensors_first(graph.input, model.inputs, count)
@@ -64,6 +69,22 @@ def run_export(
     )
 
 
+def _give_constants(program: Program) -> None:
+    """Make outputs of the numbers in a result that never differs, since a file needs an output."""
+
+    def opened(structure: Structure) -> Structure:
+        if isinstance(structure, Group):
+            return replace(structure, parts=tuple(map(opened, structure.parts)))
+        if not isinstance(structure, Fixed) or not isinstance(structure.value, int | float):
+            return structure
+        program.graph.add_output(value := add_constant(program.graph, structure.value))
+        return Leaf(value.type)
+
+    program.result = program.result and opened(program.result)
+    if not program.graph.outputs:
+        raise ExportError("the method gives no tensor and no number, and keeps no state")
+
+
 def _put_tensors_first(declared: Any, ports: list[Port], state_count: int) -> None:
     """Numbers come after the tensors of the call, so that they move none. State is last."""
     numbers = {
@@ -78,7 +99,7 @@ def _put_tensors_first(declared: Any, ports: list[Port], state_count: int) -> No
 def _first_state(program: Program, model: OnnxModel) -> dict[str, Any]:
     """A list of tensors starts empty, but for the entries that have its name and a position."""
     first = [leaf for state in program.state for leaf in state.first]
-    found = {}
+    found: dict[str, Any] = {}
     for (name, type), leaf in zip(model.inputs[len(program.inputs) :], first, strict=True):
         value = to_onnx(leaf, type)
         is_list = isinstance(value, list)

@@ -79,11 +79,11 @@ class Subject:
 
     def _shapes(self) -> dict[Path, Sequence[Expression]]:
         return {
-            path: [Symbol(it.text) if isinstance(it, SymInt) else it for it in type.shape]
+            path: [Symbol(it.text) if isinstance(it, SymInt) else it or 0 for it in type.shape]
             for check, path, type in self.program.guards
             if check is Check.TYPE and isinstance(type, TensorType) and type.shape and path[0]
             if None not in type.shape
-        }  # type: ignore[misc]
+        }
 
     def fixed_arguments(self) -> dict[str, Any]:
         """Return the arguments that are no inputs of the file, with the values that it has."""
