@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.api.export_steps.conditions import require_conditions, solved
 from ivalue.backends.onnx.values import Var
 from ivalue.backends.onnx.writer import Writer
 from ivalue.errors import BindError, UsageError, describe
@@ -179,8 +180,6 @@ class ExportedSubject(Subject):
         } | super().fixed_arguments()
 
     def add_checks(self, g: Writer, inputs: Mapping[Path, Var]) -> None:
-        from ivalue.api.export_steps.conditions import require_conditions
-
         given = iter(inputs.get((at,), it) for at, it in enumerate(self.calls[0], 1))
         leaves = [it.value if it.name is None else next(given) for it in self._signature.inputs]
         require_conditions(g, self._signature, leaves)
@@ -205,17 +204,6 @@ def _made_up(random: np.random.Generator, wanted: Any, values: Mapping[Any, int]
     is_exact = wanted.dtype.category in ("bool", "int")
     found = random.integers(0, 2, shape) if is_exact else random.standard_normal(shape)
     return np.asarray(found).astype(wanted.dtype.numpy)
-
-
-def solved(pairs: Sequence[tuple[Expression, Any]]) -> dict[Any, Any]:
-    """Return the symbols' values, from sizes and what they are. One size is linear in a symbol."""
-    values: dict[Any, Any] = {}
-    for size, found in sorted(pairs, key=lambda it: not isinstance(it[0], Symbol)):
-        symbols = set(variables_of(size))
-        if len(symbols) == 1 and (symbol := symbols.pop()) not in values:
-            base, further = (evaluate(size, {symbol: at}) for at in (0, 1))
-            values[symbol] = found if size == symbol else (found - base) // (further - base or 1)
-    return values
 
 
 def other_sizes(size: int) -> Iterator[int]:
