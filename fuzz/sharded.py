@@ -73,7 +73,9 @@ def metadata():
 
 def slots(node):
     """Yield each list or dict in `node` with each of its keys."""
-    node = node.state if isinstance(node, Foreign) else node
+    node = (node.state, *node.args) if isinstance(node, Foreign) else node
+    for item in node if isinstance(node, tuple) else ():
+        yield from slots(item)
     if isinstance(node, list | dict):
         for key in range(len(node)) if isinstance(node, list) else node:
             yield node, key

@@ -4,33 +4,16 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import ivalue
-from fuzz.ranks import write_zero
 from ivalue.cli import main
+from tests.ranks.comparing import require_joined
 
 WORLDS = ["3", "4", "12"] if os.environ.get("IVALUE_ALL_SAMPLES") else ["4"]
-
-
-def require_equal(got, right):
-    assert got.keys() == right.keys()
-    for name, tensor in right.items():
-        assert (got[name].dtype, got[name].shape) == (tensor.dtype, tensor.shape), name
-        assert np.array_equal(got[name], tensor), name
-
-
-def require_joined(folder, right, tmp_path):
-    require_equal(ivalue.state_dict(ivalue.load(folder)), right)
-    with ivalue.open(folder) as checkpoint:
-        require_equal({name: ref.read() for name, ref in checkpoint.items()}, right)
-        for name in (name for name in right if right[name].ndim > 1):
-            assert np.array_equal(checkpoint[name][1::2, 1:], right[name][1::2, 1:])
-    ivalue.convert(folder, tmp_path / "out.safetensors", force=True)
-    require_equal(ivalue.load(tmp_path / "out.safetensors"), right)
 
 
 @pytest.fixture(scope="module")
@@ -60,12 +43,30 @@ def test_samples_equal_their_librarys_merge(cases, name, tmp_path):
     require_joined(shutil.make_archive(tmp_path / "all", "gztar", root, name), right, tmp_path)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.parametrize("world", [3, 12, 70])
-def test_zero_ranks_are_taken_in_numeric_order(stage, world, tmp_path):
-    right = {"w": np.arange(999, dtype="f4").reshape(37, 27), "b": np.ones(2, "f4")}
-    write_zero(tmp_path / "step", right, stage, world)
-    require_joined(tmp_path / "step", right, tmp_path)
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed is not installed")
+def test_what_deepspeed_writes_is_joined_or_refused_by_name(tmp_path):
+    script = Path(__file__).with_name("write_with_deepspeed.py")
+    subprocess.run([sys.executable, script, tmp_path, *WORLDS], check=True, timeout=600)
+    rights = list(tmp_path.glob("*/*.right.pt"))
+    assert len(rights) >= 9
+    for right in rights:
+        require_joined(str(right).removesuffix(".right.pt"), ivalue.load(right), tmp_path)
+    for case in ("experts", "pipeline"):
+        with pytest.raises(ivalue.FormatError, match=f"DeepSpeed checkpoint is of a .*{case}"):
+            ivalue.load(tmp_path / "2/refused" / case)
+
+
+@pytest.mark.parametrize("case", ["fsdp2_tensor_parallel", "sharded_tensor1", "placements", "verl"])
+def test_torch_tensors_can_be_asked_for(written, case):
+    import torch
+
+    folder = written / "4" / case
+    right = torch.load(f"{folder}.right.pt")
+    torch.testing.assert_close(got := ivalue.load(folder, tensors="torch"), right, rtol=0, atol=0)
+    assert "head.weight" not in got or got["head.weight"] is got["embed.weight"]
+    with ivalue.open(folder, tensors="torch") as checkpoint:
+        got = {name: ref.read() for name, ref in checkpoint.items()}
+    torch.testing.assert_close(got, right, rtol=0, atol=0)
 
 
 def test_a_part_is_marked_and_not_converted(written, tmp_path):
@@ -76,31 +77,46 @@ def test_a_part_is_marked_and_not_converted(written, tmp_path):
             ivalue.convert(path, tmp_path / "out.safetensors")
 
 
-def test_a_missing_or_repeated_rank_is_named(written, tmp_path):
-    folder = shutil.copytree(written / "4/fsdp2", tmp_path / "copy")
-    (last := max(folder.iterdir())).unlink()
-    with pytest.raises(ivalue.FormatError, match="missing for rank 3"):
+@pytest.mark.parametrize("case", ["fsdp2", "hsdp", "tensor_parallel", "sharded_tensor0"])
+@pytest.mark.parametrize("rank", [0, 2, 3])
+def test_a_missing_rank_is_named(written, case, rank, tmp_path):
+    folder = shutil.copytree(written / "4" / case, tmp_path / "copy")
+    sorted(folder.iterdir())[rank].unlink()
+    with pytest.raises(ivalue.FormatError, match=f"missing for rank {rank}, of 4"):
         ivalue.load(folder)
-    shutil.copy(min(folder.iterdir()), last)
+
+
+@pytest.mark.parametrize("case", ["fsdp2", "sharded_tensor0"])
+def test_the_last_rank_is_missed_though_no_name_has_the_world_size(written, case, tmp_path):
+    for rank, path in enumerate(sorted((written / "4" / case).iterdir())[:3]):
+        shutil.copy(path, tmp_path / f"rank{rank}.pt")
+    with pytest.raises(ivalue.FormatError, match="missing for rank 3, of 4"):
+        ivalue.load(tmp_path)
+
+
+@pytest.mark.parametrize("case", ["safetensors", "safetensors_files", "safetensors_hsdp"])
+def test_a_missing_safetensors_shard_is_an_error(written, case, tmp_path):
+    folder = shutil.copytree(written / "4" / case, tmp_path / "copy")
+    # With one mesh dimension and one file a rank, nothing shows the loss of the last.
+    for path in sorted(folder.iterdir())[: -1 if case == "safetensors" else None]:
+        aside = path.rename(tmp_path / "aside")
+        with pytest.raises(ivalue.FormatError, match="missing"):
+            ivalue.load(folder)
+        aside.rename(path)
+
+
+def test_a_repeated_rank_is_a_gap(written, tmp_path):
+    folder = shutil.copytree(written / "4/fsdp2", tmp_path / "copy")
+    shutil.copy(min(folder.iterdir()), max(folder.iterdir()))
     with pytest.raises(ivalue.FormatError, match=r"gap: no rank holds the shard at \[3\]"):
         ivalue.load(folder)
 
 
-@pytest.mark.parametrize(
-    ("key", "value", "message"),
-    [
-        ("global_steps", 9, "different steps: global_steps is 9 in rank 0"),
-        ("param_shapes", [{"w": [2**30, 2**30]}], "there is a gap"),
-        ("param_shapes", [{"w": [1]}], "do not belong together"),
-        ("mp_world_size", 2, "tensor-parallel"),
-    ],
-)
-def test_zero_files_that_do_not_fit_are_refused(key, value, message, tmp_path):
-    write_zero(tmp_path, {"w": np.ones(12, "f4")}, 3, 3)
-    path = tmp_path / "zero_pp_rank_0_mp_rank_00_model_states.pt"
-    ivalue.save(ivalue.load(path) | {key: value}, path)
-    with pytest.raises(ivalue.FormatError, match=message):
-        ivalue.load(tmp_path)
+def test_differing_replicas_are_reported(written):
+    with ivalue.open(written / "4/verl") as checkpoint:
+        assert checkpoint.notes == [
+            "replicas differ, and those of rank 0 are taken: norm.running_mean"
+        ]
 
 
 def test_the_classes_of_a_layout_are_not_flagged(written):

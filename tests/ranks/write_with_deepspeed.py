@@ -13,6 +13,8 @@ os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")
 import deepspeed
 import torch
 from deepspeed.comm import torch as backend
+from deepspeed.moe.layer import MoE
+from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.utils import safe_get_full_fp32_param
 from forking import on_ranks
 from torch import nn
@@ -25,6 +27,8 @@ CASES = {
     "stage2_aligned": ({"stage": 2, "parameter_alignment": True}, BF16),
     "stage3_fp32": ({"stage": 3}, {}),
     "stage3_sub_groups": ({"stage": 3, "sub_group_size": 20}, BF16),
+    "stage2_elastic": ({"stage": 2, "elastic_checkpoint": True}, BF16),
+    "stage3_unpersisted": ({"stage": 3, "stage3_param_persistence_threshold": 0}, BF16),
     "stage2_fp16": ({"stage": 2}, FP16),
 }
 
@@ -67,9 +71,27 @@ def write(root, rank, world):
                 right[name] = safe_get_full_fp32_param(tensor).detach().clone()
                 continue
             with deepspeed.zero.GatheredParameters([tensor]):
-                right[name] = (tensor.float() if tensor.is_floating_point() else tensor).clone()
+                is_widened = tensor.is_floating_point() and not isinstance(tensor, nn.Parameter)
+                right[name] = (tensor.float() if is_widened else tensor).clone()
         if rank == 0:
             torch.save(right, f"{folder}.right.pt")
+
+
+def write_refused(root, rank, world):
+    """A mixture of experts and a pipeline, in FOLDER/WORLD/refused."""
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 1}, **BF16}
+    deepspeed.init_distributed("gloo")
+    models = {
+        "experts": MoE(4, nn.Linear(4, 4), num_experts=world, ep_size=world),
+        "pipeline": deepspeed.PipelineModule([nn.Linear(4, 4) for _ in range(world)], world),
+    }
+    for case, model in models.items():
+        groups = split_params_into_different_moe_groups_for_optimizer(
+            {"params": list(model.parameters()), "name": "all"}
+        )
+        optimizer = torch.optim.AdamW(groups)
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        engine.save_checkpoint(root / str(world) / "refused" / case)
 
 
 backend.build_shm_op = lambda: None  # it would compile an extension
@@ -79,3 +101,4 @@ if __name__ == "__main__":
     torch.optim.AdamW([nn.Parameter(torch.ones(1))]).step()  # imports much, so do it only once
     for size in sys.argv[2:]:
         on_ranks(int(size), partial(write, Path(sys.argv[1])))
+    on_ranks(2, partial(write_refused, Path(sys.argv[1])))

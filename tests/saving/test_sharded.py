@@ -223,12 +223,11 @@ def test_two_shards_may_hold_one_name_only_with_one_value(index):
         ivalue.load(index)
 
 
-def test_diff_joins_large_tensors_in_a_temporary_file(folder, tmp_path, capsys, monkeypatch):
+def test_large_tensors_are_joined_without_a_temporary_file(folder, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("ivalue.formats.whole_tensors.MOST_IN_MEMORY", 0)
     assert command(capsys, "convert", folder, tmp_path / "whole.pt")[0] == 0
     assert ivalue.diff(torch.load(tmp_path / "whole.pt"), two_ranks.state()) == []
-    assert command(capsys, "diff", folder, tmp_path / "whole.pt")[0] == 0
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    assert command(capsys, "diff", folder, tmp_path / "whole.pt")[0] == 2
-    assert command(capsys, "convert", folder, tmp_path / "other.pt")[0] == 0  # it streams
+    assert command(capsys, "diff", folder, tmp_path / "whole.pt")[0] == 0
+    assert command(capsys, "convert", folder, tmp_path / "other.pt")[0] == 0
     assert ivalue.load(folder, mmap=True)["step"] == 7

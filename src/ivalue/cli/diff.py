@@ -103,6 +103,8 @@ def _read(
         value = unread_value(source, reading, member, None)
     if value is None or _nbytes(value) <= _FETCHED_WHOLE:
         reading = Reading(Access.MAPPED_CHECKED)
+        reading.files.are_kept = True  # for tensors that are joined from chunks, block by block
+        files.callback(reading.files.close)
         value = with_nested(read_any(as_input(source), reading, member=member), reading)
     unused += unused_lines(reading.account, f"not compared in {shown_name(source)}")
     is_flat = list(reading.formats) == ["safetensors"]

@@ -17,6 +17,8 @@ from ivalue.tensors.refs import BLOCK_BYTES, Box, TensorRef
 from ivalue.tensors.views import strided_view
 from ivalue.types.dtypes import DType
 
+_SMALL_GRID = 1 << 16
+
 
 class Chunk(NamedTuple):
     """One box of a tensor: the index of its first element, and its data."""
@@ -69,27 +71,30 @@ class JoinedRef(SplitRef):
 
     def _require_filled(self) -> None:
         given = sum(chunk.data.size for chunk in self.chunks)
-        if given != self.size:
-            problem = "a chunk is missing" if given < self.size else "chunks overlap"
-            raise FormatError(f"{problem}: they hold {given} of {self.size} elements")
-        if len(self.chunks) < 2:
+        if given == self.size and len(self.chunks) < 2:
             return
         # Mark the cells of the grid that the chunks' edges make, not every element.
         edges = [
-            sorted({end for chunk in self.chunks for end in (chunk.start[axis], chunk.stop(axis))})
-            for axis in range(self.ndim)
+            sorted({0, size}.union(*((c.start[axis], c.stop(axis)) for c in self.chunks)))
+            for axis, size in enumerate(self.shape)
         ]
-        marked = np.zeros([len(line) - 1 for line in edges], bool)
+        grid, held = [len(line) - 1 for line in edges], f"they hold {given} of {self.size} elements"
+        if math.prod(grid) > max(given, _SMALL_GRID):
+            raise FormatError(f"a chunk is missing: {held}")
+        marked = np.zeros(grid, bool)
         for chunk in self.chunks:
             cells = tuple(
                 slice(bisect_left(line, chunk.start[axis]), bisect_left(line, chunk.stop(axis)))
                 for axis, line in enumerate(edges)
             )
             if marked[cells].any():
-                raise FormatError(
-                    f"the chunk at {list(chunk.start)} overlaps one, and one is missing"
-                )
+                rest = ", and one is missing" if given <= self.size else f"; {held}"
+                raise FormatError(f"the chunk at {list(chunk.start)} overlaps one{rest}")
             marked[cells] = True
+        if given < self.size:
+            cell = np.unravel_index(marked.argmin(), grid)
+            gap = [line[at] for line, at in zip(edges, cell, strict=True)]
+            raise FormatError(f"a chunk is missing: {held}, with a gap at {gap}")
 
     def read_box(self, box: Box) -> Array:
         return self._fill_box(np.empty(tuple(map(len, box)), self.dtype.numpy), box)

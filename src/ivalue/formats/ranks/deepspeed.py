@@ -14,10 +14,9 @@ from ivalue.formats.ranks import zero
 from ivalue.formats.ranks.files import (
     RankFiles,
     add_rank,
-    as_number,
-    different_steps,
     expect,
     in_rank_order,
+    require_one_step,
 )
 from ivalue.formats.ranks.names import LATEST, ZERO_FILE
 from ivalue.formats.reading import UnreadFormatError
@@ -59,14 +58,25 @@ def read_step(folder: OpenedFolder) -> Any:
     for match in filter(None, map(ZERO_FILE.fullmatch, folder.files)):
         add_rank(listed[match["kind"]], match["rank"], match[0])
     folder.why_not_used = "it is no part of the DeepSpeed checkpoint"
+    if "offloaded_tensors" in folder.folders:
+        raise UnreadFormatError(
+            "this DeepSpeed checkpoint has its weights in the swap files of NVMe offloading, "
+            "offloaded_tensors, which do not record the names in them"
+        )
     if not any(listed.values()):  # without ZeRO, one file has it all
-        return folder.read(_WHOLE_MODEL)
+        saved = folder.read(_WHOLE_MODEL)
+        if isinstance(saved, dict) and saved.get("param_shapes"):
+            folder.reading.account.notes.append(
+                "the *_optim_states.pt of the ranks, which have the float32 weights, are missing; "
+                f"this is {_WHOLE_MODEL} as it was saved"
+            )
+        return saved
     if not listed["optim"]:
         raise FormatError(
             "the weights are in the *_optim_states.pt of each rank, which are missing"
         )
     files = RankFiles(folder)
-    optimizers = _optimizer_states(files, listed["optim"])
+    optimizers, old_shapes = _optimizer_states(files, listed["optim"])
     is_stage_3 = _stage(optimizers[0]) == 3
     if is_stage_3:
         names = in_rank_order(listed["model"], len(optimizers), "file *_model_states.pt")
@@ -76,7 +86,9 @@ def read_step(folder: OpenedFolder) -> Any:
         raise FormatError(f"{_WHOLE_MODEL}, which has the names and shapes, is missing")
     models = [expect(files.read(name)[0], dict, f"a dict in {name}") for name in names]
     _require_data_parallel(models[0], optimizers[0])
-    _require_one_step(models, optimizers)
+    require_one_step("global_steps", dict(enumerate(each.get("global_steps") for each in models)))
+    require_one_step("the optimizer's step", dict(enumerate(map(_step_of, optimizers))))
+    models[0].setdefault("param_shapes", old_shapes)
     return files.finish(_state(files, models, optimizers, is_stage_3), "deepspeed")
 
 
@@ -87,19 +99,30 @@ def _not_joined(what: str, evidence: str) -> UnreadFormatError:
     )
 
 
-def _optimizer_states(files: RankFiles, names: dict[int, str]) -> list[State]:
-    def read(name: str) -> State:
-        saved = expect(files.read(name)[0], dict, f"a dict in {name}")
-        state: State = expect(saved.get("optimizer_state_dict"), dict, f"a ZeRO state in {name}")
-        return state
+def _optimizer_states(files: RankFiles, names: dict[int, str]) -> tuple[list[State], Any]:
+    """Return the state of each rank, and the shapes, which these files had before DeepSpeed 0.6."""
 
-    first = read(names[min(names)])
-    world = _world(first)
-    states = [first, *map(read, in_rank_order(names, world, "file *_optim_states.pt")[1:])]
+    def read(name: str) -> tuple[State, Any]:
+        saved = expect(files.read(name)[0], dict, f"a dict in {name}")
+        state = expect(saved.get("optimizer_state_dict"), dict, f"a ZeRO state in {name}")
+        return state, saved.get("param_shapes")
+
+    first, shapes = read(names[min(names)])
+    if "local_sub_partitions_of_fp32_groups" in first:
+        raise _too_old("its stage 1 has sub-partitions")
+    ordered = in_rank_order(names, world := _world(first), "file *_optim_states.pt")
+    states = [first, *(read(name)[0] for name in ordered[1:])]
     for rank, state in enumerate(states):
         if (_world(state), _stage(state)) != (world, _stage(first)):
             raise FormatError(f"rank {rank} is from another run: its stage or world size differs")
-    return states
+    return states, shapes
+
+
+def _too_old(evidence: str) -> UnreadFormatError:
+    return UnreadFormatError(
+        "this checkpoint does not record where each parameter lies in its partitions, as those of "
+        f"DeepSpeed before 0.4.5 do not: {evidence}"
+    )
 
 
 def _world(state: State) -> int:
@@ -120,37 +143,39 @@ def _stage(state: State) -> int:
 def _require_data_parallel(model: State, optimizer: State) -> None:
     if type(size := model.get("mp_world_size")) is int and size > 1:
         raise _not_joined("a tensor-parallel model", f"mp_world_size is {brief(size)}")
-    if optimizer.get("ds_zero_partition_groups") is not None:
+    if optimizer.get("ds_zero_partition_groups") is not None or model.get("ds_autoep_layers"):
         raise _not_joined("a mixture of experts", "its groups have partitions of their own")
 
 
-def _counters(optimizer: State) -> dict[str, Any]:
-    """Return what the wrapped optimizer counts, which is the same in all ranks of one step."""
+def _step_of(optimizer: State) -> Any:
+    """Return what the wrapped optimizer counts: Adam in each state, FusedAdam in each group."""
     inner = optimizer.get("base_optimizer_state", optimizer.get("optimizer_state_dict"))
     tables = inner.get("state") if isinstance(inner, dict) else None
     groups = inner.get("param_groups") if isinstance(inner, dict) else inner
     found = [*(tables.values() if isinstance(tables, dict) else ())][:1]
     found += groups[:1] if isinstance(groups, list) else ()
-    steps = [as_number(each.get("step")) for each in found if isinstance(each, dict)]
-    steps.append(as_number(optimizer.get("base_optimizer_state_step")))
-    return {"the optimizer's step": next((each for each in steps if each is not None), None)}
+    steps = (each["step"] for each in found if isinstance(each, dict) and "step" in each)
+    return next(steps, optimizer.get("base_optimizer_state_step"))
 
 
-def _require_one_step(models: list[State], optimizers: list[State]) -> None:
-    counted = [{"global_steps": as_number(model.get("global_steps"))} for model in models]
-    for by_rank in (counted, list(map(_counters, optimizers))):
-        ((what, first),) = by_rank[0].items()
-        for rank, counters in enumerate(by_rank):
-            if None not in (first, counters[what]) and counters[what] != first:
-                raise different_steps(what, (0, rank), (first, counters[what]))
+def _groups(model: State, optimizers: list[State], is_3: bool) -> list[zero.Shapes]:
+    """Return the names and shapes in each group of parameters, in the order of the partitions."""
+    if (saved := model["param_shapes"]) is None:
+        raise _too_old("it has no param_shapes")
+    if not isinstance(saved, dict):
+        return list(map(zero.shapes_from, expect(saved, list, "a list of param_shapes")))
+    # One table for all groups. It first had the order of the model, which says nothing of theirs.
+    version = expect(model.get("ds_version", ""), str, "a version")
+    if tuple(map(int, re.findall(r"\d{1,9}", version[:30])[:3])) < (0, 4, 5):
+        raise _too_old(f"its ds_version is {brief(version)}")
+    shapes = zero.shapes_from(saved)
+    return [shapes] if is_3 else zero.in_groups(shapes, optimizers)
 
 
 def _state(files: RankFiles, models: list[State], optimizers: list[State], is_3: bool) -> State:
     model, checks = models[0], files.reading.checks_all
     module = expect(model.get("module"), dict, "the state of the module")
-    saved = model.get("param_shapes")
-    saved = [saved] if isinstance(saved, dict) else expect(saved, list, "a list of param_shapes")
-    groups = list(map(zero.shapes_from, saved))
+    groups = _groups(model, optimizers, is_3)
     whole: State
     if is_3:
         shapes = {name: shape for group in groups for name, shape in group.items()}
@@ -172,17 +197,22 @@ def _state(files: RankFiles, models: list[State], optimizers: list[State], is_3:
                 if not (isinstance(replica, TensorRef) and files.are_equal(buffer, replica)):
                     files.unequal.append(name)
                     break
-    # In stage 3, each parameter in the module is an empty tensor that only holds its place.
-    hollow = [name for name in module if is_3 and name not in whole and _is_empty(module[name])]
+    hollow = _placeholders(module, whole) if is_3 else {}
     if hollow:
         names = some_of(list(map(brief, hollow)), 8)
         files.reading.account.notes.append(f"the checkpoint has no data for {names}")
-    left_out = set(hollow)
-    return {name: value for name, value in (module | whole).items() if name not in left_out}
+    return {name: value for name, value in (module | whole).items() if name not in hollow}
 
 
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, TensorRef) and value.shape == (0,)
+def _placeholders(module: State, whole: State) -> State:
+    """Return the parameters of stage 3 that are in no partition, and only hold their place.
+
+    They are empty, but old versions of DeepSpeed gave them one element.
+    """
+    refs = {name: each for name, each in module.items() if isinstance(each, TensorRef)}
+    is_old = any(refs[name].shape == (1,) != whole[name].shape for name in refs.keys() & whole)
+    shape = (1,) if is_old else (0,)
+    return {name: ref for name, ref in refs.items() if name not in whole and ref.shape == shape}
 
 
 def _widened(buffer: TensorRef) -> TensorRef:
@@ -221,7 +251,7 @@ def _require_matching_copies(
     rank_of = {
         id(flat.storage): rank
         for rank, state in enumerate(optimizers)
-        for flat in state["single_partition_of_fp32_groups"]
+        for flat in state[zero.PARTITIONS]
     }
     matches: dict[int, list[bool]] = {}
     for name, parameter in trained.items():

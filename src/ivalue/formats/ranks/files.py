@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import nullcontext
-from itertools import count, islice
+from itertools import count, islice, pairwise
 from typing import Any
+
+import numpy as np
 
 from ivalue import limits
 from ivalue.errors import FormatError, brief, describe, some_of
@@ -75,7 +77,7 @@ class RankFiles:
         self.folder, self.reading = folder, folder.reading
         own = self._own = copy.copy(folder.reading)
         own.access, own.tensors, own.torch, own.place = Access.SKIPPED, "numpy", None, None
-        own.foreign_names, own.metadata, own.type_tags = {}, {}, []
+        own.type_tags = []
         self._opened = self._claimed = 0
         self.unequal: list[str] = []
         """The names of the values whose replicas differ."""
@@ -89,7 +91,7 @@ class RankFiles:
             source = Source(medium, 0, medium.size, name)
         else:
             source = folder.hold(name)
-        self._own.metadata, earlier, self._own.foreign_names = {}, self._own.foreign_names, {}
+        self._own.metadata, self._own.foreign_names = {}, {}
         with nullcontext() if audit is None else audit.of_part(path, self.reading):
             self.reading.account.add(path, kind_of(source.peek(0, HEAD_BYTES)), source.size)
             try:
@@ -98,11 +100,8 @@ class RankFiles:
                 raise error.within(source.name) from None
             finally:
                 if self.reading.torch is None:
-                    self._note_names(self._own.foreign_names)
-                self._own.foreign_names = earlier | self._own.foreign_names
-
-    def _note_names(self, names: Collection[str]) -> None:
-        self.reading.foreign_names |= {name: None for name in names if name not in _DESCRIPTIONS}
+                    names = (each for each in self._own.foreign_names if each not in _DESCRIPTIONS)
+                    self.reading.foreign_names |= dict.fromkeys(names)
 
     def claim(self, nbytes: int) -> None:
         """Count memory that the files' own numbers ask for, before any work is done for it."""
@@ -159,17 +158,21 @@ def add_rank(names: dict[int, str], rank: str, name: str) -> None:
         raise FormatError(f"rank {int(rank)} has two files: {brief(other)} and {brief(name)}")
 
 
-def different_steps(what: str, ranks: tuple[int, int], values: tuple[Any, Any]) -> FormatError:
-    return FormatError(
-        f"the ranks are from different steps: {what} is {brief(values[0])} in rank {ranks[0]} "
-        f"and {brief(values[1])} in rank {ranks[1]}"
-    )
+def require_one_step(what: str, counters: Mapping[int, Any]) -> None:
+    """Raise if a counter differs between the ranks that have it."""
+    known = [(rank, as_number(counters[rank])) for rank in sorted(counters)]
+    for (rank, step), (other, its) in pairwise(each for each in known if each[1] is not None):
+        if step != its:
+            raise FormatError(
+                f"the ranks are from different steps: {what} is {brief(step)} in rank {rank} "
+                f"and {brief(its)} in rank {other}"
+            )
 
 
 def as_number(value: Any) -> Any:
     """Return a counter, which may be kept in a tensor, as a Python number; else None."""
-    if isinstance(value, ViewRef) and value.size == 1:
-        value = value.read_box(tuple(map(range, value.shape))).item()
+    if isinstance(value, ViewRef | np.ndarray | np.generic) and value.size == 1:
+        value = value[...].item()
     return value if type(value) in (int, float) and value == value else None
 
 

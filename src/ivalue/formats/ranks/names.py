@@ -46,4 +46,10 @@ def rank_sets(folder: OpenedFolder) -> dict[str, list[re.Match[str]]]:
     sets: dict[str, list[re.Match[str]]] = {}
     for match in filter(None, map(RANK_FILE.fullmatch, folder.files)):
         sets.setdefault(f"{match['stem']}*{match['rest']}", []).append(match)
-    return {name: each for name, each in sets.items() if len(each) > 1 or WORLD_SIZE.search(name)}
+    return {name: each for name, each in sets.items() if WORLD_SIZE.search(name) or _count_up(each)}
+
+
+def _count_up(matches: list[re.Match[str]]) -> bool:
+    """Adapters such as lora_rank_8 and lora_rank_16 are not the ranks of a run."""
+    ranks = {int(match["rank"]) for match in matches}
+    return len(matches) > 1 and (0 in ranks or any(rank + 1 in ranks for rank in ranks))

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from ivalue.errors import Error
-from ivalue.formats.ranks.names import SHARD_FILE
+from ivalue.formats.ranks.names import SHARD_FILE, ZERO_FILE
 from ivalue.formats.reading import Reading
 from ivalue.values.foreign import Foreign
 from ivalue.values.tree.structure import reachable
@@ -30,7 +30,7 @@ def note_if_part(value: Any, name: str, reading: Reading) -> None:
     if SHARDING_INFO in reading.metadata:
         is_part = bool(SHARD_FILE.fullmatch(os.path.basename(name))) or _has_offsets(reading)
     else:
-        is_part = _is_of_zero(value) or any(map(_is_incomplete, reachable(value)))
+        is_part = _is_of_zero(value, name) or any(map(_is_incomplete, reachable(value)))
     if is_part:
         folder = os.path.dirname(name)
         where = f"its folder, {folder}" if folder else "the folder that has the files of all ranks"
@@ -52,10 +52,12 @@ def _has_offsets(reading: Reading) -> bool:
         return True
 
 
-def _is_of_zero(value: Any) -> bool:
+def _is_of_zero(value: Any, file: str) -> bool:
     """The model's file of stages 1 and 2 is whole, in the precision of the training."""
     if not isinstance(value, dict) or "ds_version" not in value:
         return False
+    if ZERO_FILE.fullmatch(os.path.basename(file)):
+        return True
     if isinstance(state := value.get("optimizer_state_dict"), dict):
         return "partition_count" in state
     if type(size := value.get("mp_world_size")) is int and size > 1:

@@ -29,7 +29,8 @@ def read_shards(folder: OpenedFolder) -> Any:
     if list(ranks) == [1]:
         raise FormatError(
             "only the first rank's shard is here, and it does not record how many there are: "
-            "shard-00002 and any after it seem to be missing"
+            "shard-00002 and any after it seem to be missing; if one rank wrote all, rename the "
+            "file to model.safetensors"
         )
     in_rank_order(ranks, max(ranks), "file shard-* (which counts ranks from 1)", first=1)
     numbers = {int(match["file"]) for match in matches}
@@ -53,11 +54,31 @@ def read_shards(folder: OpenedFolder) -> Any:
         last = {int(match["file"]) for match in matches if int(match["rank"]) == len(ranks)}
         if absent := {number for number in numbers - last if most[number] == len(ranks) - 1}:
             raise FormatError(f"shard-{len(ranks):05}-model-{min(absent):05}-* is missing")
-    if all(len({chunk.data.shape for chunk in each}) == 1 for each in chunks.values()):
-        folder.reading.account.notes.append(
-            f"joined {len(ranks)} ranks; these shards cannot show whether the run had more"
-        )
+    _require_possible_split(chunks, len(ranks))
+    folder.reading.account.notes.append(
+        f"joined {len(ranks)} ranks; the shards do not record whether the run had more, "
+        "whose loss would leave tensors short"
+    )
     return files.finish(value, "ranks")
+
+
+def _require_possible_split(chunks: dict[str, list[Chunk]], ranks: int) -> None:
+    """Without its last ranks a tensor only seems shorter, but may be cut as no mesh would cut it.
+
+    A dimension of a mesh divides the number of ranks, and cuts n rows into ceil(n / its size).
+    """
+    meshes = [size for size in range(2, ranks + 1) if ranks % size == 0]
+    for name, found in chunks.items():
+        filled = {chunk.start: chunk.data.shape for chunk in found if chunk.data.size}
+        axes = {axis for start in filled for axis, at in enumerate(start) if at}
+        if len(axes) != 1 or len(filled) in meshes:
+            continue
+        sizes = [shape[min(axes)] for shape in filled.values()]
+        if all(-(-sum(sizes) // size) != max(sizes) for size in meshes):
+            raise FormatError(
+                f"{brief(name)} is cut into {brief(sizes)}, which {ranks} ranks do not do: "
+                f"shard-{ranks + 1:05} and any after it seem to be missing"
+            )
 
 
 def _chunks(tensors: Any, metadata: dict[str, str]) -> dict[str, Chunk]:

@@ -13,13 +13,7 @@ from ivalue.errors import Error, FormatError, brief
 from ivalue.formats.opened_folder import OpenedFolder
 from ivalue.formats.ranks import dtensor, sharded_tensor
 from ivalue.formats.ranks.chunks import ChunkJoiner
-from ivalue.formats.ranks.files import (
-    RankFiles,
-    add_rank,
-    as_number,
-    different_steps,
-    in_rank_order,
-)
+from ivalue.formats.ranks.files import RankFiles, add_rank, in_rank_order, require_one_step
 from ivalue.formats.ranks.names import WORLD_SIZE, rank_sets
 from ivalue.formats.ranks.parts import kind_of_shard
 from ivalue.formats.reading import Access, UnreadFormatError
@@ -58,16 +52,8 @@ def _require_one_schedule(folder: OpenedFolder, matches: list[re.Match[str]]) ->
         with suppress(FormatError, AttributeError, KeyError, TypeError, IndexError):
             if folder.size_of(match[0]) <= _SMALL_FILE:
                 state = folder.read_again(match[0], Access.OWNED)
-                if (step := as_number(state["lr_scheduler"]["last_epoch"])) is not None:
-                    steps[int(match["rank"])] = step
-    _require_equal("the scheduler's last_epoch", dict(sorted(steps.items())))
-
-
-def _require_equal(what: str, counters: ByRank) -> None:
-    first = min(counters, default=0)
-    for rank, counter in counters.items():
-        if None not in (counter, counters[first]) and counter != counters[first]:
-            raise different_steps(what, (first, rank), (counters[first], counter))
+                steps[int(match["rank"])] = state["lr_scheduler"]["last_epoch"]
+    require_one_step("the scheduler's last_epoch", steps)
 
 
 def _read_set(folder: OpenedFolder, pattern: str, matches: list[re.Match[str]]) -> Any:
@@ -80,10 +66,9 @@ def _read_set(folder: OpenedFolder, pattern: str, matches: list[re.Match[str]]) 
     joiner = _StateJoiner(files, names, f"file {pattern}")
     ordered = in_rank_order(names, world, f"file {pattern}")
     value = joiner.join({rank: files.read(name)[0] for rank, name in enumerate(ordered)}, ())
-    if joiner.is_split:
-        if joiner.error is not None:
-            raise joiner.error
-    elif world > 1:
+    if joiner.is_split and joiner.error is not None:
+        raise joiner.error
+    if not joiner.is_split and world > 1:
         raise UnreadFormatError(
             "the folder holds one file for each rank, with no DTensor or ShardedTensor, so it "
             f"does not record how its tensors were split; name one of {brief(ordered)}"
@@ -167,7 +152,7 @@ class _StateJoiner:
                 raise UnreadFormatError("shards are joined only in dicts and lists of equal length")
         try:
             if _COUNTER.fullmatch(name):
-                _require_equal(brief(name), {rank: as_number(v) for rank, v in values.items()})
+                require_one_step(brief(name), values)
             if isinstance(first, TensorRef):
                 self._files.claim(first.nbytes)
                 if any(getattr(each, "shape", None) != first.shape for each in others):

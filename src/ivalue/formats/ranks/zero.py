@@ -11,10 +11,13 @@ from typing import Any
 
 from ivalue.errors import Error, FormatError, brief
 from ivalue.formats.ranks.files import expect, shape_from
+from ivalue.formats.reading import UnreadFormatError
 from ivalue.formats.unread import ViewRef
 from ivalue.tensors.joining import ConcatenatedRef
 
 Shapes = dict[str, tuple[int, ...]]
+
+PARTITIONS = "single_partition_of_fp32_groups"
 
 
 class Partitions:
@@ -48,12 +51,35 @@ def shapes_from(table: Any) -> Shapes:
     return {expect(name, str, "a name"): shape_from(shape) for name, shape in table.items()}
 
 
+def _fits(needed: int, size: int, world: int) -> bool:
+    """A group is padded to a multiple of twice the ranks, and some of that may be saved too."""
+    return needed <= size and -(-needed // (2 * world)) == -(-size // (2 * world))
+
+
+def in_groups(shapes: Shapes, states: list[dict[Any, Any]]) -> list[Shapes]:
+    """Cut one table of all parameters where the sizes of the partitions say that a group ends."""
+    first = expect(states[0].get(PARTITIONS), list, f"a list of {PARTITIONS}")
+    by_rank = [_one_for_each(state.get(PARTITIONS), first, PARTITIONS) for state in states]
+    entries, starts = list(shapes.items()), [0, *accumulate(map(math.prod, shapes.values()))]
+    groups, start = [], 0
+    for number, flats in enumerate(list(zip(*by_rank, strict=True))[:-1]):
+        size = Partitions(flats).size
+        stop = bisect_right(starts, starts[start] + size) - 1
+        if stop > start and _fits(starts[stop - 1] - starts[start], size, len(states)):
+            raise UnreadFormatError(
+                f"the checkpoint does not record whether {brief(entries[stop - 1][0])} is in group "
+                f"{number}, and is so small that it may be the padding there"
+            )
+        groups.append(dict(entries[start:stop]))
+        start = stop
+    return [*groups, dict(entries[start:])]
+
+
 def parameters_of_stage_2(
     groups: list[Shapes], states: list[dict[Any, Any]], checks: bool
 ) -> dict[str, ConcatenatedRef]:
     """In stages 1 and 2, each group of parameters is one flat tensor, of which a rank has a run."""
-    key, world = "single_partition_of_fp32_groups", len(states)
-    by_rank = [_one_for_each(state.get(key), groups, key) for state in states]
+    by_rank = [_one_for_each(state.get(PARTITIONS), groups, PARTITIONS) for state in states]
     paddings = states[0].get("param_alignment_paddings") or [None] * len(groups)
     _one_for_each(paddings, groups, "alignment paddings")
     parameters = {}
@@ -69,8 +95,7 @@ def parameters_of_stage_2(
             cut = partial(flat.cut, start, size)
             parameters[name] = ConcatenatedRef(flat.dtype, shape, cut, checks)
             start += size + gap
-        # The group is padded to a multiple of twice the ranks, which some optimizers save too.
-        if -(-start // (2 * world)) != -(-flat.size // (2 * world)):
+        if not _fits(min(start, flat.size), flat.size, len(states)):
             raise _wrong_size(f"group {number}", flat.size, start)
         _require_even(flat, number)
     return parameters
