@@ -172,7 +172,7 @@ def require_one_step(what: str, counters: Mapping[int, Any]) -> None:
 def as_number(value: Any) -> Any:
     """Return a counter, which may be kept in a tensor, as a Python number; else None."""
     if isinstance(value, ViewRef | np.ndarray | np.generic) and value.size == 1:
-        value = value[...].item()
+        value = np.asarray(value).item()
     return value if type(value) in (int, float) and value == value else None
 
 
