@@ -157,7 +157,7 @@ def test_compiled_code_is_listed_and_never_run(command):
     compiled = {"data/aotinductor/model/a.so": b"\x7fELF", "data/aotinductor/model/a.cpp": b"int"}
     alone = zipped({"archive_format": b"pt2", "archive_version": b"0"} | compiled)
     assert "a.so" in command("inspect", alone)[1]
-    with pytest.raises(ivalue.FormatError, match="never run"):
+    with pytest.raises(ivalue.FormatError, match="AOTInductor, which is never run"):
         ivalue.load(alone)
     beside = zipped(members_of(zoo.archive_of("tied")) | compiled)
     assert ivalue.load(beside)(np.ones((2, 4), np.float32)).shape == (2, 4)

@@ -153,7 +153,8 @@ class _Archive:
         saved = SavedProgram(name, extra_files=dict(self._extra_files))
         record = FLAT_PROGRAM if self._is_flat else f"models/{name}.json"
         if record not in self._sizes:
-            saved.fault = UnreadFormatError("it is there only as compiled code, which is never run")
+            maker = _maker_of(self._compiled[name])
+            saved.fault = UnreadFormatError(f"the model is code from {maker}, which is never run")
             saved.weights = self._compiled_weights(self._compiled[name] + "weights_config.json")
             return saved
         if self._is_flat:
@@ -249,7 +250,7 @@ class _Archive:
         for name, size in self._sizes.items():
             if (path := self._folder.prefix + name) in account.parts:
                 continue
-            if maker := next((it for at, it in _COMPILED.items() if name.startswith(at)), None):
+            if maker := _maker_of(name):
                 self._note(name, "code", f"it is from {maker}, whose code is never run")
                 if audit is not None:
                     audit.model_code.append(f"{path} ({maker})")
@@ -257,6 +258,11 @@ class _Archive:
                 audit.note_unexplained(f"in the member {path}", size)
                 if name.startswith(("models/", "serialized_")):
                     audit.unread.append(f"{path}: torch may take it for a part of a program")
+
+
+def _maker_of(name: str) -> str | None:
+    """Return the compiler that a member or a folder is from, if any."""
+    return next((maker for folder, maker in _COMPILED.items() if name.startswith(folder)), None)
 
 
 def _nested(source: Source, reading: Reading) -> Any:
