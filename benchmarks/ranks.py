@@ -1,6 +1,5 @@
 """ZeRO checkpoints to safetensors, beside DeepSpeed's `zero_to_fp32.py` if that is installed."""
 
-import os
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +10,6 @@ import torch
 import ivalue
 from benchmarks.commands import COMMAND
 from benchmarks.harness import Row, compare, new_process, peak_anonymous_bytes
-from benchmarks.loading import ONE_CALL_A_ROUND
 from fuzz.ranks import write_zero
 
 PEER = "zero_to_fp32.py"
@@ -28,7 +26,6 @@ def write_run(folder, stage, layers):
     (folder / "latest").write_text("step")
     for path in folder.glob("step/*_model_states.pt"):
         torch.save(torch.load(path) | {"param_shapes": shapes}, path)
-    os.sync()  # or the first to flush its output would wait for these files too
 
 
 def bytes_read_for_one_tensor(folder):
@@ -46,19 +43,29 @@ def run(scratch):
     if (package := find_spec("deepspeed")) is None:
         return
     script, folder = Path(package.origin).parent / "utils" / PEER, scratch / "run"
-    ours = COMMAND, "convert", "--force", folder, scratch / "model.safetensors"
-    theirs = RUN_SCRIPT, script, folder, scratch / "merged", "--safe_serialization"
+    output = scratch / "output"
+    ours = COMMAND, "convert", folder, output / "model.safetensors"
+    theirs = RUN_SCRIPT, script, folder, output, "--safe_serialization"
+
+    def clear():
+        """Both write a new file. Ours would sync one that replaces another, and the peer not."""
+        shutil.rmtree(output, ignore_errors=True)
+        output.mkdir()
+
+    def peak_of(command):
+        clear()
+        return peak_anonymous_bytes(*command)
+
     for stage in (2, 3):
         write_run(folder, stage, 50)
-        case, options = f"ZeRO-{stage}, 100 million parameters", {"rounds": 3, **ONE_CALL_A_ROUND}
+        case, options = f"ZeRO-{stage}, 100 million parameters", {"rounds": 3, "before": clear}
         yield compare(case, new_process(*ours), PEER, new_process(*theirs), 5, **options)
-        peaks = peak_anonymous_bytes(*ours), peak_anonymous_bytes(*theirs)
-        yield Row(f"{case}: anonymous memory", peaks[0], PEER, peaks[1], 5.9, "B")
+        peak = peak_of(ours)
+        yield Row(f"{case}: anonymous memory", peak, PEER, peak_of(theirs), 5.9, "B")
         read, nbytes = bytes_read_for_one_tensor(folder)
         yield Row(f"{case}: bytes read to open one tensor", read, "its size", nbytes, 0.9, "B")
         shutil.rmtree(folder)
         write_run(folder, stage, 500)
-        case, peak = f"ZeRO-{stage}, 1 billion parameters", peak_anonymous_bytes(*ours)
-        yield Row(f"{case}: anonymous memory", peak, "100 million", peaks[0], 0.9, "B")
+        case = f"ZeRO-{stage}, 1 billion parameters: anonymous memory"
+        yield Row(case, peak_of(ours), "100 million", peak, 0.9, "B")
         shutil.rmtree(folder)
-        (scratch / "model.safetensors").unlink()

@@ -17,7 +17,8 @@ def write_zero(folder, weights, stage, world):
     """Lay out float32 arrays as ZeRO does."""
 
     def shares(flat, multiple):
-        return np.split(np.pad(flat.ravel(), (0, -flat.size % multiple)), world)
+        padding = -flat.size % multiple
+        return np.split(np.pad(flat.ravel(), (0, padding)) if padding else flat.ravel(), world)
 
     folder.mkdir(exist_ok=True)
     shapes = [{name: list(each.shape) for name, each in weights.items()}]

@@ -46,6 +46,10 @@ _DESCRIPTIONS = frozenset(
         "torch.distributed._shard.sharded_tensor.shard": "Shard",
         "torch.distributed._shard.sharding_spec.api": "EnumerableShardingSpec",
         "torch.distributed._shard.sharding_spec.chunk_sharding_spec": "ChunkShardingSpec",
+        "torch.distributed._tensor.api": "DTensor",  # before torch 2.5
+        "torch.distributed._tensor.placement_types": (
+            "DTensorSpec TensorMeta Shard Replicate Partial"
+        ),
         "torch.distributed.device_mesh": "DeviceMesh",
         "torch.distributed.remote_device": "_remote_device",
         "torch.distributed.tensor": "DTensor",
