@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     from ivalue.formats.audit.findings import Finding as Finding
     from ivalue.kernels.support.seeding import manual_seed as manual_seed
     from ivalue.operators.schemas import Schema as Schema, parse_schema as parse_schema
+    from ivalue.passes.differentiate.table import derivative as derivative
     from ivalue.runtime.methods import ScriptMethod as ScriptMethod
     from ivalue.runtime.module import ScriptModule as ScriptModule, ScriptObject as ScriptObject
     from ivalue.tensors.basics import Tensor as Tensor
@@ -146,6 +147,7 @@ _EXPORTS = {
     "calls.dispatch": ("call", "ops"),
     "calls.overloads": ("Operator", "Overload"),
     "calls.python_operators": ("operator",),
+    "passes.differentiate.table": ("derivative",),
     "calls.custom_classes": (
         "classes",
         "custom_class",

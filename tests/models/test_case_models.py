@@ -10,15 +10,11 @@ from tests.models.comparing import as_arrays, assert_close
 from tests.script.oracle import BACK_ENDS, converted, torch_load
 
 
-def _runs_without_gradients(path):
-    return not any(word in path.name for word in (".calls", "forces", "pinn"))
-
-
-@each_case("models/*.pt", _runs_without_gradients)
+@each_case("models/*.pt", lambda path: ".calls" not in path.name)
 def test_a_model_gives_torchs_results(path):
     calls = torch.load(path.with_suffix(".calls.pt"), weights_only=True)
     theirs = torch_load(path.read_bytes())
-    with torch.no_grad():
+    with torch.set_grad_enabled("forces" in path.name or "pinn" in path.name):
         expected = [as_arrays(theirs(*converted(call, "torch"))) for call in calls]
     for tensors in BACK_ENDS:
         ours = ivalue.load(path, tensors=tensors)

@@ -13,6 +13,7 @@ from ivalue.values.objects import Object
 
 ABSENT = "absent"
 """The attribute that names the unknown operator which a node stands in for."""
+AUTOGRAD_CALLS = ("aten::grad", "aten::backward")
 Callee = Graph | Callable[..., Any]
 """A graph, or a Python function of the same arguments that the program itself supplied."""
 
@@ -47,6 +48,10 @@ class Linker:
     def tests_item_types(self) -> bool:
         """Whether some graph that it knows may test a list or dict with `isinstance`."""
         return False
+
+    def calls_autograd(self, graph: Graph) -> bool:
+        """Whether a run of a graph may ask for gradients."""
+        return any(node.kind in AUTOGRAD_CALLS for node in graph.walk())
 
     def implements(self, owner: ClassType, interface: Type) -> bool:
         """Whether a class has the methods of an interface."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 
 from ivalue.errors import Error
@@ -36,10 +36,12 @@ def may_hold(declared: Type, held: Type) -> bool:
     return is_open or erase(declared) is held or any(may_hold(it, held) for it in declared.parts)
 
 
-def _meetings(graph: Block) -> Iterator[Sequence[Value]]:
+def _meetings(graph: Block, skipped: Collection[Node]) -> Iterator[Sequence[Value]]:
     """Yield the groups of values between which an object may pass."""
     yield graph.inputs
     for node in graph.walk():
+        if node in skipped:
+            continue
         if node.kind == "prim::If":
             yield from zip(node.outputs, *(it.outputs for it in node.blocks), strict=True)
         elif node.kind == "prim::Loop":
@@ -54,10 +56,10 @@ def _meetings(graph: Block) -> Iterator[Sequence[Value]]:
             yield *passed, *(node.outputs if info.aliases else ())
 
 
-def sharing(graph: Block, held: Type) -> dict[Value, list[Value]]:
+def sharing(graph: Block, held: Type, skipped: Collection[Node] = ()) -> dict[Value, list[Value]]:
     """Return for each value those that may share with it an object of the type `held`."""
     groups: dict[Value, list[Value]] = {}
-    for meeting in _meetings(graph):
+    for meeting in _meetings(graph, skipped):
         holders = [groups.setdefault(it, [it]) for it in meeting if may_hold(it.type, held)]
         largest = max(holders, key=len, default=[])
         for group in holders:

@@ -41,7 +41,11 @@ class Executor:
         """Return a function of all the graph's inputs by position, which it takes on trust."""
         if graph not in self._entries:
             self._plain.checked_size(graph)
-            variants = Variants(graph, self._plain, self._written, self._optimize)
+            variants: Any = Variants(graph, self._plain, self._written, self._optimize)
+            if self._plain.tensors == "numpy" and self._plain.linker.calls_autograd(graph):
+                from ivalue.runtime.gradient_variants import GradientVariants  # slow to import
+
+                variants = GradientVariants(graph, self._plain, variants)
             self._entries[graph] = _entry(variants)
         return self._entries[graph]
 

@@ -10,11 +10,12 @@ from ivalue.calls.registry import revision, schemas_of
 from ivalue.errors import Error, MissingOperatorError, ScriptError, brief
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Graph
-from ivalue.ir.linking import Callee, Linker
+from ivalue.ir.linking import AUTOGRAD_CALLS, Callee, Linker
 from ivalue.ir.nodes import Node
 from ivalue.operators.kernel_table import Function
 from ivalue.operators.preparing import PREPARING
 from ivalue.passes.effects import Effects, Slot, check_dispatch
+from ivalue.passes.identities import CALLS
 from ivalue.runtime import weights
 from ivalue.runtime.boundary import Boundary
 from ivalue.runtime.definitions import Definitions, FunctionDefinition
@@ -164,6 +165,22 @@ class ModelLinker(Linker):
                 self._implementers[owner] = [c.name for c in classes if self.implements(c, owner)]
             owners = self._implementers[owner]
         return self.graphs_of(self._code.find_callee(f"{each}.{name}") for each in owners)
+
+    def calls_autograd(self, graph: Graph) -> bool:
+        if not any(name.startswith(AUTOGRAD_CALLS) for name in self.effects.overloads):
+            return False
+        return any(map(super().calls_autograd, self.reached_from(graph)))
+
+    def reached_from(self, graph: Graph) -> list[Graph]:
+        """Return a graph and all that it may call."""
+        found = {graph: None}
+        for caller in (pending := [graph]):
+            calls = (it for it in caller.walk() if it.kind in CALLS or it.has_attribute("Subgraph"))
+            pending += (
+                new := {it: None for call in calls for it in self.callees(call) if it not in found}
+            )
+            found |= new
+        return pending
 
     def method(self, owner: ClassType, name: str) -> Callee:
         if owner.name.startswith(CUSTOM_CLASSES):

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ivalue.errors import Error
+from ivalue.ir.linking import AUTOGRAD_CALLS, Linker
 from ivalue.ir.operations import is_runnable
+from ivalue.passes.constant_folding import fold_constants
 from ivalue.passes.effects import Effects
+from ivalue.passes.inlining import inline
 from ivalue.runtime import weights
 from ivalue.runtime.definitions import FunctionDefinition
 from ivalue.runtime.instances import Instance, instances_in, methods_in
+from ivalue.runtime.linker import ModelLinker
 from ivalue.runtime.restoring import is_absent_instance, is_unrestored
 from ivalue.values.class_registry import find_by_name
 from ivalue.values.collector import collector_paused
@@ -22,7 +27,7 @@ class Needs(NamedTuple):
     operators: list[str]
     """The overloads that a call may reach, and the operators among them that are not known."""
     missing: list[str]
-    """Those of them that cannot run on the module's tensors, and the absent custom classes."""
+    """Those of them that cannot run here or lack a derivative, and the absent custom classes."""
     changed: list[str]
     """The dotted names of the attributes that a call may assign, or change in place."""
     faults: list[str]
@@ -55,7 +60,23 @@ def needs_of(module: Instance) -> Needs:
     missing |= {
         name for name, node in effects.overloads.items() if not is_runnable(node, code.tensors)
     }
+    if code.tensors == "numpy" and any(it.startswith(AUTOGRAD_CALLS) for it in missing):
+        missing = {it for it in missing if not it.startswith(AUTOGRAD_CALLS)}
+        missing |= _without_derivatives(linker, methods_in(found))
     return Needs(sorted({*effects.overloads, *effects.absent}), sorted(missing), changed, faults)
+
+
+def _without_derivatives(linker: ModelLinker, methods: Iterable[FunctionDefinition]) -> set[str]:
+    from ivalue.passes.differentiate.coverage import without_derivatives
+
+    reached = {graph: linker.reached_from(graph) for graph in linker.graphs_of(methods)}
+    called = {callee for callees in reached.values() for callee in callees[1:]}
+    found = set()
+    for graph, callees in reached.items():
+        if graph not in called and any(Linker().calls_autograd(it) for it in callees):
+            with suppress(Error):
+                found |= without_derivatives(fold_constants(inline(graph.clone(), linker)))
+    return found
 
 
 def _changed(module: Instance, effects: Effects) -> list[str]:

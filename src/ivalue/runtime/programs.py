@@ -31,7 +31,8 @@ def program_of(
 
     Each of `calls` has the positional arguments of an example. Sizes that differ between them, or
     that `sizes` names, are symbolic. Numbers that differ are inputs, and the rest is fixed. The
-    program's own arguments are the module and then those of `arguments_of`.
+    program's own arguments are the module and then those of `arguments_of`. Calls of autograd
+    are replaced by the operators that compute the gradients.
     """
     owner = method.owner
     if owner._code.tensors != "numpy":
@@ -65,7 +66,10 @@ def program_of_graph(
         raise UsageError("expected at least one example call")
     try:
         known = KnownGraphs(linker or Linker(), "numpy")
-        program: Program = quietly(flat_program, graph, known, calls, sizes or {})
+        make: Callable[..., Program] = flat_program
+        if known.linker.calls_autograd(graph):
+            from ivalue.passes.differentiate.programs import general_gradient_program as make
+        program: Program = quietly(make, graph, known, calls, sizes or {})
     except CannotSpecialize as error:
         raise ScriptError(f"the model cannot be made into one graph: {error}") from None
     return program

@@ -41,6 +41,12 @@ def compile_copy(program: Program, code: PlainCode) -> Function:
     return _compile(program, notes, code, explains=True)
 
 
+def compile_functional(program: Program, code: PlainCode) -> Function:
+    """As `compile_consuming`, for a typed program that writes to no tensor."""
+    code.take_note(list(program.graph.walk()))
+    return _compile(program, Annotations.of(program.graph), code, explains=False)
+
+
 def compile_consuming(program: Program, notes: Annotations, code: PlainCode) -> Function:
     """Compile a program that has no other use, which saves copying it. A misfit returns MISS."""
     return _compile(program, notes, code, explains=False)

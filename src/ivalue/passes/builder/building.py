@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ from ivalue.passes.builder.handles import (
     type_of,
     typed_tuple,
 )
-from ivalue.passes.builder.size_values import SizeValues, Source
+from ivalue.passes.builder.size_values import SizeValues
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.types import model
 from ivalue.types.dtypes import DType
@@ -62,7 +62,9 @@ class Builder:
         self.sizes = SizeValues(self.constant, self.append)
         self.steps: dict[Node, Step] = {}
         self.tensors: dict[Value, Tensor] = {}
-        self.block_sizes: dict[Block, dict[str, Source]] = {}
+        self.loops: dict[Node, tuple[Sequence[Handle], Callable[..., Sequence[Handle]]]] = {}
+        """The values that each loop starts with, and what builds its body."""
+        self.block_sizes: dict[Block, Any] = {self.graph: self.sizes.sources.maps[0]}
         self._constants: dict[object, Value] = {}
         self._shared: ChainMap[object, list[Handle]] = ChainMap()
 
@@ -86,6 +88,18 @@ class Builder:
             yield
         finally:
             self.block, self.sizes.sources, self._shared = outer
+
+    @contextmanager
+    def unshared(self) -> Iterator[None]:
+        """Add every node anew, though an equal one was added before."""
+        outer, self._shared = self._shared, ChainMap()
+        try:
+            yield
+        finally:
+            self._shared = outer
+
+    def schema_of(self, overload: str) -> Schema:
+        return _schema(overload, (), (), revision())
 
     def append(self, node: Node) -> Node:
         node.location = self.location

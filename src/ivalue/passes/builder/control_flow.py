@@ -110,6 +110,7 @@ def loop(
             for before, after, type in zip(types, block.outputs[1:], wanted, strict=True)
         ]
         if widened == types:
+            builder.loops[node] = carried, body
             return [builder.result(node.add_output(type), type) for type in types]
         types = widened
         node.destroy()

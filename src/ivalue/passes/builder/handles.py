@@ -106,6 +106,10 @@ class Tensor:
     def element_count(self) -> Size:
         return size_product(self.shape)
 
+    def call(self, name: str, /, *args: Handle, **kwargs: Handle) -> Any:
+        """Apply an operator of any namespace to this tensor and further arguments."""
+        return call(name, self, *args, **kwargs)
+
     def __getattr__(self, name: str) -> Callable[..., Tensor]:
         if name.startswith("__"):
             raise AttributeError(name)

@@ -27,6 +27,7 @@ from ivalue.passes.decompose.operands import (
     dtype_or,
     full,
     real_only,
+    require_sizes,
     stack,
     where,
     wide_dtype,
@@ -106,6 +107,17 @@ decomposition("_assert_async")(
         "_assert_scalar.", call("Bool.Tensor", x), message
     )
 )
+
+
+@decomposition("_assert_tensor_metadata")
+def require_type(
+    x: Tensor, shape: Shape | None, strides: object, code: int | None, *_: object
+) -> None:
+    message = "a tensor does not have the dtype or shape that is expected of it"
+    if code not in (None, x.dtype.code) or (shape is not None and len(shape) != x.rank):
+        emit("_assert_scalar.", False, message)
+    for pair in zip(x.shape, shape or (), strict=False):
+        require_sizes("eq", *pair, message)
 
 
 @decomposition("item _local_scalar_dense ScalarImplicit")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ivalue.calls.registry import find_implementation, find_schema, is_user_kernel
+from ivalue.calls.registry import find_implementation, is_user_kernel
 from ivalue.errors import Error, GraphError
 from ivalue.ir.constants import constant_value
 from ivalue.ir.graph import Graph
@@ -36,6 +36,7 @@ from ivalue.passes.decompose.table import (
     find_rule,
     load_rules,
 )
+from ivalue.passes.identities import info_of
 from ivalue.types import model
 from ivalue.types.model import ListType, OptionalType, TensorType, Type
 from ivalue.types.relations import erase
@@ -100,6 +101,10 @@ class Translation(Builder):
             return []
         return [] if self.is_kept(schema) else [(node, "it has no decomposition")]
 
+    def reason_for(self, node: Node) -> str | None:
+        """Return why an operator that has a rule was added as it is."""
+        return self._reasons.get(node)
+
     def is_kept(self, schema: Schema) -> bool:
         return schema.name in self.keep or schema.full_name in self.keep
 
@@ -145,7 +150,7 @@ class Translation(Builder):
         kernel = find_implementation(schema, "numpy")
         if kernel is not None and is_user_kernel(schema, kernel):
             return self.users_operator(node, schema, inputs)
-        if any(isinstance(node.input(at).type, TensorType) for at in op_info(schema).writes):
+        if any(isinstance(node.input(at).type, TensorType) for at in _written(op_info(schema))):
             place = "" if node.location is None else f"\n{node.location.describe()}"
             raise GraphError(f"{schema.full_name} writes to a tensor in place{place}")
         declared = [value.type for value in node.outputs]
@@ -250,25 +255,22 @@ class Translation(Builder):
         is_borrowed = chain[-1] in self._owned or chain[-1].node.kind == "prim::Constant"
         self._owned.add(chain[-1])
         if is_borrowed or any(it.node.kind == "aten::expand" for it in chain):
-            clone = find_schema("aten::clone")
-            assert clone is not None
-            return self.add(clone, [handle, None], is_distinct=True)[0]
+            return self.add(self.schema_of("clone."), [handle, None], is_distinct=True)[0]
         return handle
-
-
-def _info(node: Node) -> OpInfo | None:
-    try:
-        return None if node.kind in STRUCTURAL_KINDS else op_info(node_schema(node))
-    except Error:
-        return None
 
 
 def _viewed(value: Value) -> list[Value]:
     """Return a value, what it may be a view of, and so on."""
     chain = [value]
-    while (info := _info(chain[-1].node)) is not None and info.is_view:
+    while (info := info_of(chain[-1].node)) is not None and info.is_view:
         chain.append(chain[-1].node.input(0))
     return chain
+
+
+def _written(info: OpInfo) -> Sequence[int]:
+    """An operator without a record is taken at its schema's word."""
+    declared = [at for at, it in enumerate(info.schema.arguments) if it.is_mutable]
+    return info.writes if info.has_record else declared
 
 
 def _changed_lists(graph: Graph) -> set[Type]:
@@ -277,8 +279,10 @@ def _changed_lists(graph: Graph) -> set[Type]:
     for node in graph.walk():
         lists = [at for at, it in enumerate(node.inputs) if isinstance(it.type, ListType)]
         if lists and (node.kind not in STRUCTURAL_KINDS or node.kind.startswith("prim::Call")):
-            info = _info(node)
-            found |= {erase(node.input(at).type) for at in lists if not info or at in info.writes}
+            info = info_of(node)
+            found |= {
+                erase(node.input(at).type) for at in lists if not info or at in _written(info)
+            }
     return found
 
 
@@ -286,10 +290,10 @@ def _is_only_read(value: Value) -> bool:
     def reads(user: Node, at: int) -> bool:
         if user.kind == "prim::ListUnpack":
             return True
-        info = _info(user)
+        info = info_of(user)
         may_keep = is_builtin(info.schema.full_name) and not info.is_pure if info else True
         passes_on = any(erase(it.type) is erase(value.type) for it in user.outputs)
-        return not (info is None or at in info.writes or may_keep or passes_on)
+        return not (info is None or at in _written(info) or may_keep or passes_on)
 
     return all(reads(*use) for use in value.uses)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,9 +30,19 @@ from ivalue.passes.specialize.terms import CannotSpecialize, Raised, Term
 from ivalue.types.model import TupleType
 from ivalue.values.tree.structure import contents
 
+MakeEvaluator = Callable[[KnownGraphs, TypedResidual, CallStart], FlatEvaluator]
+
+
+def _evaluator(known: KnownGraphs, residual: TypedResidual, start: CallStart) -> FlatEvaluator:
+    return FlatEvaluator(known, TypedOperators(residual, start))
+
 
 def flat_program(
-    graph: Graph, known: KnownGraphs, calls: Sequence[Sequence[Any]], sizes: Sizes
+    graph: Graph,
+    known: KnownGraphs,
+    calls: Sequence[Sequence[Any]],
+    sizes: Sizes,
+    make_evaluator: MakeEvaluator = _evaluator,
 ) -> Program:
     """Return the program of a graph for calls like these, which give all its inputs. Nothing runs.
 
@@ -41,7 +52,8 @@ def flat_program(
     may_copy = True
     while True:
         try:
-            attempt = _Attempt(TypedResidual(may_copy), graph, known, calls, sizes, state)
+            evaluator = partial(make_evaluator, known)
+            attempt = _Attempt(TypedResidual(may_copy), graph, evaluator, calls, sizes, state)
         except CopyChanged:
             may_copy = False
             continue
@@ -58,7 +70,7 @@ class _Attempt:
         self,
         residual: TypedResidual,
         graph: Graph,
-        known: KnownGraphs,
+        make_evaluator: Callable[[TypedResidual, CallStart], FlatEvaluator],
         calls: Sequence[Sequence[Any]],
         sizes: Sizes,
         state: dict[Path, Shape],
@@ -72,9 +84,8 @@ class _Attempt:
         ]
         if start.unused_sizes:
             raise UsageError(f"no tensor argument is named {brief(sorted(start.unused_sizes))}")
-        evaluator = FlatEvaluator(known, TypedOperators(residual, start))
         try:
-            results = evaluator.results(graph, arguments)
+            results = make_evaluator(residual, start).results(graph, arguments)
         except Raised:
             raise residual.refusal(f"such a call always raises{self._message()}") from None
         several = TupleType(value.type for value in graph.outputs)

@@ -33,9 +33,9 @@ class PaddedTensors:
         """Return the results of an operator that makes or takes such a tensor, else None."""
         residual = self._residual
         if node.kind == "aten::_nested_tensor_from_mask" and terms[2].constant is False:
-            lengths = self._call("aten::sum", terms[1], [1], True)
-            places = self._call("aten::arange", self._call("aten::size", terms[1], 1))
-            return [residual.new_tuple(PADDED, [terms[0], self._call("aten::ge", places, lengths)])]
+            lengths = self.call("aten::sum", terms[1], [1], True)
+            places = self.call("aten::arange", self.call("aten::size", terms[1], 1))
+            return [residual.new_tuple(PADDED, [terms[0], self.call("aten::ge", places, lengths)])]
         if all(term.type is not PADDED for term in terms):
             return None
         if terms[0].type is PADDED and (results := self._on_padded(node, *terms)) is not None:
@@ -54,24 +54,24 @@ class PaddedTensors:
             return [residual.new_tuple(PADDED, [*results, padding])]
         if node.kind != "aten::to_padded_tensor" or (sizes := rest[1].items) is None:
             return None
-        filled = self._call(
-            "aten::masked_fill", tensor, self._call("aten::unsqueeze", padding, -1), rest[0]
+        filled = self.call(
+            "aten::masked_fill", tensor, self.call("aten::unsqueeze", padding, -1), rest[0]
         )
         widths = []
         for dim, size in reversed(list(enumerate(sizes))):
-            extra = self._call("aten::sub", size, self._call("aten::size", tensor, dim))
+            extra = self.call("aten::sub", size, self.call("aten::size", tensor, dim))
             widths += [residual.from_payload(0, model.INT), extra]
         listed = residual.new_list(model.ListType(model.INT), widths)
-        return [self._call("aten::constant_pad_nd", filled, listed, rest[0])]
+        return [self.call("aten::constant_pad_nd", filled, listed, rest[0])]
 
     def _nested(self, term: Term) -> Term:
         if term.type is not PADDED:
             return term
         tensor, padding = term.items or []
-        mask = self._call("aten::logical_not", padding)
-        return self._call("aten::_nested_tensor_from_mask", tensor, mask, True)
+        mask = self.call("aten::logical_not", padding)
+        return self.call("aten::_nested_tensor_from_mask", tensor, mask, True)
 
-    def _call(self, name: str, *arguments: Any) -> Term:
+    def call(self, name: str, *arguments: Any) -> Term:
         """Evaluate an operator, with its defaults, on terms and constants."""
         residual, scratch = self._residual, Graph()
         terms = [
@@ -82,4 +82,5 @@ class PaddedTensors:
         defaults = [
             residual.from_payload(constant_value(it), it.type) for it in node.inputs[len(terms) :]
         ]
-        return self._apply(node, terms + defaults)[0]
+        results = self._apply(node, terms + defaults)
+        return results[0] if results else residual.from_payload(None, model.NONE)

@@ -150,10 +150,6 @@ class TypedOperators(Operators):
         with suppress(Error):
             if node.kind not in STRUCTURAL_KINDS:
                 found = op_info(node_schema(node)).infer(list(map(self.residual.abstract, terms)))
-        if node.kind == "aten::grad" and (inputs := terms[1].items) is not None:
-            types = list(map(self.residual.type_of, inputs))
-            may_be_none = terms[-1].constant is not False  # allow_unused
-            found = [list(map(model.OptionalType, types)) if may_be_none else types]
         results = super().call_out(node, terms, operation, reachable)
         return results if found is None else list(map(self._refined, results, found))
 

@@ -51,6 +51,11 @@ def functionalize(program: Program, *, by_value: bool = False) -> None:
     Raises GraphError, with the model's source lines, where a result would depend on aliasing that
     is not known. An operator without a record is taken at its schema's word, and stays.
     """
+    if by_value and program.updated:  # it has been made functional before, for another back end
+        outputs, end = list(program.graph.outputs), -len(program.state_inputs) or None
+        del outputs[(end or 0) - len(program.updated) : end]
+        program.graph.return_node.set_inputs(outputs)
+        program.updated = ()
     nodes = list(program.graph.walk())
     if any(_written_tensors(node, info_of(node)) for node in nodes):
         _Rewriter(Emitter(infer_types(program.graph)), len(nodes)).rewrite(program, by_value)

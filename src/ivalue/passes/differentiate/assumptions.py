@@ -1,0 +1,204 @@
+"""Evaluate a method as one call runs it, where sizes or data would leave ranks and branches open.
+
+Each assumption becomes a check in the program. Its message says which it was, so that a caller can
+make another program for a call that fails it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+from ivalue.errors import Error
+from ivalue.ir.guards import Check
+from ivalue.ir.nodes import Block, Node, Value
+from ivalue.ir.operations import Operation
+from ivalue.operators.dims import wrap_dims
+from ivalue.passes.differentiate.autograd import SITE
+from ivalue.passes.differentiate.symbols import shapes_of
+from ivalue.passes.flat.call_start import CallStart
+from ivalue.passes.flat.flat_evaluator import FlatEvaluator
+from ivalue.passes.flat.typed_calls import TypedOperators
+from ivalue.passes.flat.typed_residual import TypedResidual
+from ivalue.passes.known_graphs import KnownGraphs
+from ivalue.passes.specialize.terms import UNKNOWN, Term
+from ivalue.tensors.tensor_record import UNDEFINED
+from ivalue.types import model
+from ivalue.types.model import TensorType, Type
+from ivalue.types.sizes import SymInt, is_nonnegative, match_sizes, substitute
+
+FAILED = "the call does not run as the program's examples did, at assumption "
+
+
+class Branches(IntEnum):
+    """Which branches are taken to go one way. The others stay."""
+
+    NONE = 0
+    ON_SIZES = 1
+    """Those that the sizes of the arguments settle, and alike in all the examples."""
+    ALL = 2
+
+
+@dataclass
+class Assumptions:
+    """What one evaluation takes as given. Assumptions are numbered in the order of the run."""
+
+    calls: Sequence[Sequence[Any]]
+    branches: Branches
+    guesses: dict[int, bool] = field(default_factory=dict)
+    """The outcomes of the assumptions that the sizes do not settle. Evaluating adds to them."""
+    unused: set[tuple[int, int]] = field(default_factory=set)
+    """The gradients that are known not to exist, as `differentiate` names them."""
+
+
+class _Operators(TypedOperators):
+    def __init__(self, residual: TypedResidual, start: CallStart, assumed: Assumptions) -> None:
+        super().__init__(residual, start)
+        self._assumed, self._checks, self._sites = assumed, 0, 0
+        self._examples: dict[Value, list[Any]] = {}
+        """For some bools and floats, their value in each example."""
+
+    @cached_property
+    def _symbol_values(self) -> list[dict[str, int]]:
+        found: list[dict[str, int]] = []
+        for shapes in map(shapes_of, self._assumed.calls):
+            found.append({})
+            for check, path, expected in self.residual.guards:
+                if check is Check.TYPE:
+                    match_sizes(expected.shape, shapes[path], found[-1])
+        return found
+
+    def in_examples(self, term: Term) -> list[Any] | None:
+        """Return the value of a term in each example, if the sizes of the arguments settle it."""
+        sizes = self._symbol_values
+        if term.constant is not UNKNOWN:
+            return [term.constant] * len(sizes)
+        if (items := term.items) is not None:
+            found = [self.in_examples(item) for item in items]
+            known = [it for it in found if it is not None]
+            return None if None in found else [[it[at] for it in known] for at in range(len(sizes))]
+        number = self.residual.numbers.get(value := self.residual.held(term))
+        if isinstance(number, SymInt) and number.symbols <= sizes[0].keys():
+            with suppress(ZeroDivisionError):
+                return [substitute(number, it) for it in sizes]
+        return self._examples.get(value)
+
+    def settled(self, condition: Term) -> bool | None:
+        outcomes = set(self.in_examples(condition) or ())
+        return bool(outcomes.pop()) if len(outcomes) == 1 else None
+
+    def assume(self, condition: Term, guess: bool) -> bool:
+        """Return the outcome of a condition, and have each run check it."""
+        if condition.constant is not UNKNOWN:
+            return bool(condition.constant)
+        self._checks += 1
+        if (outcome := self.settled(condition)) is None:
+            outcome = self._assumed.guesses.setdefault(self._checks, guess)
+        holds = condition if outcome else self.call("aten::__not__", condition)
+        self.call("aten::_assert_scalar", holds, f"{FAILED}{self._checks}")
+        return outcome
+
+    def call(self, name: str, *arguments: Any) -> Term:
+        return self._padded.call(name, *arguments)
+
+    def apply(self, node: Node, terms: list[Term]) -> list[Term]:
+        if node.kind == "aten::grad" and (inputs := terms[1].items) is not None:
+            return [self._gradients(node, terms, inputs)]
+        if node.kind == "prim::grad":
+            return [self._stored_gradient(node, terms[0])]
+        if node.kind == "aten::squeeze" and (squeezed := self._squeezed(*terms)) is not None:
+            return [squeezed]
+        results = super().apply(node, terms)
+        if node.kind == "aten::tensor" and terms[3].constant is True:
+            self.call("aten::requires_grad_", results[0])
+        return results
+
+    def _leave(
+        self, node: Node, operation: Operation, terms: list[Term], is_pure: bool
+    ) -> list[Term]:
+        is_on_numbers = is_pure and operation.kernel.is_builtin and len(node.outputs) == 1
+        examples = list(map(self.in_examples, terms)) if is_on_numbers else [None]
+        results = super()._leave(node, operation, terms, is_pure)
+        if None not in examples and results[0].value is not None:
+            with suppress(Error, ArithmeticError, LookupError):
+                self._examples[results[0].value] = list(map(operation.kernel.run, *examples))
+        return results
+
+    def _squeezed(self, x: Term, dims: Term | None = None) -> Term | None:
+        """Return the result of a squeeze whose rank depends on symbolic sizes."""
+        shape = getattr(self.residual.type_of(x), "shape", None)
+        given = None if dims is None else self.residual.concrete(dims)
+        if not shape or given is UNKNOWN:
+            return None
+        chosen = (
+            range(len(shape)) if given is None else given if isinstance(given, list) else [given]
+        )
+        chosen = sorted(wrap_dims(chosen, len(shape)), reverse=True)
+        if all(isinstance(shape[dim], int) or is_nonnegative(shape[dim] - 2) for dim in chosen):
+            return None
+        result = x
+        for dim in chosen:
+            if self.assume(self.call("aten::eq", self.call("aten::size", x, dim), 1), False):
+                result = self.call("aten::select", result, dim, 0)
+        return self.call("aten::alias", x) if result is x else result
+
+    def _add_site(self, node: Node, inputs: list[Value]) -> Node:
+        self._sites += 1
+        added = self.residual.copy(node, inputs).set_attribute(SITE, self._sites)
+        added.overload = str(node.kind)
+        self.residual.effects.append(added)
+        return added
+
+    def _like(self, value: Value, x: Term) -> Term:
+        value.type = self.residual.type_of(x)
+        return self.residual.unknown(value, is_some=True)
+
+    def _gradients(self, node: Node, terms: list[Term], inputs: list[Term]) -> Term:
+        """Each has the type of its tensor, unless it is known not to exist."""
+        residual = self.residual
+        lists = [it if it.items is None else residual.new_list(it.type, it.items) for it in terms]
+        call = self._add_site(node, list(map(residual.escaped, lists)))
+        types: list[Type] = [node.output.type.parts[0]] * len(inputs)
+        items = []
+        for at, value in enumerate(residual.add("prim::ListUnpack", call.outputs, types).outputs):
+            is_unused = (self._sites, at) in self._assumed.unused
+            items.append(
+                residual.from_payload(None, model.NONE)
+                if is_unused
+                else self._like(value, inputs[at])
+            )
+        return residual.new_list(node.output.type, items)
+
+    def _stored_gradient(self, node: Node, x: Term) -> Term:
+        value = self._add_site(node, [self.residual.escaped(x)]).output
+        if (self._sites, 0) in self._assumed.unused:
+            is_tensor = isinstance(node.output.type, TensorType)
+            return self.residual.from_payload(UNDEFINED if is_tensor else None, node.output.type)
+        return self._like(value, x)
+
+
+class AssumingEvaluator(FlatEvaluator):
+    def __init__(
+        self, assumed: Assumptions, known: KnownGraphs, residual: TypedResidual, start: CallStart
+    ) -> None:
+        self._assuming = _Operators(residual, start, assumed)
+        super().__init__(known, self._assuming)
+        self._branches = assumed.branches
+        self._handlers = {**self._handlers, "prim::If": AssumingEvaluator._branch}
+
+    def _branch(self, node: Node, inputs: list[Term]) -> list[Term]:
+        (condition,), residual = inputs, self._residual
+        is_open = residual.store.truth(condition) is None and not any(map(_raises, node.blocks))
+        may_guess = self._branches is Branches.ALL and not residual.is_in_loop()
+        is_settled = self._branches and self._assuming.settled(condition) is not None
+        if is_open and (may_guess or is_settled):
+            return self._block(node.blocks[not self._assuming.assume(condition, True)])
+        return super()._branch(node, inputs)
+
+
+def _raises(block: Block) -> bool:
+    return any(node.kind == "prim::RaiseException" for node in block.nodes())

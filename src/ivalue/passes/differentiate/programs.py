@@ -1,0 +1,99 @@
+"""Make the flat program of a method that calls `torch.autograd`, with the gradients worked out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from ivalue.errors import GraphError
+from ivalue.ir.constants import constant_value, is_constant
+from ivalue.ir.graph import Graph
+from ivalue.ir.guards import Check
+from ivalue.ir.linking import AUTOGRAD_CALLS
+from ivalue.ir.operations import named_operation
+from ivalue.ir.program import Program
+from ivalue.passes.differentiate.assumptions import AssumingEvaluator, Assumptions, Branches
+from ivalue.passes.differentiate.autograd import differentiate, targets_in
+from ivalue.passes.differentiate.dependence import DETACHING, MARKS, Dependence
+from ivalue.passes.differentiate.reverse import refusal
+from ivalue.passes.differentiate.symbols import shapes_of, shared_symbols
+from ivalue.passes.flat.call_start import Sizes
+from ivalue.passes.flat.flattening import flat_program
+from ivalue.passes.functionalize.rewriting import functionalize
+from ivalue.passes.identities import info_of
+from ivalue.passes.known_graphs import KnownGraphs
+from ivalue.passes.specialize.specializer import parameter_names
+from ivalue.passes.specialize.terms import CannotSpecialize
+from ivalue.types.model import TensorType
+
+
+def _recording_program(
+    graph: Graph, known: KnownGraphs, sizes: Sizes, assumed: Assumptions
+) -> Program:
+    """Return the flat program of a call that starts with gradients on, as one in torch does."""
+    is_enabled, enable = (
+        named_operation(f"aten::{verb}_grad_enabled").kernel.run for verb in ("is", "set")
+    )
+    was_enabled = is_enabled()
+    enable(True)
+    try:
+        evaluator = partial(AssumingEvaluator, assumed)
+        program = flat_program(graph, known, assumed.calls, sizes, evaluator)
+    finally:
+        enable(was_enabled)
+    program.guards = [it for it in program.guards if it.check is not Check.MODE]
+    return program
+
+
+def gradient_program(
+    graph: Graph, known: KnownGraphs, sizes: Sizes, assumed: Assumptions
+) -> tuple[Program, bool]:
+    """Return a program without calls of autograd, and whether the examples reach any.
+
+    If they do, it has been made functional.
+    """
+    while True:
+        program = _recording_program(graph, known, sizes, assumed)
+        if not any(node.kind in AUTOGRAD_CALLS for node in program.graph.walk()):
+            return program, False
+        _refuse_unrecorded_writes(program.graph)
+        functionalize(program)
+        unused = differentiate(program)
+        if unused <= assumed.unused:
+            return program, True
+        # What follows a gradient that does not exist may go otherwise, so only the first counts.
+        first = min(site for site, _ in unused - assumed.unused)
+        assumed.unused |= {it for it in unused if it[0] == first}
+
+
+def general_gradient_program(
+    graph: Graph, known: KnownGraphs, calls: Sequence[Sequence[Any]], sizes: Sizes
+) -> Program:
+    """As `flat_program`. Branches stay, unless the gradients need those on sizes gone."""
+    sizes = shared_symbols(parameter_names(graph), list(map(shapes_of, calls)), sizes)
+    try:
+        return gradient_program(graph, known, sizes, Assumptions(calls, Branches.NONE))[0]
+    except (CannotSpecialize, GraphError):
+        return gradient_program(graph, known, sizes, Assumptions(calls, Branches.ON_SIZES))[0]
+
+
+def _refuse_unrecorded_writes(graph: Graph) -> None:
+    """Torch differentiates as if these had not happened, which no functional program can say."""
+    targets, flow = targets_in(graph), Dependence(graph)
+    ends = [node.input(0) for node in graph.walk() if node.kind in AUTOGRAD_CALLS]
+    recorded = (flow.after(targets) & flow.before(ends)) - set(targets)
+    is_enabled = True
+    for node in graph.walk():
+        if node.kind == "aten::set_grad_enabled":
+            is_enabled = not is_constant(node.input(0)) or constant_value(node.input(0))
+        elif not is_enabled and (info := info_of(node)) and info.gives_new_tensors:
+            recorded -= set(node.outputs)
+        elif node.kind not in MARKS and (info := info_of(node)) and info.has_record:
+            for value in map(node.input, info.writes):
+                is_seen = is_enabled
+                while (made := info_of(value.node)) is not None and made.is_view:
+                    is_seen &= value.node.kind not in DETACHING
+                    value = value.node.input(0)
+                if not is_seen and value in recorded and isinstance(value.type, TensorType):
+                    raise refusal("a tensor is written behind the back of autograd", node)
