@@ -32,9 +32,7 @@ from tests.kernels.mirror import TOLERANCES, summary
 from tests.passes.operator_calls import bound, calls_of, graph_of, run
 
 SHARDS = 4
-WITHOUT_DECOMPOSITION = {"convolution", "grid_sampler"} | {
-    f"fft_{name}" for name in ("fft", "ifft", "rfft", "irfft")
-}
+WITHOUT_DECOMPOSITION = {"grid_sampler", "_fft_c2c", "_fft_r2c", "_fft_c2r"}
 # Only what a rule cannot know may stop it.
 FAIR_REASONS = ("singular values", "running statistics", "noise", "row to row", "real ", "bits")
 # Which of equal elements is picked is not specified, nor what torch keeps for its backward pass.

@@ -30,17 +30,18 @@ _FLOAT = "float16 float32"
 _KERNELS = {
     _FLOAT: """Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan Erf Elu Celu Selu Gelu HardSigmoid
         HardSwish LeakyRelu PRelu Softplus Softsign Mish ThresholdedRelu Conv ConvTranspose
-        AveragePool GlobalAveragePool GlobalMaxPool LpPool MaxUnpool Col2Im LRN Det Multinomial
+        AveragePool GlobalAveragePool GlobalMaxPool LpPool MaxRoiPool Col2Im LRN Det Multinomial
         InstanceNormalization GroupNormalization RMSNormalization Attention RNN LSTM GRU""",
     f"{_FLOAT} float64": """BatchNormalization LayerNormalization LpNormalization Ceil Floor Round
         Cos Sin Exp Log Reciprocal Sqrt Sigmoid Tanh Softmax LogSoftmax Gemm GridSample RoiAlign
         DFT STFT IsInf IsNaN DepthToSpace SpaceToDepth DeformConv""",
     f"{_FLOAT} float64 int32": "Relu",
-    f"{_FLOAT} float64 int32 int64": """Add Sub Mul Div Mod Pow Neg Abs Sign Max Min Clip Less
+    f"{_FLOAT} float64 int32 int64": """Add Sub Mul Div Mod Pow Neg Abs Sign Max Min Less
         LessOrEqual Greater GreaterOrEqual MatMul Einsum CumSum TopK ArgMax ArgMin Range Trilu
         ReduceSum ReduceProd ReduceMean ReduceMax ReduceMin ReduceL1 ReduceL2 ReduceLogSumExp""",
     f"{_FLOAT} float64 int32 int64 bool": "Equal SplitToSequence",
     f"{_FLOAT} float64 int32 int64 uint8": "Where",
+    f"{_FLOAT} float64 int32 int64 uint8 int8": "Clip",
     f"{_FLOAT} float64 int32 int64 uint8 int8 bool": "Pad Tile Expand",
     f"{_FLOAT} float64 uint8 int8": "MaxPool",
     f"{_FLOAT} int32 uint8 int8": "Resize",

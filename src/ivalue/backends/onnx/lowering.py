@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from ivalue.backends.onnx.dtypes import NEWEST_OPSET
+from ivalue.backends.onnx.expansions.expanding import Expanding
 from ivalue.backends.onnx.table import find_rule, load_rules
 from ivalue.errors import UsageError, brief, describe
 from ivalue.ir.graph import Graph
@@ -18,7 +19,6 @@ from ivalue.operators.schemas import Schema
 from ivalue.passes.builder.handles import Handle, Tensor, Unknown, leaves
 from ivalue.passes.decompose import table
 from ivalue.passes.decompose.table import qualified
-from ivalue.passes.decompose.translation import Translation
 from ivalue.types.dtypes import DType
 from ivalue.types.model import TensorType, Type
 from ivalue.types.sizes import UndecidedError
@@ -26,7 +26,7 @@ from ivalue.types.sizes import UndecidedError
 UserRules = Mapping[str, Callable[..., Any]]
 
 
-class Lowering(Translation):
+class Lowering(Expanding):
     """Keeps a call whole if an ONNX rule takes it. The user's rules come before all others."""
 
     def __init__(self, source: Graph, rules: UserRules) -> None:

@@ -29,6 +29,11 @@ _FAMILIES = [
     "products",
     "normalization",
     "complex_numbers",
+    "windows",
+    "fourier",
+    "recurrent",
+    "quantized",
+    "vision",
 ]
 
 

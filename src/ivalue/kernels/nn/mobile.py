@@ -19,7 +19,7 @@ from ivalue.operators.kernel_table import kernel
 from ivalue.tensors.bridge import Array, is_torch_tensor, require_torch
 
 
-def _unpacked(packed: Packed) -> tuple[list[Any], Any, Any]:
+def unpacked(packed: Packed) -> tuple[list[Any], Any, Any]:
     """Return the arguments of the plain operator, after its input, and the bounds of the output."""
     *options, low, high = packed.state
     if isinstance(packed, MobileTransposedConv):
@@ -28,7 +28,7 @@ def _unpacked(packed: Packed) -> tuple[list[Any], Any, Any]:
 
 
 def _prepare_on_torch(packed: Packed) -> Layer:
-    torch, (options, low, high) = require_torch(), _unpacked(packed)
+    torch, (options, low, high) = require_torch(), unpacked(packed)
     layer = {
         MobileLinear: torch.nn.functional.linear,
         MobileConv: torch.conv2d,
@@ -40,7 +40,7 @@ def _prepare_on_torch(packed: Packed) -> Layer:
 
 
 def _prepare(packed: Packed) -> Layer:
-    options, low, high = _unpacked(packed)
+    options, low, high = unpacked(packed)
     if isinstance(packed, MobileTransposedConv):
         layer = convolve_transposed(*options)
     else:

@@ -39,14 +39,14 @@ def integer_matrix(packed: PackedLinear) -> tuple[Array, Array]:
     return centred(weight).T, np.asarray(weight.scale, FLOAT32)[()]
 
 
-def _half_weight(weight: Array) -> Array:
+def half_weight(weight: Array) -> Array:
     return weight.clip(-_LARGEST_HALF, _LARGEST_HALF).astype(np.float16).astype(FLOAT32)
 
 
 def _prepare_linear(packed: PackedLinear, reduce_range: bool) -> Layer:
     weight, bias = packed.state
     if not isinstance(weight, QuantizedTensor):
-        return linear(_half_weight(weight), bias)
+        return linear(half_weight(weight), bias)
     matrix, weight_scales = packed.prepared(integer_matrix)
     most, single, one = 127 if reduce_range else 255, np.float32, np.float32(1)
 
@@ -94,7 +94,7 @@ def _pack_linear(weight: Any, bias: Array | None) -> PackedLinear:
 @kernel("quantized::linear_prepack_fp16")
 def _pack_half_linear(weight: Array, bias: Array | None) -> PackedLinear:
     require_rank(weight, "a weight", 2)
-    return PackedLinear((_half_weight(weight), bias))
+    return PackedLinear((half_weight(weight), bias))
 
 
 @kernel("quantized::linear_unpack", "quantized::linear_unpack_fp16")
@@ -164,7 +164,7 @@ def _embed(packed: PackedEmbedding, indices: Array, is_pruned: bool) -> Array:
     if table.dtype is DType.quint4x2:  # whose scales and offsets torch keeps in half precision
         pairs = rows.reshape(table.shape[0], -1)[indices, :, None] >> np.arange(0, 8, 4) & 15
         rows = pairs.reshape(*indices.shape, table.shape[1])
-        return np.asarray(rows * _half_weight(scales) + _half_weight(offsets), FLOAT32)
+        return np.asarray(rows * half_weight(scales) + half_weight(offsets), FLOAT32)
     return np.asarray(rows[indices] * scales + offsets, FLOAT32)
 
 

@@ -17,7 +17,7 @@ from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.types.dtypes import DType
 
 # These move or pick elements, so they run on the integers.
-_MOVING = frozenset(
+MOVING = frozenset(
     """
     alias as_strided channel_shuffle chunk clone contiguous detach dropout expand feature_dropout
     flatten flip index index_select max max_pool1d max_pool2d max_pool3d min moveaxis movedim mT
@@ -29,11 +29,11 @@ _MOVING = frozenset(
     """.split()  # noqa: SIM905
 )
 # These read only the shape of their second tensor.
-_SHAPED_LIKE = frozenset(("expand_as", "reshape_as", "view_as"))
-_JOINING = frozenset(("cat", "concat", "hstack", "stack", "vstack"))
-_COMPARING = frozenset(("eq", "ge", "gt", "le", "lt", "ne"))
+SHAPED_LIKE = frozenset(("expand_as", "reshape_as", "view_as"))
+JOINING = frozenset(("cat", "concat", "hstack", "stack", "vstack"))
+COMPARING = frozenset(("eq", "ge", "gt", "le", "lt", "ne"))
 # These commute with scaling, so they run on the centred integers, in which ties are exact.
-_SCALING = frozenset(
+SCALING = frozenset(
     [
         "__interpolate",
         "adaptive_avg_pool1d",
@@ -48,14 +48,14 @@ _SCALING = frozenset(
     ]
 )
 # Torch converts the numbers that these are given, and computes nothing.
-_CONVERTING = frozenset(("clamp", "constant_pad_nd", "pad"))
-_KEEPING_SCALE = _CONVERTING | {"gelu", "threshold"}
-_CLAMPING = frozenset(("hardtanh", "relu", "relu6"))
+CONVERTING = frozenset(("clamp", "constant_pad_nd", "pad"))
+KEEPING_SCALE = CONVERTING | {"gelu", "threshold"}
+CLAMPING = frozenset(("hardtanh", "relu", "relu6"))
 # The scale of a bounded function's output, and its zero point counted from the least integer.
-_BOUNDED = {"sigmoid": (1 / 256, 0), "hardsigmoid": (1 / 256, 0), "tanh": (1 / 128, 128)}
+BOUNDED = {"sigmoid": (1 / 256, 0), "hardsigmoid": (1 / 256, 0), "tanh": (1 / 128, 128)}
 _MEASURING = frozenset(("dim", "size", "len", "numel"))
-_KNOWN = _MEASURING.union(
-    _MOVING, _SHAPED_LIKE, _JOINING, _COMPARING, _SCALING, _KEEPING_SCALE, _CLAMPING, _BOUNDED
+KNOWN = _MEASURING.union(
+    MOVING, SHAPED_LIKE, JOINING, COMPARING, SCALING, KEEPING_SCALE, CLAMPING, BOUNDED
 )
 
 
@@ -70,26 +70,28 @@ def _rewrap(result: Any, x: QuantizedTensor) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _limits(run: Function, dtype: DType, scale: float, zero_point: int, *options: Any) -> list[int]:
+def clamp_limits(
+    run: Function, dtype: DType, scale: float, zero_point: int, *options: Any
+) -> list[int]:
     """Return what a clamp makes of the least and the greatest integer."""
     ends = (np.array(integer_range(dtype.numpy), FLOAT32) - zero_point) * scale
     return list(quantize(run(ends, *options), scale, zero_point, dtype).int_repr)
 
 
 def _apply(operator: str, run: Function, x: QuantizedTensor, options: list[Any]) -> Any:
-    if operator in _MOVING:
+    if operator in MOVING:
         return _rewrap(run(x.int_repr, *options), x)
-    if operator in _SCALING:
+    if operator in SCALING:
         return rounded(run(centred(x), *options), x.scale, x.zero_point, x.dtype)
     scale, zero_point = x.scale, x.zero_point
-    if operator in _CLAMPING:
-        least, most = _limits(run, x.dtype, scale, zero_point, *options)
+    if operator in CLAMPING:
+        least, most = clamp_limits(run, x.dtype, scale, zero_point, *options)
         return clamped(x, least, most)
-    if operator in _BOUNDED:
-        scale, above_least = _BOUNDED[operator]
+    if operator in BOUNDED:
+        scale, above_least = BOUNDED[operator]
         zero_point = integer_range(x.int_repr.dtype)[0] + above_least
     values = run(x.dequantize(), *options)
-    return quantize(values, scale, zero_point, x.dtype, shifts_first=operator in _CONVERTING)
+    return quantize(values, scale, zero_point, x.dtype, shifts_first=operator in CONVERTING)
 
 
 def accepting_quantized(name: str) -> Kernel | None:
@@ -100,20 +102,20 @@ def accepting_quantized(name: str) -> Kernel | None:
     """
     spelled = name.removeprefix("aten::").partition(".")[0]
     operator, plain = spelled.removesuffix("_"), find_kernel(name)
-    if plain is None or operator not in _KNOWN:
+    if plain is None or operator not in KNOWN:
         return None
     if plain.is_builtin and operator not in _MEASURING:
         return None  # a namesake on numbers or lists
 
     def run(*arguments: Any) -> Any:
         x, *options = arguments
-        if operator in _JOINING and x and isinstance(x[0], QuantizedTensor):
+        if operator in JOINING and x and isinstance(x[0], QuantizedTensor):
             return joined(lambda values: plain.run(values, *options), x)
         if not isinstance(x, QuantizedTensor):
             return plain.run(*arguments)
-        if operator in _COMPARING:
+        if operator in COMPARING:
             return plain.run(*map(real_values, arguments))
-        if operator in _SHAPED_LIKE:
+        if operator in SHAPED_LIKE:
             return _rewrap(plain.run(x.int_repr, np.broadcast_to(0, options[0].shape)), x)
         if any(isinstance(option, QuantizedTensor) for option in options):
             raise unsupported(f"{name} of two quantized tensors")

@@ -12,11 +12,12 @@ import numpy as np
 
 from ivalue.calls.registry import find_schema, revision
 from ivalue.errors import MissingOperatorError
-from ivalue.ir.constants import constant_node
+from ivalue.ir.constants import constant_node, constant_value
 from ivalue.ir.graph import Graph
 from ivalue.ir.locations import Location
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.overloads import matching_schema
+from ivalue.kernels.support.packed import Packed
 from ivalue.operators.abstract import Abstract, NumberTensor
 from ivalue.operators.binding import ABSENT
 from ivalue.operators.op_info import op_info
@@ -291,6 +292,9 @@ def _abstract(handle: Handle) -> Abstract:
         return (list if isinstance(handle, list) else tuple)(map(_abstract, handle))
     if isinstance(handle, Tensor) and handle.number is not None:
         return NumberTensor(handle.number)
+    if isinstance(handle, Unknown) and handle.value.node.kind == "prim::Constant":
+        payload = constant_value(handle.value)
+        return payload if isinstance(payload, Packed) else handle.value.type
     return handle.value.type if isinstance(handle, Tensor | Unknown) else handle
 
 

@@ -21,9 +21,11 @@ from ivalue.types.sizes import Size, minimum
 _MOST_UNROLLED = 4
 
 
-def _for_each(
+def for_each(
     count: Size, state: Sequence[Tensor], step: Callable[..., list[Tensor]]
 ) -> list[Tensor]:
+    """Repeat `state = step(index, *state)`, which keeps its shapes, `count` times."""
+
     def shaped(at: Size, *parts: Tensor) -> list[Tensor]:
         return [new.reshape(old.shape) for new, old in zip(step(at, *parts), state, strict=True)]
 
@@ -56,7 +58,7 @@ def _factor(a: Tensor) -> tuple[Tensor, Tensor]:
         lu = where(columns.eq(k) & (rows > k), factors, lu - factors * where(columns > k, row, 0))
         return [lu, where(arange(steps).eq(k), chosen[..., None], pivots)]
 
-    lu, pivots = _for_each(steps, [a, full([*a.shape[:-2], steps], 0, DType.int64)], eliminate)
+    lu, pivots = for_each(steps, [a, full([*a.shape[:-2], steps], 0, DType.int64)], eliminate)
     return lu, pivots
 
 
@@ -73,12 +75,12 @@ def _substituted(a: Tensor, b: Tensor, is_upper: bool, has_unit_diagonal: bool) 
         return [where(rows.eq(k), row, rest)]
 
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
-    return _for_each(size, [b.expand([*batch, *b.shape[-2:]])], settle)[0]
+    return for_each(size, [b.expand([*batch, *b.shape[-2:]])], settle)[0]
 
 
 def _solved(lu: Tensor, pivots: Tensor, b: Tensor) -> Tensor:
     b = b.expand([*broadcast_shape(lu.shape[:-2], b.shape[:-2]), *b.shape[-2:]])
-    (b,) = _for_each(lu.shape[-1], [b], lambda k, x: [_swapped(x, k, pivots[..., k])])
+    (b,) = for_each(lu.shape[-1], [b], lambda k, x: [_swapped(x, k, pivots[..., k])])
     return _substituted(lu, _substituted(lu, b, False, True), True, False)
 
 

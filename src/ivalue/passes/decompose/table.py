@@ -47,6 +47,7 @@ DECOMPOSITIONS: dict[str, Rule] = {}
 _FAMILIES = (
     *("arithmetic", "elementwise", "creation", "shapes", "indexing", "scattering", "reductions"),
     *("products", "matrices", "layers", "windows", "attention", "losses"),
+    *("pooling", "resizing", "fourier", "sequences", "factorizations", "quantization"),
 )
 
 

@@ -46,7 +46,7 @@ from ivalue.values.collector import collector_paused
 _NUMBERS = (model.FLOAT, model.BOOL, model.COMPLEX, model.SCALAR)
 _CASTS = ("prim::unchecked_cast", "prim::unchecked_unwrap_optional", "prim::profile")
 # What a rule raises for arguments that it cannot tell enough of, or that the run will refuse.
-_GIVING_UP = (UndecidedError, Error, LookupError, ArithmeticError, TypeError, ValueError)
+GIVING_UP = (UndecidedError, Error, LookupError, ArithmeticError, TypeError, ValueError)
 
 
 class Decomposed(NamedTuple):
@@ -160,7 +160,7 @@ class Translation(Builder):
         elif find_rule(NORMAL_FORMS, schema) or find_rule(DECOMPOSITIONS, schema):
             try:
                 return self.apply(schema, inputs)
-            except _GIVING_UP as error:
+            except GIVING_UP as error:
                 is_open = isinstance(error, UndecidedError)
                 reason = f"its rule does not know {error}" if is_open else repr(error)
                 return self._whole(schema, inputs, declared, reason)

@@ -1,4 +1,4 @@
-"""Padding and sliding windows. All convolutions become `convolution`, which stays whole."""
+"""Padding and sliding windows. All convolutions become `convolution`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from ivalue.passes.builder.handles import (
 )
 from ivalue.passes.decompose.indexing import index_along
 from ivalue.passes.decompose.operands import (
+    along,
     arange,
     cast,
     dim_of,
@@ -26,7 +27,7 @@ from ivalue.passes.decompose.operands import (
     widened,
 )
 from ivalue.passes.decompose.table import decomposition, normal_form
-from ivalue.types.sizes import Size, UndecidedError, maximum, minimum
+from ivalue.types.sizes import Size, maximum, minimum
 
 
 def _by_dimension(x: Tensor, pads: Shape) -> list[tuple[int, Size, Size]]:
@@ -43,6 +44,11 @@ def constant_pad(x: Tensor, pads: Shape, value: Number) -> Tensor:
     for dim, before, after in _by_dimension(x, pads):
         x = x.slice(dim, -minimum(before, 0), x.shape[dim] + minimum(after, 0))
     return x
+
+
+def fitted(x: Tensor, dim: int, size: Size) -> Tensor:
+    """Cut a dimension to `size`, or fill it up with zeros."""
+    return constant_pad(x, [*[0, 0] * (x.rank - 1 - dim), 0, size - x.shape[dim]], 0)
 
 
 @normal_form("pad")
@@ -163,6 +169,38 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -
     return emit_tensor("convolution.", x, weight, bias, *options)
 
 
+def _spread(x: Tensor, dim: int, step: Size) -> Tensor:
+    """Put zeros between the elements, so that they are `step` apart."""
+    wide = fitted(x.unsqueeze(dim + 1), dim + 1, step)
+    return wide.flatten(dim, dim + 1).slice(dim, 0, (x.shape[dim] - 1) * step + 1)
+
+
+@decomposition("convolution")
+@widened
+def convolution_by_product(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    stride, padding, dilation, is_transposed, extra, groups = options
+    dims, reaches = range(2, x.rank), list(map(window_reach, weight.shape[2:], dilation))
+    if is_transposed:
+        for dim, step in zip(dims, stride, strict=True):
+            x = _spread(x, dim, step)
+        weight = weight.unflatten(0, [groups, -1]).transpose(1, 2).flatten(0, 1).flip(list(dims))
+        padding = [reach - 1 - it for reach, it in zip(reaches, padding, strict=True)]
+        stride = [1] * len(dims)
+    ends = zip(padding[::-1], extra[::-1], strict=True)
+    x = constant_pad(x, [it for pad, more in ends for it in (pad, pad + more * is_transposed)], 0)
+    counts = list(map(window_count, x.shape[2:], reaches, stride))
+    windows = zip(counts, weight.shape[2:], stride, dilation, strict=True)
+    for dim, window in reversed(list(enumerate(windows, 2))):
+        x = index_along(x, dim, _window_positions(*window))
+    x = x.permute([0, 1, *range(3, x.rank, 2), *range(2, x.rank, 2)])
+    batch, outputs, taps = x.shape[0], weight.shape[0], size_product(weight.shape[1:])
+    columns = x.reshape([batch, groups, taps, size_product(counts)])
+    x = (weight.reshape([groups, outputs // groups, taps]) @ columns).reshape(
+        [batch, outputs, *counts]
+    )
+    return x if bias is None else x + along(bias, 1, x.rank)
+
+
 @decomposition("conv1d conv2d conv3d _convolution_mode")
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     stride, padding, dilation, groups = options
@@ -179,23 +217,3 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tenso
 def conv_transpose(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     stride, padding, extra, groups, dilation = options
     return convolution(x, weight, bias, stride, padding, dilation, True, extra, groups)
-
-
-def _transform(
-    names: tuple[str, str], x: Tensor, sizes: Any, dims: Any, norm: str | None
-) -> Tensor:
-    """Transform one dimension after another. `names` are for the last one and for the others."""
-    count = x.rank if sizes is None else len(sizes)
-    dims = list(range(x.rank - count, x.rank)) if dims is None else dims
-    if not dims:
-        raise UndecidedError("a dimension to transform")
-    lengths = [None if it == -1 else it for it in sizes or [-1] * len(dims)]
-    steps = [(names[1], *it) for it in zip(lengths[:-1], dims[:-1], strict=True)]
-    last = names[0], lengths[-1], dims[-1]
-    for name, length, dim in [*steps, last] if names[0] == "irfft" else [last, *steps]:
-        x = call(f"fft_{name}.", x, length, dim, norm)
-    return x
-
-
-for _names in ("fft", "fft"), ("ifft", "ifft"), ("rfft", "fft"), ("irfft", "ifft"):
-    decomposition(f"fft_{_names[0]}2 fft_{_names[0]}n")(partial(_transform, _names))

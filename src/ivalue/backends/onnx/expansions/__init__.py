@@ -1,0 +1,1 @@
+"""Decompositions that only ONNX needs, for tensors and operators that it lacks."""

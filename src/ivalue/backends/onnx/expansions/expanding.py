@@ -1,0 +1,68 @@
+"""`Expanding`: a translation that tries the expansions first."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from ivalue.backends.onnx.expansions import mobile, quantized, sparse, spectral  # noqa: F401
+from ivalue.backends.onnx.expansions.table import EXPANSIONS, Record
+from ivalue.ir.constants import constant_value
+from ivalue.ir.graph import Graph
+from ivalue.ir.nodes import Node, Value
+from ivalue.ir.overloads import node_schema
+from ivalue.kernels.support.packed import Packed
+from ivalue.passes.builder.handles import Handle, Unknown, leaves
+from ivalue.passes.decompose.translation import GIVING_UP, Translation
+from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.sparse import SparseTensor
+
+
+class Expanding(Translation):
+    def __init__(self, source: Graph, keep: Collection[str]) -> None:
+        super().__init__(source, keep)
+        self._records: dict[Value, Record] = {}
+
+    def node(self, node: Node, inputs: list[Handle]) -> list[Handle]:
+        if not node.kind.startswith("prim::"):
+            with suppress(*GIVING_UP):  # and the node is refused as it stands
+                if (results := self._expanded(node, inputs)) is not None:
+                    return results
+        return super().node(node, inputs)
+
+    def _expanded(self, node: Node, inputs: list[Handle]) -> list[Handle] | None:
+        arguments = list(map(self._opened, inputs))
+        kind = next((type(it) for it in leaves(arguments) if isinstance(it, Record)), None)
+        schema, rules = node_schema(node), EXPANSIONS[kind]
+        rule = rules.get(schema.full_name) or rules.get(schema.name)
+        if rule is None and kind is quantized.Quantized:
+            rule = quantized.derived_rule(schema)
+        if rule is None or schema.is_mutable:
+            return None
+        found = rule(*arguments)
+        results = [found] if len(node.outputs) == 1 else found
+        return [self._closed(it, node, inputs) for it in results]
+
+    def _opened(self, handle: Handle) -> Any:
+        if isinstance(handle, list):
+            return list(map(self._opened, handle))
+        if not isinstance(handle, Unknown):
+            return handle
+        value = handle.value
+        payload = constant_value(value) if value.node.kind == "prim::Constant" else None
+        if isinstance(payload, QuantizedTensor):
+            return quantized.of_constant(payload)
+        if isinstance(payload, SparseTensor):
+            return sparse.of_constant(payload)
+        return payload if isinstance(payload, Packed) else self._records.get(value, handle)
+
+    def _closed(self, result: Any, node: Node, inputs: list[Handle]) -> Handle:
+        if isinstance(result, list):
+            return [self._closed(it, node, inputs) for it in result]
+        if not isinstance(result, Record):
+            return result
+        if (handle := result.handle()) is None:  # it is refused if anything is left that needs it
+            (handle,) = self.copy(node, inputs, "ONNX has no sparse tensors")
+        self._records[handle.value] = result
+        return Unknown(handle.value)

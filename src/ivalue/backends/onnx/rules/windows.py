@@ -1,0 +1,180 @@
+"""Convolutions, pools, resizing and sampling."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ivalue.backends.onnx.table import rule
+from ivalue.backends.onnx.values import Var
+from ivalue.backends.onnx.writer import Writer
+from ivalue.operators.dims import window_reach
+from ivalue.passes.builder.handles import Shape, Tensor, is_known
+from ivalue.passes.decompose.resizing import RESIZES
+from ivalue.types.dtypes import DType
+
+_NARROW = (DType.float32, DType.float16, DType.bfloat16)
+
+
+def _padded(g: Writer, x: Var, before: list[Any], after: list[Any]) -> Var:
+    return g.op("Pad", x, [0, 0, *before, 0, 0, *after])
+
+
+def _has_kernel(x: Tensor, *_: object) -> bool:
+    return x.dtype in _NARROW
+
+
+def _is_convolution(x: Tensor, _weight: Tensor, _bias: Tensor | None, *options: Any) -> bool:
+    stride, padding, dilation, is_transposed, extra, groups = options
+    if not is_known([stride, dilation, extra, groups, padding if is_transposed else []]):
+        return False
+    return _has_kernel(x) and all(a < b for a, b in zip(extra, stride, strict=True))
+
+
+@rule("convolution", when=_is_convolution)
+def convolution(g: Writer, x: Var, weight: Var, bias: Var | None, *options: Any) -> Var:
+    stride, padding, dilation, is_transposed, extra, groups = options
+    size = weight.shape[2:]
+    attributes = {
+        "strides": stride,
+        "dilations": dilation,
+        "group": groups,
+        "kernel_shape": size if is_known(size) else None,
+    }
+    if not is_transposed:
+        if any(isinstance(it, Var) for it in padding):
+            x, padding = _padded(g, x, padding, padding), [0] * len(padding)
+        return g.op("Conv", x, weight, bias, pads=padding * 2, **attributes)
+    attributes |= {"pads": padding * 2, "output_padding": extra}
+    return g.op("ConvTranspose", x, weight, bias, **attributes)
+
+
+# Pools
+
+
+def _end_pads(reach: list[int], stride: list[int], padding: list[int], ceil: bool) -> list[int]:
+    """Runtimes differ on `ceil_mode`, so it becomes as much more padding as gives torch's count."""
+    grown = [min(p + s - 1, r - 1) for r, s, p in zip(reach, stride, padding, strict=True)]
+    return grown if ceil else padding
+
+
+def _max_pool_attributes(*options: Any) -> dict[str, Any]:
+    size, stride, padding, dilation, ceil = options
+    pads = padding + _end_pads(list(map(window_reach, size, dilation)), stride, padding, ceil)
+    return {"kernel_shape": size, "strides": stride, "pads": pads, "dilations": dilation}
+
+
+def _is_max_pool(x: Tensor, *options: Any) -> bool:
+    """The runtime takes no padding as long as the kernel."""
+    if not is_known(options) or x.dtype in (DType.int16, DType.int32, DType.int64):
+        return False
+    pairs = zip(_max_pool_attributes(*options)["pads"], options[0] * 2, strict=True)
+    return all(pad < size for pad, size in pairs)
+
+
+def max_pool(g: Writer, x: Var, *options: Any) -> Var:
+    return g.op("MaxPool", x, **_max_pool_attributes(*options))
+
+
+def max_pool_with_indices(g: Writer, x: Var, *options: Any) -> tuple[Var, Var]:
+    """The maxima have a node of their own, which is quicker where the indices are not used."""
+    _, places = g.ops("MaxPool", 2, x, **_max_pool_attributes(*options))
+    return max_pool(g, x, *options), places % math.prod(g.sizes(x)[2:])
+
+
+def avg_pool(g: Writer, x: Var, size: list[int], stride: list[int], *options: Any) -> Var:
+    padding, ceil, counts_padding = options[:3]
+    divisor = options[3] if options[3:] else None
+    ends = _end_pads(size, stride, padding, ceil)
+    if ends != padding and not divisor:  # what `ceil` adds is never counted
+        if counts_padding and any(padding):
+            x, ends = _padded(g, x, padding, padding), np.subtract(ends, padding).tolist()
+            padding = [0] * len(size)
+        counts_padding = False
+    means = g.op(
+        "AveragePool",
+        x,
+        kernel_shape=size,
+        strides=stride,
+        pads=padding + ends,
+        count_include_pad=int(bool(counts_padding or divisor)),
+    )
+    return means * (math.prod(size) / divisor) if divisor else means
+
+
+def _has_even_bins(x: Tensor, sizes: Shape) -> bool:
+    if x.dtype not in _NARROW or x.rank != len(sizes) + 2 or not is_known(sizes) or 0 in sizes:
+        return False
+    pairs = zip(x.shape[2:], sizes, strict=True)
+    return set(sizes) == {1} or all(isinstance(it, int) and not it % size for it, size in pairs)
+
+
+def adaptive_avg_pool(g: Writer, x: Var, sizes: list[int]) -> Var:
+    if set(sizes) == {1}:
+        return g.op("GlobalAveragePool", x)
+    size = [extent // count for extent, count in zip(g.sizes(x)[2:], sizes, strict=True)]
+    return g.op("AveragePool", x, kernel_shape=size, strides=size)
+
+
+for _rank in 1, 2, 3:
+    rule(f"max_pool{_rank}d", when=_is_max_pool)(max_pool)
+    rule(f"max_pool{_rank}d_with_indices", when=_is_max_pool)(max_pool_with_indices)
+    rule(f"avg_pool{_rank}d", when=lambda x, *it: _has_kernel(x) and is_known(it))(avg_pool)
+    rule(f"adaptive_avg_pool{_rank}d", when=_has_even_bins)(adaptive_avg_pool)
+
+
+# Resizing and sampling
+
+
+def _whole_factors(extents: list[Any], sizes: list[Any]) -> list[int] | None:
+    """Return the fixed number of times that each size has grown, if there is one."""
+    factors = [size // extent for extent, size in zip(extents, sizes, strict=True)]
+    is_whole = [extent * it for extent, it in zip(extents, factors, strict=True)] == sizes
+    return factors if is_whole and is_known(factors) else None
+
+
+def _is_resize(mode: str, x: Tensor, sizes: Shape, *options: Any) -> bool:
+    """The runtime divides where torch multiplies, so they may break a tie of neighbours unalike."""
+    if any(it is not None for it in options[-len(sizes) :]) or not is_known(options):
+        return False
+    if mode.startswith("nearest"):
+        has_kernel = x.dtype in (*_NARROW, DType.uint8, DType.int8)
+        factors = _whole_factors(x.shape[2:], sizes)
+        return has_kernel and factors is not None and max(factors) <= 32
+    return x.dtype in _NARROW and not (mode.endswith("_aa") and options[0])
+
+
+def resize(mode: str, g: Writer, x: Var, sizes: list[Any], *options: Any) -> Var:
+    attributes: dict[str, Any] = {"mode": mode.removesuffix("_aa")}
+    if mode.startswith("nearest"):
+        attributes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    elif options[0]:
+        attributes["coordinate_transformation_mode"] = "align_corners"
+    elif mode.endswith("_aa"):
+        attributes |= {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}
+    wanted: Any = g.results[0]
+    if factors := _whole_factors(x.shape[2:], list(wanted.shape[2:])):
+        return g.op("Resize", x, None, np.array([1, 1, *factors], np.float32), **attributes)
+    return g.op("Resize", x, None, None, [*g.sizes(x)[:2], *sizes], **attributes)
+
+
+for _name, (_mode, _) in RESIZES.items():
+    if _mode != "lanczos_aa":
+        rule(_name, when=partial(_is_resize, _mode))(partial(resize, _mode))
+
+
+@rule("grid_sampler")
+def grid_sample(g: Writer, x: Var, grid: Var, mode: int, padding: int, is_aligned: bool) -> Var:
+    dtype = x.dtype if x.dtype is DType.float64 else DType.float32
+    samples = g.op(
+        "GridSample",
+        g.cast(x, dtype),
+        g.cast(grid, dtype),
+        mode=("linear", "nearest", "cubic")[mode],
+        padding_mode=("zeros", "border", "reflection")[padding],
+        align_corners=int(bool(is_aligned)),
+    )
+    return g.cast(samples, x.dtype)

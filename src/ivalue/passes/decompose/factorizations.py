@@ -1,0 +1,78 @@
+"""Cholesky and QR factors, column by column, with the signs that LAPACK gives them."""
+
+from __future__ import annotations
+
+from ivalue.passes.builder.handles import Tensor, call, emit
+from ivalue.passes.decompose.matrices import for_each
+from ivalue.passes.decompose.operands import arange, cast, full, real_only, where
+from ivalue.passes.decompose.table import decomposition
+from ivalue.types.dtypes import DType
+from ivalue.types.sizes import Size, minimum
+
+
+def identities(like: Tensor, size: Size) -> Tensor:
+    """Return an identity matrix for each matrix of a batch."""
+    eye: Tensor = call("eye", size, dtype=like.dtype)
+    return eye.expand([*like.shape[:-2], size, size])
+
+
+@decomposition("linalg_cholesky_ex")
+def cholesky(a: Tensor, is_upper: bool, checks: bool = True) -> tuple[Tensor, Tensor]:
+    places = arange(real_only(a).shape[-1])
+
+    def eliminate(k: Size, rest: Tensor) -> list[Tensor]:
+        column = (rest[..., k] / rest[..., k, k, None].sqrt())[..., None]
+        later = where(places > k, rest - column * column.mT(), rest)
+        return [where(places.eq(k), column, later)]
+
+    lower = for_each(a.shape[-1], [a.mT() if is_upper else a], eliminate)[0].tril()
+    has_failed = ~(lower.diagonal(0, -2, -1) > 0)
+    if checks:
+        is_definite = call("Bool.Tensor", ~has_failed.any())
+        emit("_assert_scalar.", is_definite, "the matrix is not positive definite")
+    status = cast(has_failed.constant_pad_nd([1, 0]).argmax(-1), DType.int32)
+    return lower.mT() if is_upper else lower, status
+
+
+decomposition("linalg_cholesky cholesky")(lambda a, is_upper: cholesky(a, is_upper)[0])
+
+
+@decomposition("cholesky_solve")
+def cholesky_solve(b: Tensor, factor: Tensor, is_upper: bool) -> Tensor:
+    lower = factor.mH() if is_upper else factor
+    half = lower.linalg_solve_triangular(b, upper=False)
+    return lower.mH().linalg_solve_triangular(half, upper=True)
+
+
+decomposition("cholesky_inverse")(
+    lambda factor, is_upper: cholesky_solve(identities(factor, factor.shape[-1]), factor, is_upper)
+)
+
+
+@decomposition("linalg_qr")
+def qr(a: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+    """Reflect each column onto the diagonal, and keep the reflections to build Q from."""
+    height, width = real_only(a).shape[-2:]
+    steps, rows = minimum(height, width), arange(height)[:, None]
+    kept = height if mode == "complete" else steps
+
+    def reflected(x: Tensor, normal: Tensor) -> Tensor:
+        return x - normal @ (2 * normal.mT() @ x)
+
+    def eliminate(k: Size, r: Tensor, normals: Tensor) -> list[Tensor]:
+        head, tail = r[..., k, k, None, None], where(rows > k, r[..., k, None], 0)
+        below = tail.square().sum([-2], True)
+        length = (head * head + below).sqrt()
+        head = head + where(head < 0, -length, length)
+        normal = where(below.eq(0), 0, where(rows.eq(k), head, tail) / (head * head + below).sqrt())
+        return [reflected(r, normal), where(arange(steps).eq(k), normal, normals)]
+
+    r, normals = for_each(steps, [a, full([*a.shape[:-1], steps], 0, a.dtype)], eliminate)
+    if mode == "r":
+        return full([0], 0, a.dtype), r[..., :kept, :].triu()
+    q = cast(rows.eq(arange(kept)), a.dtype).expand([*a.shape[:-1], kept])
+    (q,) = for_each(steps, [q], lambda k, q: [reflected(q, normals[..., steps - 1 - k, None])])
+    return q, r[..., :kept, :].triu()
+
+
+decomposition("qr")(lambda a, is_reduced: qr(a, "reduced" if is_reduced else "complete"))

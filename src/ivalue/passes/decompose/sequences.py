@@ -1,0 +1,54 @@
+"""Packed sequences, and draws from rows of weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ivalue.passes.builder.handles import Number, Tensor, call, emit
+from ivalue.passes.decompose.operands import along, arange, cast, where
+from ivalue.passes.decompose.table import decomposition
+from ivalue.types.dtypes import DType
+from ivalue.types.sizes import Size, maximum
+
+
+def _require_all(holds: Tensor, message: str) -> None:
+    emit("_assert_scalar.", call("Bool.Tensor", holds.all()), message)
+
+
+def _first(counts: Tensor) -> Size:
+    return maximum(call("Int.Tensor", counts[0]), 0)
+
+
+@decomposition("_pack_padded_sequence")
+def pack_padded(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    steps = x.transpose(0, 1) if batch_first else x
+    is_sorted = (lengths > 0) & (lengths >= lengths[1:].constant_pad_nd([0, 1]))
+    _require_all(is_sorted, "expected lengths above zero and sorted in decreasing order")
+    is_live = arange(_first(lengths))[:, None] < lengths
+    return steps.flatten(0, 1).index_select(0, is_live.ravel().nonzero()[:, 0]), is_live.sum([1])
+
+
+@decomposition("_pad_packed_sequence")
+def pad_packed(
+    rows: Tensor, batch_sizes: Tensor, batch_first: bool, fill: Number, length: Size
+) -> tuple[Tensor, Tensor]:
+    sizes = batch_sizes.constant_pad_nd([0, maximum(length - batch_sizes.shape[0], 0)])[:, None]
+    batch = arange(_first(batch_sizes))
+    is_live, places = batch < sizes, sizes.cumsum(0) - sizes + batch
+    steps = rows.index([where(is_live, places, 0)])
+    steps = where(along(is_live, 1, steps.rank), steps, cast(fill, rows.dtype))
+    return steps.transpose(0, 1) if batch_first else steps, is_live.sum([0])
+
+
+@decomposition("multinomial")
+def multinomial(x: Tensor, count: Size, replaces: bool, generator: Any) -> Tensor:
+    weights = cast(x, DType.float64)
+    is_valid = (weights >= 0) & weights.isfinite() & (weights.sum([-1], True) > 0)
+    _require_all(is_valid, "expected finite weights of zero or more, with a sum above zero")
+    if not replaces or count == 1:  # the first to arrive, each at its own rate
+        rates = where(weights > 0, weights / weights.exponential(generator=generator), 0)
+        winners: Tensor = call("topk.", rates, count)[1]
+        return winners
+    bounds = weights.cumsum(-1)
+    draws = weights.new_zeros([*x.shape[:-1], count]).uniform(generator=generator)
+    return bounds.searchsorted((1 - draws) * bounds[..., -1:])
