@@ -16,7 +16,7 @@ import ivalue
 from ivalue import DType, Foreign
 from ivalue.formats.opened_folder import OpenedFolder
 from ivalue.formats.reading import Reading
-from ivalue.formats.sharded.distributed import read_contents
+from ivalue.formats.sharded.distributed_checkpoint import read_contents
 from ivalue.formats.sharded.distributed_metadata import parse_metadata
 from ivalue.storage.folders import LocalFolder
 

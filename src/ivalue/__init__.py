@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ivalue.api.exporting import export as export
     from ivalue.api.inspecting import inspect as inspect
     from ivalue.api.loading import load as load, torch_load as torch_load
-    from ivalue.api.nested import state_dict as state_dict
+    from ivalue.api.nested_files import state_dict as state_dict
     from ivalue.api.opening import Checkpoint as Checkpoint, open as open
     from ivalue.api.saving import save as save
     from ivalue.api.summary.report import Summary as Summary
@@ -83,15 +83,15 @@ if TYPE_CHECKING:
     from ivalue.types.kinds import Kind as Kind
     from ivalue.types.model import Type as Type
     from ivalue.types.parsing import parse_type as parse_type
-    from ivalue.values.annotations import to_type as to_type
     from ivalue.values.box import IValue as IValue, WeakIValue as WeakIValue
     from ivalue.values.cells import Borrow as Borrow, Cell as Cell
     from ivalue.values.class_registry import register as register
     from ivalue.values.diff.report import Difference as Difference
-    from ivalue.values.flattening import to_plain as to_plain
     from ivalue.values.foreign import Foreign as Foreign
     from ivalue.values.identity_dict import IdentityDict as IdentityDict
     from ivalue.values.objects import Capsule as Capsule, EnumValue as EnumValue, Object as Object
+    from ivalue.values.plain_forms import to_plain as to_plain
+    from ivalue.values.type_hints import to_type as to_type
     from ivalue.wire.codec import decode as decode, dumps as dumps, encode as encode, loads as loads
 
 __version__ = "0.2.0"
@@ -135,11 +135,11 @@ _EXPORTS = {
     "tensors.tensor_record": ("UNDEFINED", "MetaTensor"),
     "tensors.sparse": ("SparseTensor",),
     "tensors.storage": ("Storage",),
-    "values.annotations": ("to_type",),
+    "values.type_hints": ("to_type",),
     "values.box": ("IValue", "WeakIValue"),
     "values.cells": ("Borrow", "Cell"),
     "values.diff.report": ("Difference",),
-    "values.flattening": ("to_plain",),
+    "values.plain_forms": ("to_plain",),
     "values.foreign": ("Foreign",),
     "values.identity_dict": ("IdentityDict",),
     "values.objects": ("Capsule", "EnumValue", "Object"),
@@ -168,7 +168,7 @@ _EXPORTS = {
     "api.comparing": ("diff",),
     "api.inspecting": ("inspect",),
     "api.summary.report": ("Summary",),
-    "api.nested": ("state_dict",),
+    "api.nested_files": ("state_dict",),
     "api.opening": ("Checkpoint", "open"),
     "formats.account": ("Part",),
     "tensors.refs": ("TensorRef",),

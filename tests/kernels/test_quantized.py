@@ -9,8 +9,8 @@ from torch.nn import functional
 
 import ivalue
 from ivalue.kernels.support import packed
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.torch_records import as_record
 from tests.models.comparing import as_arrays, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

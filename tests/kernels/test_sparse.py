@@ -7,8 +7,8 @@ import pytest
 
 import ivalue
 from ivalue.tensors.bridge import to_numpy, to_torch
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.tensor_record import UNDEFINED, MetaTensor
+from ivalue.tensors.torch_records import as_record
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

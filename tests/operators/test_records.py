@@ -18,7 +18,7 @@ from ivalue.kernels.catalog import families
 from ivalue.operators import costs, strides
 from ivalue.operators.op_info import op_info
 from ivalue.operators.records import BUILTIN_RECORDS, RECORDS
-from ivalue.operators.rules.inference import find_rule
+from ivalue.operators.rules.lookup import find_rule
 from ivalue.operators.schema_table import table_schemas
 from tests.kernels import op_db
 from tests.operators import auditor as auditing_module

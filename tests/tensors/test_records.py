@@ -9,8 +9,8 @@ import torch
 
 import ivalue
 from ivalue.tensors.bridge import to_numpy, to_torch
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.info import HAVE_INFO, set_tensor_info
+from ivalue.tensors.torch_records import as_record
 from ivalue.tensors.views import strided_view
 from tests.tensors.dtypes import DENSE_DTYPES
 

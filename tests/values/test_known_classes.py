@@ -10,7 +10,7 @@ import torch
 import ivalue
 from ivalue import IValue
 from ivalue.values.conversion import _converter
-from ivalue.values.known_classes import fit_of
+from ivalue.values.known_classes import class_check
 
 Pair = namedtuple("Pair", "left right")
 ITEMS = [
@@ -37,7 +37,7 @@ def lists():
 @pytest.mark.parametrize("text", TYPES)
 def test_what_fits_is_left_as_it_is_item_by_item(text):
     item_type = ivalue.parse_type(text)
-    fit, convert = fit_of(ivalue.types.ListType(item_type)), _converter(item_type, False)
+    fit, convert = class_check(ivalue.types.ListType(item_type)), _converter(item_type, False)
     fitting = list(filter(fit.one, lists()))
     assert fitting or text == "PyObject"
     for items in fitting:

@@ -11,7 +11,7 @@ import torch
 import ivalue
 from ivalue import DType, IValue, WireError
 from ivalue.types import DictType, ListType, TensorType, optional
-from ivalue.values.known_classes import fit_of
+from ivalue.values.known_classes import class_check
 from ivalue.values.type_checks import TypeChecker, is_of_type
 from tests.values.test_known_classes import ITEMS, TYPES
 
@@ -80,4 +80,4 @@ def test_the_shortcuts_agree_with_the_walk(text):
         answer = TypeChecker().mismatch(item, wanted) is None
         assert is_of_type(item, wanted) == answer
         assert is_of_type([item] * 9, ListType(wanted)) == answer
-        assert answer or not fit_of(wanted).one(item) or (item, text) == (True, "Scalar")
+        assert answer or not class_check(wanted).one(item) or (item, text) == (True, "Scalar")

@@ -19,15 +19,15 @@ from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.bridge import Array, is_torch_tensor, to_numpy, to_torch
 from ivalue.tensors.casting import kept_from_cast
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.info import tensor_info
 from ivalue.tensors.refs import ConvertedRef, TensorRef
 from ivalue.tensors.saved_info import with_info
 from ivalue.tensors.tensor_record import UNDEFINED, TensorRecord
 from ivalue.tensors.ties import view_key
+from ivalue.tensors.torch_records import as_record
 from ivalue.types.dtypes import DType
 from ivalue.values.collector import collector_paused
-from ivalue.values.flattening import state_dict
+from ivalue.values.plain_forms import state_dict
 from ivalue.values.tree.structure import Rebuilder, reachable
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from ivalue.api.nested import NestedFiles
+from ivalue.api.nested_files import NestedFiles
 from ivalue.errors import UsageError, describe
 from ivalue.values.diff.differences import Options, differences
 from ivalue.values.diff.report import Difference, Differences

@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from typing import Any, BinaryIO
 
 from ivalue.api.conversion.draft import Draft
+from ivalue.api.conversion.exported_programs import upgrade_program
 from ivalue.api.conversion.left_out import LeftOut, Omission, omissions_json
-from ivalue.api.conversion.programs import upgrade_program
 from ivalue.api.conversion.renaming import Renames, rules
 from ivalue.api.opening import unread_value
 from ivalue.api.output import Format, Output, refuse_existing

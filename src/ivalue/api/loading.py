@@ -16,7 +16,7 @@ import numpy as np
 from ivalue.errors import Error, ForeignError, UsageError, brief, describe, printable, some_of
 from ivalue.formats.account import Account
 from ivalue.formats.checkpoint import ScriptReader
-from ivalue.formats.kinds import CHECKPOINT_SUFFIXES, HEAD_BYTES, format_of
+from ivalue.formats.file_kinds import CHECKPOINT_SUFFIXES, HEAD_BYTES, format_of
 from ivalue.formats.opening import read_input
 from ivalue.formats.reading import Access, Reading, move_storage
 from ivalue.formats.zip.archive import Archive

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any, Literal, Self
 
 from ivalue.api.loading import read_any
-from ivalue.api.nested import with_nested
+from ivalue.api.nested_files import with_nested
 from ivalue.formats.account import Part
 from ivalue.formats.reading import Access, Reading
 from ivalue.formats.zip.archive import Archive
@@ -66,7 +66,7 @@ class Checkpoint(Mapping[str, TensorRef]):
 
     @cached_property
     def _refs(self) -> dict[str, TensorRef]:
-        from ivalue.values.flattening import state_dict
+        from ivalue.values.plain_forms import state_dict
 
         named = state_dict(self._value)
         return {name: _as_ref(tensor, self._wanted) for name, tensor in named.items()}

@@ -16,8 +16,8 @@ from ivalue.formats.safetensors.writer import dense_dtype
 from ivalue.formats.sharded.index import index_bytes
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.blocks import ExpansionBudget
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.refs import TensorRef
+from ivalue.tensors.torch_records import as_record
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", re.IGNORECASE | re.ASCII)
 _VARIANT = re.compile(r"(model|pytorch_model|diffusion_pytorch_model)\.(.+)\.(safetensors|bin)")

@@ -18,7 +18,7 @@ from ivalue.formats.audit.archives import read_script_as_data
 from ivalue.formats.audit.auditor import Auditor
 from ivalue.formats.audit.files import FAILURES, examine
 from ivalue.formats.audit.findings import STATUSES
-from ivalue.formats.kinds import HEAD_BYTES, kind_of
+from ivalue.formats.file_kinds import HEAD_BYTES, kind_of
 from ivalue.formats.opening import read_input
 from ivalue.formats.reading import Access, Reading
 from ivalue.storage.folders import Folder

@@ -20,7 +20,7 @@ from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types.kinds import Kind
 from ivalue.values.cells import Borrow, Cell, Group
 from ivalue.values.class_registry import find_by_class
-from ivalue.values.comparing import INLINE, alias_keys, kind_of
+from ivalue.values.equality import INLINE, alias_keys, kind_of
 from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.objects import payload_of
 from ivalue.values.tree.structure import Entries, Substitution, children, contents

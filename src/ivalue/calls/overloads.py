@@ -11,10 +11,10 @@ from typing import Any
 from ivalue.calls import registry
 from ivalue.calls.backends import CHOICE, backends_of, leaves, split_choice, wrapped_to_torch
 from ivalue.calls.cell_calls import CellCall, cells_in
+from ivalue.calls.compiled_calls import CompiledShapes, Plan, Shape, always_refuses, shape_of
 from ivalue.calls.failures import UnknownOperatorError, missing_kernel, unknown_operator
 from ivalue.calls.introspection import SchemaSignature
 from ivalue.calls.registry import Backend
-from ivalue.calls.specializing import CompiledShapes, Plan, Shape, always_refuses, shape_of
 from ivalue.errors import Attribute, BindError, ConversionError, brief, describe
 from ivalue.operators.binding import ABSENT, Converter, boxer
 from ivalue.operators.kernel_table import Function, Kernel, find_quantized_kernel

@@ -17,7 +17,7 @@ from ivalue.operators.schemas import Schema, parse_schema
 from ivalue.types import model
 from ivalue.types.model import ListType, TupleType, Type
 from ivalue.types.schema import AliasInfo, Argument, without_optional
-from ivalue.values.annotations import to_type
+from ivalue.values.type_hints import to_type
 
 _NAME = re.compile(r"\s*([^\W\d]\w*::[^\W\d]\w*(?:\.(?!__)[^\W\d]\w*)?)\s*(\(.*)?", re.DOTALL)
 

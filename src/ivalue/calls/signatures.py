@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.calls.compiled_calls import TENSOR_DTYPES
 from ivalue.calls.failures import OperatorTypeError
 from ivalue.calls.generated import FunctionBuilder
-from ivalue.calls.specializing import TENSOR_DTYPES
 from ivalue.errors import Attribute, BindError, ConversionError, Error, RegistrationError, describe
 from ivalue.operators.kernel_table import Function
 from ivalue.operators.schemas import Schema
@@ -23,15 +23,15 @@ from ivalue.types import model
 from ivalue.types.dtypes import DType, Layout, MemoryFormat, QScheme
 from ivalue.types.model import ClassType, TupleType, Type, TypeVariable
 from ivalue.types.schema import Argument, freeze, without_optional
-from ivalue.values.annotations import to_type
 from ivalue.values.class_registry import find_by_type_name
 from ivalue.values.conversion import convert, converter
 from ivalue.values.inference import dict_like
-from ivalue.values.known_classes import fit_of
+from ivalue.values.known_classes import class_check
 from ivalue.values.leaves import is_device
 from ivalue.values.objects import Capsule, Object
+from ivalue.values.tree.tuples import tuple_like
 from ivalue.values.tree.walker import ATOMS
-from ivalue.values.tuples import tuple_like
+from ivalue.values.type_hints import to_type
 
 Adapter = Callable[[Any], Any]
 
@@ -181,7 +181,7 @@ def as_kernel(function: Function, schema: Schema, adapters: Mapping[int, Adapter
         code.add("if type(result) is ndarray and result.dtype in tensor_dtypes: return result")
         code.add("if is_torch_tensor(result): return result")
     else:
-        fits = code.constant(fit_of(_result_type(schema)).one, "fits")
+        fits = code.constant(class_check(_result_type(schema)).one, "fits")
         code.add(f"if {fits}(result): return result")
     code.add("return checked(result)")
     return code.build("run", names + rest)
@@ -247,7 +247,7 @@ def _with_arrays(result: Any, declared: Type) -> Any:
     match without_optional(declared), result:
         case model.TensorType(), np.generic():
             return np.asarray(result)
-        case _ if not _holds_tensors(declared) or fit_of(declared).one(result):
+        case _ if not _holds_tensors(declared) or class_check(declared).one(result):
             return result
         case model.ListType(item), list() | tuple():
             return [_with_arrays(each, item) for each in result]

@@ -15,7 +15,7 @@ from ivalue.api.conversion.plain_data import clean, is_any_module
 from ivalue.api.conversion.selection import flatten, select
 from ivalue.api.inputs import shown_name, unused_lines
 from ivalue.api.loading import read_any
-from ivalue.api.nested import with_nested
+from ivalue.api.nested_files import with_nested
 from ivalue.api.opening import unread_value
 from ivalue.cli.inputs import INPUT_HELP, add_member_option, as_input
 from ivalue.cli.progress import byte_progress
@@ -24,7 +24,7 @@ from ivalue.formats.reading import Access, Reading
 from ivalue.storage.urls import is_url
 from ivalue.tensors.refs import TensorRef
 from ivalue.values.diff.report import Difference, dotted_name
-from ivalue.values.flattening import all_entries, state_dict
+from ivalue.values.plain_forms import all_entries, state_dict
 from ivalue.values.tree.structure import reachable
 
 ERROR_STATUS = 2

@@ -12,8 +12,8 @@ import numpy as np
 from ivalue import limits
 from ivalue.errors import LimitError, printable
 from ivalue.tensors.bridge import is_torch_tensor
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.tensor_record import parts_of
+from ivalue.tensors.torch_records import as_record
 from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.objects import Object
@@ -82,7 +82,7 @@ def print_result(result: Any) -> None:
 def save_result(result: Any, path: Path) -> None:
     from ivalue.api.saving import save
     from ivalue.cli.numpy_files import write_npy, write_npz
-    from ivalue.values.flattening import state_dict, to_plain
+    from ivalue.values.plain_forms import state_dict, to_plain
 
     match path.suffix.lower():
         case ".npy":

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ivalue.errors import FormatError, LimitError
-from ivalue.formats.kinds import (
+from ivalue.formats.file_kinds import (
     HEAD_BYTES,
     NoCheckpointError,
     OtherArchiveError,
@@ -52,7 +52,7 @@ def _read_stream(source: Source, head: bytes, found: str | None, reading: Readin
     if found is not None:
         reading.formats[found] = None
     with reading.nesting.parsing(source.size) as room:
-        reading.budget.earn(room)
+        reading.budget.allow_for(room)
         if found == "tar":
             value, end = read_tar(source, reading), source.size
         elif found == "safetensors":
@@ -74,7 +74,7 @@ def _read_stream(source: Source, head: bytes, found: str | None, reading: Readin
 
 def _read_zip(source: Source, reading: Reading, members_at: str | None) -> Any:
     archive = ZipArchive(source, reading)
-    reading.budget.earn(source.size // _DATA_PER_STEP)
+    reading.budget.allow_for(source.size // _DATA_PER_STEP)
     value = read_archive(archive, reading)
     if members_at is not None and (reading.account.complete or archive.has_other_files):
         archive.add_to_account(members_at)

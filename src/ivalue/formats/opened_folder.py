@@ -14,7 +14,7 @@ from typing import Any
 from ivalue import limits
 from ivalue.errors import Error, FormatError, brief
 from ivalue.formats.checkpoint import read_source
-from ivalue.formats.kinds import HEAD_BYTES, kind_of
+from ivalue.formats.file_kinds import HEAD_BYTES, kind_of
 from ivalue.formats.reading import Access, Reading
 from ivalue.storage.archives import ArchiveFolder
 from ivalue.storage.folders import Entry, Folder, LocalFolder, steps_of

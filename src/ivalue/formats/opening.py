@@ -10,7 +10,7 @@ from typing import Any
 
 from ivalue.errors import Error, FormatError, UsageError, brief
 from ivalue.formats.checkpoint import read_source
-from ivalue.formats.kinds import (
+from ivalue.formats.file_kinds import (
     COMPRESSIONS,
     HEAD_BYTES,
     READ_KINDS,
@@ -61,7 +61,7 @@ def read_file(
         if member is not None:
             raise UsageError(f"this is one checkpoint, so it has no member {brief(member)}")
         if _may_be_of_ranks(value, reading):
-            from ivalue.formats.ranks.parts import note_if_part
+            from ivalue.formats.ranks.partial_files import note_if_part
 
             note_if_part(value, source.name, reading)
         return value

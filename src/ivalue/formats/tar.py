@@ -7,7 +7,7 @@ import tarfile
 from typing import Any
 
 from ivalue.errors import FormatError, brief, describe
-from ivalue.formats.kinds import OtherArchiveError
+from ivalue.formats.file_kinds import OtherArchiveError
 from ivalue.formats.pickle.pickles import pickles_in
 from ivalue.formats.pickle.stream import PickleStream
 from ivalue.formats.reading import Reading

@@ -22,9 +22,9 @@ from ivalue.types import model
 from ivalue.types.kinds import Kind
 from ivalue.types.model import Type
 from ivalue.values.class_registry import find_by_type_name
-from ivalue.values.comparing import kind_of
+from ivalue.values.equality import kind_of
 from ivalue.values.objects import Object, named_tuple_class
-from ivalue.values.tuples import tuple_like
+from ivalue.values.tree.tuples import tuple_like
 from ivalue.values.type_checks import is_of_type
 
 if TYPE_CHECKING:

@@ -50,6 +50,6 @@ def load_kernel(name: str) -> Kernel | None:
 
 def load_quantized_kernel(name: str) -> Kernel | None:
     """Return the kernel of the overload `name` for quantized tensors, if it has its own."""
-    from ivalue.kernels.quantized.forms import accepting_quantized
+    from ivalue.kernels.quantized.derived_forms import accepting_quantized
 
     return accepting_quantized(name)

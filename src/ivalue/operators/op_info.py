@@ -20,7 +20,7 @@ from ivalue.types.relations import has_variables
 
 if TYPE_CHECKING:
     from ivalue.operators.abstract import Abstract
-    from ivalue.operators.rules.inference import Fresh
+    from ivalue.operators.rules.lookup import Fresh
     from ivalue.operators.rules.table import Rule
 
 # While their flag is set, operators draw random numbers or update running statistics.
@@ -67,7 +67,7 @@ class OpInfo(Facts):
     @property
     def rule(self) -> Rule | None:
         """What gives the types of its results, if anything does. The rules load on first use."""
-        return _inference().find_rule(self.schema, self.keeps_layouts) if self.has_record else None
+        return _rules().find_rule(self.schema, self.keeps_layouts) if self.has_record else None
 
     def infer(self, arguments: Sequence[Abstract], fresh: Fresh | None = None) -> list[Abstract]:
         """Return what is known of each result if the call returns; at least its declared type.
@@ -75,16 +75,16 @@ class OpInfo(Facts):
         abstract.py says how arguments and results are given. A size that is no expression in those
         of the arguments is None, or a symbol from `fresh`.
         """
-        results: list[Abstract] = _inference().infer(self.schema, self.rule, arguments, fresh)
+        results: list[Abstract] = _rules().infer(self.schema, self.rule, arguments, fresh)
         return results
 
 
 @cache
-def _inference() -> Any:
+def _rules() -> Any:
     with PREPARING:
-        from ivalue.operators.rules import inference
+        from ivalue.operators.rules import lookup
 
-    return inference
+    return lookup
 
 
 @lru_cache(maxsize=4096)

@@ -14,15 +14,15 @@ from ivalue.operators.binding import ABSENT
 from ivalue.operators.schemas import Schema
 from ivalue.runtime.write_back import writing_back
 from ivalue.tensors.bridge import is_torch_tensor, require_torch, to_numpy, to_torch
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device
 from ivalue.tensors.tensor_record import UNDEFINED
+from ivalue.tensors.torch_records import as_record
 from ivalue.types import model
 from ivalue.types.model import DictType, ListType, OptionalType, TupleType, Type
 from ivalue.values.conversion import converter
 from ivalue.values.leaves import FEW, INT64, is_device
 from ivalue.values.tree.structure import Substitution
-from ivalue.values.tuples import tuple_like
+from ivalue.values.tree.tuples import tuple_like
 
 Step = Callable[[Any], Any]
 

@@ -256,7 +256,7 @@ class ScriptModule(ScriptObject):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the parameters and buffers by their dotted names. No tensor is copied."""
-        from ivalue.values.flattening import state_dict
+        from ivalue.values.plain_forms import state_dict
 
         return state_dict(self, entries_of=_torch_state)
 

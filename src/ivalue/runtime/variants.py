@@ -32,7 +32,7 @@ _CALLS_BETWEEN_RARE_CHANGES = 50
 _MANY_OPERATORS = 150
 # Layouts save Python's time and not the kernels', so little where each operator reads this much.
 _HEAVY_OPERATOR_BYTES = 1 << 14
-_CALLS_TO_EARN_IF_HEAVY = 64
+_CALLS_NEEDED_IF_HEAVY = 64
 _MOST_SIGNATURES = 1024
 _MOST_BUILDS_WITHOUT_LAYOUTS = 24
 
@@ -62,7 +62,7 @@ class Variants:
         """Why variants could not be built."""
         self.calls = 0
         """How many there have been since the last build. The caller of `shaped` counts them."""
-        self._calls_to_earn = 2
+        self._calls_needed = 2
 
     def run(self, arguments: Sequence[Any]) -> Any:
         """Serve a call that fits none of `shaped`."""
@@ -81,13 +81,13 @@ class Variants:
         return self.variants[0].function if self.variants else self._code.callable(self._graph)
 
     def _has_come_before(self, arguments: Sequence[Any]) -> bool:
-        """The more variants have been built, the more often a call must come to earn another."""
+        """The more variants have been built, the more often a call must come to get another."""
         if len(self._misses) > _MOST_SIGNATURES:
             self._misses = Counter()
         modes = torch_modes() if self._code.tensors == "torch" else None
         signature = _signature(arguments, 3), modes
         self._misses[signature] += 1
-        return self._misses[signature] >= self._calls_to_earn << max(0, self._builds[True] - 3)
+        return self._misses[signature] >= self._calls_needed << max(0, self._builds[True] - 3)
 
     def _build_and_run(
         self, arguments: Sequence[Any], knows_layouts: bool, known: tuple[Variant, ...]
@@ -147,7 +147,7 @@ class Variants:
         made = self.specializer.run(arguments, knows_layouts, [it.derived for it in self.variants])
         operators = len(made.notes.operations)
         if operators > _MANY_OPERATORS and made.tensor_bytes > operators * _HEAVY_OPERATOR_BYTES:
-            self._calls_to_earn = _CALLS_TO_EARN_IF_HEAVY
+            self._calls_needed = _CALLS_NEEDED_IF_HEAVY
         function = compile_consuming(made.program, made.notes, self._code)
         return Variant(function, knows_layouts, made.weights, made.notes.derived)
 

@@ -111,7 +111,7 @@ class Emitter:
                     return self.add(value.node.kind, fitted, [wanted], None).output
         return value
 
-    def misfit(self, problem: str, at: ast.expr | None, count: int = 1) -> Sequence[Value]:
+    def type_error(self, problem: str, at: ast.expr | None, count: int = 1) -> Sequence[Value]:
         """Refuse ill-typed source, unless the types are guesses: then return placeholders."""
         if not self.is_unreachable:
             raise self.line.error(problem, at)
@@ -237,7 +237,7 @@ class Emitter:
             if signature.name == name:
                 result = erase(signature.result)
                 return self.add("prim::CallMethod", inputs, [result], at, attributes).output
-        return self.misfit(f"{owner} has no method {name[:80]!r}", at)[0]
+        return self.type_error(f"{owner} has no method {name[:80]!r}", at)[0]
 
     def _with_defaults(
         self, callee: SourceFunction, arguments: list[Value], at: ast.expr | None

@@ -136,7 +136,7 @@ class Expressions(Emitter):
             case EnumType(value_type=value_type) if name in ("name", "value"):
                 result = model.STR if name == "name" else value_type
                 return self.add(f"prim::Enum{name.title()}", [value], [result], at).output
-        return self.misfit(f"{value.type} has no attribute {name[:80]!r}", at)[0]
+        return self.type_error(f"{value.type} has no attribute {name[:80]!r}", at)[0]
 
     @staticmethod
     def _choice(hint: Type | None, sort: type[Type]) -> Type | None:
@@ -174,7 +174,7 @@ class Expressions(Emitter):
         if isinstance(key, ast.Slice):
             bounds = [known_value(self.value(end)) for end in (key.lower, key.upper) if end]
             if not isinstance(container.type, TupleType) or list(map(type, bounds)) != [int, int]:
-                return self.misfit("only a tuple can be sliced, between two constants", node)[0]
+                return self.type_error("only a tuple can be sliced, between two constants", node)[0]
             begin, end, _ = slice(*bounds).indices(len(container.type.items))
             sliced, span = TupleType(container.type.items[begin:end]), {"beg": begin, "end": end}
             return self.add("prim::TupleSlice", [container], [sliced], node, span).output
@@ -224,7 +224,7 @@ class Expressions(Emitter):
             known_value(handle) or ""
         )
         if not target:
-            return self.misfit(f"expected a function, got {handle.type}", node)
+            return self.type_error(f"expected a function, got {handle.type}", node)
         return [self.call_function(target, handle, self._positional(node), node)]
 
     def _positional(self, node: ast.Call) -> list[Value]:

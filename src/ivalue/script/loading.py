@@ -6,7 +6,7 @@ from ivalue.errors import FormatError, describe
 from ivalue.formats.reading import Access, Reading
 from ivalue.formats.zip.archive import Archive
 from ivalue.runtime.module import ScriptModule
-from ivalue.script.building import Builder, read_sources
+from ivalue.script.archive_objects import Builder, read_sources
 
 EXTRA_FOLDER = "extra/"
 

@@ -207,7 +207,7 @@ class _Lowering(Expressions, Walker[None]):
                 return self.add("prim::TupleUnpack", values, packed.items, source).outputs
         elif len(values) == count:
             return values
-        return self.misfit(f"expected {count} values to unpack", source, count)
+        return self.type_error(f"expected {count} values to unpack", source, count)
 
     def _assign(self, target: ast.expr, value: Value) -> None:
         if isinstance(target, ast.Attribute):
@@ -228,7 +228,7 @@ class _Lowering(Expressions, Walker[None]):
         elif definition is None:
             self.call_method(f"{name}_setter", [owner, value], target)
         else:
-            self.misfit(f"{owner.type} has no attribute {name[:80]!r}", target, 0)
+            self.type_error(f"{owner.type} has no attribute {name[:80]!r}", target, 0)
         return None
 
     def _condition(self, value: Value) -> Value:

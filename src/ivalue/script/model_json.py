@@ -16,7 +16,7 @@ from ivalue.formats.pickle.pickles import unpickle
 from ivalue.formats.reading import Reading
 from ivalue.formats.storages import StoredData
 from ivalue.formats.zip.archive import Archive
-from ivalue.script.building import Builder, check_source_size, read_sources
+from ivalue.script.archive_objects import Builder, check_source_size, read_sources
 from ivalue.script.syntax import SourceFile
 from ivalue.tensors.info import TensorInfo
 from ivalue.tensors.saved_info import with_info

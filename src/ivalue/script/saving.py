@@ -14,7 +14,7 @@ from ivalue.runtime import weights
 from ivalue.runtime.instances import instances_in
 from ivalue.runtime.module import ScriptModule, ScriptObject
 from ivalue.runtime.restoring import SAVED_STATE, BoundedRunner, is_absent_instance, is_unrestored
-from ivalue.script.building import DEBUG_SUFFIX
+from ivalue.script.archive_objects import DEBUG_SUFFIX
 from ivalue.script.code import Code
 from ivalue.script.loading import EXTRA_FOLDER
 from ivalue.tensors.bridge import is_torch_tensor

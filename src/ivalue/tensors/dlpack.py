@@ -43,7 +43,7 @@ def _disguise(torch_dtype: Any) -> tuple[Any, np.dtype[Any]] | None:
     return getattr(loaded_torch(), f"uint{dtype.itemsize * 8}"), dtype.numpy
 
 
-def peek(tensor: Any) -> Array:
+def transient_array(tensor: Any) -> Array:
     """Return a dense tensor as an array that is good until the tensor is resized."""
     if isinstance(tensor, np.ndarray):
         return tensor
@@ -81,9 +81,11 @@ def _no_memory(tensor: Any) -> UnsupportedValueError:
     )
 
 
-def peek_all(tensors: Sequence[Any]) -> list[Array]:
-    """Like `peek` for each. Views of one storage on an accelerator still overlap."""
-    on_host = [peek(each) if getattr(each, "is_cpu", False) else each for each in tensors]
+def transient_arrays(tensors: Sequence[Any]) -> list[Array]:
+    """Like `transient_array` for each. Views of one storage on an accelerator still overlap."""
+    on_host = [
+        transient_array(each) if getattr(each, "is_cpu", False) else each for each in tensors
+    ]
     if set(map(type, on_host)) == {np.ndarray}:
         return on_host
     for tensor in on_host:

@@ -1,4 +1,4 @@
-"""Lend the memory of torch tensors to buffers that leave the process."""
+"""Buffers that may leave the process, and so outlast a resize of the torch tensors in them."""
 
 from __future__ import annotations
 
@@ -13,22 +13,24 @@ LARGE_BYTES = 1 << 16
 """Below this, copying a tensor twice costs less than giving it a buffer of its own."""
 
 
-def lend(regions: Sequence[Region], views: Sequence[View], tensors: Sequence[Any]) -> list[Array]:
+def lasting_buffers(
+    regions: Sequence[Region], views: Sequence[View], tensors: Sequence[Any]
+) -> list[Array]:
     """Return the bytes of the regions in which `tensors` were packed, safe to keep.
 
-    What `peek` gives is freed if torch resizes the storage. So a small region of torch's memory is
-    copied, and a large one makes torch refuse to resize it, as `Tensor.numpy()` does.
+    A `transient_array` is freed if torch resizes the storage. So a small region of torch's memory
+    is copied, and a large one makes torch refuse to resize it, as `Tensor.numpy()` does.
     """
-    lent = [region.data() for region in regions]
-    settled = set()
+    buffers = [region.data() for region in regions]
+    done = set()
     for (number, _, _), tensor in zip(views, tensors, strict=True):
-        if number in settled or not getattr(tensor, "is_cpu", False):
+        if number in done or not getattr(tensor, "is_cpu", False):
             continue
-        data, storage = lent[number], tensor.untyped_storage()
+        data, storage = buffers[number], tensor.untyped_storage()
         if data.nbytes < LARGE_BYTES:
-            lent[number] = data.copy()
-            settled.add(number)
+            buffers[number] = data.copy()
+            done.add(number)
         elif 0 <= (start := address_of(data) - storage.data_ptr()) <= len(storage) - data.nbytes:
-            lent[number] = as_storage(storage).data[start : start + data.nbytes]
-            settled.add(number)
-    return lent
+            buffers[number] = as_storage(storage).data[start : start + data.nbytes]
+            done.add(number)
+    return buffers

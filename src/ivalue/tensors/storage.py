@@ -17,9 +17,9 @@ from ivalue.tensors.bridge import (
     to_numpy,
     to_torch_constant,
 )
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import CPU, Device
 from ivalue.tensors.tensor_record import TensorRecord
+from ivalue.tensors.torch_records import as_record
 from ivalue.types.dtypes import DType
 
 

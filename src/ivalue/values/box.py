@@ -15,13 +15,13 @@ from ivalue.types import model
 from ivalue.types.kinds import Kind
 from ivalue.types.model import Type
 from ivalue.types.relations import erase
-from ivalue.values import comparing
+from ivalue.values import equality
 from ivalue.values.accessors import Accessors
-from ivalue.values.annotations import to_type
 from ivalue.values.conversion import convert, typed
 from ivalue.values.inference import infer
 from ivalue.values.leaves import TYPE_OF_CLASS, own_type
 from ivalue.values.printing import value_text
+from ivalue.values.type_hints import to_type
 
 T = TypeVar("T")
 
@@ -101,7 +101,7 @@ class IValue(Accessors):
 
     def is_handle(self) -> bool:
         """Whether the payload is shared by reference, as all but None, numbers and devices are."""
-        return self._type.kind not in comparing.INLINE
+        return self._type.kind not in equality.INLINE
 
     def is_same(self, other: IValue) -> bool:
         """Torch's `is`: handles by identity, inline values by value."""
@@ -109,12 +109,12 @@ class IValue(Accessors):
             return all(
                 side._payload is None or side._payload is UNDEFINED for side in (self, other)
             )
-        return comparing.is_same(self.kind, self._payload, other._payload)
+        return equality.is_same(self.kind, self._payload, other._payload)
 
     def equals(self, other: IValue) -> Any:
         """Like `==`, except that two tensors give a tensor of bools."""
         if self.kind is _checked(other).kind is Kind.TENSOR:
-            return comparing.elementwise_equal(self._payload, other._payload)
+            return equality.elementwise_equal(self._payload, other._payload)
         return self == other
 
     def __eq__(self, other: object) -> bool:
@@ -125,26 +125,26 @@ class IValue(Accessors):
             kind is not other.kind or kind in (Kind.LIST, Kind.DICT)
         ):
             return False
-        return comparing.payloads_equal(kind, self._payload, other._payload)
+        return equality.payloads_equal(kind, self._payload, other._payload)
 
     def __hash__(self) -> int:
-        return comparing.hash_payload(self.kind, self._payload)
+        return equality.hash_payload(self.kind, self._payload)
 
     def is_alias_of(self, other: IValue) -> bool:
         """Whether both are one handle, or tensors that share a storage. Inline values never are."""
         if (kind := self.kind) is not _checked(other).kind:
             return False
-        mine = comparing.alias_keys(kind, self._payload)
-        return not set(mine).isdisjoint(comparing.alias_keys(kind, other._payload))
+        mine = equality.alias_keys(kind, self._payload)
+        return not set(mine).isdisjoint(equality.alias_keys(kind, other._payload))
 
     def alias_key(self) -> Hashable:
         """Return a key that is equal for aliases, for as long as their payloads live."""
-        keys = comparing.alias_keys(self.kind, self._payload)
+        keys = equality.alias_keys(self.kind, self._payload)
         return (self.kind, keys[-1]) if keys else object()
 
     def overlaps(self, other: IValue) -> bool:
         """Whether a tensor, container or object in one aliases one in the other."""
-        return comparing.payloads_overlap(self._payload, _checked(other)._payload)
+        return equality.payloads_overlap(self._payload, _checked(other)._payload)
 
     def use_count(self) -> int:
         """Return how many other references the payload has; 1 if inline. For diagnostics only."""

@@ -10,7 +10,7 @@ from typing import Any, Self
 from ivalue.errors import BorrowError, KindError, UsageError, describe
 from ivalue.stored import stable_name
 from ivalue.values.objects import payload_of
-from ivalue.values.portable import Portable
+from ivalue.values.tree.portable import Portable
 from ivalue.values.tree.walker import SAME_PLACE, Visit
 
 # One lock for all groups lets a call borrow several at once. It is reentrant because collecting

@@ -13,7 +13,7 @@ from typing import Any
 
 from ivalue import limits
 from ivalue.errors import ConversionError, describe
-from ivalue.tensors.dlpack import peek
+from ivalue.tensors.dlpack import transient_array
 from ivalue.types import model
 from ivalue.types.kinds import Kind
 from ivalue.types.model import (
@@ -33,7 +33,7 @@ from ivalue.types.relations import erase, has_variables, is_subtype
 from ivalue.values.class_registry import find_by_class, find_by_type_name
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.inference import Inference, dict_like, infer
-from ivalue.values.known_classes import Fit, fit_of
+from ivalue.values.known_classes import ClassCheck, class_check
 from ivalue.values.leaf_conversion import (
     BY_KIND,
     REFUSED,
@@ -46,7 +46,7 @@ from ivalue.values.leaf_conversion import (
 )
 from ivalue.values.leaves import classify, enum_type, own_type, python_number
 from ivalue.values.objects import Box, Object, make_named_tuple
-from ivalue.values.tuples import fields_of, tuple_like
+from ivalue.values.tree.tuples import fields_of, tuple_like
 
 _BYTES_OF_AN_ITEM = 40
 _SEQUENCES = (Kind.LIST, Kind.TUPLE)
@@ -55,12 +55,16 @@ _REPEATABLE: dict[Type, type] = {model.INT: int, model.FLOAT: float}
 
 def convert(value: Any, target: Type, *, numbers_as_tensors: bool = False) -> Any:
     """Return the payload that `value` has as a `target`, or raise ConversionError with the path."""
-    return value if fit_of(target).one(value) else _converter(target, numbers_as_tensors)(value, {})
+    return (
+        value
+        if class_check(target).one(value)
+        else _converter(target, numbers_as_tensors)(value, {})
+    )
 
 
 def converter(target: Type, *, numbers_as_tensors: bool = False) -> Callable[[Any], Any]:
     """Return `convert` with its type decided."""
-    fits, inner = fit_of(target).one, _converter(target, numbers_as_tensors)
+    fits, inner = class_check(target).one, _converter(target, numbers_as_tensors)
     return lambda value: value if fits(value) else inner(value, {})
 
 
@@ -222,9 +226,9 @@ def _each(
     return payloads if changed else None
 
 
-def _flat_fit(target: Type) -> Fit:
+def _flat_check(target: Type) -> ClassCheck:
     """Below the top, a check of nested lists would be repeated for each holder of a shared one."""
-    return fit if (fit := fit_of(target)).is_flat else Fit()
+    return fit if (fit := class_check(target)).is_flat else ClassCheck()
 
 
 def _spelled_out(numbers: Any, stored_bytes: int) -> list[Any]:
@@ -237,7 +241,7 @@ def _list_attempt(target: ListType, convert_item: Convert) -> Convert:
     item = erase(target.item)
     holds_numbers = item in (model.INT, model.FLOAT, model.COMPLEX, model.BOOL, model.SCALAR)
     repeated = None if target.size is None else _REPEATABLE.get(item)
-    all_fit = _flat_fit(item).all
+    all_fit = _flat_check(item).all
 
     def attempt(value: Any, memo: Memo) -> Any:
         if isinstance(value, tuple | set | frozenset):
@@ -245,7 +249,7 @@ def _list_attempt(target: ListType, convert_item: Convert) -> Convert:
         elif isinstance(value, range):
             value = _spelled_out(value[: sys.maxsize], stored_bytes=0)
         elif holds_numbers and not isinstance(value, list) and is_dense(value) and value.ndim == 1:
-            array = peek(value)
+            array = transient_array(value)
             value = _spelled_out(array, stored_bytes=abs(array.strides[0]) * len(array))
         elif not isinstance(value, list):
             if repeated is None or type(python_number(value)) is not repeated:
@@ -283,7 +287,7 @@ def _tuple_attempt(target: TupleType, parts: list[Convert]) -> Convert:
 
 
 def _dict_attempt(target: DictType, convert_key: Convert, convert_value: Convert) -> Convert:
-    keys_fit, values_fit = _flat_fit(target.key).all, _flat_fit(target.value).all
+    keys_fit, values_fit = _flat_check(target.key).all, _flat_check(target.value).all
 
     def attempt(value: Any, memo: Memo) -> Any:
         if not isinstance(value, DICTS):

@@ -11,8 +11,8 @@ from ivalue.stored import stable_name
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.libraries import COMPILED_MODULE, container_of, is_rebuilder, library_attributes
-from ivalue.values.portable import Portable
 from ivalue.values.tree.node import Entries
+from ivalue.values.tree.portable import Portable
 from ivalue.values.tree.walker import SAME_PLACE, Visit
 
 Form = Literal["global", "call", "new"]

@@ -29,12 +29,12 @@ from ivalue.types.model import (
 from ivalue.types.relations import has_variables, substitute, unify
 from ivalue.values.class_registry import type_name
 from ivalue.values.identity_dict import CONTAINERS, DICTS
-from ivalue.values.known_classes import fit_of
+from ivalue.values.known_classes import class_check
 from ivalue.values.leaves import FEW, classify, common_types, own_type
 from ivalue.values.objects import Box
 from ivalue.values.tree.structure import Substitution
+from ivalue.values.tree.tuples import fields_of, tuple_like
 from ivalue.values.tree.walker import Visit, Walker, at_once
-from ivalue.values.tuples import fields_of, tuple_like
 
 Typed = tuple[Type, Any]
 
@@ -176,7 +176,7 @@ class Inference(Walker[Typed]):
         if first is None or not self._guesses_left or not _is_exact(first):
             return None
         self._guesses_left -= 1
-        return first if fit_of(first).all(items) else None
+        return first if class_check(first).all(items) else None
 
     def _items(self, keys: Iterable[Any], items: Collection[Any]) -> Visit[Any]:
         """Return the type of each item, or of each class of them, and the payloads if changed."""

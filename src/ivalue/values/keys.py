@@ -40,9 +40,9 @@ class KeyGuard:
         self._limits = limits.current()
         self._left = self._limits.repeats
         self._hashes: dict[str, int] = {}
-        self.earn(size)
+        self.allow_for(size)
 
-    def earn(self, size: int) -> None:
+    def allow_for(self, size: int) -> None:
         """Allow for `size` more bytes of input."""
         self._left += _STEPS_PER_BYTE * size
 

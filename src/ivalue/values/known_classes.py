@@ -24,7 +24,7 @@ _FAMILIES: dict[Type, set[Type]] = {
 }
 
 
-class Fit:
+class ClassCheck:
     """The check for one type. This base says no to everything."""
 
     is_flat = True
@@ -46,7 +46,7 @@ class Fit:
         return all(map(self.one, values))
 
 
-class _Leaf(Fit):
+class _Leaf(ClassCheck):
     def __init__(self, types: Collection[Type]) -> None:
         self._types = frozenset(types)
 
@@ -58,7 +58,7 @@ class _Leaf(Fit):
         return found is not None and self._types.issuperset(found)
 
 
-class _CustomClass(Fit):
+class _CustomClass(ClassCheck):
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -67,8 +67,8 @@ class _CustomClass(Fit):
         return entry is not None and entry.form == "custom_class" and entry.name == self._name
 
 
-class _Optional(Fit):
-    def __init__(self, item: Fit) -> None:
+class _Optional(ClassCheck):
+    def __init__(self, item: ClassCheck) -> None:
         self._item, self.is_flat = item, item.is_flat
 
     def one(self, value: Any) -> bool:
@@ -78,8 +78,8 @@ class _Optional(Fit):
         return self._item.all([value for value in values if value is not None])
 
 
-class _Tuple(Fit):
-    def __init__(self, *items: Fit) -> None:
+class _Tuple(ClassCheck):
+    def __init__(self, *items: ClassCheck) -> None:
         self._items, self.is_flat = items, all(item.is_flat for item in items)
 
     def one(self, value: Any) -> bool:
@@ -94,14 +94,14 @@ class _Tuple(Fit):
         return (
             set(map(type, values)) <= {tuple}
             and set(map(len, values)) <= {len(self._items)}
-            and all(map(Fit.all, self._items, zip(*values, strict=True)))
+            and all(map(ClassCheck.all, self._items, zip(*values, strict=True)))
         )
 
 
-class _List(Fit):
+class _List(ClassCheck):
     is_flat = False
 
-    def __init__(self, item: Fit) -> None:
+    def __init__(self, item: ClassCheck) -> None:
         self._item = item
 
     def one(self, value: Any) -> bool:
@@ -111,11 +111,11 @@ class _List(Fit):
         return set(map(type, values)) <= {list} and self._item.all([*chain(*_distinct(values))])
 
 
-class _Dict(Fit):
+class _Dict(ClassCheck):
     is_flat = False
     _CLASSES = frozenset({dict, OrderedDict})
 
-    def __init__(self, key: Fit, value: Fit) -> None:
+    def __init__(self, key: ClassCheck, value: ClassCheck) -> None:
         self._key, self._value = key, value
 
     def one(self, value: Any) -> bool:
@@ -136,21 +136,21 @@ def _distinct(values: Collection[Any]) -> Collection[Any]:
 
 
 @lru_cache(maxsize=4096)
-def fit_of(target: Type) -> Fit:
+def class_check(target: Type) -> ClassCheck:
     """Return the check for the values that converting to `target` would leave as they are."""
     if target.weight > _HEAVIEST:
-        return Fit()
+        return ClassCheck()
     match target := erase(target):
         case OptionalType(item):
-            return _Optional(fit_of(item))
+            return _Optional(class_check(item))
         case TupleType(items, name=None):
-            return _Tuple(*map(fit_of, items))
+            return _Tuple(*map(class_check, items))
         case ListType(item):
-            return _List(fit_of(item))
+            return _List(class_check(item))
         case DictType(key, value):
-            return _Dict(fit_of(key), fit_of(value))
+            return _Dict(class_check(key), class_check(value))
         case ClassType(name):
             return _CustomClass(name)
         case model.TypeVariable():
-            return fit_of(model.ANY)
+            return class_check(model.ANY)
     return _Leaf(_FAMILIES.get(target) or alternatives(target))

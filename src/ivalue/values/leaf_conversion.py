@@ -13,9 +13,9 @@ import numpy as np
 
 from ivalue.tensors.basics import is_tensor, wrap_number
 from ivalue.tensors.bridge import as_constant
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device
 from ivalue.tensors.tensor_record import UNDEFINED
+from ivalue.tensors.torch_records import as_record
 from ivalue.types.dtypes import find_dtype
 from ivalue.types.kinds import Kind
 from ivalue.values.leaves import INT64, INT_PAYLOADS, is_device, python_number

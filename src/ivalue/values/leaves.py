@@ -18,8 +18,8 @@ from ivalue.types.dtypes import find_dtype
 from ivalue.types.model import ClassType, EnumType, FutureType, Type
 from ivalue.values.class_registry import find_by_class, type_name
 from ivalue.values.foreign import Foreign
-from ivalue.values.handles import is_future, is_generator
 from ivalue.values.objects import Capsule, EnumValue, Object
+from ivalue.values.references import is_future, is_generator
 
 ATOM_TYPES: dict[type, Type] = {
     type(None): model.NONE,

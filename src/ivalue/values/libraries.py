@@ -23,7 +23,7 @@ from ivalue.tensors.views import is_shape
 from ivalue.types.dtypes import DType
 from ivalue.values.class_registry import find_by_class
 from ivalue.values.objects import Object
-from ivalue.values.portable import Portable
+from ivalue.values.tree.portable import Portable
 
 Attributes = Mapping[Any, Any]
 Entries = list[tuple[str, Any]]

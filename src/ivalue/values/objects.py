@@ -12,9 +12,9 @@ from ivalue.errors import ConversionError, KindError, brief, printable
 from ivalue.stored import stable_name
 from ivalue.types.model import ClassType, EnumType, MethodSignature, Type
 from ivalue.values.class_registry import PROTOCOL_ATTRIBUTES
-from ivalue.values.handles import Capsule as Capsule  # where old pickles look for it
-from ivalue.values.portable import Portable
+from ivalue.values.references import Capsule as Capsule  # where old pickles look for it
 from ivalue.values.tree.node import Entries, attribute_entries
+from ivalue.values.tree.portable import Portable
 from ivalue.values.tree.walker import SAME_PLACE, Visit
 
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from ivalue.errors import brief, printable
 from ivalue.tensors.basics import dtype_of
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.tensor_record import UNDEFINED
+from ivalue.tensors.torch_records import as_record
 from ivalue.types.kinds import Kind
 from ivalue.types.lexer import quote
 from ivalue.types.model import ANY, FLOAT, INT, DictType, ListType, OptionalType, TupleType, Type
 from ivalue.values.class_registry import type_name
-from ivalue.values.comparing import kind_of
+from ivalue.values.equality import kind_of
 from ivalue.values.inference import infer_loaded
 from ivalue.values.leaves import own_type
 from ivalue.values.objects import Object

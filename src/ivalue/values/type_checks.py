@@ -28,16 +28,16 @@ from ivalue.types.model import (
 )
 from ivalue.types.relations import alternatives, erase, is_subtype
 from ivalue.types.sizes import match_sizes
-from ivalue.values.annotations import to_type
 from ivalue.values.class_registry import find_by_class, registered_count
 from ivalue.values.conversion import convert
 from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import CONTAINERS, DICTS
-from ivalue.values.known_classes import Fit, fit_of
+from ivalue.values.known_classes import ClassCheck, class_check
 from ivalue.values.leaves import classify
 from ivalue.values.objects import Box
+from ivalue.values.tree.tuples import fields_of
 from ivalue.values.tree.walker import SAME_PLACE, Visit, Walker
-from ivalue.values.tuples import fields_of
+from ivalue.values.type_hints import to_type
 
 TORCH_GENERATOR = "torch._C.Generator"
 Implements = Callable[[Any, model.InterfaceType], bool]
@@ -154,7 +154,7 @@ class TypeChecker(Walker[Mismatch | None]):
     def _alike(self, keys: Iterable[Any], items: Any, wanted: Type, takes_tuples: bool) -> _Result:
         if wanted is model.ANY:
             return None
-        if _classes_decide(wanted) and (fit := fit_of(wanted)).is_flat:
+        if _classes_decide(wanted) and (fit := class_check(wanted)).is_flat:
             self._spend(len(items) * min(wanted.weight, 32) // 8)
             if fit.all(items):
                 return None
@@ -187,14 +187,14 @@ def is_of_type(value: Any, wanted: Type, implements: Implements = _converts_to_i
 def _plan(wanted: Type) -> tuple[Callable[[Any], bool], tuple[Type, ...], bool]:
     """Return the check by class, the alternatives of a type, and whether any is a container."""
     members = alternatives(erase(wanted))
-    known = fit_of(wanted) if _classes_decide(wanted) else Fit()
+    known = class_check(wanted) if _classes_decide(wanted) else ClassCheck()
     has_parts = any(isinstance(member, ListType | DictType | TupleType) for member in members)
     return known.one, members, has_parts
 
 
 @lru_cache(maxsize=4096)
 def _classes_decide(wanted: Type) -> bool:
-    """Whether a yes from `fit_of` holds here: it knows no details, and lets a bool be a Scalar."""
+    """Whether a yes from `class_check` holds: it knows no details, and lets a bool be a Scalar."""
     if wanted is model.SCALAR or isinstance(wanted, model.ClassType):
         return False
     is_detailed = isinstance(wanted, TensorType) and wanted is not model.TENSOR

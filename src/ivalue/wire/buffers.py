@@ -16,13 +16,13 @@ from numpy import ndarray
 from ivalue import limits
 from ivalue.errors import WireError, brief
 from ivalue.tensors.bridge import Array, require_torch, to_numpy, to_torch
-from ivalue.tensors.exported_buffers import LARGE_BYTES, lend
+from ivalue.tensors.exported_buffers import LARGE_BYTES, lasting_buffers
 from ivalue.tensors.packing import entangled, kept_strides, pack
 from ivalue.tensors.storage import address_of
 from ivalue.tensors.views import strided_view, torch_view
 from ivalue.types.dtypes import DType, find_dtype
+from ivalue.wire.checksums import marks_of
 from ivalue.wire.header import Frame, write_header
-from ivalue.wire.marks import marks_of
 
 Library: TypeAlias = Literal["numpy", "torch"]
 Flavor: TypeAlias = Literal["numpy", "torch", "raw"]
@@ -104,7 +104,11 @@ def _add_views(
         pairs = zip(strides, array.strides, strict=True)
         signed = [-new if old < 0 else new for new, old in pairs]
         places.append((len(blocks) + region, offset, signed))
-    blocks += lend(regions, views, lenders) if lenders else [region.data() for region in regions]
+    blocks += (
+        lasting_buffers(regions, views, lenders)
+        if lenders
+        else [region.data() for region in regions]
+    )
     return places
 
 

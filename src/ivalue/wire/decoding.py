@@ -13,13 +13,13 @@ from ormsgpack import unpackb
 
 from ivalue.errors import Error, UsageError, WireError, brief, describe
 from ivalue.limits import Limits
-from ivalue.values.annotations import to_type
 from ivalue.values.type_checks import TypeChecker
+from ivalue.values.type_hints import to_type
 from ivalue.wire.buffers import Library, read_arrays, wrong_sizes
 from ivalue.wire.checking import require_type
+from ivalue.wire.checksums import check_marks
 from ivalue.wire.forms import FORMS, Receiver
 from ivalue.wire.header import ARRAY_REFERENCE, RECORD_REFERENCE, TUPLE_REFERENCE, Frame
-from ivalue.wire.marks import check_marks
 
 _FLAT = frozenset({NoneType, bool, int, float, str, bytes})
 _from_bytes = int.from_bytes

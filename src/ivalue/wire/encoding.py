@@ -14,7 +14,7 @@ from ivalue.values.tree.walker import ATOMS, Visit, Walker
 from ivalue.wire.buffers import write_frames
 from ivalue.wire.forms import Parts
 from ivalue.wire.header import RECORD_REFERENCES, TUPLE_REFERENCE, Frame
-from ivalue.wire.scanning import Survey
+from ivalue.wire.scanning import Scan
 
 R = TypeVar("R")
 
@@ -36,32 +36,32 @@ def with_frames(
 
     Unless they are `loose`, the frames must be used in order and must not outlive the call.
     """
-    survey = Survey(may_batch)
+    scan = Scan(may_batch)
     try:
         try:
-            survey.run(value)
-            records = _packed(survey)
-            frames = write_frames(survey.arrays, survey.entries, survey.sources, records, loose)
+            scan.run(value)
+            records = _packed(scan)
+            frames = write_frames(scan.arrays, scan.entries, scan.sources, records, loose)
         except Error as error:
-            if not survey.batches:
-                raise _Locator(survey).placed(error, value) from error.__cause__
+            if not scan.batches:
+                raise _Locator(scan).placed(error, value) from error.__cause__
             frames = []  # batches may be the cause, as when one tuple holds its neighbour
         finally:
-            if survey.pause is not None:
-                survey.pause.close()
+            if scan.pause is not None:
+                scan.pause.close()
         return use(frames) if frames else with_frames(value, use, loose, may_batch=False)
     finally:
-        if survey.borrows is not None:
-            survey.borrows.close()
+        if scan.borrows is not None:
+            scan.borrows.close()
 
 
-def _packed(survey: Survey) -> list[bytes]:
+def _packed(scan: Scan) -> list[bytes]:
     """Return the records in MessagePack, each after those that it refers to.
 
     In a tree that is the reverse of the order given. Where parts are shared, a record may find that
     one of its own is still missing, and is then written again once they are all there.
     """
-    records, references = survey.records, survey.references
+    records, references = scan.records, scan.references
     packed: list[bytes] = []
     missing: list[Any] = []
     waiting: dict[int, None] = {}
@@ -83,13 +83,13 @@ def _packed(survey: Survey) -> list[bytes]:
         if not missing:
             references[identity] = RECORD_REFERENCES[len(packed)]
             packed.append(data)
-            if identity in survey.batches:
-                tuple_numbers.update(zip(survey.batches[identity], count(len(tuple_numbers))))
+            if identity in scan.batches:
+                tuple_numbers.update(zip(scan.batches[identity], count(len(tuple_numbers))))
             continue
         if identity in waiting:
             raise UnsupportedValueError("the value contains itself")
         waiting[identity] = None
-        pending += identity, *map(survey.record_of, missing)
+        pending += identity, *map(scan.record_of, missing)
         missing.clear()
     return packed
 
@@ -97,9 +97,9 @@ def _packed(survey: Survey) -> list[bytes]:
 class _Locator(Walker[None]):
     """Goes through a value that was refused once more, this time keeping track of the path."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, scan: Scan) -> None:
         super().__init__()
-        self._survey = survey
+        self._scan = scan
 
     def placed(self, error: Error, root: Any) -> Error:
         """Return the first error in `root` with its path, or else `error`."""
@@ -110,7 +110,7 @@ class _Locator(Walker[None]):
         return error
 
     def visit(self, node: Any) -> Visit[None]:
-        if isinstance(parts := self._survey.parts_of(node), Parts):
+        if isinstance(parts := self._scan.parts_of(node), Parts):
             for key, item in parts.steps():
                 if type(item) not in ATOMS or (type(item) is int and item.bit_length() > 64):
                     yield key, item

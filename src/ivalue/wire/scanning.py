@@ -26,7 +26,7 @@ from ormsgpack import Ext
 from ivalue import limits
 from ivalue.errors import UnsupportedValueError
 from ivalue.tensors.bridge import from_torch_constant
-from ivalue.tensors.dlpack import peek, peek_all
+from ivalue.tensors.dlpack import transient_array, transient_arrays
 from ivalue.tensors.info import HAVE_INFO
 from ivalue.values.cells import Cell
 from ivalue.values.collector import collector_paused
@@ -48,7 +48,7 @@ _plain_keys: set[str] = set()
 """Some keys that were found fit to be written in place. Most dicts repeat those of others."""
 
 
-class Survey:
+class Scan:
     """What goes into one message."""
 
     borrows: ExitStack | None = None
@@ -123,7 +123,7 @@ class Survey:
         if id(root) not in records:
             self.records = {0: ["value", root], **records}
         if not self._is_on_host:
-            self.arrays = peek_all(arrays)
+            self.arrays = transient_arrays(arrays)
         if apart or self._stand_ins:
             self._substitute(apart.keys() - self._stand_ins.keys())
 
@@ -193,7 +193,7 @@ class Survey:
         if isinstance(parts, Parts):
             return parts
         tensor = parts.tensor
-        return parts, peek(tensor) if getattr(tensor, "is_cpu", False) else tensor
+        return parts, transient_array(tensor) if getattr(tensor, "is_cpu", False) else tensor
 
     def _borrow(self, cell: Cell) -> Parts:
         if self.borrows is None:
@@ -293,6 +293,6 @@ def _bare(tensor: Any) -> Any:
     if tensor.requires_grad or tensor.__dict__ or not tensor.is_cpu:
         return None
     try:
-        return peek(tensor)
+        return transient_array(tensor)
     except (TypeError, RuntimeError, BufferError):  # it is sparse, nested or freed
         return None

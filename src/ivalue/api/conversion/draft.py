@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.api.conversion.flat import for_safetensors, shared_memory_notes, tied_names
+from ivalue.api.conversion.dense_tensors import for_safetensors, shared_memory_notes, tied_names
 from ivalue.api.conversion.left_out import Omission, Path, TensorFinder
 from ivalue.api.conversion.patterns import Filter, PatternFilter, has_wildcard
 from ivalue.api.conversion.plain_data import Cleaner
@@ -23,7 +23,7 @@ from ivalue.tensors.refs import TensorRef
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.ties import view_key
 from ivalue.types.dtypes import DType
-from ivalue.values.flattening import state_dict
+from ivalue.values.plain_forms import state_dict
 
 
 class Draft:

@@ -11,9 +11,9 @@ from ivalue import limits
 from ivalue.errors import brief, printable
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.storage import is_storage
-from ivalue.values.flattening import step_text
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.leaves import python_number
+from ivalue.values.plain_forms import step_text
 from ivalue.values.tree.structure import children
 from ivalue.values.tree.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
 

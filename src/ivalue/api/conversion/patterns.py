@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from ivalue import limits
 from ivalue.api.conversion.left_out import NOT_SELECTED, Omission, Path
 from ivalue.errors import UsageError, brief
-from ivalue.values.flattening import step_text
 from ivalue.values.identity_dict import DICTS
+from ivalue.values.plain_forms import step_text
 from ivalue.values.tree.walker import ATOMS, PathBudget, Visit, Walker
 
 _NOTHING = object()

@@ -22,10 +22,10 @@ from ivalue.tensors.storage import Storage
 from ivalue.tensors.tensor_record import TensorRecord
 from ivalue.types.dtypes import DType, Layout, QScheme
 from ivalue.values.class_registry import find_by_class
-from ivalue.values.flattening import PlainRebuilder, state_entries, step_text
 from ivalue.values.foreign import MODULE_TABLES, Foreign, attributes_of, is_module
 from ivalue.values.leaves import python_number
 from ivalue.values.objects import EnumValue
+from ivalue.values.plain_forms import PlainRebuilder, state_entries, step_text
 from ivalue.values.random_state import random_state_of
 from ivalue.values.tree.structure import Entries, children, contents, is_namespace
 from ivalue.values.tree.walker import ATOMS, PathBudget, Visit

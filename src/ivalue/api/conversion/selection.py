@@ -10,8 +10,8 @@ from ivalue.api.conversion.left_out import NOT_SELECTED, Omission, Path, TensorF
 from ivalue.api.conversion.plain_data import is_any_module, outside_state
 from ivalue.errors import UsageError, brief
 from ivalue.tensors.basics import is_tensor
-from ivalue.values.flattening import state_dict, state_entries, step_text
 from ivalue.values.identity_dict import DICTS
+from ivalue.values.plain_forms import state_dict, state_entries, step_text
 from ivalue.values.tree.structure import children
 from ivalue.values.tree.walker import ATOMS, SAME_PLACE, PathBudget, Visit, Walker, at_once
 

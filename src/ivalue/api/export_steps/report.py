@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ivalue.display.sizes import counted
+from ivalue.display.quantities import counted
 from ivalue.errors import brief, printable
 
 

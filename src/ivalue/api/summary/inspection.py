@@ -9,11 +9,11 @@ from typing import Any
 
 from ivalue.api.inputs import Progress, no_progress, shown_name, size_on_disk
 from ivalue.api.loading import read_any
-from ivalue.api.nested import with_nested
+from ivalue.api.nested_files import with_nested
 from ivalue.api.summary.parts import Part, parts_of_value
 from ivalue.api.summary.report import Options, Origin, Summary
 from ivalue.api.summary.rows import unmangled
-from ivalue.api.summary.sizes import add_up, measure_tensors, unlisted_tensors
+from ivalue.api.summary.totals import add_up, measure_tensors, unlisted_tensors
 from ivalue.formats.reading import Access, Reading
 from ivalue.formats.zip.archive import Archive
 from ivalue.values.collector import collector_paused
@@ -57,7 +57,7 @@ class Inspection:
         return self._summary(value, Origin(None, None, reading))
 
     def _read_script(self, archive: Archive, reading: Reading) -> Any:
-        from ivalue.api.summary.models import traced_inputs
+        from ivalue.api.summary.model_facts import traced_inputs
         from ivalue.script.loading import load_module
 
         module = load_module(archive, reading, run_code=False)
@@ -84,7 +84,7 @@ class Inspection:
         objects = [part for part in parts if isinstance(part.content, Object) and not part.same_as]
         if not objects:
             return None, {}
-        from ivalue.api.summary.models import facts_of, signature_of
+        from ivalue.api.summary.model_facts import facts_of, signature_of
         from ivalue.runtime.module import ScriptModule
 
         inner = {child for part in objects for child in part.children or ()}

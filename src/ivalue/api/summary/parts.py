@@ -11,14 +11,14 @@ import numpy as np
 from ivalue.errors import brief
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import is_torch_tensor
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device
 from ivalue.tensors.tensor_record import UNDEFINED
+from ivalue.tensors.torch_records import as_record
 from ivalue.types.dtypes import TorchConstant
-from ivalue.values.flattening import state_entries, step_text
 from ivalue.values.foreign import Foreign, attributes_of, is_module
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.objects import Object
+from ivalue.values.plain_forms import state_entries, step_text
 from ivalue.values.tree.structure import children
 from ivalue.values.tree.walker import ATOMS, SAME_PLACE, Visit, Walker
 

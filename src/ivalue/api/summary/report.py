@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ivalue.api.inputs import unused_lines
-from ivalue.api.summary.folding import Fold, Group, Layout, Plan
+from ivalue.api.summary.outline import Fold, Group, Layout, Plan
 from ivalue.api.summary.parts import Part
 from ivalue.api.summary.rows import Row, RowMaker, figure_texts, kind_text, remarks, unmangled
-from ivalue.display.sizes import byte_text, counted
+from ivalue.display.quantities import byte_text, counted
 from ivalue.errors import printable, some_of
 from ivalue.formats.reading import Reading
 from ivalue.tensors.basics import dtype_of
@@ -199,7 +199,7 @@ class Summary:
 
     def _model_lines(self) -> Iterator[tuple[int, str]]:
         if self.script is not None:
-            from ivalue.api.summary.models import model_lines
+            from ivalue.api.summary.model_facts import model_lines
 
             yield from model_lines(self.script, is_brief=self._options.is_brief)
 

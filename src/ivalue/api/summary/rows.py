@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.api.summary.parts import LONGEST_NAME, SEQUENCES, SHOWN_INLINE, Part
-from ivalue.display.sizes import byte_text
+from ivalue.display.quantities import byte_text
 from ivalue.errors import brief
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.info import tensor_info

@@ -16,7 +16,7 @@ from ivalue.storage.threads import in_parallel
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.blocks import ExpansionBudget, blocks
 from ivalue.tensors.bridge import Array, is_torch_tensor
-from ivalue.tensors.dlpack import peek
+from ivalue.tensors.dlpack import transient_array
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.refs import TensorRef, read_tensor
 from ivalue.tensors.tensor_record import parts_of
@@ -92,7 +92,7 @@ def _add_job(
 def _in_memory_order(data: Any) -> Any:
     """Return the same elements as they lie, with each expanded dimension cut down to one."""
     if is_torch_tensor(data) and data.is_cpu:
-        data = peek(data)
+        data = transient_array(data)
     if isinstance(data, np.ndarray):
         array = np.asarray(data)[(*(slice(None if step else 1) for step in data.strides), ...)]
         return array.transpose(np.argsort(array.strides)[::-1])
@@ -120,7 +120,7 @@ def _blocks(data: Any) -> Iterable[Array]:
     if isinstance(data, QuantizedTensor):
         return blocks(read_tensor(data).dequantize())
     if not isinstance(data, TensorRef):
-        return blocks(peek(data))
+        return blocks(transient_array(data))
     ref = streamed(data) if data.nbytes >= _SMALL else data
     arrays = ref.blocks() if isinstance(ref, TensorRef) else [ref]
     return (block for array in arrays for block in blocks(array))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ivalue.display.sizes import byte_text, counted
+from ivalue.display.quantities import byte_text, counted
 from ivalue.errors import printable, some_of
 from ivalue.formats.account import Part
 from ivalue.formats.audit.findings import STATUSES, Finding, Kind

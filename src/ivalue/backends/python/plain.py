@@ -48,7 +48,7 @@ class PlainCode(KnownGraphs):
 
     def operator(self, operation: Operation) -> Function:
         if self.meets_quantized and self.tensors == "numpy" and not operation.kernel.is_builtin:
-            from ivalue.kernels.quantized.forms import accepting_quantized
+            from ivalue.kernels.quantized.derived_forms import accepting_quantized
 
             return (accepting_quantized(operation.schema.full_name) or operation.kernel).run
         return operation.kernel.run

@@ -23,8 +23,8 @@ from ivalue.ir.nodes import Node, Value
 from ivalue.ir.program import Program, State
 from ivalue.ir.structures import Leaf, Structure, flatten, leaves, rebuild
 from ivalue.operators.kernel_table import Function
-from ivalue.passes.aliasing import can_tell_strides
 from ivalue.passes.annotations import Annotations
+from ivalue.passes.stride_dependence import can_tell_strides
 from ivalue.types.model import OPAQUE, Type
 
 MISS: Any = object()

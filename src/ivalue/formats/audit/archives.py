@@ -15,7 +15,7 @@ from ivalue.formats.reading import Reading
 from ivalue.formats.zip.archive import SETTINGS, Archive, ZipArchive
 from ivalue.formats.zip.directory import Directory, Record
 from ivalue.formats.zip.members import content_of
-from ivalue.formats.zip.records import RecordReader
+from ivalue.formats.zip.record_data import RecordReader
 from ivalue.storage.source import source_in_memory
 
 _LONGEST_DESCRIPTOR = 24  # the CRC and sizes that may trail a record

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ivalue.formats.audit import archives, failures, files, folders, pickles, streams
+from ivalue.formats.audit import archives, files, folders, pickles, streams, unreadable as failures
 from ivalue.formats.audit.findings import AuditLog
 from ivalue.formats.reading import Reading
 from ivalue.storage.source import Source

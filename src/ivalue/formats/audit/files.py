@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import Error, FormatError, UsageError
-from ivalue.formats.audit.failures import search_zip
 from ivalue.formats.audit.findings import AuditLog
 from ivalue.formats.audit.pickles import START_BYTES, look_for_danger
-from ivalue.formats.kinds import (
+from ivalue.formats.audit.unreadable import search_zip
+from ivalue.formats.file_kinds import (
     HEAD_BYTES,
     READ_KINDS,
     SEALED_KINDS,
@@ -93,7 +93,7 @@ def _read_checkpoint(
 def _read_pickles(source: Source, start: int, reading: Reading, audit: AuditLog) -> None:
     audit.note_refusal("it is a pickle file")
     with reading.nesting.parsing(source.size) as room:
-        reading.budget.earn(room)
+        reading.budget.allow_for(room)
         stream = pickles_in(source, reading)
         stream.position = start
         stream.value()

@@ -152,7 +152,7 @@ class AuditLog(Audit):
             return
         from ivalue.tensors.refs import TensorRef
         from ivalue.tensors.tensor_record import parts_of
-        from ivalue.values.flattening import state_dict
+        from ivalue.values.plain_forms import state_dict
 
         names: dict[int, list[str]] = {}
         with suppress(Error):  # the damage is reported even where its tensors have no names

@@ -10,8 +10,8 @@ from pathlib import Path
 from ivalue.errors import LimitError, UsageError
 from ivalue.formats.audit.files import FAILURES, examine
 from ivalue.formats.audit.findings import AuditLog
-from ivalue.formats.folders.layouts import LAYOUTS
-from ivalue.formats.kinds import NoCheckpointError
+from ivalue.formats.file_kinds import NoCheckpointError
+from ivalue.formats.folders.folder_kinds import LAYOUTS
 from ivalue.formats.opened_folder import OpenedFolder
 from ivalue.formats.reading import SeveralValuesError
 from ivalue.storage.folders import LocalFolder

@@ -12,7 +12,7 @@ from ivalue.errors import FormatError, LimitError
 from ivalue.formats.audit.danger import GETATTR, danger_of
 from ivalue.formats.audit.findings import AuditLog
 from ivalue.formats.audit.tracing import Node, Trace, arguments_text
-from ivalue.formats.kinds import HEAD_BYTES, format_of, is_unmarked_pickle
+from ivalue.formats.file_kinds import HEAD_BYTES, format_of, is_unmarked_pickle
 from ivalue.formats.pickle.builder import Builder
 from ivalue.storage.source import Source, source_in_memory
 

@@ -7,7 +7,7 @@ import tarfile
 
 from ivalue.errors import Error, RemoteError
 from ivalue.formats.audit.findings import AuditLog
-from ivalue.formats.kinds import is_unmarked_pickle
+from ivalue.formats.file_kinds import is_unmarked_pickle
 from ivalue.formats.pickle.pickles import pickles_in
 from ivalue.formats.reading import Reading
 from ivalue.storage.source import Source

@@ -16,7 +16,7 @@ from ivalue import limits
 from ivalue.errors import Attribute, FormatError, LimitError, brief, format_path, printable
 from ivalue.formats.audit.danger import GETATTR
 from ivalue.formats.pickle.machine import Machine
-from ivalue.formats.pickle.operands import parse_escaped, parse_quoted
+from ivalue.formats.pickle.opcode_arguments import parse_escaped, parse_quoted
 from ivalue.storage.source import Source
 from ivalue.values.foreign import MODULE_TABLES
 

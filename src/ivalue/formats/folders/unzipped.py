@@ -18,7 +18,7 @@ def is_unzipped(folder: OpenedFolder) -> bool:
 
 def read_unzipped(folder: OpenedFolder) -> Any:
     archive = _UnzippedArchive(folder)
-    folder.reading.budget.earn(archive.stored_bytes // 64)
+    folder.reading.budget.allow_for(archive.stored_bytes // 64)
     value = read_archive(archive, folder.reading)
     for name, size in archive.sizes.items():
         if kind := archive.kind_if_used(name):

@@ -7,17 +7,17 @@ from contextlib import suppress
 from typing import Any
 
 from ivalue.errors import Error, FormatError, MissingFileError, RemoteError, brief
-from ivalue.formats.folders.hugging_face import PIPELINE_INDEX
-from ivalue.formats.folders.layouts import LAYOUTS, read_export
-from ivalue.formats.kinds import (
+from ivalue.formats.file_kinds import (
     READ_KINDS,
     SEALED_KINDS,
     NoCheckpointError,
     kind_of,
     should_be_checkpoint,
 )
+from ivalue.formats.folders.folder_kinds import LAYOUTS, read_export
+from ivalue.formats.folders.hugging_face import PIPELINE_INDEX
 from ivalue.formats.opened_folder import OpenedFolder
-from ivalue.formats.pt2.marks import export_root
+from ivalue.formats.pt2.recognition import export_root
 from ivalue.formats.sharded.index import read_index
 from ivalue.storage.source import Source
 

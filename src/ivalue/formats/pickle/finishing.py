@@ -11,23 +11,23 @@ from ivalue.formats.storages import StoredData
 from ivalue.values.foreign import MODULE_TABLES, Foreign, attributes_of, is_module
 from ivalue.values.tree.walker import SAME_PLACE, Visit, Walker
 
-_STEPS_PER_ATTRIBUTE = 4  # less than the bytes of an attribute earn
+_STEPS_PER_ATTRIBUTE = 4  # fewer than the budget allows for its bytes
 _USUAL_TUPLE_LEVELS = 3
 
 
-def settle(value: Any, builder: Builder) -> Any:
+def finish(value: Any, builder: Builder) -> Any:
     """Return the finished value, and note the names of the foreign objects in it."""
     for made, _, required in list(builder.unfinished.values()):
         if required:
             builder.build(made, {})
-    if not _survey(value, builder):
+    if not _scan(value, builder):
         return value
-    from ivalue.formats.pickle.placeholders import mend
+    from ivalue.formats.pickle.placeholders import replace_placeholders
 
-    return mend(value, builder)
+    return replace_placeholders(value, builder)
 
 
-def _survey(value: Any, builder: Builder) -> bool:
+def _scan(value: Any, builder: Builder) -> bool:
     """Go through the value a level at a time, and return whether it holds a stand-in.
 
     The garbage collector lists the children of a whole level in one call. Every load pays for
@@ -58,7 +58,7 @@ def _survey(value: Any, builder: Builder) -> bool:
 
 
 def _check_tuples(tuples: list[Any]) -> None:
-    """Bound the longest way through tuples, where the survey knows only the shortest to each.
+    """Bound the longest way through tuples, where the scan knows only the shortest to each.
 
     A chain whose links are also listed is shallow to every walk, and other containers may form
     one. But Python hashes a tuple by plain recursion, which a long chain would crash.

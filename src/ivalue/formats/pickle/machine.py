@@ -12,7 +12,7 @@ from typing import Any
 
 from ivalue import limits
 from ivalue.formats.pickle.builder import Builder
-from ivalue.formats.pickle.operands import (
+from ivalue.formats.pickle.opcode_arguments import (
     Cursor,
     checked_int,
     odd_text,

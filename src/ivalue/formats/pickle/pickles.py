@@ -8,11 +8,11 @@ from typing import Any
 
 from ivalue.formats.pickle import python_rules, registered_rules, torch_rules
 from ivalue.formats.pickle.builder import Builder, Constant, Persistent, Rule, no_storages
-from ivalue.formats.pickle.finishing import settle
+from ivalue.formats.pickle.cost import worth_of
+from ivalue.formats.pickle.finishing import finish
 from ivalue.formats.pickle.machine import Machine
 from ivalue.formats.pickle.stream import PickleStream, audited
 from ivalue.formats.pickle.tensor_rules import dense
-from ivalue.formats.pickle.weight import worth_of
 from ivalue.formats.reading import Maker, Reading
 from ivalue.storage.source import Source, source_in_memory
 
@@ -51,11 +51,11 @@ def unpickle(
     resolve: Resolver | None = None,
 ) -> tuple[Any, int]:
     """Return the value of the pickle that fills `data[start:end]`, and where it really ends."""
-    reading.budget.earn(worth_of(data[start:end]))
+    reading.budget.allow_for(worth_of(data[start:end]))
     builder = Builder(reading, partial(_meaning, reading, resolve), persistent)
     machine = Machine(source := source_in_memory(data).part(0, end), start, builder)
     with audited(source, start, builder):
-        return settle(machine.run(), builder), machine.offset
+        return finish(machine.run(), builder), machine.offset
 
 
 def pickles_in(source: Source, reading: Reading) -> PickleStream:

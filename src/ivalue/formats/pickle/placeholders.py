@@ -10,7 +10,7 @@ from ivalue.values.tree.structure import Rebuilder
 from ivalue.values.tree.walker import SAME_PLACE, Visit
 
 
-class _Mender(Rebuilder):
+class _Replacer(Rebuilder):
     def __init__(self, builder: Builder) -> None:
         super().__init__()
         self._builder = builder
@@ -24,9 +24,9 @@ class _Mender(Rebuilder):
         return node.as_value(self._builder.reading) if type(node) is StoredData else node
 
 
-def mend(value: Any, builder: Builder) -> Any:
-    mender = _Mender(builder)
+def replace_placeholders(value: Any, builder: Builder) -> Any:
+    replacer = _Replacer(builder)
     for attributes in builder.hidden:
         if type(attributes) is dict:
-            attributes.update(mender.run(attributes))
-    return mender.run(value)
+            attributes.update(replacer.run(attributes))
+    return replacer.run(value)

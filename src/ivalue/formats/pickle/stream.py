@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ivalue.formats.pickle.builder import Builder, Meanings, Persistent, no_storages, only_named
-from ivalue.formats.pickle.finishing import settle
+from ivalue.formats.pickle.finishing import finish
 from ivalue.formats.pickle.machine import Machine
 from ivalue.formats.reading import Reading
 from ivalue.storage.source import Source
@@ -29,7 +29,7 @@ class _Skimmer(Builder):
 
 
 class PickleStream:
-    """Reads from `position` on. The budget of `reading` has earned these bytes already."""
+    """Reads from `position` on. The budget of `reading` allows for these bytes already."""
 
     def __init__(self, source: Source, reading: Reading, meanings: Meanings) -> None:
         self.source, self.reading, self.position = source, reading, 0
@@ -44,7 +44,7 @@ class PickleStream:
     def value(self, persistent: Persistent = no_storages) -> Any:
         builder = Builder(self.reading, self._meanings, persistent)
         with audited(self.source, self.position, builder):
-            return settle(self._run(builder), builder)
+            return finish(self._run(builder), builder)
 
     def table_row(self) -> Any:
         """Like `value`, for a pickle that frames a value: its bare classes are not foreign."""

@@ -27,11 +27,11 @@ from ivalue.formats.picklers.opcodes import BOOLS, encode_int, encode_ints
 from ivalue.formats.picklers.pickler import Pickler, foreign_custom_class
 from ivalue.formats.picklers.tensor_calls import no_hooks
 from ivalue.tensors.basics import is_tensor, require_data
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device
 from ivalue.tensors.info import tensor_info
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.sparse import SparseTensor
+from ivalue.tensors.torch_records import as_record
 from ivalue.types import model
 from ivalue.types.dtypes import DType, Layout
 from ivalue.types.model import ANY, ClassType, DictType, EnumType, ListType, TupleType, Type

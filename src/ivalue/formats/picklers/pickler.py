@@ -25,10 +25,10 @@ from ivalue.formats.picklers.tensor_calls import RESERVED_SLOTS, TensorCalls, no
 from ivalue.formats.zip.writer import Sink, ZipWriter
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.bridge import from_torch_constant, loaded_torch
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import CPU
 from ivalue.tensors.info import HAVE_INFO, TensorInfo, tensor_info
 from ivalue.tensors.quantized import QuantizedTensor
+from ivalue.tensors.torch_records import as_record
 from ivalue.types.dtypes import DType, find_dtype
 from ivalue.values.cells import Cell
 from ivalue.values.collector import collector_paused

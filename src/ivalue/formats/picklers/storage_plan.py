@@ -12,7 +12,7 @@ import numpy as np
 from ivalue.formats.array_bytes import chunks
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import Device
-from ivalue.tensors.dlpack import peek_all
+from ivalue.tensors.dlpack import transient_arrays
 from ivalue.tensors.packing import Region, View, contiguous_strides, entangled, pack
 from ivalue.tensors.refs import TensorRef
 from ivalue.types.dtypes import DType
@@ -123,7 +123,7 @@ def _stored_view(shape: tuple[int, ...], order: tuple[int, ...]) -> View:
 
 def _place_loaded(uses: Sequence[Use], mix_dtypes: bool) -> Placements:
     tensors = [use.data for use in uses]
-    arrays = peek_all(tensors)
+    arrays = transient_arrays(tensors)
     sharing = entangled(arrays, tensors)
     records: list[Any] = [None] * len(uses)
     views: list[Any] = [None] * len(uses)

@@ -24,6 +24,7 @@ import numpy as np
 from ivalue import limits
 from ivalue.errors import Attribute, UnsupportedValueError, describe
 from ivalue.formats.array_bytes import FloatCast
+from ivalue.formats.picklers.long_containers import SMALL_TUPLE, encode_items, plain_parts
 from ivalue.formats.picklers.opcodes import (
     BOOLS,
     encode_int,
@@ -32,13 +33,11 @@ from ivalue.formats.picklers.opcodes import (
     encode_tuple,
 )
 from ivalue.formats.picklers.pickler import Pickled, Pickler, entries_of, foreign_custom_class
-from ivalue.formats.picklers.plain_data import SMALL_TUPLE, encode_items, plain_parts
 from ivalue.formats.picklers.storage_plan import Use
 from ivalue.formats.picklers.tensor_calls import no_hooks
 from ivalue.formats.picklers.well_known import Name, Recipe, array_recipe, name_of, recipe_of
 from ivalue.tensors.basics import is_tensor, require_data
 from ivalue.tensors.bridge import as_constant, is_torch_instance
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Size
 from ivalue.tensors.info import TensorInfo, tensor_info
 from ivalue.tensors.nested import NestedTensor
@@ -46,6 +45,7 @@ from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import as_storage, is_storage
 from ivalue.tensors.tensor_record import MetaTensor, TensorRecord
+from ivalue.tensors.torch_records import as_record
 from ivalue.types.dtypes import DType, Layout
 from ivalue.values.cells import Cell
 from ivalue.values.class_registry import CONTENTS, FACTORIES, RegisteredClass, find_by_class

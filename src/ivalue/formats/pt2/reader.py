@@ -14,7 +14,7 @@ from ivalue.formats.checkpoint import read_source
 from ivalue.formats.data_files import file_sizes, storages_of
 from ivalue.formats.opened_folder import OpenedFolder
 from ivalue.formats.pt2.fields import DTYPES, Json, device_of, expect, member_of, well_formed
-from ivalue.formats.pt2.marks import FLAT_PROGRAM, MARK, export_root
+from ivalue.formats.pt2.recognition import FLAT_PROGRAM, MARK, export_root
 from ivalue.formats.pt2.versions import schema_version, upgraded
 from ivalue.formats.reading import Reading, UnreadFormatError
 from ivalue.formats.storages import StoredData

@@ -15,12 +15,12 @@ from ivalue.errors import UnsupportedValueError
 from ivalue.formats.picklers.libtorch_pickler import LibtorchPickler
 from ivalue.formats.picklers.torch_pickler import TorchPickler
 from ivalue.formats.pt2.fields import DTYPES, LAYOUTS, Json
-from ivalue.formats.pt2.marks import MARK
+from ivalue.formats.pt2.recognition import MARK
 from ivalue.formats.zip.writer import ZipWriter
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.bridge import is_torch_tensor, to_numpy
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.packing import pack
+from ivalue.tensors.torch_records import as_record
 from ivalue.types.dtypes import DType, Layout
 
 _DTYPE_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}

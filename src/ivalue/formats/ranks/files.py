@@ -13,7 +13,7 @@ import numpy as np
 from ivalue import limits
 from ivalue.errors import FormatError, brief, describe, some_of
 from ivalue.formats.checkpoint import read_source
-from ivalue.formats.kinds import HEAD_BYTES, kind_of
+from ivalue.formats.file_kinds import HEAD_BYTES, kind_of
 from ivalue.formats.opened_folder import OpenedFolder
 from ivalue.formats.reading import Access
 from ivalue.formats.unread import ViewRef

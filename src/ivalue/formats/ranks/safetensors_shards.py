@@ -13,7 +13,7 @@ from ivalue.formats.opened_folder import OpenedFolder
 from ivalue.formats.ranks.chunks import ChunkJoiner
 from ivalue.formats.ranks.files import RankFiles, expect, in_rank_order, shape_from
 from ivalue.formats.ranks.names import SHARD_FILE
-from ivalue.formats.ranks.parts import SHARDING_INFO
+from ivalue.formats.ranks.partial_files import SHARDING_INFO
 from ivalue.formats.reading import UnreadFormatError
 from ivalue.formats.unread import ViewRef
 from ivalue.tensors.joining import Chunk

@@ -15,7 +15,7 @@ from ivalue.formats.ranks import dtensor, sharded_tensor
 from ivalue.formats.ranks.chunks import ChunkJoiner
 from ivalue.formats.ranks.files import RankFiles, add_rank, in_rank_order, require_one_step
 from ivalue.formats.ranks.names import WORLD_SIZE, rank_sets
-from ivalue.formats.ranks.parts import kind_of_shard
+from ivalue.formats.ranks.partial_files import kind_of_shard
 from ivalue.formats.reading import Access, UnreadFormatError
 from ivalue.tensors.refs import TensorRef
 from ivalue.values.tree.structure import reachable

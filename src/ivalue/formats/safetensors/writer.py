@@ -14,12 +14,12 @@ from ivalue.formats.array_bytes import FloatCast, chunks
 from ivalue.formats.zip.writer import Sink
 from ivalue.tensors.basics import dtype_of, is_tensor, require_data
 from ivalue.tensors.blocks import ExpansionBudget
-from ivalue.tensors.decomposing import as_record
-from ivalue.tensors.dlpack import peek
+from ivalue.tensors.dlpack import transient_array
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.refs import TensorRef
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.tensor_record import TensorRecord, parts_of
+from ivalue.tensors.torch_records import as_record
 from ivalue.types.dtypes import DType, find_dtype
 
 METADATA = "__metadata__"
@@ -97,7 +97,11 @@ class SafetensorsFile:
             tensor = self._tensors[name]
             array = tensor
             if not isinstance(tensor, TensorRef):
-                array = tensor.to_dense() if isinstance(tensor, TensorRecord) else peek(tensor)
+                array = (
+                    tensor.to_dense()
+                    if isinstance(tensor, TensorRecord)
+                    else transient_array(tensor)
+                )
             for chunk in chunks(array, self._cast and self._cast.of(tensor)):
                 sink.write(chunk)
 

@@ -11,15 +11,15 @@ import numpy as np
 
 from ivalue import limits
 from ivalue.errors import Error, FormatError, UsageError, brief, describe
-from ivalue.formats.kinds import HEAD_BYTES, OtherArchiveError, kind_of
+from ivalue.formats.file_kinds import HEAD_BYTES, OtherArchiveError, kind_of
+from ivalue.formats.pickle.cost import weight_of
 from ivalue.formats.pickle.pickles import unpickle
-from ivalue.formats.pickle.weight import weight_of
 from ivalue.formats.reading import Access, Maker, Reading
 from ivalue.formats.storages import StoredData, byte_count, id_text, storage_dtype
 from ivalue.formats.unread import LostBytes
 from ivalue.formats.zip.directory import Directory, Record, read_directory
-from ivalue.formats.zip.layout import STORED
-from ivalue.formats.zip.records import RecordReader
+from ivalue.formats.zip.headers import STORED
+from ivalue.formats.zip.record_data import RecordReader
 from ivalue.formats.zip.unread_records import UnreadRecord, UnreadRecords
 from ivalue.storage.source import Source
 
@@ -286,7 +286,7 @@ def _directory(source: Source, reading: Reading) -> Directory:
     except FormatError:
         if not reading.salvages:
             raise
-    from ivalue.formats.zip.scanning import scan_directory
+    from ivalue.formats.zip.recovery import scan_directory
 
     found = scan_directory(source)
     if not any(record.name.endswith(_MAIN_RECORDS) for record in found.records):

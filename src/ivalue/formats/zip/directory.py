@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ivalue import limits
 from ivalue.errors import FormatError, brief
-from ivalue.formats.zip.layout import (
+from ivalue.formats.zip.headers import (
     END,
     END64,
     ENTRY,

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ivalue.formats.kinds import HEAD_BYTES, format_of
+from ivalue.formats.file_kinds import HEAD_BYTES, format_of
 from ivalue.formats.reading import Reading
 from ivalue.formats.zip.archive import storage_roots
 from ivalue.formats.zip.directory import Record, read_directory
-from ivalue.formats.zip.layout import STORED
-from ivalue.formats.zip.records import RecordReader
+from ivalue.formats.zip.headers import STORED
+from ivalue.formats.zip.record_data import RecordReader
 from ivalue.storage.archives import ArchiveFolder
 from ivalue.storage.scratch import spooled_source
 from ivalue.storage.source import Source

@@ -12,8 +12,8 @@ from isal import isal_zlib
 from ivalue.formats.reading import Reading
 from ivalue.formats.unread import UnreadBytes
 from ivalue.formats.zip.directory import Record
-from ivalue.formats.zip.layout import STORED
-from ivalue.formats.zip.records import RecordReader
+from ivalue.formats.zip.headers import STORED
+from ivalue.formats.zip.record_data import RecordReader
 from ivalue.storage.source import Source
 from ivalue.tensors.bridge import Array
 

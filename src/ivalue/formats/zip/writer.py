@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from isal.isal_zlib import crc32
 
 from ivalue.errors import UnsupportedValueError, brief
-from ivalue.formats.zip.layout import (
+from ivalue.formats.zip.headers import (
     DESCRIPTOR,
     DESCRIPTOR64,
     END,

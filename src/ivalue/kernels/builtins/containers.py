@@ -12,7 +12,7 @@ from ivalue.kernels.builtins.numbers import builtin, wrap_int64
 from ivalue.operators.kernel_table import Function
 from ivalue.tensors.basics import is_tensor
 from ivalue.types.kinds import Kind
-from ivalue.values.comparing import payloads_equal
+from ivalue.values.equality import payloads_equal
 from ivalue.values.identity_dict import IdentityDict
 from ivalue.values.objects import Object
 

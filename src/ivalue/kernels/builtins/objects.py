@@ -11,7 +11,7 @@ from ivalue.kernels.builtins.numbers import builtin, wrap_int64
 from ivalue.tensors.devices import Device
 from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types.kinds import Kind
-from ivalue.values.comparing import hash_payload, is_same, kind_of, payloads_equal
+from ivalue.values.equality import hash_payload, is_same, kind_of, payloads_equal
 from ivalue.values.objects import Object
 
 

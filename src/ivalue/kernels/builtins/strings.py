@@ -15,8 +15,8 @@ from ivalue.kernels.builtins.numbers import builtin
 from ivalue.operators.kernel_table import Function
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import Array, array_dtype
-from ivalue.tensors.decomposing import as_record
-from ivalue.tensors.dlpack import peek
+from ivalue.tensors.dlpack import transient_array
+from ivalue.tensors.torch_records import as_record
 from ivalue.types.model import ANY
 from ivalue.values.printing import value_text
 
@@ -109,7 +109,7 @@ def _tensor_text(array: Array) -> str:
 def display_text(value: Any) -> str:
     """Spell a value as TorchScript's `str` and `print` do."""
     if is_tensor(value) and as_record(value) is None:
-        return _tensor_text(peek(value))
+        return _tensor_text(transient_array(value))
     return value_text(ANY, value, literal=False, longest=_LONGEST_TEXT)
 
 

@@ -9,7 +9,6 @@ from ivalue.ir.graph import Graph
 from ivalue.ir.guards import Path
 from ivalue.ir.program import Program
 from ivalue.passes import batch_norms
-from ivalue.passes.aliasing import can_tell_strides
 from ivalue.passes.annotations import Annotations, Derived
 from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.specialize.assumptions import Assumptions, History
@@ -18,6 +17,7 @@ from ivalue.passes.specialize.operator_calls import Operators
 from ivalue.passes.specialize.residual import Residual
 from ivalue.passes.specialize.slots import Attributes
 from ivalue.passes.specialize.terms import CannotSpecialize, TooLarge
+from ivalue.passes.stride_dependence import can_tell_strides
 
 
 class Specialized(NamedTuple):

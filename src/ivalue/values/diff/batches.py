@@ -13,7 +13,7 @@ import numpy as np
 
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.bridge import Array, loaded_torch
-from ivalue.tensors.dlpack import has_memory, peek
+from ivalue.tensors.dlpack import has_memory, transient_array
 from ivalue.values.diff.elements import NO_MISMATCH, Mismatch, Sums, beyond_tolerance
 from ivalue.values.foreign import Foreign
 
@@ -95,7 +95,7 @@ def _joined(tensors: tuple[Any, ...]) -> Array:
         return np.concatenate(tensors, axis=None)
     torch = loaded_torch()
     with torch.no_grad():
-        return peek(torch._utils._flatten_dense_tensors(tensors))
+        return transient_array(torch._utils._flatten_dense_tensors(tensors))
 
 
 def _compare(

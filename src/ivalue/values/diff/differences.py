@@ -20,11 +20,11 @@ from ivalue import limits
 from ivalue.errors import Attribute, brief, describe, format_path, printable
 from ivalue.tensors.basics import dtype_of, is_masked_array, is_tensor
 from ivalue.tensors.blocks import ExpansionBudget
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.refs import TensorRef, read_tensor
 from ivalue.tensors.storage import Storage
+from ivalue.tensors.torch_records import as_record
 from ivalue.types.dtypes import TorchConstant
 from ivalue.values.cells import Cell
 from ivalue.values.collector import collector_paused
@@ -42,14 +42,14 @@ from ivalue.values.diff.matching import (
 )
 from ivalue.values.diff.renames import with_renames
 from ivalue.values.diff.report import Difference, Differences, Total, dotted_name, is_counter
-from ivalue.values.flattening import OpenBytes
 from ivalue.values.foreign import Foreign, attributes_of, is_module, label_of
 from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.objects import Box, EnumValue, Object, payload_of
+from ivalue.values.plain_forms import OpenBytes
 from ivalue.values.texts import TextPool
 from ivalue.values.tree.structure import children, is_object_array
+from ivalue.values.tree.tuples import fields_of
 from ivalue.values.tree.walker import ATOMS, SAME_PLACE, PathBudget, Visit, Walker, at_once
-from ivalue.values.tuples import fields_of
 
 _MOST_REPEATED = 10_000
 _DENSE = (np.ndarray, TensorRef)

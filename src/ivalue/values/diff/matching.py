@@ -12,14 +12,14 @@ import numpy as np
 from ivalue.errors import Attribute
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import as_constant
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Stream
-from ivalue.tensors.dlpack import peek
+from ivalue.tensors.dlpack import transient_array
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.refs import ConvertedRef
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import Storage, as_storage, is_storage
 from ivalue.tensors.tensor_record import TensorRecord
+from ivalue.tensors.torch_records import as_record
 from ivalue.values.class_registry import type_name
 from ivalue.values.foreign import Foreign, plain_form, settings_of
 from ivalue.values.identity_dict import DICTS
@@ -44,7 +44,7 @@ def canonical(value: Any) -> Any:
     if isinstance(value, ConvertedRef):
         return value.unwrapped()
     if is_tensor(value):
-        return as_record(value) or peek(value)
+        return as_record(value) or transient_array(value)
     if (number := python_number(value)) is not None:
         return number
     if isinstance(value, str | bytes):

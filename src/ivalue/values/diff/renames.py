@@ -14,7 +14,7 @@ from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.refs import TensorRef, slices_of
 from ivalue.values.diff.matching import canonical
 from ivalue.values.diff.report import Difference
-from ivalue.values.flattening import state_entries
+from ivalue.values.plain_forms import state_entries
 from ivalue.values.tree.walker import ATOMS, Visit, Walker, at_once
 
 _SAMPLE, _MOST_TRIES = 64, 8

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from ivalue.errors import format_path, printable
 from ivalue.stored import stable_name
 from ivalue.tensors.basics import is_tensor
-from ivalue.values.flattening import step_text
 from ivalue.values.foreign import MODULE_TABLES
 from ivalue.values.leaves import python_number
+from ivalue.values.plain_forms import step_text
 
 if TYPE_CHECKING:
     from ivalue.display.html import Line, Tone

@@ -9,7 +9,7 @@ from ivalue.errors import KindError
 from ivalue.tensors.basics import clone, is_tensor
 from ivalue.tensors.bridge import is_torch_instance
 from ivalue.values.class_registry import find_by_class
-from ivalue.values.handles import Capsule, is_future, is_generator
+from ivalue.values.references import Capsule, is_future, is_generator
 from ivalue.values.tree.structure import Rebuilder
 from ivalue.values.tree.walker import Visit, at_once
 

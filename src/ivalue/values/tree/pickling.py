@@ -27,15 +27,15 @@ from ivalue.tensors.bridge import (
     to_torch,
     to_torch_constant,
 )
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Size
-from ivalue.tensors.dlpack import peek_all
-from ivalue.tensors.exported_buffers import lend
+from ivalue.tensors.dlpack import transient_arrays
+from ivalue.tensors.exported_buffers import lasting_buffers
 from ivalue.tensors.info import PLAIN, full_info
 from ivalue.tensors.packing import entangled, pack
 from ivalue.tensors.saved_info import with_info
 from ivalue.tensors.storage import address_of
 from ivalue.tensors.tensor_record import UNDEFINED, TensorRecord
+from ivalue.tensors.torch_records import as_record
 from ivalue.tensors.views import strided_view, torch_view
 from ivalue.types.dtypes import DType
 from ivalue.values.class_registry import blank, find_by_class
@@ -216,7 +216,7 @@ class Preparer(Rebuilder):
 
     def _place_tensors(self, dense: list[_Dense]) -> None:
         tensors = [tensor for tensor, _, _ in dense]
-        arrays = peek_all(tensors)
+        arrays = transient_arrays(tensors)
         regions, views = pack(arrays)
         roots = [_StandIn() for _ in regions]
         torch_roots = [_StandIn(_as_torch, (root,)) for root in roots]
@@ -233,7 +233,7 @@ class Preparer(Rebuilder):
         if self._has_cells or not self._has_buffers:
             contents = [region.data() for region in regions]
         else:
-            contents = lend(regions, views, tensors)
+            contents = lasting_buffers(regions, views, tensors)
         for at, (root, data) in enumerate(zip(roots, contents, strict=True)):
             # As with NumPy's own pickles, a plain array stays over a read-only buffer, uncopied.
             may_freeze = self._has_buffers and data.flags.writeable and not self._has_state

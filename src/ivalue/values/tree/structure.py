@@ -18,8 +18,8 @@ from ivalue.tensors.info import HAVE_INFO, set_tensor_info, tensor_info
 from ivalue.values.class_registry import blank, find_by_class
 from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.tree.node import Entries as Entries, Node, attribute_entries
+from ivalue.values.tree.tuples import fields_of, tuple_like
 from ivalue.values.tree.walker import ATOMS, SAME_PLACE, Visit, Walker, at_once
-from ivalue.values.tuples import fields_of, tuple_like
 
 EntriesOf = Callable[[Any], Entries | None]
 

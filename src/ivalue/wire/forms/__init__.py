@@ -12,7 +12,7 @@ from ivalue.tensors.basics import is_tensor
 from ivalue.types.model import Type
 from ivalue.values.class_registry import find_by_class
 from ivalue.values.objects import Object
-from ivalue.values.tuples import fields_of
+from ivalue.values.tree.tuples import fields_of
 from ivalue.wire.forms import builtin, numpy_values, objects, standard, tensors
 from ivalue.wire.forms.table import FORMS, TAKERS, Elements, Parts, Receiver, class_name, refusal
 

@@ -17,7 +17,6 @@ from ivalue.tensors.bridge import (
     to_torch,
     to_torch_constant,
 )
-from ivalue.tensors.decomposing import as_record
 from ivalue.tensors.devices import Device, Size, Stream
 from ivalue.tensors.info import PLAIN, TensorInfo, full_info
 from ivalue.tensors.nested import NestedTensor
@@ -27,6 +26,7 @@ from ivalue.tensors.saved_info import with_info
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.storage import Storage, as_storage, typed_storage
 from ivalue.tensors.tensor_record import UNDEFINED, MetaTensor, TensorRecord, parts_of
+from ivalue.tensors.torch_records import as_record
 from ivalue.types.dtypes import DType, Layout
 from ivalue.values.foreign import Foreign
 from ivalue.values.type_checks import TORCH_GENERATOR

@@ -31,7 +31,7 @@ from ivalue.types.kinds import Kind
 from ivalue.types.model import ClassType, ListType, OptionalType, TupleType, Type, UnionType
 from ivalue.types.schema import Argument, without_optional
 from ivalue.values.identity_dict import CONTAINERS
-from ivalue.values.known_classes import fit_of
+from ivalue.values.known_classes import class_check
 from ivalue.values.leaves import ATOM_TYPES, INT64, is_device
 from ivalue.values.objects import Box
 from ivalue.values.tree.walker import ATOMS
@@ -291,7 +291,7 @@ class _Branch:
             usual = self._code.constant(value.dtype, "dtype")
             is_known = f"{name}.dtype is {usual} or {name}.dtype in tensor_dtypes"
             return f"{self._class_check(name, value)} and ({is_known})"
-        is_instance = isinstance(target, ClassType) and fit_of(target).one(value)
+        is_instance = isinstance(target, ClassType) and class_check(target).one(value)
         if is_instance or (target is model.TENSOR and is_torch_tensor(value)):
             return self._class_check(name, value)
         is_number = target is model.SCALAR and cls in _NUMBERS

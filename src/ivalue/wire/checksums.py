@@ -71,13 +71,15 @@ def _fits(buffer: Frame, mark: Mark) -> bool:
 
 def check_marks(buffers: Sequence[Frame], marks: list[Mark]) -> None:
     """Raise WireError if a buffer stands in the place of another."""
-    misfits = [at for at, pair in enumerate(zip(buffers, marks, strict=True)) if not _fits(*pair)]
-    if not misfits:
+    mismatches = [
+        at for at, pair in enumerate(zip(buffers, marks, strict=True)) if not _fits(*pair)
+    ]
+    if not mismatches:
         return
     # A buffer that fits no place is no error: a sender may write to the tensors that it shares.
     # The keys are bytes, whose hashes a message cannot steer.
     places = {packb((len(buffers[at]), mark)): at for at, mark in enumerate(marks)}
     actual = marks_of(buffers)
-    for at in misfits:
+    for at in mismatches:
         if (place := places.get(packb((len(buffers[at]), actual[at])))) is not None:
             raise WireError(f"the frames are out of order: frame {at + 1} holds frame {place + 1}")

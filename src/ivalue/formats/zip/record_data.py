@@ -12,7 +12,7 @@ from isal import isal_zlib
 from ivalue.errors import FormatError
 from ivalue.formats.bulk import BYTE, LONG_RUN, Run, aligned_bytes, gathered, owned, read_runs
 from ivalue.formats.zip.directory import Record
-from ivalue.formats.zip.layout import DEFLATED, FULL_16, LOCAL_HEADER, STORED
+from ivalue.formats.zip.headers import DEFLATED, FULL_16, LOCAL_HEADER, STORED
 from ivalue.storage.media import Span
 from ivalue.storage.source import Source
 from ivalue.storage.threads import in_parallel, on_threads

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ivalue.formats.zip.directory import Directory, Record, read_zip64_field
-from ivalue.formats.zip.layout import DESCRIPTOR, DESCRIPTOR64, LOCAL_HEADER, STORED
+from ivalue.formats.zip.headers import DESCRIPTOR, DESCRIPTOR64, LOCAL_HEADER, STORED
 from ivalue.storage.source import Source
 
 _HEADER = LOCAL_HEADER.only("flags method crc stored_size size name_length extra_length")

@@ -22,7 +22,7 @@ from ivalue.runtime.needs import needs_of
 from ivalue.storage.source import source_in_memory
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.values.collector import collector_paused
-from ivalue.values.flattening import state_dict
+from ivalue.values.plain_forms import state_dict
 
 _TRACED_INPUTS = "traced_inputs.pkl"
 _WIDTH, _LONGEST_LINE = 100, 1000

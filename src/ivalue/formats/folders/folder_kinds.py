@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, NoReturn
 from ivalue.errors import FormatError, brief
 from ivalue.formats.folders import hugging_face, unzipped
 from ivalue.formats.opened_folder import OpenedFolder
-from ivalue.formats.pt2.marks import export_root
+from ivalue.formats.pt2.recognition import export_root
 from ivalue.formats.ranks import names as ranks
 from ivalue.formats.reading import SeveralValuesError, UnreadFormatError
-from ivalue.formats.sharded import distributed
+from ivalue.formats.sharded import distributed_checkpoint
 
 
 class Layout(NamedTuple):
@@ -72,7 +72,7 @@ LAYOUTS = (
     Layout(export_root, read_export),
     _refused(_is_package, "this is a torch.package of Python code" + _NOT_READ),
     Layout(unzipped.is_unzipped, unzipped.read_unzipped),
-    Layout(distributed.is_distributed, distributed.read_distributed),
+    Layout(distributed_checkpoint.is_distributed, distributed_checkpoint.read_distributed),
     _of_ranks(ranks.has_shard_files, "safetensors_shards", "read_shards"),
     Layout(hugging_face.has_weights, hugging_face.read_weights),
     _of_ranks(ranks.is_deepspeed_step, "deepspeed", "read_step"),

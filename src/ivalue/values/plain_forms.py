@@ -212,7 +212,7 @@ class PlainRebuilder(Rebuilder):
         if type(rebuilt) in ATOMS or rebuilt is original:
             return rebuilt
         # A foreign object hashes by identity, so no reader has weighed what it holds.
-        self._key_guard.earn(_BYTES_OF_A_KEY)
+        self._key_guard.allow_for(_BYTES_OF_A_KEY)
         if self._key_guard.check_all([rebuilt]):
             return rebuilt
         name = original.name if isinstance(original, Foreign) else type(original).__name__

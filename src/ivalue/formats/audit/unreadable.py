@@ -9,10 +9,10 @@ from contextlib import suppress
 from ivalue.errors import FormatError, LimitError
 from ivalue.formats.audit.findings import AuditLog
 from ivalue.formats.audit.pickles import START_BYTES, look_for_danger
-from ivalue.formats.kinds import is_unmarked_pickle
+from ivalue.formats.file_kinds import is_unmarked_pickle
 from ivalue.formats.reading import Reading
-from ivalue.formats.zip.layout import LOCAL_HEADER, STORED
-from ivalue.formats.zip.scanning import scan_directory
+from ivalue.formats.zip.headers import LOCAL_HEADER, STORED
+from ivalue.formats.zip.recovery import scan_directory
 from ivalue.storage.source import Source, SourceFile, source_in_memory
 
 _HEADER = LOCAL_HEADER.only("method name_length extra_length")

@@ -11,7 +11,7 @@ import numpy as np
 from ivalue.errors import KindError
 from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.tensors.devices import Device, Stream
-from ivalue.tensors.dlpack import peek
+from ivalue.tensors.dlpack import transient_array
 from ivalue.tensors.storage import storage_key, storage_keys
 from ivalue.tensors.tensor_record import UNDEFINED, TensorRecord
 from ivalue.types.kinds import Kind
@@ -77,7 +77,7 @@ def elementwise_equal(left: Any, right: Any) -> Any:
     try:
         if all(map(is_torch_tensor, dense)):
             return dense[0] == dense[1]
-        return np.equal(peek(dense[0]), peek(dense[1]), out=...)
+        return np.equal(transient_array(dense[0]), transient_array(dense[1]), out=...)
     except (ValueError, TypeError, RuntimeError) as error:
         raise KindError(f"these tensors cannot be compared: {error}") from None
 

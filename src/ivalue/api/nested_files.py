@@ -10,7 +10,7 @@ from ivalue.errors import FormatError
 from ivalue.formats.account import Nesting
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import is_torch_tensor
-from ivalue.values import flattening
+from ivalue.values import plain_forms
 from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.tree.structure import Rebuilder, children, reachable
@@ -33,9 +33,9 @@ def state_dict(value: Any) -> dict[str, Any]:
     appears under each; a bare tensor is named "tensor". Saved `bytes` are looked into.
     """
     files = NestedFiles()
-    found = flattening.state_dict(value, files.open)
+    found = plain_forms.state_dict(value, files.open)
     if files.count and any(map(is_torch_tensor, found.values())):
-        return flattening.state_dict(value, NestedFiles(tensors="torch").open)
+        return plain_forms.state_dict(value, NestedFiles(tensors="torch").open)
     return found
 
 
@@ -108,7 +108,7 @@ def _is_old_pickle(data: bytes) -> bool:
     """Protocols 0 and 1 have no signature. What names no class holds no tensor and no code."""
     if b"\n" not in data and pickle.STACK_GLOBAL not in data:
         return False
-    from ivalue.formats.kinds import is_unmarked_pickle
+    from ivalue.formats.file_kinds import is_unmarked_pickle
     from ivalue.storage.source import source_in_memory
 
     return is_unmarked_pickle(source_in_memory(data))
@@ -119,7 +119,7 @@ def _is_checkpoint(data: bytes) -> bool:
 
 
 def _has_tensors(value: Any) -> bool:
-    return any(map(is_tensor, reachable(value))) or bool(flattening.state_dict(value))
+    return any(map(is_tensor, reachable(value))) or bool(plain_forms.state_dict(value))
 
 
 def _bytes_in(node: Any) -> list[bytes]:
