@@ -100,6 +100,21 @@ def mobilenet(stages=MOBILENET_V2, features=1280, classes=1000, excites=False):
     return nn.Sequential(*layers, *head)
 
 
+def in_int8(model, batches):
+    """Quantize weights and activations, with the scales that these arguments call for."""
+    from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
+
+    mapping = get_default_qconfig_mapping(torch.backends.quantized.engine)
+    observed = quantize_fx.prepare_fx(model.eval(), mapping, batches[0])
+    for batch in batches:
+        observed(*batch)
+    return quantize_fx.convert_fx(observed)
+
+
+def int8_mobilenet():
+    return in_int8(with_trained_norms(mobilenet()), [(torch.randn(4, 3, 224, 224),)])
+
+
 def double_conv(inputs, outputs):
     first = conv_norm(inputs, outputs, 3, activation=nn.ReLU)
     return nn.Sequential(first, conv_norm(outputs, outputs, 3, activation=nn.LeakyReLU))

@@ -109,11 +109,7 @@ def test_dynamically_quantized_network(name, dtype):
 @pytest.mark.parametrize("is_traced", [False, True], ids=["scripted", "traced"])
 @pytest.mark.parametrize("name", ["resnet", "mobilenet_v3"])
 def test_statically_quantized_network(name, is_traced):
-    from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
-
     build, make_inputs = NETWORKS[name]
-    mapping = get_default_qconfig_mapping(torch.backends.quantized.engine)
-    observed = quantize_fx.prepare_fx(nets.with_trained_norms(build()), mapping, make_inputs(2))
-    observed(*make_inputs(8))
-    data = archive(quantize_fx.convert_fx(observed), make_inputs(2) if is_traced else None)
+    model = nets.in_int8(nets.with_trained_norms(build()), [make_inputs(8)])
+    data = archive(model, make_inputs(2) if is_traced else None)
     assert_runs_like_torch(data, calls_of(make_inputs), tolerance=QUANTIZED_TOLERANCE)

@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch import nn
 from torch.ao import quantization
-from torch.ao.quantization import quantize_fx
 from torch.nn import functional
 
 pytest.importorskip("onnxruntime")
 import ivalue
+from tests.models.architectures import in_int8
 from tests.onnx.layer_checks import Calling, exported, operators_of
 from tests.onnx.rule_checks import check_call
 
@@ -27,14 +27,6 @@ def images(channels=4, rank=2):
     return [(torch.randn(n, channels, *[size] * rank),) for n, size in ((2, 8), (3, 10), (1, 12))]
 
 
-def converted(model, calls):
-    mapping = quantization.get_default_qconfig_mapping(torch.backends.quantized.engine)
-    observed = quantize_fx.prepare_fx(model.eval(), mapping, calls[0])
-    for call in calls:
-        observed(*call)
-    return quantize_fx.convert_fx(observed)
-
-
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
@@ -50,7 +42,7 @@ class Residual(nn.Module):
 
 def test_a_static_network(tmp_path):
     calls = images()
-    operators = operators_of(exported(converted(Residual(), calls), calls, tmp_path, ONE_STEP))
+    operators = operators_of(exported(in_int8(Residual(), calls), calls, tmp_path, ONE_STEP))
     assert operators.count("QLinearConv") == 2
     assert "MatMulInteger" in operators
     assert "Conv" not in operators
@@ -63,7 +55,7 @@ def test_static_convolutions(rank, tmp_path):
     with torch.no_grad():
         layer.weight[0] *= 1e-12  # whose bias is too many steps of its scale for 32 bits
         layer.bias[0] = 9
-    exported(converted(nn.Sequential(layer), calls), calls, tmp_path, ONE_STEP)
+    exported(in_int8(nn.Sequential(layer), calls), calls, tmp_path, ONE_STEP)
 
 
 @pytest.mark.parametrize("rank", [1, 2])
@@ -71,7 +63,7 @@ def test_transposed_convolutions(rank, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.quantized, "engine", "qnnpack")  # the others may be wrong
     calls = images(rank=rank)
     layer = getattr(nn, f"ConvTranspose{rank}d")(4, 6, 3, stride=2, padding=1)
-    exported(converted(nn.Sequential(layer), calls), calls, tmp_path, ONE_STEP)
+    exported(in_int8(nn.Sequential(layer), calls), calls, tmp_path, ONE_STEP)
 
 
 def test_operators_on_quantized_tensors(tmp_path):
