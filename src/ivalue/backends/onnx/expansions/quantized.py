@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.backends.onnx.expansions.table import Record, add_size_queries, expansion
-from ivalue.kernels.quantized import forms
+from ivalue.kernels.quantized import derived_forms as forms
 from ivalue.kernels.quantized.dynamic import half_weight
 from ivalue.kernels.quantized.quantization import quantize
 from ivalue.kernels.support.casting import integer_range
@@ -140,7 +140,7 @@ def _rewrapped(result: Any, x: Quantized) -> Any:
 
 
 def _ordinary(schema: Schema, x: Any, *options: Any) -> Any:
-    """Do with a quantized tensor what `kernels/quantized/forms.py` says of an ordinary operator."""
+    """Do with a quantized tensor what `derived_forms.py` says of an ordinary operator."""
     name, kernel = schema.name.removeprefix("aten::"), find_kernel(schema.full_name)
 
     def run(*arguments: Any) -> Any:
