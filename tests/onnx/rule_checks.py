@@ -55,7 +55,8 @@ def check_call(name, *args, **kwargs):
     schema = find_schema(name if "::" in name else f"aten::{name}")
     arguments = schema.binder.convert(schema.binder.arrange(args, kwargs))
     for symbolic in False, True:
-        assert problem_of(schema, arguments, symbolic) is None
+        problem = problem_of(schema, arguments, symbolic)
+        assert problem is None, f"{name}: {problem}"
 
 
 def check(op, dtypes, samples, forms=(False, True)):

@@ -69,6 +69,11 @@ class Checker:
                 for size in other_sizes(base[symbol]):
                     if symbol in self._unvaried(base):
                         self._tried(subject.resized(last, base | dict.fromkeys(group, size)))
+        if (stuck := self._unvaried(base)) and subject.needs_other_sizes:
+            raise ExportError(
+                f"the model took no other size for {stuck[0].name} than {base[stuck[0]]}; "
+                "give an example with another, or leave that size fixed"
+            )
 
     def _unvaried(self, sizes: dict[Any, int]) -> list[Any]:
         return [it for it in sizes if len(self.sizes[it.name]) == 1]

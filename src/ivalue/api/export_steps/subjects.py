@@ -36,6 +36,9 @@ _MOST_TRIED = 256
 class Subject:
     """A TorchScript method."""
 
+    needs_other_sizes = True
+    """Nothing but a call shows that a size which the user names may vary."""
+
     def __init__(
         self, method: ScriptMethod, examples: Sequence[Example] | None, dynamic: Dynamic | None
     ) -> None:
@@ -121,6 +124,8 @@ class Subject:
 
 class ExportedSubject(Subject):
     """The method of a `.pt2` program, whose signature has its sizes."""
+
+    needs_other_sizes = False
 
     def __init__(
         self, method: ScriptMethod, examples: Sequence[Example] | None, dynamic: Dynamic | None

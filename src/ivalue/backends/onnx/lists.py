@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ivalue.backends.onnx.dtypes import element_type
+from ivalue.backends.onnx.dtypes import element_type, signature
 from ivalue.backends.onnx.values import Unsupported, Var
 from ivalue.backends.onnx.writer import Writer
 from ivalue.types import model
@@ -21,6 +21,8 @@ Items = Var | list[Any]
 
 def sequence_op(g: Writer, kind: str, dtype: DType, /, *inputs: Any, **attributes: Any) -> Var:
     """Add a node that gives a sequence."""
+    if dtype not in signature("SequenceAt").choices["T"]:
+        raise Unsupported(f"ONNX has no sequences of {dtype.name}")
     operands = [None if it is None else g.var(it) for it in inputs]
     (result,) = g.node(kind, operands, [dtype], attributes)
     result.is_sequence = True

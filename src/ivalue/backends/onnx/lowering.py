@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx
 
+from ivalue.backends.onnx import strided
 from ivalue.backends.onnx.dtypes import NEWEST_OPSET
 from ivalue.backends.onnx.expansions.expanding import Expanding
 from ivalue.backends.onnx.table import find_rule, load_rules
@@ -36,7 +38,13 @@ class Lowering(Expanding):
         self.given_nodes: dict[Node, tuple[str, dict[str, Any]]] = {}
         """The operator and attributes of each ONNX node that a user's rule has added."""
 
+    @cached_property
+    def _layouts(self) -> strided.Layouts:
+        return strided.Layouts(self.source, self.handles)
+
     def node(self, node: Node, inputs: list[Handle]) -> list[Handle]:
+        if node.kind in strided.KINDS and (found := self._layouts.results(node, inputs)):
+            return found
         name = node.overload if node.overload in self._users_rules else node.kind
         if name not in self._users_rules:
             return super().node(node, inputs)

@@ -199,6 +199,8 @@ def _output(g: Writer, result: Any, type: Type) -> Var:
         var = result.packed() if isinstance(result, Complex) else g.var(result)
     if isinstance(result, Complex) and var.dims is None and result.real.dims is not None:
         var.dims = (*result.real.dims, 2)
+    if var.dims is None and not var.is_sequence:
+        raise Unsupported("its rank depends on the run, and an output of ONNX has one rank")
     return var
 
 

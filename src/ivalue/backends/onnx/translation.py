@@ -68,7 +68,7 @@ class Translator:
         for value, result in zip(values, results, strict=True):
             self._values[value] = result = self._typed(result, value.type)
             if isinstance(result, RunList):
-                self._control.lists[result] = value.type
+                self._control.lists.setdefault(result, value.type)
 
     def _typed(self, result: Any, type: Type) -> Any:
         if isinstance(result, list) and isinstance(type, ListType):
@@ -95,7 +95,7 @@ class Translator:
         if node in self._given:
             return [self._given_node(*self._given[node], list(map(_read, inputs)), types[0])]
         if types == [model.STR]:
-            return [Opaque("text that a run makes")]
+            return [Opaque("text that a run makes", "".join(map(_text_of, inputs)))]
         try:
             schema = node_schema(node)
         except Error:
@@ -137,8 +137,9 @@ class Translator:
         found = rule.write(self.writer, *arguments)
         results = [found] if len(types) == 1 else list(found) if types else []
         for result, type in zip(results, types, strict=True):
-            if isinstance(result, Var) and isinstance(type, TensorType):
-                assert type.dtype in (None, result.dtype), (rule.write, result, type)
+            wanted = type.dtype if isinstance(type, TensorType) else None
+            if isinstance(result, Var) and wanted not in (None, result.dtype):
+                raise Unsupported(f"its rule gives {result.dtype.name} for {type.schema_str}")
         return results
 
     def _structure(self, node: Node, inputs: list[Any], types: list[Type]) -> Sequence[Any]:
@@ -152,8 +153,7 @@ class Translator:
             case "prim::Loop":
                 return self._control.loop(node, inputs)
             case "prim::RaiseException":
-                text = first if isinstance(first, str) else "the model raised an error"
-                raise Raised(text)
+                raise Raised(_text_of(first) or "the model raised an error")
             case "prim::Uninitialized":
                 return [Opaque(None)]
             case "prim::ListConstruct":
@@ -188,6 +188,10 @@ def _read(value: Any) -> Any:
         return value
     content = value.read()
     return list(content) if isinstance(content, list) else content
+
+
+def _text_of(value: Any) -> str:
+    return value if isinstance(value, str) else value.text if isinstance(value, Opaque) else ""
 
 
 def _is_usable(value: Any) -> bool:

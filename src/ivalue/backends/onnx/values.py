@@ -183,6 +183,8 @@ class RunList:
 class Opaque:
     """A value with no form in ONNX, such as the text of a message. Only using it is refused."""
 
-    def __init__(self, what: str | None) -> None:
+    def __init__(self, what: str | None, text: str = "") -> None:
+        self.text = text
+        """The parts of a message that never differ."""
         self.what = what
         """None where a refusal has been noted already, or where no run reads the value."""

@@ -48,6 +48,7 @@ _FAMILIES = (
     *("arithmetic", "elementwise", "creation", "shapes", "indexing", "scattering", "reductions"),
     *("products", "matrices", "layers", "windows", "attention", "losses"),
     *("pooling", "resizing", "fourier", "sequences", "factorizations", "quantization"),
+    *("special", "statistics", "other_names"),
 )
 
 
@@ -78,7 +79,7 @@ def load_rules() -> None:
 
 
 def find_rule(table: dict[str, Rule], schema: Schema) -> Rule | None:
-    """Return the rule of an overload. That of a view also serves the view's `_copy` form."""
+    """Return the rule of an overload."""
     if schema.is_mutable or is_builtin(schema.full_name):
         return None
     return table.get(schema.full_name) or table.get(schema.name)

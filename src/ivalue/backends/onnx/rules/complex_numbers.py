@@ -39,8 +39,12 @@ on_complex("constant_pad_nd")(
     lambda g, x, pads, value: by_parts("aten::constant_pad_nd", g, x, pads, complex(value))
 )
 on_complex("view_as_real")(lambda g, x: x.packed())
-rule("view_as_complex")(lambda g, pair: Complex.of_pair(pair))
 on_complex("eq.Tensor")(lambda g, x, y: x.real.eq(y.real) & x.imag.eq(y.imag))
+
+
+@rule("view_as_complex")
+def view_as_complex(g: Writer, pair: Var) -> Complex:
+    return Complex.of_pair(pair if pair.dtype is DType.float64 else g.cast(pair, DType.float32))
 
 
 @on_complex("scatter_reduce.two")
@@ -115,6 +119,19 @@ def power(g: Writer, x: Complex, y: Complex) -> Complex:
     is_zero = x.real.eq(0) & x.imag.eq(0) & (y.real >= 0) & y.imag.eq(0)
     real = g.where(is_zero, g.cast(y.real.eq(0), y.real.dtype), result.real)
     return Complex(real, g.where(is_zero, 0, result.imag))
+
+
+@on_complex("tanh")
+def tanh(g: Writer, x: Complex) -> Complex:
+    """By the formula for a sum, which does not overflow."""
+    real, imag = g.op("Tanh", x.real), FUNCTIONS["tan"](g, x.imag)
+    return _times(Complex(real, imag), reciprocal(g, Complex(real * 0 + 1, real * imag)))
+
+
+@on_complex("sigmoid")
+def sigmoid(g: Writer, x: Complex) -> Complex:
+    half = tanh(g, Complex(x.real * 0.5, x.imag * 0.5))
+    return Complex(half.real * 0.5 + 0.5, half.imag * 0.5)
 
 
 def _wave(first: str, second: str, sign: int, g: Writer, x: Complex) -> Complex:

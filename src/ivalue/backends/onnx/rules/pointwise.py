@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.backends.onnx.dtypes import has_kernel
+from ivalue.backends.onnx.dtypes import computing_dtype, has_kernel
 from ivalue.backends.onnx.table import rule
 from ivalue.backends.onnx.values import Var
 from ivalue.backends.onnx.writer import Writer
@@ -136,7 +136,7 @@ rule("div.Tensor_mode")(lambda g, x, y, mode: x // y if mode == "floor" else x /
 def power(g: Writer, x: Var, y: Var) -> Var:
     """Ints go by repeated squaring, since the runtime would take them through float64."""
     if x.dtype.category != "int":
-        return g.op("Pow", x, y)
+        return g.op("Pow", x, g.cast(y, computing_dtype("Pow", y.dtype)))
 
     def step(_: Var, result: Var, base: Var, left: Var) -> list[Any]:
         result, left = g.where((left % 2).eq(1), result * base, result), left / 2

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from ivalue.backends.onnx.table import rule
 from ivalue.backends.onnx.values import Var
 from ivalue.backends.onnx.writer import Writer
@@ -55,14 +57,32 @@ def _extreme(kind: str, g: Writer, x: Var, dims: list[int], keepdim: bool) -> Va
 
 rule("amax")(lambda *it: _extreme("ReduceMax", *it))
 rule("amin")(lambda *it: _extreme("ReduceMin", *it))
-rule("argmax")(lambda g, x, dim, keeps: g.op("ArgMax", x, axis=dim, keepdims=int(keeps)))
-rule("argmin")(lambda g, x, dim, keeps: g.op("ArgMin", x, axis=dim, keepdims=int(keeps)))
 rule("cumsum")(lambda g, x, dim, _: g.op("CumSum", x, dim))
+
+
+def _ordered(g: Writer, x: Var, nan: float = math.inf) -> Var:
+    """The runtime's order says nothing of NaN, so it takes the place of an infinity."""
+    if x.dtype.category != "float":
+        return x
+    x = g.cast(x, DType.float64 if x.dtype is DType.float64 else DType.float32)
+    largest = float(np.finfo(x.dtype.numpy).max)
+    return g.where(g.op("IsNaN", x), nan, g.op("Clip", x, -largest, largest))
+
+
+@rule("argmax")
+def argmax(g: Writer, x: Var, dim: int, keepdim: bool) -> Var:
+    return g.op("ArgMax", _ordered(g, x), axis=dim, keepdims=int(keepdim))
+
+
+@rule("argmin")
+def argmin(g: Writer, x: Var, dim: int, keepdim: bool) -> Var:
+    return g.op("ArgMin", _ordered(g, x, -math.inf), axis=dim, keepdims=int(keepdim))
 
 
 @rule("topk")
 def topk(g: Writer, x: Var, k: Any, dim: int, largest: bool, *_: object) -> list[Var]:
-    return g.ops("TopK", 2, x, [k], axis=dim, largest=int(largest))
+    _, positions = g.ops("TopK", 2, _ordered(g, x), [k], axis=dim, largest=int(largest))
+    return [g.op("GatherElements", x, positions, axis=dim), positions]
 
 
 @rule("sort.stable")

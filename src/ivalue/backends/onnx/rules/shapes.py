@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from ivalue.backends.onnx.dtypes import element_type
 from ivalue.backends.onnx.table import AnyForm, rule
-from ivalue.backends.onnx.values import PARTS, Complex, Dims, RunList, Unsupported, Var
+from ivalue.backends.onnx.values import PARTS, Complex, Dims, RunList, Var
 from ivalue.backends.onnx.writer import Writer
 from ivalue.passes.builder.handles import Tensor, is_known
 from ivalue.types.dtypes import DType
@@ -50,9 +51,10 @@ def arange(g: Writer, start: Any, end: Any, step: Any, code: int, *_: object) ->
     return g.cast(g.op("Range", 0, count, 1), first.dtype) * stride + first
 
 
-def _drawn(kind: str, g: Writer, sizes: Sizes, code: int, *_: object) -> Var:
-    if (dtype := DType(code)).category != "float":
-        raise Unsupported("it has a rule for real numbers only")
+def _drawn(kind: str, g: Writer, sizes: Sizes, code: int, *_: object) -> Any:
+    if (dtype := DType(code)) in PARTS:
+        parts = _drawn(kind, g, [*sizes, 2], PARTS[dtype].code)
+        return Complex.of_pair(parts * math.sqrt(0.5) if "Normal" in kind else parts)
     inner = dtype if dtype is DType.float64 else DType.float32
     attributes = {"dtype": element_type(inner)}
     return g.cast(g.node(kind, [g.full(sizes, 0, inner)], [inner], attributes)[0], dtype)

@@ -1,0 +1,127 @@
+"""Running extremes, quantiles, histograms, covariances and sums under a curve."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+from ivalue.passes.builder.control_flow import loop
+from ivalue.passes.builder.handles import Number, Operand, Tensor, call
+from ivalue.passes.decompose.operands import (
+    along,
+    arange,
+    cast,
+    dim_of,
+    floating,
+    full,
+    is_complex,
+    where,
+    widened,
+)
+from ivalue.passes.decompose.table import decomposition
+from ivalue.types.dtypes import DType
+from ivalue.types.sizes import Size, UndecidedError
+
+INT64 = DType.int64
+
+
+def _running_extreme(is_max: bool, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Each turn doubles how far back an element has looked. The last of equal ones wins."""
+    if not x.rank:
+        return x, full([], 0, INT64)
+    dim, data = dim_of(x, dim), x.detach()
+    size = x.shape[dim]
+    places = arange(size)
+
+    def turn(_: Size, best: Tensor, reach: Size) -> list[Any]:
+        earlier = best.index_select(dim, (places - reach).clamp_min(0))
+        own, other = data.gather(dim, best), data.gather(dim, earlier)
+        stays = own.isnan() | (own >= other if is_max else own <= other)
+        return [call("lt.int", reach * 2, size), where(stays, best, earlier), reach * 2]
+
+    best, _ = loop(64, True, [along(places, dim, x.rank).expand(x.shape), 1], turn)
+    return x.gather(dim, best), best
+
+
+decomposition("cummax")(partial(_running_extreme, True))
+decomposition("cummin")(partial(_running_extreme, False))
+
+
+def _quantile(
+    skips_nan: bool, x: Tensor, q: Operand, dim: int | None, keepdim: bool, how: str
+) -> Tensor:
+    rows = x.ravel() if dim is None or not x.rank else x.movedim(dim, -1)
+    shares, is_nan = cast(q, x.dtype), rows.isnan()
+    ordered = call("sort.", where(is_nan, math.inf, rows), -1)[0]
+    count = (~is_nan).sum([-1], True)
+    rank = shares.ravel() * (count - 1).clamp_min(0)
+    rank = {"lower": rank.floor, "higher": rank.ceil, "nearest": rank.round}.get(how, rank.clone)()
+    low, high = (ordered.gather(-1, cast(it, INT64)) for it in (rank.floor(), rank.ceil()))
+    found = low.lerp(high, 0.5 if how == "midpoint" else rank - rank.floor())
+    found = where(count < (1 if skips_nan else rows.shape[-1]), math.nan, found).movedim(-1, 0)
+    if keepdim and x.rank:
+        is_whole = dim is None
+        found = (
+            found[(..., *[None] * x.rank)] if is_whole else found.unsqueeze(dim_of(x, dim or 0) + 1)
+        )
+    return found if shares.rank else found[0]
+
+
+decomposition("quantile")(partial(_quantile, False))
+decomposition("nanquantile")(partial(_quantile, True))
+
+
+@decomposition("histc")
+@widened
+def histc(x: Tensor, bins: int, least: Number, most: Number) -> Tensor:
+    x, is_open = x.detach().ravel(), least == most
+    low, high = (x.min(), x.max()) if is_open else (cast(it, x.dtype) for it in (least, most))
+    low, high = where(low.eq(high), low - 1, low), where(low.eq(high), high + 1, high)
+    is_inside = (x >= low) & (x <= high)
+    places = cast(where(is_inside, (x - low) * bins / (high - low), 0), INT64).clamp_max(bins - 1)
+    return cast(full([bins], 0, INT64).index_add(0, places, cast(is_inside, INT64)), x.dtype)
+
+
+@decomposition("cov")
+def covariance(x: Tensor, correction: int, counts: Tensor | None, weights: Tensor | None) -> Tensor:
+    if counts is not None or weights is not None or is_complex(x):
+        raise UndecidedError("real observations of equal weight")
+    rows = floating(x).atleast_2d()
+    centred = rows - rows.mean([1], True)
+    freedom = cast(rows.shape[1] - correction, rows.dtype).clamp_min(0)
+    return (centred @ centred.t() / freedom).squeeze()
+
+
+@decomposition("corrcoef")
+def correlation(x: Tensor) -> Tensor:
+    matrix = covariance(x, 1, None, None)
+    if not matrix.rank:
+        return matrix / matrix
+    spread = matrix.diagonal().sqrt()
+    return (matrix / spread[:, None] / spread).clamp(-1, 1)
+
+
+def _strips(y: Tensor, spacing: Operand, dim: int) -> Tensor:
+    dim = dim_of(y, dim)
+    if isinstance(spacing, Tensor):
+        x = along(spacing, dim, y.rank) if spacing.rank == 1 else spacing
+        spacing = x[(None,) * (y.rank - x.rank)].diff(1, dim)
+    strips: Tensor = (y.slice(dim, 0, -1) + y.slice(dim, 1, None)) * spacing / 2
+    return strips
+
+
+decomposition("trapezoid trapz")(lambda y, spacing, dim: _strips(y, spacing, dim).sum([dim]))
+decomposition("cumulative_trapezoid")(lambda y, spacing, dim: _strips(y, spacing, dim).cumsum(dim))
+
+
+@decomposition("combinations")
+def combinations(x: Tensor, count: int, may_repeat: bool) -> Tensor:
+    if not count:
+        return full([0], 0, x.dtype)
+    grids = call("meshgrid.", [arange(x.shape[0])] * count)
+    is_sorted = full(grids[0].shape, True, DType.bool)
+    for first, second in pairwise(grids):
+        is_sorted = is_sorted & (first <= second if may_repeat else first < second)
+    return x.index([is_sorted.nonzero()])
