@@ -17,7 +17,7 @@ from ivalue.operators.op_info import op_info
 from ivalue.passes.flat.call_start import CallStart
 from ivalue.passes.flat.padded import PaddedTensors
 from ivalue.passes.flat.store import Container
-from ivalue.passes.flat.typed_residual import CopyChanged, TypedResidual
+from ivalue.passes.flat.typed_residual import CopyChanged, TypedResidual, common_type, with_sizes_of
 from ivalue.passes.specialize.operator_calls import LIST_OPERATORS, Operators
 from ivalue.passes.specialize.residual import LONGEST_LIST
 from ivalue.passes.specialize.terms import UNKNOWN, Term
@@ -41,6 +41,9 @@ _ALIKE_UNTIL = {
     "aten::get_device": None,
     "prim::requires_grad": "requires_grad",
 }
+_KEEP_ITEM_TYPES = frozenset(
+    f"aten::{name}" for name in ("add.t", "mul.left_t", "slice.t", "list.t", "copy.t", "pop.t")
+)
 _MODES = ("aten::is_autocast_enabled", "aten::is_autocast_cpu_enabled", "aten::get_autocast_dtype")
 
 
@@ -162,6 +165,11 @@ class TypedOperators(Operators):
         arguments = list(map(residual.abstract, terms))
         found = info.infer(arguments, residual.fresh_symbol)
         types = [value.type for value in node.outputs]
+        if operation.schema.full_name in _KEEP_ITEM_TYPES and not isinstance(found[0], list):
+            lists = [it for it in map(residual.type_of, terms) if isinstance(it, ListType)]
+            if isinstance(item := common_type(it.item for it in lists), TensorType):
+                item = with_sizes_of(residual.symbols, item)
+                found = [item if info.writes else ListType(item)]
         if is_pure and all(isinstance(it, int | float | str) for it in found):
             return list(map(residual.from_payload, found, types))
         if node.kind in ("aten::size", "aten::sym_size") and isinstance(found[0], list):
@@ -236,9 +244,14 @@ class TypedOperators(Operators):
         if isinstance(found, Type) and not isinstance(found, TupleType):
             value.type = found if may_fit(found, value.type) else value.type
         operation = residual.operations.get(value.node)
-        if isinstance(value.type, ListType) and operation and not operation.kernel.is_builtin:
+        if isinstance(value.type, ListType) and operation and _makes_list(operation):
             return residual.open_list(value)
         return term if term.items is not None else residual.unknown(value, None, term.is_some)
+
+
+def _makes_list(operation: Operation) -> bool:
+    is_copy = operation.schema.full_name in _KEEP_ITEM_TYPES and not operation.info.writes
+    return is_copy or not operation.kernel.is_builtin
 
 
 def _plain(term: Term) -> Any:

@@ -81,7 +81,7 @@ def argmin(g: Writer, x: Var, dim: int, keepdim: bool) -> Var:
 
 @rule("topk")
 def topk(g: Writer, x: Var, k: Any, dim: int, largest: bool, *_: object) -> list[Var]:
-    _, positions = g.ops("TopK", 2, _ordered(g, x), [k], axis=dim, largest=int(largest))
+    positions = g.ops("TopK", 2, _ordered(g, x), [k], axis=dim, largest=int(largest))[1]
     return [g.op("GatherElements", x, positions, axis=dim), positions]
 
 
