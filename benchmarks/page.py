@@ -24,6 +24,7 @@ SUITES = {
     "wire": "Wire",
     "script": "Script modules",
     "exported": "Exported programs",
+    "to_torch": "Converted to torch modules",
     "models": "Models on NumPy",
     "kernels": "Single kernels",
     "growth": "Growth",

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ivalue.api.opening import Checkpoint as Checkpoint, open as open
     from ivalue.api.saving import save as save
     from ivalue.api.summary.report import Summary as Summary
+    from ivalue.api.torch_modules import to_torch as to_torch
     from ivalue.api.verification.verdict import Verdict as Verdict
     from ivalue.api.verifying import verify as verify
     from ivalue.calls.custom_classes import (
@@ -172,6 +173,7 @@ _EXPORTS = {
     "api.opening": ("Checkpoint", "open"),
     "formats.account": ("Part",),
     "tensors.refs": ("TensorRef",),
+    "api.torch_modules": ("to_torch",),
     "api.saving": ("save",),
     "api.verifying": ("verify",),
     "api.verification.verdict": ("Verdict",),

@@ -35,7 +35,7 @@ class ProgramBoundary(Boundary):
             self.result = lambda leaves: result.build(iter(leaves))
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = args if len(args) == self._flat_count and not kwargs else self._leaves(args, kwargs)
+        given = args if len(args) == self._flat_count and not kwargs else self.leaves(args, kwargs)
         if self._has_only_tensors:
             try:
                 values = leaves = list(map(call, self._steps, given))
@@ -62,7 +62,8 @@ class ProgramBoundary(Boundary):
                 raise BindError(f"expected {wanted}, got {brief(leaves[at])}") from None
         return leaves
 
-    def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """Return the leaves of a call as they are, once its nesting has been checked."""
         signature = self._signature
         names, count = signature.names, signature.positional_count
         given = dict(zip(names, args, strict=False)) | kwargs

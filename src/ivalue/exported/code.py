@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from ivalue import limits
 from ivalue.errors import FormatError, brief
 from ivalue.exported.origins import modules_in
-from ivalue.formats.pt2.fields import Json, well_formed
+from ivalue.formats.pt2.fields import Json, graphs_in, well_formed
 from ivalue.formats.pt2.versions import upgraded
 from ivalue.runtime.code import ModelCode
 from ivalue.runtime.definitions import ClassDefinition, FunctionDefinition, Parameter
@@ -110,6 +110,17 @@ class ExportedCode(ModelCode):
 
         with well_formed("the program"):
             return Signature(self.document)
+
+    @property
+    def is_training(self) -> bool:
+        """Whether some layer was exported in training mode."""
+        with well_formed("the program"):
+            return any(
+                each["name"] in ("train", "training") and each["arg"].get("as_bool")
+                for graph in graphs_in(self.document["graph_module"]["graph"])
+                for node in graph["nodes"]
+                for each in node["inputs"]
+            )
 
     def _class_names(self) -> dict[str, str]:
         """Return the Python class of each module that some node names, by its dotted name."""

@@ -48,11 +48,12 @@ class Guards:
             unknown = set(variables_of(size)) - values.keys()
             if len(unknown) == 1 and (root := _solve(size, found, values, *unknown)) is not None:
                 (symbol,) = unknown
-                if root != int(root) and not isinstance(found, float):
+                is_solved = isinstance(root, Fraction)  # else it is `found`, maybe a SymInt
+                if is_solved and root != int(root):
                     raise BindError(
                         f"expected {where} to be of the form {spelled(size)}, got {found}"
                     )
-                values[symbol] = root if isinstance(found, float) else int(root)
+                values[symbol] = int(root) if is_solved else root
                 origins[symbol] = where
         for size, found, where in sizes:
             variables = list(variables_of(size))

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self
 
 from ivalue.errors import UsageError, printable
-from ivalue.formats.pt2.fields import graphs_in, well_formed
 from ivalue.runtime.module import ScriptModule
 from ivalue.stored import stable_name
 from ivalue.values.tree.copying import deep_copy
@@ -45,13 +44,7 @@ class ExportedModule(ScriptModule):
 
     def train(self, mode: bool = True) -> Self:
         """Refuse any mode but the one that the graph was exported in."""
-        with well_formed("the program"):
-            is_training = any(
-                each["name"] in ("train", "training") and each["arg"].get("as_bool")
-                for graph in graphs_in(self._code.document["graph_module"]["graph"])
-                for node in graph["nodes"]
-                for each in node["inputs"]
-            )
+        is_training = self._code.is_training
         if bool(mode) != is_training:
             fixed = "training" if is_training else "evaluation"
             raise UsageError(f"the model was exported in {fixed} mode, which its graph fixes")

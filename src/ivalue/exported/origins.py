@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 _FRAME = re.compile(r'File "([^"\n]*)", line (\d+)[^\n]*(?:\n +(?!File ")(\S[^\n]*))?')
+_ENTRY = re.compile(r"([^,:]*)(?:,|:\()(.*),([^,)]*)\)?")
 _MOST_FRAMES = 10
 
 
@@ -30,6 +31,26 @@ class Origin(NamedTuple):
         return modules_in(self.module_stack)
 
 
+class ModuleCall(NamedTuple):
+    key: str
+    """Tells one call of a module from the next."""
+    path: tuple[str, ...]
+    class_name: str
+
+
+def calls_in(module_stack: str) -> list[ModuleCall]:
+    """Return the calls of modules that a node lies in, outermost first."""
+    entries = map(_ENTRY.fullmatch, module_stack.split(";"))
+    return [ModuleCall(it[1], _path(it[2]), it[3]) for it in entries if it]
+
+
+def _path(text: str) -> tuple[str, ...]:
+    if not text.startswith(("L[", "getattr(")):
+        return tuple(filter(None, text.split(".")))
+    # Before torch 2.8 it could be an expression, such as getattr(L['self'].layers, '0').
+    words = [it for it in re.findall(r"[\w-]+", text) if it not in ("getattr", "_modules")]
+    return tuple(words[2:])
+
+
 def modules_in(module_stack: str) -> list[tuple[str, str]]:
-    entries = (entry.rsplit(",", 2) for entry in module_stack.split(";"))
-    return [(entry[1], entry[2]) for entry in entries if len(entry) == 3]
+    return [(".".join(it.path), it.class_name) for it in calls_in(module_stack)]

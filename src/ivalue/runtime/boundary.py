@@ -50,7 +50,7 @@ def for_torch(value: Any) -> Any:
     return Device(value) if type(value).__name__ == "device" else value
 
 
-def _for_torch_caller(value: Any) -> Any:
+def for_torch_caller(value: Any) -> Any:
     return require_torch().device(str(value)) if isinstance(value, Device) else value
 
 
@@ -137,7 +137,7 @@ class Boundary:
     def __init__(self, schema: Schema, defaults: Mapping[str, Any], tensors: str) -> None:
         self._binder = schema.binder
         is_torch = tensors == "torch"
-        inward, outward = (for_torch, _for_torch_caller) if is_torch else (for_numpy, _unchanged)
+        inward, outward = (for_torch, for_torch_caller) if is_torch else (for_numpy, _unchanged)
         parameters = schema.arguments
         self._inward = inward
         self.writing_back = partial(writing_back, tensors)

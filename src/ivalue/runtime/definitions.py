@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ivalue.ir.graph import Graph
     from ivalue.operators.schemas import Schema
     from ivalue.runtime.boundary import Boundary
+    from ivalue.tensors.devices import Device
 
 
 class Parameter(NamedTuple):
@@ -100,6 +101,8 @@ class Definitions:
     """All the classes and functions of one model, by qualified name."""
 
     tensors: Literal["numpy", "torch"]
+    device: Device
+    """Where its weights were loaded, and so where its graphs make tensors."""
     constants: list[Any]
     """What its graphs hold as constants. The runtime replaces those that turn out to be written."""
     stored_bytes = 0

@@ -116,6 +116,10 @@ class ModelLinker(Linker):
                 compiled = self._entries[function] = self.executor.function(self.graph(function))
         return compiled
 
+    def plain_entry(self, function: FunctionDefinition) -> Function:
+        """Return a compiled form that shares nothing with any other, and assumes nothing."""
+        return Executor(self, self._code.tensors, optimize=False).function(self.graph(function))
+
     def analyse(self, functions: Iterable[FunctionDefinition]) -> None:
         """Add what some functions may do to `effects` and `written`."""
         with self.lock, collector_paused():

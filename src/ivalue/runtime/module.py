@@ -19,6 +19,7 @@ from ivalue.errors import (
 )
 from ivalue.runtime import assigning, weights
 from ivalue.runtime.code import ModelCode
+from ivalue.runtime.hooks import call_with_hooks
 from ivalue.runtime.instances import Instance
 from ivalue.runtime.methods import ScriptMethod
 from ivalue.runtime.restoring import SAVED_STATE, BoundedRunner, is_unrestored
@@ -27,7 +28,7 @@ from ivalue.stored import stable_name
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.types import model
 from ivalue.types.dtypes import DType
-from ivalue.types.model import MethodSignature, TupleType
+from ivalue.types.model import MethodSignature
 from ivalue.types.relations import may_hold_tensors
 from ivalue.values.conversion import convert
 from ivalue.values.libraries import packed_state
@@ -160,19 +161,7 @@ class ScriptModule(ScriptObject):
         definition = self._definition
         forward = definition.methods["forward"]
         inputs = tuple(self._code.linker.boundary(forward).arguments(args, kwargs))
-        takes_one_tuple = len(inputs) == 1 and isinstance(forward.parameters[1].type, TupleType)
-        for name in definition.pre_hooks:
-            if (changed := self.get_method(name)(inputs)) is not None:
-                declared = definition.methods[name].result
-                is_whole = isinstance(changed, tuple) and not (
-                    takes_one_tuple and declared is forward.parameters[1].type
-                )
-                inputs = changed if is_whole else (changed,)
-        result = call(self, forward, inputs, {})
-        for name in definition.hooks:
-            changed = self.get_method(name)(inputs, result)
-            result = result if changed is None else changed
-        return result
+        return call_with_hooks(definition, inputs, ScriptMethod(self, forward), self.get_method)
 
     @property
     def extra_files(self) -> dict[str, bytes]:

@@ -82,7 +82,8 @@ class _Generator:
         self._replaced: dict[str, Value] = {}
         """The carried value that each variable of a loop holds while the body starts."""
         self._numbers = count()
-        self._namespace: dict[str, Any] = {"__name__": __name__}
+        # With a `__name__`, torch.compile would look for these globals in that module.
+        self._namespace: dict[str, Any] = {}
         self._helper_names: dict[int, str] = {}
         self._literals: dict[str, str] = {}
         self._lines: list[str] = []

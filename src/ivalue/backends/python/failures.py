@@ -15,6 +15,7 @@ from ivalue.tensors.tensor_record import TensorRecord
 
 LINE_TABLE = "sites"
 _MOST_LINES = 40
+_HEADING = "Traceback of the model (most recent call last):"
 
 
 class Site(NamedTuple):
@@ -25,8 +26,8 @@ class Site(NamedTuple):
     operation: Operation | None
 
 
-def explained(error: Exception) -> Exception:
-    """Return the error to raise in place of one that came out of compiled code."""
+def _sites_of(error: Exception) -> tuple[list[Site], bool]:
+    """Return the nodes that were under way, and whether the error came from the user's code."""
     sites: list[Site] = []
     trace, is_users = error.__traceback__, False
     while trace is not None:
@@ -38,6 +39,19 @@ def explained(error: Exception) -> Exception:
             operation = sites[-1].operation
             is_users |= operation.is_users if operation else sites[-1].kind != "aten::warn"
         trace = trace.tb_next
+    return sites, is_users
+
+
+def note_place(error: Exception) -> None:
+    """Add the innermost place in the model's source to an error that must keep its class."""
+    is_noted = any(note.startswith(_HEADING) for note in getattr(error, "__notes__", ()))
+    if not is_noted and (place := _place(_sites_of(error)[0])):
+        error.add_note("\n".join(map(printable, place.strip().split("\n"))))
+
+
+def explained(error: Exception) -> Exception:
+    """Return the error to raise in place of one that came out of compiled code."""
+    sites, is_users = _sites_of(error)
     place = _place(sites)
     if (is_users and not isinstance(error, RecursionError)) or isinstance(error, Warning):
         error.add_note("\n".join(map(printable, place.strip().split("\n"))))
@@ -71,4 +85,4 @@ def _place(sites: list[Site]) -> str:
     if len(lines) > _MOST_LINES:
         lines[10:-30] = ["..."]
     listed = "".join(f"\n  {line}" for line in lines)
-    return listed and f"\nTraceback of the model (most recent call last):{listed}"
+    return listed and f"\n{_HEADING}{listed}"

@@ -1,0 +1,1 @@
+"""The parts of `to_torch`, which are imported only once torch is known to be there."""
