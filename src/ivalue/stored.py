@@ -27,6 +27,7 @@ _DEFINED_IN = {
     "ivalue.api.torch_nn.modules": "_empty_module",
     "ivalue.api.torch_nn.nesting": "NestedCode",
     "ivalue.script.code": "Code",
+    "ivalue.runtime.engine.settings": "OnnxRuntime",
     "ivalue.runtime.module": "new_object",
     "ivalue.script.syntax": "SourceFile",
     "ivalue.tensors.saved_info": "with_info",

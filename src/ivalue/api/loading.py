@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap as mapping
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
@@ -25,9 +25,11 @@ from ivalue.storage.source import Readable
 from ivalue.tensors.bridge import Array, require_torch
 
 if TYPE_CHECKING:
+    from ivalue.runtime.engine.settings import Provider
     from ivalue.values.box import IValue
 
 _Tensors = Literal["numpy", "torch"]
+_Engine = Literal["numpy", "onnxruntime"]
 
 
 @overload
@@ -40,6 +42,9 @@ def load(
     member: str | None = None,
     dtype: object = None,
     storage_options: Mapping[str, Any] | None = None,
+    engine: _Engine = "numpy",
+    threads: int | None = None,
+    providers: Sequence[Provider] | None = None,
     typed: Literal[True],
 ) -> IValue: ...
 @overload
@@ -52,6 +57,9 @@ def load(
     member: str | None = None,
     dtype: object = None,
     storage_options: Mapping[str, Any] | None = None,
+    engine: _Engine = "numpy",
+    threads: int | None = None,
+    providers: Sequence[Provider] | None = None,
     typed: bool = False,
 ) -> Any: ...
 def load(
@@ -63,6 +71,9 @@ def load(
     member: str | None = None,
     dtype: object = None,
     storage_options: Mapping[str, Any] | None = None,
+    engine: _Engine = "numpy",
+    threads: int | None = None,
+    providers: Sequence[Provider] | None = None,
     typed: bool = False,
 ) -> Any:
     """Return the value of a file, folder, archive, URL, bytes or stream. Nothing in it is run.
@@ -70,8 +81,14 @@ def load(
     Tensors are NumPy arrays, or with `tensors="torch"` torch's own, on the CPU unless `device`
     says otherwise. They own their memory and have passed the file's CRCs; with `mmap` they are
     mapped lazily, copy-on-write and unchecked. `typed` returns an IValue with the recorded types.
-    `member` picks one file or folder of several, and `dtype` casts the floats.
+    `member` picks one file or folder of several, and `dtype` casts the floats. With
+    `engine="onnxruntime"` a model runs on ONNX Runtime, which takes `threads` and `providers`.
     """
+    chosen = None
+    if engine != "numpy" or threads is not None or providers is not None:
+        from ivalue.runtime.engine.settings import chosen_engine
+
+        chosen = chosen_engine(engine, threads, providers, tensors)
     access = Access.MAPPED if mmap else Access.OWNED
     reading = Reading(access, tensors, device, account=Account(complete=False))
     if dtype is None:
@@ -89,6 +106,8 @@ def load(
         )
         value = read_cast(value, target, reading)
     _log_unused(reading, member)
+    if chosen is not None:
+        chosen.take_over(value)
     if not typed:
         return value
     from ivalue.formats.type_tags import typed_value

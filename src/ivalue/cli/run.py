@@ -12,6 +12,7 @@ from ivalue.cli.script_methods import find_owner, keep_inputs, read_model
 from ivalue.errors import UsageError
 from ivalue.exported.module import ExportedModule
 from ivalue.formats.reading import Reading
+from ivalue.runtime.engine.settings import chosen_engine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_call_options(parser)
     parser.add_argument(
         "--tensors", choices=("numpy", "torch"), default="numpy", help="the kernels"
+    )
+    parser.add_argument(
+        "--engine", choices=("numpy", "onnxruntime"), default="numpy", help="what runs the model"
+    )
+    parser.add_argument("--threads", type=int, metavar="N", help="how many ONNX Runtime may use")
+    parser.add_argument(
+        "--provider",
+        "--providers",
+        action="append",
+        dest="providers",
+        metavar="NAME",
+        help="an execution provider of ONNX Runtime; repeat it for several",
     )
     parser.add_argument("--eval", action="store_true", help="turn training off first")
     parser.add_argument(
@@ -31,8 +44,11 @@ def run(options: argparse.Namespace) -> int:
     keep_inputs(options.output, [options.file, *files_among(options.arguments)])
     if options.output and not names_file(options.output.name):
         raise UsageError("expected an output that ends in .npy, .npz, .pt, .pth or .safetensors")
+    engine = chosen_engine(options.engine, options.threads, options.providers, options.tensors)
     module = read_model(options, Reading(tensors=options.tensors), run_code=True)
     owner, name = find_owner(module, options.file, options.method)
+    if engine is not None:
+        engine.take_over(module)
     if options.eval:
         module.eval()
     method = owner.get_method(name)

@@ -93,7 +93,11 @@ class ExportedCode(ModelCode):
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self.text, self.fault, self.roles, self.tensors, self.device
-        return ExportedCode, arguments, {"example_inputs": self.example_inputs}
+        return (
+            ExportedCode,
+            arguments,
+            {"example_inputs": self.example_inputs, "engine": self.engine},
+        )
 
     @property
     def document(self) -> Json:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -78,28 +80,70 @@ def placeholder(type: Type) -> Any:
     return _ZEROS.get(type)
 
 
+Flattener = Callable[[Any], list[Any] | None]
+
+
 def flatten(structure: Structure, value: Any) -> list[Any] | None:
     """Return the leaves of a value, or None if it does not have this structure."""
+    return flattener(structure)(value)
+
+
+def flattener(structure: Structure) -> Flattener:
+    """Return `flatten` for one structure, with all that does not depend on the value done."""
     match structure:
         case Leaf(type):
-            return [value] if is_of_type(value, type) else None
+            return _leaf_flattener(type)
         case Fixed(fixed):
-            return [] if is_same_constant(value, fixed) else None
+            return lambda value: [] if is_same_constant(value, fixed) else None
         case Group(type, keys, parts):
             cls = {DictType: dict, ListType: list}.get(type.__class__, tuple)
-            if not isinstance(value, cls) or keys != keys_of(value):
-                return None
-            held: Any = value
-            found = [flatten(part, held[key]) for key, part in zip(keys, parts, strict=True)]
-            return None if None in found else [leaf for part in found for leaf in part or ()]
+            return partial(_flat_group, cls, keys, list(map(flattener, parts)))
         case OneOf(forms):
-            found = [flatten(form, value) for form in forms]
-            taken = next((at for at, part in enumerate(found) if part is not None), None)
-            flat: list[Any] = [at == taken for at in range(len(forms) - 1)]
+            stand_ins = [[placeholder(type) for _, type in leaves(form)] for form in forms]
+            choices = []
             for at, form in enumerate(forms):
-                stand_ins = (placeholder(type) for _, type in leaves(form))
-                flat += found[at] or () if at == taken else stand_ins
-            return None if taken is None else flat
+                flags = [it == at for it in range(len(forms) - 1)]
+                before, after = chain(flags, *stand_ins[:at]), chain(*stand_ins[at + 1 :])
+                choices.append((flattener(form), list(before), list(after)))
+            return partial(_flat_choice, choices)
+
+
+def _leaf_flattener(type: Type) -> Flattener:
+    last: Any = None  # the dtype and shape that last passed, which the next array usually has
+
+    def flat(value: Any) -> list[Any] | None:
+        nonlocal last
+        key = (value.dtype, value.shape) if value.__class__ is np.ndarray else None
+        if key is None or key != last:
+            if not is_of_type(value, type):
+                return None
+            last = key
+        return [value]
+
+    return flat
+
+
+def _flat_group(cls: Any, keys: tuple[Any, ...], parts: list[Flattener], value: Any) -> Any:
+    if not isinstance(value, cls) or keys != keys_of(value):
+        return None
+    flat = []
+    for key, part in zip(keys, parts, strict=True):
+        if (found := part(value[key])) is None:
+            return None
+        flat += found
+    return flat
+
+
+def _flat_choice(choices: list[tuple[Flattener, list[Any], list[Any]]], value: Any) -> Any:
+    for form, before, after in choices:
+        if (found := form(value)) is not None:
+            # A placeholder that is a list or dict may be changed in place.
+            return [*map(_fresh, before), *found, *map(_fresh, after)]
+    return None
+
+
+def _fresh(leaf: Any) -> Any:
+    return leaf.copy() if leaf.__class__ in (list, dict) else leaf
 
 
 def rebuild(structure: Structure, flat: Iterator[Any]) -> Any:
@@ -125,5 +169,6 @@ def keys_of(container: Any) -> tuple[Any, ...]:
 
 def is_same_constant(value: Any, fixed: Any) -> bool:
     if isinstance(fixed, np.ndarray) and isinstance(value, np.ndarray):
-        return value.dtype == fixed.dtype and np.array_equal(value, fixed)
+        is_alike = value.shape == fixed.shape and value.dtype == fixed.dtype
+        return is_alike and np.array_equal(value, fixed)
     return value is fixed or (value.__class__ is fixed.__class__ and bool(value == fixed))

@@ -6,7 +6,7 @@ A front end may use these classes as they are, or subclass them to work out a me
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from ivalue.errors import brief
 from ivalue.runtime.lazy import Lazy
@@ -14,6 +14,8 @@ from ivalue.types.model import ClassType, MethodSignature, Type
 
 if TYPE_CHECKING:
     from ivalue.ir.graph import Graph
+    from ivalue.ir.linking import Linker
+    from ivalue.operators.kernel_table import Function
     from ivalue.operators.schemas import Schema
     from ivalue.runtime.boundary import Boundary
     from ivalue.tensors.devices import Device
@@ -97,6 +99,11 @@ class ClassDefinition:
         return [method.method_signature for method in self.methods.values()]
 
 
+class Engine(Protocol):
+    def function(self, graph: Graph, linker: Linker) -> Function:
+        """Return what runs the graph of a method, as `Executor.function` does."""
+
+
 class Definitions:
     """All the classes and functions of one model, by qualified name."""
 
@@ -107,6 +114,8 @@ class Definitions:
     """What its graphs hold as constants. The runtime replaces those that turn out to be written."""
     stored_bytes = 0
     """The size of its file, which bounds what its state methods may allocate."""
+    engine: Engine | None = None
+    """What runs its methods in place of the kernels. It is set before the first call."""
 
     def find_class(self, name: str) -> ClassDefinition | None:
         raise NotImplementedError

@@ -27,6 +27,7 @@ from ivalue.values.class_registry import RegisteredClass, find_by_name
 from ivalue.values.collector import collector_paused
 
 _CONTEXT_METHODS: dict[str, str] = {"prim::Enter": "__enter__", "prim::Exit": "__exit__"}
+_OF_STORAGE = ("__getstate__", "__setstate__")
 
 
 def _registrations(name: str) -> int:
@@ -113,7 +114,11 @@ class ModelLinker(Linker):
             with self.lock:
                 self.graph(function)
                 self.analyse([function])
-                compiled = self._entries[function] = self.executor.function(self.graph(function))
+                graph, engine = self.graph(function), self._code.engine
+                if engine is None or function.name in _OF_STORAGE:
+                    compiled = self._entries[function] = self.executor.function(graph)
+                else:
+                    compiled = self._entries[function] = engine.function(graph, self)
         return compiled
 
     def plain_entry(self, function: FunctionDefinition) -> Function:

@@ -27,7 +27,7 @@ def writing_back(tensors: str, run: Function, arguments: Sequence[Any]) -> Any:
         return run(*arguments)
     for original in originals:
         if isinstance(original, np.ndarray) and any(
-            other is not original and isinstance(other, np.ndarray) and _overlap(original, other)
+            other is not original and isinstance(other, np.ndarray) and overlap(original, other)
             for other in found
         ):
             raise BindError(
@@ -49,7 +49,7 @@ def writing_back(tensors: str, run: Function, arguments: Sequence[Any]) -> Any:
                 original.copy_(to_torch(copy))
 
 
-def _overlap(first: Any, second: Any) -> bool:
+def overlap(first: Any, second: Any) -> bool:
     try:
         return bool(np.shares_memory(first, second, max_work=10_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -60,8 +60,8 @@ class Code(SourceTable, ModelCode):
     def __reduce__(self) -> tuple[Any, ...]:
         # Constants come afterwards, since they may be objects that refer back to this code.
         arguments = self.files, self.version, self.tensors, self.stored_bytes, self.device
-        return Code, arguments, (self.constants,)
+        return Code, arguments, (self.constants, self.engine)
 
-    def __setstate__(self, state: tuple[list[Any]]) -> None:
-        (self.constants,) = state
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.constants, self.engine = (*state, None)[:2]  # 0.2.0 stored no engine
         freeze(contents(self.constants))

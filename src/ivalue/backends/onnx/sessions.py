@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from ivalue.backends.onnx.dtypes import element_type
 from ivalue.backends.onnx.lists import NUMBER_DTYPES
 from ivalue.backends.onnx.models import OnnxModel
+from ivalue.errors import UsageError, brief
 from ivalue.tensors.basics import dtype_of
 from ivalue.types.dtypes import DType
 from ivalue.types.model import ListType, TensorType, Type
 
+# Its official builds report to Microsoft from the start, before any call could turn that off.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime
+
 _FATAL = 4
+
+
+def require_providers(names: Sequence[str], present: Sequence[str] | None = None) -> None:
+    """ONNX Runtime itself goes on without one that it lacks, or cannot start."""
+    present = onnxruntime.get_available_providers() if present is None else present
+    if lacking := [it for it in names if it not in present]:
+        raise UsageError(
+            f"ONNX Runtime cannot use {brief(lacking[0])}; it has {', '.join(present)}"
+        )
 
 
 def session_options(threads: int | None = None) -> Any:
@@ -41,6 +55,12 @@ def runtime_value(array: np.ndarray[Any, Any]) -> Any:
     return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, element_type(dtype))
 
 
+def is_plain(type: Type) -> bool:
+    """Whether `to_onnx` and `from_onnx` leave a value of this type as it is."""
+    dtype = type.dtype if isinstance(type, TensorType) else None
+    return dtype is not None and dtype.category != "complex"
+
+
 def to_onnx(value: Any, type: Type) -> Any:
     """Return a leaf of a program as its model takes it: an array, or a list of arrays."""
     if isinstance(type, ListType) and isinstance(type.item, TensorType):
@@ -59,6 +79,17 @@ def from_onnx(value: Any, type: Type) -> Any:
     return value.view(type.dtype.numpy)[..., 0] if is_complex and type.dtype else value
 
 
+def _computed_with(graph: Any) -> set[str]:
+    """Return the values that are more than tables to look up, which optimizers may rewrite."""
+    found = set()
+    for node in graph.node:
+        found.update(node.input[node.op_type == "Gather" :])
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                found |= _computed_with(attribute.g)
+    return found
+
+
 class Session:
     """`path` is a file that holds the model. Without one it is taken from memory."""
 
@@ -71,27 +102,39 @@ class Session:
     ) -> None:
         options = options or session_options()
         self.inputs, self.outputs = model.inputs, model.outputs
-        self._weights = [] if path else list(map(runtime_value, model.weights.values()))
-        if self._weights:
-            options.add_external_initializers(list(model.weights), self._weights)
+        self._tables: dict[str, Any] = {}
+        weights = {} if path else {name: runtime_value(it) for name, it in model.weights.items()}
+        if weights:
+            options.add_external_initializers(list(weights), list(weights.values()))  # it copies
+            self._tables = {
+                it: weights[it] for it in weights.keys() - _computed_with(model.proto.graph)
+            }
+        for name, table in self._tables.items():
+            options.add_initializer(name, table)  # it does not copy
+        self.copied_bytes = sum(model.weights[it].nbytes for it in weights.keys() - self._tables)
         source = path or model.proto.SerializeToString()
-        self.runtime = onnxruntime.InferenceSession(source, options, list(providers))
-        self._names = [it.name for it in self.outputs]
+        self.runtime = onnxruntime.InferenceSession(
+            source, options, list(providers), enable_fallback=0
+        )
+        asked = [it if isinstance(it, str) else it[0] for it in providers]
+        require_providers(asked, self.runtime.get_providers())
+        self.names = [it.name for it in self.outputs]
         ports = self.inputs + self.outputs
-        self._has_foreign = any(_is_foreign(getattr(it.type, "dtype", None)) for it in ports)
+        has_foreign = any(_is_foreign(getattr(it.type, "dtype", None)) for it in ports)
+        # The wrapper of `_sess` checks what we know already, in as long as a small model takes.
+        self.compute = self._run_values if has_foreign else self.runtime._sess.run
+        """Takes `names`, the inputs by name as `to_onnx` gives them, and None."""
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         """Take the values of the program's inputs, and return those of its outputs."""
         pairs = zip(self.inputs, arguments, strict=True)
         feed = {name: to_onnx(it, type) for (name, type), it in pairs}
-        results = (
-            self._run_values(feed) if self._has_foreign else self.runtime.run(self._names, feed)
-        )
+        results = self.compute(self.names, feed, None)
         return [from_onnx(it, port.type) for it, port in zip(results, self.outputs, strict=True)]
 
-    def _run_values(self, feed: dict[str, Any]) -> list[Any]:
+    def _run_values(self, names: list[str], feed: dict[str, Any], options: None) -> list[Any]:
         values = {name: runtime_value(it) for name, it in feed.items()}
-        results = self.runtime.run_with_ort_values(self._names, values)
+        results = self.runtime.run_with_ort_values(names, values, options)
         arrays = []
         for result, port in zip(results, self.outputs, strict=True):
             dtype = getattr(port.type, "dtype", None)

@@ -12,7 +12,6 @@ from ivalue.ir.operations import named_operation
 from ivalue.passes.specialize.assumptions import TORCH_MODES, torch_modes
 from ivalue.tensors.bridge import require_torch
 from ivalue.tensors.tensor_record import UNDEFINED
-from ivalue.types.sizes import match_sizes
 
 _OTHER_CLASS = "type({0}) is not {h[0]}"
 _OTHER_ARRAY = _OTHER_CLASS + " or {0}.shape != {h[1]} or {0}.dtype != {h[2]}"
@@ -55,18 +54,28 @@ def mismatch(guard: Guard, tensors: Backend) -> tuple[str, tuple[Any, ...]]:
             text = "{0}.is_nested or {0}.shape != {h[0]} or {0}.dtype is not {h[1]}"
             return text + " or not {0}.is_cpu", expected[:2]
         case Check.TYPE:
-            text = " or {0}.dtype != {h[1]} or not {h[2]}({h[3]}, {0}.shape, {1})"
-            return _OTHER_CLASS + text, (
-                np.ndarray,
-                expected.dtype.numpy,
-                match_sizes,
-                expected.shape,
-            )
+            return _other_type(expected)
         case Check.MODE:
             return "{h[0]}() != {h[1]}", (_reader(expected[0], tensors), expected[1])
         case Check.NUMBER:
             return "{h[0]}.item() != {h[1]} or {h[0]}.requires_grad", expected
     assert_never(check)
+
+
+def _other_type(type: Any) -> tuple[str, tuple[Any, ...]]:
+    shape, dtype = type.shape, type.dtype.numpy
+    if all(isinstance(size, int) for size in shape):
+        return _OTHER_ARRAY, (np.ndarray, tuple(shape), dtype)
+    text = _OTHER_CLASS + f" or {{0}}.dtype != {{h[1]}} or {{0}}.ndim != {len(shape)}"
+    helpers = [np.ndarray, dtype]
+    for dim, size in enumerate(shape):
+        found = f"{{0}}.shape[{dim}]"
+        if isinstance(size, int):
+            text += f" or {found} != {size}"
+        else:  # the size of an argument is a lone symbol
+            text += f" or {{1}}.setdefault({{h[{len(helpers)}]}}, {found}) != {found}"
+            helpers.append(size.text)
+    return text, tuple(helpers)
 
 
 def _reader(mode: str, tensors: Backend) -> Any:

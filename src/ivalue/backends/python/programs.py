@@ -8,7 +8,7 @@ means nothing to anyone else afterwards.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -20,12 +20,13 @@ from ivalue.backends.python.templates import Template, placeholders
 from ivalue.errors import Attribute
 from ivalue.ir.guards import Check, Guard, Path
 from ivalue.ir.nodes import Node, Value
+from ivalue.ir.primitives import tuple_class
 from ivalue.ir.program import Program, State
-from ivalue.ir.structures import Leaf, Structure, flatten, leaves, rebuild
+from ivalue.ir.structures import Fixed, Group, Leaf, OneOf, Structure, flattener, leaves
 from ivalue.operators.kernel_table import Function
 from ivalue.passes.annotations import Annotations
 from ivalue.passes.stride_dependence import can_tell_strides
-from ivalue.types.model import OPAQUE, Type
+from ivalue.types.model import OPAQUE, DictType, ListType, Type
 
 MISS: Any = object()
 """What the function returns, having changed nothing, for a call that fails a guard."""
@@ -50,6 +51,14 @@ def compile_functional(program: Program, code: PlainCode) -> Function:
 def compile_consuming(program: Program, notes: Annotations, code: PlainCode) -> Function:
     """Compile a program that has no other use, which saves copying it. A misfit returns MISS."""
     return _compile(program, notes, code, explains=False)
+
+
+def compile_templates(
+    program: Program, templates: dict[Node, Template], code: PlainCode
+) -> Function:
+    """As `compile_consuming`, for a program whose nodes exist only as their templates."""
+    _Frame(program, templates, explains=False).build()
+    return generate(program.graph, code, templates)
 
 
 def _compile(program: Program, notes: Annotations, code: PlainCode, explains: bool) -> Function:
@@ -116,13 +125,13 @@ class _Frame:
     def _check(self, guard: Guard) -> None:
         (text, helpers), path = mismatch(guard, self._program.tensors), guard.path
         helpers = (*helpers, guard if self._explains else MISS)
-        if path and path not in self._values and guard.check is not Check.TYPE:
+        if path and path not in self._values and "{1}" not in text:
             # Most of a large model's code is loads and guards, so one statement does both.
             text = _guard_text(text, len(helpers), loads=True)
             self._load(Template(text, (*helpers, _key(path)), is_statement=True), path)
             return
         operands = [self._value_at(path)] if path else []
-        if guard.check is Check.TYPE:
+        if "{1}" in text:
             self._sizes = self._sizes or self._add(Template("{{}}"), [], OPAQUE).output
             operands.append(self._sizes)
         self._add(Template(_guard_text(text, len(helpers)), helpers, is_statement=True), operands)
@@ -135,9 +144,10 @@ class _Frame:
                 user.replace_input(0, self._attributes_at(path))
 
     def _read(self, state: State) -> tuple[Value, ...]:
-        helpers = flatten, state.structure
         operands = [self._value_at(state.path)]
-        flat = self._add(Template("{h[0]}({h[1]}, {0})", helpers), operands, OPAQUE).outputs
+        flat = self._add(
+            Template("{h[0]}({0})", (flattener(state.structure),)), operands, OPAQUE
+        ).outputs
         miss = state if self._explains else MISS
         self._add(Template("if {0} is None: return {h[0]}", (miss,), is_statement=True), flat)
         types = [type for _, type in leaves(state.structure)]
@@ -147,20 +157,46 @@ class _Frame:
         self._place = end = self._program.graph.return_node
         outputs = iter(end.inputs)
 
-        def built(structure: Structure) -> Value:
-            flat = [next(outputs) for _ in leaves(structure)]
-            if isinstance(structure, Leaf):
-                return flat[0]
-            text = f"{{h[0]}}({{h[1]}}, iter([{placeholders(len(flat))}]))"
-            return self._add(Template(text, (rebuild, structure)), flat, OPAQUE).output
-
-        returned, program = built(result), self._program
+        returned, program = self._built(result, outputs), self._program
         targets = [self._value_at(program.inputs[at]) for at in program.updated]
         for target in targets:
             self._add(Template("{0}[...] = {1}", is_statement=True), [target, next(outputs)])
         for state in program.state:
-            self._add(_store(_key(state.path)), [self._holder(state.path), built(state.structure)])
+            self._add(
+                _store(_key(state.path)),
+                [self._holder(state.path), self._built(state.structure, outputs)],
+            )
         end.set_inputs([returned])
+
+    def _built(self, structure: Structure, flat: Iterator[Value]) -> Value:
+        """Return the value whose leaves come next, as `rebuild` would make it."""
+        match structure:
+            case Leaf():
+                return next(flat)
+            case Fixed(value):
+                return self._add(Template("{h[0]}", (value,)), [], OPAQUE).output
+            case OneOf(forms):
+                flags = [next(flat) for _ in forms[1:]]
+                *others, chosen = [self._built(form, flat) for form in forms]
+                for flag, other in reversed(list(zip(flags, others, strict=True))):
+                    choice = Template("({1} if {0} else {2})")
+                    chosen = self._add(choice, [flag, other, chosen], OPAQUE).output
+                return chosen
+            case Group(type, keys, parts):
+                items = [self._built(part, flat) for part in parts]
+                return self._add(_grouping(type, keys), items, OPAQUE).output
+
+
+def _grouping(type: Type, keys: tuple[Any, ...]) -> Template:
+    items = placeholders(len(keys))
+    if isinstance(type, DictType):
+        entries = ", ".join(f"{{h[{at}]}}: {{{at}}}" for at in range(len(keys)))
+        return Template("{{" + entries + "}}", keys)
+    if isinstance(type, ListType):
+        return Template(f"[{items}]")
+    if (cls := tuple_class(type)) is tuple:
+        return Template(f"({items})")
+    return Template(f"{{h[0]}}({{h[1]}}, ({items}))", (tuple.__new__, cls))
 
 
 def _key(path: Path) -> Any:

@@ -1,0 +1,5 @@
+"""Run a module's methods on ONNX Runtime.
+
+`settings` is what a loaded module holds. `dispatch` keeps the variants of one method, `history`
+decides what the next one leaves open, and `building` turns a flat program into one.
+"""

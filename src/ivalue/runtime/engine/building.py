@@ -1,0 +1,142 @@
+"""Turn a flat program into a function that checks its guards in Python and runs a session."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ivalue.backends.onnx.models import OnnxModel, graph_model
+from ivalue.backends.onnx.sessions import Session, from_onnx, is_plain, session_options, to_onnx
+from ivalue.backends.python.plain import PlainCode
+from ivalue.backends.python.programs import compile_templates
+from ivalue.backends.python.templates import Template
+from ivalue.errors import BindError, Error, ExportError
+from ivalue.ir.constants import add_constant, is_constant
+from ivalue.ir.graph import Graph
+from ivalue.ir.nodes import Node, Value
+from ivalue.ir.program import Program
+from ivalue.operators.kernel_table import Function
+from ivalue.passes.functionalize.rewriting import functionalize
+from ivalue.runtime.write_back import overlap
+from ivalue.types.model import OPAQUE, TensorType, Type
+
+
+class Builder:
+    """Takes a program apart. Only what the graph computes goes through the session."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._templates = program, dict[Node, Template]()
+        self._weights = {id(it): name for name, it in reversed(program.weights.items())}
+        pairs = zip(program.state_inputs, program.state_outputs, strict=True)
+        unassigned = [before is after for before, after in pairs]
+        functionalize(program)
+        source, self._graph = program.graph, Graph()
+        self._values = {it: self._graph.add_input(it.type) for it in source.inputs}
+        self._outputs = source.outputs
+        first = len(self._outputs) - len(unassigned) - len(program.updated)
+        written = [source.inputs[at] for at in program.updated]
+        self._writes = list(zip(written, self._outputs[first:], strict=False))
+        """Each input that the model writes in place, with its new contents."""
+        self._writes += [
+            (before, after)
+            for before, after, is_same in zip(
+                program.state_inputs, program.state_outputs, unassigned, strict=True
+            )
+            if is_same and before is not after
+        ]
+        self._outputs = self._outputs[:first] + self._outputs[first + len(written) :]
+        self.weight_bytes = 0
+        """The size of the weights that its session keeps a copy of."""
+        self.reads_sizes = False
+        """Whether the session works out sizes on each run."""
+
+    def function(self, code: PlainCode, threads: int | None, providers: Sequence[Any]) -> Function:
+        """Return a function of the call's arguments. If it raises, it has changed nothing."""
+        source = self._program.graph
+        wanted = dict.fromkeys([*self._outputs, *(new for _, new in self._writes)])
+        computed = [it for it in wanted if it not in self._values]
+        # A method that only checks its arguments needs an output too.
+        if not computed and not all(is_constant(v) for it in source.nodes() for v in it.outputs):
+            computed.append(add_constant(source, 0))
+        source.return_node.set_inputs(computed)
+        used = [it for it in source.inputs if it.use_count]
+        self._require_apart(used)
+        if computed:
+            source.param_node.remove_outputs(
+                [it.offset for it in source.inputs if not it.use_count]
+            )
+            inputs = [f"x{at}" for at in range(len(used))]
+            outputs = [f"y{at}" for at in range(len(computed))]
+            model = graph_model(source, inputs, outputs, self._weights, {}, lambda g: None)
+            self._run(self._session(model, threads, providers), used, computed)
+        for target, new in self._writes:
+            operands = self._values[target], self._values[new]
+            self._values[new] = self._add("{h[0]}({0}, {1})", [_overwritten], operands, new.type)
+        self._graph.return_node.set_inputs(self._values[it] for it in self._outputs)
+        frame = replace(self._program, graph=self._graph, updated=())
+        return compile_templates(frame, self._templates, code)
+
+    def _session(self, model: OnnxModel, threads: int | None, providers: Sequence[Any]) -> Session:
+        try:
+            session = Session(model, None, session_options(threads), providers)
+        except Error:
+            raise
+        except Exception as error:
+            raise ExportError(f"ONNX Runtime refuses the model: {error}") from None
+        self.weight_bytes, self.reads_sizes = session.copied_bytes, "Shape" in model.operators
+        return session
+
+    def _add(self, text: str, helpers: Iterable[Any], inputs: Iterable[Value], type: Type) -> Value:
+        node = self._graph.add("ivalue::template", inputs, [type])
+        self._templates[node] = Template(text, tuple(helpers))
+        return node.output
+
+    def _converted(self, convert: Function, value: Value, type: Type) -> Value:
+        if is_plain(type):
+            return value
+        return self._add("{h[0]}({0}, {h[1]})", (convert, type), [value], type)
+
+    def _run(self, session: Session, inputs: list[Value], outputs: list[Value]) -> None:
+        given = [self._converted(to_onnx, self._values[it], it.type) for it in inputs]
+        feed = ", ".join(f"'x{at}': {{{at}}}" for at in range(len(given)))
+        helpers = session.compute, session.names, session  # it holds the weights that are shared
+        results = self._add("{h[0]}({h[1]}, {{" + feed + "}}, None)", helpers, given, OPAQUE)
+        for at, value in enumerate(outputs):
+            result = self._add(f"{{0}}[{at}]", (), [results], value.type)
+            self._values[value] = self._converted(from_onnx, result, value.type)
+
+    def _require_apart(self, used: list[Value]) -> None:
+        """A functional program takes what it writes to share no memory with what it reads."""
+        written = dict.fromkeys(target for target, _ in self._writes)
+        others = [it for it in used if it not in written and isinstance(it.type, TensorType)]
+        if written and len(written) + len(others) > 1:
+            arrays = [self._values[it] for it in (*written, *others)]
+            listed = ", ".join(f"{{{at}}}" for at in range(len(arrays)))
+            self._add(f"{{h[0]}}({len(written)}, {listed})", [_check_apart], arrays, OPAQUE)
+
+
+def _check_apart(written: int, *arrays: Any) -> None:
+    # Arrays that own their memory are the usual case, and need no closer look.
+    if all(it.base is None for it in arrays) and len(set(map(id, arrays))) == len(arrays):
+        return
+    for at, target in enumerate(arrays[:written]):
+        if any(np.may_share_memory(target, it) and overlap(target, it) for it in arrays[at + 1 :]):
+            raise BindError(
+                "the model writes to a tensor that shares memory with another of the call, "
+                "which ONNX Runtime cannot follow; pass a copy of it"
+            )
+
+
+def _overwritten(target: Any, new: Any) -> Any:
+    """State may have been resized, and a placeholder of it is read-only."""
+    if (
+        not isinstance(target, np.ndarray)
+        or target.shape != new.shape
+        or not target.flags.writeable
+    ):
+        return new
+    target[...] = new
+    return target
