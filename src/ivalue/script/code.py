@@ -63,5 +63,6 @@ class Code(SourceTable, ModelCode):
         return Code, arguments, (self.constants, self.engine)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.constants, self.engine = (*state, None)[:2]  # 0.2.0 stored no engine
+        self.constants = state[0]
+        self.engine = state[1] if len(state) > 1 else None  # 0.2.0 stored none
         freeze(contents(self.constants))

@@ -36,7 +36,7 @@ class Variant(NamedTuple):
         return all(value_at(owner, it.path) is it.expected for it in weights)
 
     def covers(self, earlier: Variant) -> bool:
-        """Whether it serves the calls of an earlier variant, whose sizes were joined into its own."""
+        """Whether it serves the calls of an earlier variant, whose sizes went into its own."""
         if self.is_fixed or (self.assumes and not earlier.is_fixed):
             return False
         theirs = {it.path: it for it in earlier.guards}
