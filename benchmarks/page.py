@@ -25,6 +25,7 @@ SUITES = {
     "script": "Script modules",
     "exported": "Exported programs",
     "to_torch": "Converted to torch modules",
+    "exporting": "Exporting to ONNX",
     "models": "Models on NumPy",
     "kernels": "Single kernels",
     "growth": "Growth",

@@ -14,6 +14,8 @@ from tests.ray_cluster import START_RAY, run_with_ray
 from tests.script.oracle import archive_of, torch_load
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+SILERO = "snakers4__silero-vad/silero_vad.jit"
+AS_MAIN = "import runpy; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
 
 
 def _voice(rate):
@@ -29,14 +31,29 @@ def _voice(rate):
     return np.pad(voiced * np.sin(2 * np.pi * 2 * time) ** 2 / np.abs(voiced).max(), rate)
 
 
-def test_silero_vad_finds_what_it_finds_in_torch(corpus, tmp_path):
-    model, recording = corpus / "snakers4__silero-vad/silero_vad.jit", str(tmp_path / "voice.wav")
-    with wave.open(recording, "wb") as file:
+def _recording(folder):
+    with wave.open(path := str(folder / "voice.wav"), "wb") as file:
         file.setparams((1, 2, 16000, 0, "NONE", ""))
         file.writeframes((_voice(16000) * 20000).astype("<i2").tobytes())
-    script = EXAMPLES / "silero_vad.py"
-    code = "import runpy; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
-    printed = run_without_torch(code, script, model, recording).stdout
+    return path
+
+
+def test_silero_in_onnx_streams_as_it_does_in_torch(corpus, tmp_path):
+    model, recording, script = corpus / SILERO, _recording(tmp_path), EXAMPLES / "silero_to_onnx.py"
+    printed = run_without_torch(AS_MAIN, script, model, recording, tmp_path / "vad.onnx").stdout
+    module, chunks = (
+        torch_load(model.read_bytes()),
+        runpy.run_path(str(script))["read_chunks"](recording),
+    )
+    expected = [module(torch.from_numpy(chunk), 16000).item() for chunk in chunks]
+    assert min(expected) < 0.1 and max(expected) > 0.9
+    chances = [float(line.split()[-1]) for line in printed.splitlines()]
+    np.testing.assert_allclose(chances, expected, atol=5e-5)
+
+
+def test_silero_vad_finds_what_it_finds_in_torch(corpus, tmp_path):
+    model, recording, script = corpus / SILERO, _recording(tmp_path), EXAMPLES / "silero_vad.py"
+    printed = run_without_torch(AS_MAIN, script, model, recording).stdout
 
     class InTorch:
         def reset_states(self):

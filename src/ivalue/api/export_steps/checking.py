@@ -147,7 +147,7 @@ class Checker:
         found, expected = np.asarray(found), np.asarray(expected)
         if found.shape != expected.shape:
             return f"has the shape {brief(found.shape)}, not {brief(expected.shape)}"
-        if expected.dtype.kind in "biu":  # rounding may decide a few
+        if expected.dtype.kind in "biuU":  # rounding may decide a few
             wrong = np.count_nonzero(found != expected)
             is_close = wrong <= self._tolerance * expected.size
             return None if is_close else f"differs in {wrong} of {expected.size} elements"

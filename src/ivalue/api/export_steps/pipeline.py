@@ -70,19 +70,19 @@ def run_export(
 
 
 def _give_constants(program: Program) -> None:
-    """Make outputs of the numbers in a result that never differs, since a file needs an output."""
+    """Make outputs of the numbers and strings in a constant result: a file needs an output."""
 
     def opened(structure: Structure) -> Structure:
         if isinstance(structure, Group):
             return replace(structure, parts=tuple(map(opened, structure.parts)))
-        if not isinstance(structure, Fixed) or not isinstance(structure.value, int | float):
+        if not isinstance(structure, Fixed) or not isinstance(structure.value, int | float | str):
             return structure
         program.graph.add_output(value := add_constant(program.graph, structure.value))
         return Leaf(value.type)
 
     program.result = program.result and opened(program.result)
     if not program.graph.outputs:
-        raise ExportError("the method gives no tensor and no number, and keeps no state")
+        raise ExportError("the method gives no tensor, number or string, and keeps no state")
 
 
 def _put_tensors_first(declared: Any, ports: list[Port], state_count: int) -> None:
@@ -115,5 +115,5 @@ def _described(type: onnx.TypeProto) -> str:
         str(it.dim_value) if it.HasField("dim_value") else it.dim_param or "?"
         for it in tensor.shape.dim
     ]
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name.replace("object", "string")
     return f"{dtype}[{', '.join(sizes)}]" if tensor.HasField("shape") else dtype

@@ -26,6 +26,7 @@ from ivalue.types.model import TensorType, Type
 from ivalue.types.sizes import UndecidedError
 
 UserRules = Mapping[str, Callable[..., Any]]
+_AUTOGRAD_MARKS = ("aten::detach_", "aten::requires_grad_", "aten::retain_grad")
 
 
 class Lowering(Expanding):
@@ -45,6 +46,8 @@ class Lowering(Expanding):
     def node(self, node: Node, inputs: list[Handle]) -> list[Handle]:
         if node.kind in strided.KINDS and (found := self._layouts.results(node, inputs)):
             return found
+        if node.kind in _AUTOGRAD_MARKS:  # any gradient has been written out by now
+            return inputs[: len(node.outputs)]
         name = node.overload if node.overload in self._users_rules else node.kind
         if name not in self._users_rules:
             return super().node(node, inputs)

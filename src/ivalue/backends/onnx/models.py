@@ -193,6 +193,9 @@ def _output(g: Writer, result: Any, type: Type) -> Var:
         var.dims = var.dims or (None,)
     elif isinstance(result, Composite) and not isinstance(result, Complex):
         raise Unsupported(f"ONNX has no {result.__class__.__name__.lower()} tensors")
+    elif isinstance(result, str):
+        var = Var(g, DType.uint8, ())
+        var.text = result
     elif result is None or isinstance(result, Opaque):
         raise Unsupported(f"ONNX has no form for a value of type {type.schema_str}")
     else:
@@ -207,11 +210,11 @@ def _output(g: Writer, result: Any, type: Type) -> Var:
 def _tie_checks(g: Writer) -> None:
     """Make an output depend on the checks, so that no optimizer drops them."""
     outputs = g.body.outputs
-    at = next((at for at, it in enumerate(outputs) if not it.is_sequence), None)
+    at = next((at for at, it in enumerate(outputs) if not (it.is_sequence or it.text)), None)
     if g.body.checks and at is not None:
         tied = g.op("Reshape", outputs[at], g.op("Shape", outputs[at]) + g.checked(), allowzero=1)
         tied.dims, outputs[at] = outputs[at].dims, tied
-    elif g.body.checks and outputs:
+    elif g.body.checks and outputs and outputs[0].is_sequence:
         padded = g.node(
             "SequenceInsert",
             [outputs[0], g.cast(g.checked(), outputs[0].dtype)],

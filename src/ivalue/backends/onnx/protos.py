@@ -17,6 +17,7 @@ from ivalue.errors import printable
 from ivalue.types.sizes import SymInt
 
 _LONGEST_NAME = 400
+_STRING = onnx.TensorProto.STRING
 
 
 def _bodies(node: OnnxNode) -> list[Body]:
@@ -141,7 +142,10 @@ class ModelWriter:
     def _name(self, var: Var) -> str:
         if var not in self._names:
             self._names[var] = name = self._free.take(var.name or f"v{len(self._names)}")
-            if (array := var.constant) is not None:
+            if var.text is not None:
+                text = [var.text.encode(errors="replace")]
+                self.model.graph.initializer.add(name=name, data_type=_STRING, string_data=text)
+            elif (array := var.constant) is not None:
                 tensor = self.model.graph.initializer.add(
                     name=name, dims=array.shape, data_type=element_type(var.dtype)
                 )
@@ -157,7 +161,7 @@ class ModelWriter:
         self, info: onnx.ValueInfoProto, var: Var, is_main: bool, has_shape: bool = True
     ) -> None:
         tensor = (info.type.sequence_type.elem_type if var.is_sequence else info.type).tensor_type
-        tensor.elem_type = element_type(var.dtype)
+        tensor.elem_type = element_type(var.dtype) if var.text is None else _STRING
         if var.dims is None or var.is_sequence or not has_shape:
             return
         tensor.shape.SetInParent()

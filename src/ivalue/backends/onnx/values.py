@@ -42,7 +42,16 @@ def _binary(kind: str, *, swapped: bool = False) -> Callable[[Var, Any], Var]:
 class Var:
     """A value of the ONNX graph. Its Python operators are ONNX's, but `//` rounds down."""
 
-    __slots__ = ("constant", "dims", "dtype", "is_nonnegative", "is_sequence", "name", "writer")
+    __slots__ = (
+        "constant",
+        "dims",
+        "dtype",
+        "is_nonnegative",
+        "is_sequence",
+        "name",
+        "text",
+        "writer",
+    )
     __array_ufunc__ = None
 
     def __init__(self, writer: _Writer, dtype: DType, dims: Dims | None = None) -> None:
@@ -52,6 +61,8 @@ class Var:
         self.constant: np.ndarray[Any, Any] | None = None
         self.name: str | None = None
         """What it is to be called, if that name is free."""
+        self.text: str | None = None
+        """What it holds if it is a constant string, which only an output can be."""
         self.is_sequence = self.is_nonnegative = False
 
     @property

@@ -1,14 +1,15 @@
-"""Operators that `torch.export` writes for what has a simpler name, and its checks of ranges."""
+"""Operators that `torch.export` writes for what has a simpler name, and a few of its own."""
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
 
 from ivalue.passes.builder.handles import Shape, Tensor, call
 from ivalue.passes.decompose.operands import cast, dtype_or, full, require_sizes
 from ivalue.passes.decompose.table import decomposition
 from ivalue.types.dtypes import DType
-from ivalue.types.sizes import Size
+from ivalue.types.sizes import Size, UndecidedError
 
 _VIEWS = """alias detach diagonal expand permute select.int slice.Tensor split.Tensor
     split_with_sizes squeeze squeeze.dim squeeze.dims t transpose.int unbind.int unfold unsqueeze
@@ -53,6 +54,17 @@ decomposition("sym_constrain_range_for_size")(
 @decomposition("_nested_tensor_from_mask_left_aligned")
 def has_no_gaps(_: Tensor, mask: Tensor) -> Any:
     return call("Bool.Tensor", ~(mask[:, 1:] & ~mask[:, :-1]).any())
+
+
+@decomposition("_grouped_mm")
+def grouped_product(x: Tensor, weights: Tensor, ends: Tensor | None, bias: Any, _: Any) -> Any:
+    """Each run of rows goes through its own matrix, as in a mixture of experts."""
+    if ends is None or bias is not None or (x.rank, weights.rank) != (2, 3):
+        raise UndecidedError("how to group anything but the rows of a matrix")
+    edges = [0, *(call("Int.Tensor", it) for it in call("unbind.int", ends))]
+    parts = [x[start:end] @ weights[at] for at, (start, end) in enumerate(pairwise(edges))]
+    shape = [x.shape[0], weights.shape[2]]
+    return call("cat.", [*parts, full(shape, 0, x.dtype)[edges[-1] :]], 0).reshape(shape)
 
 
 @decomposition("nonzero_static")

@@ -91,7 +91,6 @@ for _kind in "Neg", "Abs", "Floor", "Ceil", "Round", "Reciprocal", "Sigmoid":
 for _name, _kind in {
     "add.Tensor": "Add",
     "sub.Tensor": "Sub",
-    "mul.Tensor": "Mul",
     "div.Tensor": "Div",
     "eq.Tensor": "Equal",
     "lt.Tensor": "Less",
@@ -106,6 +105,15 @@ rule("logical_not")(lambda g, x: ~x)
 rule("bitwise_not")(lambda g, x: g.op("BitwiseNot", x))
 rule("relu")(lambda g, x: g.op("Relu", x) if x.dtype.category == "float" else g.op("Max", x, 0))
 rule("sign")(lambda g, x: g.cast(x > 0, x.dtype) - g.cast(x < 0, x.dtype))
+
+
+@rule("mul.Tensor")
+def mul(g: Writer, x: Var, y: Var) -> Var:
+    """Runtimes know a normalization that is written by hand by its Div."""
+    inverse = g.makers.get(y)
+    root = inverse.inputs[0] if inverse and inverse.kind == "Reciprocal" else None
+    is_root = root is not None and root in g.makers and g.makers[root].kind == "Sqrt"
+    return x / root if is_root and x.dtype is DType.float32 else x * y
 
 
 @rule("where.self")

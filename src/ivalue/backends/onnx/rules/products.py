@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from ivalue.backends.onnx.table import rule
 from ivalue.backends.onnx.values import Var
 from ivalue.backends.onnx.writer import Writer
@@ -43,13 +45,18 @@ def attention(g: Writer, query: Var, key: Var, value: Var, mask: Var | None, *op
     attributes: dict[str, Any] = {"is_causal": int(is_causal), "scale": scale and float(scale)}
     if mask is None:
         return g.op("Attention", query, key, value, **attributes)
+    # A query that may see nothing gives zeros. Runtimes give NaN, so its mask is lifted.
     is_open = mask if mask.dtype is DType.bool else ~mask.eq(-math.inf)
-    # The runtime does not broadcast the last two dimensions of a mask.
-    if mask.rank < 2 or mask.shape[-2:] != [query.shape[2], key.shape[2]]:
-        mask = g.op("Expand", mask, [g.size(query, 2), g.size(key, 2)])
+    sees = g.op("ReduceMax", g.cast(is_open, DType.float32), [-1] if mask.rank else None)
+    is_bias = mask.constant is not None and mask.dtype is not DType.bool
+    may_be_blind = not (is_bias and np.isfinite(mask.constant).all())  # type: ignore[arg-type]
+    is_whole = mask.shape[-2:] == [query.shape[2], key.shape[2]]
     if mask.dtype is DType.bool:
-        mask = g.where(mask, g.cast(0, query.dtype), -math.inf)
+        mask = g.where(mask | sees.eq(0), g.cast(0, query.dtype), -math.inf)
+    elif may_be_blind:
+        mask = g.where(sees.eq(0), 0, mask)
+    # The runtime does not broadcast the last two dimensions of a mask.
+    if not is_whole:
+        mask = g.op("Expand", mask, [g.size(query, 2), g.size(key, 2)])
     result = g.op("Attention", query, key, value, g.cast(mask, query.dtype), **attributes)
-    # A query that may see nothing gives zeros.
-    sees = g.op("ReduceMax", g.cast(is_open, DType.float32), [-1]) > 0
-    return g.where(sees, result, 0)
+    return result * g.cast(sees, query.dtype) if may_be_blind else result

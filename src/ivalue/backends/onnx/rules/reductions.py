@@ -30,7 +30,11 @@ def _has_no_gap(x: Tensor, dims: list[int], *_: object) -> bool:
 
 @rule("mean.dim", when=_has_no_gap)
 def mean(g: Writer, x: Var, dims: list[int], keepdim: bool, _: object) -> Var:
-    result = _reduced(g, "ReduceMean", x, dims, keepdim)
+    made = g.makers.get(x)
+    is_square = made is not None and made.kind == "Mul" and made.inputs[0] is made.inputs[1]
+    # Runtimes know a normalization that is written by hand by its Pow.
+    terms = g.op("Pow", made.inputs[0], 2) if made and is_square and x.dtype is DType.float32 else x
+    result = _reduced(g, "ReduceMean", terms, dims, keepdim)
     # A size that data decides may well be 0. The runtime then gives 0 for torch's NaN.
     sizes = [x.shape[dim] for dim in dims]
     if all(it is not None and (g.is_given(it) or is_nonnegative(it - 1)) for it in sizes):
