@@ -66,5 +66,25 @@ def verified_programs(request, monkeypatch):
     monkeypatch.setattr(batch_norms, "fix_statistics", fix_verified)
 
 
+@pytest.fixture(autouse=True)
+def probed_predictions(monkeypatch):
+    """Compare each layout that rules predict on NumPy with what the kernel gives."""
+    from ivalue.passes.specialize import probing
+
+    predict, faults = probing.predict, []
+
+    def predict_checked(operation, arguments, tensors):
+        predicted = predict(operation, arguments, tensors)
+        if predicted and tensors == "numpy":
+            probed = probing.probe(operation, arguments)
+            if probed and probed != predicted._replace(is_predicted=False):
+                faults.append((operation.schema.full_name, predicted, probed))
+        return predicted
+
+    monkeypatch.setattr(probing, "predict", predict_checked)
+    yield
+    assert not faults
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "unsound_graph: a graph lies, so specialising it may raise")

@@ -14,6 +14,8 @@ from torch import nn
 
 import ivalue
 from ivalue import ir
+from ivalue.passes.specialize import probing
+from ivalue.passes.specialize.probing import predict
 from ivalue.runtime import variants
 from tests.ir.oracle import assert_same
 from tests.ir.programs import sample
@@ -45,6 +47,37 @@ def test_every_call_gives_the_same_bits_in_a_new_array():
         assert all(np.array_equal(result, results[0]) for result in results)
         assert not np.may_share_memory(*results[-2:])
         assert np.array_equal(x, sample(batch, 3, 6))
+
+
+def test_costly_layers_are_not_run_on_examples(monkeypatch):
+    probe, probed = probing.probe, []
+    monkeypatch.setattr(probing, "predict", predict)
+    monkeypatch.setattr(probing, "probe", lambda *call: probed.append(call[0]) or probe(*call))
+    ours, theirs = exported(network())
+    for _ in range(3):
+        assert_same(ours(sample(2, 3, 6).numpy()), theirs(sample(2, 3, 6)))
+    assert {operation.schema.name for operation in probed} == {"aten::relu", "aten::elu"}
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "torch.matmul(x, y).relu()",
+        "torch.matmul(x, y).relu().size(0)",
+        "torch.ones(2, 5).view_as(torch.matmul(x, y))",
+        "x.type_as(torch.matmul(x, y))",
+    ],
+)
+def test_a_layer_that_rules_stand_in_for_still_refuses_its_arguments(result):
+    function = torch.jit.CompilationUnit(f"def f(x, y):\n  return {result}\n").f
+    run = ir.compile(ir.parse(str(function.graph)))
+    for _ in range(3):
+        assert_same(
+            run(sample(2, 3).numpy(), sample(3, 5).numpy()), function(sample(2, 3), sample(3, 5))
+        )
+    for _ in range(4):
+        with pytest.raises(ivalue.Error, match="matmul"):
+            run(sample(2, 3).numpy(), sample(4, 5).numpy())
 
 
 def test_a_folded_batch_norm_still_follows_torch_without_a_batch_dimension():

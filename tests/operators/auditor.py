@@ -12,9 +12,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import ivalue
 from ivalue.calls.registry import find_schema
+from ivalue.ir.operations import named_operation
 from ivalue.operators.abstract import abstract_of
 from ivalue.operators.kernel_table import find_kernel
 from ivalue.operators.op_info import op_info
+from ivalue.passes.specialize.probing import predict
 from ivalue.passes.torch_strides import laid_out
 from ivalue.tensors.bridge import from_torch_constant
 from ivalue.tensors.storage import storage_key
@@ -138,7 +140,7 @@ class Auditor(TorchDispatchMode):
             )
 
     def of_kernel(self, info, run, arguments, theirs, real, zeros, wild):
-        before, types = snapshot(real), abstract_of(real)
+        before, types, name = snapshot(real), abstract_of(real), info.schema.full_name
         try:
             ours = run(*real)
         except Exception:  # tests/kernels judges refusals
@@ -151,6 +153,11 @@ class Auditor(TorchDispatchMode):
             yield "cost", all(it.size <= max(1, info.cost(real)) for it in arrays(ours))
         if info.strides is not None and not (info.writes or viewed_by_torch(theirs, arguments)):
             yield "strides", has_torch_strides(laid_out(info.strides, real, ours), theirs)
+        if info.kernel_strides and (predicted := predict(named_operation(name), real, "numpy")):
+            yield (
+                "predicted layouts",
+                layouts([it.example() for it in predicted.layouts]) == layouts(ours),
+            )
         has_mask = info.schema.name == "aten::index" and any(
             it.itemsize == 1 for it in arrays(real[1])
         )

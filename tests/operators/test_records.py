@@ -68,6 +68,9 @@ def test_records_of_what_op_db_lacks():
         nn.RNN(4, 5, nonlinearity="relu"),
         nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval(),
         nn.utils.parametrizations.weight_norm(nn.Linear(4, 2)),
+        lambda x, attend=nn.MultiheadAttention(4, 2, batch_first=True).eval(): attend(x, x, x),  # noqa: B008
+        lambda x: nn.functional.scaled_dot_product_attention(x, x[:1], x[:1, :, :2]),
+        nn.BatchNorm1d(3).eval(),
         nn.BatchNorm1d(3),
         nn.InstanceNorm1d(3, track_running_stats=True),
     ]

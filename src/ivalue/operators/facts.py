@@ -46,6 +46,8 @@ class Facts:
     """The arguments whose layouts can make it fail, but not change those of its results."""
     strides: StrideRule | None = None
     """How torch lays out its new results, where that is known."""
+    kernel_strides: StrideRule | None = None
+    """How our kernel lays them out. Costly operators say so, which spares them a probe."""
     depends_on_strides: bool = False
     """The strides of the first argument decide whether the result is a view or a copy."""
     reads_storage: bool = False

@@ -42,6 +42,7 @@ _STATIC = replace(_ALIAS, aliasing=Aliasing.NONE)
 _DENSE = replace(_STATIC, strides=strides.contiguous)
 _LIKE_INPUT = replace(_STATIC, strides=strides.of_arguments(0))
 _IMAGE = replace(_STATIC, strides=strides.memory_format)
+_LAYER = replace(_DENSE, kernel_strides=strides.contiguous)
 _ELEMENTWISE = replace(_STATIC, cost=costs.broadcast, strides=strides.elementwise)
 _DYNAMIC = Facts(aliasing=Aliasing.NONE)
 _QUERY = replace(_DYNAMIC, can_fail=False)
@@ -208,10 +209,11 @@ _record(_LIKE_INPUT, "sort argsort msort")
 _record(_STATIC, "linalg_norm cosine_similarity")
 
 # Products
-_record(_DENSE, "mm mv matmul", cost=costs.product)
+_record(_LAYER, "mm mv matmul", cost=costs.product)
 _record(_STATIC, "outer", cost=costs.product)
-_record(_DENSE, "linear", cost=costs.product, layout_ignores=(2,), saves_result=False)
-_record(_DENSE, "addmm bmm baddbmm addmv dot vdot linalg_matmul bilinear tensordot")
+_record(_LAYER, "linear", cost=costs.product, layout_ignores=(2,), saves_result=False)
+_record(_LAYER, "addmm bmm baddbmm addmv linalg_matmul")
+_record(_DENSE, "dot vdot bilinear tensordot")
 _record(_DENSE, "addbmm", resizes=True)
 _record(_STATIC, "quantized:: linear_dynamic")
 
@@ -245,28 +247,42 @@ _record(
 
 # Layers
 _record(
-    _STATIC,
+    _LAYER,
     "conv1d conv2d conv3d _convolution convolution",
     strides=strides.convolution,
     layout_ignores=(2,),
     saves_result=False,
 )
 _record(
-    _STATIC,
+    _LAYER,
     "_convolution_mode conv_transpose1d conv_transpose2d",
     strides=strides.convolution,
     saves_result=False,
 )
-_record(_DENSE, "conv_transpose3d", saves_result=False)
-_record(_IMAGE, "batch_norm", layout_ignores=(1, 2, 3, 4), saves_result=False)
-_record(_DENSE, "instance_norm", layout_ignores=(1, 2, 3, 4))
-_record(_DENSE, "layer_norm", layout_ignores=(2, 3))
-_record(_IMAGE, "group_norm", layout_ignores=(2, 3))
-_record(_STATIC, "_transformer_encoder_layer_fwd", layout_ignores=tuple(range(1, 20)))
-_record(_STATIC, "lstm gru rnn_tanh rnn_relu", strides=strides.recurrent)
+_record(_LAYER, "conv_transpose3d", saves_result=False)
+_record(
+    _LAYER,
+    "batch_norm",
+    strides=strides.memory_format,
+    layout_ignores=(1, 2, 3, 4),
+    saves_result=False,
+)
+_record(_LAYER, "instance_norm", layout_ignores=(1, 2, 3, 4))
+_record(_LAYER, "layer_norm", layout_ignores=(2, 3))
+_record(_LAYER, "group_norm", strides=strides.memory_format, layout_ignores=(2, 3))
+_record(_LAYER, "_transformer_encoder_layer_fwd", strides=None, layout_ignores=tuple(range(1, 20)))
+_record(
+    _STATIC,
+    "lstm gru rnn_tanh rnn_relu",
+    strides=strides.recurrent,
+    kernel_strides=strides.recurrent,
+)
 _record(_DYNAMIC, "lstm.data gru.data rnn_tanh.data rnn_relu.data")
-_record(_DENSE, "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell grid_sampler")
-_record(_STATIC, "rms_norm scaled_dot_product_attention _native_multi_head_attention")
+_record(_LAYER, "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+_record(_DENSE, "grid_sampler")
+_record(_STATIC, "rms_norm")
+_record(_STATIC, "scaled_dot_product_attention", kernel_strides=strides.like_query)
+_record(_LAYER, "_native_multi_head_attention", strides=None)
 _record(
     _IMAGE,
     """max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices avg_pool2d

@@ -1,4 +1,4 @@
-"""How torch lays out the results of its operators in memory.
+"""How the results of operators lie in memory: torch's, and those of our costly kernels.
 
 Kernels pick the layout that is quickest on NumPy. Torch's is needed only where a program can tell
 the difference, as by writing to what `reshape` returned. A rule takes the arguments as arrays, the
@@ -94,6 +94,14 @@ def recurrent(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence
     """The steps are stacked along time, and only then transposed for `batch_first`."""
     is_transposed = position == 0 and len(shape) == 3 and arguments[-1]
     return (1, 0, 2) if is_transposed else range(len(shape))
+
+
+def like_query(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int]:
+    """Our attention keeps the order of its query, unless it has to broadcast that."""
+    if arguments[0].shape[:-1] != tuple(shape[:-1]):
+        return range(len(shape))
+    steps = np.empty_like(arguments[0], shape=shape).strides
+    return sorted(range(len(shape)), key=lambda dim: -steps[dim])
 
 
 def einsum_labels(term: str, rank: int) -> list[object]:

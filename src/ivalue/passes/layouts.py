@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,14 @@ class Layout(NamedTuple):
     def of(cls, tensor: Any) -> Layout:
         strides = tensor.strides if isinstance(tensor, np.ndarray) else None
         return cls(tuple(tensor.shape), tensor.dtype, strides)
+
+    @classmethod
+    def dense(cls, shape: tuple[int, ...], dtype: Any, order: Sequence[int]) -> Layout:
+        """Return that of a new array, whose dimensions have `order` from outermost to innermost."""
+        strides, step = list(shape), dtype.itemsize
+        for dim in reversed(order):
+            strides[dim], step = step, step * shape[dim]
+        return cls(shape, dtype, tuple(strides))
 
     def blank(self) -> Any:
         """Return a tensor to ask for its layout, which takes no memory until it is read."""
@@ -50,6 +58,8 @@ class Probe(NamedTuple):
     """The result and the first argument are the same elements, both in C order."""
     is_identity: bool
     """The result is the first argument itself."""
+    is_predicted: bool = False
+    """It comes from rules, which hold only if the call returns. So the run must make the call."""
 
 
 def arrays_in(value: Any) -> Iterator[Any]:

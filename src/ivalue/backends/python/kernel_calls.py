@@ -46,9 +46,11 @@ def choose_calls(notes: Annotations, code: PlainCode) -> dict[Node, Template]:
 
 
 def _is_needed(notes: Annotations, node: Node) -> bool:
-    """A node whose results nothing uses is there for the error that it may raise."""
+    """A node that is not used, or was not probed, is there for the error that it may raise."""
     if node.kind == "prim::Constant":
         return False
+    if node in notes.probes and notes.probes[node].is_predicted:
+        return True
     is_used = any(value.use_count for value in node.outputs)
     return not is_used or has_effects(node, notes.operations.get(node))
 

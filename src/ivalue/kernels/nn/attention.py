@@ -142,8 +142,9 @@ def scaled_dot_product_attention(
         key, value = (_repeat_heads(x, query.shape[-3]) for x in (key, value))
     if not query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
         lead = np.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
-        query, key, value = (np.broadcast_to(x, lead + x.shape[-2:]) for x in (query, key, value))
-        query = query.copy()
+        key, value = (np.broadcast_to(x, lead + x.shape[-2:]) for x in (key, value))
+        if query.shape[:-2] != lead:
+            query = np.broadcast_to(query, lead + query.shape[-2:]).copy()
     if scale is None:
         scale = (query.shape[-1] or 1) ** -0.5
     return attend(query, key, value, mask, scale, is_causal=is_causal, rate=rate)

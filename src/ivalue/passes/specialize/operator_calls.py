@@ -45,6 +45,8 @@ class Operators:
     def __init__(self, residual: Residual, attributes: Attributes, knows_layouts: bool) -> None:
         self.residual, self.attributes = residual, attributes
         self.knows_layouts = knows_layouts
+        self.predicts = not residual.keeps_strides
+        """Rules may stand in for probes."""
         self._probes: dict[object, Probe | None] = {}
         self._folder = Folder(residual, knows_layouts)
         self._modes: dict[str, Term] = {}
@@ -262,7 +264,7 @@ class Operators:
         # No number affects the layout of a pointwise result, and no index that of a selection.
         is_select = operation.schema.name == "aten::select" and terms[1].constant is not UNKNOWN
         ignores_numbers = operation.info.is_pointwise or is_select
-        guessed, bystanders = [], probing.bystanders(operation, terms)
+        residual, guessed, bystanders = self.residual, [], probing.bystanders(operation, terms)
 
         def example(term: Term, make: Callable[[Layout], Any] = Layout.blank) -> Any:
             if (layout := term.seen_layout if term in bystanders else term.layout) is not None:
@@ -270,22 +272,20 @@ class Operators:
             guessed.append(term)
             return _STAND_INS.get(term.type, UNKNOWN) if ignores_numbers else UNKNOWN
 
-        arguments = [self.residual.concrete(term, example) for term in terms]
+        arguments = [residual.concrete(term, example) for term in terms]
         if any(argument is UNKNOWN for argument in arguments):
             return None
         key = operation.schema.full_name, probing.signature_of(arguments)
-        if key not in self._probes and self.residual.tensors == "torch":
-            predicted = probing.predict(operation, arguments)
-            self._probes.update({key: predicted} if predicted else {})
         if key not in self._probes:
-            residual = self.residual
+            found = self.predicts and probing.predict(operation, arguments, residual.tensors)
             # On torch, layouts save only Python's time, which counts only beside small tensors.
             is_due = residual.block is residual.graph and residual.tensors == "numpy"
-            if not (is_due or probing.is_small(operation, arguments)):
+            if not (found or is_due or probing.is_small(operation, arguments)):
                 return None
-            filled = partial(example, make=Layout.example)
-            arguments = [residual.concrete(term, filled) for term in terms]
-            self._probes[key] = probing.probe(operation, arguments)
+            if not found and residual.tensors == "torch":  # its blanks have one element
+                filled = partial(example, make=Layout.example)
+                arguments = [residual.concrete(term, filled) for term in terms]
+            self._probes[key] = found or probing.probe(operation, arguments)
         probe = self._probes[key]
         if probe is not None and guessed:
             return probe._replace(is_reshape=False, is_identity=False)

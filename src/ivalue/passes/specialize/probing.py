@@ -1,8 +1,9 @@
-"""Learn the layouts and aliasing of an operator's results, from its rule or by running it on zeros.
+"""Learn the layouts and aliasing of an operator's results, from rules or by running it on zeros.
 
-Rules give no strides and check no arguments. Code for NumPy relies on both, as it calls NumPy
-without the kernel's checks, so there the kernel is run. That is sound only where layouts do not
-depend on the data, as the record of the operator says. Nothing is assumed about any other.
+Rules serve for new tensors on torch, whose layouts have no strides here, and on NumPy for the
+costly operators, whose records say how our kernels lay results out. Any other is run, which for a
+view or a pass over its operands is about as quick as a rule. Both are sound only where layouts do
+not depend on the data, as the record of the operator says.
 """
 
 from __future__ import annotations
@@ -13,16 +14,16 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.calls.registry import Backend
 from ivalue.ir.operations import Operation, is_cheap
 from ivalue.operators.abstract import abstract_of
 from ivalue.passes.layouts import Layout, Probe, arrays_in, has_layout, is_frozen
 from ivalue.passes.specialize.assumptions import torch_modes
 from ivalue.passes.specialize.terms import Term
+from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import is_torch_tensor, require_torch, to_torch_constant
 from ivalue.tensors.storage import address_of
 from ivalue.tensors.tensor_record import UNDEFINED
-from ivalue.types.dtypes import DType
-from ivalue.types.model import TensorType
 
 _SMALL_ELEMENTS = 1 << 22
 
@@ -55,29 +56,46 @@ def is_small(operation: Operation, arguments: Sequence[Any]) -> bool:
     return is_cheap(operation, arguments, _SMALL_ELEMENTS)
 
 
-def predict(operation: Operation, arguments: Sequence[Any]) -> Probe | None:
-    """Return what the operator's rule says of new tensors on torch, where layouts have no strides.
-
-    Unlike a probe, this does not show that the call succeeds.
-    """
-    info, torch = operation.info, require_torch()
-    if not info.gives_new_tensors or info.can_fail or torch_modes() != (torch.float32, False):
-        return None
-    placing = zip(arguments, operation.schema.arguments, strict=False)
-    if any(it.name in ("device", "layout") and given is not None for given, it in placing):
-        return None
-    if not all(has_layout(array) for argument in arguments for array in arrays_in(argument)):
+def predict(operation: Operation, arguments: Sequence[Any], tensors: Backend) -> Probe | None:
+    """Return what the rules of an operator say of its new tensors, without running it."""
+    info = operation.info
+    is_covered = _is_usual_on_torch if tensors == "torch" else _is_usual_on_numpy
+    if not info.gives_new_tensors or info.can_fail or not is_covered(operation, arguments):
         return None
     layouts: list[Layout | list[Layout] | None] = []
-    for result in info.infer(abstract_of(list(arguments))):
-        match result:
-            case TensorType(DType() as dtype, tuple(shape)) if dtype.category != "quantized":
-                sizes = tuple(size for size in shape if isinstance(size, int) and size >= 0)
-                if sizes == shape:
-                    layouts.append(Layout(sizes, to_torch_constant(dtype), None))
-                    continue
-        return None
-    return Probe(layouts, frozenset(), False, False)
+    for at, result in enumerate(info.infer(abstract_of(list(arguments)))):
+        dtype, shape = getattr(result, "dtype", None), getattr(result, "shape", None)
+        if dtype is None or dtype.category == "quantized" or shape is None:
+            return None
+        if not all(isinstance(size, int) and size >= 0 for size in shape):
+            return None
+        if tensors == "torch":
+            layouts.append(Layout(shape, to_torch_constant(dtype), None))
+        elif info.kernel_strides is not None and all(shape):
+            order = info.kernel_strides(arguments, shape, at)
+            layouts.append(Layout.dense(shape, dtype.numpy, order))
+        else:
+            return None
+    return Probe(layouts, frozenset(), False, False, is_predicted=True)
+
+
+def _is_usual_on_torch(operation: Operation, arguments: Sequence[Any]) -> bool:
+    placing = zip(arguments, operation.schema.arguments, strict=False)
+    return (
+        torch_modes() == (require_torch().float32, False)
+        and not any(it.name in ("device", "layout") and given is not None for given, it in placing)
+        and all(has_layout(array) for argument in arguments for array in arrays_in(argument))
+    )
+
+
+def _is_usual_on_numpy(operation: Operation, arguments: Sequence[Any]) -> bool:
+    """Kernels take other ways for what is sparse, empty or of half precision."""
+    if operation.info.kernel_strides is None or arguments[0].__class__ is not np.ndarray:
+        return False
+    items = (it for given in arguments for it in (given if type(given) is list else [given]))
+    return arguments[0].dtype in (np.float32, np.float64) and all(
+        has_layout(it) and it.size for it in items if is_tensor(it)
+    )
 
 
 def probe(operation: Operation, arguments: Sequence[Any]) -> Probe | None:

@@ -189,6 +189,8 @@ class Residual(Annotations):
     def abandon(self, attempt: Node, effects: int) -> None:
         """Take back a node that was built when there were so many `effects`."""
         del self.effects[effects:]
+        for node in attempt.blocks[0].walk():
+            self.probes.pop(node, None)
         blocks = {*attempt.blocks, *(it for node in attempt.blocks[0].walk() for it in node.blocks)}
         self._contents = [content for content in self._contents if content.block not in blocks]
         self.spend(len(self._contents) // 32)
@@ -197,6 +199,11 @@ class Residual(Annotations):
         writes = [node for it in self._contents if not it.is_known for node in it.writes]
         sweep(self.graph, {*self.effects, *writes})
         self._constants = {}
+
+    def has_dropped_prediction(self) -> bool:
+        """Whether a call is gone that might have failed, though its layouts may have been used."""
+        predicted = {node for node, probe in self.probes.items() if probe.is_predicted}
+        return bool(predicted) and not predicted.issubset(self.graph.walk())
 
     def used_paths(self) -> list[Path]:
         """Drop the inputs that were loaded in vain, and return the paths of the others."""
