@@ -22,7 +22,6 @@ from ivalue.calls.registry import Backend
 from ivalue.errors import BindError, ConversionError
 from ivalue.operators.binding import ABSENT, Converter, is_wrapped_number
 from ivalue.operators.kernel_table import Function, Kernel
-from ivalue.operators.schema_table import tags_of
 from ivalue.operators.schemas import Schema
 from ivalue.tensors.bridge import as_constant, is_torch_tensor
 from ivalue.types import model
@@ -175,7 +174,7 @@ class CompiledShapes(NamedTuple):
             if (expression := branch.argument(*parts)) is None:
                 return None
             passed.append(expression)
-        branch.finish(passed, values)
+        branch.finish(passed)
         return CompiledShapes(code, base.branches + 1, max(base.width, len(args)))
 
     def build(self, general: General) -> Function:
@@ -325,50 +324,16 @@ class _Branch:
             self._open(f"for item in {name}:", f"  if not ({check}): break", "else:")
         return name if isinstance(value, list) else f"[*{name}]"
 
-    def finish(self, passed: list[str], values: list[Any]) -> None:
+    def finish(self, passed: list[str]) -> None:
         plan, code = self._plan, self._code
         kernel = code.constant(plan.kernel.run, "kernel")
         if plan.is_programs_own:
             self._add(f"return {kernel}({', '.join(passed)})")
             return
         self._add("try:")
-        if (ufunc := _ufunc_of(plan, values)) is not None:
-            operands = passed[: ufunc.nin]
-            are_alike = " and ".join(
-                f"{name}.dtype is {code.constant(value.dtype, 'dtype')} and {name}.ndim"
-                for name, value in zip(operands, values, strict=False)
-            )
-            call = ", ".join([code.constant(ufunc, "ufunc"), *operands])
-            self._add(f"  if {are_alike}: return silent_context().run({call})")
         if plan.needs_silence:
             self._add(f"  return silent_context().run({', '.join([kernel, *passed])})")
         else:
             self._add(f"  return {kernel}({', '.join(passed)})")
         schema = code.constant(plan.schema, "schema")
         self._add(f"except Exception as error: raise failure(error, {schema})")
-
-
-def _ufunc_of(plan: Plan, values: list[Any]) -> np.ufunc | None:
-    """Return the ufunc that the kernel comes down to, if the call gives it nothing but arrays.
-
-    An elementwise function is right for all shapes of the same dtypes, but for zero dimensions.
-    """
-    given = [value for value in values if value is not ABSENT]
-    are_arrays = all(type(v) is np.ndarray and v.ndim and v.flags.writeable for v in given)
-    if plan.kernel.shaped is None or not are_arrays or plan.schema.is_mutable:
-        return None
-    if "pointwise" not in tags_of(plan.schema.full_name):
-        return None
-    # Each operand is an object of its own, which shows in what order the ufunc takes them.
-    values = [value if value is ABSENT else value.view() for value in values]
-    try:
-        call = plan.kernel.shaped(*plan.schema.binder.convert(values))
-    except Exception:  # the call itself is about to report it
-        return None
-    if call is None or not isinstance(call.function, np.ufunc) or call.function.signature:
-        return None
-    operands = list(map(id, call.arguments))
-    is_in_order = (
-        operands == list(map(id, values[: len(given)])) and len(given) == call.function.nin
-    )
-    return call.function if is_in_order else None
