@@ -9,7 +9,7 @@ from ivalue import ir
 from ivalue.ir.program import Program
 from ivalue.ir.structures import Leaf
 from ivalue.passes.functionalize.rewriting import functionalize
-from ivalue.passes.identities import info_of
+from ivalue.passes.node_effects import info_of
 from ivalue.types.dtypes import DType
 from ivalue.types.model import TensorType
 from tests.ir import random_views
@@ -71,6 +71,9 @@ def function_of(lines):
         "a = x * 1; a.unfold(1, 1, 2).fill_(9); a.narrow(1, -2, 1).neg_(); return a",
         "a = x * 1j; a.real.add_(y); torch.view_as_real(a)[0].mul_(2); return a",
         "a = x * 1; b = a[0]; a.unsqueeze_(0); a.transpose_(1, 2); a += 1; return a, b",
+        "a = torch.ones(2, 3); b = a.t().contiguous(); b += 1; return a, b",
+        "a = torch.ones(2, 1, 3); b = a.permute(2, 1, 0).contiguous(); a += 1; return a, b",
+        "a = x[:1] * 1; b = a.expand(2, -1).contiguous(); b[0] = 1.; return a, b",
         "a = torch.empty(0); torch.add(x, y, out=a); return a",
         "a = x.double(); a += 1; b = x.float(); b += 2; return a, x",
         "a = torch.dropout(x, 0.5, False); a.relu_().sub_(1); return x",
@@ -108,6 +111,7 @@ def test_arguments_that_come_by_value_are_contiguous():
         "     kept.append(h); return torch.stack(kept)",
         "a, b = x * 1, y * 1; for i in range(n):;     a += 1;     a = b * 2;     b = a; return b",
         "a = x * 1; if n > 0:;     a.unsqueeze_(0); return a",
+        "a = torch.ones(1, 3); b = a.transpose(0, -1).contiguous(); b += 1; return a",
         "a = x * 1; a.resize_(7); return a",
         "x.unsqueeze_(0); return x",
     ],

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ivalue.operators import costs
 from ivalue.operators.facts import Aliasing, Facts, Reads
+from ivalue.operators.functional_forms import functional_name
 from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.preparing import PREPARING
 from ivalue.operators.records import BUILTIN, BUILTIN_RECORDS, POINTWISE, RECORDS
@@ -147,11 +148,7 @@ def _aliases(schema: Schema, aliasing: Aliasing, writes: tuple[int, ...]) -> tup
 
 
 def _facts_of(schema: Schema) -> Facts | None:
-    name = functional = schema.name
-    if schema.is_mutable:
-        functional = (
-            name.replace("::__i", "::__") if name.endswith("__") else name.removesuffix("_")
-        )
+    name, functional = schema.name, functional_name(schema)
     if is_builtin(schema.full_name):
         return BUILTIN_RECORDS.get(functional, BUILTIN)
     for key in schema.full_name, name, f"{functional}.{schema.overload_name}", functional:

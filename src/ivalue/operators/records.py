@@ -66,6 +66,15 @@ _builtin("prim:: rangelist", cost=costs.range_list)
 _builtin("prim:: TimePoint id", has_effects=True)
 _builtin("einsum prim:: VarConcat VarStack", cost=None, can_fail=True)
 
+# These only move items about, so a pass can run their kernels on lists of its own stand-ins.
+LIST_OPERATORS = frozenset(
+    f"aten::{name}.t"
+    for name in (
+        *("len", "__getitem__", "select", "slice", "add", "add_", "list", "copy", "append"),
+        *("insert", "extend", "pop", "reverse", "clear", "_set_item", "Delete"),
+    )
+) | {"aten::len.any"}
+
 # Queries
 _record(
     _QUERY,

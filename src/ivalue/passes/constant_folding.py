@@ -1,6 +1,8 @@
 """Compute the immutable values of a graph that depend on constants alone.
 
-The specialiser folds far more, but only behind guards and for one back end.
+This is `ir.fold_constants`, whose result holds for every call and on every back end. The builder of
+decompositions folds through `run_if_cheap` too. The specialiser's `Folder` is apart because it also
+computes from weights, which holds only behind guards and needs a budget of memory.
 """
 
 from __future__ import annotations

@@ -22,6 +22,7 @@ from ivalue.ir.graph import Graph
 from ivalue.ir.linking import ABSENT
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.operators.op_info import OpInfo, is_mutable, op_info
+from ivalue.passes.node_effects import CALLS
 from ivalue.types import model
 from ivalue.types.model import CUSTOM_CLASSES, ClassType, DictType, ListType, TensorType, Type
 from ivalue.types.relations import may_hold_tensors
@@ -193,7 +194,7 @@ class Effects:
                 self._link(frame, carried, frame, blocks[0].outputs[1:])
         elif node.has_attribute(ABSENT):
             self.absent.add(node.attribute(ABSENT))
-        elif kind in _CALLS:
+        elif kind in CALLS or kind == "prim::CreateObject":
             self._call(frame, node)
         else:
             self._mix(frame, outputs, inputs)
@@ -247,12 +248,6 @@ class Effects:
             callee = self._frame(graph, [frame.flag(value) for value in arguments])
             self._link(callee, graph.inputs, frame, arguments)
             self._link(frame, node.outputs, callee, graph.outputs)
-
-
-_CALLS = frozenset(
-    f"prim::{name}"
-    for name in ("CallMethod", "CallFunction", "CreateObject", "Enter", "Exit", "fork", "awaitable")
-)
 
 
 def _contains_tensors(declared: Type) -> bool:

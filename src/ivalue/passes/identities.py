@@ -1,32 +1,20 @@
-"""Which values of a graph may be, or hold, one and the same list or tensor."""
+"""Which values of a graph may be, or hold, one and the same list or tensor.
+
+The groups have no direction, which is enough for a pass that must only forget what it knows of one.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 
-from ivalue.errors import Error
 from ivalue.ir.nodes import Block, Node, Value
-from ivalue.ir.overloads import node_schema
-from ivalue.ir.verifier import STRUCTURAL_KINDS
-from ivalue.operators.op_info import OpInfo, op_info
+from ivalue.passes.node_effects import flows, info_of
 from ivalue.types import model
 from ivalue.types.model import ClassType, InterfaceType, Type
 from ivalue.types.relations import erase
 
-CALLS = frozenset(
-    f"prim::{name}" for name in ("CallMethod", "CallFunction", "fork", "awaitable", "Enter", "Exit")
-)
-"""They run code that is not in the graph."""
 _OPEN_TYPES = (model.ANY, model.ANY_LIST, model.ANY_TUPLE, model.ANY_CLASS, model.OPAQUE)
-
-
-def info_of(node: Node) -> OpInfo | None:
-    """Return the record of an operator's node; None for structure and for unknown operators."""
-    try:
-        return None if node.kind in STRUCTURAL_KINDS else op_info(node_schema(node))
-    except Error:
-        return None
 
 
 @lru_cache(maxsize=4096)
@@ -42,12 +30,8 @@ def _meetings(graph: Block, skipped: Collection[Node]) -> Iterator[Sequence[Valu
     for node in graph.walk():
         if node in skipped:
             continue
-        if node.kind == "prim::If":
-            yield from zip(node.outputs, *(it.outputs for it in node.blocks), strict=True)
-        elif node.kind == "prim::Loop":
-            body = node.blocks[0]
-            ends = node.inputs[2:], body.inputs[1:], body.outputs[1:], node.outputs
-            yield from zip(*ends, strict=True)
+        if node.blocks:
+            yield from flows(node, None)
         elif (info := info_of(node)) is None or info.schema.is_vararg:
             yield *node.inputs, *node.outputs
         else:

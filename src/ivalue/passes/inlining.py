@@ -1,4 +1,8 @@
-"""Replace calls by copies of the graphs that they call."""
+"""Replace calls by copies of the graphs that they call.
+
+This is `ir.inline`, which knows no values and keeps every branch. The specialiser instead walks
+into a call with the values at hand, so it copies nothing and follows only the calls it reaches.
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,9 @@
 """What one node may do, from the record of its operator: change things, write, and alias.
 
+Every analysis asks here, and adds only its own way of following the answers through a graph:
+`identities` in groups, `stride_dependence` in the order of the run, `effects` across calls, and
+`functionalize` view by view.
+
 An `operation` of None stands for a structural node, or an operator that nothing is known of.
 """
 
@@ -13,8 +17,12 @@ from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation
 from ivalue.ir.overloads import node_schema
 from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS
-from ivalue.operators.op_info import op_info
+from ivalue.operators.op_info import OpInfo, op_info
 
+CALLS = frozenset(
+    f"prim::{name}" for name in ("CallMethod", "CallFunction", "fork", "awaitable", "Enter", "Exit")
+)
+"""They run code that is not in the graph."""
 _WITHOUT_EFFECTS = CASTS | {
     *("prim::If", "prim::Loop", "prim::TupleConstruct", "prim::ListConstruct", "prim::Constant"),
     *("prim::DictConstruct", "prim::TupleUnpack", "prim::TupleIndex", "prim::TupleSlice"),
@@ -27,13 +35,19 @@ WRITE_NO_TENSOR = _WITHOUT_EFFECTS | {
 }
 
 
+def info_of(node: Node) -> OpInfo | None:
+    """Return the record of an operator's node; None for structure and for unknown operators."""
+    try:
+        return None if node.kind in STRUCTURAL_KINDS else op_info(node_schema(node))
+    except Error:
+        return None
+
+
 def has_effects(node: Node, operation: Operation | None = None) -> bool:
     """Whether a node matters even if its results are not used. Those in its blocks do not count."""
     if node.kind in STRUCTURAL_KINDS:
         return node.kind not in _WITHOUT_EFFECTS
-    try:
-        info = operation.info if operation else op_info(node_schema(node))
-    except Error:
+    if (info := operation.info if operation else info_of(node)) is None:
         return True
     if info.is_pure or info.is_pure_unless is None:
         return not info.is_pure

@@ -30,7 +30,8 @@ from ivalue.passes.abstract_join import (
     type_of,
 )
 from ivalue.passes.constant_folding import run_if_cheap
-from ivalue.passes.identities import CALLS, info_of, may_hold, sharing
+from ivalue.passes.identities import may_hold, sharing
+from ivalue.passes.node_effects import CALLS, info_of
 from ivalue.types import model
 from ivalue.types.model import ListType, OptionalType, TensorType, TupleType, Type
 from ivalue.types.relations import erase, is_subtype

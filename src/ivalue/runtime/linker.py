@@ -15,7 +15,7 @@ from ivalue.ir.nodes import Node
 from ivalue.operators.kernel_table import Function
 from ivalue.operators.preparing import PREPARING
 from ivalue.passes.effects import Effects, Slot, check_dispatch
-from ivalue.passes.identities import CALLS
+from ivalue.passes.node_effects import CALLS
 from ivalue.runtime import weights
 from ivalue.runtime.boundary import Boundary
 from ivalue.runtime.definitions import Definitions, FunctionDefinition

@@ -1,4 +1,7 @@
-"""The values of the constant expressions that torch prints."""
+"""The values of the constant expressions that torch prints.
+
+They are the literals of the source, read before there is any graph. No operator is run.
+"""
 
 from __future__ import annotations
 

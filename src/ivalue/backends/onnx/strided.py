@@ -14,7 +14,8 @@ from ivalue.passes.builder.handles import Handle, Tensor, size_product
 from ivalue.passes.decompose.operands import along, arange, cast
 from ivalue.passes.functionalize.emitter import Emitter
 from ivalue.passes.functionalize.views import gives_contiguous
-from ivalue.passes.identities import info_of, may_hold
+from ivalue.passes.identities import may_hold
+from ivalue.passes.node_effects import info_of
 from ivalue.passes.type_inference import infer_types
 from ivalue.types.dtypes import DType
 from ivalue.types.model import TENSOR

@@ -3,6 +3,8 @@
 Torch's ints wrap around and Python's grow. A check on every sum would double the cost of a loop,
 so each int gets an interval. Sums and products agree modulo 2**64 whether or not their operands
 were wrapped, so one that only feeds further sums and products needs no check either.
+
+Models of tensors gain nothing from this. It is here for scripted code that loops over ints.
 """
 
 from __future__ import annotations

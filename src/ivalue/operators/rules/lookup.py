@@ -7,6 +7,7 @@ from functools import lru_cache
 from importlib import import_module
 
 from ivalue.operators.abstract import Abstract, NumberTensor
+from ivalue.operators.functional_forms import functional_name
 from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.rules.call import Call
 from ivalue.operators.rules.table import BUILTIN_RULES, RULES, Rule, attempt, tensor, typed
@@ -35,7 +36,7 @@ def find_rule(schema: Schema, keeps_layouts: bool) -> Rule | None:
         return _writing_out(schema)
     if keeps_layouts and [it.type for it in schema.returns] == [model.TENSOR]:
         return tensor()
-    stem = schema.name.removesuffix("_" if schema.is_mutable else "_copy")
+    stem = functional_name(schema) if schema.is_mutable else schema.name.removesuffix("_copy")
     keys = schema.full_name, schema.name, f"{stem}.{schema.overload_name}", stem
     return next((RULES[key] for key in keys if key in RULES), None)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.ir.operations import operation_of
+from ivalue.operators.records import LIST_OPERATORS
 from ivalue.operators.schemas import Schema
 from ivalue.passes.builder.handles import Handle, Tensor, Unknown, leaves
 from ivalue.passes.constant_folding import run_if_cheap
@@ -15,15 +16,14 @@ from ivalue.types.sizes import SymInt
 NOT_FOLDED: Any = object()
 # Larger weights keep their identity, and so their names, and are not stored a second time.
 _MOST_ELEMENTS = 4096
-# These only move items about, so their kernels can as well work on lists of handles.
-_ON_LISTS = frozenset(
-    f"aten::{name}.t" for name in ("len", "__getitem__", "select", "slice", "add", "list", "copy")
-) | {"aten::len.any", "aten::mul.left_t"}
 
 
 def folded(schema: Schema, arguments: list[Handle]) -> Any:
     """Return the list of results, or NOT_FOLDED."""
-    moves_items = schema.full_name in _ON_LISTS
+    moves_items = not schema.is_mutable and schema.full_name in (
+        *LIST_OPERATORS,
+        "aten::mul.left_t",
+    )
     fixed = [it for it in arguments if not isinstance(it, list)] if moves_items else arguments
     if not all(map(_is_small_constant, leaves(fixed))):
         return NOT_FOLDED

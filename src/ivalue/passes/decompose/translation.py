@@ -36,7 +36,7 @@ from ivalue.passes.decompose.table import (
     find_rule,
     load_rules,
 )
-from ivalue.passes.identities import info_of
+from ivalue.passes.node_effects import info_of
 from ivalue.types import model
 from ivalue.types.model import ListType, OptionalType, TensorType, Type
 from ivalue.types.relations import erase

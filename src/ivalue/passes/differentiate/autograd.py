@@ -26,7 +26,7 @@ from ivalue.passes.differentiate.dependence import (
 )
 from ivalue.passes.differentiate.reverse import Sweep, checked_like, no_derivative, refusal
 from ivalue.passes.differentiate.scopes import enclosing, pass_out_of_branches
-from ivalue.passes.identities import info_of
+from ivalue.passes.node_effects import info_of
 from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types.model import TensorType
 from ivalue.values.collector import collector_paused

@@ -11,7 +11,8 @@ from ivalue.operators.schemas import Schema
 from ivalue.passes.decompose import table as decompositions
 from ivalue.passes.differentiate import table
 from ivalue.passes.differentiate.dependence import MARKS, Dependence, may_have_gradient
-from ivalue.passes.identities import info_of, sharing
+from ivalue.passes.identities import sharing
+from ivalue.passes.node_effects import info_of
 from ivalue.types import model
 
 # These decompose, but into operators that have no derivative.

@@ -21,8 +21,8 @@ from ivalue.passes.differentiate.symbols import shapes_of, shared_symbols
 from ivalue.passes.flat.call_start import Sizes
 from ivalue.passes.flat.flattening import flat_program
 from ivalue.passes.functionalize.rewriting import functionalize
-from ivalue.passes.identities import info_of
 from ivalue.passes.known_graphs import KnownGraphs
+from ivalue.passes.node_effects import info_of
 from ivalue.passes.specialize.specializer import parameter_names
 from ivalue.passes.specialize.terms import CannotSpecialize
 from ivalue.types.model import TensorType

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from ivalue.errors import Error
 from ivalue.ir.nodes import Node
 from ivalue.ir.operations import Operation
-from ivalue.ir.overloads import node_schema
-from ivalue.ir.verifier import STRUCTURAL_KINDS, may_fit
+from ivalue.ir.verifier import may_fit
 from ivalue.operators.abstract import Abstract, NumberTensor
-from ivalue.operators.op_info import op_info
+from ivalue.operators.records import LIST_OPERATORS
 from ivalue.passes.flat.call_start import CallStart
 from ivalue.passes.flat.padded import PaddedTensors
 from ivalue.passes.flat.store import Container
 from ivalue.passes.flat.typed_residual import CopyChanged, TypedResidual, common_type, with_sizes_of
-from ivalue.passes.specialize.operator_calls import LIST_OPERATORS, Operators
+from ivalue.passes.node_effects import info_of
+from ivalue.passes.specialize.operator_calls import Operators
 from ivalue.passes.specialize.residual import LONGEST_LIST
 from ivalue.passes.specialize.terms import UNKNOWN, Term
 from ivalue.types import model
@@ -149,10 +147,8 @@ class TypedOperators(Operators):
         operation: Operation | None = None,
         reachable: list[Term] | None = None,
     ) -> list[Term]:
-        found = None
-        with suppress(Error):
-            if node.kind not in STRUCTURAL_KINDS:
-                found = op_info(node_schema(node)).infer(list(map(self.residual.abstract, terms)))
+        info = info_of(node)
+        found = None if info is None else info.infer(list(map(self.residual.abstract, terms)))
         results = super().call_out(node, terms, operation, reachable)
         return results if found is None else list(map(self._refined, results, found))
 

@@ -13,6 +13,7 @@ from ivalue.ir.nodes import Node, Value
 from ivalue.ir.overloads import add_call
 from ivalue.ir.structures import placeholder
 from ivalue.operators.abstract import Abstract, NumberTensor, abstract_of
+from ivalue.passes.abstract_join import keeping_sizes
 from ivalue.passes.flat.store import Choice, Container, Store
 from ivalue.passes.layouts import Layout
 from ivalue.passes.specialize.residual import STEPS, Residual
@@ -255,11 +256,5 @@ def common_type(types: Iterable[Type | None]) -> Type | None:
 
 def with_sizes_of(symbols: set[str], type: Type) -> Type:
     """Return a type without the sizes that depend on other symbols."""
-    match type:
-        case TensorType(dtype, tuple(shape)):
-            return TensorType(
-                dtype, tuple(it if symbols_of(it) <= symbols else None for it in shape)
-            )
-        case ListType(item):
-            return ListType(with_sizes_of(symbols, item))
-    return type
+    kept: Type = keeping_sizes(type, lambda size: symbols_of(size) <= symbols)
+    return kept

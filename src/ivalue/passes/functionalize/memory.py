@@ -48,6 +48,8 @@ class Tensor:
     serial: int
     is_contiguous: bool = False
     """It is sure to be so in torch."""
+    is_strided: bool = False
+    """It is sure not to be contiguous, unless it is empty."""
 
     @property
     def memory(self) -> Memory:

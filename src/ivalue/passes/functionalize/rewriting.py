@@ -22,12 +22,13 @@ from ivalue.passes.functionalize.views import (
     Sharing,
     by_positions,
     gives_contiguous,
+    gives_strided,
     inverse_of,
     sharing_of,
 )
 from ivalue.passes.functionalize.writes import stored_values, training_batch_norm
-from ivalue.passes.identities import CALLS, info_of, may_hold
-from ivalue.passes.node_effects import has_effects
+from ivalue.passes.identities import may_hold
+from ivalue.passes.node_effects import CALLS, has_effects, info_of
 from ivalue.passes.type_inference import infer_types
 from ivalue.types import model
 from ivalue.types.model import ListType, TensorType
@@ -155,7 +156,7 @@ class _Rewriter(BlockRewriter):
         self, node: Node, info: OpInfo, inputs: list[Handle], values: Sequence[Value]
     ) -> list[Handle]:
         operands = [it for it in inputs if isinstance(it, Tensor)]
-        is_new = sharing_of(self.out, node, info, False) is Sharing.NEW
+        is_new = sharing_of(self.out, node, info, inputs[0] if inputs else None) is Sharing.NEW
         origins = set() if is_new else origins_of(inputs[at] for at in info.aliases)
         are_contiguous = all(it.is_contiguous for it in operands)
         results = [self.handle(*it, origins) for it in zip(node.outputs, values, strict=True)]
@@ -202,7 +203,7 @@ class _Rewriter(BlockRewriter):
             ]
         if info is None or not _is_on_tensors(info):
             return ()
-        sharing = sharing_of(out, node, info, first.is_contiguous)
+        sharing = sharing_of(out, node, info, first)
         if sharing is Sharing.SAME:
             return [first]
         if sharing is not Sharing.VIEW:
@@ -232,7 +233,9 @@ class _Rewriter(BlockRewriter):
             base.elements, take, None if is_list else inverse_of(out, node, info, options, take)
         )
         is_contiguous = not is_list and gives_contiguous(out, node, info, base.is_contiguous)
-        return self.tracker.view(view, take(self.read(base, None)), is_contiguous)
+        result = self.tracker.view(view, take(self.read(base, None)), is_contiguous)
+        result.is_strided = gives_strided(out, node, info, base.is_contiguous)
+        return result
 
     def _write(
         self, node: Node, info: OpInfo, inputs: list[Handle], written: list[int]
@@ -263,4 +266,5 @@ class _Rewriter(BlockRewriter):
         shape = self.out.tensor_type(node.input(at)).shape
         if target.memory.has_views and (shape is None or None in shape):
             raise refusal(f"{info.schema.full_name} may resize a tensor that has views", node)
+        target.is_strided = False
         target.is_contiguous &= shape is not None and None not in shape

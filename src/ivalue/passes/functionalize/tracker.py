@@ -92,6 +92,7 @@ class Tracker:
         if tensor.serial < self._block_start:
             raise refusal(f"{writer.kind} changes a tensor's shape on some paths only", writer)
         tensor.elements, tensor.is_contiguous = view.elements, view.is_contiguous
+        tensor.is_strided = view.is_strided
         self._spoil_others(tensor.memory, writer)  # one of them may be this very object
 
     def _spoil_others(self, memory: Memory, writer: Node) -> None:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from itertools import compress
 
 from ivalue.ir.nodes import Node, Value
 from ivalue.operators import strides
 from ivalue.operators.facts import Aliasing
+from ivalue.operators.functional_forms import functional_name
 from ivalue.operators.op_info import OpInfo
 from ivalue.passes.functionalize.emitter import Emitter
+from ivalue.passes.functionalize.memory import Tensor
 from ivalue.types import model
 from ivalue.types.dtypes import MemoryFormat
 from ivalue.types.model import ListType, OptionalType
@@ -41,7 +44,7 @@ class Sharing(Enum):
 
 
 def short_name(info: OpInfo) -> str:
-    return info.schema.name.partition("::")[2].removesuffix("_")
+    return functional_name(info.schema).partition("::")[2]
 
 
 def _option(out: Emitter, node: Node, info: OpInfo, name: str) -> object:
@@ -50,8 +53,8 @@ def _option(out: Emitter, node: Node, info: OpInfo, name: str) -> object:
     return next((out.known[value] for argument, value in pairs if argument.name == name), None)
 
 
-def sharing_of(out: Emitter, node: Node, info: OpInfo, is_contiguous: bool) -> Sharing:
-    """`is_contiguous` says that the first argument is sure to be so."""
+def sharing_of(out: Emitter, node: Node, info: OpInfo, first: object) -> Sharing:
+    """`first` is the handle of the first argument."""
     if not info.aliases:
         return Sharing.NEW
     name, memory_format = short_name(info), _option(out, node, info, "memory_format")
@@ -70,9 +73,13 @@ def sharing_of(out: Emitter, node: Node, info: OpInfo, is_contiguous: bool) -> S
             return Sharing.NEW
         is_same = is_dtype_kept and copies is False and memory_format is None
         return Sharing.SAME if is_same else Sharing.UNKNOWN
+    is_contiguous = isinstance(first, Tensor) and first.is_contiguous
     if name == "contiguous":
-        is_same = is_contiguous and memory_format == MemoryFormat.contiguous_format.code
-        return Sharing.SAME if is_same else Sharing.UNKNOWN
+        if not isinstance(first, Tensor) or memory_format != MemoryFormat.contiguous_format.code:
+            return Sharing.UNKNOWN
+        if first.is_strided:
+            return Sharing.NEW
+        return Sharing.SAME if is_contiguous else Sharing.UNKNOWN
     if name in ("real", "imag") or info.schema.full_name == "aten::view.dtype":
         if is_dtype_kept:
             return Sharing.SAME
@@ -96,6 +103,29 @@ def gives_contiguous(out: Emitter, node: Node, info: OpInfo, operands: bool) -> 
         return operands
     is_factory = "pin_memory" in names and not {"stride", "physical_layout"} & set(names)
     return info.gives_new_tensors and (is_factory or info.strides is strides.contiguous)
+
+
+def gives_strided(out: Emitter, node: Node, info: OpInfo, is_contiguous: bool) -> bool:
+    """Whether a view is sure not to be contiguous. `is_contiguous` says that its base is so."""
+    if (name := short_name(info)) not in ("t", "transpose", "permute", "expand", "expand_as"):
+        return False
+    before, after = out.tensor_type(node.input(0)).shape, out.tensor_type(node.output).shape
+    if not before or not after:
+        return False
+    is_long = [isinstance(size, int) and size > 1 for size in after]
+    if name.startswith("expand"):
+        sizes = (1,) * (len(after) - len(before)) + before
+        return any(size == 1 for size in compress(sizes, is_long))
+    options = [out.known[value] for value in node.inputs[1:]]
+    dims = options[0] if name == "permute" else options or [0, -1]
+    if not is_contiguous or not isinstance(dims, list) or not all(type(it) is int for it in dims):
+        return False
+    order = [dim % len(before) for dim in dims]
+    if name != "permute":
+        swapped = dict(zip(order, reversed(order), strict=True))
+        order = [swapped.get(dim, dim) for dim in range(len(before))]
+    long_dims = list(compress(order, is_long))
+    return long_dims != sorted(long_dims)
 
 
 def inverse_of(out: Emitter, node: Node, info: OpInfo, options: Sequence[Value], take: Take) -> Put:

@@ -11,10 +11,10 @@ from ivalue.ir.constants import constant_value, is_constant, is_immutable
 from ivalue.ir.guards import Check
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation
-from ivalue.ir.overloads import node_schema
-from ivalue.ir.verifier import STRUCTURAL_KINDS
 from ivalue.operators.facts import Reads
+from ivalue.operators.records import LIST_OPERATORS
 from ivalue.passes.layouts import Layout, Probe
+from ivalue.passes.node_effects import info_of
 from ivalue.passes.specialize import probing
 from ivalue.passes.specialize.precomputing import Folder
 from ivalue.passes.specialize.residual import LONGEST_LIST, Residual
@@ -24,14 +24,6 @@ from ivalue.types import model
 from ivalue.types.model import ListType, TensorType
 from ivalue.types.relations import alternatives
 
-# These only move items about, so their kernels can as well work on lists of terms.
-LIST_OPERATORS = frozenset(
-    f"aten::{name}.t"
-    for name in (
-        *("len", "__getitem__", "select", "slice", "add", "add_", "list", "copy", "append"),
-        *("insert", "extend", "pop", "reverse", "clear", "_set_item", "Delete"),
-    )
-) | {"aten::len.any"}
 _DROPOUTS = frozenset(
     f"aten::{name}dropout{suffix}" for name in ("", "alpha_", "feature_") for suffix in ("", "_")
 )
@@ -81,7 +73,8 @@ class Operators:
         if self.knows_layouts and operation and operation.schema.is_mutable:
             raise LayoutsChange(operation.schema.full_name)
         call = residual.copy(node, map(residual.escaped, terms))
-        call.overload = operation.schema.full_name if operation else _overload_of(node)
+        info = operation.info if operation else info_of(node)
+        call.overload = node.overload if info is None else info.schema.full_name
         residual.effects.append(call)
         self._changes_modes = self._folder.may_have_written = True
         # It can reach the model's lists and objects only through its arguments.
@@ -290,13 +283,6 @@ class Operators:
         if probe is not None and guessed:
             return probe._replace(is_reshape=False, is_identity=False)
         return probe
-
-
-def _overload_of(node: Node) -> str | None:
-    try:
-        return None if node.kind in STRUCTURAL_KINDS else node_schema(node).full_name
-    except Error:
-        return node.overload
 
 
 def _blank(term: Term) -> Any:
