@@ -6,8 +6,9 @@ checks nothing, so it gets at least as far as `pickle`, and it keeps what it saw
 
 from __future__ import annotations
 
+import sys
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import islice
 from typing import Any, Self, TypeAlias
@@ -57,12 +58,23 @@ class _Memo(dict[int, Any]):
         raise IndexError
 
 
+class _GapInMemoError(Exception):
+    pass
+
+
 class _TolerantMachine(Machine):
     def _frame(self) -> None:
         self._count(8)
 
     def _put(self, index: int, value: Any) -> None:
-        self._memo[index] = value
+        if index > len(self._memo) and type(self._memo) is list:
+            raise _GapInMemoError
+        if index == len(self._memo):
+            self._memo.append(value)
+        else:
+            self._memo[index] = value
+            if type(self._memo) is _Memo:  # a run of tensors may now overwrite what it reads
+                self._next_run = sys.maxsize
 
     def _push_long(self, width: int) -> None:
         self._push(int.from_bytes(self._sized(width)[:32], "little", signed=True))
@@ -82,7 +94,13 @@ class Trace:
     """Stands in for the builder of the pickle at `start`. A dict holds its pairs by number."""
 
     def __init__(self, source: Source, start: int) -> None:
-        self.memo, self.protocol = _Memo(), 0
+        try:
+            self._run(source, start, [])  # a list is faster, and picklers leave no gaps
+        except _GapInMemoError:
+            self._run(source, start, _Memo())
+
+    def _run(self, source: Source, start: int, memo: list[Any] | _Memo) -> None:
+        self.memo, self.protocol = memo, 0
         self.names: dict[str, Node] = {}
         self.attributes: set[str] = set()
         """The names that `getattr` leads to."""
@@ -137,6 +155,9 @@ class Trace:
             name, arguments = arguments[0].name, arguments[first : first + _MOST_SHOWN + 1]
         self.calls.append(made := Node(name, arguments))
         return made
+
+    def call_all(self, callees: Iterable[Any], calls: Iterable[Any]) -> list[Any]:
+        return list(map(self.call, callees, calls))
 
     def new(self, cls: Any, arguments: Any, keywords: Any = None) -> Any:
         is_joined = keywords and type(arguments) is tuple
@@ -194,12 +215,11 @@ class Trace:
             seen.add(id(node))
             if id(node) in wanted:
                 paths[id(node)] = _path_text(place)
-            for keys, child in reversed(list(_children(node, opened))):
-                if type(child) in _HOLDERS:
-                    below = place
-                    for key in keys if place is not None else ():
-                        below = below, key
-                    waiting.append((child, below))
+            for keys, child in reversed(_children(node, opened, wanted)):
+                below = place
+                for key in keys if place is not None else ():
+                    below = below, key
+                waiting.append((child, below))
         return paths
 
 
@@ -208,41 +228,57 @@ def _shortened(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[:half]}...{name[-half:]}"
 
 
-_HOLDERS = frozenset((Node, dict, list, tuple, bytes, bytearray))
+_HOLDERS = frozenset((dict, list, tuple, bytes, bytearray))
 
 
-def _pairs(node: Any) -> Iterable[tuple[Any, Any]]:
+def _pairs(node: Any) -> Collection[tuple[Any, Any]]:
     pairs = node.entries if type(node) is Node else node
     return pairs.values() if type(pairs) is dict else ()
 
 
-def _children(node: Any, opened: set[int]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Yield the steps to each part, as they are on the loaded value.
+def _worth_a_visit(pairs: Iterable[tuple[Any, Any]], wanted: Collection[int]) -> list[Any]:
+    """Keep the pairs whose second part may lead to something. Most of a module is empty tables."""
+    return [
+        (key, part)
+        for key, part in pairs
+        if (
+            part.arguments or part.state or part.entries or part.items or id(part) in wanted
+            if (cls := type(part)) is Node
+            else cls in _HOLDERS and part
+        )
+    ]
+
+
+def _children(
+    node: Any, opened: set[int], wanted: Collection[int]
+) -> list[tuple[tuple[Any, ...], Any]]:
+    """Return the steps to each part, as they are on the loaded value.
 
     `opened` has the states and tables that were listed already, since many objects may share one.
     """
-    for key, child in _pairs(node):
-        yield (key,), child
-        if type(key) is not str:
-            yield (), key
+    found: list[tuple[tuple[Any, ...], Any]] = []
+    if pairs := _pairs(node):
+        found += [((key,), child) for key, child in _worth_a_visit(pairs, wanted)]
+        found += _worth_a_visit([((), key) for key, _ in pairs if type(key) is not str], wanted)
     items = node.items if type(node) is Node else node
-    if type(items) in (list, tuple):
-        yield from (((at,), child) for at, child in enumerate(items))
+    if items and type(items) in (list, tuple):
+        found += [((at,), child) for at, child in _worth_a_visit(enumerate(items), wanted)]
     if type(node) is not Node:
-        return
+        return found
     if node.arguments:
-        yield (_ARGS,), node.arguments
-    if type(node.state) is dict and id(node.state) not in opened:
-        opened.add(id(node.state))
-        for key, child in node.state.values():
+        found.append(((_ARGS,), node.arguments))
+    if type(state := node.state) is dict and id(state) not in opened:
+        opened.add(id(state))
+        for key, child in _worth_a_visit(state.values(), wanted):
             if type(key) is str and key in MODULE_TABLES and id(child) not in opened:
                 opened.add(id(child))
-                for name, part in _pairs(child):
+                for name, part in _worth_a_visit(_pairs(child), wanted):
                     is_named = type(name) is str and name.isidentifier()
-                    yield (Attribute(name) if is_named else name,), part
-            yield (Attribute(key) if type(key) is str else key,), child
-    if node.state is not _NOTHING:
-        yield (_STATE,), node.state
+                    found.append(((Attribute(name) if is_named else name,), part))
+            found.append(((Attribute(key) if type(key) is str else key,), child))
+    if state is not _NOTHING:
+        found.append(((_STATE,), state))
+    return found
 
 
 def _path_text(place: Place) -> str | None:
