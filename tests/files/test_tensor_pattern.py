@@ -2,11 +2,12 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
 import ivalue
-from ivalue.formats.pickle import machine
+from ivalue.formats.pickle import machine, tensor_pattern
 from tests.files.making import members_of, saved, zipped
 
 
@@ -31,18 +32,20 @@ def outcome(data):
 @pytest.fixture
 def both_ways(monkeypatch):
     monkeypatch.setattr(machine, "WORTH_COMPILING", 0)
+    monkeypatch.setattr(tensor_pattern, "_WORTH_COLUMNS", 1)
 
     def load(data):
         decoded, real = [], machine.run_tensors
 
         def counted(data, at, *arguments):
-            decoded.append((after := real(data, at, *arguments)) - at)
-            return after
+            has_run, after = real(data, at, *arguments)
+            decoded.append((after - at) * has_run)
+            return has_run, after
 
         with monkeypatch.context() as patch:
             patch.setattr(machine, "run_tensors", counted)
             fast = outcome(data)
-            patch.setattr(machine, "run_tensors", lambda data, at, *arguments: at)
+            patch.setattr(machine, "run_tensors", lambda data, at, *arguments: (False, at))
             return fast, outcome(data), sum(decoded)
 
     return load
@@ -54,6 +57,17 @@ def test_both_ways_give_the_same_tensors(both_ways):
     assert ivalue.diff(fast, plain) == []
     assert [each.strides for each in fast.values()] == [each.strides for each in plain.values()]
     assert fast["again"] is fast["long"]
+
+
+@pytest.mark.parametrize("holder", [list, tuple, lambda tensors: dict(enumerate(tensors))])
+def test_both_ways_give_the_same_tensors_without_names(both_ways, holder):
+    shared = torch.arange(12.0)
+    tensors = [shared[n % 9 :][:3] if n % 2 else torch.rand(2, n % 3 + 1) for n in range(400)]
+    fast, plain, decoded = both_ways(saved(holder([*tensors, tensors[100]])))
+    assert decoded > 10_000
+    assert ivalue.diff(fast, plain) == []
+    assert fast[400] is fast[100]
+    assert np.shares_memory(fast[101], fast[119])
 
 
 @pytest.mark.parametrize("count", [3, 40])  # memo indices of one byte and of four

@@ -18,7 +18,7 @@ from ivalue.tensors.bridge import Array
 
 _CHUNK = 256 << 10  # still in the processor's cache when its CRC is taken
 _CACHE_LINE = 64
-_WORTH_ALIGNING = 1 << 10
+WORTH_ALIGNING = 1 << 10
 _HUGE_PAGES_FROM = 4 << 20
 _WORTH_POPULATING = 4 << 20  # the allocator serves less from pages that it has already
 _WORTH_SKIPPING = 8 << 10
@@ -56,9 +56,9 @@ def aligned_bytes(size: int) -> Array:
     return np.frombuffer(padded, BYTE, size, -_address(padded) % _CACHE_LINE)
 
 
-def owned(data: bytearray, dtype: np.dtype[Any], shape: Any) -> Array:
+def owned(shape: Any, dtype: np.dtype[Any], data: bytearray) -> Array:
     """Return a short run of bytes, which nothing else holds, as an array."""
-    if len(data) < _WORTH_ALIGNING:
+    if len(data) < WORTH_ALIGNING:
         return np.ndarray(shape, dtype, data)
     copy = aligned_bytes(len(data))
     copy.data[:] = data
@@ -108,7 +108,15 @@ def read_runs(
 
 
 def gathered(source: Source, spans: Sequence[tuple[int, int]]) -> Iterator[tuple[bytearray, int]]:
-    """Yield a buffer that holds each `(start, end)`, and where in the source that buffer starts.
+    """Yield a buffer that holds each `(start, end)`, and where in the source that buffer starts."""
+    for data, base, count in gathered_groups(source, spans):
+        yield from [(data, base)] * count
+
+
+def gathered_groups(
+    source: Source, spans: Sequence[tuple[int, int]]
+) -> Iterator[tuple[bytearray, int, int]]:
+    """Yield buffers, each with where it starts in the source and how many of the spans it holds.
 
     The spans are short and in order. Those that lie close together are read in one call.
     """
@@ -122,7 +130,7 @@ def gathered(source: Source, spans: Sequence[tuple[int, int]]) -> Iterator[tuple
     if source.is_remote:
         source.prefetch([(base, end - base) for base, end, _ in groups])
     for base, end, count in groups:
-        yield from [(bytearray(source.read(base, end - base)), base)] * count
+        yield bytearray(source.read(base, end - base)), base, count
 
 
 def unchecked_arrays(source: Source, wanted: Sequence[Placed], reading: Reading) -> list[Array]:
@@ -135,7 +143,7 @@ def unchecked_arrays(source: Source, wanted: Sequence[Placed], reading: Reading)
     for start, size, dtype, shape in wanted:
         if size < long_run:
             data, base = next(buffers)
-            arrays.append(owned(data[start - base : start - base + size], dtype, shape))
+            arrays.append(owned(shape, dtype, data[start - base : start - base + size]))
         else:
             runs.append(Run(start, size, root := aligned_bytes(size)))
             arrays.append(np.ndarray(shape, dtype, root))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ STORAGE_CLASSES: dict[str, DType | None] = {
 )
 
 _SEQUENCES = (tuple, list)
-_SKIPPED = Access.SKIPPED  # a member of an enum is slow to look up
+_SKIPPED, _BYTES = Access.SKIPPED, DType.uint8  # a member of an enum is slow to look up
 _LONGEST_ID = 1024
 
 
@@ -71,11 +72,14 @@ def _not_whole(offset: Any, shape: Any, strides: Any) -> FormatError:
 class StoredData:
     """One storage while its pickle is read. `root` holds its bytes, or is `UnreadBytes`."""
 
-    # Most storages never need these.
-    _placed: Any = None
-    _whole: Any = None  # a torch tensor over all the bytes
-    _bit_copies: dict[tuple[DType, bool, bool], Array] | None = None
-    _window: tuple[int, int] | None = None  # its start and size in its root, if that is unread
+    __slots__ = (
+        *("_bit_copies", "_is_swapped", "_placed", "_whole", "_window"),
+        *("dtype", "location", "root"),
+    )
+    _placed: Any
+    _whole: Any  # a torch tensor over all the bytes
+    _bit_copies: dict[tuple[DType, bool, bool], Array] | None
+    _window: tuple[int, int] | None  # its start and size in its root, if that is unread
 
     def __init__(
         self,
@@ -86,6 +90,7 @@ class StoredData:
         byteorder: str = "little",
     ) -> None:
         self.root, self.dtype, self.location = root, dtype, location
+        self._placed = self._whole = self._bit_copies = self._window = None
         self._is_swapped = byteorder != sys.byteorder
         if reading.access is _SKIPPED:
             self._window = 0, len(root)
@@ -113,30 +118,12 @@ class StoredData:
         return part
 
     def tensor(self, reading: Reading, dtype: DType, offset: Any, shape: Any, strides: Any) -> Any:
-        """Return a checked view, of the kind and on the device that `reading` asks for.
+        """Like `tensors_of`, for one view."""
+        return tensors_of([self], [offset], [shape], [strides], reading, dtype)[0]
 
-        The numbers may be anything that a pickle can hold.
-        """
-        if type(shape) is not tuple or type(strides) is not tuple:
-            if not (isinstance(shape, _SEQUENCES) and isinstance(strides, _SEQUENCES)):
-                raise _not_whole(offset, shape, strides)
-            shape, strides = tuple(shape), tuple(strides)
-        for number in shape + strides:
-            if type(number) is not int:
-                raise _not_whole(offset, shape, strides)
-        if type(offset) is not int:
-            raise _not_whole(offset, shape, strides)
-        if self._window is not None:
-            start, size = self._window
-            check_view(size, numpy_dtype(dtype), offset, shape, strides)
-            ref = ViewRef(self.root, dtype, start + offset * dtype.itemsize, shape, strides)
-            ref.is_swapped = self._is_swapped
-            return ref
-        if self._is_swapped:  # an untyped storage learns the width of its elements only now
-            self._swap(dtype)
-        array = strided_view(self.root, numpy_dtype(dtype), offset, shape, strides)
-        if reading.torch is None:
-            return array
+    def _as_torch(
+        self, array: Array, reading: Reading, dtype: DType, offset: int, strides: tuple[int, ...]
+    ) -> Any:
         is_whole = array.nbytes == len(self.root) > 0 and array.flags.c_contiguous
         if is_whole and self._whole is self._placed is None:  # it brings the storage with it
             self._whole = tensor = to_torch(array)
@@ -146,7 +133,7 @@ class StoredData:
         empty = reading.torch.empty(0, dtype=to_torch_constant(dtype), device=storage.device)
         # torch would try to grow the storage to reach the start of an empty tensor.
         start = offset if array.size or offset * dtype.itemsize <= len(self.root) else 0
-        return empty.set_(storage, start, shape, strides)
+        return empty.set_(storage, start, array.shape, strides)
 
     def _torch_storage(self, reading: Reading, alignment: int) -> Any:
         if self._placed is not None:
@@ -184,3 +171,48 @@ class StoredData:
         if self._whole is None and self._window is not None:
             self._whole = to_torch(data)
         return typed_storage(self._torch_storage(reading, byte_count(self.dtype, 1)), self.dtype)
+
+
+def tensors_of(
+    storages: Sequence[StoredData],
+    offsets: Sequence[Any],
+    shapes: Sequence[Any],
+    strides: Sequence[Any],
+    reading: Reading,
+    dtype: DType | None = None,
+) -> list[Any]:
+    """Return checked tensors, of the kind and on the device that `reading` asks for.
+
+    The numbers may be anything that a pickle can hold. The dtype is by default each storage's.
+    """
+    tensors: list[Any] = []
+    last, is_numpy = None, reading.torch is None
+    for storage, offset, shape, steps in zip(storages, offsets, shapes, strides, strict=True):
+        if type(shape) is not tuple or type(steps) is not tuple:
+            if not (isinstance(shape, _SEQUENCES) and isinstance(steps, _SEQUENCES)):
+                raise _not_whole(offset, shape, steps)
+            shape, steps = tuple(shape), tuple(steps)
+        for number in shape + steps:
+            if type(number) is not int:
+                raise _not_whole(offset, shape, steps)
+        if type(offset) is not int:
+            raise _not_whole(offset, shape, steps)
+        if (wanted := dtype or storage.dtype or _BYTES) is not last:
+            if wanted.category == "quantized":
+                raise ValueError("its storage is quantized")
+            last, elements, size = wanted, numpy_dtype(wanted), wanted.itemsize
+        if storage._window is not None:
+            start, nbytes = storage._window
+            check_view(nbytes, elements, offset, shape, steps)
+            tensors.append(
+                ref := ViewRef(storage.root, wanted, start + offset * size, shape, steps)
+            )
+            ref.is_swapped = storage._is_swapped
+            continue
+        if storage._is_swapped:  # an untyped storage learns the width of its elements only now
+            storage._swap(wanted)
+        array = strided_view(storage.root, elements, offset, shape, steps)
+        tensors.append(
+            array if is_numpy else storage._as_torch(array, reading, wanted, offset, steps)
+        )
+    return tensors

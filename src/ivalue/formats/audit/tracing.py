@@ -73,7 +73,7 @@ class _TolerantMachine(Machine):
             self._memo.append(value)
         else:
             self._memo[index] = value
-            if type(self._memo) is _Memo:  # a run of tensors may now overwrite what it reads
+            if type(self._memo) is not list:  # a run of tensors may now overwrite what it reads
                 self._next_run = sys.maxsize
 
     def _push_long(self, width: int) -> None:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
-from itertools import count
+from collections.abc import Callable, Sequence
+from itertools import count, repeat
+from operator import is_
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -25,6 +26,8 @@ from ivalue.values.identity_dict import IdentityDict
 AnyBytes = TypeVar("AnyBytes", bytes, bytearray)
 Rule: TypeAlias = Callable[..., Any]
 """Is given the builder and the arguments of a call. Returns NotImplemented to leave it foreign."""
+RUN_RULES: dict[Rule, Rule] = {}
+"""For some rules, the form that is given the builder and the arguments of each of many calls."""
 
 _DICTS = (dict, OrderedDict, defaultdict, Counter)
 _CONTAINERS = (*_DICTS, list, tuple, set, frozenset, deque, IdentityDict, Foreign)
@@ -161,6 +164,17 @@ class Builder:
             if made is not NotImplemented:
                 return made
         return self.foreign(callee, arguments, form)
+
+    def call_all(self, callees: Sequence[Any], calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Like `call` for each, but calls of one function are made together where its rule can."""
+        rule = RUN_RULES.get(self._rules.get(id(callee := callees[0])))  # type: ignore[arg-type]
+        if rule is None or not all(map(is_, callees, repeat(callee))):
+            return [self.call(*each, "call") for each in zip(callees, calls, strict=True)]
+        try:
+            made: list[Any] = rule(self, calls)
+        except _BAD_ARGUMENTS as error:
+            raise _refusal(callee.name, error) from None
+        return made
 
     def foreign(self, callee: Any, arguments: tuple[Any, ...], form: Form) -> Foreign:
         """Record a call that is not made."""

@@ -41,7 +41,7 @@ class Machine(Cursor):
     def __init__(self, source: Source, start: int, builder: Builder) -> None:
         super().__init__(source, start)
         self._builder, self._memo = builder, builder.memo
-        self._memo_has_gaps = False
+        self._memo_has_gaps, self._next_run = False, 0
         self._stack: list[Any] = []
         self._outer: list[list[Any]] = []  # the stacks under each open mark
         self._long_texts: dict[str | bytes, Any] = {}
@@ -121,12 +121,15 @@ class Machine(Cursor):
                     if (
                         at + 1 < held
                         and data[at + 1] == 0x28
+                        and self._base + at >= self._next_run
                         and held > WORTH_COMPILING
                         and not self._memo_has_gaps
-                        and (after := run_tensors(data, at, held, stack, builder)) > at
                     ):
-                        at = after
-                        continue
+                        has_run, after = run_tensors(data, at, held, stack, builder)
+                        self._next_run = self._base + after
+                        if has_run:
+                            at = after
+                            continue
                     outer.append(stack)
                     stack = []
                     at += 1

@@ -9,7 +9,15 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from ivalue.formats.pickle.builder import Builder, Constant, Rule, expect, name_of, only_named
+from ivalue.formats.pickle.builder import (
+    RUN_RULES,
+    Builder,
+    Constant,
+    Rule,
+    expect,
+    name_of,
+    only_named,
+)
 from ivalue.formats.pickle.registered_rules import get_attribute
 from ivalue.formats.storages import id_text
 from ivalue.values.class_registry import FACTORIES
@@ -20,6 +28,11 @@ _FACTORIES = {f"{cls.__module__}.{cls.__name__}": cls for cls in FACTORIES}
 
 def _ordered_dict(builder: Builder, *entries: Any) -> Any:
     return _mapping(OrderedDict, builder, *entries) if entries else OrderedDict()
+
+
+RUN_RULES[_ordered_dict] = lambda builder, calls: [
+    _ordered_dict(builder, *entries) if entries else OrderedDict() for entries in calls
+]
 
 
 def _mapping(cls: type, builder: Builder, entries: Any = ()) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -26,6 +27,9 @@ class _Skimmer(Builder):
         return None
 
     call = new = build = extend = assign = add = make_set = _nothing  # type: ignore[assignment]
+
+    def call_all(self, callees: Sequence[Any], calls: Sequence[Any]) -> list[Any]:
+        return [None] * len(calls)
 
 
 class PickleStream:

@@ -1,4 +1,4 @@
-"""Decode, in one match each, the runs of instructions that `torch.save` writes for dense tensors.
+"""Decode, in one search, the instructions that `torch.save` writes for a run of dense tensors.
 
 This only decodes. The same calls reach the builder, with the same arguments, and the stack and the
 memo get the same entries as if the machine had run the instructions one by one.
@@ -7,6 +7,7 @@ memo get the same entries as if the machine had run the instructions one by one.
 from __future__ import annotations
 
 import re
+import sys
 from functools import cache, lru_cache
 from typing import Any
 
@@ -28,24 +29,21 @@ _TENSOR = (
     rb"(INTTUPLE)PUT(TUPLE)PUT"  # the offset, the shape and the strides
     rb"([\x88\x89]GET)\)RPUT"  # requires_grad, and a new dict of hooks
     rb"tPUTRPUT"  # the call
-    rb"|"  # or nothing, so that no search goes on past the end of a run
+    rb"|(.+)"  # or all the rest, so that no search goes on past the end of a run
 )
+_FIELDS = 19  # what `split` gives for a match: the bytes before it, and the groups
+_WORTH_COLUMNS = 4
+_NEVER = sys.maxsize  # no pickler writes such a run, and each further try could search as far
+_WINDOW = 16 << 10  # the objects of a longer run would not stay in the processor's cache
 _OPERAND_BYTES = {0x68: 1, 0x6A: 4, 0x4B: 1, 0x4D: 2, 0x4A: 4}
 _SHORT_INDICES = 0x100
-_PAGE = 0x1000
+_SHORT_INDEX, _LONG_INDEX = np.dtype("u1"), np.dtype("<u4")
 
 
 @cache
 def _compiled(has_long_indices: bool) -> re.Pattern[bytes]:
     text = _TENSOR.replace(b"TUPLE", _TUPLE).replace(b"INT", _INT).replace(b"GET", _GET)
     return re.compile(text.replace(b"PUT", b"r(....)" if has_long_indices else b"q(.)"), re.DOTALL)
-
-
-@lru_cache(maxsize=16)
-def _indices(first: int, width: int) -> bytes:
-    """Return a page of successive memo indices, as a pickle spells them."""
-    stop = first + _PAGE + 8 if width > 1 else _SHORT_INDICES
-    return np.arange(first, stop, dtype=f"<u{width}").tobytes()
 
 
 @lru_cache(maxsize=4096)
@@ -61,46 +59,71 @@ def _operands(instructions: bytes) -> tuple[int, ...]:
 
 @lru_cache(maxsize=4096)  # a file has few kinds of tensor
 def _fields(head: bytes, place: bytes, view: bytes, strides: bytes, tail: bytes) -> tuple[Any, ...]:
+    """Return five memo indices, the size of the storage, and then the arguments that follow it."""
     function, kind, storage_class = (None, *_operands(head))[-3:]
-    offset, shape = _operands(view)[0], _operands(view)[1:]
-    requires_grad, (hooks,) = tail[0] == 0x88, _operands(tail)
-    storage = kind, storage_class, *_operands(place)
-    return function, *storage, offset, shape, _operands(strides), requires_grad, hooks
+    (location, size), (offset, *shape), (hooks,) = map(_operands, (place, view, tail))
+    arguments = offset, tuple(shape), _operands(strides), tail[0] == 0x88
+    return function, kind, storage_class, location, hooks, size, *arguments
 
 
-def run_tensors(data: bytes, at: int, end: int, stack: list[Any], builder: Builder) -> int:
-    """Run the tensors that follow one another from `at`, and return where the last one ends.
+def run_tensors(
+    data: bytes, at: int, end: int, stack: list[Any], builder: Builder
+) -> tuple[bool, int]:
+    """Find the tensors that follow one another from `at`, and run them if there are enough.
 
+    Return whether they were run, and the position before which there is no other run to look for.
     The function of the first is on the stack already, and the memo has no gaps.
     """
-    memo, call, persistent = builder.memo, builder.call, builder.persistent
-    width, join = 4 if len(memo) >= _SHORT_INDICES else 1, b"".join
-    first, indices, last = -_PAGE, b"", None
-    for match in _compiled(width > 1).finditer(data, at, end):
-        named, name, z, head, keyed, key, a, place, b, view, c, steps, d, tail, e, f, g = (
-            match.groups(b"")
+    memo, end = builder.memo, min(end, at + _WINDOW)
+    index_type = _LONG_INDEX if len(memo) >= _SHORT_INDICES else _SHORT_INDEX
+    found = _compiled(index_type is _LONG_INDEX).split(data[at:end])
+    if (rest := found[-2]) is not None:
+        end -= len(rest)
+        del found[-_FIELDS:]
+    if (count := len(found) // _FIELDS) < _WORTH_COLUMNS:
+        return False, end
+    named, names, z, heads, keyed, keys, a, places, b, views, c, steps, d, tails, e, f, g = [
+        found[field::_FIELDS] for field in range(1, _FIELDS - 1)
+    ]
+    try:
+        # Either all but the first have their names here, or none has.
+        indices = a + b + c + d + e + f + g
+        first, width = len(memo), 7
+        if is_named := any(names):
+            first, width = first - 1, 8
+            named[0], names[0], z[0] = b"\0", b"", first.to_bytes(index_type.itemsize, "little")
+            indices, keyed = z + indices, named + keyed
+        expected = np.arange(first, first + width * count).astype(index_type).reshape(count, width)
+        if b"".join(indices) != expected.T.tobytes() or b"".join(keyed) != bytes(
+            map(len, names + keys if is_named else keys)
+        ):
+            return False, _NEVER
+        functions, kinds, classes, locations, hooks, sizes, *columns = zip(
+            *map(_fields, heads, places, views, steps, tails), strict=True
         )
-        if not key or keyed[0] != len(key) or (name and named[0] != len(name)):
-            break
-        if (count := len(memo)) >= first + _PAGE:
-            indices = _indices(first := count - count % _PAGE, width)
-        if not indices.startswith(join((z, a, b, c, d, e, f, g)), (count - first) * width):
-            break
-        function, kind, cls, location, size, offset, shape, strides, requires_grad, hooks = _fields(
-            head, place, view, steps, tail
-        )
-        try:
-            saved_id = memo[kind], memo[cls], (text := key.decode()), memo[location], size
-            hooks = memo[hooks]
-            function = stack.pop() if function is None else memo[function]
-        except IndexError:
-            break
-        if name:
-            stack.append(name.decode())
-            memo.append(stack[-1])
-        storage, hooks = persistent(saved_id), call(hooks, (), "call")
-        arguments = storage, offset, shape, strides, requires_grad, hooks
-        stack.append(tensor := call(function, arguments, "call"))
-        memo += text, saved_id, shape, strides, hooks, arguments, tensor
-        last = match
-    return at if last is None else last.end()
+        get, keys = memo.__getitem__, list(map(bytes.decode, keys))
+        callees, hook_classes = [stack[-1], *map(get, functions[1:])], list(map(get, hooks))
+        fields = map(get, kinds), map(get, classes), keys, map(get, locations), sizes
+        saved_ids = list(zip(*fields, strict=True))
+    except (IndexError, TypeError):  # an entry, a name or a function is not there
+        return False, _NEVER
+    made_hooks = builder.call_all(hook_classes, [()] * count)
+    calls = list(zip(map(builder.persistent, saved_ids), *columns, made_hooks, strict=True))
+    tensors = builder.call_all(callees, calls)
+    entries = [keys, saved_ids, columns[1], columns[2], made_hooks, calls, tensors]
+    if is_named:
+        names = list(map(bytes.decode, names))
+        memo += _interleaved([names, *entries])[1:]
+        stack[-1:] = _interleaved([names, tensors])[1:]
+    else:
+        memo += _interleaved(entries)
+        stack[-1:] = tensors
+    return True, end
+
+
+def _interleaved(columns: list[Any]) -> list[Any]:
+    width, count = len(columns), len(columns[0])
+    rows = [None] * (width * count)
+    for at, column in enumerate(columns):
+        rows[at::width] = column
+    return rows

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ivalue.formats.pickle import jagged_rules
-from ivalue.formats.pickle.builder import Builder, Rule, expect, name_of
+from ivalue.formats.pickle.builder import RUN_RULES, Builder, Rule, expect, name_of
 from ivalue.formats.ref_reading import alias, with_data
-from ivalue.formats.storages import StoredData, id_text
+from ivalue.formats.storages import StoredData, id_text, tensors_of
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.bridge import as_constant, is_torch_tensor
 from ivalue.tensors.devices import Device
-from ivalue.tensors.info import tensor_info
+from ivalue.tensors.info import PLAIN, TensorInfo, tensor_info
 from ivalue.tensors.nested import NestedTensor
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.refs import TensorRef
@@ -32,6 +33,7 @@ from ivalue.types.dtypes import (
 from ivalue.values.foreign import Foreign
 
 PLAIN_CLASSES = ("torch.Tensor", "torch._tensor.Tensor", "torch.tensor.Tensor")
+_STORED = frozenset({StoredData})
 
 
 def _constant(value: Any, cls: type) -> Any:
@@ -50,6 +52,30 @@ def tensor_argument(value: Any) -> Any:
     raise TypeError("expected a tensor, got an array of another dtype")
 
 
+def _dense_run(
+    builder: Builder, calls: Sequence[tuple[Any, ...]], dtype: DType | None = None
+) -> list[Any]:
+    """Make a tensor of each storage, offset, shape, strides, gradient flag and dict of hooks."""
+    storages, offsets, shapes, strides, flags, _ = zip(*calls, strict=True)
+    reading = builder.reading
+    if not _STORED.issuperset(map(type, storages)):
+        storages = tuple(_storage_argument(builder, storage) for storage in storages)
+    tensors = tensors_of(storages, offsets, shapes, strides, reading, dtype)
+    return [
+        tensor
+        if flag is False and storage.location == "cpu"
+        else with_info(tensor, reading.info_for(storage.location, _is_true(flag)))
+        for tensor, storage, flag in zip(tensors, storages, flags, strict=True)
+    ]
+
+
+def _storage_argument(builder: Builder, storage: Any) -> Any:
+    if type(storage) is StoredData:
+        return storage
+    # Some tar files give the reference itself.
+    return expect(builder.persistent(expect(storage, tuple)), StoredData)
+
+
 def dense(
     builder: Builder,
     storage: Any,
@@ -61,25 +87,22 @@ def dense(
     bits: Any = None,
     dtype: DType | None = None,
 ) -> Any:
-    reading = builder.reading
-    if type(storage) is not StoredData:  # some tar files give the reference itself
-        storage = expect(builder.persistent(expect(storage, tuple)), StoredData)
-    dtype = dtype or storage.dtype or DType.uint8
-    if dtype.category == "quantized":
-        raise ValueError("its storage is quantized")
-    tensor = storage.tensor(reading, dtype, offset, shape, strides)
-    if bits is not None:
-        conjugate, negate = (
-            _is_true(expect(bits, dict).get(bit, False)) for bit in ("conj", "neg")
-        )
-        if is_torch_tensor(tensor):
-            tensor = tensor.conj() if conjugate else tensor
-            tensor = (tensor._neg_view() if negate else tensor).detach()
-        elif conjugate or negate:
-            tensor = storage.with_bits_applied(tensor, offset, conjugate, negate)
-    if requires_grad is False and storage.location == "cpu":
+    (tensor,) = _dense_run(
+        builder, [(storage, offset, shape, strides, requires_grad, hooks)], dtype
+    )
+    if bits is None:
         return tensor
-    return with_info(tensor, reading.info_for(storage.location, _is_true(requires_grad)))
+    conjugate, negate = (_is_true(expect(bits, dict).get(bit, False)) for bit in ("conj", "neg"))
+    storage = _storage_argument(builder, storage)
+    if is_torch_tensor(tensor):
+        tensor = tensor.conj() if conjugate else tensor
+        tensor = (tensor._neg_view() if negate else tensor).detach()
+    elif conjugate or negate:
+        tensor = storage.with_bits_applied(tensor, offset, conjugate, negate)
+    return with_info(tensor, builder.reading.info_for(storage.location, _is_true(requires_grad)))
+
+
+RUN_RULES[dense] = _dense_run
 
 
 def _dense_v3(builder: Builder, *arguments: Any) -> Any:
@@ -188,7 +211,10 @@ def _from_device(builder: Builder, data: Any, dtype: Any, device: Any, requires_
 def variable(builder: Builder, data: Any, requires_grad: Any, is_parameter: bool) -> Any:
     if type(data) is Foreign:
         return NotImplemented
-    info = tensor_info(tensor_argument(data))._replace(
+    info = tensor_info(tensor_argument(data))
+    if info is PLAIN:  # as nearly all are, and `_replace` is slow
+        return with_info(alias(data), TensorInfo(is_parameter, _is_true(requires_grad)))
+    info = info._replace(
         is_parameter=is_parameter, requires_grad=_is_true(requires_grad), is_numpy_array=False
     )
     return with_info(alias(data), info)

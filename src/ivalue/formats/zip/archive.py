@@ -135,10 +135,10 @@ class Archive:
         folder = self._storage_folder(name)
         root_of = self.storage_reader(folder, reading)
         storages: dict[str, StoredData] = {}
-        prefix, last_class, dtype = folder + "/", object(), None
+        last_class, dtype, itemsize = object(), None, 1
 
         def storage(saved_id: Any) -> StoredData:
-            nonlocal last_class, dtype
+            nonlocal last_class, dtype, itemsize
             if type(saved_id) is not tuple or len(saved_id) not in (5, 6):
                 raise FormatError(f"expected a reference to a storage, got {describe(saved_id)}")
             _, storage_class, key, location, count = saved_id[:5]  # torch 1.3 and 1.4 add a None
@@ -146,16 +146,17 @@ class Archive:
                 key, location = id_text(key), id_text(location)
             if storage_class is not last_class:
                 dtype, last_class = storage_dtype(storage_class), storage_class
+                itemsize = byte_count(dtype, 1)
             byteorder = self.byteorder
             if key in storages:
                 if storages[key].dtype is dtype:
                     return storages[key]
                 if reading.access is not Access.SKIPPED:  # it has been swapped in place
                     byteorder = sys.byteorder
-            root = root_of(prefix + key)
-            if len(root) < byte_count(dtype, count):
+            root = root_of(name := f"{folder}/{key}")
+            if type(count) is not int or not 0 <= count * itemsize <= len(root):
                 raise FormatError(
-                    f"the record {brief(self.root_name + prefix + key)} is damaged: "
+                    f"the record {brief(self.root_name + name)} is damaged: "
                     f"it has {len(root)} bytes, expected {byte_count(dtype, count)}"
                 )
             made = storages[key] = StoredData(root, dtype, location, reading, byteorder)
@@ -225,11 +226,13 @@ class ZipArchive(Archive):
 
     def storage_reader(self, folder: str, reading: Reading) -> Callable[[str], Any]:
         """The records are all read now, so that threads can share the work."""
-        prefix, records, used = folder + "/", self.records, self.used
-        roots = self._roots([r for name, r in records.items() if name.startswith(prefix)], reading)
+        prefix, used = folder + "/", self.used
+        wanted = {name: record for name, record in self.records.items() if name.startswith(prefix)}
+        contents = self._roots(list(wanted.values()), reading)
+        roots = dict(zip(wanted, map(contents.__getitem__, wanted.values()), strict=True))
 
         def root_of(name: str) -> Any:
-            if (root := roots.get(records.get(name))) is None:  # type: ignore[arg-type]
+            if (root := roots.get(name)) is None:
                 if not reading.salvages:
                     raise _no_record(name)
                 return LostBytes(self.source, reading)

@@ -10,7 +10,16 @@ import numpy as np
 from isal import isal_zlib
 
 from ivalue.errors import FormatError
-from ivalue.formats.bulk import BYTE, LONG_RUN, Run, aligned_bytes, gathered, owned, read_runs
+from ivalue.formats.bulk import (
+    BYTE,
+    LONG_RUN,
+    WORTH_ALIGNING,
+    Run,
+    aligned_bytes,
+    gathered_groups,
+    owned,
+    read_runs,
+)
 from ivalue.formats.zip.directory import Record
 from ivalue.formats.zip.headers import DEFLATED, FULL_16, LOCAL_HEADER, STORED
 from ivalue.storage.media import Span
@@ -23,6 +32,7 @@ _SHORT = 1 << 10
 _OTHER_METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "Zstandard", 95: "xz", 98: "PPMd"}
 _PARSED = (b"/data.pkl", b"/constants.pkl")
 _LOCAL_HEADER = LOCAL_HEADER.only("name_length extra_length")
+_extent = attrgetter("offset", "limit")
 
 
 def _longest_span(record: Record) -> Span:
@@ -38,6 +48,22 @@ def _crc_fault(record: Record, crc: int) -> FormatError | None:
     return record.damaged(f"is damaged: its CRC is {crc:08x}, expected {record.crc:08x}")
 
 
+def _data_starts(records: Sequence[Record], data: Any, base: int) -> list[int]:
+    """Check the local headers in a buffer that starts at `base`; return where in it each ends."""
+    unpack, fixed, wanted = _LOCAL_HEADER.unpack_from, LOCAL_HEADER.size, LOCAL_HEADER.signature
+    starts = []
+    for record in records:
+        signature, named, extra = unpack(data, at := record.offset - base)
+        at += fixed + named
+        if signature != wanted or data[at - named : at] != record.name:
+            raise record.damaged("is damaged: its header does not match the zip directory")
+        at += extra
+        if base + at + record.stored_size > record.limit:
+            raise record.damaged("overlaps the next part of the archive")
+        starts.append(at)
+    return starts
+
+
 class RecordReader:
     """Reads records of one source."""
 
@@ -51,30 +77,23 @@ class RecordReader:
             wanted = (r for r in records if r.size < _SHORT or r.name.endswith(_PARSED))
             self._source.prefetch([_longest_span(record) for record in wanted])
 
-    def _located(
-        self, records: Sequence[Record], buffers: Iterable[tuple[Any, int]]
-    ) -> Iterator[tuple[Record, Any, int, int]]:
-        """Check the local header of each record, given a buffer with it and where that starts.
-
-        Yield the record, the buffer, where that starts, and where in it the record's data starts.
-        """
-        unpack, fixed, wanted = _LOCAL_HEADER.unpack_from, LOCAL_HEADER.size, LOCAL_HEADER.signature
-        for record, (data, base) in zip(records, buffers, strict=True):
-            signature, named, extra = unpack(data, at := record.offset - base)
-            at += fixed + named
-            if signature != wanted or data[at - named : at] != record.name:
-                raise record.damaged("is damaged: its header does not match the zip directory")
-            at += extra
-            if base + at + record.stored_size > record.limit:
-                raise record.damaged("overlaps the next part of the archive")
-            yield record, data, base, at
+    def _gathered(
+        self, records: Sequence[Record], spans: Sequence[tuple[int, int]]
+    ) -> Iterator[tuple[Sequence[Record], bytearray, int]]:
+        """Yield groups of the records, with a buffer that has their spans and where that starts."""
+        done = 0
+        for data, base, count in gathered_groups(self._source, spans):
+            yield records[done : done + count], data, base
+            done += count
 
     def data_offsets(self, records: Sequence[Record]) -> list[int]:
         """Return where the stored bytes of each record start. Records come in the file's order."""
         fixed = LOCAL_HEADER.size + 1
         spans = [(r.offset, r.offset + fixed + len(r.name)) for r in records]
         return [
-            base + at for _, _, base, at in self._located(records, gathered(self._source, spans))
+            base + at
+            for group, data, base in self._gathered(records, spans)
+            for at in _data_starts(group, data, base)
         ]
 
     def head(self, record: Record, count: int) -> bytes:
@@ -100,13 +119,15 @@ class RecordReader:
         if self._source.is_remote:
             return self._read_remote(records)
         short = [r for r in records if r.method == STORED and r.limit - r.offset < LONG_RUN]
-        buffers = gathered(self._source, [(r.offset, r.limit) for r in short])
-        contents, crc32 = {}, isal_zlib.crc32
-        for record, data, _, at in self._located(short, buffers):
-            content = data[at : at + record.size]
-            if (crc := crc32(content)) != record.crc and (fault := _crc_fault(record, crc)):
-                raise fault
-            contents[record] = owned(content, BYTE, record.size)
+        contents: dict[Record, Array] = {}
+        crc32, ndarray = isal_zlib.crc32, np.ndarray
+        for group, data, base in self._gathered(short, list(map(_extent, short))):
+            for record, at in zip(group, _data_starts(group, data, base), strict=True):
+                content = data[at : at + (size := record.size)]
+                if (crc := crc32(content)) != record.crc and (fault := _crc_fault(record, crc)):
+                    raise fault
+                make = ndarray if size < WORTH_ALIGNING else owned
+                contents[record] = make(size, BYTE, content)
         return self._with_rest(contents, records)
 
     def read_bytes(
@@ -131,9 +152,10 @@ class RecordReader:
         stored = [record for record in records if record.method == STORED]
         runs = [Run(at, size, aligned_bytes(size)) for at, size in map(_longest_span, stored)]
         read_runs(self._source, runs, checksum=False, progress=self.progress)
-        buffers = [(run.target.data, run.offset) for run in runs if run.target is not None]
+        buffers = [run.target.data for run in runs if run.target is not None]
         contents = {}
-        for record, data, _, at in self._located(stored, buffers):
+        for record, data in zip(stored, buffers, strict=True):
+            (at,) = _data_starts([record], data, record.offset)
             data[: record.size] = data[at : at + record.size]  # in place, to where it is aligned
             if fault := _crc_fault(record, isal_zlib.crc32(data[: record.size])):
                 raise fault
