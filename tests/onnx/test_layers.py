@@ -8,8 +8,13 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 pytest.importorskip("onnxruntime")
 import ivalue
+from ivalue.calls.registry import find_schema
+from ivalue.kernels.support.packed import MobileConv, MobileLinear, MobileTransposedConv
+from ivalue.operators.kernel_table import find_kernel
+from tests.onnx.exporting import PlainRun
 from tests.onnx.layer_checks import Calling, exported, operators_of
-from tests.onnx.rule_checks import check_call
+from tests.onnx.rule_checks import check_call, run_graph
+from tests.passes.operator_calls import graph_of
 
 RANDOM = np.random.default_rng(0)
 
@@ -184,3 +189,50 @@ def test_what_rests_on_singular_vectors(tmp_path):
         return left @ right, values, spread, axes.square(), torch.linalg.pinv(points)
 
     exported(Calling(fitted), [(torch.randn(2, n, 3),) for n in (6, 9, 5)], tmp_path)
+
+
+@pytest.mark.parametrize("name", ["roi_pool", "ps_roi_align"])
+def test_torchvisions_pools_without_their_by_products(name):
+    x, boxes = normal(2, 12, 9, 11), regions(30, 18)
+    schema = find_schema(f"torchvision::{name}")
+    arguments = [x, boxes, 0.5, 3, 2, 2][: len(schema.arguments)]
+    graph, arrays = graph_of(schema, arguments, symbolic=True)
+    graph.return_node.set_inputs(graph.outputs[:1])
+    expected = find_kernel(schema.full_name).run(*arguments)[0]
+    np.testing.assert_allclose(run_graph(graph, arrays)[1][0], expected, atol=1e-5)
+
+
+def test_mobile_layers():
+    image, weight, bias = normal(2, 4, 6, 7), normal(4, 2, 3, 3), normal(4)
+    for bounds in (None, None), (0.0, None), (0.0, 6.0):
+        linear = MobileLinear((normal(4, 7), bias, *bounds))
+        conv = MobileConv((weight, bias, [2, 1], [1, 1], [1, 1], 2, *bounds))
+        grown = MobileTransposedConv((weight, None, [2, 2], [1, 1], [1, 0], [1, 1], 2, *bounds))
+        check_call("prepacked::linear_clamp_run", image, linear)
+        check_call("prepacked::conv2d_clamp_run", image, conv)
+        check_call("prepacked::conv2d_transpose_clamp_run", image, grown)
+
+
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_the_lowered_form_of_an_lstm(is_reversed):
+    weights, state = [normal(12, 4), normal(12, 3), normal(12), normal(12)], [normal(2, 3)] * 2
+    options = is_reversed, [], 2, 3, 1, True, False, False, False
+    check_call("mkldnn_rnn_layer", normal(5, 2, 4), *weights, *state, *options)
+
+
+def test_draws_follow_their_weights():
+    weights = np.array([[0, 1, 0, 3], [2, 0, 2, 0]], np.float32)
+    schema = find_schema("aten::multinomial")
+    for rows, count, replaces in (weights, 4000, True), (weights.repeat(4000, 0), 2, False):
+        (drawn,) = run_graph(*graph_of(schema, [rows, count, replaces, None], symbolic=True))[1]
+        assert replaces or (drawn[:, 0] != drawn[:, 1]).all()
+        firsts = drawn if replaces else drawn[:, 0].reshape(2, -1)
+        shares = (firsts[..., None] == np.arange(4)).mean(1)
+        np.testing.assert_allclose(shares, weights / 4, atol=0.05)
+        assert not shares[weights == 0].any()
+
+
+def test_an_empty_batch_of_sequences_is_an_error_and_no_crash(tmp_path):
+    run = PlainRun(exported(Calling(nn.LSTM(4, 3)), sequences(), tmp_path))
+    with pytest.raises(Exception, match="at least one sequence"):
+        run(normal(2, 0, 4))

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.ao import quantization
+from torch.ao.quantization import quantize_fx
 from torch.nn import functional
 
 pytest.importorskip("onnxruntime")
@@ -147,3 +148,55 @@ def test_the_operators_of_exported_programs():
         check(f"{name}.tensor", x, -128, 127, 1e-7, int8)
     for name in "choose_qparams_per_token", "choose_qparams_per_token_asymmetric":
         check(name, x, int8)
+
+
+def test_scales_by_channel_and_scales_that_a_run_chooses(tmp_path):
+    scales, zeros = torch.rand(4) / 20, torch.arange(4)
+
+    def applied(x):
+        results = [
+            torch.quantize_per_channel(x, scales, zeros, 1, torch.qint8),
+            torch.quantize_per_tensor(x, x.std() / 50, zeros[3], torch.quint8),
+            torch.quantize_per_tensor_dynamic(x, torch.quint8, True),
+            torch.quantize_per_tensor_dynamic(x, torch.qint8, False),
+        ]
+        return [it.dequantize() for it in results], results[0].int_repr()
+
+    exported(Calling(applied), images(), tmp_path, 1e-6)
+
+
+def test_a_model_trained_for_quantization_and_not_converted(tmp_path):
+    calls, mapping = images(), quantization.get_default_qat_qconfig_mapping()
+    model = quantize_fx.prepare_qat_fx(Residual(), mapping, calls[0])
+    model(*calls[0])
+    model.apply(quantization.disable_observer)
+    for is_scripted in False, True:
+        exported(model, calls, tmp_path, ONE_STEP, is_scripted=is_scripted)
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        q = torch.quantize_per_tensor(x, 0.03, 100, torch.quint8)
+        if x.size(2) > 9:
+            q = functional.max_pool2d(q, 3, 2, ceil_mode=True)
+        return q.relu().flatten(1).dequantize()
+
+
+def test_a_quantized_tensor_passes_through_a_branch(tmp_path):
+    exported(Branching(), images(), tmp_path, 1e-6, is_scripted=True)
+
+
+def test_float_weights_between_rounded_activations_stay_as_they_are(tmp_path):
+    def rounded(x):
+        return torch.fake_quantize_per_tensor_affine(x, 0.03, 128, 0, 255)
+
+    conv, linear = nn.Conv2d(4, 8, 3), nn.Linear(8, 50)
+    layers = Calling(rounded), nn.MaxPool2d(2), conv, Calling(rounded), nn.AdaptiveMaxPool2d(1)
+    model = nn.Sequential(*layers, nn.Flatten(), Calling(rounded), linear, Calling(rounded))
+    exported(model, images(), tmp_path, 1e-6)
+
+
+def test_a_reference_model(tmp_path):
+    calls, mapping = images(), quantization.get_default_qconfig_mapping()
+    (observed := quantize_fx.prepare_fx(Residual().eval(), mapping, calls[0]))(*calls[0])
+    exported(quantize_fx.convert_to_reference_fx(observed), calls, tmp_path, ONE_STEP)

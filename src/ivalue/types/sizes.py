@@ -67,9 +67,13 @@ class SymInt:
         return "?" in self.text
 
     def __add__(self, other: Size) -> Size:
+        if _computes_itself(other):
+            return NotImplemented
         return _sum([*self.terms, *_terms(other)])
 
     def __mul__(self, other: Size) -> Size:
+        if _computes_itself(other):
+            return NotImplemented
         pairs = itertools.product(self.terms, _terms(other))
         return _sum((tuple(sorted(a + b, key=_text_of)), m * n) for (a, m), (b, n) in pairs)
 
@@ -115,6 +119,11 @@ class SymInt:
 
 
 Size: TypeAlias = int | SymInt
+
+
+def _computes_itself(operand: object) -> bool:
+    """Whether it asks, as NumPy lets classes do, that arithmetic be left to its own methods."""
+    return getattr(operand, "__array_ufunc__", True) is None
 
 
 def symbol(name: str, *, signed: bool = False) -> SymInt:

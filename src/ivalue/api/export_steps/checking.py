@@ -16,7 +16,9 @@ from ivalue.kernels.support.casting import widen
 from ivalue.types.dtypes import DType
 
 _TOLERANCES = {DType.bfloat16: 5e-2, DType.float16: 1e-2, DType.float32: 1e-3, DType.float64: 1e-6}
-_QUANTIZED_TOLERANCE = 5e-2  # rounding may move an activation to its next level
+# Rounding may move an activation to its next level. A deep network turns that into a few levels of
+# a result that may have no more than fifty.
+_QUANTIZED_TOLERANCE = 1e-1
 _LEAST_SCALE = 1e-3
 _LEAST_CALLS_WITH_STATE = 3
 

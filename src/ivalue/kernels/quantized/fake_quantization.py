@@ -46,7 +46,7 @@ def _fake_quantize_channels(
     )
 
 
-def _observed_mappings(
+def observed_mappings(
     low: Array, high: Array, least: int, most: int, is_symmetric: bool
 ) -> tuple[Array, Array]:
     """Like `choose_mapping` for each range, but as FBGEMM rounds: from a float32 scale."""
@@ -91,7 +91,7 @@ def _observe_and_fake_quantize(x: Array, observes: Array, quantizes: Array, *oth
         _observe(x.reshape(count, -1), low, high, rate)
     if not quantizes.item():
         return copy_in_format(x, None)
-    chosen = _observed_mappings(low.ravel(), high.ravel(), least, most, is_symmetric)
+    chosen = observed_mappings(low.ravel(), high.ravel(), least, most, is_symmetric)
     for array, values in zip((scales, zeros), chosen, strict=True):
         if (array != values).any():  # a frozen model may be read-only
             require_writable(array)

@@ -1,6 +1,8 @@
-"""Cholesky and QR factors, column by column, with the signs that LAPACK gives them."""
+"""Cholesky and QR factors, with the signs that LAPACK gives them, and the matrix exponential."""
 
 from __future__ import annotations
+
+from typing import Any
 
 from ivalue.passes.builder.handles import Tensor, call, emit
 from ivalue.passes.decompose.matrices import for_each
@@ -8,6 +10,8 @@ from ivalue.passes.decompose.operands import arange, cast, full, real_only, wher
 from ivalue.passes.decompose.table import decomposition
 from ivalue.types.dtypes import DType
 from ivalue.types.sizes import Size, minimum
+
+_TAYLOR_TERMS = 18
 
 
 def identities(like: Tensor, size: Size) -> Tensor:
@@ -47,6 +51,27 @@ def cholesky_solve(b: Tensor, factor: Tensor, is_upper: bool) -> Tensor:
 decomposition("cholesky_inverse")(
     lambda factor, is_upper: cholesky_solve(identities(factor, factor.shape[-1]), factor, is_upper)
 )
+
+
+@decomposition("triangular_solve")
+def triangular_solve(b: Tensor, a: Tensor, is_upper: bool, turns: bool, is_unit: bool) -> Any:
+    used = a.mT() if turns else a
+    x = used.linalg_solve_triangular(b, upper=is_upper != turns, unitriangular=is_unit)
+    return x, a.expand([*x.shape[:-2], *a.shape[-2:]])
+
+
+@decomposition("linalg_matrix_exp matrix_exp")
+def matrix_exp(a: Tensor) -> Tensor:
+    """Halve each matrix until its Taylor series converges quickly, then square it back."""
+    exact = cast(real_only(a), DType.float64)
+    bound = exact.abs().sum([-2, -1], True).nan_to_num(0.0, 0.0)
+    halvings = cast(bound.clamp(1).log2().ceil(), DType.int64)
+    exact, result = exact / 2.0 ** cast(halvings, DType.float64), identities(exact, a.shape[-1])
+    for term in range(_TAYLOR_TERMS, 0, -1):
+        result = identities(exact, a.shape[-1]) + exact @ result / term
+    most = call("Int.Tensor", halvings.ravel().constant_pad_nd([0, 1]).amax([0]))
+    (result,) = for_each(most, [result], lambda at, x: [where(halvings > at, x @ x, x)])
+    return cast(result, a.dtype)
 
 
 @decomposition("linalg_qr")

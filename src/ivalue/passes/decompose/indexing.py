@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ivalue.passes.builder.handles import Operand, Shape, Tensor, call, emit_tensor, tensor_op
+from ivalue.passes.builder.handles import (
+    Operand,
+    Shape,
+    Tensor,
+    call,
+    emit_tensor,
+    size_product,
+    tensor_op,
+)
+from ivalue.passes.decompose.matrices import for_each
 from ivalue.passes.decompose.operands import (
     arange,
     broadcast_shape,
@@ -225,6 +234,23 @@ def unique(x: Tensor, _: bool, has_inverse: bool, has_counts: bool) -> tuple[Ten
     return values, inverse, counts
 
 
+@decomposition("unique_dim")
+def unique_slices(x: Tensor, dim: int, *_: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Stable sorts by each element, from the last to the first, put the slices in order."""
+    dim = dim_of(x, dim)
+    count, width = x.shape[dim], size_product(replaced(x.shape, dim))
+    keys = x.movedim(dim, 0).reshape([count, width])
+
+    def sorted_by(at: Size, order: Tensor) -> list[Tensor]:
+        column = index_select(keys[:, width - 1 - at], 0, order)
+        return [index_select(order, 0, call("sort.stable", column, stable=True)[1])]
+
+    (order,) = for_each(width, [arange(count)], sorted_by)
+    values, inverse, counts = unique_consecutive(index_select(x, dim, order), True, True, dim)
+    return values, inverse.scatter(0, order, inverse), counts
+
+
+decomposition("unique_dim_consecutive")(lambda x, dim, *_: unique_consecutive(x, True, True, dim))
 decomposition("_unique")(lambda x, is_sorted, inverse: unique(x, is_sorted, inverse, False)[:2])
 
 

@@ -15,6 +15,7 @@ from ivalue.passes.decompose.operands import (
     full,
     where,
     wide_dtype,
+    widened,
 )
 from ivalue.passes.decompose.table import Rule, decomposition
 from ivalue.types.dtypes import DType
@@ -147,3 +148,7 @@ def choose_per_token_asymmetric(x: Tensor, _: int) -> tuple[Tensor, Tensor]:
 
 
 _rule("convert_element_type")(lambda x, code: cast(x, DType(code)))
+decomposition("_int_mm")(lambda x, y: cast(x, DType.int32) @ cast(y, DType.int32))
+decomposition("_weight_int8pack_mm")(
+    widened(lambda x, weight, scales: x @ cast(weight, x.dtype).t() * scales)
+)

@@ -10,10 +10,10 @@ from typing import Any
 
 from ivalue.passes.builder.handles import Number, Shape, Tensor, call, emit_tensor, is_known
 from ivalue.passes.decompose.indexing import index_along
-from ivalue.passes.decompose.operands import arange, cast, is_exact, where, wide_dtype
+from ivalue.passes.decompose.operands import along, arange, cast, is_exact, where, wide_dtype
 from ivalue.passes.decompose.table import decomposition, normal_form
 from ivalue.types.dtypes import DType
-from ivalue.types.sizes import Size, UndecidedError, maximum
+from ivalue.types.sizes import Size, maximum
 
 INT64 = DType.int64
 _LINEAR_NAMES = ("linear", "bilinear", "trilinear")
@@ -95,15 +95,21 @@ def _taps(
     return places.clamp(None, extent - 1), weights / where(totals.eq(0), 1, totals)
 
 
+def _in_fixed_point(weights: Tensor) -> Tensor:
+    """Round weights as torch does for bytes: to the most binary places that fit 16 bits."""
+    unit = 2.0 ** (32767.5 / weights.amax([0, 1])).log2().floor().clamp(None, 22)
+    return (weights * unit + weights.sign() * 0.5).trunc().div(unit)
+
+
 def resize(mode: str, x: Tensor, sizes: Shape, *options: Any) -> Tensor:
     is_nearest, dtype = mode.startswith("nearest"), x.dtype
-    if is_exact(x) and not is_nearest:
-        raise UndecidedError("the bits that torch keeps of each weight")
-    is_aligned = not is_nearest and bool(options[0])
+    is_aligned, is_bytes = not is_nearest and bool(options[0]), is_exact(x) and not is_nearest
     # Torch finds the sources in the tensor's own precision, and ties depend on that.
-    number = partial(cast, dtype=DType.float32 if is_exact(x) else wide_dtype(dtype))
+    precision = DType.float64 if is_bytes else DType.float32 if is_exact(x) else wide_dtype(dtype)
+    number = partial(cast, dtype=precision)
     x = x if is_nearest else number(x)
-    for dim, size, factor in zip(range(2, x.rank), sizes, options[-len(sizes) :], strict=True):
+    axes = zip(range(2, x.rank), sizes, options[-len(sizes) :], strict=True)
+    for dim, size, factor in reversed(list(axes)):
         extent = x.shape[dim]
         if extent == size and factor is None:
             continue
@@ -117,11 +123,11 @@ def resize(mode: str, x: Tensor, sizes: Shape, *options: Any) -> Tensor:
         if is_nearest:
             sources = (arange(size, step.dtype) + (0.0 if mode == "nearest" else 0.5)) * step
             x = x.index_select(dim, cast(sources, INT64).clamp(None, extent - 1))
-        else:
-            places, weights = _taps(mode, extent, size, step, is_aligned)
-            x = (index_along(x, dim, places) * weights[(..., *[None] * (x.rank - 1 - dim))]).sum(
-                [dim + 1]
-            )
+            continue
+        places, weights = _taps(mode, extent, size, step, is_aligned)
+        weights = _in_fixed_point(weights) if is_bytes else weights
+        x = (index_along(x, dim, places) * along(weights, dim + 1, x.rank + 1)).sum([dim + 1])
+        x = (x + 0.5).floor().clamp(0, 255) if is_bytes else x
     return cast(x, dtype)
 
 

@@ -1,14 +1,16 @@
-"""Packed sequences, and draws from rows of weights."""
+"""Packed sequences, the lowered form of an LSTM, and draws from rows of weights."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from ivalue.passes.builder.handles import Number, Tensor, call, emit
-from ivalue.passes.decompose.operands import along, arange, cast, where
+from ivalue.passes.decompose.operands import along, arange, cast, full, where
 from ivalue.passes.decompose.table import decomposition
 from ivalue.types.dtypes import DType
-from ivalue.types.sizes import Size, maximum
+from ivalue.types.sizes import Size, UndecidedError, maximum
+
+_LSTM = 2
 
 
 def _require_all(holds: Tensor, message: str) -> None:
@@ -38,6 +40,19 @@ def pad_packed(
     steps = rows.index([where(is_live, places, 0)])
     steps = where(along(is_live, 1, steps.rank), steps, cast(fill, rows.dtype))
     return steps.transpose(0, 1) if batch_first else steps, is_live.sum([0])
+
+
+@decomposition("mkldnn_rnn_layer")
+def lstm_layer(x: Tensor, *arguments: Any) -> list[Tensor]:
+    """One direction of one layer. Time is the first dimension, whatever `batch_first` says."""
+    *weights, hidden, cell, is_reversed, batch_sizes, mode, _, _, has_biases = arguments[:12]
+    if mode != _LSTM or batch_sizes:
+        raise UndecidedError("an LSTM on a whole batch")
+    state = [it.reshape([1, *it.shape[-2:]]) for it in (hidden, cell)]
+    options = weights[: 4 if has_biases else 2], has_biases, 1, 0.0, False, False, False
+    out, *last = call("lstm.input", x.flip([0]) if is_reversed else x, state, *options)
+    last = [it.reshape(hidden.shape) for it in last]
+    return [out.flip([0]) if is_reversed else out, *last, full([0], 0, DType.uint8)]
 
 
 @decomposition("multinomial")

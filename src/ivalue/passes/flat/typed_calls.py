@@ -13,6 +13,7 @@ from ivalue.operators.abstract import Abstract, NumberTensor
 from ivalue.operators.records import LIST_OPERATORS
 from ivalue.passes.flat.call_start import CallStart
 from ivalue.passes.flat.padded import PaddedTensors
+from ivalue.passes.flat.quantization import DEQUANTIZING, frozen_observer
 from ivalue.passes.flat.store import Container
 from ivalue.passes.flat.typed_residual import CopyChanged, TypedResidual, common_type, with_sizes_of
 from ivalue.passes.node_effects import info_of
@@ -64,6 +65,8 @@ class TypedOperators(Operators):
         is_moved = any(isinstance(term, Container) for term in terms[:1])
         if not is_moved and (results := self._padded.evaluate(node, terms)) is not None:
             return results
+        if (frozen := frozen_observer(node, terms)) is not None:
+            return [self._padded.call(*frozen)]
         self.attributes.kinds_met.add(node.kind)
         results = super().apply(node, terms)
         for term in results:
@@ -75,6 +78,8 @@ class TypedOperators(Operators):
         residual, name = self.residual, operation.schema.full_name
         if moves_items(node, operation):
             return self._move_items(node, operation, terms)
+        if node.kind in DEQUANTIZING:
+            return self._leave(node, operation, terms, True)
         if name == "aten::dict":
             return [residual.new_dict(node.output.type, {})]
         if name in ("aten::is_grad_enabled", "aten::set_grad_enabled"):

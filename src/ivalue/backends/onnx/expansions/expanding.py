@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ivalue.backends.onnx.expansions import mobile, quantized, sparse, spectral  # noqa: F401
@@ -13,10 +14,13 @@ from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.overloads import node_schema
 from ivalue.kernels.support.packed import Packed
-from ivalue.passes.builder.handles import Handle, Unknown, leaves
+from ivalue.operators.schemas import Schema
+from ivalue.passes.builder.handles import Handle, Unknown, emit, leaves
 from ivalue.passes.decompose.translation import GIVING_UP, Translation
+from ivalue.passes.flat.quantization import DEQUANTIZING
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.sparse import SparseTensor
+from ivalue.types.model import Type
 
 
 class Expanding(Translation):
@@ -24,12 +28,34 @@ class Expanding(Translation):
         super().__init__(source, keep)
         self._records: dict[Value, Record] = {}
 
+    def add(
+        self,
+        schema: Schema,
+        arguments: list[Handle],
+        declared: Sequence[Type] | None = None,
+        *,
+        is_distinct: bool = False,
+    ) -> list[Handle]:
+        is_distinct |= schema.name in DEQUANTIZING  # which keeps it from being folded
+        return super().add(schema, arguments, declared, is_distinct=is_distinct)
+
     def node(self, node: Node, inputs: list[Handle]) -> list[Handle]:
         if not node.kind.startswith("prim::"):
             with suppress(*GIVING_UP):  # and the node is refused as it stands
                 if (results := self._expanded(node, inputs)) is not None:
                     return results
-        return super().node(node, inputs)
+        results = super().node(node, inputs)
+        for result in results if node.kind == "prim::If" else ():
+            if isinstance(result, Unknown) and result.value.node.kind == "prim::If":
+                self._note_merged(result)
+        return results
+
+    def _note_merged(self, result: Unknown) -> None:
+        """A quantized tensor keeps its scale through a branch whose sides agree on it."""
+        value = result.value
+        first, second = (self._records.get(it.outputs[value.offset]) for it in value.node.blocks)
+        if isinstance(first, quantized.Quantized) and first.is_like(second):
+            self._records[value] = replace(first, integers=emit("int_repr.", result))
 
     def _expanded(self, node: Node, inputs: list[Handle]) -> list[Handle] | None:
         arguments = list(map(self._opened, inputs))
@@ -63,6 +89,6 @@ class Expanding(Translation):
         if not isinstance(result, Record):
             return result
         if (handle := result.handle()) is None:  # it is refused if anything is left that needs it
-            (handle,) = self.copy(node, inputs, "ONNX has no sparse tensors")
+            (handle,) = self.copy(node, inputs, f"ONNX has no {result.kind}")
         self._records[handle.value] = result
         return Unknown(handle.value)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.backends.onnx.expansions.rounded import Rounded, byte_dtype, of_channels, rounded
 from ivalue.backends.onnx.expansions.table import Record, add_size_queries, expansion
 from ivalue.kernels.quantized import derived_forms as forms
 from ivalue.kernels.quantized.dynamic import half_weight
@@ -47,6 +48,12 @@ class Quantized(Record):
         parts = self.integers, self.scale, self.zero_point
         return emit("_make_per_tensor_quantized_tensor.", *parts)
 
+    def is_like(self, other: Record | None) -> bool:
+        if not isinstance(other, Quantized) or len(other.shape) != len(self.shape):
+            return False
+        ours, theirs = ((it.scale, it.zero_point, it.low) for it in (self, other))
+        return ours == theirs
+
     def values(self, scale: float | None = None) -> Tensor:
         """Return the real values, or with a `scale` of 1 those in units of its own."""
         mapping = scale or self.scale, self.zero_point, self.low, self.high, self.integers.dtype
@@ -75,9 +82,11 @@ def _known(array: Any) -> Any:
     return BUILDER.get().known(array)
 
 
-def of_constant(x: QuantizedTensor) -> Quantized:
-    if x.axis is not None or x.dtype not in _INTEGERS:
-        raise UndecidedError("one scale for bytes")
+def of_constant(x: QuantizedTensor) -> Quantized | Rounded:
+    if x.dtype not in _INTEGERS:
+        raise UndecidedError("bytes")
+    if x.axis is not None:
+        return of_channels(_known(x.int_repr), _known(x.scale), _known(x.zero_point), x.axis)
     return Quantized(_known(x.int_repr), x.scale, x.zero_point)
 
 
@@ -98,13 +107,27 @@ def _item(number: Any) -> Any:
 
 
 @expansion("quantize_per_tensor")
-def quantize_per_tensor(x: Tensor, scale: Any, zero_point: Any, code: int) -> Quantized:
+def quantize_per_tensor(x: Tensor, scale: Any, zero_point: Any, code: int) -> Quantized | Rounded:
     """Torch rounds after adding the zero point here, which decides ties where that is odd."""
+    is_fixed = all(
+        is_known(it) or getattr(it, "constant", None) is not None for it in (scale, zero_point)
+    )
+    if not is_fixed or DType(code) not in _INTEGERS:
+        scale, zero_point = (cast(it, FLOAT32).reshape([]) for it in (scale, zero_point))
+        return rounded(x, scale, zero_point, code)
     scale, zero_point, dtype = float(_item(scale)), int(_item(zero_point)), _INTEGERS[DType(code)]
     if not zero_point % 2:
         return _quantized(x, scale, zero_point, dtype)
     shifted = _quantized(x * float(1 / np.float32(scale)) + zero_point, 1.0, 0, dtype)
     return Quantized(shifted.integers, scale, zero_point)
+
+
+@expansion("fake_quantize_per_tensor_affine")
+def fake_quantize(x: Tensor, scale: Any, zero_point: Any, low: int, high: int) -> Tensor:
+    """With a scale that only a run knows, the decomposition serves."""
+    options = float(_item(scale)), int(_item(zero_point)), low, high, byte_dtype(x, low, high)
+    integers = call("quantized_decomposed::quantize_per_tensor.", x, *options)
+    return Quantized(integers, options[0], options[1]).values()
 
 
 expansion("_make_per_tensor_quantized_tensor")(lambda x, *it: Quantized(x, *map(_item, it)))
@@ -119,7 +142,7 @@ on_quantized("numel")(lambda x: x.integers.element_count)
 def _real(x: Any) -> Any:
     if isinstance(x, list):
         return list(map(_real, x))
-    return x.values() if isinstance(x, Quantized) else x
+    return x.values() if isinstance(x, Quantized) else x.values if isinstance(x, Rounded) else x
 
 
 def _joined(
@@ -203,7 +226,9 @@ def _transposed_conv(x: Quantized, packed: PackedConv, scale: float, zero_point:
     (weight, bias), skipped = packed.unpack(), len(x.shape) == 3
     *lists, groups, _ = packed.options()
     stride, padding, dilation, extra = (it[skipped:] for it in lists)
-    weight = _known(weight.dequantize()[:, :, 0] if skipped else weight.dequantize())
+    integers = weight.int_repr[:, :, 0] if skipped else weight.int_repr
+    mapping = weight.dtype, weight.scale, weight.zero_point, weight.axis
+    weight = _real(of_constant(QuantizedTensor(integers, *mapping)))
     options = stride, padding, dilation, True, extra, groups
     return x.like(x.values().convolution(weight, _known(bias), *options), scale, zero_point)
 

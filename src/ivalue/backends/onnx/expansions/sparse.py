@@ -28,9 +28,7 @@ class Sparse(Record):
     """The indices of the entries in each sparse dimension, whatever the layout."""
     values: Tensor
     is_coalesced: bool = False
-
-    def handle(self) -> None:
-        return None
+    kind = "sparse tensors"
 
 
 on_sparse = partial(expansion, of=Sparse)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from ivalue.backends.onnx.expansions.table import expansion
+from ivalue.operators.dims import wrap_dims
 from ivalue.passes.builder.control_flow import loop
 from ivalue.passes.builder.handles import Tensor, call
 from ivalue.passes.decompose.factorizations import identities, qr
@@ -15,13 +16,14 @@ from ivalue.passes.decompose.operands import (
     arange,
     cast,
     cat,
+    dtype_or,
     float_limits,
     full,
     real_only,
     where,
 )
 from ivalue.types.dtypes import DType
-from ivalue.types.sizes import Size, is_nonnegative, maximum, minimum
+from ivalue.types.sizes import Size, UndecidedError, is_nonnegative, maximum, minimum
 
 FLOAT64 = DType.float64
 _MOST_SWEEPS, _ORTHOGONAL, _NEGLIGIBLE = 60, 1e-14, 1e-34
@@ -38,7 +40,7 @@ def _orthogonalized(a: Tensor) -> Tensor:
 
     def rotate(turn: Size, both: Tensor, has_moved: Tensor) -> list[Any]:
         """Rotate each pair of columns whose indices add up to `turn`."""
-        partners = (-columns + turn) % width
+        partners = (turn - columns) % width
         other = both.index_select(-1, partners)
         top = both[..., :height, :]
         own, shared = ((top * it).sum([-2], True) for it in (top, other[..., :height, :]))
@@ -136,5 +138,35 @@ def matrix_rank(a: Tensor, atol: Any, rtol: Any, is_symmetric: bool) -> Tensor:
     return _significant(a, values, atol, rtol).sum([-1])
 
 
+@expansion("linalg_lstsq")
+def least_squares(a: Tensor, b: Tensor, rcond: float | None, driver: str | None) -> list[Tensor]:
+    """Only the default driver, since the shapes of what the others report depend on the data."""
+    if (driver or "gelsy").lower() != "gelsy":
+        raise UndecidedError("the default driver")
+    is_vector = b.rank == 1 or b.shape == a.shape[:-1]
+    solution = pseudoinverse(a, None, rcond) @ (b[..., None] if is_vector else b)
+    rank, nothing = matrix_rank(a, None, rcond, False), full([0], 0, a.dtype)
+    ranks = rank.expand(solution.shape[:-2])
+    return [solution[..., 0] if is_vector else solution, nothing, ranks, nothing]
+
+
+@expansion("linalg_matrix_norm linalg_norm")
+def spectral_norm(x: Tensor, order: Any, dims: Any, keeps: bool, code: int | None) -> Tensor:
+    """The other norms have a decomposition."""
+    axes = wrap_dims(range(x.rank) if dims is None else dims, x.rank)
+    if len(axes) != 2 or order not in ("nuc", 2, -2):
+        raise UndecidedError("a norm of singular values")
+    values = singular_values(cast(x, dtype_or(code, x.dtype)).movedim(list(axes), [-2, -1]))
+    largest = values.constant_pad_nd([0, 1])[..., 0]
+    norms = values.sum([-1]) if order == "nuc" else largest if order > 0 else values[..., -1]
+    return (
+        norms.reshape([1 if at in axes else it for at, it in enumerate(x.shape)])
+        if keeps
+        else norms
+    )
+
+
+expansion("nuclear_norm")(lambda x, keeps: spectral_norm(x, "nuc", None, keeps, None))
+expansion("nuclear_norm.dim")(lambda x, dims, keeps: spectral_norm(x, "nuc", dims, keeps, None))
 expansion("linalg_pinv pinverse")(lambda a, *options: pseudoinverse(a, None, *options))
 expansion("linalg_matrix_rank")(lambda a, atol, is_symmetric: matrix_rank(a, atol, 0, is_symmetric))

@@ -6,22 +6,24 @@ An expansion is written as a decomposition is. It also gets packed weights as th
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
+from typing import ClassVar
 
 from ivalue.passes.builder.handles import Handle, Shape
 from ivalue.passes.decompose.table import R, Rule, registering
 
 
-class Record(ABC):
+class Record:
     """A tensor that is known by dense parts."""
 
     shape: Shape
+    kind: ClassVar[str]
+    """What such tensors are called in a refusal."""
 
-    @abstractmethod
     def handle(self) -> Handle:
         """Return what stands for it in the graph, or None if ONNX can have no such value."""
+        return None
 
 
 EXPANSIONS: dict[type | None, dict[str, Rule]] = defaultdict(dict)

@@ -13,7 +13,20 @@ from ivalue.backends.onnx.writer import Writer
 from ivalue.passes.builder.handles import Tensor, is_known
 from ivalue.types.dtypes import DType
 
+_SEEN_THROUGH = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
+
 rule("matmul")(lambda g, x, y: x @ y)
+
+
+def kept_in_floats(g: Writer, x: Var, weight: Var) -> Var:
+    """Hide that `x` was integers unless `weight` was too, or ONNX Runtime would round that."""
+
+    def was_integers(it: Var | None) -> bool:
+        while (made := None if it is None else g.makers.get(it)) and made.kind in _SEEN_THROUGH:
+            it = made.inputs[0]
+        return made is not None and made.kind == "DequantizeLinear"
+
+    return g.op("Sum", x) if was_integers(x) and not was_integers(weight) else x
 
 
 def _is_matrix_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -24,7 +37,7 @@ def _is_matrix_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 @rule("linear", when=_is_matrix_layer)
 def linear(g: Writer, x: Var, weight: Var, bias: Var | None) -> Var:
     """Other ranks decompose into MatMul and Add, which is the form that runtimes look for."""
-    return g.op("Gemm", x, weight, bias, transB=1)
+    return g.op("Gemm", kept_in_floats(g, x, weight), weight, bias, transB=1)
 
 
 def _is_standard(query: Tensor, key: Tensor, value: Tensor, mask: Any, *options: Any) -> bool:

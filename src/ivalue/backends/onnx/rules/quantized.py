@@ -43,6 +43,7 @@ class Quantized(Composite):
 
 rule("_make_per_tensor_quantized_tensor")(lambda g, *parts: Quantized(*parts))
 rule("dequantize.self dequantize.tensor")(lambda g, x: g.cast(x, FLOAT32))
+rule("size.int", of=Quantized)(lambda g, x, dim: g.size(x.integers, dim))
 rule("int_repr", of=Quantized)(lambda g, x: x.integers)
 
 
@@ -79,7 +80,7 @@ def dequantize_per_tensor(g: Writer, x: Var, scale: Any, zero: Any, *_: Any, **a
 
 
 def _has_byte_channels(x: Tensor, scales: Tensor, zeros: Tensor | None, *options: Any) -> bool:
-    if not _is_from_bytes(x, *options) or scales.rank != 1:
+    if not _is_from_bytes(x, *options) or scales.rank != 1 or not is_known(scales.shape):
         return False
     if zeros is None or zeros.constant is None:
         return zeros is None
@@ -88,7 +89,9 @@ def _has_byte_channels(x: Tensor, scales: Tensor, zeros: Tensor | None, *options
 
 @rule("quantized_decomposed::dequantize_per_channel", when=_has_byte_channels)
 def dequantize_per_channel(g: Writer, x: Var, scales: Var, zeros: Any, dim: int, *_: Any) -> Var:
-    zeros = g.full(g.sizes(scales), 0, x.dtype) if zeros is None else zeros
+    zeros = np.zeros(g.sizes(scales)) if zeros is None else zeros.constant
+    scales = scales if scales.constant is None else g.var(scales.constant.astype(np.float32))
+    zeros = zeros.astype(x.dtype.numpy)
     return dequantize_per_tensor(g, x, scales, zeros, axis=dim)
 
 

@@ -84,6 +84,12 @@ def _stacked(g: Writer, tensors: list[Var], order: list[int]) -> Var:
     return g.reshape(g.op("Gather", joined, order, axis=1), shape)
 
 
+def _nonempty(g: Writer, x: Var) -> Var:
+    """Return `x`, once it has been checked: an empty batch would end the runtime's process."""
+    g.require(g.op("Size", x) > 0, "expected at least one sequence, of at least one step")
+    return g.op("Reshape", x, g.op("Shape", x) + g.body.checks[-1])
+
+
 def _fused_layer(
     kind: str, batch: Sequences, x: Var, states: list[Var], groups: list[list[Var]]
 ) -> list[Var]:
@@ -201,6 +207,7 @@ def on_padded(kind: str, g: Writer, x: Var, state: Any, *options: Any) -> list[V
     def turned(it: Var) -> Var:
         return g.op("Transpose", it, perm=[1, 0, 2]) if options[6] else it
 
+    x = x if is_known(x.shape) and None not in x.shape and all(x.shape) else _nonempty(g, x)
     out, *finals = _stack(kind, Sequences(g, None), turned(x), state, *options[:6])
     return [turned(out), *finals]
 

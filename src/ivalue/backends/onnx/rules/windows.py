@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ivalue.backends.onnx.rules.products import kept_in_floats
 from ivalue.backends.onnx.table import rule
 from ivalue.backends.onnx.values import Var
 from ivalue.backends.onnx.writer import Writer
@@ -37,7 +38,7 @@ def _is_convolution(x: Tensor, _weight: Tensor, _bias: Tensor | None, *options: 
 @rule("convolution", when=_is_convolution)
 def convolution(g: Writer, x: Var, weight: Var, bias: Var | None, *options: Any) -> Var:
     stride, padding, dilation, is_transposed, extra, groups = options
-    size = weight.shape[2:]
+    x, size = kept_in_floats(g, x, weight), weight.shape[2:]
     attributes = {
         "strides": stride,
         "dilations": dilation,
@@ -164,6 +165,16 @@ def resize(mode: str, g: Writer, x: Var, sizes: list[Any], *options: Any) -> Var
 for _name, (_mode, _) in RESIZES.items():
     if _mode != "lanczos_aa":
         rule(_name, when=partial(_is_resize, _mode))(partial(resize, _mode))
+
+
+def _is_batch_of_columns(x: Tensor, _: Shape, *options: list[int]) -> bool:
+    return _has_kernel(x) and x.rank == 3 and is_known(options)
+
+
+@rule("col2im", when=_is_batch_of_columns)
+def col2im(g: Writer, x: Var, extents: list[Any], *options: list[int]) -> Var:
+    size, dilation, padding, stride = options
+    return g.op("Col2Im", x, extents, size, dilations=dilation, pads=padding * 2, strides=stride)
 
 
 @rule("grid_sampler")
