@@ -22,6 +22,7 @@ from ivalue.types.dtypes import DType
 FLOAT32 = DType.float32
 _BYTES = (DType.uint8, DType.int8)
 _LARGEST_BIAS = 1 << 30
+_TINY = 1e-37  # keeps a tensor of zeros from dividing by zero
 
 
 class Quantized(Composite):
@@ -127,12 +128,12 @@ def _integer_linear(g: Writer, x: Var, scale: Var, zero: Var, packed: PackedLine
 
 
 def _chosen_mapping(g: Writer, x: Var, most: int) -> tuple[Var, Var]:
-    """Return torch's scale and zero point for `x`, as floats. ONNX's own choice knows only 255."""
-    ends = [g.cast(g.op(it, x, keepdims=0), DType.float64) for it in ("ReduceMin", "ReduceMax")]
-    depth, height = g.op("Max", -ends[0], 0), g.op("Max", ends[1], 0)
-    exact = g.op("Max", (depth + height) / most, 1e-300)
+    """Return torch's scale for `x`, and its zero point. ONNX's own choice knows only 255."""
+    low = g.cast(g.op("Min", g.op("ReduceMin", x, keepdims=0), 0), DType.float64)
+    high = g.cast(g.op("Max", g.op("ReduceMax", x, keepdims=0), _TINY), DType.float64)
+    exact = (high - low) / most
     scale = g.op("Max", g.cast(exact, FLOAT32), SMALLEST_SCALE)
-    return scale, g.cast(g.op("Round", depth / exact), FLOAT32)
+    return scale, g.cast(g.op("Round", -low / exact), FLOAT32)
 
 
 @rule("quantized::linear_dynamic quantized::linear_dynamic_fp16")

@@ -60,9 +60,9 @@ class Sequences:
         if batch_sizes is not None:
             batch = g.op("Range", g.var(0), g.op("Gather", batch_sizes, 0), 1)
             starts = g.op("Unsqueeze", g.op("CumSum", batch_sizes, 0, exclusive=1), [1])
-            self._is_live = batch < g.op("Unsqueeze", batch_sizes, [1])
-            self._rows = g.where(self._is_live, starts + batch, 0)
-            self.lengths = g.op("ReduceSum", g.cast(self._is_live, DType.int32), [0], keepdims=0)
+            self.is_live = batch < g.op("Unsqueeze", batch_sizes, [1])
+            self._rows = g.where(self.is_live, starts + batch, 0)
+            self.lengths = g.op("ReduceSum", g.cast(self.is_live, DType.int32), [0], keepdims=0)
 
     def padded(self, x: Var) -> Var:
         return x if self.batch_sizes is None else self.g.op("Gather", x, self._rows)
@@ -70,7 +70,7 @@ class Sequences:
     def packed(self, x: Var) -> Var:
         if self.batch_sizes is None:
             return x
-        places = self.g.op("Transpose", self.g.op("NonZero", self._is_live), perm=[1, 0])
+        places = self.g.op("Transpose", self.g.op("NonZero", self.is_live), perm=[1, 0])
         return self.g.op("GatherND", x, places)
 
 
@@ -117,19 +117,17 @@ def _sweep(
 ) -> list[Var]:
     g, gates = batch.g, batch.padded(cell.from_input(x))
     count = g.size(gates, 0)
+    mask = None if batch.batch_sizes is None else g.op("Unsqueeze", batch.is_live, [2])
     with g.inside(body := g.loop_body(state)):
         at, goes_on, *before = body.inputs
         at = count - 1 - at if is_reversed else at
         outer = g.op("Gather", gates, at)
-        if batch.batch_sizes is None:
+        if mask is None:
             after = _step(kind, g, cell, outer, before)
         else:  # sequences that have ended must not sway the scale of the others
-            live = g.op("Gather", batch.batch_sizes, g.ints([at]))
-            outer, *heads = (g.op("Slice", it, [0], live) for it in (outer, *before))
-            after = [
-                g.op("Concat", new, g.op("Slice", old, live, [1 << 62]), axis=0)
-                for new, old in zip(_step(kind, g, cell, outer, heads), before, strict=True)
-            ]
+            is_live = g.op("Gather", mask, at)
+            after = _step(kind, g, cell, outer, [g.where(is_live, before[0], 0), *before[1:]])
+            after = [g.where(is_live, *it) for it in zip(after, before, strict=True)]
         body.outputs = [goes_on, *after, after[0]]
     *finals, out = outputs = list(map(g.like, body.outputs[1:]))
     g.body.nodes.append(OnnxNode("Loop", [g.var(count), None, *state], outputs, {"body": body}))
