@@ -227,6 +227,20 @@ def test_a_pt2_program_brings_its_sizes_and_their_limits(path, tmp_path):
             run(ones[:rows], ones[:others])
 
 
+def test_onnx_can_be_imported_after_an_export(tmp_path):
+    (tmp_path / "m.pt").write_bytes(archive(nn.Linear(300, 3)))
+    script = """if True:
+        import sys, numpy, ivalue
+        ivalue.export(ivalue.load("m.pt"), "m.onnx", [(numpy.ones((1, 300), "float32"),)])
+        assert "ml_dtypes" not in sys.modules
+        import onnx
+        onnx.checker.check_model(onnx.shape_inference.infer_shapes(onnx.load("m.onnx")), True)
+        ivalue.export(ivalue.load("m.pt"), "m.onnx", [(numpy.ones((1, 300), "float32"),)])
+    """
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_the_command_needs_no_torch(path, tmp_path):
     (tmp_path / "m.pt").write_bytes(archive(Product()))
     np.save(tmp_path / "x.npy", X)

@@ -7,8 +7,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO
 
-import onnx
-
+from ivalue.backends.onnx.library import CHECKER_ERRORS, checker, messages
 from ivalue.backends.onnx.models import OnnxModel
 from ivalue.errors import ExportError
 from ivalue.formats.array_bytes import chunks
@@ -17,6 +16,7 @@ from ivalue.storage.replacement import Replacement
 
 LARGEST_MESSAGE = (1 << 31) - (1 << 24)
 """Protobuf stops at 2 GiB. The weights of a larger model go into a file beside it."""
+_HAS_LENGTH = 2
 _ALIGNMENT = 1 << 16  # lets a runtime map a weight on any system
 
 
@@ -28,7 +28,7 @@ def write_files(
     nbytes = model.proto.ByteSize() + sum(it.nbytes for it in model.weights.values())
     data_path, state_path = f"{path}.data", f"{stem}.state.safetensors"
     paths = [path, *[data_path] * (nbytes > LARGEST_MESSAGE), *[state_path] * bool(state)]
-    proto = onnx.ModelProto()
+    proto = messages.ModelProto()
     proto.CopyFrom(model.proto)
     large = [it for it in proto.graph.initializer if it.name in model.weights]
     with Replacement(filter(os.path.exists, paths) if paths[1:] else ()) as replacement:
@@ -42,20 +42,51 @@ def write_files(
             _locate(large, stream.name)
             _check_copy(proto, stream.name, check)
             _locate(large, data_path)
-        else:
-            for tensor in large:
-                tensor.ClearField("external_data")
-                tensor.ClearField("data_location")
-                tensor.raw_data = b"".join(it.data for it in chunks(model.weights[tensor.name]))
         with replacement.create(path) as stream:
-            stream.write(proto.SerializeToString())
-        del proto, large
+            _write_message(proto, {} if data_path in paths else model.weights, stream)
         if data_path not in paths:
             _check(stream.name, check)
     return paths
 
 
-def _write_outside(tensor: onnx.TensorProto, array: Any, stream: BinaryIO) -> None:
+def _field_start(message: Any, field: str, length: int) -> bytes:
+    """Return what protobuf puts before a field of bytes: its tag and its length, as varints."""
+    start = bytearray([message.DESCRIPTOR.fields_by_name[field].number << 3 | _HAS_LENGTH])
+    while length > 0x7F:
+        start.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*start, length])
+
+
+def _write_message(
+    proto: messages.ModelProto, weights: Mapping[str, Any], stream: BinaryIO
+) -> None:
+    """Write a model with these weights in it, and use it up. Protobuf would copy each thrice."""
+    graph, tensors = proto.graph, []
+    for tensor in graph.initializer:
+        array = weights.get(tensor.name)
+        if array is None:
+            head, nbytes = tensor.SerializeToString(), 0
+        else:
+            bare = messages.TensorProto(
+                name=tensor.name, dims=tensor.dims, data_type=tensor.data_type
+            )
+            nbytes = array.nbytes
+            head = bare.SerializeToString() + _field_start(bare, "raw_data", nbytes)
+        tensors.append(
+            (_field_start(graph, "initializer", len(head) + nbytes) + head, nbytes, array)
+        )
+    graph.ClearField("initializer")
+    nodes = graph.SerializeToString()
+    proto.ClearField("graph")
+    length = len(nodes) + sum(len(head) + nbytes for head, nbytes, _ in tensors)
+    stream.write(proto.SerializeToString() + _field_start(proto, "graph", length) + nodes)
+    for head, _, array in tensors:
+        stream.write(head)
+        stream.writelines(it.data for it in (() if array is None else chunks(array)))
+
+
+def _write_outside(tensor: messages.TensorProto, array: Any, stream: BinaryIO) -> None:
     if array.nbytes >= _ALIGNMENT:
         stream.write(bytes(-stream.tell() % _ALIGNMENT))
     tensor.external_data.add(key="offset", value=str(stream.tell()))
@@ -64,12 +95,12 @@ def _write_outside(tensor: onnx.TensorProto, array: Any, stream: BinaryIO) -> No
         stream.write(chunk.data)
 
 
-def _locate(tensors: list[onnx.TensorProto], path: str) -> None:
+def _locate(tensors: list[messages.TensorProto], path: str) -> None:
     for tensor in tensors:
         tensor.external_data[0].value = os.path.basename(path)
 
 
-def _check_copy(proto: onnx.ModelProto, data_path: str, check: Callable[[str], None]) -> None:
+def _check_copy(proto: messages.ModelProto, data_path: str, check: Callable[[str], None]) -> None:
     """Check a copy of the model that refers to the weights by their hidden name."""
     folder = os.path.dirname(data_path)
     descriptor, path = tempfile.mkstemp(".partial", ".", folder)
@@ -83,7 +114,7 @@ def _check_copy(proto: onnx.ModelProto, data_path: str, check: Callable[[str], N
 
 def _check(path: str, check: Callable[[str], None]) -> None:
     try:
-        onnx.checker.check_model(path, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        checker.check_model_path(path, True)
+    except CHECKER_ERRORS as error:
         raise ExportError(f"ONNX's checker refuses the file: {error}") from None
     check(path)

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import onnx
-
 from ivalue.api.export_steps.checking import Checker, default_tolerance
 from ivalue.api.export_steps.files import write_files
 from ivalue.api.export_steps.report import Export
 from ivalue.api.export_steps.subjects import Dynamic, Example, subject_of
+from ivalue.backends.onnx.dtypes import dtype_name
+from ivalue.backends.onnx.library import messages
 from ivalue.backends.onnx.models import OnnxModel, Port, onnx_model
-from ivalue.backends.onnx.sessions import Session, to_onnx
+from ivalue.backends.onnx.sessions import Session, session_options, to_onnx
 from ivalue.errors import ExportError, ScriptError
 from ivalue.ir.constants import add_constant
 from ivalue.ir.program import Program
@@ -48,7 +48,11 @@ def run_export(
 
     def check(written: str) -> None:
         try:
-            session = Session(model, written)
+            # Threads that spin between calls would slow NumPy's.
+            (options := session_options()).add_session_config_entry(
+                "session.intra_op.allow_spinning", "0"
+            )
+            session = Session(model, written, options)
         except Exception as error:
             raise ExportError(f"ONNX Runtime refuses the file: {error}") from None
         allowed = default_tolerance(model) if tolerance is None else tolerance
@@ -107,7 +111,7 @@ def _first_state(program: Program, model: OnnxModel) -> dict[str, Any]:
     return found
 
 
-def _described(type: onnx.TypeProto) -> str:
+def _described(type: messages.TypeProto) -> str:
     if type.HasField("sequence_type"):
         return f"a sequence of {_described(type.sequence_type.elem_type)}"
     tensor = type.tensor_type
@@ -115,5 +119,5 @@ def _described(type: onnx.TypeProto) -> str:
         str(it.dim_value) if it.HasField("dim_value") else it.dim_param or "?"
         for it in tensor.shape.dim
     ]
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name.replace("object", "string")
+    dtype = dtype_name(tensor.elem_type)
     return f"{dtype}[{', '.join(sizes)}]" if tensor.HasField("shape") else dtype

@@ -8,8 +8,7 @@ from __future__ import annotations
 from functools import cache
 from typing import NamedTuple
 
-import onnx
-
+from ivalue.backends.onnx.library import messages, schemas
 from ivalue.backends.onnx.values import Unsupported
 from ivalue.types.dtypes import DType
 
@@ -68,14 +67,14 @@ class Signature(NamedTuple):
 @cache
 def needed_opset(kind: str) -> int:
     for opset in range(OLDEST_OPSET, NEWEST_OPSET):
-        if onnx.defs.has(kind, opset) and not onnx.defs.get_schema(kind, opset).deprecated:
+        if schemas.has_schema(kind, opset) and not schemas.get_schema(kind, opset).deprecated:
             return opset
     return NEWEST_OPSET
 
 
 @cache
 def signature(kind: str) -> Signature:
-    schema = onnx.defs.get_schema(kind, needed_opset(kind))
+    schema = schemas.get_schema(kind, needed_opset(kind))
     inputs, outputs = (
         tuple(it.type_str for it in side) for side in (schema.inputs, schema.outputs)
     )
@@ -108,7 +107,13 @@ def computing_dtype(kind: str, dtype: DType) -> DType:
     raise Unsupported(f"ONNX Runtime has no {kind} for {dtype.name}")
 
 
+def dtype_name(element: int) -> str:
+    """Return NumPy's name for an element type."""
+    name = str(messages.TensorProto.DataType.Name(element)).lower()
+    return next((ours for ours, theirs in _NAMES.items() if theirs == name), name)
+
+
 def element_type(dtype: DType) -> int:
     if dtype.name not in _NAMES:
         raise Unsupported(f"ONNX has no tensors of {dtype.name}")
-    return int(getattr(onnx.TensorProto, _NAMES[dtype.name].upper()))
+    return int(getattr(messages.TensorProto, _NAMES[dtype.name].upper()))

@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import onnx
 
 from ivalue.backends.onnx import strided
 from ivalue.backends.onnx.dtypes import NEWEST_OPSET
 from ivalue.backends.onnx.expansions.expanding import Expanding
+from ivalue.backends.onnx.library import schemas
 from ivalue.backends.onnx.table import find_rule, load_rules
 from ivalue.errors import UsageError, brief, describe
 from ivalue.ir.graph import Graph
@@ -71,7 +71,7 @@ class Lowering(Expanding):
         like = next((it for it in handles if isinstance(it, Tensor)), None)
         if like is None and (dtype is None or shape is None):
             raise UsageError(f"expected a dtype and a shape for {kind}, which takes no tensor")
-        if "::" not in kind and not onnx.defs.has(kind, NEWEST_OPSET):
+        if "::" not in kind and not schemas.has_schema(kind, NEWEST_OPSET):
             raise UsageError(f"ONNX has no operator {brief(kind)}")
         first: Any = like
         dtype = first.dtype if dtype is None else dtype

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 
 from ivalue.backends.onnx.control_flow import Raised
+from ivalue.backends.onnx.library import messages
 from ivalue.backends.onnx.lists import NUMBER_DTYPES, list_var
 from ivalue.backends.onnx.lowering import Lowering, UserRules
 from ivalue.backends.onnx.protos import ModelWriter, Names, all_nodes, random_values
@@ -40,7 +40,7 @@ class Port(NamedTuple):
 
 @dataclass
 class OnnxModel:
-    proto: onnx.ModelProto
+    proto: messages.ModelProto
     """Its large initializers are marked as external, and have no data."""
     weights: dict[str, np.ndarray[Any, Any]]
     """Their arrays, which may be views in any order."""

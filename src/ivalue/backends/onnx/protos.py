@@ -7,17 +7,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
 from ivalue.backends.onnx.dtypes import OLDEST_OPSET, element_type, needed_opset
+from ivalue.backends.onnx.library import messages
 from ivalue.backends.onnx.values import Var
 from ivalue.backends.onnx.writer import SMALL, Body, OnnxNode, is_random
 from ivalue.errors import printable
+from ivalue.tensors.basics import dtype_of
 from ivalue.types.sizes import SymInt
 
+_IR_VERSIONS = {20: 9, 21: 10, 22: 10, 23: 11}
+"""The oldest version of the file format that has each opset."""
 _LONGEST_NAME = 400
-_STRING = onnx.TensorProto.STRING
+_STRING = messages.TensorProto.STRING
 
 
 def _bodies(node: OnnxNode) -> list[Body]:
@@ -72,6 +74,23 @@ def _transpose_weights(body: Body, uses: Counter[Var | None]) -> None:
     body.nodes = kept
 
 
+def _attribute_fields(value: Any) -> dict[str, Any]:
+    if isinstance(value, np.ndarray):
+        fields = {"dims": value.shape, "data_type": element_type(dtype_of(value))}
+        return {"type": "TENSOR", "t": fields | {"raw_data": value.tobytes()}}
+    is_list = isinstance(value, list | tuple)
+    items = list(value) if is_list else [value]
+    if any(isinstance(it, str) for it in items):
+        kind, items = "string", [it.encode() for it in items]
+    elif any(isinstance(it, float | np.floating) for it in items):
+        kind, items = "float", list(map(float, items))
+    else:
+        kind, items = "int", list(map(int, items))
+    if is_list:
+        return {"type": f"{kind.upper()}S", f"{kind}s": items}
+    return {"type": kind.upper(), kind[0]: items[0]}
+
+
 class Names:
     """Hands out each name once."""
 
@@ -91,7 +110,7 @@ class ModelWriter:
     """Large constants are declared as external, and their arrays are left in `weights`."""
 
     def __init__(self, names: Names, symbols: frozenset[str]) -> None:
-        self.model = onnx.ModelProto(producer_name="ivalue")
+        self.model = messages.ModelProto(producer_name="ivalue")
         self.weights: dict[str, np.ndarray[Any, Any]] = {}
         self._free, self._labels, self._symbols = names, Names(), symbols
         self._names: dict[Var, str] = {}
@@ -105,11 +124,13 @@ class ModelWriter:
         kinds = {node.kind for node in all_nodes(body)}
         opset = max([OLDEST_OPSET, *[needed_opset(it) for it in kinds if "::" not in it]])
         self.model.opset_import.add(domain="", version=opset)
-        self.model.ir_version = helper.find_min_ir_version_for(self.model.opset_import)
+        self.model.ir_version = _IR_VERSIONS[opset]
         for domain in sorted({it.rpartition("::")[0] for it in kinds} - {""}):
             self.model.opset_import.add(domain=domain, version=1)
 
-    def _graph(self, graph: onnx.GraphProto, body: Body, outputs: list[str] | None = None) -> None:
+    def _graph(
+        self, graph: messages.GraphProto, body: Body, outputs: list[str] | None = None
+    ) -> None:
         is_main, graph.name = outputs is not None, self._labels.take("graph")
         outputs = outputs or [self._free.take("result") for _ in body.outputs]
         made = {it for node in body.nodes for it in node.outputs}
@@ -125,7 +146,7 @@ class ModelWriter:
                 graph.node.add(op_type="Identity", input=[self._name(var)], output=[name])
             self._declare(graph.output.add(name=name), var, is_main, has_shape=is_main)
 
-    def _node(self, graph: onnx.GraphProto, node: OnnxNode) -> None:
+    def _node(self, graph: messages.GraphProto, node: OnnxNode) -> None:
         domain, _, kind = node.kind.rpartition("::")
         inputs = ["" if it is None else self._name(it) for it in node.inputs]
         while inputs and not inputs[-1]:
@@ -134,10 +155,11 @@ class ModelWriter:
         proto.name, proto.domain = self._labels.take(node.label or kind), domain
         for name, value in node.attributes.items():
             if isinstance(value, Body):
-                self._graph(proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g, value)
+                self._graph(
+                    proto.attribute.add(name=name, type=messages.AttributeProto.GRAPH).g, value
+                )
             else:
-                held = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-                proto.attribute.append(helper.make_attribute(name, held))
+                proto.attribute.add(name=name, **_attribute_fields(value))
 
     def _name(self, var: Var) -> str:
         if var not in self._names:
@@ -153,12 +175,12 @@ class ModelWriter:
                     tensor.raw_data = array.tobytes()
                 else:
                     self.weights[name] = array
-                    tensor.data_location = onnx.TensorProto.EXTERNAL
+                    tensor.data_location = messages.TensorProto.EXTERNAL
                     tensor.external_data.add(key="location", value="weights")
         return self._names[var]
 
     def _declare(
-        self, info: onnx.ValueInfoProto, var: Var, is_main: bool, has_shape: bool = True
+        self, info: messages.ValueInfoProto, var: Var, is_main: bool, has_shape: bool = True
     ) -> None:
         tensor = (info.type.sequence_type.elem_type if var.is_sequence else info.type).tensor_type
         tensor.elem_type = element_type(var.dtype) if var.text is None else _STRING

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ivalue.operators import promotion
@@ -162,6 +161,10 @@ def number_of(x: Operand) -> Number | None:
 
 
 def float_limits(dtype: DType) -> Any:
+    if dtype.numpy.isbuiltin == 1:
+        return np.finfo(dtype.numpy)
+    import ml_dtypes  # slow, and imported already by whoever has such a dtype
+
     return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
 
 
