@@ -32,7 +32,8 @@ def size_on_disk(path: str) -> int:
         if not os.path.isdir(path):
             return os.path.getsize(path)
         files = (os.path.join(top, name) for top, _, names in os.walk(path) for name in names)
-        return sum(map(os.path.getsize, filter(os.path.isfile, files)))
+        found = map(os.stat, filter(os.path.isfile, files))  # links to one file count once
+        return sum({(each.st_dev, each.st_ino): each.st_size for each in found}.values())
     except (OSError, ValueError):
         return 0
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -61,6 +62,8 @@ class OpenFiles:
     def hold(self, source: Source) -> Source:
         if not self._sources:
             weakref.finalize(self, _close_forgotten, self._sources)
+        elif len(self._sources) >= _most_descriptors():
+            source.free_descriptor()
         self._sources.append(source)
         return source
 
@@ -83,6 +86,12 @@ class OpenFiles:
         self._is_open = False
         if self._sources:
             _close_all(self._sources)
+
+
+def _most_descriptors() -> int:
+    """Return how many files one input may keep open: a fair part of what the process may."""
+    allowed = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return allowed // 4 if allowed > 0 else 128
 
 
 def _close_all(sources: list[Source]) -> None:

@@ -16,7 +16,7 @@ Expand = Callable[[int, str], object]
 """Is told of bytes that are not stored, before they are made. It raises to refuse them."""
 
 _STEP = 1 << 20
-_LONGEST_NAME, _MOST_STEPS, _MOST_LINKS = 4096, 64, 8
+LONGEST_NAME, _MOST_STEPS, MOST_LINKS = 4096, 64, 8
 _DECOMPRESSORS = {"gzip": "isal.igzip", "bzip2": "bz2", "xz": "lzma"}
 
 
@@ -47,7 +47,7 @@ class ArchiveFolder(Folder):
     def add(self, path: str, size: int | None, member: Any) -> None:
         """Enter a member. One with no `size` is not a file."""
         steps = [step for step in path.replace("\\", "/").split("/") if step not in ("", ".")]
-        if not steps or len(path) > _LONGEST_NAME or len(steps) > _MOST_STEPS:
+        if not steps or len(path) > LONGEST_NAME or len(steps) > _MOST_STEPS:
             raise FormatError(f"the archive has a member with the name {brief(path)}")
         tree = self._tree
         for step in steps[:-1]:
@@ -125,7 +125,7 @@ class TarFolder(ArchiveFolder):
 
 
 def _link_target(header: Any, by_path: dict[str, Any]) -> Any:
-    for _ in range(_MOST_LINKS):
+    for _ in range(MOST_LINKS):
         if header is None or not (header.issym() or header.islnk()):
             break
         base = posixpath.dirname(header.name) if header.issym() else ""
@@ -140,7 +140,7 @@ def _tar_headers(source: Source, count: Callable[[int], object]) -> tuple[list[A
     class Bounded(SourceFile):
         def read(self, count: int = -1) -> bytes:
             # Only headers are read. Some releases of Python take quadratic time on long ones.
-            if not 0 <= count <= 4 * _LONGEST_NAME:
+            if not 0 <= count <= 4 * LONGEST_NAME:
                 raise tarfile.ReadError("an extended header is too long")
             return super().read(count) or b""
 

@@ -6,8 +6,8 @@ import mmap
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -38,10 +38,16 @@ def shrunk() -> FormatError:
     return FormatError("the file was cut off while it was being read")
 
 
+def _version_of(file: Any) -> tuple[int, ...]:
+    status = os.fstat(file.fileno())
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class Medium:
     """Holds `size` bytes. The defaults suit one where a read costs no more than its bytes."""
 
     is_remote = False
+    connections = 1
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -97,9 +103,10 @@ class Memory(Medium):
 class Disk(Medium):
     """A regular file, which several threads may read at once. A small one is read in one call."""
 
-    def __init__(self, file: Any, size: int) -> None:
+    def __init__(self, file: Any, size: int, path: str | None = None) -> None:
         super().__init__(size)
-        self._file, self._descriptor = file, file.fileno()
+        self._file, self._descriptor, self._path = file, file.fileno(), path
+        self._version: tuple[int, ...] | None = None  # of a file that is opened for each read
         self._lock = threading.Lock()
         self._mapping: mmap.mmap | None = None
         self._content = b""
@@ -108,9 +115,25 @@ class Disk(Medium):
             if len(self._content) < size:
                 raise shrunk()
 
+    def free_descriptor(self) -> None:
+        """Close a file that has a path, and from now on open it for each read."""
+        if self._path is not None and self._version is None:
+            self._path, self._version = os.path.abspath(self._path), _version_of(self._file)
+            self._file.close()
+
+    @contextmanager
+    def _reopened(self) -> Iterator[Disk]:
+        with open(self._path or "", "rb", buffering=0) as file:
+            if _version_of(file) != self._version:
+                raise FormatError("the file was changed while it was being read")
+            yield Disk(file, self.size)
+
     def read(self, offset: int, count: int) -> bytes:
         if self._content:
             return self._content[offset : offset + count]
+        if self._version is not None:
+            with self._reopened() as disk:
+                return disk.read(offset, count)
         if count >= _LONGEST_CALL:
             return super().read(offset, count)
         if hasattr(os, "pread"):
@@ -121,6 +144,9 @@ class Disk(Medium):
         return data
 
     def read_into(self, target: Array, offset: int) -> int:
+        if self._version is not None:
+            with self._reopened() as disk:
+                return disk.read_into(target, offset)
         if hasattr(os, "preadv"):
             return os.preadv(self._descriptor, [target.data], offset)
         with self._lock:
@@ -129,6 +155,9 @@ class Disk(Medium):
 
     def mapping(self) -> mmap.mmap:
         """Return the whole file, mapped copy-on-write."""
+        if self._mapping is None and self._version is not None:
+            with self._reopened() as disk:
+                self._mapping = disk.mapping()
         if self._mapping is None:
             options: dict[str, Any] = {"access": mmap.ACCESS_COPY}
             if _NO_RESERVE:

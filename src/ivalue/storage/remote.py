@@ -72,7 +72,7 @@ class Remote(Medium):
 
     def __init__(self, transport: Transport, size: int, head: bytes = b"") -> None:
         super().__init__(size)
-        self.transport = transport
+        self.transport, self.connections = transport, transport.connections
         self.last_received = self._confirmed = object()
         """A new object each time that bytes come, on whichever thread."""
         self._confirming = threading.Lock()
@@ -158,8 +158,7 @@ class Remote(Medium):
             with _Request(self, end) as request:
                 return [(piece, work(request, piece)) for piece in pieces]
 
-        connections = self.transport.connections
-        batches = on_threads(run, plan_requests(spans, connections), connections)
+        batches = on_threads(run, plan_requests(spans, self.connections), self.connections)
         return [result for batch in batches for result in batch]
 
 

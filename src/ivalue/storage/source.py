@@ -7,14 +7,16 @@ import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import IO, Any, Self, TypeAlias, TypeVar
+from typing import IO, TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from ivalue.errors import Error, FormatError, MissingFileError, UsageError, describe
 from ivalue.storage.media import Disk, Medium, Memory, Piece, Span, shrunk
-from ivalue.storage.remote import Remote, StreamTransport, Transport
 from ivalue.tensors.bridge import Array
+
+if TYPE_CHECKING:
+    from ivalue.storage.remote import Transport
 
 R = TypeVar("R")
 
@@ -54,6 +56,11 @@ class Source:
         if release is not None:
             release(self)
 
+    def free_descriptor(self) -> None:
+        """Let a file that was opened by its path hold no descriptor between reads."""
+        if self.release is not None and isinstance(self._medium, Disk):
+            self._medium.free_descriptor()
+
     @property
     def is_remote(self) -> bool:
         """Whether each separate read is costly, as from a URL or a stream that decompresses."""
@@ -62,7 +69,7 @@ class Source:
     @property
     def connections(self) -> int:
         """How many reads of a remote source are worth making at once."""
-        return self._medium.transport.connections if isinstance(self._medium, Remote) else 1
+        return self._medium.connections
 
     @property
     def is_mappable(self) -> bool:
@@ -184,6 +191,8 @@ def source_in_memory(data: bytes, name: str = "the given bytes") -> Source:
 
 def remote_source(transport: Transport, size: int, name: str, head: bytes = b"") -> Source:
     """Return a source that, when it is closed, makes sure that it gave one version of the file."""
+    from ivalue.storage.remote import Remote
+
     remote = Remote(transport, size, head)
     source = Source(remote, 0, size, name)
     source.release = lambda source: remote.confirm()
@@ -223,6 +232,8 @@ def _rest_of(file: Any, start: int, name: str) -> Source:
         content = file.getvalue()  # shares the memory until either is written to
         return Source(Memory(content), start, max(len(content) - start, 0), name)
     if not is_direct and (size := _size_of_stream(file)) is not None:
+        from ivalue.storage.remote import Remote, StreamTransport
+
         return Source(Remote(StreamTransport(file), size), start, max(size - start, 0), name)
     return source_in_memory(bytes(file.read()), name)
 
@@ -244,7 +255,7 @@ def _from_path(path: str) -> Source:
     try:
         status = os.fstat(file.fileno())
         if stat.S_ISREG(status.st_mode):
-            source = Source(Disk(file, status.st_size), 0, status.st_size, path)
+            source = Source(Disk(file, status.st_size, path), 0, status.st_size, path)
         else:
             source = source_in_memory(file.readall(), path)
     except BaseException:

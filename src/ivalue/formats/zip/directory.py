@@ -6,7 +6,9 @@ archives as if it were the only one.
 
 from __future__ import annotations
 
+import stat
 import struct
+from collections.abc import Collection
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -28,7 +30,7 @@ from ivalue.storage.source import Source, joined_archives
 _END, _END64 = END.only("count size start"), END64.only("count size start")
 _LOCATOR = LOCATOR.only("offset")
 _ENTRY = ENTRY.only(
-    "flags method crc stored_size size name_length extra_length comment_length offset"
+    "flags method crc stored_size size name_length extra_length comment_length mode offset"
 )
 _LONGEST_COMMENT = 0xFFFF
 _ENCRYPTED = 1
@@ -57,6 +59,8 @@ class Directory(NamedTuple):
     start: int
     spare_bytes: int
     """The size of its comments, and of what follows it."""
+    links: Collection[Record] = ()
+    """The records that are marked as symbolic links. Their content is where they lead."""
 
 
 def _damaged(problem: str) -> FormatError:
@@ -101,7 +105,7 @@ def read_directory(source: Source) -> Directory:
     limits.current().check("header_bytes", size, "the zip directory")
     # torch's last records are a few short settings, which the same request can bring.
     source.prefetch([(max(start - _SETTINGS_BYTES, 0), min(start, _SETTINGS_BYTES) + size)])
-    records, comments = _parse_entries(source.read(start, size))
+    records, comments, links = _parse_entries(source.read(start, size))
     if (len(records) - count) % 0x10000:  # some writers let the count wrap
         raise _damaged(f"it counts {count} records and lists {len(records)}")
     records.sort(key=attrgetter("offset"))
@@ -110,16 +114,17 @@ def read_directory(source: Source) -> Directory:
         if record.offset + fixed + len(record.name) + record.stored_size > limit:
             raise record.damaged("overlaps the next part of the archive")
         record.limit, limit = limit, record.offset
-    return Directory(records, start, spare + comments)
+    return Directory(records, start, spare + comments, links)
 
 
-def _parse_entries(data: bytes) -> tuple[list[Record], int]:
+def _parse_entries(data: bytes) -> tuple[list[Record], int, set[Record]]:
+    links: set[Record] = set()
     records, at, end, comments = list[Record](), 0, len(data), 0
     unpack, fixed, expected = _ENTRY.unpack_from, ENTRY.size, ENTRY.signature
     try:
         while at < end:
-            signature, flags, method, crc, stored, size, named, extra, comment, offset = unpack(
-                data, at
+            signature, flags, method, crc, stored, size, named, extra, comment, mode, offset = (
+                unpack(data, at)
             )
             if signature != expected:
                 raise _damaged(f"entry {len(records)} has no signature")
@@ -127,6 +132,8 @@ def _parse_entries(data: bytes) -> tuple[list[Record], int]:
             record = Record(data[at - named : at], method, crc, size, stored, offset)
             if extra:
                 read_zip64_field(record, data[at : at + extra])
+            if mode and stat.S_ISLNK(mode):
+                links.add(record)
             if flags & _ENCRYPTED:
                 raise record.damaged("is encrypted")
             if method == STORED and record.size != record.stored_size:
@@ -138,7 +145,7 @@ def _parse_entries(data: bytes) -> tuple[list[Record], int]:
         raise _damaged(f"entry {len(records)} is incomplete") from None
     if at != end:
         raise _damaged("its last entry is incomplete")
-    return records, comments
+    return records, comments, links
 
 
 def read_zip64_field(record: Record, extra: bytes) -> None:

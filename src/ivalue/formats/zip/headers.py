@@ -43,7 +43,14 @@ LOCAL_HEADER = Part(b"PK\3\4", **_RECORD)
 DESCRIPTOR = Part(b"PK\7\10", crc="I", stored_size="I", size="I")
 DESCRIPTOR64 = Part(b"PK\7\10", crc="I", stored_size="Q", size="Q")
 ENTRY = Part(
-    b"PK\1\2", made_by="H", **_RECORD, comment_length="H", disk="H", attributes="6s", offset="I"
+    b"PK\1\2",
+    made_by="H",
+    **_RECORD,
+    comment_length="H",
+    disk="H",
+    attributes="4s",
+    mode="H",
+    offset="I",
 )
 END = Part(b"PK\5\6", disks="4s", on_disk="H", count="H", size="I", start="I", comment_length="H")
 END64 = Part(

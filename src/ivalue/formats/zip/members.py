@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import posixpath
 from typing import Any
 
+from ivalue.errors import FormatError
 from ivalue.formats.file_kinds import HEAD_BYTES, format_of
 from ivalue.formats.reading import Reading
 from ivalue.formats.zip.archive import storage_roots
 from ivalue.formats.zip.directory import Record, read_directory
 from ivalue.formats.zip.headers import STORED
 from ivalue.formats.zip.record_data import RecordReader
-from ivalue.storage.archives import ArchiveFolder
+from ivalue.storage.archives import LONGEST_NAME, MOST_LINKS, ArchiveFolder
 from ivalue.storage.scratch import spooled_source
 from ivalue.storage.source import Source
 
@@ -22,22 +24,57 @@ def content_of(record: Record, source: Source, reader: RecordReader) -> Source:
     return source.part(reader.data_offsets([record])[0], record.size)
 
 
+def _path_of(record: Record) -> str:
+    return record.name.decode(errors="surrogateescape")
+
+
 class ZipFolder(ArchiveFolder):
-    """Stored members are read in place, and compressed ones are unpacked when they are opened."""
+    """Stored members are read in place, and compressed ones are unpacked when they are opened.
+
+    Links count where they lead to a member.
+    """
 
     def __init__(self, source: Source, reading: Reading) -> None:
         super().__init__(source.name)
         self._source, self._reading, self._reader = source, reading, RecordReader(source)
         directory = read_directory(source)
         reading.nesting.count_members(len(directory.records))
-        for record in directory.records:
-            if record.size or not record.name.endswith((b"/", b"\\")):
-                self.add(record.name.decode(errors="surrogateescape"), record.size, record)
         self._counted: set[Record] = set()
+        self._opened: set[Record] = set()
+        files = [r for r in directory.records if r.size or not r.name.endswith((b"/", b"\\"))]
+        by_path = {posixpath.normpath(_path_of(record)): record for record in files}
+        self._links = {
+            record: posixpath.normpath(posixpath.join(posixpath.dirname(_path_of(record)), text))
+            for record in directory.links
+            if (text := self._link_text(record))
+        }
+        for record in files:
+            target: Record | None = record
+            for _ in range(MOST_LINKS):
+                if target in self._links:
+                    target = by_path.get(self._links[target])
+            if target is None or target in self._links:
+                self.add(_path_of(record), None, None)
+            else:
+                self.add(_path_of(record), target.size, target)
         if reading.audit is not None:
             for record in directory.records:
                 self._count(record)
             reading.audit.check_zip(directory, self._reader)
+
+    def _link_text(self, record: Record) -> str | None:
+        """Return where a link leads, or None if the record is better taken for a file.
+
+        Some programs unpack a link as a file, so an audit must read one that could be a pickle.
+        """
+        if not 0 < record.size <= LONGEST_NAME:
+            return None
+        self._count(record)
+        try:
+            text = self._reader.read([record])[record].tobytes().decode()
+        except (FormatError, UnicodeDecodeError):  # opening it will tell
+            return None
+        return text if text.isprintable() and (text.isascii() or not self._reading.audit) else None
 
     def _count(self, record: Record) -> None:
         if record.method != STORED and record not in self._counted:
@@ -46,6 +83,9 @@ class ZipFolder(ArchiveFolder):
 
     def open_member(self, member: Record) -> Source:
         self._count(member)
+        if self._links and member in self._opened:  # few bytes could stand for many files
+            self._reading.nesting.expand(member.size, "the content of the archive")
+        self._opened.add(member)
         content = content_of(member, self._source, self._reader)
         is_checked = self._reading.checks_all and member.method == STORED
         if is_checked and format_of(content.peek(0, HEAD_BYTES)) != "zip":  # which has its own CRCs
@@ -57,7 +97,7 @@ class ZipFolder(ArchiveFolder):
         records = list(map(self._member, names))
         for record in records:
             self._count(record)
-        ordered = sorted(records, key=lambda record: record.offset)
+        ordered = sorted(set(records), key=lambda record: record.offset)
         roots = storage_roots(self._source, self._reader, ordered, self._reading)
         return [roots[record] for record in records]
 
