@@ -445,3 +445,28 @@ def test_a_freed_storage_among_small_tensors_is_not_read():
     right[7].untyped_storage().resize_(0)
     with pytest.raises(ivalue.UnsupportedValueError, match="no memory behind it"):
         ivalue.diff(left, right)
+
+
+def test_long_texts_are_shown_where_they_differ():
+    left, right = (f"{'x = 1; ' * 50}y = {name}(x){'; pass' * 50}" for name in ("relu", "tanh"))
+    (difference,) = ivalue.diff(left, right)
+    assert difference.detail == f"from position 334: {left[334:394]!r} -> {right[334:394]!r}"
+
+
+def test_the_command_names_metadata_that_differs(tmp_path, capsys):
+    paths = [tmp_path / f"{step}.safetensors" for step in "12"]
+    for path in paths:
+        ivalue.save({"w": np.ones(2)}, path, metadata={"step": path.stem, "model": "small"})
+    assert command(capsys, "diff", *paths) == (0, "not counted: the metadata differs in step\n")
+
+
+def test_the_command_streams_large_files(tmp_path, capsys, monkeypatch):
+    paths = tmp_path / "a.pt", tmp_path / "b.pt"
+    for last, path in enumerate(paths):
+        ivalue.save({"w": np.append(np.ones(200_000), last), "step": 1}, path)
+    mapped = command(capsys, "diff", *paths)
+    monkeypatch.setattr("ivalue.cli.diff._MAPPED_WHOLE", 0)
+    monkeypatch.setattr("ivalue.cli.diff._FETCHED_WHOLE", 0)
+    assert command(capsys, "diff", *paths) == mapped and mapped[0] == 1
+    paths[1].write_bytes(paths[1].read_bytes().replace(np.float64(1).tobytes(), bytes(8), 1))
+    assert "CRC" in command(capsys, "diff", *paths)[1]

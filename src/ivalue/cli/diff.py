@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import math
 from contextlib import ExitStack
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from ivalue.api.comparing import diff
 from ivalue.api.conversion.plain_data import clean, is_any_module
 from ivalue.api.conversion.selection import flatten, select
-from ivalue.api.inputs import shown_name, unused_lines
+from ivalue.api.inputs import shown_name, size_on_disk, unused_lines
 from ivalue.api.loading import read_any
 from ivalue.api.nested_files import with_nested
 from ivalue.api.opening import unread_value
@@ -29,6 +28,7 @@ from ivalue.values.tree.structure import reachable
 
 ERROR_STATUS = 2
 _FETCHED_WHOLE = 256 << 20  # in a few requests; past this, memory counts for more than they do
+_MAPPED_WHOLE = 2 << 30  # mapping is faster, but the pages count as memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,8 +56,12 @@ def run(options: argparse.Namespace) -> int:
 def _compare(options: argparse.Namespace, files: ExitStack) -> int:
     unused: list[str] = []
     members = options.member_a or options.member, options.member_b or options.member
-    left, left_is_flat = _read(options.left, members[0], options.select_a, unused, files)
-    right, right_is_flat = _read(options.right, members[1], options.select_b, unused, files)
+    left, ours = _read(options.left, members[0], options.select_a, unused, files)
+    right, theirs = _read(options.right, members[1], options.select_b, unused, files)
+    left_is_flat, right_is_flat = (list(it.formats) == ["safetensors"] for it in (ours, theirs))
+    pairs = ours.metadata.items() ^ theirs.metadata.items()
+    if left_is_flat and right_is_flat and (keys := sorted({key for key, _ in pairs} - {"format"})):
+        unused.append(printable(f"not counted: the metadata differs in {some_of(keys, 5)}"))
     # Where one side cannot hold what the other does, only their tensors can be compared.
     unlike = left_is_flat != right_is_flat or is_any_module(left) != is_any_module(right)
     skipped: list[str] = []
@@ -70,6 +74,8 @@ def _compare(options: argparse.Namespace, files: ExitStack) -> int:
         settings = {name: getattr(options, name) for name in ("rtol", "atol", "sort", "depth")}
         differences = diff(left, right, progress=advance, **settings)
     if options.json:
+        import json
+
         report = {
             "differences": list(map(_as_json, differences)),
             "unchanged": differences.unchanged,
@@ -94,10 +100,10 @@ def _compare(options: argparse.Namespace, files: ExitStack) -> int:
 
 def _read(
     source: str, member: str | None, part: str | None, unused: list[str], files: ExitStack
-) -> tuple[Any, bool]:
-    """Return the value, and whether its format holds nothing but named tensors."""
+) -> tuple[Any, Reading]:
+    """Return the value, and the reading that found it."""
     value = None
-    if is_url(source):  # a local file is mapped, which is over twice as fast
+    if is_url(source) or size_on_disk(source) > _MAPPED_WHOLE:
         reading = Reading(Access.SKIPPED)
         files.callback(reading.files.close)
         value = unread_value(source, reading, member, None)
@@ -107,8 +113,7 @@ def _read(
         files.callback(reading.files.close)
         value = with_nested(read_any(as_input(source), reading, member=member), reading)
     unused += unused_lines(reading.account, f"not compared in {shown_name(source)}")
-    is_flat = list(reading.formats) == ["safetensors"]
-    return value if part is None else select(value, part).value, is_flat
+    return value if part is None else select(value, part).value, reading
 
 
 def _nbytes(value: Any) -> int:

@@ -216,6 +216,10 @@ class ViewRef(TensorRef):
         steps = zip(self.shape, self.strides, _row_major(self.shape), strict=True)
         return all(size < 2 or stride == wanted for size, stride, wanted in steps)
 
+    @property
+    def has_cheap_reads(self) -> bool:
+        return self._storage.is_mappable and self.is_row_major
+
     def part(self, box: Box) -> ViewRef:
         """Return a ref to a box whose ranges have no step."""
         skipped = sum(run.start * stride for run, stride in zip(box, self.strides, strict=True))

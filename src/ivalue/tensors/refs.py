@@ -108,6 +108,11 @@ class TensorRef(TensorRecord):
         self.check()
         return array
 
+    @property
+    def has_cheap_reads(self) -> bool:
+        """Whether many small reads, in order, take no longer than a few large ones."""
+        return False
+
     def __reduce__(self) -> Any:
         raise UnsupportedValueError(f"{self!r} belongs to an open file; read() gives the tensor")
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import cmath
 import math
+from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from itertools import chain
@@ -54,6 +55,7 @@ from ivalue.values.tree.walker import ATOMS, SAME_PLACE, PathBudget, Visit, Walk
 _MOST_REPEATED = 10_000
 _DENSE = (np.ndarray, TensorRef)
 _HOLDERS = (*CONTAINERS, Foreign, Object)  # one of these on both sides has tensors to count
+_SHOWN_WHOLE, _MOST_SEARCHED = 60, 1 << 16
 
 
 class Options(NamedTuple):
@@ -260,7 +262,7 @@ class _Comparison(Walker[_Span | None]):
                 return
         elif type(left) is int:
             error = float(abs(left - right)) if abs(left - right) < 2**1000 else math.inf
-        self._report(key, "changed", left, right, f"{brief(left)} -> {brief(right)}", error)
+        self._report(key, "changed", left, right, _change_text(left, right), error)
 
     def _inner_pairs(self, left: Any, right: Any) -> Pairs:
         """Report what differs in the pair itself, and return the pairs inside it."""
@@ -364,6 +366,16 @@ class _Comparison(Walker[_Span | None]):
         in_precision = ours.category == theirs.category and ours.category in INEXACT
         is_tolerated = in_precision and (self._rtol or self._atol)
         return [] if ours is theirs or is_tolerated else [f"{ours} -> {theirs}"]
+
+
+def _change_text(left: Any, right: Any) -> str:
+    """Spell two atoms. Of texts that are too long to show, spell where they first differ."""
+    is_long = isinstance(left, str | bytes) and max(len(left), len(right)) > _SHOWN_WHOLE
+    if not is_long or left[:_MOST_SEARCHED] == right[:_MOST_SEARCHED]:
+        return f"{brief(left)} -> {brief(right)}"
+    at = bisect(range(1, _MOST_SEARCHED), False, key=lambda end: left[:end] != right[:end])
+    shown = slice(start := max(at - _SHOWN_WHOLE // 3, 0), start + _SHOWN_WHOLE)
+    return f"from position {start}: {brief(left[shown])} -> {brief(right[shown])}"
 
 
 def _mismatch_text(mismatch: Mismatch, size: int) -> list[str]:

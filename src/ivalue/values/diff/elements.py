@@ -15,6 +15,7 @@ from ivalue.tensors.refs import Box, ConvertedRef, TensorRef, boxes_of
 INEXACT = ("float", "complex")
 _MARGIN = 0.9999
 _READ_AT_ONCE = 1 << 20
+_READ_INTO_CACHE = 1 << 16  # three times as fast, where a read costs no more than its bytes
 _PIECE = 1 << 13  # BLAS also keeps to one thread below 10,000 elements
 
 
@@ -99,7 +100,8 @@ def _compare_unread(left: Any, right: Any, rtol: float, atol: float, measure: bo
 
     found: list[Mismatch] = []
     agreeing = []
-    for box in boxes_of(left.shape, _READ_AT_ONCE):
+    is_cheap = all(side.has_cheap_reads for side in (left, right) if isinstance(side, TensorRef))
+    for box in boxes_of(left.shape, _READ_INTO_CACHE if is_cheap else _READ_AT_ONCE):
         pair = read(box)
         if not (found or measure) and all(
             _agree(ours, theirs, rtol, atol)
