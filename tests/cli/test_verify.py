@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 
+import ivalue
 from ivalue.cli import main
 from ivalue.formats.zip import safe_mode
 from tests.corpus import each_entry
@@ -203,3 +204,19 @@ def test_sarif_locates_each_finding(verify, tmp_path, monkeypatch):
         }
     ]
     assert r"a b.zip/m.pt: os.system('\[a\](b)')" in first["message"]["text"]
+
+
+def test_a_shell_script_is_passed_over_as_what_it_is(tmp_path):
+    (tmp_path / "train.sh").write_text("#!/bin/sh\necho hello\n")
+    assert "passed over (a script that no loader runs): train.sh" in str(ivalue.verify(tmp_path))
+
+
+def test_the_operators_that_reach_files_are_dangerous():
+    assert ivalue.verify(b"\x80\x02ctorch.ops.aten.from_file\ndefault\n.").status == "dangerous"
+
+
+def test_the_files_of_ranks_are_checked_once(cases):
+    folder = cases / "ranks" / "zero3"
+    (step,) = (path for path in folder.iterdir() if path.is_dir())
+    whole, inner = ivalue.verify(folder), ivalue.verify(step)
+    assert (whole.crcs, whole.notes) == (inner.crcs, inner.notes)

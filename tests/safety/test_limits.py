@@ -34,5 +34,5 @@ def test_each_command_names_the_limit_and_lets_it_be_changed(line, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     Path("in").write_bytes(FILES["lists just within the depth"]())
     status, printed = command(*line.split(), "--limit", "depth=10")
-    assert status in (1, 2) and "depth=10" in printed
+    assert status == {"verify": 5, "diff": 2}.get(line.split()[0], 1) and "depth=10" in printed
     assert command(*line.split())[0] == 0

@@ -69,7 +69,8 @@ _DANGERS = {
         pandas.{read_csv read_table read_json io}
         torch.{save from_file serialization.save serialization._open_file PyTorchFileWriter}
         torch.{serialization._open_file_like _C.PyTorchFileWriter _C.PyTorchFileReader}
-        _VariableFunctionsClass.from_file UntypedStorage.from_file TypedStorage.from_file
+        aten.{save from_file} _VariableFunctionsClass.from_file
+        UntypedStorage.from_file TypedStorage.from_file
     """,
     _NETWORK: """
         ^ssl ssl.{SSLContext SSLSocket get_server_certificate create_connection}

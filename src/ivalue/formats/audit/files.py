@@ -146,7 +146,8 @@ def _examine_other(
     elif kind == "binary" and is_model:
         raise UnreadFormatError("the file has the name of a model, and an unknown format")
     elif len(audit.findings) == before:
-        reading.account.add(audit.part or name, kind, source.size, "no checkpoint and no code")
+        what = "a script that no loader runs" if head[:2] == b"#!" else "no checkpoint and no code"
+        reading.account.add(audit.part or name, kind, source.size, what)
 
 
 def look_into_bytes(data: bytes, path: str | None, outer: Reading, audit: AuditLog) -> None:

@@ -21,9 +21,13 @@ _WORTH_PROCESSES = 32
 
 def audit_folder(folder: OpenedFolder, audit: AuditLog) -> None:
     """Check that the files of a known layout fit together, and then read those that are left."""
+    read = folder.reading.account.parts
     with audit.of_part(folder.prefix.rstrip("/"), folder.reading):
         try:
-            if layout := next((each for each in LAYOUTS if each.matches(folder)), None):
+            layout = next((each for each in LAYOUTS if each.matches(folder)), None)
+            # The layout of the folder above may have read all its files.
+            is_read = folder.files and all(folder.prefix + name in read for name in folder.files)
+            if layout and not is_read:
                 audit.name_damaged_tensors(layout.read(folder))
         except SeveralValuesError:
             pass  # each is read below
@@ -32,9 +36,8 @@ def audit_folder(folder: OpenedFolder, audit: AuditLog) -> None:
         except FAILURES as error:
             part = audit.note_error(error)
             if isinstance(error, NoCheckpointError):  # it may be an archive, to be looked into
-                folder.reading.account.parts.pop(part, None)
+                read.pop(part, None)
         try:
-            read = folder.reading.account.parts
             names = [name for name in folder.entries if folder.prefix + name not in read]
             work = partial(_audit_entries, folder, audit)
             is_local = isinstance(folder.folder, LocalFolder)
