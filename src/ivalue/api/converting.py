@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing, suppress
 from typing import Any, BinaryIO
 
 from ivalue.api.conversion.draft import Draft
 from ivalue.api.conversion.exported_programs import upgrade_program
 from ivalue.api.conversion.left_out import LeftOut, Omission, omissions_json
 from ivalue.api.conversion.renaming import Renames, rules
+from ivalue.api.inputs import Progress, no_progress
 from ivalue.api.opening import unread_value
 from ivalue.api.output import Format, Output, refuse_existing
 from ivalue.api.saving import choose_format
@@ -23,9 +24,6 @@ from ivalue.storage.replacement import AnyPath
 from ivalue.storage.source import Readable
 from ivalue.tensors.casting import cast_target
 from ivalue.values.collector import collector_paused
-
-Progress = Callable[[int], AbstractContextManager[Callable[[int], object]]]
-"""Is given the bytes to write, and gives the function that hears of each count written."""
 
 _CHECKPOINT_KINDS = ("zip", "legacy", "safetensors")
 _LAYOUT_METADATA = ("DCP_SHARDING_INFO", "DCP_VERSION")  # says which tensors one shard holds
@@ -48,7 +46,7 @@ def convert(
     left_out_json: bool = False,
     force: bool = False,
     storage_options: Mapping[str, Any] | None = None,
-    progress: Progress = lambda total: nullcontext(lambda count: None),
+    progress: Progress = no_progress,
 ) -> LeftOut:
     """Write whatever `load` takes as tensors and plain data, and return what was left out.
 

@@ -13,8 +13,6 @@ import numpy as np
 
 from ivalue.errors import UnsupportedValueError, UsageError, describe
 from ivalue.formats.array_bytes import FloatCast
-from ivalue.formats.picklers.libtorch_pickler import LibtorchPickler
-from ivalue.formats.picklers.torch_pickler import TorchPickler
 from ivalue.formats.safetensors.writer import SafetensorsFile
 from ivalue.formats.zip.writer import Sink, ZipWriter
 from ivalue.storage.replacement import AnyPath, Replacement, is_stream
@@ -140,6 +138,9 @@ class Output:
             return _Plan(file.nbytes, file.write)
         if is_script_module(content := self._content(value)):
             return _Plan(0, partial(_write_module, content, self._keep_foreign))
+        from ivalue.formats.picklers.libtorch_pickler import LibtorchPickler
+        from ivalue.formats.picklers.torch_pickler import TorchPickler
+
         is_torch = self._format == "torch"
         dialect = partial(TorchPickler, adapt=self._adapt) if is_torch else LibtorchPickler
         pickler = dialect(keep_foreign=self._keep_foreign, cast=self._cast)

@@ -7,7 +7,6 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from pathlib import PureWindowsPath
 from typing import Any
 
 from ivalue.errors import UnsupportedValueError, UsageError, brief, describe
@@ -45,6 +44,8 @@ def split(
 ) -> tuple[dict[str, dict[str, Any]], bytes]:
     """Return the tensors of each shard, and the index. A larger tensor gets a shard of its own."""
     # An index may come from any system, so readers take its names in the strictest way.
+    from pathlib import PureWindowsPath
+
     if not (plain := os.path.basename(whole)).isprintable() or PureWindowsPath(plain).name != plain:
         raise UsageError(f"an index cannot list shards named {plain!a}; take a plainer name")
     if not plain or os.path.isdir(whole):

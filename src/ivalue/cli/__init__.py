@@ -7,6 +7,7 @@ One whose exit code for an error is not 1 says so in `ERROR_STATUS`. Only the on
 from __future__ import annotations
 
 import argparse
+import gc
 import io
 import os
 import sys
@@ -15,6 +16,7 @@ from importlib import import_module
 
 from ivalue import __version__, limits
 from ivalue.errors import Error, UsageError, printable
+from ivalue.values.collector import collector_paused
 
 _COMMANDS = {
     "inspect": "show what a file holds",
@@ -33,9 +35,20 @@ def _limit(text: str) -> tuple[str, int]:
     return name, int(bound)
 
 
+def _import_for_good(names: Sequence[str]) -> None:
+    """Import a command that has the process to itself. The collector need never scan modules."""
+    with collector_paused():
+        for name in _COMMANDS.keys() & names:
+            import_module(f"ivalue.cli.{name}")
+        gc.freeze()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
-    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if arguments is None:
+        arguments = sys.argv[1:]
+        _import_for_good(arguments[:1])
+    arguments = list(arguments)
     for stream in ("stdout", "stderr"):
         if getattr(sys, stream) is None:  # it was closed before Python started
             setattr(sys, stream, open(os.devnull, "w"))  # noqa: SIM115

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 
 from ivalue.api.inputs import shown_name, size_on_disk
 from ivalue.api.verification.verdict import GRAVEST_FIRST, Verdict
@@ -57,12 +56,13 @@ def run(options: argparse.Namespace) -> int:
         verdicts.append(_verdict(path, options))
         if not options.json and not options.sarif:
             print(verdicts[-1], flush=True)
-    if options.json:
-        print(json.dumps([verdict.to_dict() for verdict in verdicts], indent=2))
-    if options.sarif:
+    if options.json or options.sarif:
+        import json
+
         from ivalue.api.verification.sarif import to_sarif
 
-        print(json.dumps(to_sarif(verdicts), indent=2))
+        report = to_sarif(verdicts) if options.sarif else [each.to_dict() for each in verdicts]
+        print(json.dumps(report, indent=2))
     return _EXIT_CODES[min((verdict.status for verdict in verdicts), key=GRAVEST_FIRST.index)]
 
 

@@ -6,15 +6,12 @@ import os
 import re
 import stat
 from functools import partial
-from pathlib import PureWindowsPath
 from typing import Literal, NamedTuple
 
 from ivalue.errors import FormatError, MissingFileError, brief
 from ivalue.storage.source import Source, open_source
 
-_WIDE_SPACES = re.compile(
-    "[\xa0\u2000-\u200a\u202f\u3000]"
-)  # macOS and East Asian keyboards type them
+_WIDE_SPACES = "[\xa0\u2000-\u200a\u202f\u3000]"  # macOS and East Asian keyboards type them
 
 
 class Entry(NamedTuple):
@@ -49,8 +46,10 @@ class Folder:
 
 def steps_of(name: str) -> tuple[str, ...]:
     """Split a name that may come from a file, and refuse one that would leave its folder."""
+    from pathlib import PureWindowsPath
+
     spelled = PureWindowsPath(name)  # knows both separators, and drives
-    is_printable = name.isprintable() or _WIDE_SPACES.sub(" ", name).isprintable()
+    is_printable = name.isprintable() or re.sub(_WIDE_SPACES, " ", name).isprintable()
     if not is_printable or spelled.anchor or ".." in spelled.parts or "://" in name:
         raise FormatError(f"{brief(name)} does not lie inside the folder")
     return spelled.parts

@@ -5,7 +5,6 @@ from __future__ import annotations
 import mmap
 import operator
 import os
-import tempfile
 from collections.abc import Iterable
 from functools import partial
 from itertools import islice
@@ -21,6 +20,8 @@ _PIECES_AT_ONCE = 8
 
 def _reserved(size: int) -> IO[bytes]:
     """Open a temporary file of this size. It has no name, and so goes with the process."""
+    import tempfile
+
     file = tempfile.TemporaryFile()  # noqa: SIM115
     try:
         if hasattr(os, "posix_fallocate"):  # a full disk is an error here, and a crash later
@@ -53,6 +54,8 @@ def spooled_source(pieces: Iterable[bytes], name: str) -> Source:
             break
     else:
         return source_in_memory(b"".join(kept), name)
+    import tempfile
+
     file = tempfile.TemporaryFile()  # noqa: SIM115
     try:
         while kept:  # the next pieces are made while the last are written

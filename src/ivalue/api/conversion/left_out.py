@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -106,6 +105,8 @@ def omissions_json(omissions: Iterable[Omission]) -> bytes:
         {"name": each.name, "reason": each.reason, "value": speller.spell(each)}
         for each in omissions
     ]
+    import json
+
     return json.dumps(entries, indent=1, allow_nan=False).encode() + b"\n"
 
 

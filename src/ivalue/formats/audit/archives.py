@@ -14,7 +14,6 @@ from ivalue.formats.pickle.pickles import unpickle
 from ivalue.formats.reading import Reading
 from ivalue.formats.zip.archive import SETTINGS, Archive, ZipArchive
 from ivalue.formats.zip.directory import Directory, Record
-from ivalue.formats.zip.members import content_of
 from ivalue.formats.zip.record_data import RecordReader
 from ivalue.storage.source import source_in_memory
 
@@ -85,6 +84,8 @@ def _could_be_read_instead(archive: ZipArchive, record: Record) -> bool:
 def _examine_member(
     archive: ZipArchive, record: Record, name: str, reading: Reading, audit: AuditLog
 ) -> None:
+    from ivalue.formats.zip.members import content_of
+
     part = f"{audit.part}/" * bool(audit.part) + record.name.decode(errors="replace")
     refusal, formats = audit.safe_mode_refusal, dict(reading.formats)
     # Damage to the record is reported with its CRC.

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ivalue.formats.audit import archives, files, folders, pickles, streams, unreadable as failures
+from ivalue.formats.audit import archives, files, pickles, unreadable
 from ivalue.formats.audit.findings import AuditLog
 from ivalue.formats.reading import Reading
 from ivalue.storage.source import Source
@@ -19,7 +19,9 @@ class Auditor(AuditLog):
         return pickles.auditing(source, start, builder, self)
 
     def check_stream(self, source: Source, format: str, reading: Reading) -> None:
-        streams.audit_stream(source, format, reading, self)
+        from ivalue.formats.audit.streams import audit_stream
+
+        audit_stream(source, format, reading, self)
 
     def check_archive(self, archive: Any, reading: Reading) -> None:
         archives.audit_archive(archive, reading, self)
@@ -28,10 +30,12 @@ class Auditor(AuditLog):
         archives.audit_records(directory, reader, self)
 
     def check_tar(self, source: Source, end: int, reading: Reading) -> None:
-        streams.audit_tar_archive(source, end, reading, self)
+        from ivalue.formats.audit.streams import audit_tar_archive
+
+        audit_tar_archive(source, end, reading, self)
 
     def check_failed(self, source: Source, format: str | None, reading: Reading) -> None:
-        failures.search_failed_file(source, format, reading, self)
+        unreadable.search_failed_file(source, format, reading, self)
 
     def examine(self, source: Source, name: str, reading: Reading) -> None:
         files.examine(source, name, reading, self, is_expected=False)
@@ -40,6 +44,8 @@ class Auditor(AuditLog):
         files.look_into_bytes(data, path, reading, self)
 
     def examine_folder(self, folder: Any, names: Iterable[str] | None = None) -> None:
+        from ivalue.formats.audit import folders
+
         if names is None:
             folders.audit_folder(folder, self)
         else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zipfile
 import zlib
 from contextlib import suppress
 
@@ -12,7 +11,6 @@ from ivalue.formats.audit.pickles import START_BYTES, look_for_danger
 from ivalue.formats.file_kinds import is_unmarked_pickle
 from ivalue.formats.reading import Reading
 from ivalue.formats.zip.headers import LOCAL_HEADER, STORED
-from ivalue.formats.zip.recovery import scan_directory
 from ivalue.storage.source import Source, SourceFile, source_in_memory
 
 _HEADER = LOCAL_HEADER.only("method name_length extra_length")
@@ -35,6 +33,10 @@ def search_failed_file(
 
 def search_zip(source: Source, reading: Reading, audit: AuditLog) -> None:
     """Trace each pickle that the directory or a run of headers leads to, whatever its CRC."""
+    import zipfile
+
+    from ivalue.formats.zip.recovery import scan_directory
+
     offsets, room = set[int](), _MOST_BYTES
     with suppress(FormatError):
         found = scan_directory(source)

@@ -11,7 +11,6 @@ from ivalue.formats.ref_reading import with_data
 from ivalue.tensors.bridge import Array, to_numpy
 from ivalue.tensors.info import tensor_info
 from ivalue.tensors.nested import NestedTensor
-from ivalue.tensors.packing import contiguous_strides
 from ivalue.tensors.saved_info import with_info
 from ivalue.tensors.tensor_record import part_dtype
 from ivalue.types.dtypes import DType
@@ -64,6 +63,8 @@ def jagged_tensor(builder: Builder, fields: Any) -> Any:
 
 def _as_strided(builder: Builder, values: Array, axis: int, starts: Array, counts: Array) -> Any:
     """Return the same rows as a `NestedTensor`, which is the one nested form of arrays."""
+    from ivalue.tensors.packing import contiguous_strides
+
     builder.budget.spend(len(starts) * values.ndim // 8)
     builder.budget.spend_bytes(0 if values.flags.c_contiguous else values.nbytes)
     steps = contiguous_strides(values.shape)
