@@ -30,6 +30,7 @@ _MOST_VARIANTS = 12
 _CALLS_BETWEEN_RARE_CHANGES = 50
 # With fewer operators, a variant is built too quickly for anyone to notice.
 _MANY_OPERATORS = 150
+_CALLS_NEEDED_IF_MANY = 3
 # Layouts save Python's time and not the kernels', so little where each operator reads this much.
 _HEAVY_OPERATOR_BYTES = 1 << 14
 _CALLS_NEEDED_IF_HEAVY = 64
@@ -146,8 +147,9 @@ class Variants:
         self._code.meets_quantized |= any(isinstance(it, QuantizedTensor) for it in arguments)
         made = self.specializer.run(arguments, knows_layouts, [it.derived for it in self.variants])
         operators = len(made.notes.operations)
-        if operators > _MANY_OPERATORS and made.tensor_bytes > operators * _HEAVY_OPERATOR_BYTES:
-            self._calls_needed = _CALLS_NEEDED_IF_HEAVY
+        if operators > _MANY_OPERATORS:
+            is_heavy = made.tensor_bytes > operators * _HEAVY_OPERATOR_BYTES
+            self._calls_needed = _CALLS_NEEDED_IF_HEAVY if is_heavy else _CALLS_NEEDED_IF_MANY
         function = compile_consuming(made.program, made.notes, self._code)
         return Variant(function, knows_layouts, made.weights, made.notes.derived)
 
