@@ -6,6 +6,7 @@ import ivalue
 from ivalue.passes.batch_norms import fold_batch_norms
 from ivalue.passes.constant_folding import fold_constants
 from ivalue.passes.dead_code import remove_dead_code
+from ivalue.passes.decompose.translation import decompose_program
 from ivalue.passes.functionalize.rewriting import functionalize
 from ivalue.runtime.programs import arguments_of, compile_program, program_of
 
@@ -14,13 +15,16 @@ PASSES = {
     "fold_constants": lambda program: fold_constants(program.graph),
     "fold_batch_norms": fold_batch_norms,
     "functionalize": functionalize,
+    "decompose": decompose_program,
     "remove_dead_code": lambda program: remove_dead_code(program.graph),
 }
 
 
-def after_each_pass(program):
+def after_each_pass(program, skipped=()):
     """Yield the program as it is, and then after each pass, verified, with the name of the step."""
     for name, apply in {"specialize": lambda program: None, **PASSES}.items():
+        if name in skipped:
+            continue
         try:
             apply(program)
         except ivalue.GraphError as error:

@@ -205,7 +205,9 @@ def test_a_batch_norm_folds_into_the_weights_of_a_flat_program():
     norm = nn.BatchNorm1d(4)
     norm.running_var.uniform_(0.5, 2)
     data = archive_of(nn.Sequential(nn.Conv1d(3, 4, 3), norm).eval())
-    *_, (_, program) = after_each_pass(check(data, [(sample(n, 3, 5),) for n in (1, 2)]))
+    *_, (_, program) = after_each_pass(
+        check(data, [(sample(n, 3, 5),) for n in (1, 2)]), ["decompose"]
+    )
     assert kinds(program) == {"prim::Constant", "aten::conv1d"}
 
 

@@ -30,7 +30,7 @@ def check(path, name, calls, tolerance=1e-4, compared=lambda result: result):
         # One model stacks values of which only the run knows whether their ranks agree.
         if isinstance(value.type, TensorType) and path.name != "metrics_correlation.pt":
             assert value.type.dtype is not None and value.type.shape is not None, value.node
-    *_, (_, program) = after_each_pass(program)
+    *_, (_, program) = after_each_pass(program, ["decompose"])  # the tests of export cover that
     run = compile_program(program)
     for call in calls:
         result = run(*arguments_of(method, call))

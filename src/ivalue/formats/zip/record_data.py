@@ -234,7 +234,8 @@ def _inflated(source: Source, record: Record, offset: int) -> Iterator[bytes]:
     if record.method != DEFLATED:
         raise _unknown_method(record)
     inflater, filled, crc = isal_zlib.decompressobj(-isal_zlib.MAX_WBITS), 0, 0
-    for pending in _pieces(source, offset, record.stored_size):
+    size = record.stored_size
+    for pending in [source.read(offset, size)] if size < _SHORT else _pieces(source, offset, size):
         while not inflater.eof:
             try:
                 chunk = inflater.decompress(pending, _INFLATE_STEP)
