@@ -24,6 +24,8 @@ from tests.script.oracle import archive_of, torch_load
 from tests.script.random_programs import Host, methods
 
 IS_WIDE = bool(os.environ.get("IVALUE_ALL_SAMPLES"))
+WRITES_NOTHING = "torch.atleast_3d(T)"
+"""The program of this subject assigns to an empty slice of its state."""
 
 
 def check(data, calls, method="forward", observe=lambda module: None):
@@ -48,7 +50,22 @@ def test_random_control_flow(seed):
     check(archive_of(module_with(text)), CALLS[2:8])
 
 
-@pytest.mark.parametrize("subject", SUBJECTS[:: 1 if IS_WIDE else 5])
+def test_a_loop_may_change_a_list_and_then_replace_it():
+    text = """
+def forward(self, x: Tensor, n: int):
+    items = [x, x + 1]
+    first = items
+    for _ in range(n):
+        items[0] = items[0] * 2
+        items = [items[0] + 1, x]
+    return first, items
+"""
+    check(archive_of(module_with(text)), [(sample(2, 3), n) for n in (0, 1, 3)])
+
+
+@pytest.mark.parametrize(
+    "subject", SUBJECTS if IS_WIDE else sorted({*SUBJECTS[::5], WRITES_NOTHING})
+)
 def test_random_views_of_arguments_and_state(subject):
     data = archive_of(module_with(random_views.source(zlib.crc32(subject.encode()), 10, subject)))
     try:

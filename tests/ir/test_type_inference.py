@@ -9,7 +9,7 @@ import torch
 from ivalue import ir, parse_type
 from ivalue.operators.abstract import abstract_of
 from ivalue.passes.specialize import probing
-from ivalue.passes.type_inference import annotate_types, infer_types
+from ivalue.passes.type_inference import infer_types
 from ivalue.types.sizes import symbol
 from tests.operators.type_rules import holds
 
@@ -67,9 +67,7 @@ def graph_of(body):
 def test_the_result_has_the_inferred_type(body, wanted):
     graph, function = graph_of(body)
     inputs = [parse_type(it) for it in ("Float(n, 6)", "Long(m, 6)", "bool")]
-    claim = annotate_types(graph, inputs)[graph.outputs[0]]
-    graph.verify()
-    assert graph.outputs[0].type is claim
+    claim = infer_types(graph, inputs)[graph.outputs[0]]
     assert re.sub(r"u\d+", "u", claim.schema_str) == wanted
     compared = 0
     for n, m, flag in (0, 1, True), (1, 0, False), (1, 3, True), (3, 3, False), (3, 1, True):

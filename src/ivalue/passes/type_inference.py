@@ -27,7 +27,6 @@ from ivalue.passes.abstract_join import (
     map_leaves,
     parts_of,
     symbols_in,
-    type_of,
 )
 from ivalue.passes.constant_folding import run_if_cheap
 from ivalue.passes.identities import may_hold, sharing
@@ -65,14 +64,6 @@ def infer_types(graph: Block, inputs: Sequence[Abstract] | None = None) -> dict[
         it: erase(it.type) if known is NEVER else known
         for it, known in zip(values, found, strict=True)
     }
-
-
-def annotate_types(graph: Block, inputs: Sequence[Abstract] | None = None) -> dict[Value, Abstract]:
-    """Like `infer_types`, and write what it finds of tensors into the types of the values."""
-    found = infer_types(graph, inputs)
-    for value, known in found.items():
-        value.type = type_of(known, erase(value.type))
-    return found
 
 
 class _TooLongError(Exception):

@@ -27,6 +27,7 @@ from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.node_effects import flows
 from ivalue.passes.specialize.specializer import parameter_names
 from ivalue.passes.specialize.terms import CannotSpecialize, Raised, Term
+from ivalue.tensors.storage import storage_key
 from ivalue.types.model import TupleType
 from ivalue.values.tree.structure import contents
 
@@ -176,7 +177,13 @@ class _Attempt:
 
 
 def _overlaps(array: Any, others: list[Any]) -> bool:
-    return any(array is other or np.may_share_memory(array, other) for other in others)
+    """An empty view shares no memory, yet the run can write to it only if its base is writable."""
+    return any(
+        np.may_share_memory(array, other)
+        if other.size
+        else storage_key(array) == storage_key(other)
+        for other in others
+    )
 
 
 def _copy(leaf: Any) -> Any:

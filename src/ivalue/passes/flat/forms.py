@@ -203,7 +203,8 @@ def group(
         made = residual.new_dict(type, entries)
     else:
         made = residual.new_list(type, list(entries.values()))
-    made.is_copied = is_copied
+    # Otherwise the original has just escaped, so the loop that copies it will be built again.
+    made.is_copied = is_copied and residual.may_copy
     return made
 
 
