@@ -11,7 +11,7 @@ import pytest
 
 pytest.importorskip("torch")
 import torch
-from torch.export.pt2_archive._package import package_pt2
+from torch.export.pt2_archive._package import load_pt2, package_pt2
 
 import ivalue
 from ivalue.cli import main
@@ -100,6 +100,39 @@ def test_several_models_come_by_name(command):
     assert command("run", data, "--member", "tied")[0] == command("verify", data)[0] == 0
     with pytest.raises(ivalue.MissingFileError, match="no model 'other'"):
         ivalue.load(data, member="other")
+
+
+def test_several_models_are_saved_as_one_archive(tmp_path):
+    models = {name: ivalue.load(zoo.archive_of(name)) for name in ("tied", "changed_buffers")}
+    ivalue.save(models, tmp_path / "both.pt2")
+    ivalue.convert(tmp_path / "both.pt2", path := tmp_path / "again.pt2")
+    assert ivalue.verify(path).status == "clean"
+    assert ivalue.diff(ivalue.load(path), models) == []
+    for name, program in load_pt2(str(path)).exported_programs.items():
+        assert_same(program.module()(torch.ones(3, 4)), models[name](np.ones((3, 4), "float32")))
+    with pytest.raises(ivalue.UnsupportedValueError, match="cannot name the file"):
+        ivalue.save({"../up": models["tied"]}, path)
+    for name, model in models.items():
+        model.extra_files["name"] = name
+    with pytest.raises(ivalue.UnsupportedValueError, match="differ in the extra file"):
+        ivalue.save(models, path)
+
+
+def test_a_tensor_subclass_is_read_named_and_saved_back():
+    pytest.importorskip("expecttest")
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    linear = torch.nn.Linear(2, 2)
+    linear.weight = torch.nn.Parameter(TwoTensor(torch.ones(2, 2), torch.eye(2)))
+    model = ivalue.load(zoo.saved(torch.export.export(linear, (torch.ones(1, 2),))))
+    assert_same(model.state_dict()["weight.b"], torch.eye(2))
+    with pytest.raises(ivalue.FormatError, match="'weight' is a tensor subclass"):
+        model(np.ones((1, 2), "float32"))
+    with pytest.raises(ivalue.UsageError, match="tensor subclass"):
+        model.load_state_dict(model.state_dict())
+    ivalue.save(model, buffer := io.BytesIO(), keep_foreign=True)
+    buffer.seek(0)
+    assert_same(torch.export.load(buffer).state_dict["weight"].b, torch.eye(2))
 
 
 def test_an_archive_may_be_unzipped_compressed_or_hidden(tmp_path):
@@ -197,6 +230,7 @@ HOSTILE = {
     "guard": lambda it: it.update(guards_code=[PAYLOAD]),
     "guard by attributes": lambda it: it.update(guards_code=["L['x'].__class__.system('true')"]),
     "guard by a quote": lambda it: it.update(guards_code=["L['\" + system(1) + \"'] == 1"]),
+    "guard by long quotes": lambda it: it.update(guards_code=["L['''+system('')+'''] == 1"]),
     "target": lambda it: first_node(it).update(target="torch.os.system"),
     "operator": lambda it: first_node(it).update(target="torch.ops.aten.from_file.default"),
     "factory": with_factory,
@@ -229,6 +263,36 @@ def test_names_that_torch_pastes_into_source_are_reported(command):
         lambda it: call_of(it).update(forward_arg_names=[f"x={PAYLOAD}"]),
     ):
         assert command("verify", edited(zoo.archive_of("tied"), edit), "--allow", "code")[0] > 2
+
+
+def test_a_keyword_must_be_a_name():
+    def rename(document):
+        call = call_of(document)
+        call.update(forward_arg_names=None, in_spec=call["in_spec"].replace("flag", "a=print()"))
+
+    report = ivalue.verify(edited(zoo.archive_of("nested"), rename))
+    assert report.status == "dangerous"
+
+
+def test_the_keys_of_the_examples_are_audited():
+    data = zoo.saved(torch.export.export(zoo.Net(lambda _, x: x["a"]), ({"a": torch.ones(2)},)))
+    torch.save((({'"+print()+"': torch.ones(2)},), {}), examples := io.BytesIO())
+    data = zipped(members_of(data) | {"data/sample_inputs/model.pt": examples.getvalue()})
+    assert ivalue.verify(data).status == "dangerous"
+    with pytest.raises(ivalue.ForeignError, match="keep_foreign"):
+        ivalue.save(ivalue.load(data), io.BytesIO())
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda it: it.update(guards_code={"print()": 1}),
+        lambda it: first_node(it).update(target="torch.ops.aten._reshape_alias.default"),
+    ],
+    ids=["guards as keys", "unchecked memory"],
+)
+def test_what_is_refused_elsewhere_is_not_clean(edit):
+    assert ivalue.verify(edited(zoo.archive_of("tied"), edit)).status != "clean"
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -112,6 +113,53 @@ def test_a_derived_size_is_solved_for_its_symbol():
         model(ones(18))
 
 
+class Ratio(torch.nn.Module):
+    def forward(self, x, y, by=0.0):
+        return (x.sum() - y.sum()) / by
+
+
+@pytest.mark.parametrize("least", [0, 1])
+def test_the_lower_bound_of_a_derived_size_holds(least):
+    past = Dim("past", min=least, max=8)
+    sizes = {0: past}, {0: past + 1}
+    program = torch.export.export(Ratio(), (torch.ones(3), torch.ones(4)), dynamic_shapes=sizes)
+    model = ivalue.load(zoo.saved(program))
+    assert model(ones(least), ones(least + 1)) == -np.inf
+    if least:
+        with pytest.raises(ivalue.BindError, match="outside its range"):
+            model(ones(0), ones(1))
+
+
+def test_the_sign_of_a_constant_zero_counts():
+    model = ivalue.load(
+        zoo.saved(torch.export.export(Ratio(), (torch.ones(3), torch.ones(2), 0.0)))
+    )
+    assert model(ones(3), ones(2), 0) == model(ones(3), ones(2), 0.0) == np.inf
+    with pytest.raises(ivalue.BindError, match=r"by to be 0\.0 .* got -0\.0"):
+        model(ones(3), ones(2), -0.0)
+
+
+@pytest.mark.parametrize("tensors", ["numpy", "torch"])
+def test_arguments_that_were_one_tensor_at_export_must_be_equal(tensors):
+    data = zoo.saved(torch.export.export(Ratio(), (x := torch.ones(2), x, 1.0)))
+    model = pickle.loads(pickle.dumps(ivalue.load(data, tensors=tensors)))
+    assert model.conditions == ["x == y"]
+    assert model(ones(2), ones(2), 1.0) == 0
+    with pytest.raises(ivalue.BindError, match="x to equal y: they were one tensor at export"):
+        model(ones(2) * 2, ones(2), 1.0)
+
+
+def test_a_field_that_was_none_stays_none():
+    double = zoo.Net(lambda _, x: zoo.Scores(x.logits * (2 if x.best is None else x.best), None))
+    model = ivalue.load(zoo.saved(torch.export.export(double, (zoo.Scores(torch.ones(1), None),))))
+    result = model(zoo.Scores(ones(1), None))
+    assert (result.logits.tolist(), result.best) == ([2], None)
+    assert model(result).logits.tolist() == [4]
+    for other in zoo.Scores(ones(1), ones(1)), {"logits": ones(1), "best": ones(1)}:
+        with pytest.raises(ivalue.BindError, match=r"expected None \(fixed at export\).*best"):
+            model(other)
+
+
 def test_a_check_on_data_raises_with_the_models_line():
     def few(_, x):
         count = x.sum().long().item()
@@ -136,6 +184,8 @@ def test_arguments_and_results_keep_their_nesting():
         model(inputs | {"rest": [ones(3)] * 2}, pair, mode, **keywords)
     with pytest.raises(ivalue.BindError, match="expected the keys"):
         model({"x": ones(3)}, pair, mode, **keywords)
+    with pytest.raises(ivalue.BindError, match="expected the fields"):
+        model(inputs, namedtuple("Swapped", "right left")(ones(3), ones(1)), mode, **keywords)
     ivalue.save(result, buffer := io.BytesIO())
     assert_same(ivalue.load(buffer.getvalue())["scores"], scores)
 

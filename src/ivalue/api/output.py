@@ -136,7 +136,7 @@ class Output:
         if self._format == "safetensors":
             file = SafetensorsFile(self._named_tensors(value), metadata, self._cast, self._adapt)
             return _Plan(file.nbytes, file.write)
-        if is_script_module(content := self._content(value)):
+        if is_script_module(content := self._content(value)) or exported_programs(content):
             return _Plan(0, partial(_write_module, content, self._keep_foreign))
         from ivalue.formats.picklers.libtorch_pickler import LibtorchPickler
         from ivalue.formats.picklers.torch_pickler import TorchPickler
@@ -196,20 +196,22 @@ def is_script_module(value: object) -> bool:
     return isinstance(value, ScriptModule)
 
 
-def is_exported_module(value: object) -> bool:
-    if not is_script_module(value):
-        return False
+def exported_programs(value: Any) -> dict[str, Any] | None:
+    """Return by name the models from torch.export that `value` is, or is a dict of."""
+    named = value if type(value) is dict else {"model": value}
+    if not named or not all(type(key) is str and is_script_module(it) for key, it in named.items()):
+        return None
     from ivalue.exported.module import ExportedModule
 
-    return isinstance(value, ExportedModule)
+    return named if all(isinstance(it, ExportedModule) for it in named.values()) else None
 
 
 def _write_module(module: Any, keep_foreign: bool, sink: Sink) -> None:
     archive = ZipWriter(sink)
-    if is_exported_module(module):
-        from ivalue.exported.saving import write_program
+    if programs := exported_programs(module):
+        from ivalue.exported.saving import write_programs
 
-        write_program(module, archive, keep_foreign)
+        write_programs(programs, archive, keep_foreign)
     else:
         from ivalue.script.saving import write_module
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, BinaryIO, get_args
 
-from ivalue.api.output import Format, Output, is_exported_module, is_script_module
+from ivalue.api.output import Format, Output, exported_programs, is_script_module
 from ivalue.errors import UsageError, brief, describe
 from ivalue.storage.replacement import AnyPath
 from ivalue.storage.urls import is_url, redacted
@@ -43,7 +43,7 @@ def save(
     `max_shard_size` such as "5GB", a flat dict of tensors is written as shards and their index.
     """
     path = os.fsdecode(dst) if isinstance(dst, str | os.PathLike) else ""
-    is_program = format is None and path.lower().endswith(".pt2") and is_exported_module(obj)
+    is_program = format is None and path.lower().endswith(".pt2") and exported_programs(obj)
     format = choose_format(dst, "torch" if is_program else format)
     if path.endswith(".ptl") and is_script_module(obj) and os.path.exists(path):
         raise UsageError(f"{dst} would lose its mobile bytecode; save under another name")

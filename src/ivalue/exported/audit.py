@@ -21,12 +21,14 @@ from ivalue.formats.pt2.reader import SavedProgram
 from ivalue.formats.reading import Audit, Reading, UnreadFormatError
 from ivalue.operators.confinement import reaches_outside
 from ivalue.operators.schema_table import operator_name, table_schemas
+from ivalue.values.identity_dict import DICTS
+from ivalue.values.tree.structure import reachable
 
 _ENDS_A_STRING = re.compile(r"""['"\\\n\r]""")
 _NAMES = ("name", "as_name", "forward_arg_names", "field_names")
 _PASTED = ("parameter_name", "buffer_name", "tensor_constant_name", "custom_obj_name", "fqn")
 _HARMLESS_FACTORIES = {f"builtins.{name}" for name in ("list", "dict", "set", "int", "float")}
-_HARMLESS_OPERATORS = ("prims::convert_element_type", "aten::_reshape_alias")
+_CAST = "prims::convert_element_type"
 _OLD_MAP = "torch.ops.map_impl"
 
 
@@ -37,11 +39,13 @@ class Findings(NamedTuple):
     """What is not the plain thing that it should be, and its text."""
 
 
-def findings_of(document: Json) -> Findings:
+def findings_of(document: Json, examples: Any) -> Findings:
     found = Findings([], [])
     for key, value in _fields(document):
         if key in ("in_spec", "out_spec"):
-            _audit_tree(json.loads(value)[1], found, pastes_keys=key == "in_spec")
+            _audit_tree(tree := json.loads(value)[1], found, pastes_keys=key == "in_spec")
+            if key == "in_spec":
+                found.texts.extend(("a keyword", name) for name in _unsound_keywords(tree))
         elif key in ("target", "as_operator") and not _is_harmless(value):
             found.names.append(value)
         elif key in ("expr_str", "guards_code", "range_constraints"):
@@ -57,6 +61,11 @@ def findings_of(document: Json) -> Findings:
     for key, value in _fields([module["graph"]["inputs"], module["signature"]]):
         if key == "as_string" and _ENDS_A_STRING.search(value):
             found.texts.append(("a constant argument", value))
+    # The guards that torch adds name each input by its place in the examples.
+    for held in reachable(examples):
+        for text in map(repr, held if isinstance(held, DICTS) else ()):
+            if '"' in text or "\\" in text:
+                found.texts.append(("a key of an example", text))
     return found
 
 
@@ -81,7 +90,15 @@ def _is_harmless(target: str) -> bool:
     if (overload := overload_of(target)) is None:
         return target in (*NUMBER_FUNCTIONS, _OLD_MAP, *(VMAP + mark for mark in VMAP_MARKS))
     schemas = (it for it in table_schemas(operator_name(overload)) if it.full_name == overload)
-    return overload in _HARMLESS_OPERATORS or any(not reaches_outside(it) for it in schemas)
+    return overload == _CAST or any(not reaches_outside(it) for it in schemas)
+
+
+def _unsound_keywords(arguments: Json) -> list[str]:
+    """Keywords become the parameters of a `def`, with no quotes around them."""
+    match arguments["children_spec"]:
+        case [{"type": "builtins.tuple"}, {"type": "builtins.dict", "context": context}]:
+            return [name for name in map(str, json.loads(context)) if not name.isidentifier()]
+    return []
 
 
 def _audit_tree(root: Json, found: Findings, *, pastes_keys: bool) -> None:
@@ -106,11 +123,12 @@ def _audit_tree(root: Json, found: Findings, *, pastes_keys: bool) -> None:
 
 
 def audit_program(saved: SavedProgram, reading: Reading, audit: Audit) -> None:
+    found = Findings([], [])
     try:
         if saved.text:
             with well_formed("the program"):
                 # Torch reads the text as it stands, and also where we could not upgrade it.
-                found = findings_of(json.loads(saved.text))
+                found = findings_of(json.loads(saved.text), saved.example_inputs)
             reading.foreign_names |= dict.fromkeys(found.names)
             for what, text in dict.fromkeys(found.texts):
                 audit.note_dangerous(f"{what} of {saved.name}, which torch would run", text)
@@ -118,9 +136,9 @@ def audit_program(saved: SavedProgram, reading: Reading, audit: Audit) -> None:
             raise saved.fault
         with well_formed("the program"):
             Signature(saved.document or {})
-    except UnsafeTextError:
-        pass  # it is among the findings
     except FormatError as error:
+        if isinstance(error, UnsafeTextError) and found.texts:
+            return
         if isinstance(saved.fault, UnreadFormatError):
             audit.unread += [str(saved.fault)] * bool(saved.text)  # compiled code is named as that
         else:

@@ -48,7 +48,7 @@ class ProgramBoundary(Boundary):
             key = tuple(map(_key, leaves))
         if key not in self._passed:
             self._guards.check(leaves)
-            if len(self._passed) < _MOST_REMEMBERED and not self._guards.read_layouts:
+            if len(self._passed) < _MOST_REMEMBERED and not self._guards.needs_each_call:
                 self._passed.add(key)
         return values
 
@@ -85,5 +85,5 @@ class ProgramBoundary(Boundary):
 def _key(leaf: Any) -> Any:
     """Return all that the guards can see of a leaf."""
     if leaf is None or type(leaf) in (int, float, bool, str):
-        return type(leaf), leaf
+        return type(leaf), leaf.hex() if type(leaf) is float else leaf
     return type(leaf), getattr(leaf, "shape", None), getattr(leaf, "dtype", None)

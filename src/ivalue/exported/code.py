@@ -26,8 +26,9 @@ if TYPE_CHECKING:
     from ivalue.ir.graph import Graph
     from ivalue.runtime.boundary import Boundary
 
-Role = Literal["parameter", "buffer", "transient", "constant", "object"]
-"""A transient is a buffer that the state dict leaves out. An object is no dense tensor."""
+Role = Literal["parameter", "buffer", "transient", "constant", "subclass", "object"]
+"""A transient is a buffer that the state dict leaves out. The last two are no plain
+tensors, and a subclass is in the state dict."""
 
 _ANY_MODULE = ("torch", "nn", "modules", "module", "Module")
 
@@ -113,7 +114,7 @@ class ExportedCode(ModelCode):
         from ivalue.exported.signature import Signature
 
         with well_formed("the program"):
-            return Signature(self.document)
+            return Signature(self.document, self.example_inputs)
 
     @property
     def is_training(self) -> bool:
@@ -129,7 +130,8 @@ class ExportedCode(ModelCode):
     def _class_names(self) -> dict[str, str]:
         """Return the Python class of each module that some node names, by its dotted name."""
         with suppress(FormatError), well_formed("the program"):
-            nodes = self.document["graph_module"]["graph"]["nodes"]
+            graphs = graphs_in(self.document["graph_module"]["graph"])
+            nodes = [node for graph in graphs for node in graph["nodes"]]
             stacks = dict.fromkeys(node["metadata"].get("nn_module_stack", "") for node in nodes)
             return dict(entry for stack in stacks for entry in modules_in(stack))
         return {}
@@ -140,7 +142,7 @@ class ExportedCode(ModelCode):
             if isinstance(held, dict):
                 attributes[name] = self._define(held, f"{path}{name}.", classes).class_type
             else:
-                attributes[name] = model.ANY if held == "object" else model.TENSOR
+                attributes[name] = model.ANY if held in ("subclass", "object") else model.TENSOR
 
         def named(*roles: str) -> tuple[str, ...]:
             return tuple(name for name, held in tree.items() if held in roles)
@@ -149,7 +151,8 @@ class ExportedCode(ModelCode):
         *package, last = re.findall(r"\w+", classes.get(path[:-1], "")[:200]) or _ANY_MODULE
         number = [f"___torch_mangle_{len(self._classes)}"] if path else []
         name = ".".join(["__torch__", *package, *number, last])
-        made = ExportedClass(name, attributes, named("parameter"), named("buffer", "transient"))
+        parameters, buffers = named("parameter", "subclass"), named("buffer", "transient")
+        made = ExportedClass(name, attributes, parameters, buffers)
         made.transients = named("transient")
         self._classes[name] = made
         return made

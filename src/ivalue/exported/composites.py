@@ -1,6 +1,6 @@
 """Put back the operators that users call, where decomposing left a lower one in their place.
 
-The lower ones also return what only a backward pass needs, and some exist only for CUDA. The
+The lower ones also return what only a backward pass needs, and some exist only for a GPU. The
 upper ones are those that the passes fuse and that every back end has.
 """
 
@@ -24,6 +24,7 @@ class Composite(NamedTuple):
 
 
 _IN_EVALUATION = {"training": False, "cudnn_enabled": True}
+_BILINEAR_WITH_ZEROS = {"interpolation_mode": 0, "padding_mode": 0, "align_corners": True}
 _ATTENTION = Composite("scaled_dot_product_attention", {"attn_bias": "attn_mask"})
 _COMPOSITES = {
     "native_layer_norm": Composite("layer_norm"),
@@ -43,6 +44,10 @@ _COMPOSITES = {
     "_scaled_dot_product_flash_attention": _ATTENTION._replace(fixed={"enable_gqa": True}),
     "_scaled_dot_product_efficient_attention": _ATTENTION,
     "_scaled_dot_product_cudnn_attention": _ATTENTION,
+    "_scaled_dot_product_fused_attention_overrideable": _ATTENTION,
+    "_scaled_dot_product_attention_math_for_mps": _ATTENTION,
+    "cudnn_grid_sampler": Composite("grid_sampler", {"self": "input"}, _BILINEAR_WITH_ZEROS),
+    "_euclidean_dist": Composite("cdist"),
     "_reshape_alias": Composite("reshape", {"size": "shape"}),
     "log_sigmoid_forward": Composite("log_sigmoid"),
     "nll_loss_forward": Composite("nll_loss"),

@@ -201,11 +201,16 @@ def _named_call(name: str, arguments: list[ast.expr]) -> Expression:
     return _call(name, *arguments)
 
 
+def _is_plain(key: str) -> bool:
+    """Torch replaces each `L[...]` in a guard's text, and changes the quotes around a quote."""
+    return "'" not in key and "L[" not in key
+
+
 def _path(node: ast.expr) -> tuple[str | int, ...]:
     match node:
-        case ast.Subscript(ast.Name("L"), ast.Constant(str(name))):
+        case ast.Subscript(ast.Name("L"), ast.Constant(str(name))) if _is_plain(name):
             return (name,)
-        case ast.Subscript(owner, ast.Constant(str() | int() as key)):
+        case ast.Subscript(owner, ast.Constant(str() | int() as key)) if _is_plain(str(key)):
             return (*_path(owner), key)
         case ast.Attribute(owner, name) if not name.startswith("__"):
             return (*_path(owner), name)

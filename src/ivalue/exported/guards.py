@@ -24,7 +24,7 @@ class Guards:
             for guard in signature.guards.values()
             for source in variables_of(guard)
         }
-        self.read_layouts = any(
+        self.needs_each_call = bool(signature.merged) or any(
             isinstance(it, Source) and it.fact not in ("", "size") for it in self.sources
         )
         """Whether shapes, dtypes and numbers are not all that decides."""
@@ -75,6 +75,19 @@ class Guards:
         for text, guard in self._signature.guards.items():
             if not evaluate(guard, facts):
                 raise BindError(f"the call fails a guard of the program: {text[:500]}")
+        for unread, read in self._signature.merged:
+            if not _is_same(leaves[unread], leaves[read]):
+                first, second = (self._signature.inputs[at].label for at in (unread, read))
+                raise BindError(
+                    f"expected {first} to equal {second}: they were one tensor at export, so the "
+                    f"graph reads only {second}; export again with a tensor for each"
+                )
+
+
+def _is_same(left: Any, right: Any) -> bool:
+    if left is right or left.shape != right.shape:
+        return left is right
+    return bool(((left == right) | ((left != left) & (right != right))).all())
 
 
 def _sizes(declared: Input, leaf: Any) -> list[tuple[Expression, Any, str]]:
@@ -84,7 +97,8 @@ def _sizes(declared: Input, leaf: Any) -> list[tuple[Expression, Any, str]]:
         wanted = declared.value
         if type(leaf) is not type(wanted) and not (type(wanted), type(leaf)) == (float, int):
             raise BindError(f"expected {label} to be {brief(wanted)}, got {brief(leaf)}")
-        if leaf != wanted and not (leaf != leaf and wanted != wanted):
+        # As text, NaN is itself and -0.0 is not 0.0.
+        if float(leaf).hex() != wanted.hex() if type(wanted) is float else leaf != wanted:
             raise BindError(
                 f"expected {label} to be {brief(wanted)} (fixed at export), got {brief(leaf)}"
             )

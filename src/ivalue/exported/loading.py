@@ -92,8 +92,10 @@ def _roles(saved: SavedProgram) -> dict[str, Role]:
         roles[name] = "parameter" if role == "parameter" else "buffer"
     for name in saved.constants:
         roles.setdefault(name, "transient" if name in declared else "constant")
-    values = saved.constants | saved.weights
-    return {name: role if is_tensor(values[name]) else "object" for name, role in roles.items()}
+    for name, value in (saved.constants | saved.weights).items():
+        if not is_tensor(value):
+            roles[name] = "subclass" if name in saved.weights else "object"
+    return roles
 
 
 def _checked_examples(saved: Any) -> Any:

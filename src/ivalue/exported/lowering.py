@@ -14,13 +14,14 @@ from typing import Any
 from ivalue import limits
 from ivalue.calls.registry import all_schemas_of, find_schema
 from ivalue.errors import BindError, FormatError, brief
+from ivalue.exported.arguments import LISTS, UNIONS, names_in, names_read
 from ivalue.exported.composites import COMPOSITES, RESHAPE, call_composite
 from ivalue.exported.emitter import Emitter, Operand, type_of
 from ivalue.exported.higher_order import LOWERINGS, Body, in_autocast
 from ivalue.exported.origins import Origin
+from ivalue.exported.recomposing import recomposed
 from ivalue.exported.signature import (
     PLAIN,
-    SYMBOLIC,
     WEIGHT_KINDS,
     Signature,
     is_returned,
@@ -51,11 +52,6 @@ _ENUMS: dict[str, Any] = {
     "as_layout": fields.LAYOUTS,
     "as_memory_format": fields.MEMORY_FORMATS,
 }
-_UNIONS = ("as_optional_tensor", *SYMBOLIC)
-_LISTS = {
-    f"{kind}s": kind
-    for kind in ("as_tensor", "as_int", "as_float", "as_bool", "as_string", *_UNIONS)
-} | {"as_nested_tensors": "as_tensors", "as_int_lists": "as_ints", "as_float_lists": "as_floats"}
 _ON_BOOLS = ("aten::__and__", "aten::__or__", "aten::__not__")
 # Eager autocast reaches the products inside these, which a graph has as one node.
 _WITH_PRODUCTS = ("aten::einsum", "aten::tensordot", "aten::lstm", "aten::linalg_matmul")
@@ -124,7 +120,13 @@ class _Lowering(Emitter):
         for spec in specs["input_specs"]:
             kind, held = choice(spec)
             if kind in WEIGHT_KINDS:
-                scope[held["arg"]["name"]] = attribute(tuple(held[f"{kind}_name"].split(".")))
+                name = held[f"{kind}_name"]
+                scope[held["arg"]["name"]] = weight = attribute(tuple(name.split(".")))
+                if kind != "custom_obj" and weight.type is not model.TENSOR:
+                    raise FormatError(
+                        f"the weight {brief(name)} is a tensor subclass, whose operators are "
+                        "Python code that the archive does not hold"
+                    )
             elif kind == "token":
                 scope[held["arg"]["name"]] = None
         given, returned = dict(scope), []
@@ -158,7 +160,9 @@ class _Lowering(Emitter):
         self._most_nodes -= len(graph["nodes"])
         if self._most_nodes < 0:
             raise limits.current().exceeded("repeats", "the size of the graph")
-        used = _names_used(graph)
+        if self._is_functional and not self._is_in_autocast:
+            graph = recomposed(graph)
+        used = names_read(graph["nodes"]) | names_in(graph["outputs"])
         for node in with_vmap_bodies(graph):
             texts = map(node.get("metadata", {}).get, ("stack_trace", "nn_module_stack"))
             trace, modules = (expect(text or "", str) for text in texts)
@@ -181,9 +185,9 @@ class _Lowering(Emitter):
             return scope[held["name"]]
         if kind in PLAIN:
             return plain_value(kind, held)
-        if kind in _LISTS:
-            return [self._operand({_LISTS[kind]: it}, scope, depth) for it in expect(held, list)]
-        if kind in _UNIONS:
+        if kind in LISTS:
+            return [self._operand({LISTS[kind]: it}, scope, depth) for it in expect(held, list)]
+        if kind in UNIONS:
             return (
                 scope[held["as_name"]] if "as_name" in held else self._operand(held, scope, depth)
             )
@@ -221,7 +225,7 @@ class _Lowering(Emitter):
     ) -> Sequence[Operand]:
         target = expect(node["target"], str)
         if (overload := overload_of(target)) is not None:
-            wanted = [at for at, it in enumerate(node["outputs"]) if _names_in(it) & used]
+            wanted = [at for at, it in enumerate(node["outputs"]) if names_in([it]) & used]
             return self._operator(overload, operands, wanted)
         if target in NUMBER_FUNCTIONS:
             return [self._on_numbers(NUMBER_FUNCTIONS[target], [it for _, it in operands])]
@@ -308,7 +312,7 @@ class _Lowering(Emitter):
                 if isinstance(items, Value) and isinstance(items.type, ListType):
                     items = self.add("prim::ListUnpack", [items], [items.type.item] * len(held))
                     items = items.outputs
-                self._bind([{_LISTS[kind]: each} for each in held], items, scope, graph)
+                self._bind([{LISTS[kind]: each} for each in held], items, scope, graph)
             elif kind == "as_optional_tensor":
                 self._bind([held], [results[at]], scope, graph)
             elif (name := name_of(output)) is not None:
@@ -335,22 +339,6 @@ class _Lowering(Emitter):
             self.add(missing.name, [], [], **{ABSENT: missing.name})
         for output in outputs:
             kind, held = choice(output)
-            for each in [{_LISTS[kind]: it} for it in held] if kind in _LISTS else [output]:
+            for each in [{LISTS[kind]: it} for it in held] if kind in LISTS else [output]:
                 if (name := name_of(each)) is not None:
                     scope[name] = self.add("prim::Uninitialized", [], [declared_type(each)]).output
-
-
-def _names_in(argument: Json) -> set[str]:
-    kind, held = choice(argument)
-    if kind == "as_tensor":
-        return {held["name"]}
-    if kind in _UNIONS:
-        return {held["as_name"]} if "as_name" in held else _names_in(held)
-    if _LISTS.get(kind) in ("as_tensor", "as_tensors", *_UNIONS):
-        return set().union(*(_names_in({_LISTS[kind]: each}) for each in held))
-    return set()
-
-
-def _names_used(graph: Json) -> set[str]:
-    arguments = [each["arg"] for node in graph["nodes"] for each in node["inputs"]]
-    return set().union(*map(_names_in, arguments + graph["outputs"]))

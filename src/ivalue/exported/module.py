@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from ivalue.errors import UsageError, printable
@@ -40,7 +40,9 @@ class ExportedModule(ScriptModule):
     def conditions(self) -> list[str]:
         """The ranges of the sizes that `inputs` names, and the guards that a call must pass."""
         signature = self._code.signature
-        return [*map(str, signature.input_ranges()), *signature.guards]
+        labels = [each.label for each in signature.inputs]
+        merged = [f"{labels[unread]} == {labels[read]}" for unread, read in signature.merged]
+        return [*map(str, signature.input_ranges()), *signature.guards, *merged]
 
     def train(self, mode: bool = True) -> Self:
         """Refuse any mode but the one that the graph was exported in."""
@@ -49,6 +51,12 @@ class ExportedModule(ScriptModule):
             fixed = "training" if is_training else "evaluation"
             raise UsageError(f"the model was exported in {fixed} mode, which its graph fixes")
         return self
+
+    def load_state_dict(self, tensors: Mapping[str, Any], strict: bool = True) -> None:
+        """Replace parameters and buffers, as a script module does."""
+        if "subclass" in self._code.roles.values():
+            raise UsageError("a model with a tensor subclass among its weights cannot be changed")
+        super().load_state_dict(tensors, strict)
 
     def missing(self) -> list[str]:
         """Return the operators that a call may need and that are not there."""

@@ -1,8 +1,9 @@
-"""Write a module back as an archive that `torch.export.load` reads, in the newest schema."""
+"""Write modules back as an archive that `torch.export.load` reads, in the newest schema."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from ivalue.errors import ForeignError, UnsupportedValueError, brief
@@ -10,20 +11,34 @@ from ivalue.exported.audit import findings_of
 from ivalue.exported.module import ExportedModule
 from ivalue.exported.targets import overload_of
 from ivalue.formats.pt2.fields import DTYPES, choice, member_of, well_formed
-from ivalue.formats.pt2.writer import Weight, write_export
+from ivalue.formats.pt2.writer import Model, Weight, write_export
 from ivalue.formats.zip.writer import ZipWriter
 from ivalue.operators.schema_table import operator_name, table_schemas
 from ivalue.tensors.basics import dtype_of, is_tensor
 
+_IN_STATE_DICT = ("parameter", "buffer", "subclass")
 
-def write_program(module: ExportedModule, archive: ZipWriter, keep_foreign: bool) -> None:
-    """Add all the records of a module to `archive`."""
+
+def write_programs(
+    modules: Mapping[str, ExportedModule], archive: ZipWriter, keep_foreign: bool
+) -> None:
+    """Add all the records of some models to `archive`."""
+    extra_files: dict[str, Any] = {}
+    for module in modules.values():
+        for name, content in module.extra_files.items():
+            if extra_files.setdefault(name, content) != content:
+                raise UnsupportedValueError(f"two models differ in the extra file {brief(name)}")
+    models = {name: _model_of(module, keep_foreign) for name, module in modules.items()}
+    write_export(archive, models, extra_files, keep_foreign)
+
+
+def _model_of(module: ExportedModule, keep_foreign: bool) -> Model:
     code = module._code
     if module._definition is not code.root:
         raise UnsupportedValueError("a submodule has no graph; save the model, or its state_dict()")
     document = code.document
     with well_formed("the program"):
-        found = findings_of(document)
+        found = findings_of(document, code.example_inputs)
         names = [name for name in found.names if not _is_custom_operator(name)]
         if (foreign := names + [text for _, text in found.texts]) and not keep_foreign:
             raise ForeignError(
@@ -31,7 +46,7 @@ def write_program(module: ExportedModule, archive: ZipWriter, keep_foreign: bool
                 "pass keep_foreign=True to write it back"
             )
         layouts = _layouts(document["graph_module"])
-        tables: tuple[dict[str, Weight], dict[str, Weight]] = {}, {}
+        model = Model(json.dumps(document).encode(), {}, {}, code.example_inputs)
         for name, role in code.roles.items():
             *path, last = name.split(".")
             owner = module
@@ -40,10 +55,12 @@ def write_program(module: ExportedModule, archive: ZipWriter, keep_foreign: bool
             value, layout = vars(owner)[last], layouts.get(name)
             _require_fit(name, value, layout)
             device = layout["device"] if layout else {"type": "cpu", "index": None}
-            weight = Weight(value, role == "parameter", last in owner._trainable, device)
-            tables[role not in ("parameter", "buffer")][name] = weight
-    text = json.dumps(document).encode()
-    write_export(archive, text, *tables, code.example_inputs, module.extra_files, keep_foreign)
+            is_object = role == "object" and layout is None
+            table = model.weights if role in _IN_STATE_DICT else model.constants
+            table[name] = Weight(
+                value, role == "parameter", last in owner._trainable, device, is_object
+            )
+    return model
 
 
 def _is_custom_operator(target: str) -> bool:

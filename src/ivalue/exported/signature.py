@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ivalue.errors import FormatError, brief, format_path
-from ivalue.exported.expressions import Expression, parse, spelled, variables_of
+from ivalue.errors import BindError, FormatError, brief, format_path
+from ivalue.exported.arguments import names_in, names_read
+from ivalue.exported.expressions import Expression, Symbol, parse, spelled, variables_of
 from ivalue.exported.structure import Tree, parse_tree
 from ivalue.formats.pt2.fields import DTYPES, Json, choice, expect, member_of
 from ivalue.types import model
@@ -98,14 +100,16 @@ def _size(field: Json) -> Expression:
 def _range(text: str, bounds: Json) -> Range:
     least, most = bounds.get("min_val"), bounds.get("max_val")
     least = -math.inf if least is None else expect(least, int)
-    # Tracing takes every size for 2 or more, but torch lets 0 and 1 through that bound.
-    return Range(parse(text), 0 if least == 2 else least, math.inf if most is None else most + 0)
+    size = parse(text)
+    # Tracing takes every symbol for 2 or more, but torch lets 0 and 1 through that bound.
+    least = 0 if least == 2 and isinstance(size, Symbol) else least
+    return Range(size, least, math.inf if most is None else most + 0)
 
 
 class Signature:
     """The calls that a program was exported for."""
 
-    def __init__(self, document: Json) -> None:
+    def __init__(self, document: Json, examples: Any = None) -> None:
         module = document["graph_module"]
         graph, specs = module["graph"], module["signature"]
         call = module["module_call_graph"][0]["signature"]
@@ -131,6 +135,21 @@ class Signature:
             raise FormatError("the program is damaged: its outputs do not fit their nesting")
         self.ranges = [_range(*entry) for entry in document["range_constraints"].items()]
         self.guards = {expect(text, str): parse(text) for text in document.get("guards_code", ())}
+        self.merged = self._merged_inputs(graph, *examples) if examples else []
+        """Pairs of inputs that were one tensor at export. The graph reads the second for both."""
+
+    def _merged_inputs(self, graph: Json, args: Any, kwargs: Any) -> list[tuple[int, int]]:
+        leaves: list[Any] = []
+        with suppress(BindError):  # the examples may be of classes that we cannot look into
+            self.arguments.flatten(dict(zip(self.names, args, strict=False)) | kwargs, leaves)
+        tensors = [at for at in range(len(leaves)) if self.inputs[at].dtype is not None]
+        if len({id(leaves[at]) for at in tensors}) == len(tensors):
+            return []
+        readers = (node for node in graph["nodes"] if ".sym_size." not in node["target"])
+        used = names_read(readers) | names_in(graph["outputs"])
+        read = {id(leaves[at]): at for at in tensors if self.inputs[at].name in used}
+        unread = [at for at in tensors if self.inputs[at].name not in used]
+        return [(at, read[id(leaves[at])]) for at in unread if id(leaves[at]) in read]
 
     def input_ranges(self) -> list[Range]:
         """Return the ranges of the inputs' sizes. The graph checks those that depend on data."""

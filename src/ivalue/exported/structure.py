@@ -61,6 +61,8 @@ class Tree(NamedTuple):
     children: tuple[Tree, ...] = ()
     keys: tuple[Any, ...] | None = None
     """The keys or field names of the children, if they have any."""
+    absent: tuple[str, ...] = ()
+    """The fields of a dataclass that were None, and so are no children."""
 
     @property
     def steps(self) -> tuple[Any, ...]:
@@ -93,9 +95,15 @@ class Tree(NamedTuple):
             if not is_sequence or len(value) != count:
                 came = f"{len(value)}" if is_sequence else describe(value)
                 raise BindError(f"expected a sequence of {count} item(s), got {came}")
+            if keys is not None and (fields := getattr(value, "_fields", keys)) != keys:
+                raise BindError(f"expected the fields {brief(list(keys))}, got {brief(fields)}")
             return value
-        if isinstance(value, Mapping):
-            if value.keys() != set(keys):
+        is_mapping = isinstance(value, Mapping)
+        for name in self.absent:
+            if (held := value.get(name) if is_mapping else getattr(value, name, None)) is not None:
+                raise BindError(f"expected None (fixed at export), got {describe(held)}").at(name)
+        if is_mapping:
+            if value.keys() - self.absent != set(keys):
                 raise BindError(f"expected the keys {brief(list(keys))}, got {brief(list(value))}")
             return [value[key] for key in keys]
         if self.kind in _MAPPINGS or not all(hasattr(value, key) for key in keys):
@@ -111,7 +119,8 @@ class Tree(NamedTuple):
             return _SEQUENCES.get(self.kind, tuple)(items)
         if self.kind.startswith(_NAMED_TUPLE):
             return named_tuple_class(self.kind.partition(" ")[2], self.keys)(*items)
-        return _MAPPINGS.get(self.kind, Fields)(zip(self.keys, items, strict=True))
+        entries = dict(zip(self.keys, items, strict=True)) | dict.fromkeys(self.absent)
+        return _MAPPINGS.get(self.kind, Fields)(entries)
 
     def type(self, leaves: Iterator[Type]) -> Type:
         """Return the nearest type of TorchScript, given those of the leaves."""
@@ -137,18 +146,18 @@ def parse_tree(text: str, named_tuples: Json) -> Tree:
         if node["type"] is None:
             return Tree()
         children = tuple([tree(child, depth + 1) for child in node["children_spec"]])
-        kind, keys = _keys(expect(node["type"], str), node["context"], named_tuples)
+        kind, keys, *absent = _keys(expect(node["type"], str), node["context"], named_tuples)
         if keys is None or len(set(keys)) != len(children):
             if kind in _MAPPINGS:
                 raise FormatError(f"a dict has {len(children)} values for the keys {brief(keys)}")
             return Tree(kind, children)
-        return Tree(kind, children, tuple(keys))
+        return Tree(kind, children, tuple(keys), tuple(absent))
 
     return tree(root, 0)
 
 
-def _keys(kind: str, context: Any, named_tuples: Json) -> tuple[str, list[Any] | None]:
-    """Return the kind, for a named tuple with its name, and the keys in a context."""
+def _keys(kind: str, context: Any, named_tuples: Json) -> tuple[Any, ...]:
+    """Return the kind (for a named tuple with its name), the keys, and each absent field."""
     if kind == _NAMED_TUPLE:
         if isinstance(context, dict):  # before torch 2.3
             return f"{kind} {context['class_name']}", _names(context["fields"])
@@ -163,8 +172,10 @@ def _keys(kind: str, context: Any, named_tuples: Json) -> tuple[str, list[Any] |
         context = None
     if kind in _MAPPINGS:
         return kind, list(map(_key, context))
-    # A dataclass lists its fields, and then those that are None.
-    return kind, _names(context) or _names(context[0] if context and type(context) is list else 0)
+    match context:
+        case [list(fields), list(absent)]:  # of a dataclass
+            return kind, _names(fields), *(_names(absent) or ())
+    return kind, _names(context)
 
 
 def _names(listed: Any) -> list[str] | None:

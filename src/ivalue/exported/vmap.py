@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ivalue.errors import FormatError
+from ivalue.exported.arguments import retargeted
 from ivalue.exported.targets import HIGHER_ORDER, VMAP
 from ivalue.formats.pt2.fields import Json
 
@@ -22,7 +23,7 @@ def with_vmap_bodies(graph: Json) -> list[Json]:
                 levels.append(([], [], given[0]))
             case "_add_batch_dim" if start:
                 named = {"self": given[0], "dim": given[1], "index": counter}
-                nodes.append(_retargeted(node, "torch.ops.aten.select.int", named))
+                nodes.append(retargeted(node, "torch.ops.aten.select.int", named))
             case "_remove_batch_dim" if start:
                 results.append(node)
             case "_vmap_decrement_nesting" if start:
@@ -34,7 +35,7 @@ def with_vmap_bodies(graph: Json) -> list[Json]:
                     "body": {"as_graph": {"graph": body}},
                     "dims": {"as_ints": [dim["as_int"] for dim in dims]},
                 }
-                whole = _retargeted(node, HIGHER_ORDER + "vmap", named)
+                whole = retargeted(node, HIGHER_ORDER + "vmap", named)
                 levels[-1][0].append(whole | {"outputs": [it["outputs"][0] for it in results]})
             case "lazy_load_decompositions":
                 pass
@@ -43,8 +44,3 @@ def with_vmap_bodies(graph: Json) -> list[Json]:
     if len(levels) > 1:
         raise FormatError("the program is damaged: a vmap does not end")
     return levels[0][0]
-
-
-def _retargeted(node: Json, target: str, named: Json) -> Json:
-    inputs = [{"name": name, "arg": argument} for name, argument in named.items()]
-    return node | {"target": target, "inputs": inputs}

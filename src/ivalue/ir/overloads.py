@@ -131,6 +131,8 @@ def check_schemas(graph: Block) -> None:
             raise fault(node, f"{counts} do not fit {schema}")
         bound: dict[str, Type] = {}
         for value, argument in zip(node.inputs, schema.arguments, strict=False):
+            if value.type is model.BOOL and without_optional(argument.type) is model.SCALAR:
+                continue  # no overload is chosen so, but a Scalar holds a bool, as in `full`
             if _conversion(erase(value.type), argument, bound, converts=False) is not _unchanged:
                 raise fault(node, f"expected {argument.type} for {argument.name}, got {value.type}")
         for value, result in zip(node.outputs, schema.returns, strict=False):

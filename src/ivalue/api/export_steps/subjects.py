@@ -134,6 +134,11 @@ class ExportedSubject(Subject):
         if dynamic:
             raise UsageError("a .pt2 program says itself which of its sizes are dynamic")
         self._module, self._signature = module, module._code.signature
+        if self._signature.merged:
+            raise UsageError(
+                "two arguments were one tensor at export, so the graph reads only one of them; "
+                "export again with a tensor for each"
+            )
         self._varying = [it for it in self._signature.inputs if it.name is not None]
         super().__init__(method, examples, None)
 

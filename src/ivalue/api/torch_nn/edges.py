@@ -130,7 +130,8 @@ class ProgramEdge(Edge):
         if torch.compiler.is_compiling() or None in key or tuple(key) not in self._passed:
             self._guards.check(list(map(_for_guards, leaves, inputs)))
             is_plain = None not in key and not torch.compiler.is_compiling()
-            if is_plain and len(self._passed) < _MOST_REMEMBERED and not self._guards.read_layouts:
+            has_room = len(self._passed) < _MOST_REMEMBERED
+            if is_plain and has_room and not self._guards.needs_each_call:
                 self._passed.add(tuple(key))
         return [leaf for leaf, it in zip(leaves, inputs, strict=True) if it.name is not None]
 

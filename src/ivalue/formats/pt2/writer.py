@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import io
 import json
+import re
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ivalue.errors import UnsupportedValueError
+from ivalue.errors import UnsupportedValueError, brief
 from ivalue.formats.picklers.libtorch_pickler import LibtorchPickler
 from ivalue.formats.picklers.torch_pickler import TorchPickler
 from ivalue.formats.pt2.fields import DTYPES, LAYOUTS, Json
 from ivalue.formats.pt2.recognition import MARK
 from ivalue.formats.zip.writer import ZipWriter
-from ivalue.tensors.basics import dtype_of, is_tensor
+from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.bridge import is_torch_tensor, to_numpy
 from ivalue.tensors.packing import pack
 from ivalue.tensors.torch_records import as_record
@@ -33,25 +35,36 @@ class Weight(NamedTuple):
     requires_grad: bool
     device: Json
     """Where the graph expects it."""
+    is_object: bool
+    """Whether it is of a TorchBind class, and no tensor of any kind."""
+
+
+class Model(NamedTuple):
+    program: bytes
+    weights: dict[str, Weight]
+    constants: dict[str, Weight]
+    example_inputs: Any
 
 
 def write_export(
     archive: ZipWriter,
-    program: bytes,
-    weights: Mapping[str, Weight],
-    constants: Mapping[str, Weight],
-    example_inputs: Any,
+    models: Mapping[str, Model],
     extra_files: Mapping[str, Any],
     keep_foreign: bool,
 ) -> None:
-    """Add the records of one model, under the name that `torch.export.load` looks for."""
-    _write_part(archive, "weights", "weight", weights, keep_foreign)
-    _write_part(archive, "constants", "tensor", constants, keep_foreign)
-    archive.add("models/model.json", program)
-    examples = (
-        b"" if example_inputs is None else _nested(example_inputs, TorchPickler, keep_foreign)
-    )
-    archive.add("data/sample_inputs/model.pt", examples)
+    """Add the records of some models. `torch.export.load` looks for the one named "model"."""
+    if len({name.lower() for name in models}) < len(models):
+        raise UnsupportedValueError("the names of two models differ only in case")
+    numbers = {"weights": count(), "constants": count()}
+    for name, (program, weights, constants, examples) in models.items():
+        if not re.fullmatch(r"\w[\w .-]*", name):
+            raise UnsupportedValueError(f"{brief(name)} cannot name the file of a model")
+        for part, table in ("weights", weights), ("constants", constants):
+            config = _write_part(archive, part, table, numbers[part], keep_foreign)
+            archive.add(f"data/{part}/{name}_{part}_config.json", json.dumps(config).encode())
+        archive.add(f"models/{name}.json", program)
+        pickled = b"" if examples is None else _nested(examples, TorchPickler, keep_foreign)
+        archive.add(f"data/sample_inputs/{name}.pt", pickled)
     for name, content in extra_files.items():
         if not isinstance(name, str) or not isinstance(content, str | bytes):
             raise UnsupportedValueError("an extra file needs a name, and text or bytes")
@@ -70,30 +83,33 @@ def _nested(value: Any, dialect: Any, keep_foreign: bool) -> bytes:
 
 
 def _write_part(
-    archive: ZipWriter, part: str, stem: str, weights: Mapping[str, Weight], keep_foreign: bool
-) -> None:
+    archive: ZipWriter,
+    part: str,
+    weights: Mapping[str, Weight],
+    numbers: Iterator[int],
+    keep_foreign: bool,
+) -> Json:
+    """Add a record for each storage, and return the config that says what lies where."""
+    stem = "weight" if part == "weights" else "tensor"
     config: dict[str, Json] = {
         name: {"is_param": it.is_parameter, "use_pickle": True, "tensor_meta": None}
         for name, it in weights.items()
     }
-    count = 0
 
     def add(prefix: str, size: int, chunk: Any) -> str:
-        nonlocal count
-        name, count = f"{prefix}_{count}", count + 1
+        name = f"{prefix}_{next(numbers)}"
         archive.add_chunks(f"data/{part}/{name}", size, [chunk])
         return name
 
     # Torch views a record in one dtype only.
     arrays: dict[DType, dict[str, Any]] = defaultdict(dict)
     on_host: dict[int, Any] = {}
-    for name, (value, *_) in weights.items():
+    for name, (value, *_, is_object) in weights.items():
         if is_torch_tensor(value) and as_record(value) is None:
             value = on_host.setdefault(id(value), to_numpy(value))  # so that ties hold
         if isinstance(value, np.ndarray) and dtype_of(value) in _DTYPE_NUMBERS:
             arrays[dtype_of(value)][name] = value
             continue
-        is_object = not is_tensor(value)
         data = _nested(value, LibtorchPickler if is_object else TorchPickler, keep_foreign)
         config[name]["path_name"] = add("custom_obj" if is_object else stem, len(data), data)
     for dtype, named in arrays.items():
@@ -112,4 +128,4 @@ def _write_part(
             config[name].update(
                 path_name=records[view.region], use_pickle=False, tensor_meta=layout
             )
-    archive.add(f"data/{part}/model_{part}_config.json", json.dumps({"config": config}).encode())
+    return {"config": config}
