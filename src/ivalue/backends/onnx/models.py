@@ -16,7 +16,7 @@ from ivalue.backends.onnx.lowering import Lowering, UserRules
 from ivalue.backends.onnx.protos import ModelWriter, Names, all_nodes, random_values
 from ivalue.backends.onnx.translation import Refusal, Translator
 from ivalue.backends.onnx.values import PARTS, Complex, Composite, Opaque, RunList, Unsupported, Var
-from ivalue.backends.onnx.writer import Writer
+from ivalue.backends.onnx.writer import Body, Writer
 from ivalue.errors import ExportError
 from ivalue.ir.graph import Graph
 from ivalue.ir.guards import Path
@@ -99,6 +99,7 @@ def graph_model(
     weights: Mapping[int, str],
     rules: UserRules,
     begin: Callable[[Writer], None],
+    finish: Callable[[Body], None] = lambda main: None,
 ) -> OnnxModel:
     """As `onnx_model`, for a graph that writes to no tensor, with names for its values."""
     symbols = frozenset().union(
@@ -139,6 +140,7 @@ def graph_model(
     drawn = random_values(g.body)
     is_drawn = [it in drawn for it in g.body.outputs]
     _tie_checks(g)
+    finish(g.body)
     names = Names()
     ports = [
         [Port(names.take(name), it.type) for name, it in zip(wanted, values, strict=True)]

@@ -46,7 +46,8 @@ def random_values(body: Body) -> set[Var | None]:
     return found
 
 
-def _prune(body: Body, uses: Counter[Var | None]) -> None:
+def prune(body: Body, uses: Counter[Var | None]) -> None:
+    """Drop the nodes that no output needs, and count the uses of each value in `uses`."""
     uses.update(body.outputs)
     kept = []
     for node in reversed(body.nodes):
@@ -54,7 +55,7 @@ def _prune(body: Body, uses: Counter[Var | None]) -> None:
             kept.append(node)
             uses.update(node.inputs)
             for inner in _bodies(node):
-                _prune(inner, uses)
+                prune(inner, uses)
     body.nodes = kept[::-1]
 
 
@@ -117,7 +118,7 @@ class ModelWriter:
 
     def write(self, body: Body, inputs: list[str], outputs: list[str]) -> None:
         """The names of the inputs and outputs have been taken already."""
-        _prune(body, uses := Counter[Var | None]())
+        prune(body, uses := Counter[Var | None]())
         _transpose_weights(body, uses)
         self._names.update(zip(body.inputs, inputs, strict=True))
         self._graph(self.model.graph, body, outputs)

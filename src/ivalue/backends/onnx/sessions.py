@@ -33,6 +33,10 @@ def require_providers(names: Sequence[str], present: Sequence[str] | None = None
         )
 
 
+def is_on_cpu(providers: Sequence[tuple[str, Any]]) -> bool:
+    return providers[0][0] == "CPUExecutionProvider"
+
+
 def session_options(threads: int | None = None) -> Any:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()

@@ -4,12 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ivalue.backends.onnx.models import OnnxModel, graph_model
-from ivalue.backends.onnx.sessions import Session, from_onnx, is_plain, session_options, to_onnx
+from ivalue.backends.onnx.sessions import (
+    Session,
+    from_onnx,
+    is_on_cpu,
+    is_plain,
+    session_options,
+    to_onnx,
+)
+from ivalue.backends.onnx.tuning import SLOWER_FUSIONS, tune
+from ivalue.backends.onnx.writer import Body, Writer
 from ivalue.backends.python.plain import PlainCode
 from ivalue.backends.python.programs import compile_templates
 from ivalue.backends.python.templates import Template
@@ -50,8 +60,6 @@ class Builder:
         self._outputs = self._outputs[:first] + self._outputs[first + len(written) :]
         self.weight_bytes = 0
         """The size of the weights that its session keeps a copy of."""
-        self.reads_sizes = False
-        """Whether the session works out sizes on each run."""
 
     def function(self, code: PlainCode, threads: int | None, providers: Sequence[Any]) -> Function:
         """Return a function of the call's arguments. If it raises, it has changed nothing."""
@@ -70,7 +78,10 @@ class Builder:
             )
             inputs = [f"x{at}" for at in range(len(used))]
             outputs = [f"y{at}" for at in range(len(computed))]
-            model = graph_model(source, inputs, outputs, self._weights, {}, lambda g: None)
+            finish = (
+                partial(tune, has_one_thread=threads == 1) if is_on_cpu(providers) else _as_it_is
+            )
+            model = graph_model(source, inputs, outputs, self._weights, {}, _trust_guards, finish)
             self._run(self._session(model, threads, providers), used, computed)
         for target, new in self._writes:
             operands = self._values[target], self._values[new]
@@ -80,13 +91,18 @@ class Builder:
         return compile_templates(frame, self._templates, code)
 
     def _session(self, model: OnnxModel, threads: int | None, providers: Sequence[Any]) -> Session:
+        options = session_options(threads)
+        if is_on_cpu(providers):
+            options.add_session_config_entry(
+                "optimization.disable_specified_optimizers", SLOWER_FUSIONS
+            )
         try:
-            session = Session(model, None, session_options(threads), providers)
+            session = Session(model, None, options, providers)
         except Error:
             raise
         except Exception as error:
             raise ExportError(f"ONNX Runtime refuses the model: {error}") from None
-        self.weight_bytes, self.reads_sizes = session.copied_bytes, "Shape" in model.operators
+        self.weight_bytes = session.copied_bytes
         return session
 
     def _add(self, text: str, helpers: Iterable[Any], inputs: Iterable[Value], type: Type) -> Value:
@@ -116,6 +132,15 @@ class Builder:
             arrays = [self._values[it] for it in (*written, *others)]
             listed = ", ".join(f"{{{at}}}" for at in range(len(arrays)))
             self._add(f"{{h[0]}}({len(written)}, {listed})", [_check_apart], arrays, OPAQUE)
+
+
+def _trust_guards(g: Writer) -> None:
+    """They have compared the sizes that share a name."""
+    g.body.checks.clear()
+
+
+def _as_it_is(main: Body) -> None:
+    """Other providers have their own rewrites."""
 
 
 def _check_apart(written: int, *arrays: Any) -> None:

@@ -43,8 +43,8 @@ from ivalue.runtime.programs import program_of_graph
 from ivalue.values.collector import collector_paused
 from ivalue.values.tree.copying import deep_copy
 
-# A build costs as much as fixed sizes save in about a thousand calls.
-_SAMPLE_EVERY, _SAMPLES_TO_EARN = 61, 16
+# Sizes that keep coming earn a variant of their own. Looking at each call would slow it.
+_SAMPLE_EVERY, _SAMPLES_TO_EARN = 7, 8
 _MOST_SAMPLED = 1024
 _CALLS_BETWEEN_RARE_CHANGES = 1000
 _REFUSALS = (CannotSpecialize, ScriptError, GraphError, ExportError)
@@ -212,13 +212,12 @@ class Dispatcher:
             is_fixed,
             assumes,
             builder.weight_bytes,
-            builder.reads_sizes,
         )
 
     def _keep(self, variant: Variant) -> None:
         self.variants = with_variant(self.variants, variant)
         self._order = tuple(
-            (it.function, not it.is_fixed and it.reads_sizes and it.weight_bytes <= SMALL_BYTES)
+            (it.function, not it.is_fixed and it.weight_bytes <= SMALL_BYTES)
             for it in sorted(self.variants, key=lambda it: not it.is_fixed)
         )
 

@@ -29,7 +29,6 @@ class Variant(NamedTuple):
     assumes: bool
     """It takes some branches on sizes as given, and fails where they go the other way."""
     weight_bytes: int
-    reads_sizes: bool
 
     def fits_weights_of(self, owner: Any) -> bool:
         weights = (it for it in self.guards if it.check is Check.WEIGHT)

@@ -1,10 +1,12 @@
 """Fourier transforms of one dimension.
 
 A short one is a product with a matrix, which runtimes compute several times faster than their DFT.
+A longer one is two such products, if its length is known and has two short factors.
 """
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 from typing import Any
 
@@ -41,6 +43,44 @@ def _product(g: Writer, x: Var, dim: int, matrix: Any) -> Var:
     return g.op("Transpose", g.op("Transpose", x, perm=order) @ matrix, perm=order)
 
 
+def _long(
+    g: Writer, parts: list[Var], like: Var, size: Any, dim: int, division: int, half: bool
+) -> Complex:
+    """Transform a real part, or both parts, with the rank and the dtype of `like`."""
+    factors = range(min(math.isqrt(size), _LONGEST_PRODUCT), 1, -1) if isinstance(size, int) else ()
+    rows = next((it for it in factors if not size % it), None)
+    if rows is None or not _is_short(size // rows):
+        pair = Complex(*parts).packed() if parts[1:] else g.op("Unsqueeze", parts[0], [-1])
+        return _by_runtime(g, pair, size, dim, division, half=half)
+    order = list(range(like.rank))
+    order[dim], order[-1] = order[-1], dim
+    parts = [g.op("Transpose", it, perm=order) for it in parts]
+    parts = _in_two_steps(g, parts, like.rank, rows, size // rows, division)
+    parts = [g.op("Slice", it, [0], [size // 2 + 1], [-1]) if half else it for it in parts]
+    return Complex(*(g.op("Transpose", it, perm=order) for it in parts))
+
+
+def _in_two_steps(
+    g: Writer, parts: list[Var], rank: int, rows: int, columns: int, division: int
+) -> list[Var]:
+    """Fold the last dimension into a matrix, and transform its columns and then its rows."""
+
+    def times(x: list[Var], by: list[Any], kind: str) -> list[Var]:
+        (real, imag), *rest = [[g.op(kind, it, part) for part in by] for it in x]
+        return [real - rest[0][1], imag + rest[0][0]] if rest else [real, imag]
+
+    def turned(x: list[Var]) -> list[Var]:
+        return [g.op("Transpose", it, perm=[*range(rank - 1), rank, rank - 1]) for it in x]
+
+    dtype, kept, size = parts[0].dtype, [0] * (rank - 1), rows * columns
+    twiddles = np.exp(-2j * np.pi / size * np.outer(np.arange(columns), np.arange(rows)))
+    x = turned([g.op("Reshape", it, [*kept, rows, columns]) for it in parts])
+    x = times(x, _waves(rows, rows, division, dtype, False), "MatMul")
+    x = times(x, [it.astype(dtype.numpy) for it in (twiddles.real, twiddles.imag)], "Mul")
+    x = times(turned(x), _waves(columns, columns, division, dtype, False), "MatMul")
+    return [g.op("Reshape", it, [*kept, size]) for it in turned(x)]
+
+
 def _by_runtime(g: Writer, pair: Var, size: Any, dim: int, division: int, *, half: bool) -> Complex:
     """For a length that is no power of two, the runtime loses digits, so it is given more."""
     is_exact = isinstance(size, int) and size.bit_count() == 1
@@ -56,7 +96,7 @@ def _by_runtime(g: Writer, pair: Var, size: Any, dim: int, division: int, *, hal
 def real_to_complex(g: Writer, x: Var, dims: list[int], division: int, is_half: bool) -> Complex:
     size = g.size(x, dim := dims[0])
     if not _is_short(size):
-        return _by_runtime(g, g.op("Unsqueeze", x, [-1]), size, dim, division, half=is_half)
+        return _long(g, [x], x, size, dim, division, is_half)
     waves = _waves(size, size // 2 + 1 if is_half else size, division, x.dtype, False)
     return Complex(*(_product(g, x, dim, it) for it in waves))
 
@@ -71,7 +111,7 @@ def complex_to_complex(
         a, b = (real_to_complex(g, it, dims, division, False) for it in (x.real, x.imag))
         x = Complex(a.real - b.imag, a.imag + b.real)
     else:
-        x = _by_runtime(g, x.packed(), size, dims[0], division, half=False)
+        x = _long(g, [x.real, x.imag], x.real, size, dims[0], division, False)
     return x if is_forward else Complex(x.imag, x.real)
 
 
@@ -86,6 +126,4 @@ def complex_to_real(g: Writer, x: Complex, dims: list[int], division: int, size:
     signs = g.cast(g.op("Sign", at * 2 - size), dtype)
     signs = g.reshape(signs, [-1, *[1] * (x.real.rank - 1 - dim)])
     real, imag = (g.op("Gather", it, mirrored, axis=dim) for it in (x.real, x.imag))
-    return _by_runtime(
-        g, Complex(real, imag * signs).packed(), size, dim, division, half=False
-    ).real
+    return _long(g, [real, imag * signs], x.real, size, dim, division, False).real

@@ -1,0 +1,225 @@
+"""Rewrite a graph into the forms that ONNX Runtime's kernels for the CPU are quickest with.
+
+Files are left in the usual forms, which other runtimes and tools look for.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from ivalue.backends.onnx.protos import prune
+from ivalue.backends.onnx.values import Var
+from ivalue.backends.onnx.writer import Body, OnnxNode, Writer
+from ivalue.types.dtypes import DType
+
+_RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
+_ACTIVATIONS = ("Relu", "LeakyRelu", "Clip", "Tanh", "Sigmoid", "Gelu")
+_BY_HEAD = [0, 2, 1, 3]
+_MANY_ELEMENTS = 2048
+SLOWER_FUSIONS = "SkipLayerNormFusion"
+"""Its kernel takes several times as long as the two that it replaces."""
+
+
+def tune(main: Body, *, has_one_thread: bool) -> None:
+    prune(main, uses := Counter[Var | None]())
+    _Tuner(uses, has_one_thread).rewrite(main)
+
+
+def _fixed(x: Var) -> list[int] | None:
+    """Return the sizes of a tensor, if all are known and none is 0."""
+    sizes = [it for it in x.dims or () if isinstance(it, int) and it]
+    return sizes if x.dims is not None and len(sizes) == len(x.dims) else None
+
+
+def _awaits(node: OnnxNode) -> bool:
+    """Whether it is a Reshape to computed sizes, which is how a result depends on the checks."""
+    sizes = node.inputs[1] if node.kind == "Reshape" else None
+    return sizes is not None and sizes.constant is None
+
+
+class _Tuner:
+    """Each rewrite returns what stands for the only output of a node, or None to keep the node."""
+
+    def __init__(self, uses: Counter[Var | None], has_one_thread: bool) -> None:
+        self.g, self._uses, self._has_one_thread = Writer(), uses, has_one_thread
+        self._rewrites: dict[str, Callable[..., Var | None]] = {
+            **dict.fromkeys(_RESHAPES, self._reshape),
+            **dict.fromkeys([*_ACTIVATIONS, "BatchNormalization"], self._activation),
+            "Add": self._bias,
+            "Attention": self._attention,
+            "Conv": self._convolution,
+            "Elu": self._elu,
+            "GatherElements": self._gather,
+            "PRelu": self._prelu,
+            "ScatterElements": self._scatter,
+            "Transpose": self._transpose,
+        }
+        self._as_images: set[Var | None] = set()
+        """The results of convolutions that were given a height of 1."""
+
+    def rewrite(self, body: Body) -> None:
+        nodes, body.nodes = body.nodes, []
+        with self.g.inside(body):
+            for node in nodes:
+                for inner in node.attributes.values():
+                    if isinstance(inner, Body):
+                        self.rewrite(inner)
+                self._add(node)
+
+    def _add(self, node: OnnxNode) -> None:
+        g, rewrite = self.g, self._rewrites.get(node.kind) if len(node.outputs) == 1 else None
+        if (new := rewrite and rewrite(node, *node.inputs)) is None:
+            g.body.nodes.append(node)
+            g.makers.update(dict.fromkeys(node.outputs, node))
+            return
+        g.body.nodes.append(OnnxNode("Identity", [new], node.outputs, {}))
+        if new in g.makers:
+            g.makers[node.outputs[0]] = g.makers[new]
+
+    def _source(self, x: Var | None, *kinds: str) -> Any:
+        """Return the first input of the node that made `x`, if it is of one of these kinds."""
+        made = None if x is None else self.g.makers.get(x)
+        return made.inputs[0] if made and made.kind in kinds and not _awaits(made) else None
+
+    def _reshaped(self, x: Var, sizes: list[int]) -> Var:
+        while _fixed(x) != sizes and (source := self._source(x, *_RESHAPES)) is not None:
+            x = source
+        return x if _fixed(x) == sizes else self.g.reshape(x, sizes)
+
+    def _reshape(self, node: OnnxNode, x: Var, *_: Var) -> Var | None:
+        sizes = _fixed(node.outputs[0])
+        return None if sizes is None or _awaits(node) else self._reshaped(x, sizes)
+
+    def _transpose(self, node: OnnxNode, x: Var) -> Var | None:
+        order, sizes = list(node.attributes["perm"]), _fixed(node.outputs[0])
+        if (source := self._source(x, "Transpose")) is not None:
+            x, order = source, [self.g.makers[x].attributes["perm"][at] for at in order]
+        if order == sorted(order):
+            return x
+        moved = [at for at, size in zip(order, sizes or (), strict=False) if size != 1]
+        if sizes and moved == sorted(moved) and x.constant is None:
+            return self._reshaped(x, sizes)
+        return None if source is None else self.g.op("Transpose", x, perm=order)
+
+    def _activation(self, node: OnnxNode, x: Var, *options: Var | None) -> Var | None:
+        """Put it before the reshaping of a layer's result, where it can be fused with the layer."""
+        source = self._source(x, *_RESHAPES)
+        is_image = source in self._as_images and self.g.makers[x].kind == "Squeeze"
+        is_matrix = self._source(source, "Gemm") is not None and node.kind != "BatchNormalization"
+        if self._uses[x] != 1 or not (is_image or is_matrix):
+            return None
+        (result,) = self.g.node(node.kind, [source, *options], [x.dtype], node.attributes)
+        result.dims, made = source.dims, self.g.makers[x]
+        self._as_images |= {result} if is_image else set()
+        return self.g.node(made.kind, [result, *made.inputs[1:]], [x.dtype], made.attributes)[0]
+
+    def _bias(self, node: OnnxNode, product: Var, bias: Var) -> Var | None:
+        """The runtime would fuse these too, but keep each reshaping around its Gemm."""
+        x, sizes = self._source(product, "MatMul"), _fixed(node.outputs[0])
+        if x is None or not sizes or self._uses[product] != 1 or x.dtype is not DType.float32:
+            return None
+        weight: Any = self.g.makers[product].inputs[1]
+        is_turned = (stored := self._source(weight, "Transpose")) is not None
+        stored = stored if is_turned else weight
+        if stored.constant is None or stored.constant.ndim != 2 or _fixed(bias) != sizes[-1:]:
+            return None
+        depth, width = stored.constant.T.shape if is_turned else stored.constant.shape
+        own = _fixed(x)
+        if own is None or [*own[:-1], width] != sizes:
+            return None
+        rows = self._reshaped(x, [math.prod(sizes[:-1]), depth])
+        result = self.g.op("Gemm", rows, stored, bias, transB=int(is_turned))
+        result.dims = (math.prod(sizes[:-1]), width)
+        return self._reshaped(result, sizes)
+
+    def _attention(self, node: OnnxNode, *inputs: Any) -> Var | None:
+        """With the heads side by side in the last dimension, nothing needs transposing."""
+        g, joined = self.g, []
+        for x in inputs[:3]:
+            source = self._source(x, "Transpose")
+            if source is None or list(g.makers[x].attributes["perm"]) != _BY_HEAD:
+                return None
+            if x.dims is None or not all(isinstance(it, int) for it in x.dims[1::2]):
+                return None
+            joined.append((source, x.dims[0], x.dims[2], x.dims[1] * x.dims[3]))
+        heads = {"q_num_heads": inputs[0].dims[1], "kv_num_heads": inputs[1].dims[1]}
+        operands = [self._with_joined_heads(*it) for it in joined]
+        attributes = node.attributes | heads
+        (result,) = g.node("Attention", [*operands, *inputs[3:]], [inputs[0].dtype], attributes)
+        result = g.op("Reshape", result, [0, 0, heads["q_num_heads"], inputs[2].dims[3]])
+        return g.op("Transpose", result, perm=_BY_HEAD)
+
+    def _with_joined_heads(self, x: Var, *sizes: Any) -> Var:
+        if all(isinstance(it, int) for it in sizes):
+            return self._reshaped(x, list(sizes))
+        source = self._source(x, "Reshape")
+        is_same = source is not None and source.dims == sizes and None not in sizes
+        return source if is_same else self.g.op("Reshape", x, [0, 0, sizes[-1]])
+
+    def _convolution(self, node: OnnxNode, x: Var, weight: Var, *bias: Var | None) -> Var | None:
+        """Only convolutions of two dimensions have kernels that work on blocks of channels."""
+        g, array, options = self.g, weight.constant, dict(node.attributes)
+        if array is None or array.ndim != 3 or x.dtype is not DType.float32 or array.shape[2] == 1:
+            return None
+        if array.shape[1] % 4 and array.shape[1] > 8:
+            return None
+        for name in options.keys() & {"strides", "dilations", "kernel_shape"}:
+            options[name] = [1, *options[name]]
+        if "pads" in options:
+            options["pads"] = [0, options["pads"][0], 0, options["pads"][1]]
+        image = self._source(x, "Squeeze")
+        image = image if image in self._as_images else g.op("Unsqueeze", x, [2])
+        result = g.op("Conv", image, g.constant(array[:, :, None], weight.name), *bias, **options)
+        self._as_images.add(result)
+        return g.op("Squeeze", result, [2])
+
+    def _prelu(self, node: OnnxNode, x: Var, slope: Var) -> Var | None:
+        """Its own kernel branches on each element, and is many times slower."""
+        g, single = self.g, slope
+        while (source := self._source(single, *_RESHAPES)) is not None:
+            single = source
+        if single.constant is not None and single.constant.size == 1:
+            return g.op("LeakyRelu", x, alpha=float(single.constant.item()))
+        return g.op("Add", g.op("Relu", x), g.op("Mul", g.op("Min", x, 0), slope))
+
+    def _elu(self, node: OnnxNode, x: Var) -> Var | None:
+        """Its own kernel is not vectorised, which outweighs four more nodes on a large tensor."""
+        g, sizes, alpha = self.g, _fixed(x), node.attributes.get("alpha", 1.0)
+        if sizes is not None and math.prod(sizes) < _MANY_ELEMENTS:
+            return self._activation(node, x)
+        below = g.op("Sub", g.op("Exp", g.op("Min", x, 0)), 1)
+        return g.op("Add", g.op("Relu", x), below if alpha == 1 else g.op("Mul", below, alpha))
+
+    def _whole_rows(self, node: OnnxNode, table: Var, positions: Var, rows: Var) -> Var | None:
+        """Return one position for each row, if `positions` only repeats that along the row."""
+        g, column = self.g, self._source(positions, "Expand")
+        if (
+            column is None
+            or node.attributes["axis"]
+            or None in (column.dims, table.dims, rows.dims)
+        ):
+            return None
+        is_whole = table.shape[1:] == rows.shape[1:] and None not in table.shape[1:]
+        if not is_whole or column.shape[1:] != [1] * (table.rank - 1) or not column.rank:
+            return None
+        count, column = column.shape[0], g.op("Reshape", column, [-1, 1])
+        if count is not None and count == rows.shape[0]:
+            return column
+        return g.op("Expand", column, [g.size(positions if rows in node.outputs else rows, 0), 1])
+
+    def _gather(self, node: OnnxNode, table: Var, positions: Var) -> Var | None:
+        column = self._whole_rows(node, table, positions, node.outputs[0])
+        return None if column is None else self.g.op("GatherND", table, column)
+
+    def _scatter(self, node: OnnxNode, table: Var, positions: Var, rows: Var) -> Var | None:
+        """ScatterND moves whole rows, but on several threads it loses terms at equal positions."""
+        how = node.attributes.get("reduction")
+        if not self._has_one_thread or table.dtype not in (DType.float32, DType.float64):
+            return None
+        column = self._whole_rows(node, table, positions, rows)
+        if column is None:
+            return None
+        return self.g.op("ScatterND", table, column, rows, reduction=how)
