@@ -108,7 +108,7 @@ class _Generator:
         source = "\n".join(self._lines) + "\n"
         self._namespace.update({LINE_TABLE: self._sites, SOURCE: source})
         exec(compile_visibly(source, "graph"), self._namespace)
-        function: Function = self._namespace["run"]
+        function: Function = self._namespace.pop("run")  # a cycle would keep its weights alive
         return function
 
     def _line(self, level: int, text: str, node: Node | None = None) -> None:
