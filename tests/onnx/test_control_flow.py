@@ -46,7 +46,7 @@ class Steps(nn.Module):
                 signs.append(state.argmax())
         signs.insert(0, torch.tensor(7))
         rows.reverse()
-        return torch.stack(rows), torch.stack(signs), rows.pop() + rows[-1]
+        return torch.vstack(rows), torch.stack(signs), rows.pop() + rows[-1]
 
 
 class Filled(nn.Module):
@@ -106,7 +106,63 @@ class Sized(nn.Module):
         return x.view(shape + [-1]) * scale, x.new_full([len(values)], min(values))  # noqa: RUF005
 
 
-MODELS = [Branches, Collatz, Steps, Filled, Pieces, Best, Grown, Spun, Squeezed, Sized]
+class Decodes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.cell, self.score = nn.Embedding(9, 4), nn.GRUCell(4, 4), nn.Linear(4, 9)
+
+    def forward(self, x: Tensor):
+        token, tokens = torch.zeros(x.size(0), dtype=torch.long), []
+        for _ in range(x.size(0)):
+            for _ in range(x.size(0) - 1):
+                x = self.cell(self.embed(token), x)
+                token = self.score(x).argmax(-1)
+                if token[0] != 9:
+                    tokens += [token]
+        return torch.stack(tokens, 1)
+
+
+class Ragged(nn.Module):
+    def forward(self, x: Tensor):
+        lengths: list[int] = ((x[:, 0] > 0).long() + 1).tolist()
+        parts = list(x.repeat(2, 1)[: sum(lengths)].split(lengths))
+        return nn.utils.rnn.pad_sequence(parts, batch_first=True, padding_value=-1.0)
+
+
+class Translates(nn.Module):
+    """Its decoder finds out at run time that the mask is causal."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Transformer(4, 2, 1, 1, 8, batch_first=True)
+
+    def forward(self, x: Tensor):
+        mask = torch.full([x.size(0), x.size(0)], float("-inf")).triu(1 if x.sum() > 0 else 2)
+        return self.layers(x[None], x[None], tgt_mask=mask)
+
+
+class Framed(nn.Module):
+    def forward(self, x: Tensor):
+        x = x.t().contiguous().transpose(0, 1)
+        return x.as_strided([x.size(0) - 1, 2, 4], [x.stride(0), x.stride(0), x.stride(1)])
+
+
+MODELS = [
+    Decodes,
+    Ragged,
+    Translates,
+    Framed,
+    Branches,
+    Collatz,
+    Steps,
+    Filled,
+    Pieces,
+    Best,
+    Grown,
+    Spun,
+    Squeezed,
+    Sized,
+]
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -123,6 +123,16 @@ def test_any_method_is_exported_and_the_model_stays_as_it_was(path):
     assert list(load_file(report.files[1])) == ["state.history.0"]
 
 
+class Cell(nn.Module):
+    def forward(self, output: Tensor, state: tuple[Tensor, Tensor]):
+        return output * state[0] - state[1]
+
+
+def test_arguments_do_not_take_the_names_of_state_and_outputs(exported):
+    report = exported(Cell(), [(torch.randn(2), (torch.randn(2), torch.randn(2)))])
+    assert [*report.inputs, *report.outputs] == ["output", "state_0", "state_1", "output_1"]
+
+
 class Noisy(nn.Module):
     def forward(self, x: Tensor):
         return x + torch.randn_like(x), x * 2

@@ -112,10 +112,10 @@ def test_a_squeeze_of_a_symbolic_size_refuses_the_size_1():
 
 
 def test_what_is_left_is_listed_with_its_reason():
-    source = "def f(x, y):\n    return torch.lgamma(x).unbind(0), y.softmax(0)"
+    source = "def f(x, y):\n    return torch.i0(x).unbind(0), y.softmax(0)"
     left = decompose(typed_graph(source, "Float(n, 4)")[1]).left
     assert [(node.overload, reason) for node, reason in left] == [
-        ("aten::lgamma", "it has no decomposition"),
+        ("aten::i0", "it has no decomposition"),
         ("aten::unbind.int", "its rule does not know the size n"),
         ("aten::softmax.int", "its rule does not know enough of an argument of type Tensor"),
     ]

@@ -130,6 +130,8 @@ class ControlFlow:
             dtype = like.dtype if like is not None else getattr(type, "dtype", None)
             rank = len(getattr(type, "shape", None) or ())
             return g.full([0] * rank, 0, dtype) if dtype else g.var(_ZEROS.get(type, 0))
+        if isinstance(value, Var) and value.is_guessed and like is not None:
+            value.dtype = like.dtype
         if isinstance(value, Composite):
             return value.packed()
         if value is None or isinstance(value, Opaque):
@@ -141,19 +143,26 @@ class ControlFlow:
         types = [it.type for it in node.outputs]
         before, changed = self._contents(), list[RunList]()
         hints: dict[int, Var] = {}
+        certain = [it for it in before if not it.is_in_doubt]
         while True:  # until it is known which lists the body changes, and what empty ones hold
             kinds = types + [self.lists[it] for it in changed]
             starts = [*carried, *changed]
             first = [self._packed(it, kinds[at], hints.get(at)) for at, it in enumerate(starts)]
             with g.inside(body := g.loop_body(first)):
                 inner = body.inputs[2:]
+                for at, var in enumerate(inner):
+                    var.is_guessed = var.is_sequence and _is_blank(starts[at]) and at not in hints
                 for it, var in zip(changed, inner[len(carried) :], strict=True):
                     it.content = var
                 given = [_unpacked(it, var, it) for it, var in zip(carried, inner)]  # noqa: B905
                 try:
                     goes_on, *results = self._write(block, [body.inputs[0], *given])
                     ends = [*results, *changed]
-                    last = list(map(self._packed, ends, kinds, first))
+                    likes = [
+                        None if it.is_guessed else start
+                        for it, start in zip(inner, first, strict=True)
+                    ]
+                    last = list(map(self._packed, ends, kinds, likes))
                 except Raised as raised:
                     message, last = str(raised), None
                 finally:
@@ -168,6 +177,8 @@ class ControlFlow:
                 raise Unsupported("a value changes its dtype in a loop")
             changed += fresh
             hints |= odd
+            for it in certain:
+                it.is_in_doubt = False
         if any(isinstance(it, Opaque) for it in (count, condition, goes_on)):
             return [Opaque(None)] * len(types)
         if any(isinstance(a, Composite) and not a.is_like(b) for a, b in zip(carried, results)):  # noqa: B905
@@ -192,7 +203,8 @@ def _is_unread(value: Any) -> bool:
 
 def _is_blank(value: Any) -> bool:
     value = value.content if isinstance(value, RunList) else value
-    return _is_unread(value) or (isinstance(value, list) and not value)
+    is_guessed = isinstance(value, Var) and value.is_guessed
+    return _is_unread(value) or is_guessed or (isinstance(value, list) and not value)
 
 
 def _unpacked(like: Any, var: Var, *sources: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,15 @@ from ivalue.backends.onnx.table import find_rule, load_rules
 from ivalue.errors import UsageError, brief, describe
 from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Node
+from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.schemas import Schema
+from ivalue.passes.builder.control_flow import branch
 from ivalue.passes.builder.handles import Handle, Tensor, Unknown, leaves
 from ivalue.passes.decompose import table
 from ivalue.passes.decompose.table import qualified
+from ivalue.passes.node_effects import info_of
 from ivalue.types.dtypes import DType
-from ivalue.types.model import TensorType, Type
+from ivalue.types.model import BOOL, TensorType, Type
 from ivalue.types.sizes import UndecidedError
 
 UserRules = Mapping[str, Callable[..., Any]]
@@ -50,7 +53,7 @@ class Lowering(Expanding):
             return inputs[: len(node.outputs)]
         name = node.overload if node.overload in self._users_rules else node.kind
         if name not in self._users_rules:
-            return super().node(node, inputs)
+            return self._for_each_flag(node, inputs)
         found = self._users_rules[name](self._add_given, *inputs)
         results = [found] if len(node.outputs) == 1 else list(found or ())
         pairs = zip(results, node.outputs, strict=False)
@@ -62,6 +65,17 @@ class Lowering(Expanding):
                 f"expected the rule for {name} to give {wanted}, got {describe(found)}"
             )
         return results
+
+    def _for_each_flag(self, node: Node, inputs: list[Handle]) -> list[Handle]:
+        """Write an operator once for each value of an option that only a run knows."""
+        info = info_of(node)
+        if info is not None and not is_builtin(info.schema.full_name) and node.outputs:
+            for at, (it, argument) in enumerate(zip(inputs, info.schema.arguments, strict=False)):
+                if isinstance(it, Unknown) and argument.type is BOOL:
+                    sides = ([*inputs[:at], flag, *inputs[at + 1 :]] for flag in (True, False))
+                    then, otherwise = (partial(self._for_each_flag, node, side) for side in sides)
+                    return branch(it, then, otherwise, [value.type for value in node.outputs])
+        return super().node(node, inputs)
 
     def _add_given(
         self, kind: str, /, *inputs: Any, dtype: Any = None, shape: Any = None, **attributes: Any

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -75,7 +76,9 @@ def onnx_model(
     weights = {id(weight): name for name, weight in reversed(program.weights.items())}
     functionalize(program, by_value=by_value)
     state = [name for name, _ in program.state_leaves()]
-    inputs = [*map(program.name_of, program.inputs), *(f"state.{it}" for it in state)]
+    # Only state has that prefix, also where an argument is called so.
+    inputs = [re.sub(r"^state\.", "state_", program.name_of(it)) for it in program.inputs]
+    inputs += [f"state.{it}" for it in state]
     outputs = [name for name, _ in leaves(program.result, "output")]
     outputs += [f"updated.{inputs[at]}" for at in program.updated]
     outputs += [f"next_state.{it}" for it in state]

@@ -46,6 +46,7 @@ class Var:
         "constant",
         "dims",
         "dtype",
+        "is_guessed",
         "is_nonnegative",
         "is_sequence",
         "name",
@@ -63,6 +64,8 @@ class Var:
         """What it is to be called, if that name is free."""
         self.text: str | None = None
         """What it holds if it is a constant string, which only an output can be."""
+        self.is_guessed = False
+        """It is a loop's sequence that starts empty, whose first item will tell its dtype."""
         self.is_sequence = self.is_nonnegative = False
 
     @property

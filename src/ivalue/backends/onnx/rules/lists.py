@@ -46,6 +46,8 @@ def _with_item(g: Writer, items: Var, item: Any, at: Any = None) -> Var:
         return g.op("Concat", *parts, axis=0)
     if not isinstance(item, Var):
         raise Unsupported("a list that only a run knows may hold numbers or real tensors")
+    if items.is_guessed:
+        items.dtype = item.dtype
     if item.dtype is not items.dtype:
         raise Unsupported("the tensors of a list that only a run knows must have one dtype")
     return sequence_op(g, "SequenceInsert", item.dtype, items, item, at)
@@ -194,6 +196,36 @@ def _concatenated(new_axis: int, g: Writer, items: Items, dim: int) -> Var:
 
 rule("cat concat concatenate", of=AnyForm)(lambda *it: _concatenated(0, *it))
 rule("stack", of=AnyForm)(lambda *it: _concatenated(1, *it))
+
+
+def _stacked_along(g: Writer, items: Items, dim: int, rank: int) -> Var:
+    """Join along `dim`, which tensors of a lower `rank` are given."""
+    shape = getattr(g.argument_types[0].parts[0], "shape", None)
+    if shape is None or len(shape) < rank - 1:
+        raise Unsupported("the rank of the tensors is not known before the run, or is too low")
+    return _concatenated(int(len(shape) < rank), g, items, dim)
+
+
+rule("vstack row_stack", of=AnyForm)(lambda g, items: _stacked_along(g, items, 0, 2))
+
+
+@rule("pad_sequence", of=AnyForm)
+def pad_sequence(g: Writer, items: Items, batch_first: bool, value: Any, side: str) -> Var:
+    var = _as_var(g, items)
+    count = list_length(g, var)
+
+    def length(at: Var) -> Var:
+        return g.op("Gather", g.op("Shape", item_at(g, var, at)), 0)
+
+    (most,) = g.loop(count, True, [0], lambda at, most: [True, g.op("Max", most, length(at))])
+
+    def step(at: Var, padded: Var) -> list[Any]:
+        ends = [0, most - length(at)][:: 1 if side == "right" else -1]
+        item = g.op("Pad", item_at(g, var, at), ends, g.cast(value, var.dtype), [0])
+        return [True, _with_item(g, padded, item)]
+
+    (padded,) = g.loop(count, True, [list_var(g, [], None, var)], step)
+    return _concatenated(1, g, padded, 0 if batch_first else 1)
 
 
 def _parts(g: Writer, x: Var, sizes: Any, dim: int) -> RunList:
