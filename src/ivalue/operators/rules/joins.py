@@ -76,8 +76,10 @@ def _stack(call: Call) -> Shape:
 
 def _stacked_along(dim: int, raised: Callable[[Shape], Shape]) -> ShapeRule:
     def shape(call: Call) -> Shape:
-        shapes = [raised(it.shape) for it in call.tensors()]
-        return _concatenated(shapes, dim if len(shapes[0]) > 1 else 0)
+        is_open = isinstance(call.raw(0), ListType)
+        shapes = [raised(it.shape) for it in _joined(call)[: 1 if is_open else None]]
+        along = dim if len(shapes[0]) > 1 else 0
+        return _concatenated([*shapes, *[None] * is_open], along, is_open)
 
     return shape
 
@@ -195,6 +197,8 @@ def _shuffled(call: Call) -> Shape:
 
 
 def _padded_sequences(call: Call) -> Shape:
+    if isinstance(call.raw(0), ListType):
+        return [unknown(), unknown(), *_joined(call)[0].shape[1:]]
     shapes = [it.shape for it in call.tensors()]
     longest: Size = 0
     for shape in shapes:
@@ -243,7 +247,7 @@ rule("diag", tensor(_diag))
 rule("diag_embed", tensor(_diag_embedded))
 rule("diagflat", tensor(lambda call: [prod(call.shape) + abs(call["offset"])] * 2))
 rule("pixel_shuffle pixel_unshuffle", tensor(_shuffled))
-rule("pad_sequence", tensor(_padded_sequences, lambda call: call.tensors()[0].dtype))
+rule("pad_sequence", tensor(_padded_sequences, lambda call: _joined(call)[0].dtype))
 rule(
     "_pack_padded_sequence",
     several(tensor(lambda call: [unknown(), *call.shape[2:]]), tensor(_any_length, INT64)),

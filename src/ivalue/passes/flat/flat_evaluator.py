@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from ivalue.errors import Error
 from ivalue.ir import primitives
 from ivalue.ir.constants import constant_value
 from ivalue.ir.graph import Graph
-from ivalue.ir.nodes import Node
+from ivalue.ir.nodes import Node, Value
 from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS, may_fit
 from ivalue.passes.flat.control_flow import ControlFlow
 from ivalue.passes.flat.store import Choice, Container
@@ -129,7 +129,25 @@ class FlatEvaluator(Evaluator):
                 if outcome := self._flow.inside(trial.add_block(), body, {}):
                     return self._flow.adopt(outcome)
             residual.abandon(trial, effects)
-        return self._flow.loop(inputs[:2], inputs[2:], partial(self._block, node.blocks[0]))
+        return self._kept_loop(node, inputs)
+
+    def _kept_loop(self, node: Node, inputs: list[Term]) -> list[Term]:
+        """A list that only grows by `+=` is not carried, so that it stays the one list it is."""
+        (block,), first = node.blocks, inputs[2:]
+        is_kept = list(map(_is_same_list, block.outputs[1:], block.inputs[1:]))
+
+        def carried(terms: Sequence[Term]) -> list[Term]:
+            return [it for it, flag in zip(terms, is_kept, strict=True) if not flag]
+
+        def whole(terms: Sequence[Term]) -> list[Term]:
+            rest = iter(terms)
+            return [it if flag else next(rest) for it, flag in zip(first, is_kept, strict=True)]
+
+        def body(arguments: Sequence[Term]) -> list[Term]:
+            goes_on, *last = self._block(block, [arguments[0], *whole(arguments[1:])])
+            return [goes_on, *carried(last)]
+
+        return whole(self._flow.loop(inputs[:2], carried(first), body))
 
     def _unrolled(self, node: Node, inputs: list[Term]) -> list[Term]:
         """Follow a loop that may end early, such as `while len(shape) < 4`."""
@@ -239,3 +257,17 @@ _HANDLERS: dict[str, Callable[[Any, Node, list[Term]], list[Term]]] = {
     "prim::tolist": FlatEvaluator._to_list,
     "prim::Uninitialized": Evaluator._keep,
 }
+
+
+def _is_same_list(value: Value, source: Value) -> bool:
+    """Whether `value` is `source`, handed on through `+=`, branches and loops."""
+    node, at = value.node, value.offset
+    if value is source or not isinstance(source.type, ListType):
+        return value is source and isinstance(source.type, ListType)
+    if node.kind == "prim::If":
+        return all(_is_same_list(block.outputs[at], source) for block in node.blocks)
+    if node.kind == "prim::Loop":
+        (body,) = node.blocks
+        is_passed_on = _is_same_list(body.outputs[at + 1], body.inputs[at + 1])
+        return is_passed_on and _is_same_list(node.input(at + 2), source)
+    return node.kind == "aten::add_" and _is_same_list(node.input(0), source)

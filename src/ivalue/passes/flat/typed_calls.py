@@ -181,6 +181,8 @@ class TypedOperators(Operators):
             parts = [residual.type_of(term) for term in terms[1:]]
             parts = [it.item if isinstance(it, ListType) else it for it in parts]
             residual.note_items(terms[0], [it for it in parts if isinstance(it, TensorType)])
+        if operation.schema.full_name == "aten::add_.t":
+            return terms[:1]
         if results and info.writes and operation.schema.returns[0].is_mutable:
             targets = [terms[at] for at in info.writes]
             return list(
