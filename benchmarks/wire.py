@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 from functools import partial
+from itertools import cycle
 
 import msgspec
 import numpy as np
@@ -15,7 +16,7 @@ import zmq
 
 import ivalue
 from benchmarks.harness import compare
-from ivalue.wire import connections, distributed, zeromq
+from ivalue.wire import Decoder, Encoder, connections, distributed, zeromq
 
 
 def messages(convert):
@@ -83,15 +84,48 @@ def through_msgspec(value):
     return msgspec.msgpack.decode(msgspec.msgpack.encode(value))
 
 
+def mixed_shapes():
+    """Tensors of a few bytes to 100 KB, in three dtypes."""
+    shapes = [(), (64,), (16, 16), (3, 3, 8, 8), (256,), (32, 48), (7, 5)] * 100
+    shapes[::100] = [(160, 160)] * 7
+    dtypes = cycle([torch.float32, torch.float32, torch.bfloat16, torch.int64])
+    return {f"block.{n}": torch.randn(shape).to(next(dtypes)) for n, shape in enumerate(shapes)}
+
+
+def streams():
+    """One encoder and one decoder, given values of one structure whose contents differ."""
+    call, out_of_band = "a call with 3 small tensors", "pickle 5 out of band"
+    for name, make, peer, theirs, target in [
+        (f"{call} (torch)", lambda: messages(as_torch)[call], "pickle 5", through_pickle, 20),
+        ("700 tensors of mixed shapes (torch)", mixed_shapes, "pickle 5", through_pickle, 20),
+        (
+            f"{call} (NumPy)",
+            lambda: messages(np.asarray)[call],
+            out_of_band,
+            through_pickle_out_of_band,
+            1.5,
+        ),
+    ]:
+        values = cycle([make(), make()])
+        ours = partial(through_stream, Encoder(), Decoder(), values)
+        for _ in range(10):
+            ours()
+        yield compare(f"A stream of {name}", ours, peer, partial(theirs, next(values)), target)
+
+
+def through_stream(encoder, decoder, values):
+    return decoder.decode(encoder.encode(next(values)))
+
+
 def in_process():
     suites = [
-        (" (torch)", messages(as_torch), "pickle 5", through_pickle, [20] * 3),
+        (" (torch)", messages(as_torch), "pickle 5", through_pickle, [None, 20, 20]),
         (
             " (NumPy)",
             messages(np.asarray),
             "pickle 5 out of band",
             through_pickle_out_of_band,
-            [1.5, 1.5, None],
+            [None, 1.5, None],
         ),
         ("", plain_data(), "pickle 5", through_pickle, [None] * 2),
         ("", plain_data(), "msgspec", through_msgspec, [None] * 2),
@@ -189,5 +223,6 @@ def send_object(value):
 
 
 def run(scratch):
+    yield from streams()
     yield from in_process()
     yield from end_to_end(scratch)

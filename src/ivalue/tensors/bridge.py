@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
@@ -136,10 +136,17 @@ def to_torch(array: Array) -> Any:
     dtype = array_dtype(array)
     if not (array.flags.behaved and has_torch_layout(array)):
         array = array.astype(dtype.numpy, order="K")
-    carrier = _carrier(dtype)
-    if carrier is dtype:
-        return require_torch().from_numpy(array)
-    return require_torch().from_numpy(array.view(carrier.numpy)).view(to_torch_constant(dtype))
+    return torch_sharer(dtype)(array)
+
+
+@cache
+def torch_sharer(dtype: DType) -> Callable[[Array], Any]:
+    """Return what views a writable array of `dtype`, laid out as torch could, as a tensor."""
+    from_numpy: Callable[[Array], Any] = require_torch().from_numpy
+    if (carrier := _carrier(dtype)) is dtype:
+        return from_numpy
+    carried, wanted = carrier.numpy, to_torch_constant(dtype)
+    return lambda array: from_numpy(array.view(carried)).view(wanted)
 
 
 def host_arrays(tensors: Sequence[Any]) -> list[Array]:

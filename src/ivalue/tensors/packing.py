@@ -7,7 +7,7 @@ so they overlap again when read back; where their strides leave gaps in it, the 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -107,10 +107,16 @@ def entangled(arrays: Sequence[Array], sources: Sequence[Any] = ()) -> Collectio
         owners[id(owner)] = owner
     if len(owners) == len(arrays) or len(arrays) == 1:
         return ()
+    return meeting(address_ranges(enumerate(arrays), sources))
 
+
+def address_ranges(
+    arrays: Iterable[tuple[int, Array]], sources: Sequence[Any]
+) -> list[tuple[int, int, int]]:
+    """Return the first address, the end and the position of each numbered array."""
     torch_tensor = getattr(loaded_torch(), "Tensor", None)
     spans = []
-    for at, array in enumerate(arrays):
+    for at, array in arrays:
         if array.flags.forc:
             source: Any = sources[at] if sources else array.base
             knows_address = type(source) is torch_tensor and source.is_cpu
@@ -118,6 +124,11 @@ def entangled(arrays: Sequence[Array], sources: Sequence[Any] = ()) -> Collectio
             spans.append((start, start + array.nbytes, at))
         else:
             spans.append((*byte_bounds(array), at))
+    return spans
+
+
+def meeting(spans: list[tuple[int, int, int]]) -> set[int]:
+    """Sort ranges of addresses, and return the positions of those that meet another."""
     spans.sort()
     found: set[int] = set()
     reached = furthest = 0

@@ -6,7 +6,7 @@ buffer, the pool, out of which each is copied so that it has a storage of its ow
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, lru_cache
 from typing import Any, Literal, TypeAlias
 
@@ -15,7 +15,7 @@ from numpy import ndarray
 
 from ivalue import limits
 from ivalue.errors import WireError, brief
-from ivalue.tensors.bridge import Array, require_torch, to_numpy, to_torch
+from ivalue.tensors.bridge import Array, require_torch, to_numpy, torch_sharer
 from ivalue.tensors.exported_buffers import LARGE_BYTES, lasting_buffers
 from ivalue.tensors.packing import entangled, kept_strides, pack
 from ivalue.tensors.storage import address_of
@@ -28,6 +28,8 @@ Library: TypeAlias = Literal["numpy", "torch"]
 Flavor: TypeAlias = Literal["numpy", "torch", "raw"]
 """What the sender held. A raw array is no tensor, so it arrives as NumPy's whatever is asked."""
 _ToTorch: TypeAlias = Callable[[Array], Any]
+Place: TypeAlias = tuple[tuple[int, ...], np.dtype[Any], int, _ToTorch | None]
+"""The shape, dtype and offset of an array in the pool, and what makes it a torch tensor."""
 
 _POOL_ALIGNMENT = 16
 _SLACK = _POOL_ALIGNMENT - 1
@@ -64,6 +66,25 @@ def write_frames(
                 pieces.append(_PADDING[-size % _POOL_ALIGNMENT])
         else:
             others.append(at)
+    return lay_out(pieces, others, shared, arrays, entries, sources, records, loose)
+
+
+def padding_for(size: int) -> bytes:
+    """Return the zeros that follow an array of `size` bytes in the pool."""
+    return _PADDING[-size % _POOL_ALIGNMENT]
+
+
+def lay_out(
+    pieces: list[Any],
+    others: Sequence[int],
+    shared: Collection[int],
+    arrays: list[Array] | dict[int, Array],
+    entries: list[Any],
+    sources: list[Any],
+    records: list[bytes],
+    loose: bool,
+) -> list[Frame]:
+    """Finish `write_frames`, given the pieces of the pool and the positions of the other arrays."""
     if not others:
         pool = b"".join(pieces)
         header = write_header(((len(pool),) if pool else (), (), (), entries, records))
@@ -118,7 +139,7 @@ def _buffers_of(blocks: list[Array], pieces: list[Any]) -> tuple[list[Frame], li
     pooled: list[Any] = []
     for block in blocks:
         if block.nbytes < LARGE_BYTES:
-            pooled += block, _PADDING[-block.nbytes % _POOL_ALIGNMENT]
+            pooled += block, padding_for(block.nbytes)
         else:
             buffers.append(block.data)
     if pool := b"".join(pooled + pieces):
@@ -157,8 +178,7 @@ def _element(name: str, library: Library | None) -> tuple[Any, _ToTorch | None]:
         raise WireError(f"expected the name of an element type, got {brief(name)}")
     if flavor == "raw" or (library or flavor) == "numpy":
         return dtype.numpy, None
-    from_numpy = require_torch().from_numpy
-    return dtype.numpy, from_numpy if hasattr(np, dtype_name) else to_torch
+    return dtype.numpy, torch_sharer(dtype)
 
 
 def read_arrays(
@@ -167,8 +187,12 @@ def read_arrays(
     entries: list[Any],
     library: Library | None,
     writable: bool,
+    places: list[Place] | None,
 ) -> list[Any]:
-    """Return the tensors of the array table. `writable` copies read-only buffers."""
+    """Return the tensors of the array table. `writable` copies read-only buffers.
+
+    `places` is told where each array that shares nothing lay in the pool.
+    """
     blocks: Any = None
     used = 0
     if block_sizes:
@@ -183,6 +207,8 @@ def read_arrays(
             dtype, as_torch = _element(name, library)
         if len(entry) == 2:
             array = ndarray(entry[1], dtype, pool, used)
+            if places is not None:
+                places.append((array.shape, dtype, used, as_torch))
             used += (array.nbytes + _SLACK) & ~_SLACK
             if used > pool_bytes:  # NumPy's own check can overflow
                 break

@@ -15,7 +15,7 @@ from ivalue.errors import Error, UsageError, WireError, brief, describe
 from ivalue.limits import Limits
 from ivalue.values.type_checks import TypeChecker
 from ivalue.values.type_hints import to_type
-from ivalue.wire.buffers import Library, read_arrays, wrong_sizes
+from ivalue.wire.buffers import Library, Place, read_arrays, wrong_sizes
 from ivalue.wire.checking import require_type
 from ivalue.wire.checksums import check_marks
 from ivalue.wire.forms import FORMS, Receiver
@@ -33,19 +33,25 @@ def read_value(
     expect: Any,
     writable: bool,
     bounds: Limits,
+    places: list[Place] | None = None,
+    arrays: list[Any] | None = None,
 ) -> Any:
-    """Return the value of the last record. The options are those of `decode`."""
+    """Return the value of the last record. The options are those of `decode`.
+
+    `places` is that of `read_arrays`. A caller who has checked the buffers gives their `arrays`.
+    """
     if library not in (None, "numpy", "torch"):
         raise UsageError(f'expected tensors="numpy" or "torch", got {describe(library)}')
     sizes, marks, blocks, entries, records = tables
     values: list[Any] = []
     receiver, refers_to_records = None, False
     try:
-        if [*map(len, buffers)] != sizes:
-            raise wrong_sizes(buffers, sizes)
-        if marks:
-            check_marks(buffers, marks)
-        arrays = read_arrays(buffers, blocks, entries, library, writable)
+        if arrays is None:
+            if [*map(len, buffers)] != sizes:
+                raise wrong_sizes(buffers, sizes)
+            if marks:
+                check_marks(buffers, marks)
+            arrays = read_arrays(buffers, blocks, entries, library, writable, places)
 
         def resolve(sort: int, number: bytes) -> Any:
             nonlocal refers_to_records

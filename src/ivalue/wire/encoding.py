@@ -30,11 +30,16 @@ _EXACT_CLASSES_ONLY = (
 
 
 def with_frames(
-    value: Any, use: Callable[[list[Frame]], R], loose: bool = False, may_batch: bool = True
+    value: Any,
+    use: Callable[[list[Frame]], R],
+    loose: bool = False,
+    may_batch: bool = True,
+    learn: Callable[[Scan, Any], None] | None = None,
 ) -> R:
     """Return `use(frames of value)`. The cells in `value` are borrowed until it returns.
 
     Unless they are `loose`, the frames must be used in order and must not outlive the call.
+    `learn` is shown the scan and the value, once that has proved fit to be sent.
     """
     scan = Scan(may_batch)
     try:
@@ -49,6 +54,8 @@ def with_frames(
         finally:
             if scan.pause is not None:
                 scan.pause.close()
+        if frames and learn is not None:
+            learn(scan, value)
         return use(frames) if frames else with_frames(value, use, loose, may_batch=False)
     finally:
         if scan.borrows is not None:

@@ -72,6 +72,24 @@ def read_header(data: Frame, bounds: Limits) -> tuple[int, list[Any]]:
     return end, tables
 
 
+def packed_layout(tables: list[Any]) -> bytes:
+    """Return how the body of a header with these tables starts: all of it but the records."""
+    return ormsgpack.packb([*tables[:4], None])[:-1]
+
+
+def records_after(layout: bytes, header: bytes, bounds: Limits) -> Any:
+    """Return the records of a sound header whose body starts with `layout`, or else None."""
+    size = len(header) - _PREAMBLE_BYTES
+    if not 0 < size <= bounds.header_bytes:
+        return None
+    if not header.startswith(_PREAMBLE.pack(MAGIC, VERSION, size) + layout):
+        return None
+    try:
+        return ormsgpack.unpackb(header[_PREAMBLE_BYTES + len(layout) :])
+    except ValueError:
+        return None
+
+
 def leading_sizes(data: Frame) -> Iterator[int]:
     """Yield the first table, the sizes of the frames, of a header that is too long to unpack."""
     at = _PREAMBLE_BYTES + 1  # past the mark of the array of tables

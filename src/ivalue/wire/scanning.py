@@ -35,10 +35,10 @@ from ivalue.wire.forms import Elements, Parts, take_apart
 from ivalue.wire.forms.builtin import take_int
 from ivalue.wire.header import ARRAY_REFERENCES
 
-_NUMBERS = frozenset({NoneType, bool, int, float})
+NUMBERS = frozenset({NoneType, bool, int, float})
 _UNASKED = frozenset({list, dict, str, bytes, bytearray})
 """The classes, other than numbers, that MessagePack writes without asking."""
-_LONGEST_REPEATED = 1024
+LONGEST_REPEATED = 1024
 """A longer string is sent once however often it occurs."""
 _LEVELS_PER_RECORD = 200
 _MANY, _VERY_MANY = 32, 512
@@ -68,7 +68,8 @@ class Scan:
         self.entries: list[Any] = []
         self.sources: list[Any] = []
         self._met: list[Any] = []  # all but plain tensors, outer first; so no id is used again
-        self._stand_ins: dict[int, Any] = {}
+        self.stand_ins: dict[int, Any] = {}
+        """What hides an object from MessagePack, by the id of the object."""
         self._may_batch = may_batch
 
     def run(self, root: Any) -> None:
@@ -81,17 +82,17 @@ class Scan:
             below: list[Any] = []
             for item in level:
                 cls = type(item)
-                if cls in _NUMBERS:
+                if cls in NUMBERS:
                     continue
-                if cls is str and len(item) <= _LONGEST_REPEATED and item.isascii():
+                if cls is str and len(item) <= LONGEST_REPEATED and item.isascii():
                     continue
                 if (identity := id(item)) in references:
-                    if cls in _UNASKED and not _is_short(item):
+                    if cls in _UNASKED and not is_short(item):
                         apart[identity] = None
                     continue
                 if (cls is ndarray or cls is torch_tensor) and identity not in HAVE_INFO:
                     name = _PLAIN_NAMES[item.dtype]
-                    if name and (array := item if cls is ndarray else _bare(item)) is not None:
+                    if name and (array := item if cls is ndarray else bare_array(item)) is not None:
                         references[identity] = ARRAY_REFERENCES[len(arrays)]
                         arrays.append(array)
                         self.entries.append((name, array.shape))
@@ -110,7 +111,7 @@ class Scan:
                     and (_plain_keys.issuperset(item) or _has_plain_keys(item))
                 ):
                     below += values
-                elif not (_is_unicode(item) if cls is str else cls is bytes and _is_short(item)):
+                elif not (_is_unicode(item) if cls is str else cls is bytes and is_short(item)):
                     below += self._add(item, self.parts_of(item))
             if not below:
                 break
@@ -124,12 +125,12 @@ class Scan:
             self.records = {0: ["value", root], **records}
         if not self._is_on_host:
             self.arrays = transient_arrays(arrays)
-        if apart or self._stand_ins:
-            self._substitute(apart.keys() - self._stand_ins.keys())
+        if apart or self.stand_ins:
+            self._substitute(apart.keys() - self.stand_ins.keys())
 
     def _long_level(self, items: list[Any]) -> list[Any]:
         """Prepare for a level of many items, and return those that need a look."""
-        if _NUMBERS.issuperset(map(type, items)):
+        if NUMBERS.issuperset(map(type, items)):
             return []
         if len(items) > _VERY_MANY and self.pause is None:
             self.pause = ExitStack()
@@ -169,7 +170,7 @@ class Scan:
         self.references.update(members)
         parts = Parts("tuples", [len(tuples[0]), list(chain.from_iterable(tuples))])
         fields = self._add(tuples, parts)
-        self.batches[id(self._stand_ins.get(id(tuples), tuples))] = members
+        self.batches[id(self.stand_ins.get(id(tuples), tuples))] = members
         return fields
 
     def record_of(self, item: Any) -> int:
@@ -217,13 +218,13 @@ class Scan:
             if self.batches:
                 raise UnsupportedValueError("a box cannot be sent beside batches of tuples")
             self._may_batch = False
-        asked = self._stand_ins.setdefault(id(item), object()) if type(item) in _UNASKED else item
+        asked = self.stand_ins.setdefault(id(item), object()) if type(item) in _UNASKED else item
         record = self.records[id(asked)] = parts.record()
         return record[1:]
 
     def _substitute(self, apart: set[int]) -> None:
         """Give a record to each plain object in `apart`, and put all stand-ins in their places."""
-        stand_ins = self._stand_ins
+        stand_ins = self.stand_ins
         stand_ins.update((identity, object()) for identity in apart)
         added = []
         for item in reversed(self._met):
@@ -252,14 +253,14 @@ def _is_unicode(text: str) -> bool:
         return False
 
 
-def _is_short(item: Any) -> bool:
-    return type(item) in (str, bytes) and len(item) <= _LONGEST_REPEATED
+def is_short(item: Any) -> bool:
+    return type(item) in (str, bytes) and len(item) <= LONGEST_REPEATED
 
 
 def _has_plain_keys(mapping: dict[str, Any]) -> bool:
     """Whether MessagePack can write the keys in place. If so, a few are remembered."""
     for key in mapping:
-        if len(key) > _LONGEST_REPEATED or not (key.isascii() or _is_unicode(key)):
+        if len(key) > LONGEST_REPEATED or not (key.isascii() or _is_unicode(key)):
             return False
     if len(mapping) <= _MANY:
         if len(_plain_keys) > _VERY_MANY:
@@ -288,9 +289,14 @@ class _PlainNames(dict[Any, Any]):
 _PLAIN_NAMES = _PlainNames()
 
 
-def _bare(tensor: Any) -> Any:
+def is_bare(tensor: Any) -> bool:
+    """Whether a torch tensor is on the CPU and carries no facts of its own."""
+    return not (tensor.requires_grad or tensor.__dict__ or not tensor.is_cpu)
+
+
+def bare_array(tensor: Any) -> Any:
     """Return the array of a torch tensor, or None if the tensor is more than its elements."""
-    if tensor.requires_grad or tensor.__dict__ or not tensor.is_cpu:
+    if not is_bare(tensor):
         return None
     try:
         return transient_array(tensor)
