@@ -60,9 +60,10 @@ def owned(shape: Any, dtype: np.dtype[Any], data: bytearray) -> Array:
     """Return a short run of bytes, which nothing else holds, as an array."""
     if len(data) < WORTH_ALIGNING:
         return np.ndarray(shape, dtype, data)
-    copy = aligned_bytes(len(data))
-    copy.data[:] = data
-    return np.ndarray(shape, dtype, copy)
+    padded = bytearray(len(data) + _CACHE_LINE)
+    start = -_address(padded) % _CACHE_LINE
+    padded[start : start + len(data)] = data
+    return np.ndarray(shape, dtype, padded, start)
 
 
 def _back_with_pages(fresh: Array) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from ivalue.formats.reading import Access, Reading
 from ivalue.formats.unread import ViewRef, apply_bits, swap_bytes
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.bridge import Array, to_torch, to_torch_constant
+from ivalue.tensors.saved_info import with_info
 from ivalue.tensors.storage import Storage, typed_storage
 from ivalue.tensors.views import check_view, strided_view
 from ivalue.types.dtypes import DType, numpy_dtype
@@ -32,6 +33,7 @@ STORAGE_CLASSES: dict[str, DType | None] = {
 
 _SEQUENCES = (tuple, list)
 _SKIPPED, _BYTES = Access.SKIPPED, DType.uint8  # a member of an enum is slow to look up
+_UNMARKED = object()
 _LONGEST_ID = 1024
 
 
@@ -118,8 +120,8 @@ class StoredData:
         return part
 
     def tensor(self, reading: Reading, dtype: DType, offset: Any, shape: Any, strides: Any) -> Any:
-        """Like `tensors_of`, for one view."""
-        return tensors_of([self], [offset], [shape], [strides], reading, dtype)[0]
+        """Like `tensors_of`, for one view, which is given no `TensorInfo`."""
+        return tensors_of([(self, offset, shape, strides, _UNMARKED, None)], reading, dtype)[0]
 
     def _as_torch(
         self, array: Array, reading: Reading, dtype: DType, offset: int, strides: tuple[int, ...]
@@ -174,20 +176,18 @@ class StoredData:
 
 
 def tensors_of(
-    storages: Sequence[StoredData],
-    offsets: Sequence[Any],
-    shapes: Sequence[Any],
-    strides: Sequence[Any],
-    reading: Reading,
-    dtype: DType | None = None,
+    calls: Iterable[tuple[Any, ...]], reading: Reading, dtype: DType | None = None
 ) -> list[Any]:
     """Return checked tensors, of the kind and on the device that `reading` asks for.
 
-    The numbers may be anything that a pickle can hold. The dtype is by default each storage's.
+    Each call has a storage, an offset, a shape, strides, `requires_grad` and hooks, which may be
+    anything that a pickle can hold. The dtype is by default each storage's.
     """
     tensors: list[Any] = []
     last, is_numpy = None, reading.torch is None
-    for storage, offset, shape, steps in zip(storages, offsets, shapes, strides, strict=True):
+    for storage, offset, shape, steps, flag, _ in calls:
+        if type(storage) is not StoredData:
+            raise TypeError(f"expected a storage, got {describe(storage)}")
         if type(shape) is not tuple or type(steps) is not tuple:
             if not (isinstance(shape, _SEQUENCES) and isinstance(steps, _SEQUENCES)):
                 raise _not_whole(offset, shape, steps)
@@ -204,15 +204,17 @@ def tensors_of(
         if storage._window is not None:
             start, nbytes = storage._window
             check_view(nbytes, elements, offset, shape, steps)
-            tensors.append(
-                ref := ViewRef(storage.root, wanted, start + offset * size, shape, steps)
-            )
-            ref.is_swapped = storage._is_swapped
-            continue
-        if storage._is_swapped:  # an untyped storage learns the width of its elements only now
-            storage._swap(wanted)
-        array = strided_view(storage.root, elements, offset, shape, steps)
-        tensors.append(
-            array if is_numpy else storage._as_torch(array, reading, wanted, offset, steps)
-        )
+            tensor: Any = ViewRef(storage.root, wanted, start + offset * size, shape, steps)
+            tensor.is_swapped = storage._is_swapped
+        else:
+            if storage._is_swapped:  # an untyped storage learns the width of its elements only now
+                storage._swap(wanted)
+            tensor = strided_view(storage.root, elements, offset, shape, steps)
+            if not is_numpy:
+                tensor = storage._as_torch(tensor, reading, wanted, offset, steps)
+        if (flag is not False or storage.location != "cpu") and flag is not _UNMARKED:
+            if type(flag) not in (bool, int):
+                raise TypeError(f"expected bool, got {describe(flag)}")
+            tensor = with_info(tensor, reading.info_for(storage.location, bool(flag)))
+        tensors.append(tensor)
     return tensors

@@ -225,6 +225,9 @@ class ViewRef(TensorRef):
         skipped = sum(run.start * stride for run, stride in zip(box, self.strides, strict=True))
         return self._like(skipped, tuple(map(len, box)), self.strides)
 
+    def with_parts(self, parts: Sequence[Any]) -> ViewRef:
+        return self._like(0, self.shape, self.strides)  # it has none, and `copy` is slow
+
     def flattened(self) -> ViewRef:
         """Return a row-major ref with one dimension."""
         return self._like(0, (self.size,), (1,))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -33,7 +32,6 @@ from ivalue.types.dtypes import (
 from ivalue.values.foreign import Foreign
 
 PLAIN_CLASSES = ("torch.Tensor", "torch._tensor.Tensor", "torch.tensor.Tensor")
-_STORED = frozenset({StoredData})
 
 
 def _constant(value: Any, cls: type) -> Any:
@@ -52,30 +50,6 @@ def tensor_argument(value: Any) -> Any:
     raise TypeError("expected a tensor, got an array of another dtype")
 
 
-def _dense_run(
-    builder: Builder, calls: Sequence[tuple[Any, ...]], dtype: DType | None = None
-) -> list[Any]:
-    """Make a tensor of each storage, offset, shape, strides, gradient flag and dict of hooks."""
-    storages, offsets, shapes, strides, flags, _ = zip(*calls, strict=True)
-    reading = builder.reading
-    if not _STORED.issuperset(map(type, storages)):
-        storages = tuple(_storage_argument(builder, storage) for storage in storages)
-    tensors = tensors_of(storages, offsets, shapes, strides, reading, dtype)
-    return [
-        tensor
-        if flag is False and storage.location == "cpu"
-        else with_info(tensor, reading.info_for(storage.location, _is_true(flag)))
-        for tensor, storage, flag in zip(tensors, storages, flags, strict=True)
-    ]
-
-
-def _storage_argument(builder: Builder, storage: Any) -> Any:
-    if type(storage) is StoredData:
-        return storage
-    # Some tar files give the reference itself.
-    return expect(builder.persistent(expect(storage, tuple)), StoredData)
-
-
 def dense(
     builder: Builder,
     storage: Any,
@@ -87,13 +61,13 @@ def dense(
     bits: Any = None,
     dtype: DType | None = None,
 ) -> Any:
-    (tensor,) = _dense_run(
-        builder, [(storage, offset, shape, strides, requires_grad, hooks)], dtype
-    )
+    if type(storage) is not StoredData:  # some tar files give the reference itself
+        storage = expect(builder.persistent(expect(storage, tuple)), StoredData)
+    call = storage, offset, shape, strides, requires_grad, hooks
+    (tensor,) = tensors_of((call,), builder.reading, dtype)
     if bits is None:
         return tensor
     conjugate, negate = (_is_true(expect(bits, dict).get(bit, False)) for bit in ("conj", "neg"))
-    storage = _storage_argument(builder, storage)
     if is_torch_tensor(tensor):
         tensor = tensor.conj() if conjugate else tensor
         tensor = (tensor._neg_view() if negate else tensor).detach()
@@ -102,7 +76,7 @@ def dense(
     return with_info(tensor, builder.reading.info_for(storage.location, _is_true(requires_grad)))
 
 
-RUN_RULES[dense] = _dense_run
+RUN_RULES[dense] = lambda builder, calls: tensors_of(calls, builder.reading)
 
 
 def _dense_v3(builder: Builder, *arguments: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
@@ -51,8 +52,8 @@ class Archive:
         self._names, self._reading = names, reading
         self.stored_bytes = min(size, reading.nesting.stored) if reading.nesting.expanded else size
         """The size by which limits on expansion go."""
-        self.used: dict[str, Any] = {}
-        """The records read so far, with the bytes of those that are storages."""
+        self._used: dict[str, Any] = {}
+        self._unlisted: list[tuple[str, dict[str, StoredData]]] = []
         found = self.read_all(filter(names.__contains__, _SETTINGS))
         settings = {name: data[:32].decode("latin-1").strip() for name, data in found.items()}
         self.byteorder = settings.get("byteorder", reading.default_byteorder)
@@ -73,6 +74,14 @@ class Archive:
     @property
     def names(self) -> list[str]:
         return [name for name in self._names if name and not name.endswith("/")]
+
+    @property
+    def used(self) -> dict[str, Any]:
+        """The records read so far, with the bytes of those that are storages."""
+        while self._unlisted:  # only now, since most loads never ask
+            folder, storages = self._unlisted.pop()
+            self._used |= {f"{folder}/{key}": each.root for key, each in storages.items()}
+        return self._used
 
     @property
     def is_script(self) -> bool:
@@ -106,7 +115,7 @@ class Archive:
         for name in wanted:
             if self.size_of(name) > (bounds := limits.current()).header_bytes:
                 raise bounds.exceeded("header_bytes", f"the record {brief(name)}")
-            self.used.setdefault(name)
+            self._used.setdefault(name)
         return self._read_all(wanted)
 
     def read_pickle(self, name: str) -> bytes:
@@ -167,9 +176,21 @@ class Archive:
         except Error as error:
             error.within(record)
             raise
+        self._unlisted.append((folder, storages))
         if reading.audit is not None:
             reading.audit.note_unexplained(f"after the pickle in {record}", len(data) - end)
         return value
+
+
+class _Roots(dict[str, Any]):
+    """The bytes of storages, by the names of their records."""
+
+    lost: LostBytes | None
+
+    def __missing__(self, name: str) -> LostBytes:
+        if self.lost is None:
+            raise _no_record(name)
+        return copy.copy(self.lost)
 
 
 class ZipArchive(Archive):
@@ -226,20 +247,12 @@ class ZipArchive(Archive):
 
     def storage_reader(self, folder: str, reading: Reading) -> Callable[[str], Any]:
         """The records are all read now, so that threads can share the work."""
-        prefix, used = folder + "/", self.used
-        wanted = {name: record for name, record in self.records.items() if name.startswith(prefix)}
-        contents = self._roots(list(wanted.values()), reading)
-        roots = dict(zip(wanted, map(contents.__getitem__, wanted.values()), strict=True))
-
-        def root_of(name: str) -> Any:
-            if (root := roots.get(name)) is None:
-                if not reading.salvages:
-                    raise _no_record(name)
-                return LostBytes(self.source, reading)
-            used[name] = root
-            return root
-
-        return root_of
+        prefix = folder + "/"
+        names = [name for name in self.records if name.startswith(prefix)]
+        records = list(map(self.records.__getitem__, names))
+        roots = _Roots(zip(names, map(self._roots(records, reading).get, records), strict=True))
+        roots.lost = LostBytes(self.source, reading) if reading.salvages else None
+        return roots.__getitem__
 
     def unused_records(self) -> list[Record]:
         used = {record for name, record in self.records.items() if self.kind_if_used(name)}
