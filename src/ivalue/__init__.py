@@ -97,6 +97,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
+import_module("ivalue.operators.preparing")  # from here on, a fork waits for our lazy imports
+
 _PACKAGES = ("ir", "limits", "types", "wire")
 _EXPORTS = {
     "errors": (

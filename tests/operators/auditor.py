@@ -18,6 +18,7 @@ from ivalue.operators.kernel_table import find_kernel
 from ivalue.operators.op_info import op_info
 from ivalue.passes.specialize.probing import predict
 from ivalue.passes.torch_strides import laid_out
+from ivalue.passes.unsure_memory import is_unknown
 from ivalue.tensors.bridge import from_torch_constant
 from ivalue.tensors.storage import storage_key
 from tests.kernels.mirror import copied, is_plain, is_tensor, run_torch, twins
@@ -152,7 +153,9 @@ class Auditor(TorchDispatchMode):
         if info.cost is not None and info.gives_new_tensors and not info.is_query:
             yield "cost", all(it.size <= max(1, info.cost(real)) for it in arrays(ours))
         if info.strides is not None and not (info.writes or viewed_by_torch(theirs, arguments)):
-            yield "strides", has_torch_strides(laid_out(info.strides, real, ours), theirs)
+            arranged = laid_out(info.strides, real, ours)
+            is_claimed = not any(map(is_unknown, arrays(arranged)))
+            yield "strides", not is_claimed or has_torch_strides(arranged, theirs)
         if info.kernel_strides and (predicted := predict(named_operation(name), real, "numpy")):
             yield (
                 "predicted layouts",

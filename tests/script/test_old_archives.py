@@ -4,11 +4,13 @@ import io
 import json
 import pickle
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import ivalue
 from tests.script.handwritten import forward_of, zipped
@@ -144,6 +146,53 @@ def test_retired_transforms_and_reductions(tensors):
     }
     data = forward_of("x: Tensor) -> List[Tensor]", f"return [{', '.join(expected)}]", version=2)
     assert_same(ivalue.load(data, tensors=tensors)(x), list(expected.values()), tensors)
+
+
+@pytest.mark.parametrize("tensors", BACK_ENDS)
+def test_retired_linear_algebra(tensors):
+    def run(expression, *operands):
+        data = forward_of("a: Tensor, b: Tensor) -> Any", f"return {expression}", version=2)
+        result = ivalue.load(data, tensors=tensors)(*operands)
+        return tree_map(torch.as_tensor, result)
+
+    torch.manual_seed(0)
+    a, b, tall = torch.randn(4, 4), torch.randn(4, 2), torch.randn(4, 3)
+    close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
+    close(run("torch.solve(b, a)", a, b), (a.inverse() @ b, torch.linalg.lu_factor(a)[0]))
+    solution, factors = run("torch.lstsq(b, a)", tall, b)
+    close((solution[:3], factors), (torch.linalg.lstsq(tall, b)[0], torch.geqrf(tall)[0]))
+    close(solution[3:].square().sum(0), (tall @ solution[:3] - b).square().sum(0))
+    close(run("torch.lstsq(b, a)", tall.T, b[:3])[0], tall.T.pinverse() @ b[:3])
+    values, vectors = run("torch.eig(a, True)", turn := torch.tensor([[1.0, -2], [3, 1]]), b)
+    first = torch.view_as_complex(vectors.contiguous())
+    close(turn.cfloat() @ first, torch.view_as_complex(values.contiguous())[0] * first)
+    assert run("torch.eig(a)", a, b)[1].shape == (0,)
+    ranks = "[torch.matrix_rank(a), torch.matrix_rank(a, True), torch.matrix_rank(a, 2., False)]"
+    assert run(ranks, torch.tensor([3.0, 1, 0]).diag(), b) == [2, 2, 1]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tensors", BACK_ENDS)
+def test_a_quantized_lstm_took_a_list_of_layers(tensors):
+    lines = [
+        "layers = []",
+        "q = torch.quantize_per_tensor(w, 0.125, 0, 12)",
+        *["_0 = torch.append(layers, ops.quantized.linear_prepack(q, None))"] * 2,
+        "y, _1, _2 = torch.quantized_lstm(x, [x, x], layers, True, 1, 0., False, False, False,"
+        " dtype=12, use_dynamic=True)",
+        "return y",
+    ]
+    data = forward_of("x: Tensor, w: Tensor) -> Tensor", *lines, version=2)
+    x, w = torch.tensor([[[0.5, -1]]]), torch.arange(-8, 8).reshape(8, 2) / 8
+    expected = torch.lstm(x, [x, x], [w, w], False, 1, 0.0, False, False, False)[0]
+    assert ivalue.diff(ivalue.load(data, tensors=tensors)(x, w), expected, atol=0.02) == []
+
+
+def test_a_name_with_a_double_quote_is_refused_as_in_torch():
+    model = torch.nn.Sequential()
+    model.add_module('a"b', torch.nn.Linear(1, 1))
+    with pytest.raises(ivalue.Error, match="double quote"):
+        ivalue.load(archive_of(model))
 
 
 def test_references_to_storages_had_a_sixth_item():

@@ -50,6 +50,8 @@ class Facts:
     """How our kernel lays them out. Costly operators say so, which spares them a probe."""
     depends_on_strides: bool = False
     """The strides of the first argument decide whether the result is a view or a copy."""
+    is_lazy_view: bool = False
+    """Torch gives a view with a flag for complex input, where an array needs a copy."""
     reads_storage: bool = False
     """It addresses the memory behind its first argument, whatever the strides of that."""
     is_pointwise: bool = False

@@ -40,6 +40,8 @@ _ALIAS = Facts(can_fail=False, is_static=True)
 _VIEW = replace(_ALIAS, aliasing=Aliasing.VIEW)
 _STATIC = replace(_ALIAS, aliasing=Aliasing.NONE)
 _DENSE = replace(_STATIC, strides=strides.contiguous)
+_USUAL = replace(_STATIC, strides=strides.usual)
+_MADE = replace(_STATIC, strides=strides.as_made)
 _LIKE_INPUT = replace(_STATIC, strides=strides.of_arguments(0))
 _IMAGE = replace(_STATIC, strides=strides.memory_format)
 _LAYER = replace(_DENSE, kernel_strides=strides.contiguous)
@@ -129,7 +131,7 @@ _record(_VIEW, "reshape flatten contiguous", cost=costs.linear, depends_on_strid
 _record(_VIEW, "_unsafe_view view_as reshape_as ravel", depends_on_strides=True)
 _record(_VIEW, "_reshape_from_tensor", depends_on_strides=True, can_fail=True, is_static=False)
 _record(_VIEW, "as_strided _reshape_alias", reads_storage=True, can_fail=True, is_static=False)
-_record(_VIEW, "to type_as cpu", cost=costs.linear)
+_record(_VIEW, "to type_as cpu", cost=costs.linear, strides=strides.as_made)
 _record(
     _VIEW,
     """alias data unflatten numpy_T mT swapaxes swapdims movedim moveaxis broadcast_to unfold
@@ -144,7 +146,7 @@ _record(Facts(), "dequantize int_repr q_per_channel_scales to_mkldnn", cost=cost
 _record(Facts(), "q_per_channel_zero_points", cost=costs.linear)
 _record(
     Facts(),
-    """tensor_split conj _conj adjoint mH matrix_H resolve_conj resolve_neg lift lift_fresh cuda
+    """tensor_split resolve_conj resolve_neg lift lift_fresh cuda
     chalf _cast_Byte _cast_Char _cast_Double _cast_Float _cast_Half _cast_Int _cast_Long _cast_Short
     _autocast_to_full_precision _autocast_to_reduced_precision sum_to_size cartesian_prod
     dropout alpha_dropout feature_dropout feature_alpha_dropout native_dropout
@@ -155,21 +157,22 @@ _record(
     sparse_csr_tensor _sparse_coo_tensor_unsafe _sparse_csc_tensor_unsafe _sparse_csr_tensor_unsafe
     _sparse_sum _sparse_softmax""",
 )
+_record(Facts(), "conj _conj adjoint mH matrix_H", is_lazy_view=True)
 _record(_DYNAMIC, "resize_ resize_as_", resizes=True)
 
 # Creation and copies
-_record(_STATIC, "zeros ones full rand randn hann_window hamming_window", cost=costs.shape_at(0))
-_record(_STATIC, "empty", cost=costs.shape_at(0), is_uninitialized=True)
-_record(_STATIC, "new_zeros new_ones new_full", cost=costs.shape_at(1))
-_record(_STATIC, "new_empty", cost=costs.shape_at(1), is_uninitialized=True)
+_record(_MADE, "zeros ones full rand randn hann_window hamming_window", cost=costs.shape_at(0))
+_record(_MADE, "empty", cost=costs.shape_at(0), is_uninitialized=True)
+_record(_MADE, "new_zeros new_ones new_full", cost=costs.shape_at(1))
+_record(_MADE, "new_empty", cost=costs.shape_at(1), is_uninitialized=True)
 _record(_STATIC, "linspace logspace", cost=costs.shape_at(2))
 _record(_STATIC, "arange", cost=costs.number_range)
-_record(_STATIC, "eye", cost=costs.square)
+_record(_MADE, "eye", cost=costs.square)
 _record(_STATIC, "prim:: NumToTensor", cost=costs.free)
-_record(_STATIC, "zeros_like ones_like full_like rand_like randn_like clone", cost=costs.linear)
-_record(_STATIC, "empty_like", cost=costs.linear, is_uninitialized=True)
+_record(_MADE, "zeros_like ones_like full_like rand_like randn_like clone", cost=costs.linear)
+_record(_MADE, "empty_like", cost=costs.linear, is_uninitialized=True)
 _record(_LIKE_INPUT, "copy fill zero flip", cost=costs.linear)
-_record(_DYNAMIC, "tensor", cost=costs.nested)
+_record(_DYNAMIC, "tensor", cost=costs.nested, strides=strides.as_made)
 _record(_DYNAMIC, "_empty_affine_quantized", cost=costs.shape_at(0))
 _record(_DYNAMIC, "empty_permuted empty_strided new_empty_strided", is_uninitialized=True)
 _record(
@@ -199,7 +202,7 @@ _record(POINTWISE, "rsub", strides=strides.of_arguments(1, 0))
 _record(POINTWISE, "where.self")
 _record(POINTWISE, "masked_fill", strides=strides.contiguous)
 _record(POINTWISE, "mvlgamma", strides=None, can_fail=True)
-_record(_STATIC, "isclose glu")
+_record(_USUAL, "isclose glu")
 _record(_LIKE_INPUT, "prelu")
 _record(_DENSE, "log_sigmoid")
 
@@ -215,11 +218,11 @@ _record(
     special_log_softmax topk""",
 )
 _record(_LIKE_INPUT, "sort argsort msort")
-_record(_STATIC, "linalg_norm cosine_similarity")
+_record(_USUAL, "linalg_norm cosine_similarity")
 
 # Products
 _record(_LAYER, "mm mv matmul", cost=costs.product)
-_record(_STATIC, "outer", cost=costs.product)
+_record(_USUAL, "outer", cost=costs.product)
 _record(_LAYER, "linear", cost=costs.product, layout_ignores=(2,), saves_result=False)
 _record(_LAYER, "addmm bmm baddbmm addmv linalg_matmul")
 _record(_DENSE, "dot vdot bilinear tensordot")
@@ -228,16 +231,17 @@ _record(_STATIC, "quantized:: linear_dynamic")
 
 # Joining, padding and indexing
 _record(_IMAGE, "cat", cost=costs.linear)
-_record(_STATIC, "stack", cost=costs.linear)
+_record(_USUAL, "stack", cost=costs.linear)
 _record(_DENSE, "repeat tile", cost=costs.product)
 _record(_IMAGE, "concat concatenate hstack vstack row_stack dstack column_stack")
 _record(_IMAGE, "pixel_shuffle pixel_unshuffle channel_shuffle constant_pad_nd")
 _record(
-    _STATIC,
+    _USUAL,
     """pad reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
-    replication_pad3d roll rot90""",
+    replication_pad3d roll""",
 )
 _record(_LIKE_INPUT, "fliplr flipud")
+_record(_STATIC, "rot90")
 _record(_DENSE, "im2col col2im diag diag_embed diagflat block_diag repeat_interleave.self_int")
 _record(_DENSE, "index_select", cost=costs.product, can_fail=True)
 _record(_DENSE, "gather embedding scatter scatter_add index_add", can_fail=True)
@@ -301,7 +305,7 @@ _record(
     _upsample_nearest_exact3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa""",
 )
 _record(
-    _STATIC,
+    _USUAL,
     """max_pool1d max_pool1d_with_indices avg_pool1d avg_pool3d adaptive_avg_pool1d
     adaptive_avg_pool3d _adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool3d""",
 )
@@ -329,7 +333,7 @@ _record(
     """fft_fft2 fft_fftn fft_fftshift fft_hfft fft_hfft2 fft_hfftn fft_ifft2 fft_ifftn fft_ifftshift
     fft_ihfft fft_ihfft2 fft_ihfftn fft_irfft2 fft_irfftn fft_rfft2 fft_rfftn
     cholesky cholesky_inverse cholesky_solve det inverse logdet slogdet pinverse qr svd lu_solve
-    lu_unpack _lu_with_info matrix_exp matrix_power triangular_solve nuclear_norm vander
+    geqrf lu_unpack _lu_with_info matrix_exp matrix_power triangular_solve nuclear_norm vander
     linalg_cholesky linalg_cholesky_ex linalg_cond linalg_eig linalg_eigh linalg_eigvals
     linalg_eigvalsh linalg_lstsq linalg_matrix_rank linalg_pinv linalg_qr linalg_svd linalg_svdvals
     linalg_det linalg_inv linalg_inv_ex linalg_lu linalg_lu_factor linalg_lu_factor_ex

@@ -2,7 +2,8 @@
 
 Kernels pick the layout that is quickest on NumPy. Torch's is needed only where a program can tell
 the difference, as by writing to what `reshape` returned. A rule takes the arguments as arrays, the
-shape of a result and its position, and gives the dimensions from outermost to innermost.
+shape of a result and its position, and gives the dimensions from outermost to innermost, or None
+where it does not know.
 """
 
 from __future__ import annotations
@@ -13,11 +14,27 @@ from typing import Any
 import numpy as np
 
 Shape = Sequence[int]
-StrideRule = Callable[[Sequence[Any], Shape, int], Sequence[int]]
+StrideRule = Callable[[Sequence[Any], Shape, int], Sequence[int] | None]
 
 
 def contiguous(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int]:
     return range(len(shape))
+
+
+def usual(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int] | None:
+    """Contiguous if all operands are."""
+    is_known = all(it.flags.c_contiguous for it in arrays_among(arguments))
+    return range(len(shape)) if is_known else None
+
+
+def as_made(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int]:
+    """The kernel itself follows torch, as it must for a `memory_format`. No order is asked for."""
+    return ()
+
+
+def arrays_among(arguments: Sequence[Any]) -> list[Any]:
+    lists = (it if isinstance(it, list | tuple) else [it] for it in arguments)
+    return [it for items in lists for it in items if isinstance(it, np.ndarray)]
 
 
 def _steps(array: Any, rank: int) -> list[int]:

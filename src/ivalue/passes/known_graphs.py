@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ivalue.calls.registry import Backend
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Linker
@@ -15,6 +17,16 @@ class KnownGraphs:
         self._sizes: dict[Graph, int] = {}
         self.assigned: set[tuple[Type, str]] = set()
         """The attributes that the graphs met so far may assign, by class and name."""
+        self.has_loose_state = False
+        """Specialised code may have stored tensors whose strides are not torch's."""
+        self.tracks_all_writes = False
+        """Two attributes may be one memory in torch and two here, so only plain code may run."""
+        self.on_tracking: list[Callable[[], None]] = []
+
+    def track_all_writes(self) -> None:
+        self.tracks_all_writes = True
+        for drop_specialised_code in self.on_tracking:
+            drop_specialised_code()
 
     def checked_size(self, graph: Graph) -> int:
         """Verify a graph, once, and return how many nodes it has."""

@@ -12,8 +12,11 @@ from collections.abc import Iterable
 from ivalue.ir.constants import is_constant, is_immutable
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.program import Program
+from ivalue.operators.strides import as_made
 from ivalue.passes.annotations import Annotations
 from ivalue.passes.node_effects import flows
+from ivalue.passes.torch_strides import ALWAYS_VIEWS
+from ivalue.types.relations import may_hold_tensors
 
 _Edges = dict[Value, list[Value]]
 _STEPS_PER_NODE = 64
@@ -24,17 +27,77 @@ def can_tell_strides(program: Program, notes: Annotations, assigns: bool) -> boo
 
     `assigns` says whether the model keeps what it computes in attributes.
     """
-    nodes = list(program.graph.walk())
-    infos = [(node, notes.operations[node].info) for node in nodes if node in notes.operations]
+    infos = [(node, it.info) for node in program.graph.walk() if (it := notes.operations.get(node))]
     if any(info.reads_storage for _, info in infos):
         return True
     reshapes = [node for node, info in infos if info.depends_on_strides]
+    return _is_any_observed(reshapes, program, notes, assigns)
+
+
+def needs_tracking(program: Program, notes: Annotations) -> bool:
+    """Whether it matters if some result is a view or a copy, which may be in doubt until it runs.
+
+    Any state may have come from another method, with strides that are not known here.
+    """
+    return _is_any_observed(_doubtful(program, notes), program, notes, assigns=True)
+
+
+def keeps_both_sides(program: Program, notes: Annotations) -> bool:
+    """Whether such a result and its source may both stay in attributes, for any method to write."""
+    kept = {*_stored(program, notes)}
+    if not kept or not (doubtful := _doubtful(program, notes)):
+        return False
+    aliases = _Aliases(notes, list(program.graph.walk()), [], _held(program), True)
+    return any(aliases.are_both_kept(node, kept) for node in doubtful)
+
+
+def _doubtful(program: Program, notes: Annotations) -> list[Node]:
+    return [
+        node
+        for node in program.graph.walk()
+        if (it := notes.operations.get(node))
+        and (it.info.is_lazy_view or (it.info.depends_on_strides and node.kind not in ALWAYS_VIEWS))
+    ]
+
+
+def stores_computed(program: Program, notes: Annotations) -> bool:
+    """Whether a program may keep a tensor that it has laid out in its own way."""
+    return not all(_is_from_factory(value.node, notes) for value in _stored(program, notes))
+
+
+def _stored(program: Program, notes: Annotations) -> list[Value]:
+    """Return the tensors that a program may put in attributes, or in lists that it has not made."""
+    stored = list(program.state_outputs)
+    for node in program.graph.walk():
+        it = notes.operations.get(node)
+        is_insertion = it and it.kernel.is_builtin and it.info.writes
+        if node.kind == "prim::SetAttr" or (is_insertion and not _is_new_container(node.input(0))):
+            stored += node.inputs[1:]
+    return [value for value in stored if may_hold_tensors(value.type)]
+
+
+def _is_new_container(value: Value) -> bool:
+    return value.node.kind in ("prim::ListConstruct", "prim::DictConstruct")
+
+
+def _held(program: Program) -> set[Value]:
+    loaded = zip(program.graph.inputs, program.inputs, strict=False)
+    return {*program.state_inputs, *(value for value, path in loaded if len(path) > 1)}
+
+
+def _is_from_factory(node: Node, notes: Annotations) -> bool:
+    is_made = node in notes.operations and notes.operations[node].info.strides is as_made
+    return is_made and not any(may_hold_tensors(it.type) for it in node.inputs)
+
+
+def _is_any_observed(
+    reshapes: list[Node], program: Program, notes: Annotations, assigns: bool
+) -> bool:
+    nodes = list(program.graph.walk())
     writes = [(node, it) for node in nodes for it in notes.written(node)] if reshapes else []
     if not writes:
         return False
-    loaded = zip(program.graph.inputs, program.inputs, strict=False)
-    held = {*program.state_inputs, *(value for value, path in loaded if len(path) > 1)}
-    return any(map(_Aliases(notes, nodes, writes, held, assigns).is_observed, reshapes))
+    return any(map(_Aliases(notes, nodes, writes, _held(program), assigns).is_observed, reshapes))
 
 
 def _may_alias(value: Value) -> bool:
@@ -69,7 +132,8 @@ class _Aliases:
         origins = self._closure([reshape.input(0)], self._sources, reshape.output)
         is_state = not self._held.isdisjoint(origins)
         # The caller's tensors and the weights have the strides that they have in torch.
-        if not (is_state and self._has_state) and not any(map(self._is_computed, origins)):
+        is_lazy = self._notes.operations[reshape].info.is_lazy_view
+        if not (is_lazy or (is_state and self._has_state) or any(map(self._is_computed, origins))):
             return False
         before = self._closure(origins, self._views, reshape.output)
         after = self._closure([reshape.output], self._views, None)
@@ -78,6 +142,16 @@ class _Aliases:
             or self._is_read_after_write(reshape, after, before, is_state)
             or self._is_read_after_write(reshape, before, after, False)
         )
+
+    def are_both_kept(self, reshape: Node, kept: set[Value]) -> bool:
+        if self._steps_left < 0:
+            return True
+        after = self._closure([reshape.output], self._views, None)
+        if kept.isdisjoint(after):
+            return False
+        origins = self._closure([reshape.input(0)], self._sources, reshape.output)
+        before = self._closure(origins, self._views, reshape.output) - after
+        return not (kept | self._held).isdisjoint(before)
 
     def _is_computed(self, value: Value) -> bool:
         operation = self._notes.operations.get(value.node)

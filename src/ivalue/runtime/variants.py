@@ -64,6 +64,11 @@ class Variants:
         self.calls = 0
         """How many there have been since the last build. The caller of `shaped` counts them."""
         self._calls_needed = 2
+        if optimize:
+            code.on_tracking.append(self._drop)
+
+    def _drop(self) -> None:
+        self.variants = self.shaped = self._general = ()
 
     def run(self, arguments: Sequence[Any]) -> Any:
         """Serve a call that fits none of `shaped`."""

@@ -150,6 +150,8 @@ class SourceClass(ClassDefinition):
             self.methods[name] = SourceFunction(self.table, qualified, member, self.class_type)
         elif found := _ODDLY_NAMED.fullmatch(line.text):
             self._declared[decoded(found["name"])] = line.group(found, "type")
+        elif line.text.startswith("__annotations__["):  # torch writes it, and cannot read it
+            raise line.error("the name of an attribute has a double quote in it")
         elif (found := _DECLARATION.fullmatch(line.text)) and found["value"]:
             self._assigned[decoded(found["name"])] = line.group(found, "value")
             if (found["type"] or "").strip() == "Final[float]":

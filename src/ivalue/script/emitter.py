@@ -18,6 +18,7 @@ from ivalue.script import upgraders
 from ivalue.script.declarations import SourceFunction
 from ivalue.script.lost_numbers import TRACED_WITH_NUMBERS, may_be_float, traced_number, wants_float
 from ivalue.script.origins import Origin
+from ivalue.script.retired import PACKED_LINEAR
 from ivalue.tensors.devices import Device
 from ivalue.types import model
 from ivalue.types.model import (
@@ -132,8 +133,10 @@ class Emitter:
     ) -> Sequence[Value]:
         """Call an operator. `count` is how many results the source takes, should it be absent."""
         keywords, version = keywords or {}, self.table.version
-        if not keywords and (replacement := upgraders.find_replacement(name, len(arguments))):
+        types = [value.type for value in arguments]
+        if not keywords and (replacement := upgraders.find_replacement(name, types)):
             return self._call_instead(replacement, arguments, at)
+        self._upgrade_packed_lists(name, arguments, keywords, at)
         may_omit_steps = version < upgraders.STEPS_REQUIRED_SINCE.get(name, 0)
         if may_omit_steps and all(steps.type is model.NONE for steps in arguments[2:3]):
             arguments[2:3] = [self.constant(upgraders.DEFAULT_STEPS)]
@@ -160,6 +163,22 @@ class Emitter:
         inputs = list(node.inputs)
         node.destroy()
         return self._call_instead(upgrader, inputs, at)
+
+    def _upgrade_packed_lists(
+        self, name: str, arguments: list[Value], keywords: dict[str, Value], at: ast.expr | None
+    ) -> None:
+        """In old archives a quantized LSTM takes its packed layers as a list of tensors."""
+        if name == "aten::append" and arguments[1:] and arguments[1].type is PACKED_LINEAR:
+            made = arguments[0].node
+            if made.kind == "prim::ListConstruct" and not (made.inputs or made.output.use_count):
+                made.output.type = model.ListType(PACKED_LINEAR)
+        elif name == "aten::quantized_lstm":
+            for position, value in enumerate(arguments):
+                if value.type is model.ListType(PACKED_LINEAR):
+                    cells = upgraders.definitions().find_function(f"{upgraders.QUALIFIER}.cells")
+                    assert cells is not None
+                    operands = [value, keywords.get("dtype") or self.constant(None)]
+                    (arguments[position],) = self._call_instead(cells, operands, at)
 
     def _as_traced(self, first: Value, operand: Value) -> Value:
         """Return a second operand as the number that it was. See Note [Traced numbers]."""

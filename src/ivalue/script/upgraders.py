@@ -6,11 +6,13 @@ a lower version asks for the old meaning.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 
 from ivalue.script import retired
 from ivalue.script.declarations import SourceFunction, SourceTable
 from ivalue.script.syntax import SourceFile
+from ivalue.types.model import Type
 
 QUALIFIER = "__upgraders__"
 
@@ -109,8 +111,7 @@ def find_upgrader(overload: str | None, version: int) -> SourceFunction | None:
     return definitions().find_function(f"{QUALIFIER}.{name}") if version < changed_in else None
 
 
-def find_replacement(operator: str, argument_count: int) -> SourceFunction | None:
+def find_replacement(operator: str, types: Sequence[Type]) -> SourceFunction | None:
     """Return the function that stands for an operator which torch no longer has, if any does."""
-    if not retired.is_retired(operator, argument_count):
-        return None
-    return definitions().find_function(f"{QUALIFIER}.{operator.partition('::')[2]}")
+    name = retired.replacement_of(operator, types)
+    return None if name is None else definitions().find_function(f"{QUALIFIER}.{name}")

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
+from ivalue.errors import OperatorError
 from ivalue.ir import primitives
 from ivalue.ir.linking import Linker
 from ivalue.ir.nodes import Node
-from ivalue.types.model import DictType, ListType, TupleType, Type
+from ivalue.types.model import ANY, DictType, ListType, TupleType, Type
 from ivalue.types.relations import alternatives, erase, is_subtype
 from ivalue.values.identity_dict import DICTS
 
@@ -58,11 +59,22 @@ def _may_be(value: Any, wanted: Type) -> bool:
         return True
     if (entry := _noted.get(id(value))) is not None:
         return is_subtype(entry[1], wanted)
+    if isinstance(value, list) != isinstance(wanted, ListType):
+        return False
+    if not value:
+        raise OperatorError(
+            f"cannot tell whether this empty {type(value).__name__} is a {wanted}: "
+            "it came from outside the model's code, with no type for its items"
+        )
     items = value if isinstance(value, list) else value.values()
     return all(_may_be(item, wanted.parts[-1]) for item in islice(items, 1))
 
 
-def is_instance(value: Any, types: Sequence[Type], linker: Linker) -> bool:
-    """Answer `prim::isinstance` from the value and from what has been noted of it."""
+def is_instance(value: Any, types: Sequence[Type], linker: Linker, declared: Type) -> bool:
+    """Answer `prim::isinstance` from the value, its declared type and what has been noted of it."""
+    if isinstance(value, (list, *DICTS)) and ANY not in (possible := alternatives(declared)):
+        family = ListType if isinstance(value, list) else DictType
+        if len(fitting := [it for it in possible if isinstance(it, family)]) == 1:
+            note_item_type(value, fitting[0])
     members = [member for type in types for member in alternatives(type)]
     return primitives.is_instance(value, [it for it in members if _may_be(value, it)], linker)

@@ -305,11 +305,12 @@ _STRUCTURAL: dict[str, _Maker] = {
         "{0}[{h[0]}]", lambda node, _: (slice(node.attribute("beg"), node.attribute("end")),)
     ),
     "prim::isinstance": _with_helpers(
-        "{h[0]}({0}, {h[1]}, {h[2]})",
+        "{h[0]}({0}, {h[1]}, {h[2]}, {h[3]})",
         lambda node, callees: (
             callees.helper(is_instance),
             node.attribute("types"),
             callees.linker,
+            node.input(0).type,
         ),
     ),
     "prim::RaiseException": _calling(primitives.raise_exception),

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
+
 from ivalue.backends.python.budget import Budget
 from ivalue.backends.python.codegen import generate
 from ivalue.backends.python.item_types import tests_item_types
 from ivalue.backends.python.node_templates import Callees
+from ivalue.backends.python.templates import Template
 from ivalue.calls.registry import Backend
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Callee, Linker
 from ivalue.ir.nodes import Node
 from ivalue.ir.operations import Operation
+from ivalue.ir.primitives import attributes_of
 from ivalue.operators.kernel_table import Function
 from ivalue.operators.op_info import makes_quantized
 from ivalue.operators.preparing import PREPARING
 from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.torch_strides import with_stride_rule
+from ivalue.passes.unsure_memory import mark_unknown
+from ivalue.types.model import ClassType, Type
+from ivalue.types.relations import may_hold_tensors
+from ivalue.values.tree.structure import contents
 
 
 class PlainCode(KnownGraphs):
@@ -44,7 +54,21 @@ class PlainCode(KnownGraphs):
 
     def _generate(self, graph: Graph) -> Function:
         # One graph by itself does not show whether the model can tell our strides from torch's.
-        return generate(graph, TorchStrides(self) if self.tensors == "numpy" else self)
+        if self.tensors == "torch":
+            return generate(graph, self)
+        reads = {
+            node: Template("{h[0]}({0}, {h[1]})", (self._read, _slot(node)))
+            for node in graph.find_all("prim::GetAttr")
+            if may_hold_tensors(node.output.type) and not isinstance(node.output.type, ClassType)
+        }
+        return generate(graph, TorchStrides(self), reads)
+
+    def _read(self, owner: Any, slot: tuple[Type, str]) -> Any:
+        held = attributes_of(owner)[slot[1]]
+        if self.has_loose_state and (slot in self.assigned or isinstance(held, list | dict)):
+            arrays = (it for it in contents(held) if isinstance(it, np.ndarray))
+            mark_unknown(it for it in arrays if it.flags.writeable)
+        return held
 
     def operator(self, operation: Operation) -> Function:
         if self.meets_quantized and self.tensors == "numpy" and not operation.kernel.is_builtin:
@@ -55,6 +79,10 @@ class PlainCode(KnownGraphs):
 
     def helper(self, function: Function) -> Function:
         return function
+
+
+def _slot(read: Node) -> tuple[Type, str]:
+    return read.input(0).type, read.attribute("name")
 
 
 class MeteredCode(PlainCode):

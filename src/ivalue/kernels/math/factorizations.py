@@ -42,6 +42,12 @@ def qr(x: Array, mode: str) -> tuple[Array, Array]:
     return np.empty(0, x.dtype) if mode == "r" else q, r
 
 
+@kernel("aten::geqrf")
+def householder_qr(x: Array) -> tuple[Array, Array]:
+    reflectors, scales = np.linalg.qr(matrices(x), "raw")
+    return reflectors.swapaxes(-1, -2), scales
+
+
 kernel("aten::qr")(lambda x, some: qr(x, "reduced" if some else "complete"))
 
 

@@ -31,7 +31,7 @@ _OTHER_INVERSES = {"view_as_real": "view_as_complex", "view_as_complex": "view_a
 _SCATTERED = frozenset({"slice", "select", "diagonal"})
 _FAIL_UNLESS_VIEWS = frozenset({"view", "_unsafe_view", "view_as"})
 _CONVERSIONS = frozenset({"to", "type_as", "cpu"})
-_REORDERING_RULES = (None, strides.recurrent, strides.einsum)
+_REORDERING_RULES = (None, strides.as_made, strides.recurrent, strides.einsum)
 
 
 class Sharing(Enum):

@@ -73,6 +73,7 @@ def predict(operation: Operation, arguments: Sequence[Any], tensors: Backend) ->
             layouts.append(Layout(shape, to_torch_constant(dtype), None))
         elif info.kernel_strides is not None and all(shape):
             order = info.kernel_strides(arguments, shape, at)
+            assert order is not None
             layouts.append(Layout.dense(shape, dtype.numpy, order))
         else:
             return None

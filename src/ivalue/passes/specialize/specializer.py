@@ -17,7 +17,12 @@ from ivalue.passes.specialize.operator_calls import Operators
 from ivalue.passes.specialize.residual import Residual
 from ivalue.passes.specialize.slots import Attributes
 from ivalue.passes.specialize.terms import CannotSpecialize, TooLarge
-from ivalue.passes.stride_dependence import can_tell_strides
+from ivalue.passes.stride_dependence import (
+    can_tell_strides,
+    keeps_both_sides,
+    needs_tracking,
+    stores_computed,
+)
 
 
 class Specialized(NamedTuple):
@@ -75,6 +80,13 @@ class Specializer:
         program = Program(residual.graph, parameter_names(graph), paths, residual.guards)
         program.tensors, folded = tensors, set[object]()
         if tensors == "numpy":
+            if keeps_both_sides(program, residual):
+                self._known.track_all_writes()
+            if self._known.tracks_all_writes or needs_tracking(program, residual):
+                raise CannotSpecialize("a write shows whether some result is a view or a copy")
+            self._known.has_loose_state = self._known.has_loose_state or stores_computed(
+                program, residual
+            )
             assigns = bool(self._known.assigned)
             if not self.keeps_strides and can_tell_strides(program, residual, assigns):
                 self.keeps_strides = True
