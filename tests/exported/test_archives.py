@@ -110,6 +110,9 @@ def test_several_models_are_saved_as_one_archive(tmp_path):
     assert ivalue.diff(ivalue.load(path), models) == []
     for name, program in load_pt2(str(path)).exported_programs.items():
         assert_same(program.module()(torch.ones(3, 4)), models[name](np.ones((3, 4), "float32")))
+    assert str(ivalue.convert(path, tmp_path / "weights.pt")).count("the code of") == 2
+    left_out = str(ivalue.convert(path, tmp_path / "one.pt2", member="tied"))
+    assert "changed_buffers.json: it is no part of the model" in left_out
     with pytest.raises(ivalue.UnsupportedValueError, match="cannot name the file"):
         ivalue.save({"../up": models["tied"]}, path)
     for name, model in models.items():
@@ -154,7 +157,8 @@ def test_weights_are_read_where_the_graph_is_not(command):
         with ivalue.open(content) as checkpoint:
             assert_same({name: ref.read() for name, ref in checkpoint.items()}, state)
             assert "not read: the graph" in checkpoint.notes[0]
-        assert command("inspect", content)[0] == 0
+        status, text = command("inspect", content)
+        assert (status, "missing on NumPy: none\n" in text) == (0, False)
     assert [ivalue.verify(it).status for it in (newer, broken)] == ["unreadable", "damaged"]
     with pytest.raises(ivalue.FormatError, match=r"schema 9\.\d+, .* schemas 1 to 8"):
         ivalue.load(newer)

@@ -76,7 +76,7 @@ class Cleaner(PlainRebuilder):
         super().__init__()
         self._omissions: list[Omission] = []
         self._base, self._paths = base, PathBudget()
-        self._has_code = False
+        self._named_code: set[int] = set()
         self._met: set[int] = set()
         self._in_lost_keys: set[int] = set()
         self._repeats = self._read = self._spelled = self._excess_items = 0
@@ -205,8 +205,8 @@ class Cleaner(PlainRebuilder):
             named = attributes_of(module)
             for table in (module.state or {}, *(named[name] for name in MODULE_TABLES)):
                 self._count_if_shared(table, len(table))
-        elif not self._has_code:
-            self._has_code = True
+        elif (code := id(module._code_owner())) not in self._named_code:
+            self._named_code.add(code)
             self._omit(module._code_entries(), "the code of the script module, with its constants")
         settings = {}
         for name, value in outside_state(module):

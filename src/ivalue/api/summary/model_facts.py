@@ -132,13 +132,14 @@ def model_lines(facts: dict[str, Any], *, is_brief: bool) -> Iterator[tuple[int,
         "missing on NumPy": facts["missing"],
         **({"extra files": list(facts["extra_files"])} if facts["extra_files"] else {}),
     }
+    nothing = "none in what can be read" if facts["unreadable_methods"] else "none"
     for title, names in lists.items():
         if not is_brief:
-            yield 0, f"{title} ({len(names):,}):" if names else f"{title}: none"
+            yield 0, f"{title} ({len(names):,}):" if names else f"{title}: {nothing}"
             wrapped = textwrap.wrap(", ".join(names), _WIDTH, break_long_words=False)
             yield from ((1, line[:_LONGEST_LINE]) for line in wrapped)
         elif names is not facts["operators"]:
-            yield 0, f"{title}: {_some(names) or 'none'}"
+            yield 0, f"{title}: {_some(names) or nothing}"
     faults = facts["unreadable_methods"]
     for fault in faults[: _MOST_FAULTS if is_brief else None]:
         lines = f"cannot be read: {fault[:_LONGEST_LINE]}".splitlines()

@@ -254,7 +254,9 @@ class _Archive:
                 self._note(name, "code", f"it is from {maker}, whose code is never run")
                 if audit is not None:
                     audit.model_code.append(f"{path} ({maker})")
-            elif audit is not None and is_whole:
+            elif not is_whole:
+                self._note(name, "other", "it is no part of the model that was asked for")
+            elif audit is not None:
                 audit.note_unexplained(f"in the member {path}", size)
                 if name.startswith(("models/", "serialized_")):
                     audit.unread.append(f"{path}: torch may take it for a part of a program")
