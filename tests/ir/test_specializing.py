@@ -282,7 +282,7 @@ def test_generated_lines_show_in_tracebacks_until_their_function_goes():
     assert frame.filename not in linecache.cache
 
 
-@pytest.mark.parametrize(("size", "calls"), [(2, 2), (1 << 19, 64)])
+@pytest.mark.parametrize(("size", "calls"), [(2, 3), (1 << 19, 64)])
 def test_a_large_model_is_specialised_on_shapes_only_if_that_pays(size, calls):
     steps = "  y = y + x.size(0)\n" * 100
     graph = torch.jit.CompilationUnit(f"def f(x):\n  y = x[:2]\n{steps}  return y\n").f.graph
