@@ -13,6 +13,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
+
 from ivalue.backends.python.plain import PlainCode
 from ivalue.backends.python.programs import MISS
 from ivalue.errors import BindError, ExportError, GraphError, ScriptError, UsageError
@@ -29,7 +31,7 @@ from ivalue.passes.differentiate.assumptions import (
     Assumptions,
     Branches,
 )
-from ivalue.passes.differentiate.symbols import shapes_of
+from ivalue.passes.differentiate.symbols import leaves_of
 from ivalue.passes.flat.call_start import Sizes
 from ivalue.passes.flat.flattening import flat_program
 from ivalue.passes.specialize.specializer import parameter_names
@@ -95,9 +97,12 @@ class Dispatcher:
         """The more variants have been earned, the more often a shape must come to earn another."""
         if len(self._samples) > _MOST_SAMPLED:
             self._samples = Counter()
-        self._samples[key := tuple(shapes_of(arguments).values())] += 1
+        found = [
+            it for _, it in leaves_of(arguments[1:]) if isinstance(it, np.ndarray | int | float)
+        ]
+        self._samples[key := tuple([getattr(it, "shape", it) for it in found])] += 1
         if self._samples[key] >= _SAMPLES_TO_EARN << max(0, self._earned - 3):
-            with PREPARING, suppress(*_REFUSALS):
+            with PREPARING, suppress(Exception):  # the call has succeeded without it
                 self._earned, self._samples[key] = self._earned + 1, 0
                 self._keep(self._fixed(arguments, self._history.lifted))
 
@@ -108,7 +113,7 @@ class Dispatcher:
         self._calls = 0
         if last := next((it for it in self.variants if it.owner() is owner), None):
             history.notice_changes(owner, last.guards, last.state)
-        failure: Exception | None = None
+        failures: list[Exception] = []
         for attempt in self._attempts(arguments):
             try:
                 variant = attempt()
@@ -117,14 +122,14 @@ class Dispatcher:
             except UsageError:
                 raise
             except Exception as error:
-                failure = error
-                continue
-            history.add(example)
-            self._keep(variant)
-            return result
-        assert failure is not None
-        self._raise_models_error(arguments)
-        raise _explained(failure) from None
+                failures.append(error)
+            else:
+                history.add(example)
+                self._keep(variant)
+                return result
+            if len(failures) == 1:
+                self._raise_models_error(arguments)
+        raise _explained(failures[-1])
 
     def _recover(self, arguments: Sequence[Any], failure: Exception) -> Any:
         """Sizes of 0, for one, may fail in a graph for all sizes and fold away in one for these."""
@@ -237,4 +242,6 @@ def _explained(failure: Exception) -> Exception:
         return failure
     if isinstance(failure, _REFUSALS):
         return ExportError(f"the model cannot be written as ONNX: {failure}")
-    return ExportError(f"ONNX Runtime fails where the model runs: {failure}")
+    explained = ExportError(f"the model runs on NumPy, but fails on ONNX Runtime: {failure}")
+    explained.__cause__ = failure
+    return explained
