@@ -206,6 +206,51 @@ def test_writes_reach_the_arguments():
     assert x.sum() == 2
 
 
+def test_a_write_through_a_reshape_needs_a_contiguous_argument():
+    class Flat(nn.Module):
+        def forward(self, x):
+            return x.reshape(-1).add_(1).sum()
+
+    ours, x = on_engine(archive(Flat())), np.zeros((2, 2), np.float32)
+    assert ours(x) == x.sum() == 4
+    with pytest.raises(ivalue.BindError, match="contiguous"):
+        ours(x.T)
+
+
+def test_lists_that_are_changed_in_place():
+    class Log(nn.Module):
+        rows: list[Tensor]
+        sizes: list[int]
+
+        def __init__(self):
+            super().__init__()
+            self.rows, self.sizes = [], []
+
+        def forward(self, x, more: list[int]):
+            self.rows.append(x + 1)
+            self.sizes.append(x.size(0))
+            for size in self.sizes:
+                more.append(size)
+            return torch.cat(self.rows), more
+
+    ours, theirs = both(Log())
+    sizes = ours.sizes
+    for n in 1, 2, 3, 1:
+        assert_close(ours(floats(n), [7]), theirs(floats(n), [7]), 0)
+    assert sizes == ours.sizes == [1, 2, 3, 1]
+
+
+def test_a_squeezed_size_of_one_needs_no_session_for_each_length(sessions):
+    class Squeezing(nn.Module):
+        def forward(self, x):
+            return x.squeeze(0).softmax(0)
+
+    ours, theirs = both(Squeezing())
+    for shape in [(batch, n) for n in range(3, 12) for batch in (2, 1, 3)]:
+        assert_close(ours(floats(*shape)), theirs(floats(*shape)), 1e-5)
+    assert len(sessions) <= 8
+
+
 def test_results_are_the_callers_own():
     class Constant(nn.Module):
         def forward(self, x):

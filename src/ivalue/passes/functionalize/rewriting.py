@@ -42,12 +42,12 @@ _READ_NO_ELEMENT = ("aten::len", "aten::__is__", "aten::__isnot__")
 
 
 @collector_paused()
-def functionalize(program: Program, *, by_value: bool = False) -> None:
+def functionalize(program: Program, *, by_value: bool = False, contiguous: bool = False) -> None:
     """Make a flat program write to no tensor. Lists and dicts are still changed in place.
 
     What it wrote to its inputs becomes the outputs of `Program.updated`. The inputs are taken not
     to share memory. `by_value` is for a back end that gets contiguous copies of the arguments, so
-    that their new contents are of no use.
+    that their new contents are of no use. `contiguous` takes only the first of those as given.
 
     Raises GraphError, with the model's source lines, where a result would depend on aliasing that
     is not known. An operator without a record is taken at its schema's word, and stays.
@@ -59,7 +59,9 @@ def functionalize(program: Program, *, by_value: bool = False) -> None:
         program.updated = ()
     nodes = list(program.graph.walk())
     if any(_written_tensors(node, info_of(node)) for node in nodes):
-        _Rewriter(Emitter(infer_types(program.graph)), len(nodes)).rewrite(program, by_value)
+        _Rewriter(Emitter(infer_types(program.graph)), len(nodes)).rewrite(
+            program, by_value, by_value or contiguous
+        )
 
 
 def _written_tensors(node: Node, info: OpInfo | None) -> list[int]:
@@ -95,12 +97,12 @@ def _is_made_contiguous(node: Node, inputs: list[Handle]) -> bool:
 
 
 class _Rewriter(BlockRewriter):
-    def rewrite(self, program: Program, by_value: bool) -> None:
+    def rewrite(self, program: Program, by_value: bool, contiguous: bool) -> None:
         source, graph = program.graph, self.out.graph
         inputs = [self.handle(it, graph.add_input(it.type, it.name)) for it in source.inputs]
         for handle in inputs:
             if isinstance(handle, Tensor):
-                handle.is_contiguous = by_value
+                handle.is_contiguous = contiguous
         outputs = self.block(source, inputs)
         given, end = len(program.inputs), source.return_node
         written = [at for at, it in enumerate(inputs) if self._is_written(it, graph.inputs[at])]

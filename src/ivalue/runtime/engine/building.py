@@ -23,7 +23,7 @@ from ivalue.backends.onnx.writer import Body, Writer
 from ivalue.backends.python.plain import PlainCode
 from ivalue.backends.python.programs import compile_templates
 from ivalue.backends.python.templates import Template
-from ivalue.errors import BindError, Error, ExportError
+from ivalue.errors import BindError, Error, ExportError, GraphError
 from ivalue.ir.constants import add_constant, is_constant
 from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Node, Value
@@ -31,6 +31,7 @@ from ivalue.ir.program import Program
 from ivalue.operators.kernel_table import Function
 from ivalue.passes.functionalize.rewriting import functionalize
 from ivalue.runtime.write_back import overlap
+from ivalue.types.dtypes import DType
 from ivalue.types.model import OPAQUE, TensorType, Type
 
 
@@ -42,7 +43,12 @@ class Builder:
         self._weights = {id(it): name for name, it in reversed(program.weights.items())}
         pairs = zip(program.state_inputs, program.state_outputs, strict=True)
         unassigned = [before is after for before, after in pairs]
-        functionalize(program)
+        self._needs_contiguous = False
+        try:
+            functionalize(program)
+        except GraphError:  # whether `reshape` gives a view, for one, depends on the strides
+            functionalize(program, contiguous=True)
+            self._needs_contiguous = True
         source, self._graph = program.graph, Graph()
         self._values = {it: self._graph.add_input(it.type) for it in source.inputs}
         self._outputs = source.outputs
@@ -55,7 +61,7 @@ class Builder:
             for before, after, is_same in zip(
                 program.state_inputs, program.state_outputs, unassigned, strict=True
             )
-            if is_same and before is not after
+            if is_same and (before is not after or _may_change(source, before))
         ]
         self._outputs = self._outputs[:first] + self._outputs[first + len(written) :]
         self.weight_bytes = 0
@@ -63,15 +69,17 @@ class Builder:
 
     def function(self, code: PlainCode, threads: int | None, providers: Sequence[Any]) -> Function:
         """Return a function of the call's arguments. If it raises, it has changed nothing."""
-        source = self._program.graph
+        source, given = self._program.graph, dict(self._values)
         wanted = dict.fromkeys([*self._outputs, *(new for _, new in self._writes)])
-        computed = [it for it in wanted if it not in self._values]
+        computed = [it for it in wanted if it not in self._values or _may_change(source, it)]
         # A method that only checks its arguments needs an output too.
         if not computed and not all(is_constant(v) for it in source.nodes() for v in it.outputs):
             computed.append(add_constant(source, 0))
         source.return_node.set_inputs(computed)
         used = [it for it in source.inputs if it.use_count]
         self._require_apart(used)
+        for target, _ in self._writes if self._needs_contiguous else ():
+            self._add("{h[0]}({0})", [_check_contiguous], [self._values[target]], OPAQUE)
         if computed:
             source.param_node.remove_outputs(
                 [it.offset for it in source.inputs if not it.use_count]
@@ -84,7 +92,7 @@ class Builder:
             model = graph_model(source, inputs, outputs, self._weights, {}, _trust_guards, finish)
             self._run(self._session(model, threads, providers), used, computed)
         for target, new in self._writes:
-            operands = self._values[target], self._values[new]
+            operands = given[target], self._values[new]
             self._values[new] = self._add("{h[0]}({0}, {1})", [_overwritten], operands, new.type)
         self._graph.return_node.set_inputs(self._values[it] for it in self._outputs)
         frame = replace(self._program, graph=self._graph, updated=())
@@ -122,11 +130,13 @@ class Builder:
         results = self._add("{h[0]}({h[1]}, {{" + feed + "}}, None)", helpers, given, OPAQUE)
         for at, value in enumerate(outputs):
             result = self._add(f"{{0}}[{at}]", (), [results], value.type)
+            if getattr(value.type, "dtype", None) is DType.int64:  # it comes as C's long long
+                result = self._add("{0}.view({h[0]})", [np.dtype(np.int64)], [result], value.type)
             self._values[value] = self._converted(from_onnx, result, value.type)
 
     def _require_apart(self, used: list[Value]) -> None:
         """A functional program takes what it writes to share no memory with what it reads."""
-        written = dict.fromkeys(target for target, _ in self._writes)
+        written = dict.fromkeys(it for it, _ in self._writes if isinstance(it.type, TensorType))
         others = [it for it in used if it not in written and isinstance(it.type, TensorType)]
         if written and len(written) + len(others) > 1:
             arrays = [self._values[it] for it in (*written, *others)]
@@ -155,13 +165,24 @@ def _check_apart(written: int, *arrays: Any) -> None:
             )
 
 
+def _check_contiguous(target: Any) -> None:
+    if isinstance(target, np.ndarray) and not target.flags.c_contiguous:
+        raise BindError(
+            "on ONNX Runtime, a tensor that this model writes to must be contiguous; pass a copy"
+        )
+
+
+def _may_change(graph: Graph, value: Value) -> bool:
+    """Whether an input is a list or dict that the graph uses. Those are still changed in place."""
+    return bool(value.type.parts) and any(user is not graph.return_node for user, _ in value.uses)
+
+
 def _overwritten(target: Any, new: Any) -> Any:
     """State may have been resized, and a placeholder of it is read-only."""
-    if (
-        not isinstance(target, np.ndarray)
-        or target.shape != new.shape
-        or not target.flags.writeable
-    ):
+    if isinstance(target, list):
+        target[:] = new
+    elif target.shape == new.shape and target.flags.writeable:
+        target[...] = new
+    else:
         return new
-    target[...] = new
     return target

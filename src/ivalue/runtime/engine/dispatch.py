@@ -87,10 +87,12 @@ class Dispatcher:
                     self._sample(arguments)
                 return result
         if failure is not None:
-            return self._recover(arguments, failure)
+            self._raise_models_error(arguments)
+        if isinstance(failure, BindError):
+            raise failure
         with PREPARING:
             if self._order is order:
-                return self._build_and_run(arguments)
+                return self._build_and_run(arguments, [] if failure is None else [failure])
         return self.run(*arguments)  # another thread has built one meanwhile
 
     def _sample(self, arguments: Sequence[Any]) -> None:
@@ -106,15 +108,15 @@ class Dispatcher:
                 self._earned, self._samples[key] = self._earned + 1, 0
                 self._keep(self._fixed(arguments, self._history.lifted))
 
-    def _build_and_run(self, arguments: Sequence[Any]) -> Any:
+    def _build_and_run(self, arguments: Sequence[Any], failures: list[Exception]) -> Any:
+        """`failures` has the error of a variant that fitted the call, if there was one."""
         owner, history = arguments[0], self._history
         if self._calls > _CALLS_BETWEEN_RARE_CHANGES:
             history.forget_changes()
         self._calls = 0
         if last := next((it for it in self.variants if it.owner() is owner), None):
             history.notice_changes(owner, last.guards, last.state)
-        failures: list[Exception] = []
-        for attempt in self._attempts(arguments):
+        for attempt in self._attempts(arguments, has_failed=bool(failures)):
             try:
                 variant = attempt()
                 example = Example.of(_extended(arguments, history.lifted))
@@ -131,19 +133,6 @@ class Dispatcher:
                 self._raise_models_error(arguments)
         raise _explained(failures[-1])
 
-    def _recover(self, arguments: Sequence[Any], failure: Exception) -> Any:
-        """Sizes of 0, for one, may fail in a graph for all sizes and fold away in one for these."""
-        self._raise_models_error(arguments)
-        if isinstance(failure, BindError):
-            raise failure
-        with PREPARING:
-            try:
-                result = _run_new(variant := self._fixed(arguments, ()), arguments)
-            except Exception as error:
-                raise _explained(error) from None
-            self._keep(variant)
-        return result
-
     def _raise_models_error(self, arguments: Sequence[Any]) -> None:
         """Return, having changed nothing, if the call succeeds on NumPy."""
         owner, *others = arguments
@@ -158,17 +147,22 @@ class Dispatcher:
             return
         on_numpy(*arguments)
 
-    def _attempts(self, arguments: Sequence[Any]) -> Iterator[partial[Variant]]:
+    def _attempts(self, arguments: Sequence[Any], has_failed: bool) -> Iterator[partial[Variant]]:
         """Each takes more as given, and so fits fewer calls."""
         lifted = self._history.lifted
         graph = with_lifted(self._graph, arguments[0], lifted)
-        calls, sizes = self._history.openings(parameter_names(graph), _extended(arguments, lifted))
-        if sizes or len(calls) > 1:
+        names, call = parameter_names(graph), _extended(arguments, lifted)
+        calls, sizes = self._history.openings(names, call)
+        if (sizes or len(calls) > 1) and not has_failed:
             yield partial(self._variant, graph, calls, sizes, lifted)
-        if sizes and len(calls) > 1:
-            yield partial(self._variant, graph, calls[:1], sizes, lifted)
-        if sizes and not self._linker.calls_autograd(graph):
-            yield partial(self._variant, graph, calls[:1], sizes, lifted, assumes=True)
+        # A graph for all sizes may fail at 0, or at a 1 that it squeezes.
+        larger = self._history.openings(names, call, least=2)[1]
+        if larger and larger != sizes:
+            yield partial(self._variant, graph, calls, larger, lifted)
+        if larger and len(calls) > 1:
+            yield partial(self._variant, graph, calls[:1], larger, lifted)
+        if larger and not has_failed and not self._linker.calls_autograd(graph):
+            yield partial(self._variant, graph, calls[:1], larger, lifted, assumes=True)
         yield partial(self._fixed, arguments, lifted)
         if self._history.lifted:
             yield partial(self._variant, self._graph, [arguments], {}, ())

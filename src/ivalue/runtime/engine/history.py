@@ -26,7 +26,7 @@ _MOST_FORMS, _MOST_CALLS = 64, 32
 _MOST_FIXED_VALUES = {int: 2, float: 1}
 # A weight that is an input is neither folded nor packed, so that comes last.
 _CHANGES_TO_LIFT = {Check.WEIGHT: 3, Check.EQUALS: 2}
-_LARGEST_COMPARED = 4096
+_LARGEST_COMPARED = 1 << 15  # the statistics of a batch norm stay below it, and are folded
 _ABSENT = object()
 
 
@@ -60,9 +60,12 @@ class History:
         self._examples[example.form] = [*earlier[:1], *earlier[1:][-_MOST_CALLS:], example]
 
     def openings(
-        self, parameters: tuple[str, ...], arguments: Sequence[Any]
+        self, parameters: tuple[str, ...], arguments: Sequence[Any], least: int = 0
     ) -> tuple[list[Sequence[Any]], dict[str, dict[int, str]]]:
-        """Return the example calls and the named sizes of a program for all the calls so far."""
+        """Return the example calls and the named sizes of a program for all the calls so far.
+
+        The sizes of this call that are below `least` stay fixed.
+        """
         example = Example.of(arguments)
         seen = [example, *self._examples.get(example.form, ())]
         others = {}
@@ -71,7 +74,17 @@ class History:
             if len(values) >= _MOST_FIXED_VALUES[type(number)]:
                 others[path] = values.pop()
         calls = [arguments, _with_leaves(arguments, (), others)] if others else [arguments]
-        return calls, shared_symbols(parameters, [it.shapes for it in seen], {})
+        shapes = [
+            {
+                path: [
+                    now if now < least else size
+                    for now, size in zip(shape, it.shapes[path], strict=True)
+                ]
+                for path, shape in example.shapes.items()
+            }
+            for it in seen
+        ]
+        return calls, shared_symbols(parameters, shapes, {})
 
     def notice_changes(self, owner: Any, guards: list[Guard], state: list[State]) -> None:
         """Lift the attributes that keep a module from fitting the last program built for it."""
