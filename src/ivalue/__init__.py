@@ -192,7 +192,10 @@ if not TYPE_CHECKING:
             return import_module(f"ivalue.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'ivalue' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"ivalue.{_HOMES[name]}"), name)
+        from ivalue.values.collector import collector_paused
+
+        with collector_paused():  # an import makes many objects and little garbage
+            value = globals()[name] = getattr(import_module(f"ivalue.{_HOMES[name]}"), name)
         return value
 
     def __dir__() -> list[str]:
