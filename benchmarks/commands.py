@@ -37,6 +37,7 @@ FOLDERS = {
     "whole models of 1.6 MB": (64, 12, True),
     "state dicts of 8 MB": (256, 4, False),
 }
+FLAGGING = "from ivalue.cli import main; assert main() == 3"
 PICKLESCAN = "from picklescan.cli import main; main()"
 READ_ALL = """import pathlib, sys
 buffer = bytearray(1 << 18)
@@ -89,6 +90,9 @@ def scanning_rows(folder):
             theirs = new_process(code, "--path", folder)
             case = f"verify, 200 {label}"
             yield compare(case, ours, peer, theirs, target, rounds=2, **ONE_CALL_A_ROUND)
+            if is_whole and target:
+                flagging, case = new_process(FLAGGING, "verify", folder), f"{case}, flagged"
+                yield compare(case, flagging, peer, theirs, target, rounds=2, **ONE_CALL_A_ROUND)
     shutil.rmtree(folder)
 
 
