@@ -122,6 +122,16 @@ def test_torch_exports_it_with_dynamic_sizes(form):
         assert_close(module(tokens(5, 7)), theirs(tokens(5, 7)))
 
 
+def test_torch_exports_a_trace_that_works_out_a_size_in_floats():
+    def halved(module, x):
+        count = torch.ceil(x.size(0) / torch.tensor(2.0)).to(torch.int64)
+        return torch.lstm(x[:count], [x[:1]] * 2, [module.w] * 2, False, 1, 0.0, *[False] * 3)[0]
+
+    theirs, x = zoo.Net(halved, w=torch.randn(8, 2)), torch.randn(5, 1, 2)
+    program = torch.export.export(converted(archive_of(theirs, x)), (x,))
+    assert_close(program.module()(x), theirs(x))
+
+
 def test_a_program_keeps_its_guards_and_its_mode():
     data = archive(nn.Sequential(nn.Dropout()), "pt2", torch.ones(3))
     with pytest.raises(ivalue.BindError, match="fixed at export"):

@@ -161,7 +161,7 @@ class _Functions:
     def _replace(self, node: Node, payload: Any) -> None:
         if not any(isinstance(it, torch.Tensor) for it in weights.contents(payload)):
             return
-        if isinstance(payload, torch.Tensor) and payload.is_cpu and not _is_weight(payload):
+        if isinstance(payload, torch.Tensor) and payload.is_cpu and not payload.ndim:
             holding(payload, payload.item())
         make = shared_constant_node if is_shared(node) else constant_node
         node.replace_all_uses_with(make(payload, node.output.type).insert_before(node))

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ivalue.calls.torch_kernels import torch_device, torch_dtype
 from ivalue.ir.operations import Operation
 from ivalue.operators.kernel_table import Function
+from ivalue.runtime.tracing import outside_of_tracing
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ON_SYMBOLS: dict[str, Function] = {
@@ -54,8 +55,8 @@ def _is_bool(number: Any) -> bool:
 
 
 def holding(tensor: Any, number: Any) -> Any:
-    """Remember the number in a tensor, if it is a single int64, until the tensor is written."""
-    if tensor.dtype is torch.int64 and not tensor.ndim and not tensor.is_inference():
+    """Remember the number in a tensor, if it has no dimensions, until the tensor is written."""
+    if not tensor.ndim and not tensor.is_inference():
         _numbers[tensor] = number, tensor._version
     return tensor
 
@@ -73,11 +74,20 @@ def _on_numbers(on_symbols: Function | None, run: Function, *values: Any) -> Any
     return run(*values)
 
 
-def _on_sizes(compute: Function, run: Function, *values: Any) -> Any:
-    known = list(map(_known, values))
-    result = run(*values)
-    is_known = not any(isinstance(it, torch.Tensor | float | torch.SymFloat) for it in known)
-    return holding(result, compute(*known)) if is_known and result.dtype is torch.int64 else result
+def _on_sizes(compute: Function | None, run: Function, *values: Any) -> Any:
+    known, result = list(map(_known, values)), run(*values)
+    if not isinstance(result, torch.Tensor) or any(isinstance(it, torch.Tensor) for it in known):
+        return result
+    if not any(isinstance(it, _SYMBOLS) for it in known):
+        pairs = zip(values, known, strict=True)
+        with outside_of_tracing():  # torch itself says how it rounds
+            real = [it if it is n else torch.tensor(n, dtype=it.dtype) for it, n in pairs]
+            return (
+                holding(result, run(*real).item()) if result.is_cpu and not result.ndim else result
+            )
+    is_exact = not any(isinstance(it, float | torch.SymFloat) for it in known)
+    is_size = is_exact and result.dtype is torch.int64
+    return holding(result, compute(*known)) if compute and is_size else result
 
 
 def _read(convert: Function, tensor: Any) -> Any:
@@ -86,9 +96,8 @@ def _read(convert: Function, tensor: Any) -> Any:
 
 
 def _tensor_of(number: Any, dtype: int | None = None, device: Any = None, *_options: Any) -> Any:
-    return holding(
-        torch.tensor(number, dtype=torch_dtype(dtype), device=torch_device(device)), number
-    )
+    made = torch.tensor(number, dtype=torch_dtype(dtype), device=torch_device(device))
+    return holding(made, number) if made.dtype is torch.int64 else made
 
 
 def _number_to_tensor(run: Function, number: Any) -> Any:
@@ -114,7 +123,9 @@ def symbolic_kernel(operation: Operation) -> Function:
         return _tensor_of
     if operation.kernel.is_builtin:  # inlined, it would compare each int with the bounds of int64
         return partial(_on_numbers, _ON_SYMBOLS.get(schema.name), run)
-    if compute := _ON_SIZES.get(schema.name.removeprefix("aten::").removesuffix("_")):
+    compute = _ON_SIZES.get(schema.name.removeprefix("aten::").removesuffix("_"))
+    is_pointwise = operation.info.is_pointwise and operation.info.is_pure
+    if compute or is_pointwise:
         return partial(_on_sizes, compute, run)
-    # The inline form of such an operator holds a real tensor, which would become a constant.
+    # The inline form for a number holds a real tensor, which would become a constant.
     return partial(run) if schema.overload_name == "Scalar" else run
