@@ -127,10 +127,10 @@ def in_process():
             through_pickle_out_of_band,
             [None, 1.5, None],
         ),
-        ("", plain_data(), "pickle 5", through_pickle, [None] * 2),
+        ("", plain_data(), "pickle 5", through_pickle, [1, None]),
         ("", plain_data(), "msgspec", through_msgspec, [None] * 2),
         ("", plain_data(), "ormsgpack alone", through_ormsgpack, [None] * 2),
-        ("", mixed_data(), "pickle 5", through_pickle, [None] * 2),
+        ("", mixed_data(), "pickle 5", through_pickle, [None, 1]),
     ]
     for label, values, peer, theirs, targets in suites:
         for (name, value), target in zip(values.items(), targets, strict=True):

@@ -6,6 +6,7 @@ What they remember is replaced and never changed, so that threads can share them
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 from numpy import ndarray
 
 from ivalue import limits
+from ivalue.values.collector import collector_paused
 from ivalue.wire.buffers import Library, Place
 from ivalue.wire.codec import LONG_HEADER, decode, read_message, views_of
 from ivalue.wire.decoding import read_value
@@ -24,6 +26,7 @@ from ivalue.wire.scanning import Scan
 R = TypeVar("R")
 
 _MOST_KEPT, _MOST_COUNTED = 4, 64
+_LONGEST_KEPT = 1 << 20
 _SCANS_BEFORE_PLAN = 8
 """A plan costs many scans to make, so a structure must first show that it recurs."""
 
@@ -72,9 +75,11 @@ class Decoder:
     def decode(self, frames: Iterable[Any]) -> Any:
         """Return the value of the frames that an `Encoder` or `ivalue.encode` gave."""
         buffers = views_of(frames)
-        header = buffers.pop(0)
+        if len(header := buffers.pop(0)) > LONG_HEADER and gc.isenabled():
+            with collector_paused():
+                return self.decode([header, *buffers])
         library, expect, writable = self._library, self._expect, self._writable
-        if len(buffers) != 1 or len(header) > LONG_HEADER:
+        if len(buffers) != 1 or len(header) > _LONGEST_KEPT:
             return read_message(header, buffers, library, expect, writable)
         pool, bounds = buffers[0], limits.current()
         for layout, sizes, places in self._layouts:
