@@ -39,6 +39,10 @@ def cases(rows, columns):
     """Return a name, an overload and its arguments for each case."""
     x, y = torch.randn(2, rows, columns)
     picks, lines = torch.randint(columns, x.shape), torch.randint(rows, (rows,))
+    tokens, even = torch.randint(rows, (8 * rows,)), torch.arange(0, 8 * rows, 8)
+    uneven = even + torch.randint(8, (rows,)) * (even > 0)
+    order = min(rows, 32)
+    square, sides = x[:order, :order].clone(), y[:order, :4].clone()
     return [
         ("add", "add.Tensor", x, y),
         ("add of a row", "add.Tensor", x, y[0]),
@@ -73,6 +77,15 @@ def cases(rows, columns):
         ("scatter_add", "scatter_add.default", x, 1, picks, y),
         ("scatter_add of rows", "scatter_add.default", x, 0, lines[:, None].expand_as(x), y),
         ("index_add", "index_add.default", x, 0, lines, y),
+        ("pow of 3", "pow.Tensor_Scalar", x, 3),
+        ("pow of 4", "pow.Tensor_Scalar", x, 4),
+        ("pow of integers", "pow.Tensor_Scalar", picks, 2),
+        ("embedding_bag", "embedding_bag.default", x, tokens, even),
+        ("embedding_bag, uneven means", "embedding_bag.default", x, tokens, uneven, False, 1),
+        ("solve", "linalg_solve.default", square, sides),
+        ("solve_ex", "linalg_solve_ex.default", square, sides),
+        ("lu_factor", "linalg_lu_factor.default", square),
+        ("lu_solve", "linalg_lu_solve.default", *torch.linalg.lu_factor(square), sides),
     ]
 
 
@@ -101,5 +114,6 @@ def run(scratch):
                 peers[label] = partial(function, *arrays)
             with torch.inference_mode():
                 our_time, *times = harness.seconds(ours, *peers.values(), budget=0.08, rounds=41)
+            target = 0.7 if case.startswith(("pow", "embedding_bag", "solve", "lu_")) else None
             for peer, their_time in zip(peers, times, strict=True):
-                yield harness.Row(f"{case}, {size}", our_time, peer, their_time)
+                yield harness.Row(f"{case}, {size}", our_time, peer, their_time, target)

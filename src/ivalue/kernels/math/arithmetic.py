@@ -144,20 +144,40 @@ def _reciprocal_root(x: Array, out: Any = ...) -> Any:
     return np.divide(1, root, out=root)
 
 
+def _by_squaring(exponent: int) -> Function:
+    """Return what raises to a whole power beyond 1 or -1, many times faster than `np.power`."""
+    bits = f"{abs(exponent):b}"[1:]
+    *steps, last = [step for bit in bits for step in ("square", "times x")[: 1 + int(bit)]]
+
+    def run(x: Array, out: Any = ...) -> Any:
+        held: Any = ...  # `out` may be `x`, so only the last step writes to it
+        result = x
+        for step in steps:
+            held = result = np.multiply(result, result if step == "square" else x, out=held)
+        final = held if out is ... else out
+        result = np.multiply(result, result if last == "square" else x, out=final)
+        return result if exponent > 0 else np.divide(1, result, out=result)
+
+    return unary(run)
+
+
 _power = register("pow.Tensor_Tensor pow.Scalar", nary(_raised, "ifc", compares=True))
 _POWERS: dict[float, Function] = {
     1: unary(np.positive),
     2: unary(np.square),
-    3: unary(lambda x, out=...: np.multiply(x * x, x, out=out)),
     0.5: register("sqrt", unary(np.sqrt, to_float=True)),
     -0.5: register("rsqrt", unary(_reciprocal_root, to_float=True)),
     -1: register("reciprocal", unary(lambda x, out=...: np.divide(1, x, out=out), to_float=True)),
-    -2: unary(lambda x, out=...: np.divide(1, x * x, out=out)),
+    # Each product rounds, so higher powers would lose more than a few of the last bits.
+    **{exponent: _by_squaring(exponent) for exponent in (*range(-8, -1), *range(3, 9))},
 }
 
 
 def _is_simple_power(x: Array, exponent: Any) -> bool:
-    return exponent in _POWERS and type(exponent) is not complex and kind_of(x.dtype) == "f"
+    if exponent not in _POWERS or type(exponent) is complex:
+        return False
+    kind = kind_of(x.dtype)
+    return kind == "f" or (kind == "i" and type(exponent) is int and exponent > 0)
 
 
 def _shaped_power(x: Array, exponent: Any = 2) -> Call | None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,8 @@ from ivalue.operators.promotion import INT32, INT64, kind_of, opmath
 from ivalue.tensors.bridge import Array
 
 _TAYLOR_TERMS = 18
+_LARGEST_FOR_LAPACK = 128
+"""Beyond this order, factoring a triangle again costs more than a step in Python for each row."""
 
 
 def matrices(x: Array, *, square: bool = False) -> Array:
@@ -72,12 +77,16 @@ def solve(a: Array, b: Array, left: bool = True) -> Array:
 
 @kernel("aten::linalg_solve_triangular")
 def solve_triangular(a: Array, b: Array, upper: bool, left: bool, unit: bool) -> Array:
-    """Substitute row by row, so that a zero on the diagonal gives infinities, as in torch."""
     require_same_dtype(matrices(a, square=True), matrices(b))
     if not left:
         return solve_triangular(a.mT, b.mT, not upper, True, unit).mT
     size = a.shape[-1]
     require(b.shape[-2] == size, f"expected a right-hand side of {size} rows, got {b.shape[-2]}")
+    if size <= _LARGEST_FOR_LAPACK:
+        with suppress(np.linalg.LinAlgError):
+            if np.isfinite(x := _solved_by_lapack(a, b, upper, unit)).all():
+                return x
+    # Substitute row by row, so that a zero on the diagonal gives infinities, as in torch.
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     x = np.broadcast_to(b, batch + b.shape[-2:]).copy()
     for at in reversed(range(size)) if upper else range(size):
@@ -86,6 +95,20 @@ def solve_triangular(a: Array, b: Array, upper: bool, left: bool, unit: bool) ->
         if not unit:
             x[..., row, :] /= a[..., row, row]
     return x
+
+
+def _solved_by_lapack(a: Array, b: Array, upper: bool, unit: bool) -> Array:
+    """NumPy has only the general solver, which for an upper triangle is plain substitution."""
+    if not upper:
+        flipped = _solved_by_lapack(a[..., ::-1, ::-1], b[..., ::-1, :], True, unit)
+        return flipped[..., ::-1, :].copy()
+    is_read, identity = _upper_triangle(a.shape[-1], unit)
+    return np.linalg.solve(np.where(is_read, a, identity), b)
+
+
+@lru_cache(maxsize=32)
+def _upper_triangle(size: int, unit: bool) -> tuple[Array, Array]:
+    return ~np.tri(size, k=0 if unit else -1, dtype=bool), np.eye(size, dtype=bool)
 
 
 @kernel("aten::triangular_solve")
@@ -114,17 +137,22 @@ def lu_factor_with_status(x: Array, pivot: bool, check_errors: bool) -> tuple[Ar
     """Eliminate with partial pivoting. Pivots and the first zero pivot count from 1."""
     require(pivot, "LU without pivoting is not implemented on the CPU")
     *batch, rows, columns = matrices(x).shape
-    steps, count = min(rows, columns), int(np.prod(batch))
+    steps, count = min(rows, columns), math.prod(batch)
     lu, each = x.reshape(count, rows, columns).copy(), np.arange(count)
-    pivots, status = np.empty((count, steps), INT32), np.zeros(count, INT32)
+    pivots, is_complex = np.empty((count, steps), INT32), kind_of(x.dtype) == "c"
     for at in range(steps):
-        best = at + (abs(lu[:, at:, at].real) + abs(lu[:, at:, at].imag)).argmax(1)
-        pivots[:, at] = best + 1
+        column, rest = lu[:, at:, at], slice(at + 1, None)
+        sizes = abs(column.real) + abs(column.imag) if is_complex else abs(column)
+        pivots[:, at] = best = at + sizes.argmax(1)
         lu[each, best], lu[:, at] = lu[:, at].copy(), lu[each, best]
-        head, rest = lu[:, at, at], slice(at + 1, None)
-        status[(status == 0) & (head == 0)] = at + 1
-        lu[:, rest, at] /= np.where(head == 0, 1, head)[:, None]
-        lu[:, rest, rest] -= lu[:, rest, at, None] * lu[:, None, at, rest]
+        head, below = column[:, :1], column[:, 1:]
+        np.divide(below, head, out=below, where=head != 0)
+        lu[:, rest, rest] -= below[:, :, None] * lu[:, None, at, rest]
+    pivots += 1
+    is_zero = lu.diagonal(0, 1, 2) == 0
+    status = np.zeros(count, INT32)
+    if is_zero.any():
+        status[:] = (is_zero.argmax(1) + 1) * is_zero.any(1)
     require(not (check_errors and status.any()), "the matrix is singular")
     return lu.reshape(x.shape), pivots.reshape(*batch, steps), status.reshape(batch)
 
@@ -143,14 +171,16 @@ def lu_unpack(lu: Array, pivots: Array, data: bool = True, order: bool = True) -
         lower = np.tril(lu[..., :steps], -1) + np.eye(rows, steps, dtype=lu.dtype)
         upper = np.triu(lu[..., :steps, :])
     if order:
-        is_valid = pivots.shape == (*batch, steps) and ((pivots > 0) & (pivots <= rows)).all()
-        require(pivots.dtype == INT32 and is_valid, f"expected int32 pivots from 1 to {rows}")
-        sources = np.broadcast_to(np.arange(rows), (*batch, rows)).copy()
-        for at in range(steps):
-            other, held = pivots[..., at, None] - 1, sources[..., at, None].copy()
-            sources[..., at, None] = np.take_along_axis(sources, other, -1)
-            np.put_along_axis(sources, other, held, -1)
-        permutation = np.eye(rows, dtype=lu.dtype)[sources].mT
+        problem = f"expected int32 pivots from 1 to {rows}"
+        require(pivots.dtype == INT32 and pivots.shape == (*batch, steps), problem)
+        orders = []
+        for swaps in pivots.reshape(math.prod(batch), steps).tolist():
+            require(not swaps or 0 < min(swaps) <= max(swaps) <= rows, problem)
+            orders.append(held := list(range(rows)))
+            for at, other in enumerate(swaps):
+                held[at], held[other - 1] = held[other - 1], held[at]
+        sources = np.array(orders, INT64).reshape(*batch, rows)
+        permutation = np.eye(rows, dtype=lu.dtype).take(sources, 0).mT
     return permutation, lower, upper
 
 
@@ -177,6 +207,8 @@ kernel("aten::lu_solve")(lambda b, lu, pivots: lu_solve(lu, pivots, b, True, Fal
 
 @kernel("aten::linalg_solve_ex")
 def _solve_with_status(a: Array, b: Array, left: bool, check_errors: bool) -> tuple[Array, Array]:
+    with suppress(np.linalg.LinAlgError):  # only a factorization says which matrix is singular
+        return solve(a, b, left), np.zeros(a.shape[:-2], INT32)
     lu, pivots, status = lu_factor_with_status(matrices(a, square=True), True, check_errors)
     if b.ndim == 1 or b.shape == a.shape[:-1]:
         return lu_solve(lu, pivots, b[..., None], left, False)[..., 0], status

@@ -23,6 +23,7 @@ from ivalue.tensors.bridge import Array
 
 _SUM, _MEAN, _MAX = range(3)
 _LARGE_BAG = 512
+_GATHERED = 1 << 19
 
 
 class _IndexOutOfRangeError(OperatorError, IndexError):
@@ -43,6 +44,10 @@ def check_indices(indices: Array, rows: int) -> None:
 def embedding(table: Array, indices: Array, *_gradient_options: object) -> Array:
     require_rank(table, "a weight", 2)
     check_indices(indices, len(table))
+    return _rows_at(table, indices)
+
+
+def _rows_at(table: Array, indices: Array) -> Array:
     # take would first copy the whole of a table that is not in C order.
     return table.take(indices, 0) if table.flags.c_contiguous else table[indices].copy()
 
@@ -75,27 +80,47 @@ def bag_bounds(count: int, offsets: Array, includes_last: bool) -> Array:
     require_rank(offsets, "offsets", 1)
     require(offsets.dtype in (INT32, INT64), "expected offsets of dtype int64 or int32")
     require(len(offsets) or not includes_last, "include_last_offset needs at least one offset")
-    bounds = offsets if includes_last else np.append(offsets, count)
-    is_ordered = not offsets[:1].any() and bounds[-1] <= count and (np.diff(bounds) >= 0).all()
+    bounds = offsets if includes_last else np.concatenate((offsets, (count,)))
+    starts_at_zero = not len(offsets) or offsets[0] == 0
+    falls = np.count_nonzero(bounds[1:] < bounds[:-1])
+    is_ordered = starts_at_zero and bounds[-1] <= count and not falls
     require(is_ordered, f"expected offsets that rise from 0 to at most {count}")
     return bounds
 
 
+def _sizes_of(bounds: Array) -> Array:
+    return bounds[1:] - bounds[:-1]  # `np.diff` takes five times as long on a few
+
+
 def reduce_bags(rows: Array, bounds: Array, combine: np.ufunc = np.add) -> Array:
     """Combine the rows between each pair of bounds. An empty bag gives zeros."""
-    sizes, width = np.diff(bounds), rows.shape[1]
+    sizes, width = _sizes_of(bounds), rows.shape[1]
     result = np.zeros((len(sizes), width), rows.dtype)
-    is_filled = sizes > 0
     ones = np.ones(sizes.max(initial=0), rows.dtype)
     # reduceat walks down one column at a time, so BLAS adds all but small, uneven bags.
-    if combine is np.add and (sizes == len(ones)).all():
+    if combine is np.add and bounds[-1] - bounds[0] == len(sizes) * len(ones):
         np.matmul(ones, rows[: bounds[-1]].reshape(len(sizes), len(ones), width), result)
     elif combine is np.add and bounds[-1] * width > _LARGE_BAG * len(sizes):
         for bag, (start, stop) in zip(result, pairwise(bounds.tolist()), strict=True):
             ones[: stop - start].dot(rows[start:stop], bag)
-    elif is_filled.any():
+    elif (is_filled := sizes > 0).any():
         result[is_filled] = combine.reduceat(rows[: bounds[-1]], bounds[:-1][is_filled])
     return result
+
+
+def _bag_sums(table: Array, indices: Array, weights: Array | None, bounds: Array) -> Array:
+    """Add up the rows of each bag, gathering only as many at a time as stay in the cache."""
+    count = len(bounds) - 1
+    step = 1 + _GATHERED * count // (len(indices) * table.shape[1] or 1)
+    sums = []
+    for first in range(0, count or 1, step):
+        some = bounds[first : first + step + 1]
+        span = slice(some[0], some[-1])
+        rows = widen(_rows_at(table, indices[span]))
+        if weights is not None:
+            rows *= widen(weights[span])[:, None]
+        sums.append(reduce_bags(rows, some - some[0] if first else some))
+    return sums[0] if len(sums) == 1 else np.concatenate(sums)
 
 
 @kernel("aten::embedding_bag", "aten::embedding_bag.padding_idx")
@@ -118,23 +143,24 @@ def embedding_bag(
     require(mode in (_SUM, _MEAN, _MAX), f"there is no mode {mode}")
     require(sample_weights is None or mode == _SUM, "per_sample_weights needs the mode 'sum'")
     index_dtype = promote_types(indices.dtype, offsets.dtype)
-    bounds, rows = (
-        bag_bounds(len(indices), offsets, includes_last),
-        widen(embedding(table, indices)),
-    )
-    owners = np.arange(len(bounds) - 1, dtype=index_dtype).repeat(np.diff(bounds))
-    if sample_weights is not None:
-        rows *= widen(sample_weights)[:, None]
+    bounds = bag_bounds(len(indices), offsets, includes_last)
+    require_rank(table, "a weight", 2)
+    check_indices(indices, len(table))
+    owners = np.arange(len(bounds) - 1, dtype=index_dtype).repeat(_sizes_of(bounds))
     if padding_index is not None:
         require(-len(table) <= padding_index < len(table), "padding_idx is outside the table")
         is_kept = indices != padding_index % len(table)
         bounds = np.append(0, is_kept.cumsum())[bounds]
-        rows, indices = rows[is_kept], indices[is_kept]
-    sizes = np.diff(bounds).astype(index_dtype)
-    bags, winners = reduce_bags(rows, bounds, np.maximum if mode == _MAX else np.add), sizes.copy()
-    if mode == _MEAN:
-        bags /= np.maximum(sizes, 1)[:, None]
-    elif mode == _MAX:
+        indices = indices[is_kept]
+        sample_weights = None if sample_weights is None else sample_weights[is_kept]
+    sizes = _sizes_of(bounds).astype(index_dtype)
+    if mode != _MAX:
+        bags, winners = _bag_sums(table, indices, sample_weights, bounds), sizes.copy()
+        if mode == _MEAN:
+            bags /= np.maximum(sizes, 1).astype(bags.dtype)[:, None]
+    else:
+        rows = widen(_rows_at(table, indices))
+        bags = reduce_bags(rows, bounds, np.maximum)
         is_maximum = rows[: bounds[-1]] == bags.repeat(sizes, 0)
         places = np.where(is_maximum, np.arange(bounds[-1])[:, None], bounds[-1] - 1)
         winners = np.append(indices, 0)[reduce_bags(places, bounds, np.minimum)]
