@@ -115,11 +115,13 @@ def schemas(tensor):
 def other_ways(array, tensor):
     add, theirs = ivalue.ops.aten.add.Tensor, torch.ops.aten.add.Tensor
     stack, cells = add.schema.bind(array, array), (ivalue.Cell(array), ivalue.Cell(array.copy()))
-    for case, ours in [
-        ("by name", lambda: ivalue.call("aten::add.Tensor", array, array)),
-        ("on cells", lambda: add(*cells)),
+    for case, ours, target in [
+        ("by name", lambda: ivalue.call("aten::add.Tensor", array, array), None),
+        ("on cells", lambda: add(*cells), 0.5),
     ]:
-        yield compare(f"aten.add.Tensor, {case}", ours, "torch.ops", lambda: theirs(tensor, tensor))
+        yield compare(
+            f"aten.add.Tensor, {case}", ours, "torch.ops", lambda: theirs(tensor, tensor), target
+        )
     yield compare(
         "aten.add.Tensor, boxed",
         lambda: add.call_boxed(stack.copy()),

@@ -94,13 +94,18 @@ def comparisons():
         "`hash` of a small tuple", lambda: hash(box), "a script function", lambda: hashed(triple)
     )
     whole = torch.ones(4)
-    part = whole[1:]
-    left, right = IValue(whole), IValue(part)
-    yield compare(
-        "`is_alias_of`, torch tensors",
+    yield alias_row("a torch tensor and its view", whole, whole[1:])
+    yield alias_row("unrelated torch tensors", whole, whole.clone())
+
+
+def alias_row(case, first, second):
+    left, right = IValue(first), IValue(second)
+    return compare(
+        f"`is_alias_of`, {case}",
         lambda: left.is_alias_of(right),
         "torch._C._is_alias_of",
-        lambda: torch._C._is_alias_of(whole, part),
+        lambda: torch._C._is_alias_of(first, second),
+        0.5,
     )
 
 

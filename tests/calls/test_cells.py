@@ -27,6 +27,16 @@ def during(written, read, action):
     action()
 
 
+def test_a_result_aliases_only_the_arrays_whose_memory_it_has():
+    base = np.ones((2, 2))
+    whole, row, other = Cell(base), Cell(base[0]), Cell(np.ones(2))
+    assert not ops.aten.add(row, other).aliases(row)
+    assert ops.aten.contiguous(whole).aliases(whole)
+    first, second = ops.aten.broadcast_tensors([row, other])
+    assert [first.aliases(row), first.aliases(other), second.aliases(other)] == [True, False, True]
+    assert ops.aten.unsqueeze(row, 0).aliases(row)
+
+
 def test_many_readers_or_one_writer():
     cell = Cell([1])
     with cell.borrow() as first, cell.try_borrow() as second:

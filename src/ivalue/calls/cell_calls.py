@@ -15,7 +15,7 @@ from typing import Any, Self
 from ivalue.calls.backends import leaves
 from ivalue.operators.schemas import Schema
 from ivalue.tensors.basics import is_tensor
-from ivalue.tensors.storage import storage_keys
+from ivalue.tensors.storage import memory_owner, storage_keys
 from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types.kinds import Kind
 from ivalue.values.cells import Borrow, Cell, Group
@@ -59,7 +59,13 @@ def _attributes(node: Any) -> Iterable[tuple[object, Any]]:
 
 def cells_in(values: Iterable[Any]) -> list[Cell]:
     """Return the cells among `values`, and in the containers among them."""
-    return [leaf for leaf in leaves(values) if isinstance(leaf, Cell)]
+    cells = []
+    for value in values:
+        if isinstance(value, Cell):
+            cells.append(value)
+        elif isinstance(value, CONTAINERS):
+            cells += [leaf for leaf in leaves([value]) if isinstance(leaf, Cell)]
+    return cells
 
 
 def _opened(value: Any) -> Any:
@@ -79,6 +85,8 @@ class CellCall:
         self._changing: dict[Cell, list[Hashable]] = {}
         """The cells whose memory the call may replace, with their keys before it."""
         self._groups: dict[Hashable, tuple[Group, ...]] = {}
+        self._owners: set[int] = set()
+        """The ids of the arrays that own all the arguments' memory, if their keys were put off."""
         self._kept_alive: list[object] = []  # a key holds only for as long as its object lives
 
     def __enter__(self) -> Self:
@@ -97,12 +105,26 @@ class CellCall:
 
     def borrow_for(self, schema: Schema) -> None:
         """Borrow for writing what the chosen overload writes. Within a group, writing wins."""
-        self._schema, groups = schema, self._groups
+        self._schema = schema
         written: Collection[Cell] = ()
         if schema.is_mutable:
             given = zip(schema.arguments, schema.binder.arrange(*self._given), strict=False)
             written = set(cells_in([value for argument, value in given if argument.is_mutable]))
             self._borrow.change(self._cells, written)
+        else:
+            # Plain arrays that are only read keep their memory, so their keys can wait.
+            for cell in self._cells:
+                if (owner := memory_owner(cell._content)) is None:
+                    break
+                self._owners.add(id(owner))
+            else:
+                return
+            self._owners.clear()
+        self._note_memory(written)
+
+    def _note_memory(self, written: Collection[Cell]) -> None:
+        """Record which groups hold each piece of the memory of the arguments."""
+        groups = self._groups
         for cell in dict.fromkeys(self._cells):
             value = payload_of(cell._content)
             keys = self._keys_of(value)
@@ -124,6 +146,11 @@ class CellCall:
 
     def results(self, result: Any) -> Any:
         """Return what the kernel returned with a cell in place of each result."""
+        if self._owners:
+            owner = memory_owner(result)
+            if owner is not None and id(owner) not in self._owners:
+                return Cell(result)
+            self._note_memory(())
         for cell, first_keys in self._changing.items():
             # After `set_` or `append`, a cell holds memory that it did not hold before.
             for key in set(self._keys_of(payload_of(cell._content))).difference(first_keys):

@@ -115,6 +115,32 @@ def storage_keys(value: Any) -> list[Hashable]:
     return [_torch_key(getattr(value, "_untyped_storage", value), is_cpu=False)]
 
 
+def share_storage(left: Any, right: Any) -> bool:
+    """Whether two tensors, or any of their parts, view one storage."""
+    if type(left) is type(right) is not np.ndarray:
+        try:
+            mine, theirs = left.untyped_storage(), right.untyped_storage()
+        except (AttributeError, RuntimeError):  # it is a record, or has parts instead
+            pass
+        else:
+            if mine is theirs:
+                return True
+            if not (left.is_quantized or right.is_quantized or left.is_nested or right.is_nested):
+                return _torch_key(mine, left.is_cpu) == _torch_key(theirs, right.is_cpu)
+    return not set(storage_keys(left)).isdisjoint(storage_keys(right))
+
+
+def memory_owner(value: Any) -> Array | None:
+    """Return the array that allocated the memory of a plain array, if NumPy knows of one.
+
+    Arrays of different owners share nothing, which is far cheaper to tell than by their keys.
+    """
+    if type(value) is not np.ndarray or value.dtype.hasobject:
+        return None
+    owner = value if value.base is None else value.base
+    return owner if type(owner) is np.ndarray and owner.base is None else None
+
+
 def _torch_key(storage: Any, is_cpu: bool) -> Hashable:
     device = "cpu" if is_cpu else str(storage.device)
     if device == "meta" or not storage.nbytes():

@@ -10,6 +10,7 @@ from typing import Any, Self, SupportsIndex, TypeVar, cast, overload
 
 from ivalue.errors import ConversionError, KindError, describe
 from ivalue.stored import stable_name
+from ivalue.tensors.storage import share_storage
 from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types import model
 from ivalue.types.kinds import Kind
@@ -132,6 +133,8 @@ class IValue(Accessors):
 
     def is_alias_of(self, other: IValue) -> bool:
         """Whether both are one handle, or tensors that share a storage. Inline values never are."""
+        if type(other) is IValue and self._type is other._type is model.TENSOR:
+            return share_storage(self._payload, other._payload)
         if (kind := self.kind) is not _checked(other).kind:
             return False
         mine = equality.alias_keys(kind, self._payload)

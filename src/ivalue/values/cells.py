@@ -68,7 +68,8 @@ class Borrow:
             for cells, is_write in (written, True), (read, False):
                 for cell in cells:
                     for group in cell._groups:
-                        wanted.setdefault(root := group.root(), is_write)
+                        root = group if group._merged_into is None else group.root()
+                        wanted.setdefault(root, is_write)
                         if root.writers or (is_write and root.readers):
                             raise _conflict(root, is_write)
             _count(wanted, 1)
@@ -96,10 +97,11 @@ class Borrow:
 
 def _count(groups: dict[Group, bool], step: int) -> None:
     for group, is_write in groups.items():
+        root = group if group._merged_into is None else group.root()
         if is_write:
-            group.root().writers += step
+            root.writers += step
         else:
-            group.root().readers += step
+            root.readers += step
 
 
 def _conflict(group: Group, is_write: bool) -> BorrowError:
