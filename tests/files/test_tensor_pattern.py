@@ -1,5 +1,6 @@
 """The pattern for a tensor's instructions decodes just as the machine does."""
 
+import pickletools
 import random
 
 import numpy as np
@@ -79,3 +80,21 @@ def test_both_ways_agree_on_damaged_pickles(both_ways, count):
             members["archive/data.pkl"] = pickled[:at] + bytes([byte]) + pickled[at + 1 :]
             fast, plain, _ = both_ways(zipped(members))
             assert ivalue.diff(fast, plain) == [], (at, byte)
+
+
+def test_memo_indices_that_start_again_overwrite_the_first(both_ways):
+    members = members_of(saved({f"r{n}": torch.rand(2, 3) for n in range(40)}))
+    parts = pickletools.genops(pickled := members["archive/data.pkl"])
+    for code, index, at in reversed(list(parts)):
+        if code.name == "LONG_BINPUT":
+            pickled = pickled[:at] + b"q" + bytes([index % 256]) + pickled[at + 5 :]
+    fast, plain, _ = both_ways(zipped(members | {"archive/data.pkl": pickled}))
+    assert fast == plain and plain[0] == "FormatError"
+
+
+def test_a_run_needs_a_memo(both_ways):
+    members = members_of(saved({f"r{n}": torch.rand(2, 3) for n in range(9)}))
+    pickled = members["archive/data.pkl"]
+    run = pickled[pickled.index(b"((h") :]
+    fast, plain, _ = both_ways(zipped(members | {"archive/data.pkl": b"\x80\x02N" + run}))
+    assert fast == plain and plain[0] == "FormatError"

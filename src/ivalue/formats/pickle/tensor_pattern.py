@@ -86,18 +86,18 @@ def run_tensors(
     named, names, z, heads, keyed, keys, a, places, b, views, c, steps, d, tails, e, f, g = [
         found[field::_FIELDS] for field in range(1, _FIELDS - 1)
     ]
+    # The single letters are the memo indices. Either all but the first have names here, or none.
+    indices, texts, first, width = a + b + c + d + e + f + g, keys, len(memo), 7
+    if is_named := any(names) and first > 0:
+        first, width = first - 1, 8
+        named[0], names[0], z[0] = b"\0", b"", first.to_bytes(index_type.itemsize, "little")
+        indices, texts, keyed = z + indices, names + keys, named + keyed
+    stop = first + width * count
+    expected = np.arange(first, stop).astype(index_type).reshape(count, width).T.tobytes()
     try:
-        # Either all but the first have their names here, or none has.
-        indices = a + b + c + d + e + f + g
-        first, width = len(memo), 7
-        if is_named := any(names):
-            first, width = first - 1, 8
-            named[0], names[0], z[0] = b"\0", b"", first.to_bytes(index_type.itemsize, "little")
-            indices, keyed = z + indices, named + keyed
-        expected = np.arange(first, first + width * count).astype(index_type).reshape(count, width)
-        if b"".join(indices) != expected.T.tobytes() or b"".join(keyed) != bytes(
-            map(len, names + keys if is_named else keys)
-        ):
+        if stop > 256**index_type.itemsize or b"".join(indices) != expected:
+            return False, _NEVER
+        if b"".join(keyed) != bytes(map(len, texts)):
             return False, _NEVER
         functions, kinds, classes, locations, hooks, sizes, *columns = zip(
             *map(_fields, heads, places, views, steps, tails), strict=True
