@@ -1,5 +1,7 @@
 """Types, dtypes, symbols and schemas. This package knows nothing of values."""
 
+from typing import TYPE_CHECKING
+
 from ivalue.types.model import (
     AwaitType,
     ClassType,
@@ -19,7 +21,19 @@ from ivalue.types.model import (
     UnionType,
 )
 from ivalue.types.relations import is_subtype, optional, unify, union
-from ivalue.types.schema import AliasInfo, Argument
+
+if TYPE_CHECKING:
+    from ivalue.types.schema import AliasInfo, Argument
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import schemas on use: reading a file needs dtypes, and no schema."""
+        if name not in ("AliasInfo", "Argument"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ivalue.types import schema
+
+        return getattr(schema, name)
+
 
 __all__ = [
     "AliasInfo",
