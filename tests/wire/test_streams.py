@@ -70,7 +70,13 @@ def leaf_makers():
         *(lambda: torch.rand(0).to_sparse(), lambda: torch.rand(1).expand(2, 2)),
     ]
     complexes = [lambda: torch.rand(2) * 1j, lambda: (torch.rand(2) * 1j).conj()]
-    larges = [lambda: large[:2], lambda: large[1:], large[:2].clone, lambda: large[0, :4]]
+    larges = [
+        lambda: large[:2],
+        lambda: large[1:],
+        large[:2].clone,
+        lambda: large[0, :4],
+        large[:1].clone,
+    ]
     constants = [
         [None, True, 1, -0.0, 1 << 63, 1 << 70, np.float64(1), 2j, ()],
         ["a", "é", "\ud800", text, b"a", b"a" * 2000, np.str_("a"), bytearray(b"a")],
@@ -106,7 +112,7 @@ def test_a_stream_is_written_and_read_as_its_messages_are(seed):
             expected = outcome(ivalue.encode, value, as_bytes)
             if type(expected) is tuple:
                 assert ours == expected
-            else:  # to write the values again shows their sharing as well
+            else:  # records may differ in order; to write the values again shows their sharing
                 assert ivalue.dumps(decoder.decode(ours)) == ivalue.dumps(ivalue.decode(expected))
     assert matches > 100
 
@@ -114,6 +120,20 @@ def test_a_stream_is_written_and_read_as_its_messages_are(seed):
 def test_every_sort_of_value_is_written_as_usual():
     for value in samples().values():
         assert as_bytes(trained(value).encode(value)) == as_bytes(ivalue.encode(value))
+
+
+def test_a_tensor_may_change_its_size():
+    for zeros in np.zeros, torch.zeros:
+        for first in 3, 20_000:
+            encoder = trained([zeros(first) + 1])
+            for shape in (), (0,), (5,), (2, 3), (30_000,), (200, 200):
+                value = [zeros(shape) + 2]
+                assert as_bytes(encoder.encode(value)) == as_bytes(ivalue.encode(value))
+
+
+def test_a_wide_integer_leaves_no_gap_among_later_records():
+    value = ([1], (2,)), [3]
+    assert ivalue.decode(trained((([1], (2,)), [1 << 70])).encode(value)) == value
 
 
 def test_a_plan_keeps_no_tensor_and_obeys_a_later_limit():

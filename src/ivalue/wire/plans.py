@@ -1,14 +1,15 @@
 """Send a value whose structure an earlier scan has found, without scanning it again.
 
-A plan confirms that a value has the classes, lengths, keys, sharing, dtypes and shapes of the one
-that was scanned. Numbers, strings and the elements of tensors may differ. A plan decides nothing
-and reports no error: a value that does not match is scanned as usual.
+A plan confirms that a value has the classes, lengths, keys, sharing and dtypes of the one that was
+scanned, and that its tensors belong in the same buffers. Numbers, strings, shapes and elements may
+differ. A plan reports no error: a value that does not match is scanned as usual.
 """
 
 from __future__ import annotations
 
 import ctypes
 from collections.abc import Collection
+from functools import partial
 from gc import get_referents
 from typing import Any
 
@@ -18,6 +19,7 @@ from ormsgpack import packb
 from ivalue import limits
 from ivalue.calls.generated import FunctionBuilder
 from ivalue.tensors.dlpack import has_memory
+from ivalue.tensors.exported_buffers import LARGE_BYTES
 from ivalue.tensors.info import HAVE_INFO
 from ivalue.tensors.packing import address_ranges, entangled, meeting
 from ivalue.wire.buffers import lay_out, padding_for
@@ -56,9 +58,7 @@ class Plan:
             for at, (source, array) in enumerate(zip(scan.sources, scan.arrays, strict=True))
             if len(scan.entries[at]) == 2
         ]
-        self._unpooled = [
-            (at, scan.sources[at].dtype, scan.arrays[at].shape) for at in self._others
-        ]
+        self._unpooled = [(at, scan.sources[at].dtype) for at in self._others]
 
     def frames(self, value: Any, loose: bool) -> list[Frame] | None:
         """Return the frames of `value`, or None if it does not match."""
@@ -73,10 +73,17 @@ class Plan:
         pieces: list[Any] = []
         spans = []
         arrays = {}
+        entries = self._entries.copy()
         for at, dtype, shape, size, padding, read in self._pooled:
             tensor = tensors[at]
-            if tensor.dtype != dtype or tensor.shape != shape:
+            if tensor.dtype != dtype:
                 return None
+            if tensor.shape != shape:
+                if (size := tensor.nbytes) >= LARGE_BYTES:
+                    return None
+                entries[at] = entries[at][0], tuple(tensor.shape)
+                # A reader for each size would be a new class for each.
+                padding, read = padding_for(size), partial(ctypes.string_at, size=size)
             if type(tensor) is ndarray:
                 if not tensor.flags.c_contiguous:
                     return None
@@ -93,11 +100,12 @@ class Plan:
                 pieces += read(start), padding
             else:
                 return None
-        for at, dtype, shape in self._unpooled:
+        for at, dtype in self._unpooled:
             tensor = tensors[at]
             arrays[at] = array = tensor if type(tensor) is ndarray else bare_array(tensor)
-            if array is None or tensor.dtype != dtype or array.shape != shape:
+            if array is None or tensor.dtype != dtype:
                 return None
+            entries[at] = entries[at][0], array.shape
         shared: Collection[int]
         if self._has_torch:
             shared = meeting(spans + address_ranges(arrays.items(), tensors) if arrays else spans)
@@ -105,7 +113,10 @@ class Plan:
             shared = entangled(tensors)
         if shared and not set(self._others).issuperset(shared):
             return None
-        entries = self._entries.copy()
+        for at in self._others:
+            array = arrays[at]
+            if array.nbytes < LARGE_BYTES and array.flags.c_contiguous and at not in shared:
+                return None  # it now belongs in the pool
         return lay_out(pieces, self._others, shared, arrays, entries, tensors, records, loose)
 
 
@@ -140,6 +151,8 @@ class _Matcher:
         expression = self._visit(root, "value", 0)
         if id(root) not in scan.records:
             self._records[packb(scan.references[0])] = f"['value', {expression}]"
+        if len(self._records) != len(scan.records):  # as when a wide integer has one
+            raise _NoPlanError
         tensors = ", ".join(self._variables[id(source)] for source in scan.sources)
         if self._variables:
             function.add(f"ids = {{{', '.join(f'id({v})' for v in self._variables.values())}}}")
@@ -158,8 +171,6 @@ class _Matcher:
             raise _NoPlanError
         # MessagePack refuses a wide integer and a lone surrogate, which is a mismatch too.
         if cls in NUMBERS:
-            if id(item) in self._scan.records:
-                raise _NoPlanError
             self._require(f"type({variable}) in NUMBERS")
             return variable
         if is_short(item):

@@ -1,7 +1,7 @@
 """An encoder and a decoder for streams, in which most messages repeat an earlier structure.
 
 Each remembers what `encode` or `decode` found, and leaves to them whatever does not match it.
-What they remember is replaced and never changed, so that threads can share them.
+Plans and layouts are replaced and never changed, so that threads can share them.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ from ivalue.wire.scanning import Scan
 R = TypeVar("R")
 
 _MOST_KEPT, _MOST_COUNTED = 4, 64
+_MOST_MISSES = 32
+"""After so many messages in a row that matched nothing, trying costs more than it gains."""
 _LONGEST_KEPT = 1 << 20
 _SCANS_BEFORE_PLAN = 8
 """A plan costs many scans to make, so a structure must first show that it recurs."""
@@ -37,30 +39,35 @@ class Encoder:
     def __init__(self) -> None:
         self._plans: tuple[Plan, ...] = ()
         self._scans: dict[int, int] = {}
+        self._misses = 0
 
     def encode(self, value: Any) -> list[Frame]:
         """Return the frames of `value`. Large tensors are shared, not copied."""
         for plan in self._plans:
             if frames := plan.frames(value, True):
+                self._misses = 0
                 return frames
         return with_frames(value, list, True, learn=self._learn)
 
     def _with_frames(self, value: Any, use: Callable[[list[Frame]], R]) -> R:
         for plan in self._plans:
             if frames := plan.frames(value, False):
+                self._misses = 0
                 return use(frames)
         return with_frames(value, use, learn=self._learn)
 
     def _learn(self, scan: Scan, value: Any) -> None:
         """Make a plan for a structure that recurs, and ever more rarely if that did not help."""
-        shapes = [entry[:2] for entry in scan.entries]
-        structure = hash((type(value), len(scan.references), *shapes))
+        self._misses += 1
+        if self._misses >= _MOST_MISSES:
+            self._plans = ()
+        structure = hash((type(value), len(scan.references), len(scan.entries)))
         if len(self._scans) >= _MOST_COUNTED and structure not in self._scans:
             self._scans = {}
         count = self._scans[structure] = self._scans.get(structure, 0) + 1
         is_due = count >= _SCANS_BEFORE_PLAN and count.bit_count() == 1
         if is_due and (plan := plan_of(scan, value)) is not None:
-            self._plans = plan, *self._plans[: _MOST_KEPT - 1]
+            self._plans, self._misses = (plan, *self._plans[: _MOST_KEPT - 1]), 0
 
 
 class Decoder:
@@ -71,6 +78,7 @@ class Decoder:
     ) -> None:
         self._library, self._expect, self._writable = tensors, expect, writable
         self._layouts: tuple[tuple[bytes, list[int], list[Place]], ...] = ()
+        self._misses = 0
 
     def decode(self, frames: Iterable[Any]) -> Any:
         """Return the value of the frames that an `Encoder` or `ivalue.encode` gave."""
@@ -84,7 +92,7 @@ class Decoder:
         pool, bounds = buffers[0], limits.current()
         for layout, sizes, places in self._layouts:
             if len(pool) == sizes[0] and (records := records_after(layout, bytes(header), bounds)):
-                arrays = []
+                self._misses, arrays = 0, []
                 for shape, dtype, offset, as_torch in places:
                     array = ndarray(shape, dtype, pool, offset).copy()
                     arrays.append(array if as_torch is None else as_torch(array))
@@ -92,7 +100,10 @@ class Decoder:
                 return read_value(
                     len(header), tables, buffers, library, expect, writable, bounds, None, arrays
                 )
-        return read_message(header, buffers, library, expect, writable, self._learn)
+        self._misses += 1
+        is_due = self._misses <= _MOST_KEPT or not self._misses % _MOST_MISSES
+        learn = self._learn if is_due else None
+        return read_message(header, buffers, library, expect, writable, learn)
 
     def _learn(self, tables: list[Any], places: list[Place]) -> None:
         sizes, marks, blocks, _, _ = tables
