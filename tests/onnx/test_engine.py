@@ -269,7 +269,13 @@ def test_a_pickle_keeps_the_engine_and_the_state(sessions):
     copied = pickle.loads(pickle.dumps(ours))
     assert_close(copied(floats(2, 4)), ours(floats(2, 4)), 1e-6)
     assert len(sessions) == 2
-    assert sessions[1]().runtime.get_session_options().intra_op_num_threads == 1
+
+
+@pytest.mark.parametrize(("width", "used"), [(4, 1), (500, 2)])
+def test_threads_are_for_calls_that_can_gain(sessions, width, used):
+    ours = pickle.loads(pickle.dumps(on_engine(archive(Scaled(width)), threads=2)))
+    ours(floats(2, width))
+    assert sessions[0]().runtime.get_session_options().intra_op_num_threads == used
 
 
 def test_threads_share_the_sessions(sessions):

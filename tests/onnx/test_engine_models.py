@@ -82,6 +82,10 @@ class Spectra(nn.Module):
         return half, whole, torch.fft.irfft(half, 1046, 1)
 
 
+def wide():
+    return nn.Sequential(nn.Linear(8, 300), nn.GELU(), nn.Linear(300, 300), nn.ReLU())
+
+
 def convolutions():
     return nn.Sequential(
         *(nn.Flatten(1), nn.Unflatten(1, (8, -1)), nn.Conv1d(8, 16, 3, padding=2, dilation=2)),
@@ -92,7 +96,7 @@ def convolutions():
 
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize(
-    "make", [lambda: Heads(1), lambda: Heads(2), Messages, Spectra, convolutions]
+    "make", [lambda: Heads(1), lambda: Heads(2), Messages, Spectra, wide, convolutions]
 )
 def test_tuned_layers(make, threads):
     torch.manual_seed(0)

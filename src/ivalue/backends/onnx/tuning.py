@@ -18,7 +18,7 @@ from ivalue.types.dtypes import DType
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _ACTIVATIONS = ("Relu", "LeakyRelu", "Clip", "Tanh", "Sigmoid", "Gelu")
 _BY_HEAD = [0, 2, 1, 3]
-_MANY_ELEMENTS = 2048
+_MANY_ELEMENTS, _LARGE_WEIGHT = 2048, 1 << 16
 SLOWER_FUSIONS = "SkipLayerNormFusion"
 """Its kernel takes several times as long as the two that it replaces."""
 
@@ -117,23 +117,28 @@ class _Tuner:
         return self.g.node(made.kind, [result, *made.inputs[1:]], [x.dtype], made.attributes)[0]
 
     def _bias(self, node: OnnxNode, product: Var, bias: Var) -> Var | None:
-        """The runtime would fuse these too, but keep each reshaping around its Gemm."""
-        x, sizes = self._source(product, "MatMul"), _fixed(node.outputs[0])
-        if x is None or not sizes or self._uses[product] != 1 or x.dtype is not DType.float32:
+        """The runtime would keep each reshaping around its Gemm, and a transposed copy besides."""
+        g, x = self.g, self._source(product, "MatMul")
+        if x is None or self._uses[product] != 1 or x.dtype is not DType.float32:
             return None
-        weight: Any = self.g.makers[product].inputs[1]
+        weight: Any = g.makers[product].inputs[1]
         is_turned = (stored := self._source(weight, "Transpose")) is not None
         stored = stored if is_turned else weight
-        if stored.constant is None or stored.constant.ndim != 2 or _fixed(bias) != sizes[-1:]:
+        if stored.constant is None or stored.constant.ndim != 2:
             return None
         depth, width = stored.constant.T.shape if is_turned else stored.constant.shape
-        own = _fixed(x)
-        if own is None or [*own[:-1], width] != sizes:
+        if _fixed(bias) != [width] or (is_turned and g.makers[weight].attributes["perm"][0] == 0):
             return None
-        rows = self._reshaped(x, [math.prod(sizes[:-1]), depth])
-        result = self.g.op("Gemm", rows, stored, bias, transB=int(is_turned))
-        result.dims = (math.prod(sizes[:-1]), width)
-        return self._reshaped(result, sizes)
+        if sizes := _fixed(x):
+            rows = self._reshaped(x, [count := math.prod(sizes[:-1]), depth])
+            result = g.op("Gemm", rows, stored, bias, transB=int(is_turned))
+            result.dims = (count, width)
+            return self._reshaped(result, [*sizes[:-1], width])
+        if stored.constant.size < _LARGE_WEIGHT:
+            return None
+        result = g.op("Gemm", g.op("Reshape", x, [-1, depth]), stored, bias, transB=int(is_turned))
+        shape = g.op("Concat", g.op("Shape", x, end=-1), [width], axis=0)
+        return g.op("Reshape", result, shape, allowzero=1)
 
     def _attention(self, node: OnnxNode, *inputs: Any) -> Var | None:
         """With the heads side by side in the last dimension, nothing needs transposing."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -32,7 +33,10 @@ from ivalue.operators.kernel_table import Function
 from ivalue.passes.functionalize.rewriting import functionalize
 from ivalue.runtime.write_back import overlap
 from ivalue.types.dtypes import DType
-from ivalue.types.model import OPAQUE, TensorType, Type
+from ivalue.types.model import OPAQUE, ClassType, TensorType, Type
+
+_MOST_LIGHT_ELEMENTS = 150_000
+"""Of all the tensors and weights in a graph."""
 
 
 class Builder:
@@ -84,6 +88,7 @@ class Builder:
             source.param_node.remove_outputs(
                 [it.offset for it in source.inputs if not it.use_count]
             )
+            threads = 1 if _is_light(source) else threads
             inputs = [f"x{at}" for at in range(len(used))]
             outputs = [f"y{at}" for at in range(len(computed))]
             finish = (
@@ -142,6 +147,21 @@ class Builder:
             arrays = [self._values[it] for it in (*written, *others)]
             listed = ", ".join(f"{{{at}}}" for at in range(len(arrays)))
             self._add(f"{{h[0]}}({len(written)}, {listed})", [_check_apart], arrays, OPAQUE)
+
+
+def _is_light(graph: Graph) -> bool:
+    """Whether every run is too short to gain from threads. One thread allows faster scatters."""
+    given = [size for it in graph.inputs for size in getattr(it.type, "shape", None) or ()]
+    if not all(isinstance(size, int) for size in given) or graph.find_all("prim::Loop"):
+        return False
+    # A size that the data decides, such as a count of edges, is mostly near one of the inputs'.
+    guess, total = max(given, default=1), 0
+    for value in (it for node in graph.walk() for it in node.outputs):
+        if isinstance(value.type, ClassType):  # packed weights, whose size no type tells
+            return False
+        shape = getattr(value.type, "shape", None) or ()
+        total += math.prod(size if isinstance(size, int) else guess for size in shape)
+    return total <= _MOST_LIGHT_ELEMENTS
 
 
 def _trust_guards(g: Writer) -> None:
