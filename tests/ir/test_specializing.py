@@ -80,6 +80,17 @@ def test_a_layer_that_rules_stand_in_for_still_refuses_its_arguments(result):
             run(sample(2, 3).numpy(), sample(4, 5).numpy())
 
 
+@pytest.mark.parametrize(
+    "source", ["(x.t() * 2).contiguous()", "x.t() * 2", "(x * 2)[1:].contiguous()"]
+)
+def test_as_strided_sees_the_storage_that_it_sees_in_torch(source):
+    text = f"def f(x):\n  return ({source}).as_strided([2, 3], [1, 2], 1) + 0\n"
+    function = torch.jit.CompilationUnit(text).f
+    run = ir.compile(ir.parse(str(function.graph)))
+    for _ in range(3):
+        assert_same(run(sample(3, 4).numpy()), function(sample(3, 4)))
+
+
 def test_a_folded_batch_norm_still_follows_torch_without_a_batch_dimension():
     ours, theirs = exported(network())
     for _ in range(3):

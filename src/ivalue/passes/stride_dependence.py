@@ -9,17 +9,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ivalue.ir.constants import is_constant, is_immutable
+from ivalue.ir.constants import constant_value, is_constant, is_immutable
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.program import Program
 from ivalue.operators.strides import as_made
 from ivalue.passes.annotations import Annotations
 from ivalue.passes.node_effects import flows
 from ivalue.passes.torch_strides import ALWAYS_VIEWS
+from ivalue.types.dtypes import MemoryFormat
 from ivalue.types.relations import may_hold_tensors
 
 _Edges = dict[Value, list[Value]]
 _STEPS_PER_NODE = 64
+_STRIDE_QUERIES = ("aten::stride", "aten::sym_stride")
 
 
 def can_tell_strides(program: Program, notes: Annotations, assigns: bool) -> bool:
@@ -28,8 +30,10 @@ def can_tell_strides(program: Program, notes: Annotations, assigns: bool) -> boo
     `assigns` says whether the model keeps what it computes in attributes.
     """
     infos = [(node, it.info) for node in program.graph.walk() if (it := notes.operations.get(node))]
-    if any(info.reads_storage for _, info in infos):
-        return True
+    if readers := [node for node, info in infos if info.reads_storage]:
+        readers += [node for node, _ in infos if node.kind in _STRIDE_QUERIES]
+        if not all(_fills_storage_in_order(notes, node.input(0)) for node in readers):
+            return True
     reshapes = [node for node, info in infos if info.depends_on_strides]
     return _is_any_observed(reshapes, program, notes, assigns)
 
@@ -98,6 +102,18 @@ def _is_any_observed(
     if not writes:
         return False
     return any(map(_Aliases(notes, nodes, writes, _held(program), assigns).is_observed, reshapes))
+
+
+def _fills_storage_in_order(notes: Annotations, value: Value) -> bool:
+    """The contiguous form of a new tensor lies as it does in torch, whichever of them copied it."""
+    if value.node.kind != "aten::contiguous":
+        return False
+    source, memory_format = value.node.inputs
+    return (
+        is_constant(memory_format)
+        and constant_value(memory_format) == MemoryFormat.contiguous_format.code
+        and notes.is_new_tensor(source)
+    )
 
 
 def _may_alias(value: Value) -> bool:
