@@ -27,6 +27,7 @@ SUITES = {
     "to_torch": "Converted to torch modules",
     "exporting": "Exporting to ONNX",
     "models": "Models on NumPy",
+    "gradients": "Energies and forces",
     "kernels": "Single kernels",
     "growth": "Growth",
 }

@@ -28,6 +28,15 @@ def test_find_the_layer_that_went_nan(tmp_path):
     assert any("27.weight" in line and "NaNs 1" in line for line in lines)
 
 
+def test_dynamics_conserves_the_energy_while_the_neighbours_change(tmp_path):
+    path = tmp_path / "potential.pt"
+    subprocess.run([sys.executable, EXAMPLES / "make_potential.py", path], check=True)
+    rows = [map(float, it.split()) for it in run_example("dynamics.py", path).splitlines()[1:]]
+    _, pairs, potentials, totals = zip(*rows, strict=True)
+    assert len(set(pairs)) > 3
+    assert max(totals) - min(totals) < 0.01 < 10 < max(potentials) - min(potentials)
+
+
 def test_change_one_weight_for_torch(tmp_path):
     source, target = EXAMPLES / "checkpoint.pt", tmp_path / "edited.pt"
     run_example("change_one_weight.py", source, "model", "0.bias", target)

@@ -24,8 +24,6 @@ def check(path, name, calls, tolerance=1e-4, compared=lambda result: result):
     program = program_of(method, calls)
     nodes = list(program.graph.walk())
     assert not {node.kind for node in nodes} & DISSOLVED
-    if method.owner.missing():  # gradients, whose types are known once they are operators
-        return program.verify()
     for value in (it for node in nodes for it in node.outputs if it.use_count):
         # One model stacks values of which only the run knows whether their ranks agree.
         if isinstance(value.type, TensorType) and path.name != "metrics_correlation.pt":
@@ -35,7 +33,6 @@ def check(path, name, calls, tolerance=1e-4, compared=lambda result: result):
     for call in calls:
         result = run(*arguments_of(method, call))
         assert_close(compared(result), compared(plain(*call)), tolerance)
-    return None
 
 
 @each_case("models/*.pt", lambda path: ".calls" not in path.name)

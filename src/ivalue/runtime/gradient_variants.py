@@ -24,7 +24,13 @@ from ivalue.operators.kernel_table import Function
 from ivalue.operators.preparing import PREPARING
 from ivalue.passes.differentiate.assumptions import FAILED, Assumptions, Branches
 from ivalue.passes.differentiate.programs import gradient_program
-from ivalue.passes.differentiate.symbols import Shapes, leaves_of, shapes_of, shared_symbols
+from ivalue.passes.differentiate.symbols import (
+    Shapes,
+    leaves_of,
+    likely_to_change,
+    shapes_of,
+    shared_symbols,
+)
 from ivalue.passes.differentiate.table import rule_revision
 from ivalue.passes.specialize.specializer import parameter_names
 from ivalue.passes.specialize.terms import CannotSpecialize
@@ -33,7 +39,6 @@ from ivalue.values.collector import collector_paused
 
 _MOST_VARIANTS = 16
 _MOST_BUILDS_FOR_A_CALL = 64
-_LARGEST_SMALL_SIZE = 4
 _MOST_REMEMBERED = 8
 
 
@@ -133,12 +138,10 @@ class GradientVariants:
         seen.append(_Call(shapes_of(arguments), numbers))
         del seen[1 : max(len(seen) - _MOST_REMEMBERED, 1)]
 
-        def may_change(path: Path, dim: int) -> bool:
-            is_features = 0 < dim == leaves[path].ndim - 1 and leaves[path].dtype.kind == "f"
-            return leaves[path].shape[dim] > _LARGEST_SMALL_SIZE and not is_features
-
         shapes = [call.shapes for call in seen]
-        symbols = shared_symbols(parameter_names(self._graph), shapes, {}, may_change)
+        symbols = shared_symbols(
+            parameter_names(self._graph), shapes, {}, likely_to_change(arguments)
+        )
         calls = [arguments, _with_other_numbers(arguments, (), seen)]
         first: Exception | None = None
         # Each attempt takes more as given, and so fits fewer calls.

@@ -25,6 +25,7 @@ _FAMILIES = [
     "pointwise",
     "shapes",
     "indexing",
+    "segment_sums",
     "reductions",
     "products",
     "normalization",

@@ -49,6 +49,8 @@ class Writer:
         self.main = self.body = Body()
         self.symbols: frozenset[str] = frozenset()
         """The names in the sizes of the inputs."""
+        self.has_one_thread = False
+        """The model is for a session that runs on one thread, and is not written to a file."""
         self.argument_types: Sequence[Type] = ()
         self.results: Sequence[Type] = ()
         """The types of what the running rule takes, and is to give."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ivalue.backends.python.buffer_reuse import dead_operands
+from ivalue.backends.python.buffer_reuse import dead_operands, dead_typed_operands
 from ivalue.backends.python.plain import PlainCode
 from ivalue.backends.python.subscripts import merge_subscripts
 from ivalue.backends.python.templates import Template, call_of, placeholders
@@ -31,12 +31,17 @@ _MAKE_VIEWS = _KEEP_ORDER | {
 }
 
 
-def choose_calls(notes: Annotations, code: PlainCode) -> dict[Node, Template]:
-    """Return templates for some operators, and rewrite the graph to have only their operands."""
+def choose_calls(
+    notes: Annotations, code: PlainCode, is_typed: bool = False
+) -> dict[Node, Template]:
+    """Return templates for some operators, and rewrite the graph to have only their operands.
+
+    A graph that `is_typed` writes to no tensor, and has types that can be trusted.
+    """
     needed = {node for node in notes.graph.walk() if _is_needed(notes, node)}
     _skip_identities(notes)
     if notes.tensors == "numpy":
-        templates = _numpy_calls(notes, code)
+        templates = _numpy_calls(notes, code, is_typed)
     else:
         _skip_whole_views(notes)
         templates = merge_subscripts(notes)
@@ -112,9 +117,9 @@ def _replace_operation(notes: Annotations, node: Node, overload: str) -> None:
     node.kind, node.overload = Symbol(operation.schema.name), overload
 
 
-def _numpy_calls(notes: Annotations, code: PlainCode) -> dict[Node, Template]:
+def _numpy_calls(notes: Annotations, code: PlainCode, is_typed: bool) -> dict[Node, Template]:
     _choose_views(notes)
-    dead = dead_operands(notes)
+    dead = (dead_typed_operands if is_typed else dead_operands)(notes)
     templates = {} if code.meets_quantized else merge_subscripts(notes)
     rare = set[object]()
     for node in notes.graph.walk():

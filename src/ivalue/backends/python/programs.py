@@ -45,7 +45,7 @@ def compile_copy(program: Program, code: PlainCode) -> Function:
 def compile_functional(program: Program, code: PlainCode) -> Function:
     """As `compile_consuming`, for a typed program that writes to no tensor."""
     code.take_note(list(program.graph.walk()))
-    return _compile(program, Annotations.of(program.graph), code, explains=False)
+    return compile_templates(program, choose_calls(Annotations.of(program.graph), code, True), code)
 
 
 def compile_consuming(program: Program, notes: Annotations, code: PlainCode) -> Function:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import reduce
 from itertools import combinations
 from math import prod
@@ -20,6 +21,7 @@ from ivalue.passes.decompose.operands import (
     stack,
     widened,
 )
+from ivalue.passes.decompose.shapes import made_by
 from ivalue.passes.decompose.table import decomposition, normal_form
 from ivalue.types.dtypes import DType
 from ivalue.types.sizes import Size, UndecidedError, broadcast
@@ -122,8 +124,14 @@ def _labelled(x: Tensor, labels: list[Label]) -> Labelled:
         while len(dims := [dim for dim, it in enumerate(labels) if it == label][:2]) > 1:
             x = x.diagonal(0, *dims)
             labels = [*(it for dim, it in enumerate(labels) if dim not in dims), label]
+    if earlier := made_by(x, "aten::permute"):  # so that labels are in the order of memory
+        x, labels = earlier[0], [labels[earlier[1].index(dim)] for dim in range(x.rank)]
     kept = [dim for dim, size in enumerate(x.shape) if size != 1]
     return Labelled(x.reshape([x.shape[dim] for dim in kept]), [labels[dim] for dim in kept])
+
+
+def _usual_count(sizes: Iterable[Size]) -> int:
+    return prod(it if isinstance(it, int) else _USUAL_SIZE for it in sizes)
 
 
 def _contracted(x: Labelled, y: Labelled, wanted: list[Label]) -> Labelled:
@@ -132,7 +140,12 @@ def _contracted(x: Labelled, y: Labelled, wanted: list[Label]) -> Labelled:
     if not summed:
         labels = [it for it in wanted if it in x.labels + y.labels]
         return Labelled(x.arranged(labels) * y.arranged(labels), labels)
-    batch = [it for it in x.labels if it in y.labels and it in wanted]
+    # The larger factor decides the order, so that it need not be transposed.
+    large = max(x, y, key=lambda it: _usual_count(map(it.size, it.labels)))
+    summed = [it for it in large.labels if it in summed]
+    batch = [it for it in large.labels if it in x.labels and it in y.labels and it in wanted]
+    if (large is x) != (large.labels[-1] in summed) and batch:
+        x, y = y, x
     rows, columns = ([it for it in a.labels if it not in b.labels] for a, b in ((x, y), (y, x)))
     inner = [broadcast(x.size(it), y.size(it)) for it in summed]
 
@@ -159,7 +172,7 @@ def contract(operands: list[tuple[Tensor, list[Label]]], output: list[Label]) ->
 
     def cost(pair: tuple[int, int]) -> int:
         sizes = {it: parts[at].size(it) for at in pair for it in parts[at].labels}
-        return prod(it if isinstance(it, int) else _USUAL_SIZE for it in sizes.values())
+        return _usual_count(sizes.values())
 
     while len(parts) > 1:
         first, second = min(combinations(range(len(parts)), 2), key=cost)
@@ -191,8 +204,9 @@ def parse_equation(equation: str, ranks: list[int]) -> tuple[list[list[Label]], 
 @decomposition("einsum")
 def einsum(equation: str, tensors: list[Tensor], *_: object) -> Tensor:
     inputs, output = parse_equation(equation, [it.rank for it in tensors])
-    if len(tensors) == 1 and set(inputs[0]) - set(output):  # a plain sum, which widens integers
-        tensors = [cast(tensors[0], DType.int64)] if is_exact(tensors[0]) else tensors
+    summed = [it for term in inputs for it in set(term) if it not in output]
+    if summed and len(set(summed)) == len(summed):  # plain sums, which widen integers
+        tensors = [cast(it, DType.int64) if is_exact(it) else it for it in tensors]
     return contract(list(zip(promoted(*tensors), inputs, strict=True)), output)
 
 

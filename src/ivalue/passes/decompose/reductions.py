@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from ivalue.operators.dims import reduced_axes
@@ -95,6 +95,9 @@ for _name in "max", "min":
 @normal_form("prod.dim_int")
 def product(x: Tensor, dim: int, keepdim: bool = False, code: int | None = None) -> Tensor:
     x = _accumulated(x, code)
+    if x.rank and x.shape[dim] in (1, 2, 3):
+        factors: list[Tensor] = call("unbind.int", x, dim)
+        return reduce(Tensor.__mul__, [it.unsqueeze(dim) if keepdim else it for it in factors])
     if x.rank:
         x = emit("prod.dim_int", x, dim_of(x, dim), bool(keepdim), dtype=x.dtype)
     return x

@@ -40,7 +40,13 @@ CORE = frozenset(
         sum.dim_IntList amax amin prod.dim_int argmax argmin cumsum sort.stable topk matmul"""
     )
 )
-"""What decomposing leaves of operators on tensors. docs/operators.md gives their normal forms."""
+"""What decomposing leaves of operators on tensors, each in its normal form.
+
+Operands have one dtype, numbers among them are tensors without dimensions, and `alpha` is 1.
+Dimensions are constants that count from the front. Logical operators take bools, and bitwise ones
+and `div.Tensor_mode` integers. `matmul` takes matrices. Indices are int64: `index` has one after
+some Nones, or several at the front, as `index_put` has. Pads are not negative.
+"""
 
 NORMAL_FORMS: dict[str, Rule] = {}
 DECOMPOSITIONS: dict[str, Rule] = {}

@@ -27,6 +27,7 @@ from ivalue.passes.differentiate.dependence import (
 from ivalue.passes.differentiate.reverse import Sweep, checked_like, no_derivative, refusal
 from ivalue.passes.differentiate.scopes import enclosing, pass_out_of_branches
 from ivalue.passes.node_effects import info_of
+from ivalue.passes.rows_last import with_rows_last
 from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types.model import TensorType
 from ivalue.values.collector import collector_paused
@@ -49,7 +50,7 @@ def differentiate(program: Program) -> set[tuple[int, int]]:
     GraphError where it cannot be followed.
     """
     differentiation = _Differentiation(program.graph)
-    program.graph = differentiation.run().graph
+    program.graph = with_rows_last(differentiation.run().graph, differentiation.steps)
     return differentiation.unused
 
 
@@ -251,7 +252,15 @@ class _Differentiation(Translation):
     def _swept(
         self, node: Node, outputs: list[Tensor], seeds: list[Handle], targets: list[Tensor]
     ) -> list[Tensor | None]:
-        active = Dependence(self.graph).after(it.value for it in targets)
+        starts = [it.value for it in targets]
+        # What an open loop carries may come to depend on a target that was made before it.
+        shared = (
+            set.intersection(*({*enclosing(it.node.block)} for it in starts)) if starts else set()
+        )
+        carried = [
+            it for block in enclosing(self.block) if block not in shared for it in block.inputs
+        ]
+        active = Dependence(self.graph).after([*starts, *(carried if starts else ())])
         sweep = Sweep(self, active, node is self._calls[-1] and self.block is self.graph)
         for output, seed in zip(outputs, seeds, strict=True):
             if seed is None:
@@ -283,7 +292,9 @@ class _Differentiation(Translation):
         if not may_have_gradient(target.value.type):
             raise refusal(f"a tensor of dtype {target.dtype} has no gradient", node)
         if _is_constant(value, self._marked):  # what was computed from it has been folded
-            raise refusal("gradients of weights and constants are not computed", node)
+            raise refusal(
+                "what follows from weights and constants alone has no gradient here", node
+            )
         made = target.value.node
         is_marked = value in self._marked and self._leaves.get(value) is target
         if made.kind == "aten::alias" and not is_marked and _has_other_names(made.input(0)):

@@ -10,7 +10,7 @@ from ivalue.operators.op_info import op_info
 from ivalue.operators.schemas import Schema
 from ivalue.passes.decompose import table as decompositions
 from ivalue.passes.differentiate import table
-from ivalue.passes.differentiate.dependence import MARKS, Dependence, may_have_gradient
+from ivalue.passes.differentiate.dependence import DETACHING, MARKS, Dependence, may_have_gradient
 from ivalue.passes.identities import sharing
 from ivalue.passes.node_effects import info_of
 from ivalue.types import model
@@ -47,8 +47,9 @@ def without_derivatives(graph: Graph) -> set[str]:
     calls = [node for node in graph.walk() if node.kind in AUTOGRAD_CALLS]
     asked = [node.input(1) for node in calls if node.kind == "aten::grad"]
     asked += [node.input(0) for node in graph.find_all("prim::grad")]
+    detaching = [node for node in graph.walk() if node.kind in DETACHING]
     # A gradient is often asked for by a name that a dict gives to the tensor.
-    same = sharing(graph, model.TENSOR, skipped=set(calls))
+    same = sharing(graph, model.TENSOR, skipped={*calls, *detaching})
     flow = Dependence(graph)
     reached = flow.after(it for value in asked for it in same.get(value, ()))
     needed = flow.before(node.input(0) for node in calls)

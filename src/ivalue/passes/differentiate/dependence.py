@@ -49,6 +49,9 @@ class Dependence:
                     self._earlier[target].append(source)
 
     def _edges(self, node: Node) -> Iterator[tuple[Value, Value]]:
+        if node.kind == "prim::Loop" and not node.blocks[0].outputs:  # it is still being built
+            yield from zip(node.blocks[0].inputs[1:], node.inputs[2:], strict=True)
+            return
         if node.blocks:
             yield from flows(node, None)
             return

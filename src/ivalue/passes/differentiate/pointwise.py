@@ -9,10 +9,11 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from ivalue.passes.builder.handles import Number, Tensor
+from ivalue.passes.builder.handles import Number, Tensor, call
 from ivalue.passes.decompose.elementwise import GELU_CUBIC, GELU_SCALE
 from ivalue.passes.decompose.operands import cast, number_of, where, zeros_like
 from ivalue.passes.differentiate.table import derivatives
+from ivalue.types.dtypes import DType
 
 _broadcasting = partial(derivatives, broadcasts=True)
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
@@ -44,13 +45,14 @@ derivatives("atanh", lambda g, r, x: g / (1 - x * x))
 derivatives("erf", lambda g, r, x: g * (-x * x).exp() * _ERF_SLOPE)
 derivatives("erfc", lambda g, r, x: g * (-x * x).exp() * -_ERF_SLOPE)
 derivatives("erfinv", lambda g, r, x: g * (r * r).exp() / _ERF_SLOPE)
+derivatives("special_ndtri", lambda g, r, x: g * (r * r * 0.5).exp() * math.sqrt(2 * math.pi))
 derivatives("lgamma", lambda g, r, x: g * x.digamma())
+derivatives("digamma", lambda g, r, x: g * call("polygamma.", 1, x))
+derivatives("polygamma", None, lambda g, r, order, x: g * call("polygamma.", order + 1, x))
+derivatives("special_entr", lambda g, r, x: g * (-1 - x.log()))
 derivatives("sigmoid", lambda g, r, x: g * ((1 - r) * r))
 derivatives("relu", lambda g, r, x: where(r <= 0, 0, g))
 derivatives("hardtanh", lambda g, r, x, low, high: where((x <= low) | (x >= high), 0, g))
-derivatives(
-    "softplus", lambda g, r, x, beta, most: where(x * beta > most, g, g * (x * beta).sigmoid())
-)
 derivatives("log_sigmoid", lambda g, r, x: g * (-x).sigmoid())
 derivatives("nan_to_num", lambda g, r, x, *_: g * cast(x.isfinite(), g.dtype))
 
@@ -149,6 +151,14 @@ def _gelu(g: Tensor, r: Tensor, x: Tensor, approximate: str) -> Tensor:
     return g * ((1 + level + x * slope) * 0.5)
 
 
+def _softplus(g: Tensor, r: Tensor, x: Tensor, beta: Number, threshold: Number) -> Tensor:
+    slope = g * (x * beta).sigmoid()
+    # Past such a threshold, float32 does not tell the curve's slope from the line's.
+    is_smooth = g.dtype is DType.float32 and (number_of(threshold) or 0) >= 20
+    return slope if is_smooth else where(x * beta > threshold, g, slope)
+
+
+derivatives("softplus", _softplus)
 derivatives("elu", _elu)
 derivatives("gelu", _gelu)
 derivatives("silu", lambda g, r, x: g * (x.sigmoid() * (1 + x - r)))

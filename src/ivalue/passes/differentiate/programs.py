@@ -11,6 +11,7 @@ from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Graph
 from ivalue.ir.guards import Check
 from ivalue.ir.linking import AUTOGRAD_CALLS
+from ivalue.ir.nodes import Value
 from ivalue.ir.operations import named_operation
 from ivalue.ir.program import Program
 from ivalue.passes.differentiate.assumptions import AssumingEvaluator, Assumptions, Branches
@@ -83,9 +84,13 @@ def _refuse_unrecorded_writes(graph: Graph) -> None:
     targets, flow = targets_in(graph), Dependence(graph)
     ends = [node.input(0) for node in graph.walk() if node.kind in AUTOGRAD_CALLS]
     recorded = (flow.after(targets) & flow.before(ends)) - set(targets)
-    is_enabled = True
+    is_enabled, read = True, set[Value]()
     for node in graph.walk():
-        if node.kind == "aten::set_grad_enabled":
+        if node.kind == "prim::grad":
+            read.add(node.input(0))
+        elif node.kind == "aten::backward" and not read.isdisjoint(flow.before(node.inputs[:1])):
+            raise refusal("`backward` adds to a `.grad` that has been read", node)
+        elif node.kind == "aten::set_grad_enabled":
             is_enabled = not is_constant(node.input(0)) or constant_value(node.input(0))
         elif not is_enabled and (info := info_of(node)) and info.gives_new_tensors:
             recorded -= set(node.outputs)
@@ -95,5 +100,7 @@ def _refuse_unrecorded_writes(graph: Graph) -> None:
                 while (made := info_of(value.node)) is not None and made.is_view:
                     is_seen &= value.node.kind not in DETACHING
                     value = value.node.input(0)
+                if value.node.kind == "prim::grad":
+                    raise refusal("a `.grad` is written in place", node)
                 if not is_seen and value in recorded and isinstance(value.type, TensorType):
                     raise refusal("a tensor is written behind the back of autograd", node)

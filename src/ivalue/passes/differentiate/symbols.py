@@ -5,7 +5,7 @@ Without that, each gradient would have to allow for one of two such sizes being 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ivalue.ir.program import dotted_name
 from ivalue.ir.structures import keys_of
 
 Shapes = Mapping[Path, Sequence[int]]
+_LARGEST_SMALL_SIZE = 4
 
 
 def leaves_of(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -30,13 +31,25 @@ def shapes_of(arguments: Sequence[Any]) -> Shapes:
     return {path: it.shape for path, it in leaves_of(arguments) if isinstance(it, np.ndarray)}
 
 
+def likely_to_change(arguments: Sequence[Any]) -> set[tuple[Path, int]]:
+    """Return the dimensions that may count atoms or edges: all but small ones and features."""
+    return {
+        (path, dim)
+        for path, array in leaves_of(arguments)
+        if isinstance(array, np.ndarray)
+        for dim, size in enumerate(array.shape)
+        if not 0 < size <= _LARGEST_SMALL_SIZE
+        if not (0 < dim == array.ndim - 1 and array.dtype.kind == "f")
+    }
+
+
 def shared_symbols(
     parameters: tuple[str, ...],
     calls: Sequence[Shapes],
     named: Mapping[str, Mapping[int, str]],
-    may_change: Callable[[Path, int], bool] = lambda path, dim: False,
+    foreseen: Collection[tuple[Path, int]] = (),
 ) -> dict[str, dict[int, str]]:
-    """Add to the `named` dimensions those that differ between calls, or that `may_change`."""
+    """Add to the `named` dimensions those that differ between calls, or are `foreseen` to."""
     sizes = {name: dict(it) for name, it in named.items()}
     symbols: dict[tuple[int, ...], str] = {}
     unnamed = []
@@ -48,7 +61,7 @@ def shared_symbols(
             history, given = tuple(call[path][dim] for call in calls), named.get(name, {})
             if symbol := given.get(dim) or given.get(dim - len(shape)):
                 symbols.setdefault(history, symbol)
-            elif len(set(history)) > 1 or may_change(path, dim):
+            elif len(set(history)) > 1 or (path, dim) in foreseen:
                 unnamed.append((name, dim, history))
     taken = {symbol for it in named.values() for symbol in it.values()}
     fresh = (it for n in range(len(taken) + len(unnamed)) if (it := f"s{n}") not in taken)

@@ -14,7 +14,7 @@ from ivalue.passes.decompose.indexing import Subscript
 from ivalue.passes.decompose.operands import cast, dim_of, replaced, where, zeros_like
 from ivalue.passes.differentiate.cotangents import Part, Update
 from ivalue.passes.differentiate.table import derivatives
-from ivalue.types.sizes import Size
+from ivalue.types.sizes import Size, UndecidedError
 
 
 def _sliced(g: Tensor, r: Tensor, x: Tensor, dim: int, *bounds: Size) -> Handle:
@@ -60,7 +60,18 @@ def _indexed(g: Tensor, r: Tensor, x: Tensor, indices: list[Tensor | None]) -> U
     return Update(lambda total: total.index_add(dim, positions, rows))
 
 
+def _embedded(
+    g: Tensor, r: Tensor, weight: Tensor, at: Tensor, padding: int, *rest: bool
+) -> Update:
+    """The row of the padding gets no gradient."""
+    if rest[0]:
+        raise UndecidedError("the frequencies of the indices")
+    rows = where(at.eq(padding)[..., None], 0, g).reshape([at.element_count, *weight.shape[1:]])
+    return Update(lambda total: total.index_add(0, at.ravel(), rows))
+
+
 derivatives("index.Tensor", _indexed)
+derivatives("embedding", _embedded)
 derivatives("index_select", lambda g, r, x, dim, at: Update(lambda it: it.index_add(dim, at, g)))
 derivatives("gather", lambda g, r, x, dim, at, _: Update(lambda it: it.scatter_add(dim, at, g)))
 derivatives(
@@ -131,7 +142,7 @@ def _kept(reduced: Tensor, x: Tensor, dims: list[int]) -> Tensor:
 def _extreme(g: Tensor, r: Tensor, x: Tensor, dims: list[int], _: bool) -> Tensor:
     """Equal elements share the gradient."""
     r = _kept(r, x, dims)
-    ties = cast(x.eq(r) | (x.isnan() & r.isnan()), g.dtype)
+    ties = cast(x.eq(r), g.dtype)
     return ties * (_kept(g, x, dims) / ties.sum(dims, True))
 
 
@@ -190,6 +201,18 @@ derivatives(
     lambda g, r, x, y, dim: g.linalg_cross(x, dim=dim),
     broadcasts=True,
 )
+
+
+def _factored(g: Any, r: Any, a: Tensor, is_upper: bool, *_: object) -> Tensor:
+    """Torch takes the matrix for symmetric, though it reads one triangle."""
+    g, r = (it[0] if isinstance(it, list) else it for it in (g, r))
+    g, lower = (g.mT(), r.mT()) if is_upper else (g, r)
+    inner, inverse = lower.mT() @ g, lower.tril().linalg_inv()
+    result: Tensor = inverse.mT() @ (inner.tril() + inner.tril(-1).mT()) @ inverse * 0.5
+    return result
+
+
+derivatives("cholesky linalg_cholesky linalg_cholesky_ex", _factored)
 
 
 def _convolved(g: Tensor, r: Tensor, x: Tensor, weight: Tensor, _: object, *options: Any) -> Tensor:

@@ -94,7 +94,8 @@ class Builder:
             finish = (
                 partial(tune, has_one_thread=threads == 1) if is_on_cpu(providers) else _as_it_is
             )
-            model = graph_model(source, inputs, outputs, self._weights, {}, _trust_guards, finish)
+            begin = partial(_begin, has_one_thread=threads == 1)
+            model = graph_model(source, inputs, outputs, self._weights, {}, begin, finish)
             self._run(self._session(model, threads, providers), used, computed)
         for target, new in self._writes:
             operands = given[target], self._values[new]
@@ -164,9 +165,9 @@ def _is_light(graph: Graph) -> bool:
     return total <= _MOST_LIGHT_ELEMENTS
 
 
-def _trust_guards(g: Writer) -> None:
-    """They have compared the sizes that share a name."""
-    g.body.checks.clear()
+def _begin(g: Writer, has_one_thread: bool) -> None:
+    g.body.checks.clear()  # the guards have compared the sizes that share a name
+    g.has_one_thread = has_one_thread
 
 
 def _as_it_is(main: Body) -> None:

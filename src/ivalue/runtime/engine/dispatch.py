@@ -152,16 +152,17 @@ class Dispatcher:
         lifted = self._history.lifted
         graph = with_lifted(self._graph, arguments[0], lifted)
         names, call = parameter_names(graph), _extended(arguments, lifted)
-        calls, sizes = self._history.openings(names, call)
+        has_gradients = self._linker.calls_autograd(graph)
+        calls, sizes = self._history.openings(names, call, has_gradients)
         if (sizes or len(calls) > 1) and not has_failed:
             yield partial(self._variant, graph, calls, sizes, lifted)
         # A graph for all sizes may fail at 0, or at a 1 that it squeezes.
-        larger = self._history.openings(names, call, least=2)[1]
+        larger = self._history.openings(names, call, has_gradients, least=2)[1]
         if larger and larger != sizes:
             yield partial(self._variant, graph, calls, larger, lifted)
         if larger and len(calls) > 1:
             yield partial(self._variant, graph, calls[:1], larger, lifted)
-        if larger and not has_failed and not self._linker.calls_autograd(graph):
+        if larger and not has_failed and not has_gradients:
             yield partial(self._variant, graph, calls[:1], larger, lifted, assumes=True)
         yield partial(self._fixed, arguments, lifted)
         if self._history.lifted:

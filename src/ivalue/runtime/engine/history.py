@@ -19,7 +19,13 @@ from ivalue.ir.guards import Check, Guard, Path
 from ivalue.ir.nodes import Node
 from ivalue.ir.program import State
 from ivalue.ir.structures import flatten, is_same_constant
-from ivalue.passes.differentiate.symbols import Shapes, leaves_of, shapes_of, shared_symbols
+from ivalue.passes.differentiate.symbols import (
+    Shapes,
+    leaves_of,
+    likely_to_change,
+    shapes_of,
+    shared_symbols,
+)
 from ivalue.types.model import ClassType
 
 _MOST_FORMS, _MOST_CALLS = 64, 32
@@ -60,11 +66,12 @@ class History:
         self._examples[example.form] = [*earlier[:1], *earlier[1:][-_MOST_CALLS:], example]
 
     def openings(
-        self, parameters: tuple[str, ...], arguments: Sequence[Any], least: int = 0
+        self, parameters: tuple[str, ...], arguments: Sequence[Any], foresees: bool, least: int = 0
     ) -> tuple[list[Sequence[Any]], dict[str, dict[int, str]]]:
         """Return the example calls and the named sizes of a program for all the calls so far.
 
-        The sizes of this call that are below `least` stay fixed.
+        The sizes of this call that are below `least` stay fixed. One that `foresees` also names
+        the sizes that are likely to change.
         """
         example = Example.of(arguments)
         seen = [example, *self._examples.get(example.form, ())]
@@ -84,7 +91,9 @@ class History:
             }
             for it in seen
         ]
-        return calls, shared_symbols(parameters, shapes, {})
+        likely = likely_to_change(arguments) if foresees else ()
+        foreseen = [(path, dim) for path, dim in likely if example.shapes[path][dim] >= least]
+        return calls, shared_symbols(parameters, shapes, {}, foreseen)
 
     def notice_changes(self, owner: Any, guards: list[Guard], state: list[State]) -> None:
         """Lift the attributes that keep a module from fitting the last program built for it."""

@@ -14,7 +14,7 @@ _REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
 _MOVING = ("Reshape", "Squeeze", "Unsqueeze", "Expand", "Gather", "Slice", "Transpose", "Cast")
 
 
-def _not_negative(g: Writer, positions: Var) -> Var:
+def not_negative(g: Writer, positions: Var) -> Var:
     """ONNX counts a negative index from the end. Where the caller gives one, torch refuses it."""
     source: Any = positions
     while (made := g.makers.get(source)) and made.kind in _MOVING:
@@ -27,17 +27,17 @@ def _not_negative(g: Writer, positions: Var) -> Var:
 
 @rule("embedding", when=lambda weight, *_: weight.dtype not in PARTS)
 def embedding(g: Writer, weight: Var, positions: Var, *_: object) -> Var:
-    return g.op("Gather", weight, _not_negative(g, positions))
+    return g.op("Gather", weight, not_negative(g, positions))
 
 
 @rule("index_select")
 def index_select(g: Writer, x: Var, dim: int, positions: Var) -> Var:
-    return g.op("Gather", x, _not_negative(g, positions), axis=dim)
+    return g.op("Gather", x, not_negative(g, positions), axis=dim)
 
 
 @rule("gather")
 def gather(g: Writer, x: Var, dim: int, positions: Var, *_: object) -> Var:
-    return g.op("GatherElements", x, _not_negative(g, positions), axis=dim)
+    return g.op("GatherElements", x, not_negative(g, positions), axis=dim)
 
 
 def _coordinates(g: Writer, indices: list[Var]) -> Var:
@@ -82,12 +82,12 @@ def _scattered(g: Writer, x: Var, dim: int, positions: Var, source: Var, how: st
 
 @rule("scatter.src")
 def scatter(g: Writer, x: Var, dim: int, positions: Var, source: Var) -> Var:
-    return g.op("ScatterElements", x, _not_negative(g, positions), source, axis=dim)
+    return g.op("ScatterElements", x, not_negative(g, positions), source, axis=dim)
 
 
 @rule("scatter_reduce.two")
 def scatter_reduce(g: Writer, x: Var, dim: int, at: Var, source: Var, how: str, _: bool) -> Var:
-    return _scattered(g, x, dim, _not_negative(g, at), source, how)
+    return _scattered(g, x, dim, not_negative(g, at), source, how)
 
 
 @rule("nonzero")

@@ -1,0 +1,276 @@
+"""What a model may do with autograd gives torch's result, or a message that says why not."""
+
+import textwrap
+
+import numpy as np
+import pytest
+import torch
+
+import ivalue
+from ivalue.runtime.programs import arguments_of, compile_program, program_of
+from tests.script.oracle import archive_of, assert_same, converted, torch_load
+
+START = """
+def gradient(self, y: Tensor, x: Tensor) -> Tensor:
+    found = torch.autograd.grad([y.sum()], [x], create_graph=True)[0]
+    assert found is not None
+    return found
+
+def forward(self, x: Tensor, n: int):
+"""
+PROGRAMS = {
+    "only what follows the mark counts": """
+        early = x * 3
+        x.requires_grad_()
+        return self.gradient(early * x, x)""",
+    "an intermediate and its equal twin": """
+        x.requires_grad_()
+        a, b = x * 2, x * 2
+        same = a.clone()
+        y = a.sin() * b + same.cos() + a.view(a.shape)
+        return self.gradient(y, a), self.gradient(y, same), self.gradient(y, x)""",
+    "a cast that does nothing is the same tensor": """
+        x.requires_grad_()
+        same = x.to(torch.float64)
+        return self.gradient(x.exp() + same * 2, same)""",
+    "several outputs with their weights": """
+        x.requires_grad_()
+        w = torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
+        weights: List[Optional[Tensor]] = [x.detach().cos(), None]
+        return torch.autograd.grad([x * x * (w + 1), (x * w).sum()], [x, w], weights)""",
+    "a weight": """
+        return self.gradient(x * (self.weight * 2).exp(), self.weight)""",
+    "an unused input": """
+        other = x.detach().clone().requires_grad_()
+        found = torch.autograd.grad([x.requires_grad_().sum()], [other, x], allow_unused=True)
+        return found[0] is None, found""",
+    "backward adds up": """
+        x.requires_grad_()
+        (x * x).sum().backward()
+        x.sin().backward(x.detach())
+        return x.grad""",
+    "detach and no_grad": """
+        x.requires_grad_()
+        with torch.no_grad():
+            scale = x.exp()
+            was_on = torch.is_grad_enabled()
+        y = x * scale * x.detach() + x.data * x
+        return self.gradient(y, x), was_on, y.requires_grad, scale.requires_grad""",
+    "a gradient without its graph is a constant": """
+        first = torch.autograd.grad([(x.requires_grad_() ** 3).sum()], [x])[0]
+        assert first is not None
+        return self.gradient(first * x, x)""",
+    "third derivatives": """
+        y = x.requires_grad_().tanh().cumsum(0).square()
+        return self.gradient(self.gradient(self.gradient(y, x) ** 2, x), x)""",
+    "writes through views": """
+        y = x.requires_grad_() * 1
+        y[:, 0] *= x[:, 1].sin()
+        y[y > 0.5] = 0.25
+        y.t()[2].add_(x[:, 0])
+        return self.gradient(y.square(), x)""",
+    "kinks": """
+        z = x.requires_grad_() - x.detach()
+        ties = z.abs() + z.relu() + z.clamp(0, 1) + z.maximum(z * 0) + z.max() + z.amin(1, True)
+        at_zero = z.norm(2, 1, True) + z.max(1, True)[0] + torch.where(z > 0, z, z * 2)
+        masked = torch.where(z > 0, z.sqrt(), z)
+        return [self.gradient(y, x) for y in [ties + at_zero, z.sqrt(), masked]]""",
+    "branches on data, twice differentiated": """
+        y = x.requires_grad_().sin()
+        if bool(x[0, 0] > 0):
+            rows = y[x[:, 1] > 0].exp()
+            if bool(x[0, 1] > 0):
+                rows = rows * rows.sum() * x[0]
+            y = y * rows.sum(0)
+        else:
+            y = y.tanh() + x
+        first = self.gradient(y, x)
+        return first, self.gradient(first * first, x)""",
+    "a gradient inside a branch": """
+        y = x.requires_grad_().exp()
+        return self.gradient(y * x, x) if bool(x.sum() > 0) else y""",
+    "branches of different ranks": """
+        y = x.requires_grad_().exp()
+        y = y.sum(0) if bool(x.sum() > 0) else y[None]
+        return self.gradient(y.softmax(-1) * y, x)""",
+    "a target that a branch picks": """
+        y = x.requires_grad_().exp()
+        picked = y if bool(x.sum() > 0) else y * 2
+        return self.gradient(picked * y, picked)""",
+    "squeezing what the data selects": """
+        rows = (x[:, 0] > 0.8).nonzero().squeeze()
+        y = x.requires_grad_()[rows].square()
+        return y, self.gradient(y, x)""",
+    "a loop of any length": """
+        scale = x.requires_grad_().cos()
+        y, total = x, x.sum(0)
+        for turn in range(n):
+            y = (y * scale + turn).sin()
+            if bool(y.sum() > 1):
+                total = total * y.mean(0)
+        return self.gradient(y + total, x)""",
+    "nested loops that end on data, twice differentiated": """
+        y = x.requires_grad_() * 1
+        while bool(y.abs().sum() < 40):
+            for _ in range(int(x.abs().max()) + 1):
+                y = y * 1.5 + x.sin()
+        first = self.gradient(y.square(), x)
+        return first, self.gradient(first.square(), x)""",
+    "a loop that grows a tensor": """
+        y = x.requires_grad_()[:1]
+        for turn in range(len(x)):
+            y = torch.cat([y, y[-1:].tanh() * x[turn]])
+        return self.gradient(y, x)""",
+    "a list that a loop fills": """
+        rows: List[Tensor] = []
+        for turn in range(len(x.requires_grad_())):
+            rows.append(x[turn].exp() * turn)
+        return self.gradient(torch.stack(rows), x)""",
+    "steps of descent": """
+        y = x.clone()
+        for _ in range(n):
+            y = y.detach().requires_grad_()
+            y = y - 0.1 * self.gradient(y.sin() * x, y)
+        return y""",
+    "a leaf that is updated in place": """
+        y = x.clone().requires_grad_()
+        for _ in range(3):
+            step = self.gradient(y.sin(), y)
+            with torch.no_grad():
+                y -= step
+        return y""",
+    "a call that reaches no gradient": """
+        return self.gradient(x.requires_grad_() ** 2, x) if n == 2 else x.relu_()""",
+    "sizes that broadcast only sometimes": """
+        rows = x.requires_grad_()[x[:, 0] >= x[:, 0].max() - 100 * (n % 2)]
+        return self.gradient((rows * x).sin(), x)""",
+}
+
+
+def module_of(body):
+    holder = type("Model", (torch.nn.Module,), {})()
+    holder.weight = torch.nn.Parameter(torch.ones(3, dtype=torch.float64))
+    module = torch.jit.script(holder)
+    module.define(START + textwrap.indent(textwrap.dedent(body), "    ") + "\n")
+    return archive_of(module)
+
+
+def calls():
+    generator = torch.Generator().manual_seed(1)
+    for rows, n in (5, 2), (6, 3), (5, 0), (7, 1), (1, 2), (5, 4), (8, 3):
+        yield torch.randn(rows, 3, dtype=torch.float64, generator=generator), n
+
+
+def compared(result, expected):
+    differences = ivalue.diff(result, expected, rtol=1e-9, atol=1e-9)
+    assert differences == []
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_gives_what_torch_gives(name):
+    ours, theirs = ivalue.load(data := module_of(PROGRAMS[name])), torch_load(data)
+    assert ours.missing() == []
+    for call in calls():
+        result = ours(*converted(call, "numpy"))
+        with torch.jit.optimized_execution(False):
+            compared(result, theirs(*call))
+
+
+@pytest.mark.parametrize("name", [it for it in PROGRAMS if "twice" in it or "any length" in it])
+def test_branches_and_loops_stay_in_one_program(name, tmp_path):
+    module = ivalue.load(module_of(PROGRAMS[name]))
+    examples = [converted(call, "numpy") for call in calls()]
+    program = program_of(module.forward, examples[:2])
+    program.verify()
+    run = compile_program(program)
+    for call in examples:
+        assert_same(run(*arguments_of(module.forward, call)), module(*call), "numpy")
+    pytest.importorskip("onnxruntime")
+    ivalue.export(module, tmp_path / "model.onnx", examples)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return self.gradient(x.requires_grad_().detach() * 2, x)", "not have been used"),
+        ("return torch.autograd.grad([x.requires_grad_() * 2], [x])", "only for scalar outputs"),
+        ("w = self.weight * 2\nreturn self.gradient(x * (w + 1), w)", "weights and constants"),
+        (
+            "y = x.requires_grad_() * 2\ny.data.clamp_(0, 1)\nreturn self.gradient(y, x)",
+            "behind the back of autograd",
+        ),
+        (
+            "x.requires_grad_().sum().backward()\nx.grad.zero_()\nreturn x.grad",
+            "written in place",
+        ),
+        ("assert n > 9, 'too few'\nreturn self.gradient(x.requires_grad_(), x)", "too few"),
+    ],
+)
+def test_a_refusal_names_its_cause(body, message):
+    with pytest.raises(ivalue.ScriptError, match=message):
+        ivalue.load(module_of(body))(np.ones((5, 3)), 1)
+
+
+def test_the_gradient_of_a_weight_starts_empty_at_each_call():
+    body = "(x * (self.weight + 1)).sum().backward()\nreturn self.weight.grad"
+    module = ivalue.load(module_of(body))
+    assert [module(np.ones((5, 3)), 0).tolist() for _ in range(2)] == [[5, 5, 5]] * 2
+
+
+def test_an_operator_without_a_derivative_is_listed_and_raises_until_it_gets_one():
+    module = ivalue.load(
+        module_of("""
+            kept = {"x": x}
+            kept["x"].requires_grad_()
+            aside = torch.special.i1(x.detach())
+            return self.gradient(torch.special.i0e(kept["x"]) * aside, kept["x"])""")
+    )
+    x = np.linspace(1, 2, 6).reshape(2, 3)
+    assert module.missing() == ["aten::special_i0e"]
+    with pytest.raises(ivalue.MissingOperatorError, match=r"(?s)i0e has no derivative.*line \d"):
+        module(x, 0)
+    ivalue.derivative("aten::special_i0e")(lambda g, r, x: g * (x.special_i1e() - x.sign() * r))
+    assert module.missing() == []
+    wanted = torch.tensor(x, requires_grad=True)
+    (torch.special.i0e(wanted) * torch.special.i1(wanted.detach())).sum().backward()
+    compared(module(x, 0), wanted.grad)
+
+
+GRAPH = """
+graph(%x : Tensor):
+  %on : bool = prim::Constant[value=1]()
+  %off : bool = prim::Constant[value=0]()
+  %none : NoneType = prim::Constant()
+  %marked : Tensor = aten::requires_grad_(%x, %on)
+  %y : Tensor = gradients::NAME(%x)
+  %z : Tensor = aten::mul(%y, %y)
+  %total : Tensor = aten::sum(%z, %none)
+  %outputs : Tensor[] = prim::ListConstruct(%total)
+  %inputs : Tensor[] = prim::ListConstruct(%x)
+  %found : Tensor?[] = aten::grad(%outputs, %inputs, %none, %none, %off, %off)
+  return (%found)
+"""
+
+
+def compiled(name):
+    return ivalue.ir.compile(ivalue.ir.parse(GRAPH.replace("NAME", name)))
+
+
+def test_a_users_operator_takes_a_users_derivative():
+    ivalue.operator("gradients::cube(Tensor x) -> Tensor")(lambda x: x**3)
+    ivalue.operator("gradients::slope(Tensor g, Tensor x) -> Tensor")(lambda g, x: g * 3 * x**2)
+    run, x = compiled("cube"), np.arange(6.0)
+    with pytest.raises(ivalue.MissingOperatorError, match="gradients::cube has no derivative"):
+        run(x)
+    ivalue.derivative("gradients::cube")(lambda g, r, x: g.call("gradients::slope", x))
+    compared(run(x), [6 * x**5])
+
+
+def test_the_declared_type_of_a_users_result_is_checked():
+    ivalue.operator("gradients::rows(Tensor x) -> Tensor")(lambda x: x.sum(1))
+    run, x = compiled("rows"), np.ones((5, 3))
+    ivalue.derivative("gradients::rows")(lambda g, r, x: g)
+    with pytest.raises(ivalue.ScriptError, match=r"expected a tensor with \[5, 3\], got \[5\]"):
+        run(x)
+    ivalue.derivative("gradients::rows", result=lambda x: x[:, 0])(lambda g, r, x: g[:, None])
+    compared(run(x), [np.full((5, 3), 6.0)])

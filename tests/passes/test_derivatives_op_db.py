@@ -1,0 +1,173 @@
+"""Each derivative, and that of each decomposition, is torch's, to the second order.
+
+python -m tests.passes.test_derivatives_op_db PATTERN [SAMPLES]   prints what differs
+"""
+
+import os
+import sys
+import warnings
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+pytest.importorskip("expecttest")
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+import ivalue
+from ivalue.ir.program import Program
+from ivalue.operators.kernel_table import find_kernel
+from ivalue.operators.schema_table import tags_of
+from ivalue.passes.differentiate.autograd import differentiate
+from ivalue.passes.differentiate.coverage import has_derivative
+from ivalue.types import model
+from tests.kernels import op_db
+from tests.kernels.mirror import is_tensor, summary
+from tests.passes.operator_calls import GraphOfArrays, bound, calls_of, run
+from tests.passes.test_decompose_op_db import FAIR_REASONS
+
+SHARDS = 4
+TENSORS = model.ListType(model.TENSOR)
+GRADIENTS = model.ListType(model.OptionalType(model.TENSOR))
+# Only the data of these layers has a derivative.
+BY_FIRST_ONLY = ("conv", "_conv")
+KNOWN_DIFFERENCES = {}
+
+
+def is_real(value):
+    return is_tensor(value) and value.is_floating_point()
+
+
+def weights_for(tensors):
+    """Return what each result is weighted with, so that its elements count differently."""
+    return [torch.arange(1.0, x.numel() + 1).to(x.dtype).sin().reshape(x.shape) for x in tensors]
+
+
+def by_torch(operator, args, kwargs, only_first):
+    """Return the arguments, which of their tensors count, and the gradients of both orders."""
+    args, kwargs = tree_map(lambda x: x.clone() if is_tensor(x) else x, (args, kwargs))
+    tensors = list(filter(is_tensor, tree_leaves((args, kwargs))))
+    places = [at for at, x in enumerate(tensors) if is_real(x)][: 1 if only_first else None]
+    inputs = [tensors[at].requires_grad_() for at in places]
+    results = list(enumerate(tree_leaves(operator(*args, **kwargs))))
+    results = {at: x for at, x in results if is_real(x) and x.requires_grad}
+    seeds = weights_for(results.values())
+    options = {"create_graph": True, "allow_unused": True, "materialize_grads": True}
+    first = torch.autograd.grad(list(results.values()), inputs, seeds, **options)
+    try:
+        pairs = zip(first, weights_for(first), strict=True)
+        second = torch.autograd.grad(sum((x * w).sum() for x, w in pairs), inputs, **options)
+    except RuntimeError:
+        second = None
+    return (
+        [tensors[at] for at in places],
+        places,
+        dict(zip(results, seeds, strict=True)),
+        first,
+        second,
+    )
+
+
+def by_us(schema, arguments, symbolic, wanted, seeds, weights):
+    builder = GraphOfArrays(symbolic)
+    graph, handles = builder.graph, builder.given(arguments)
+    pairs = zip(graph.inputs, builder.arrays, strict=True)
+    inputs = [value for value, array in pairs if array.dtype.kind == "f"][:wanted]
+
+    def gradients(outputs, seeds):
+        lists = [graph.add("prim::ListConstruct", it, [TENSORS]).output for it in (outputs, inputs)]
+        given = [builder.given(it.numpy()).value for it in seeds]
+        lists.append(graph.add("prim::ListConstruct", given, [GRADIENTS]).output)
+        options = map(builder.constant, (None, True, True))
+        found = graph.add("aten::grad", [*lists, *options], [GRADIENTS], overload="aten::grad")
+        return graph.add("prim::ListUnpack", found.outputs, [model.TENSOR] * len(inputs)).outputs
+
+    results = []
+    for value in builder.node(schema, handles).outputs:
+        count = max(seeds) + 1 if value.type.parts else None
+        items = count and graph.add("prim::ListUnpack", [value], [model.TENSOR] * count).outputs
+        results += items or [value]
+    outputs = first = gradients([results[at] for at in seeds], seeds.values())
+    if weights is not None:
+        outputs += gradients(first, weights)
+    for value in outputs:
+        graph.add_output(value)
+    for node in graph.find_all("aten::grad"):
+        node.set_attribute("gradient_site", 0)  # so that zeros stand for what is unused
+    program = Program(graph, ("x",) * len(graph.inputs), [(it.offset,) for it in graph.inputs])
+    differentiate(program)
+    program.verify()
+    found = run(program.graph, builder.arrays)
+    return list(found) if len(outputs) > 1 else [found]
+
+
+def problem_of(schema, operator, args, kwargs, symbolic):
+    name = schema.name.removeprefix("aten::")
+    arguments = bound(schema, args, kwargs)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            inputs, _, seeds, first, second = by_torch(
+                operator, args, kwargs, name.startswith(BY_FIRST_ONLY)
+            )
+    except Exception:
+        return None  # torch has no derivative here
+    if any(it.dtype != torch.float64 for it in seeds.values()):
+        return None
+    try:
+        ours = by_us(schema, arguments, symbolic, len(inputs), seeds, second and weights_for(first))
+    except ivalue.GraphError as error:
+        is_open = symbolic and "its rule does not know" in str(error)
+        if is_open or any(it in str(error) for it in (*FAIR_REASONS, "frequencies")):
+            return None
+        raise
+    for at, (our, their) in enumerate(zip(ours, [*first, *(second or ())], strict=True)):
+        their, is_first = their.numpy(force=True), at < len(first)
+        if (our.dtype, our.shape) != (their.dtype, their.shape):
+            return f"type: {our.dtype}{our.shape} for {their.dtype}{their.shape}"
+        scale = np.abs(their[np.isfinite(their)]).max(initial=1)
+        wrong = ~np.isclose(our, their, 1e-6, 1e-7 * scale, equal_nan=True)
+        wrong &= is_first | np.isfinite(their)
+        if wrong.any():
+            return f"order {2 - is_first}: {our[wrong][:3]} for {their[wrong][:3]} by {at}"
+    return None
+
+
+def check(op, samples):
+    for schema, operator, args, kwargs in calls_of(op, "float64", samples):
+        is_random = "nondeterministic_seeded" in tags_of(schema.full_name)
+        is_random &= "attention" not in schema.name or bool(bound(schema, args, kwargs)[4])
+        if is_random or not has_derivative(schema) or find_kernel(schema.full_name) is None:
+            continue
+        if not any(map(is_real, tree_leaves((args, kwargs)))):
+            continue
+        for symbolic in False, True:
+            try:
+                problem = problem_of(schema, operator, args, kwargs, symbolic)
+            except Exception as error:
+                problem = f"crashed: {error!r}"
+            if problem and problem.startswith(KNOWN_DIFFERENCES.get(schema.name[6:], ())):
+                continue
+            call = f"{'symbolic ' * symbolic}{tree_map(summary, (args, kwargs))}"
+            yield schema.full_name, problem and f"{problem[:170]} in {call[:200]}"
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_derivatives_are_those_of_torch(shard):
+    samples = 0 if os.environ.get("IVALUE_ALL_SAMPLES") else 1
+    entries = [op for op in op_db.entries()[shard::SHARDS] if op.supports_autograd]
+    outcomes = [it for op in entries for it in check(op, samples)]
+    assert len(outcomes) > 150
+    assert not [it for it in outcomes if it[1]][:10]
+
+
+if __name__ == "__main__":
+    problems, count = defaultdict(list), 0
+    for op in op_db.entries(sys.argv[1]):
+        for name, problem in check(op, int([*sys.argv, 4][2])) if op.supports_autograd else ():
+            count += 1
+            if problem:
+                problems[name, problem.partition(":")[0]].append(problem)
+    for (name, _), texts in sorted(problems.items()):
+        print(name, f"x{len(texts)}", texts[0].replace("\n", " "))
+    print(sum(map(len, problems.values())), "of", count, "calls differ")
