@@ -28,6 +28,7 @@ SUITES = {
     "exporting": "Exporting to ONNX",
     "models": "Models on NumPy",
     "gradients": "Energies and forces",
+    "engine": "Models on ONNX Runtime",
     "kernels": "Single kernels",
     "growth": "Growth",
 }
