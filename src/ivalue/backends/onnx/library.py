@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import sys
 from importlib import import_module
-from importlib.machinery import PathFinder
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, module_from_spec
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 
 def _part(name: str) -> Any:
-    if name in sys.modules:
-        return sys.modules[name]
+    if "onnx" in sys.modules:
+        return import_module(name)
     package = find_spec("onnx")
     spec = package and PathFinder.find_spec(name, package.submodule_search_locations)
     if spec is None or spec.loader is None:
@@ -29,9 +31,30 @@ if TYPE_CHECKING:
 else:
     messages = _part("onnx.onnx_ml_pb2")
 
-# A later `import onnx` must find this one, since an extension is set up only once.
-_NATIVE = "onnx.onnx_cpp2py_export"
-_native = sys.modules.setdefault(_NATIVE, _part(_NATIVE))
+
+class _Loaded(MetaPathFinder, Loader):
+    """Gives an extension, which is set up only once, to a later `import onnx`.
+
+    Were it in `sys.modules` instead, it would not become an attribute of the package.
+    """
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module, self._spec = module, module.__spec__
+
+    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name == self._module.__name__ else None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return self._module
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__spec__ = self._spec
+
+
+_native = _part("onnx.onnx_cpp2py_export")
+if "onnx" not in sys.modules:
+    sys.modules.pop(_native.__name__, None)
+    sys.meta_path.insert(0, _Loaded(_native))
 schemas, checker = _native.defs, _native.checker
 CHECKER_ERRORS = checker.ValidationError, _native.shape_inference.InferenceError
 
