@@ -6,11 +6,12 @@ Ours includes its check on ONNX Runtime. Torch's exporter for `.pt2` needs onnxs
 import logging
 import warnings
 from importlib.util import find_spec
+from timeit import timeit
 
 import torch
 
 from benchmarks import models
-from benchmarks.harness import compare, new_process
+from benchmarks.harness import Row, new_process
 from tests.models import architectures
 from tests.models.comparing import archive
 
@@ -41,7 +42,9 @@ def row(case, model, calls, scratch):
         new_process(code, model, scratch / "calls.pt", scratch / name)
         for code, name in ((OURS, "ours.onnx"), (peer, "theirs.onnx"))
     )
-    return compare(case, ours, "torch.onnx.export", theirs, 2, rounds=3)
+    # Each process takes seconds, so one run of each has to do.
+    times = [timeit(it, number=1) for it in (ours, theirs)]
+    return Row(case, times[0], "torch.onnx.export", times[1], 2)
 
 
 def run(scratch):
@@ -50,7 +53,9 @@ def run(scratch):
     torch.manual_seed(0)
     small = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.Linear(32, 4))
     (path := scratch / "model.pt").write_bytes(archive(small.eval()))
-    yield row("A small network", path, [(torch.ones(n, 16),) for n in (1, 2)], scratch)
+    calls = [(torch.ones(n, 16),) for n in (1, 2)]
+    row("", path, calls, scratch)  # brings the libraries of both into the page cache
+    yield row("A small network", path, calls, scratch)
     for name, read, arguments, *_ in models.OTHER_MODELS:
         if "int8" not in name:
             path.write_bytes(read())

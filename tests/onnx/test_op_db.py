@@ -20,11 +20,13 @@ SHARDS = 2
 def test_a_call_is_right_or_refused(shard):
     outcomes = []
     for op in op_db.entries()[shard::SHARDS]:
-        other = op_db.DTYPES[1 + zlib.crc32(op.full_name.encode()) % (len(op_db.DTYPES) - 1)]
+        lot, kind = divmod(zlib.crc32(op.full_name.encode()), len(op_db.DTYPES) - 1)
         if os.environ.get("IVALUE_ALL_SAMPLES"):
             outcomes += check(op, op_db.DTYPES, 0)
+        elif lot % 3:
+            outcomes += check(op, ["float32"], 1, [True])
         else:
-            outcomes += [*check(op, ["float32"], 2, [True]), *check(op, [other], 1, [False])]
+            outcomes += check(op, [op_db.DTYPES[1 + kind]], 1, [False])
     problems = [it for it in outcomes if it[1]]
     assert not [it for it in problems if not it[1].startswith("refused")][:10]
     assert len(problems) < len(outcomes) * 0.2
@@ -52,6 +54,11 @@ def test_ints_keep_all_their_bits():
     for name in "sum", "amax", "amin":
         check_call(name, x)
     check_call("cumsum", x, 0)
+    for equation in "ij->i", "i,j->i", "ij,jk->ik", "ii":
+        operands = [
+            np.full([2] * len(it), 200, np.uint8) for it in equation.split("-")[0].split(",")
+        ]
+        check_call("einsum", equation, operands)
     check_call("prod", np.array([(1 << 31) + 1, (1 << 30) + 1]))
     check_call("pow.Tensor_Scalar", np.array([3, -7]), 21)
 

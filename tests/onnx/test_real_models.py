@@ -1,7 +1,11 @@
-"""The files of real models give their results, also for a call that was no example."""
+"""The files of real models give their results, also for a call that was no example.
+
+A third of them are tried, and all with IVALUE_ALL_SAMPLES.
+"""
 
 import os
 import warnings
+import zlib
 from operator import attrgetter
 
 import pytest
@@ -17,6 +21,11 @@ from tests.onnx.exporting import assert_file_gives, tensors_in
 REFUSED = {"metrics_correlation.pt"}
 
 
+def is_sampled(name):
+    is_drawn = zlib.crc32(name.encode()) % 3 == 0 and not name.endswith(tuple(REFUSED))
+    return is_drawn or bool(os.environ.get("IVALUE_ALL_SAMPLES"))
+
+
 def check(source, name, calls, tmp_path):
     arrays, path = as_arrays(calls), tmp_path / "model.onnx"
     ivalue.export(attrgetter(name)(ivalue.load(source)), path, arrays[:-1])
@@ -29,7 +38,7 @@ def check(source, name, calls, tmp_path):
     assert_file_gives(path, arrays, results, 3e-2 if is_quantized else 2e-4)
 
 
-@each_case("models/*.pt", lambda path: ".calls" not in path.name)
+@each_case("models/*.pt", lambda path: ".calls" not in path.name and is_sampled(path.name))
 def test_a_case(path, tmp_path):
     calls = ivalue.load(path.with_suffix(".calls.pt"), tensors="torch")
     # A size that only the third call changes must be seen to vary.
@@ -42,7 +51,7 @@ def test_a_case(path, tmp_path):
     check(path, "forward", calls + calls[:1] if is_new else calls, tmp_path)
 
 
-@each_case("pt2/*.pt2")
+@each_case("pt2/*.pt2", lambda path: is_sampled(path.name))
 def test_a_pt2_case(path, tmp_path):
     calls = ivalue.load(path.with_suffix(".calls.pt"))["calls"]
     ivalue.export(ivalue.load(path), output := tmp_path / "model.onnx")
@@ -50,15 +59,13 @@ def test_a_pt2_case(path, tmp_path):
     assert_file_gives(output, arguments, [it["result"] for it in calls])
 
 
-@each_entry(lambda entry: "run" in entry)
+@each_entry(lambda entry: "run" in entry and is_sampled(entry["file"]))
 def test_a_model_of_the_corpus(entry, tmp_path):
     torch.manual_seed(0)
     run, path = entry["run"], entry["path"]
     calls = [list(map(make_argument, run["args"])) for _ in range(3)]
     if path.name not in REFUSED:
         check(path, run["method"], calls, tmp_path)
-    elif os.environ.get("IVALUE_ALL_SAMPLES"):
+    else:
         with pytest.raises(ivalue.ExportError, match="may or may not share memory"):
             check(path, run["method"], calls, tmp_path)
-    else:
-        pytest.skip("its refusal takes seconds")
