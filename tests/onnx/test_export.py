@@ -16,6 +16,7 @@ from ivalue.api.export_steps import files
 from ivalue.cli import main
 from tests.models.comparing import archive
 from tests.onnx.exporting import PlainRun
+from tests.onnx.layer_checks import Calling
 
 X = np.linspace(-1, 1, 6, dtype=np.float32).reshape(2, 3)
 
@@ -179,6 +180,28 @@ def test_a_file_that_is_wrong_replaces_nothing(path):
     assert [it.read_bytes() for it in path.parent.iterdir()] == [b"earlier"]
 
 
+def rounded(x):
+    return torch.fake_quantize_per_tensor_affine(x, 0.01, 128, 0, 255)
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda x: (rounded(x), x.tanh()), 0.01, r"output\.1 differs"),
+        (lambda x: (x.half(), x.tanh()), 0.005, r"output\.1 differs"),
+        (lambda x: x.tanh().masked_fill(x < 0, -1e9), 0.01, "of its largest element"),
+        (lambda x: rounded(x.tanh()) + (x == 1) * 9, 0.5, "of its norm"),
+    ],
+)
+def test_nothing_else_in_the_model_hides_a_wrong_rule(path, function, error, message):
+    x = torch.linspace(-1, 1, 100)
+    model = loaded(Calling(function), (x,))
+    ivalue.export(model, path, [(x.numpy(),)])
+    rules = {"aten::tanh": lambda op, x: op("Tanh", x) + error}
+    with pytest.raises(ivalue.ExportError, match=message):
+        ivalue.export(model, path, [(x.numpy(),)], rules=rules)
+
+
 def test_the_check_tries_sizes_that_no_example_has(path):
     rules = {"aten::tanh": lambda op, x: op("Tanh", x) * x.shape[0] / 2}
     ivalue.export(loaded(nn.Tanh()), path, [(X,)], rules=rules)
@@ -244,6 +267,7 @@ def test_onnx_can_be_imported_after_an_export(tmp_path):
         ivalue.export(ivalue.load("m.pt"), "m.onnx", [(numpy.ones((1, 300), "float32"),)])
         assert "ml_dtypes" not in sys.modules
         import onnx
+        assert onnx.onnx_cpp2py_export.checker.ValidationError is onnx.checker.ValidationError
         onnx.checker.check_model(onnx.shape_inference.infer_shapes(onnx.load("m.onnx")), True)
         ivalue.export(ivalue.load("m.pt"), "m.onnx", [(numpy.ones((1, 300), "float32"),)])
     """

@@ -34,7 +34,7 @@ def export(
     `dynamic`, such as `{"x": {0: "batch"}}`. `rules` says how to write operators, by name.
 
     The file takes its name only once it has given the model's results on ONNX Runtime, to within
-    `tolerance` of each result's largest element. Else ExportError is raised.
+    `tolerance` of each result's largest element and norm. Else ExportError is raised.
     """
     method = _method_of(model)
     if method.owner._code.tensors != "numpy":

@@ -20,6 +20,7 @@ _TOLERANCES = {DType.bfloat16: 5e-2, DType.float16: 1e-2, DType.float32: 1e-3, D
 # a result that may have no more than fifty.
 _QUANTIZED_TOLERANCE = 1e-1
 _LEAST_SCALE = 1e-3
+_MASKED = -1e4
 _LEAST_CALLS_WITH_STATE = 3
 
 
@@ -27,19 +28,24 @@ class Refused(Exception):
     """The model itself raises for a call."""
 
 
-def default_tolerance(model: OnnxModel) -> float:
-    """Return what the coarsest floats in the model allow, as a share of a result's largest."""
-    if any("Quantize" in it or it.startswith("QLinear") for it in model.operators):
+def _default_tolerance(sources: frozenset[str | DType]) -> float:
+    """Return what the coarsest numbers that an output depends on allow."""
+    if any(isinstance(it, str) and ("Quantize" in it or "QLinear" in it) for it in sources):
         return _QUANTIZED_TOLERANCE
-    return max((_TOLERANCES.get(it, 0.0) for it in model.dtypes), default=0.0)
+    return max((_TOLERANCES[it] for it in _TOLERANCES if it in sources), default=0.0)
 
 
 class Checker:
     def __init__(
-        self, subject: Subject, model: OnnxModel, session: Session, tolerance: float
+        self, subject: Subject, model: OnnxModel, session: Session, tolerance: float | None
     ) -> None:
         self._subject, self._model, self._session = subject, model, session
-        self._tolerance = tolerance
+        drawn = model.random_outputs
+        self._tolerances = {
+            name: _default_tolerance(sources) if tolerance is None else tolerance
+            for name, sources in model.sources.items()
+            if name not in drawn
+        }
         self.count = 0
         self.largest_difference = 0.0
         self.sizes: dict[str, list[int]] = {}
@@ -135,23 +141,24 @@ class Checker:
             return "a result has another dtype, shape or nesting than was declared"
         for found, expected, port in zip(ours, theirs, ports, strict=False):
             # Its dtype and fixed sizes were compared above.
-            if port.name not in self._model.random_outputs and (
-                problem := self._difference(found, expected)
+            if port.name in self._tolerances and (
+                problem := self._difference(found, expected, self._tolerances[port.name])
             ):
                 return f"{port.name} {problem}"
         return None
 
-    def _difference(self, found: Any, expected: Any) -> str | None:
+    def _difference(self, found: Any, expected: Any, allowed: float) -> str | None:
         if isinstance(expected, list) and len(found) != len(expected):
             return f"has {len(found)} items, not {len(expected)}"
         if isinstance(expected, list):
-            return next(filter(None, map(self._difference, found, expected)), None)
+            pairs = zip(found, expected, strict=True)
+            return next(filter(None, (self._difference(*it, allowed) for it in pairs)), None)
         found, expected = np.asarray(found), np.asarray(expected)
         if found.shape != expected.shape:
             return f"has the shape {brief(found.shape)}, not {brief(expected.shape)}"
         if expected.dtype.kind in "biuU":  # rounding may decide a few
             wrong = np.count_nonzero(found != expected)
-            is_close = wrong <= self._tolerance * expected.size
+            is_close = wrong <= allowed * expected.size
             return None if is_close else f"differs in {wrong} of {expected.size} elements"
         found, expected = widen(found), widen(expected)
         is_finite = np.isfinite(expected)
@@ -160,10 +167,16 @@ class Checker:
                 return "is not infinite or NaN where the model's is"
             found, expected = found[is_finite], expected[is_finite]
         with np.errstate(all="ignore"):
-            scale = float(np.abs(expected).max(initial=_LEAST_SCALE))
-            share = float(np.abs(found - expected).max(initial=0)) / scale
-        if not share <= self._tolerance:
-            return f"differs by {share:.2g} of its largest element; {self._tolerance:g} is allowed"
+            errors, sizes = np.abs(found - expected), np.abs(expected)
+            # What a mask has filled in would hide any error in the other elements.
+            sizes = np.where((expected.real <= _MASKED) & (errors == 0), 0, sizes)
+            scale = float(sizes.max(initial=_LEAST_SCALE))
+            share = float(errors.max(initial=0)) / scale
+            least = _LEAST_SCALE / scale * max(sizes.size, 1) ** 0.5
+            spread = np.linalg.norm(errors / scale) / max(np.linalg.norm(sizes / scale), least)
+        for value, of in (share, "largest element"), (spread, "norm"):
+            if not value <= allowed:
+                return f"differs by {value:.2g} of its {of}; {allowed:g} is allowed"
         self.largest_difference = max(self.largest_difference, share)
         return None
 

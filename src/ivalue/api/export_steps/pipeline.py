@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ivalue.api.export_steps.checking import Checker, default_tolerance
+from ivalue.api.export_steps.checking import Checker
 from ivalue.api.export_steps.files import write_files
 from ivalue.api.export_steps.report import Export
 from ivalue.api.export_steps.subjects import Dynamic, Example, subject_of
@@ -55,8 +55,7 @@ def run_export(
             session = Session(model, written, options)
         except Exception as error:
             raise ExportError(f"ONNX Runtime refuses the file: {error}") from None
-        allowed = default_tolerance(model) if tolerance is None else tolerance
-        checkers.append(Checker(subject, model, session, allowed))
+        checkers.append(Checker(subject, model, session, tolerance))
         checkers[0].run()
 
     files = write_files(model, path, _first_state(program, model), check)

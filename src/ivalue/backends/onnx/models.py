@@ -14,10 +14,10 @@ from ivalue.backends.onnx.control_flow import Raised
 from ivalue.backends.onnx.library import messages
 from ivalue.backends.onnx.lists import NUMBER_DTYPES, list_var
 from ivalue.backends.onnx.lowering import Lowering, UserRules
-from ivalue.backends.onnx.protos import ModelWriter, Names, all_nodes, random_values
+from ivalue.backends.onnx.protos import ModelWriter, Names, sources_of
 from ivalue.backends.onnx.translation import Refusal, Translator
 from ivalue.backends.onnx.values import PARTS, Complex, Composite, Opaque, RunList, Unsupported, Var
-from ivalue.backends.onnx.writer import Body, Writer
+from ivalue.backends.onnx.writer import Body, Writer, is_random
 from ivalue.errors import ExportError
 from ivalue.ir.graph import Graph
 from ivalue.ir.guards import Path
@@ -48,11 +48,16 @@ class OnnxModel:
     inputs: list[Port]
     outputs: list[Port]
     """Both are in the order of the program's graph."""
-    operators: set[str]
-    dtypes: set[DType]
-    """All that its nodes compute in."""
-    random_outputs: set[str]
-    """The names of those that may depend on a random draw, in this call or an earlier one."""
+    sources: dict[str, frozenset[str | DType]]
+    """The operators and dtypes that each output may depend on, in this call or an earlier one."""
+
+    @property
+    def random_outputs(self) -> set[str]:
+        return {
+            name
+            for name, sources in self.sources.items()
+            if any(isinstance(it, str) and is_random(it) for it in sources)
+        }
 
     @property
     def is_random(self) -> bool:
@@ -88,10 +93,9 @@ def onnx_model(
             add_checks(g, dict(zip(program.inputs, g.main.inputs, strict=False)))
 
     model = graph_model(program.graph, inputs, outputs, weights, rules or {}, begin)
-    if state and not model.random_outputs.isdisjoint(
-        it.name for it in model.outputs[-len(state) :]
-    ):
-        model.random_outputs = {it.name for it in model.outputs}
+    kept = [model.sources[it.name] for it in model.outputs[len(outputs) - len(state) :]]
+    carried = frozenset[str | DType]().union(*kept)
+    model.sources = {name: it | carried for name, it in model.sources.items()}
     return model
 
 
@@ -115,7 +119,6 @@ def graph_model(
     graph, left = (lowering := Lowering(source, rules)).run()
     translator = Translator(dict(left), weights, lowering.given_nodes)
     g, refusals = translator.writer, translator.refusals
-    g.symbols = symbols
     arguments: list[Any] = []
     for name, value in zip(inputs, graph.inputs, strict=True):
         try:
@@ -140,8 +143,7 @@ def graph_model(
             refusals.append(Refusal(f"the result {name}", str(error), None))
     if refusals:
         raise ExportError(_report(refusals))
-    drawn = random_values(g.body)
-    is_drawn = [it in drawn for it in g.body.outputs]
+    sources = sources_of(g.body, g.body.outputs)
     _tie_checks(g)
     finish(g.body)
     names = Names()
@@ -151,16 +153,8 @@ def graph_model(
     ]
     writer = ModelWriter(names, symbols)
     writer.write(g.body, *([it.name for it in side] for side in ports))
-    nodes = list(all_nodes(g.body))
-    return OnnxModel(
-        writer.model,
-        writer.weights,
-        ports[0],
-        ports[1],
-        {node.kind for node in nodes},
-        {var.dtype for node in nodes for var in node.outputs},
-        {port.name for port, flag in zip(ports[1], is_drawn, strict=True) if flag},
-    )
+    by_name = {port.name: it for port, it in zip(ports[1], sources, strict=True)}
+    return OnnxModel(writer.model, writer.weights, ports[0], ports[1], by_name)
 
 
 def _input(g: Writer, type: Type) -> Any:

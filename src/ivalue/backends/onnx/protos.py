@@ -11,9 +11,10 @@ import numpy as np
 from ivalue.backends.onnx.dtypes import OLDEST_OPSET, element_type, needed_opset
 from ivalue.backends.onnx.library import messages
 from ivalue.backends.onnx.values import Var
-from ivalue.backends.onnx.writer import SMALL, Body, OnnxNode, is_random
+from ivalue.backends.onnx.writer import SMALL, Body, OnnxNode
 from ivalue.errors import printable
 from ivalue.tensors.basics import dtype_of
+from ivalue.types.dtypes import DType
 from ivalue.types.sizes import SymInt
 
 _IR_VERSIONS = {20: 9, 21: 10, 22: 10, 23: 11}
@@ -33,17 +34,17 @@ def all_nodes(body: Body) -> Iterator[OnnxNode]:
             yield from all_nodes(inner)
 
 
-def random_values(body: Body) -> set[Var | None]:
-    """Return the values of a body that may depend on a random draw."""
-    found: set[Var | None] = set()
+def sources_of(body: Body, outputs: list[Var]) -> list[frozenset[str | DType]]:
+    """Return the operators that each of `outputs` may depend on, and the dtypes that they give."""
+    found: dict[Var | None, frozenset[str | DType]] = {}
     for node in body.nodes:
-        bodies = _bodies(node)
-        nodes = [node, *(it for inner in bodies for it in all_nodes(inner))]
+        nodes = [node, *(it for inner in _bodies(node) for it in all_nodes(inner))]
         read = [var for it in nodes for var in it.inputs]
         read += [var for it in nodes for inner in _bodies(it) for var in inner.outputs]
-        if any(is_random(it.kind) for it in nodes) or not found.isdisjoint(read):
-            found.update(node.outputs)
-    return found
+        own = [it.kind for it in nodes] + [var.dtype for it in nodes for var in it.outputs]
+        sources = frozenset(own).union(*(found.get(it, ()) for it in read))
+        found.update(dict.fromkeys(node.outputs, sources))
+    return [found.get(it, frozenset()) for it in outputs]
 
 
 def prune(body: Body, uses: Counter[Var | None]) -> None:

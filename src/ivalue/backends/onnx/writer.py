@@ -16,7 +16,6 @@ from ivalue.backends.onnx.values import Unsupported, Var
 from ivalue.tensors.basics import dtype_of
 from ivalue.types.dtypes import DType
 from ivalue.types.model import Type
-from ivalue.types.sizes import Size, symbols_of
 
 SMALL = 256
 """Constants up to this many elements are shared by content, and cast ahead of the run."""
@@ -47,8 +46,6 @@ class Body:
 class Writer:
     def __init__(self) -> None:
         self.main = self.body = Body()
-        self.symbols: frozenset[str] = frozenset()
-        """The names in the sizes of the inputs."""
         self.has_one_thread = False
         """The model is for a session that runs on one thread, and is not written to a file."""
         self.argument_types: Sequence[Type] = ()
@@ -189,10 +186,6 @@ class Writer:
         size = self.op("Squeeze", vector)
         size.dims = ()
         return size
-
-    def is_given(self, size: Size) -> bool:
-        """Whether the sizes of the inputs settle a size, so that no data has a say in it."""
-        return symbols_of(size) <= self.symbols
 
     def sizes(self, x: Var) -> list[Any]:
         return [self.size(x, dim) for dim in range(x.rank)]

@@ -35,9 +35,9 @@ def mean(g: Writer, x: Var, dims: list[int], keepdim: bool, _: object) -> Var:
     # Runtimes know a normalization that is written by hand by its Pow.
     terms = g.op("Pow", made.inputs[0], 2) if made and is_square and x.dtype is DType.float32 else x
     result = _reduced(g, "ReduceMean", terms, dims, keepdim)
-    # A size that data decides may well be 0. The runtime then gives 0 for torch's NaN.
+    # The runtime gives 0 for the mean of nothing, and torch NaN.
     sizes = [x.shape[dim] for dim in dims]
-    if all(it is not None and (g.is_given(it) or is_nonnegative(it - 1)) for it in sizes):
+    if all(it is not None and is_nonnegative(it - 1) for it in sizes):
         return result
     is_empty = g.op("Size", x).eq(0)
     return result + g.where(is_empty, g.cast(math.nan, x.dtype), 0)
