@@ -194,6 +194,9 @@ def test_float_weights_between_rounded_activations_stay_as_they_are(tmp_path):
     layers = Calling(rounded), nn.MaxPool2d(2), conv, Calling(rounded), nn.AdaptiveMaxPool2d(1)
     model = nn.Sequential(*layers, nn.Flatten(), Calling(rounded), linear, Calling(rounded))
     exported(model, images(), tmp_path, 1e-6)
+    model = nn.Sequential(Calling(rounded), linear, Calling(rounded))
+    for sizes in (5, 5, 5), (5, 3, 4):
+        exported(model, [(torch.randn(n, 3, 8),) for n in sizes], tmp_path, 1e-6)
 
 
 def test_a_reference_model(tmp_path):

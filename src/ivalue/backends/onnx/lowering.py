@@ -11,8 +11,9 @@ import numpy as np
 
 from ivalue.backends.onnx import strided
 from ivalue.backends.onnx.dtypes import NEWEST_OPSET
-from ivalue.backends.onnx.expansions.expanding import Expanding
 from ivalue.backends.onnx.library import schemas
+from ivalue.backends.onnx.size_checks import require_fitting_sizes
+from ivalue.backends.onnx.squeezing import Squeezing
 from ivalue.backends.onnx.table import find_rule, load_rules
 from ivalue.errors import UsageError, brief, describe
 from ivalue.ir.graph import Graph
@@ -32,7 +33,7 @@ UserRules = Mapping[str, Callable[..., Any]]
 _AUTOGRAD_MARKS = ("aten::detach_", "aten::requires_grad_", "aten::retain_grad")
 
 
-class Lowering(Expanding):
+class Lowering(Squeezing):
     """Keeps a call whole if an ONNX rule takes it. The user's rules come before all others."""
 
     def __init__(self, source: Graph, rules: UserRules) -> None:
@@ -53,6 +54,7 @@ class Lowering(Expanding):
             return inputs[: len(node.outputs)]
         name = node.overload if node.overload in self._users_rules else node.kind
         if name not in self._users_rules:
+            require_fitting_sizes(node, inputs)
             return self._for_each_flag(node, inputs)
         found = self._users_rules[name](self._add_given, *inputs)
         results = [found] if len(node.outputs) == 1 else list(found or ())

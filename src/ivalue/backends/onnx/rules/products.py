@@ -15,18 +15,19 @@ from ivalue.types.dtypes import DType
 
 _SEEN_THROUGH = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
 
-rule("matmul")(lambda g, x, y: x @ y)
+
+def was_integers(g: Writer, x: Var | None) -> bool:
+    while (made := None if x is None else g.makers.get(x)) and made.kind in _SEEN_THROUGH:
+        x = made.inputs[0]
+    return made is not None and made.kind == "DequantizeLinear"
 
 
 def kept_in_floats(g: Writer, x: Var, weight: Var) -> Var:
     """Hide that `x` was integers unless `weight` was too, or ONNX Runtime would round that."""
+    return g.op("Sum", x) if was_integers(g, x) and not was_integers(g, weight) else x
 
-    def was_integers(it: Var | None) -> bool:
-        while (made := None if it is None else g.makers.get(it)) and made.kind in _SEEN_THROUGH:
-            it = made.inputs[0]
-        return made is not None and made.kind == "DequantizeLinear"
 
-    return g.op("Sum", x) if was_integers(x) and not was_integers(weight) else x
+rule("matmul")(lambda g, x, y: kept_in_floats(g, x, y) @ y)
 
 
 def _is_matrix_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.backends.onnx.rules.products import kept_in_floats
+from ivalue.backends.onnx.rules.products import kept_in_floats, was_integers
 from ivalue.backends.onnx.table import rule
 from ivalue.backends.onnx.values import Var
 from ivalue.backends.onnx.writer import Writer
@@ -77,7 +77,22 @@ def _is_max_pool(x: Tensor, *options: Any) -> bool:
 
 
 def max_pool(g: Writer, x: Var, *options: Any) -> Var:
-    return g.op("MaxPool", x, **_max_pool_attributes(*options))
+    """The runtime passes over NaN and may give a number for -inf. A sum shows if there are any."""
+    pool = partial(g.op, "MaxPool", **_max_pool_attributes(*options))
+    maxima = pool(x)
+    if x.dtype.category != "float" or was_integers(g, x):
+        return maxima
+
+    def mended() -> list[Var]:
+        has_nan, has_number = (
+            pool(g.cast(it, DType.float32)) > 0 for it in (g.op("IsNaN", x), x > -math.inf)
+        )
+        return [g.where(has_nan, math.nan, g.where(has_number, maxima, -math.inf))]
+
+    # A pool reads the layout that the runtime keeps between convolutions.
+    terms = g.op("GlobalAveragePool", x) if x.dtype is DType.float32 else x
+    is_finite = g.op("Abs", g.op("ReduceSum", terms, keepdims=0)) < math.inf
+    return g.branch(is_finite, lambda: [g.op("Identity", maxima)], mended)[0]
 
 
 def max_pool_with_indices(g: Writer, x: Var, *options: Any) -> tuple[Var, Var]:
