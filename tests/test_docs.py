@@ -54,6 +54,12 @@ class Session:
         return output.getvalue().replace(self.url, SITE)
 
 
+def agrees(shown, printed):
+    """A page may leave text out with `...`. Late decimals depend on the processor."""
+    shown = re.sub(r"(\.\d{4})\d+", r"\1...", shown)
+    return doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS)
+
+
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
@@ -79,8 +85,7 @@ def test_transcripts_are_real(section, session):
     for language, text, output in blocks:
         for step, shown in COMMAND.findall(text) if language == "console" else [(text, output)]:
             printed = session.run(language, step)
-            matches = doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS)
-            assert matches, f"{step}\nprints\n{printed}"
+            assert agrees(shown, printed), f"{step}\nprints\n{printed}"
 
 
 def samples(page):
