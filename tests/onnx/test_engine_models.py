@@ -47,7 +47,7 @@ def test_forces_have_atoms_and_edges_dynamic(cases):
     path = cases / "models/spk_schnet_forces.pt"
     ours = assert_runs_like_numpy(path, ivalue.load(path.with_suffix(".calls.pt")))
     (entry,) = ours._code.linker._entries.values()
-    assert [it.is_fixed for it in entry.__self__.variants] == [False, True]
+    assert [it.is_fixed for it in entry.__self__.variants] == [False]
 
 
 class Heads(nn.Module):
