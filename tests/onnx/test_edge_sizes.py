@@ -86,4 +86,18 @@ def test_max_pools_keep_nan_and_infinity(exported, dtype):
     plain = torch.randn(1, 16, 4, 6, dtype=dtype)
     spoiled = plain.clone().index_fill(3, torch.tensor([2]), torch.nan)
     masked = plain.clone().index_fill(3, torch.tensor([0, 1]), -torch.inf)
-    exported(nn.MaxPool2d(2), [(plain,)], [(spoiled,), (masked,), (spoiled + masked,)])
+    pool = nn.MaxPool2d(2, padding=1, return_indices=True)
+    exported(pool, [(plain,)], [(spoiled,), (masked,), (spoiled + masked,)], traces=True)
+
+
+class Extremes(nn.Module):
+    def forward(self, x):
+        first, second = float(x[0]), float(x[1])
+        at = torch.tensor([0, 0, 1, 1])
+        scattered = [x.flip(0).scatter_reduce(0, at, x, how) for how in ["amax", "amin"]]
+        return torch.cat(scattered), x[3] * max(first, second), x[3] * min(first, second)
+
+
+def test_other_extremes_treat_nan_as_torchscript_does(exported):
+    spoiled = torch.arange(1.0, 5).repeat(4, 1).fill_diagonal_(torch.nan)
+    exported(torch.jit.script(Extremes()), [(torch.randn(4),)], [(it,) for it in spoiled])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 from typing import Any
 
@@ -87,7 +88,17 @@ def scatter(g: Writer, x: Var, dim: int, positions: Var, source: Var) -> Var:
 
 @rule("scatter_reduce.two")
 def scatter_reduce(g: Writer, x: Var, dim: int, at: Var, source: Var, how: str, _: bool) -> Var:
-    return _scattered(g, x, dim, not_negative(g, at), source, how)
+    result = _scattered(g, x, dim, not_negative(g, at), source, how)
+    if how not in ("amax", "amin") or x.dtype.category != "float":
+        return result
+
+    def with_nan() -> list[Var]:
+        flags = g.op("IsNaN", x), g.op("IsNaN", source)
+        return [g.where(_scattered(g, flags[0], dim, at, flags[1], "amax"), math.nan, result)]
+
+    # The runtime passes over NaN. A sum shows whether there may be any.
+    total = g.op("ReduceSum", source, keepdims=0) + g.op("ReduceSum", x, keepdims=0)
+    return g.branch(g.op("IsNaN", total), with_nan, lambda: [g.op("Identity", result)])[0]
 
 
 @rule("nonzero")

@@ -105,6 +105,9 @@ def _extreme(kind: str, g: Writer, x: Any, y: Any = None) -> Var:
         items = g.vector(x, NUMBER_DTYPES[g.results[0]]) if isinstance(x, list) else x
         return g.op(f"Reduce{kind}", items, keepdims=0)
     first, second = _numbers(g, x, y)
+    if first.dtype is FLOAT64:  # a comparison with NaN chooses the second
+        is_first = first > second if kind == "Max" else first < second
+        return _declared(g, g.where(is_first, first, second))
     result = _declared(g, g.op(kind, first, second))
     result.is_nonnegative |= kind == "Max" and (first.is_nonnegative or second.is_nonnegative)
     return result

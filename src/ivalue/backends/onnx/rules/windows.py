@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -76,29 +77,46 @@ def _is_max_pool(x: Tensor, *options: Any) -> bool:
     return all(pad < size for pad, size in pairs)
 
 
-def max_pool(g: Writer, x: Var, *options: Any) -> Var:
-    """The runtime passes over NaN and may give a number for -inf. A sum shows if there are any."""
-    pool = partial(g.op, "MaxPool", **_max_pool_attributes(*options))
-    maxima = pool(x)
+def _mended(g: Writer, x: Var, result: Var, mend: Callable[[], Var]) -> Var:
+    """The runtime's max pools pass over NaN and -inf. A sum shows whether `x` has any."""
     if x.dtype.category != "float" or was_integers(g, x):
-        return maxima
-
-    def mended() -> list[Var]:
-        has_nan, has_number = (
-            pool(g.cast(it, DType.float32)) > 0 for it in (g.op("IsNaN", x), x > -math.inf)
-        )
-        return [g.where(has_nan, math.nan, g.where(has_number, maxima, -math.inf))]
-
+        return result
     # A pool reads the layout that the runtime keeps between convolutions.
     terms = g.op("GlobalAveragePool", x) if x.dtype is DType.float32 else x
     is_finite = g.op("Abs", g.op("ReduceSum", terms, keepdims=0)) < math.inf
-    return g.branch(is_finite, lambda: [g.op("Identity", maxima)], mended)[0]
+    return g.branch(is_finite, lambda: [g.op("Identity", result)], lambda: [mend()])[0]
+
+
+def _any_in_window(g: Writer, flags: Var, *options: Any) -> Var:
+    return g.op("MaxPool", g.cast(flags, DType.float32), **_max_pool_attributes(*options)) > 0
+
+
+def max_pool(g: Writer, x: Var, *options: Any) -> Var:
+    def mend() -> Var:
+        numbers = g.where(_any_in_window(g, x > -math.inf, *options), maxima, -math.inf)
+        return g.where(_any_in_window(g, g.op("IsNaN", x), *options), math.nan, numbers)
+
+    maxima = g.op("MaxPool", x, **_max_pool_attributes(*options))
+    return _mended(g, x, maxima, mend)
 
 
 def max_pool_with_indices(g: Writer, x: Var, *options: Any) -> tuple[Var, Var]:
     """The maxima have a node of their own, which is quicker where the indices are not used."""
-    _, places = g.ops("MaxPool", 2, x, **_max_pool_attributes(*options))
-    return max_pool(g, x, *options), places % math.prod(g.sizes(x)[2:])
+    attributes, extents = _max_pool_attributes(*options), g.sizes(x)[2:]
+
+    def mend() -> Var:
+        """Torch takes a window's last NaN, and its first element if all are -inf."""
+        order = g.cast(g.op("Range", 0, g.var(math.prod(extents)), 1), DType.float64)
+        order = g.op("Expand", g.reshape(order, extents), g.op("Shape", x))
+        last_nan, first = (
+            g.cast(g.op("MaxPool", it, **attributes), DType.int64)
+            for it in (g.where(g.op("IsNaN", x), order, -1), -order)
+        )
+        of_numbers = g.where(_any_in_window(g, x > -math.inf, *options), places, -first)
+        return g.where(last_nan >= 0, last_nan, of_numbers)
+
+    places = g.ops("MaxPool", 2, x, **attributes)[1] % math.prod(extents)
+    return max_pool(g, x, *options), _mended(g, x, places, mend)
 
 
 def avg_pool(g: Writer, x: Var, size: list[int], stride: list[int], *options: Any) -> Var:
