@@ -1,6 +1,7 @@
 """Boxes, objects and cells in `pickle`: trimmed, out of band, and readable without torch."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -138,3 +139,10 @@ print(tensors["coo"], ivalue.tensor_info(tensors["parameter"]).is_parameter, sma
 """
     printed = run_without_torch(code, tmp_path / "box").stdout
     assert printed == "SparseTensor(float32, [2, 2]) True [torch.float16, Device('cpu'), (1,)]\n"
+
+
+def test_buffers_hold_no_memoryview():
+    """Python 3.11 can crash if it collects such a buffer in a cycle."""
+    buffers = []
+    pickle.dumps(IValue([np.ones(512), torch.ones(512)]), 5, buffer_callback=buffers.append)
+    assert [type(held) for held in gc.get_referents(*buffers)] == [np.ndarray, np.ndarray]

@@ -240,7 +240,9 @@ class Preparer(Rebuilder):
             must_write = at in of_torch or (at in written and not may_freeze)
             buffer: Any
             if self._has_buffers:
-                buffer = pickle.PickleBuffer((data.copy() if self._has_cells else data).data)
+                # Over a memoryview, the buffer crashes Python 3.11 when it is collected in a cycle.
+                held: Any = data.copy() if self._has_cells else data
+                buffer = pickle.PickleBuffer(held)
             else:
                 buffer = data.tobytes()
             root.recipe = _root, (buffer, must_write)
