@@ -199,6 +199,17 @@ def test_float_weights_between_rounded_activations_stay_as_they_are(tmp_path):
         exported(model, [(torch.randn(n, 3, 8),) for n in sizes], tmp_path, 1e-6)
 
 
+def test_float_activations_are_not_rounded_for_a_quantized_weight(tmp_path):
+    weight, scales, zeros = torch.randn(64, 64), torch.full([64], 0.03), torch.zeros(64).int()
+
+    def products(x):
+        rounded = torch.fake_quantize_per_channel_affine(weight, scales, zeros, 1, -128, 127)
+        alike = torch.fake_quantize_per_tensor_affine(weight, 0.03, 0, -128, 127)
+        return x @ rounded, nn.functional.linear(x, alike), nn.functional.linear(x[0], alike)
+
+    exported(Calling(products), [(torch.randn(1, n, 64),) for n in (2, 3, 4)], tmp_path)
+
+
 def test_a_reference_model(tmp_path):
     calls, mapping = images(), quantization.get_default_qconfig_mapping()
     (observed := quantize_fx.prepare_fx(Residual().eval(), mapping, calls[0]))(*calls[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,12 @@ def kept_in_floats(g: Writer, x: Var, weight: Var) -> Var:
     return g.op("Sum", x) if was_integers(g, x) and not was_integers(g, weight) else x
 
 
-rule("matmul")(lambda g, x, y: kept_in_floats(g, x, y) @ y)
+def _unrounded(g: Writer, x: Var, y: Var) -> tuple[Var, Var]:
+    """In a matrix product, a weight that was integers gets the activations rounded too."""
+    return kept_in_floats(g, x, y), kept_in_floats(g, y, x)
+
+
+rule("matmul")(lambda g, x, y: operator.matmul(*_unrounded(g, x, y)))
 
 
 def _is_matrix_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -38,7 +44,7 @@ def _is_matrix_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 @rule("linear", when=_is_matrix_layer)
 def linear(g: Writer, x: Var, weight: Var, bias: Var | None) -> Var:
     """Other ranks decompose into MatMul and Add, which is the form that runtimes look for."""
-    return g.op("Gemm", kept_in_floats(g, x, weight), weight, bias, transB=1)
+    return g.op("Gemm", *_unrounded(g, x, weight), bias, transB=1)
 
 
 def _is_standard(query: Tensor, key: Tensor, value: Tensor, mask: Any, *options: Any) -> bool:
