@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ivalue
+from ivalue.passes.differentiate import table
 from ivalue.runtime.programs import arguments_of, compile_program, program_of
 from tests.script.oracle import archive_of, assert_same, converted, torch_load
 
@@ -217,7 +218,8 @@ def test_the_gradient_of_a_weight_starts_empty_at_each_call():
     assert [module(np.ones((5, 3)), 0).tolist() for _ in range(2)] == [[5, 5, 5]] * 2
 
 
-def test_an_operator_without_a_derivative_is_listed_and_raises_until_it_gets_one():
+def test_an_operator_without_a_derivative_is_listed_and_raises_until_it_gets_one(monkeypatch):
+    monkeypatch.setattr(table, "_USERS", {})  # other tests look for what has a derivative
     module = ivalue.load(
         module_of("""
             kept = {"x": x}

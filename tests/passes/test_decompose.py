@@ -82,6 +82,12 @@ def f(x, n: int):
     ]
 
 
+def test_sizes_whose_expressions_grow_long_still_have_values():
+    steps = "    x = x[1:-1].repeat(2, 1)[: len(x) // 2 + 3]\n" * 4
+    source = f"def f(x):\n{steps}    return x.repeat(len(x), 1).roll(1, 0).mean(0)"
+    check(source, ["Float(n, 4)"], [(torch.randn(9, 4),)])
+
+
 def test_a_list_that_is_changed_stays_one_list():
     source = """
 def f(x, n: int):

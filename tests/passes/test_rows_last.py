@@ -44,6 +44,12 @@ def test_any_choice_of_nodes_gives_the_same(seed, monkeypatch):
         assert ivalue.diff(run(turned, arrays), run(graph, arrays), rtol=1e-4, atol=1e-5) == []
 
 
+def test_an_operand_with_a_second_symbolic_size_is_not_turned():
+    graph = typed_graph("def f(x, y):\n    return x * y", "Float(n, 6, 2)", "Float(n, m, 1)")[1]
+    translation = Translation(graph, ())
+    assert not rows_last.worth_turning(translation.run().graph, translation.steps)
+
+
 def test_short_rows_are_turned_and_long_ones_are_not():
     assert len(rows_last.worth_turning(*translated())) > 5
     graph = typed_graph("def f(x, y):\n    return x * y", "Float(n, 128)", "Float(n, 1)")[1]

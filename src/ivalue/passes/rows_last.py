@@ -76,7 +76,8 @@ def _gain(step: Step) -> float | None:
     x, own = operands[0], found[0]
     if op_info(step.schema).is_pointwise or name in ("aten::expand", "aten::to.dtype"):
         shapes = [[*[1] * (result.rank - it.rank), *it.shape] for it in operands if it.rank]
-        if any(it[0] not in (1, result.shape[0]) for it in shapes):
+        is_open = any(isinstance(size, SymInt) for it in shapes for size in it[1:])
+        if is_open or any(it[0] not in (1, result.shape[0]) for it in shapes):
             return None
         is_plain = all(it == result.shape for it in shapes)
         return 0 if is_plain else _RUN * rows.width / _run_length([result.shape, *shapes])

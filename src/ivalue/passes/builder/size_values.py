@@ -14,6 +14,8 @@ from ivalue.types.sizes import Atom, Size, SymInt, UndecidedError, symbol
 Source = Value | tuple[Value, int]
 """An int, or a tensor and one of its dimensions."""
 
+# A longer expression gets a symbol, or products of such would be too long to have a value.
+_LONGEST_TEXT = 48
 _FUNCTIONS = {"//": "aten::floordiv.int", "min": "prim::min.int", "max": "prim::max.int"}
 
 
@@ -30,6 +32,7 @@ class SizeValues:
         self.taken: set[str] = set()
         """The symbols that the graph came with."""
         self._names = (name for n in count() if (name := f"u{n}") not in self.taken)
+        self._abbreviations: dict[str, SymInt] = {}
         self._queries: dict[tuple[Value, int], Value] = {}
 
     def fresh(self, signed: bool = False) -> SymInt:
@@ -53,6 +56,12 @@ class SizeValues:
         is_new_symbol = isinstance(size, SymInt) and size.atom and not size.atom.function
         if size is None or not (self.is_available(size) or (may_be_new and is_new_symbol)):
             size = self.fresh(isinstance(source, Value))
+        elif isinstance(size, SymInt) and len(size.text) > _LONGEST_TEXT and not may_be_new:
+            if not self.is_available(self._abbreviations.get(size.text)):
+                self._abbreviations[size.text] = self.fresh(
+                    isinstance(source, Value) and size.low < 0
+                )
+            size = self._abbreviations[size.text]
         if isinstance(size, SymInt) and size.text not in self.sources:
             self.sources[size.text] = source
         return size
