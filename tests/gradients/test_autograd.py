@@ -142,6 +142,40 @@ PROGRAMS = {
         return y""",
     "a call that reaches no gradient": """
         return self.gradient(x.requires_grad_() ** 2, x) if n == 2 else x.relu_()""",
+    "other calls that return their argument": """
+        a, y, turned = x.requires_grad_() * 2, x.sum(1), x[:1].expand(2, 3).t()
+        same = [a.contiguous(), y.flatten(), torch.dropout(y, 0.5, False)]
+        copied = turned.contiguous()
+        total = (a.sin() + same[0].cos()).sum() + (y * same[1].exp() * same[2].sin()).sum()
+        total = total + (turned * copied.sin()).sum()
+        return [self.gradient(total, it) for it in same], self.gradient(total, copied)""",
+    "the second derivative of a norm at 0": """
+        z = x.requires_grad_() - x.detach() * (x[:, :1] > 0)
+        return self.gradient(self.gradient(z.norm(2, 1), x).square(), x)""",
+    "a stored gradient that is cleared": """
+        x.requires_grad_().sin().sum().backward()
+        held, forces = x.grad, -x.grad
+        x.grad.data.zero_()
+        return forces, held, x.grad""",
+    "an early return beside branches of different ranks": """
+        y = x.requires_grad_().exp()
+        y = y.sum(0) if bool(x.sum() > 0) else y[None]
+        if bool(x.sum() > 100):
+            return y
+        return self.gradient(y.softmax(-1) * y, x)""",
+    "a list with an item for each kind in the data": """
+        kinds = x.requires_grad_()[:, 0].abs().long()
+        parts = [x[kinds == kind].sin().sum(0).square() for kind in torch.unique(kinds)]
+        return self.gradient(torch.cat(parts), x)""",
+    "pieces whose sizes are data": """
+        counts: List[int] = torch.bincount(x[:, 0].abs().long()).tolist()
+        parts = [it.sum(0).square() for it in torch.split(x.requires_grad_(), counts)]
+        return self.gradient(torch.stack(parts + [it.cos() for it in x.unbind()]), x)""",
+    "complex numbers on the way": """
+        c = torch.complex(x.requires_grad_(), x.sin())
+        s = torch.polar(x.exp(), x.cos()) * c.conj() / (c + 2) + torch.exp(1j * x).sum(0)
+        y = s.real * s.imag + s.abs()
+        return self.gradient(y, x), self.gradient(y, c)""",
     "sizes that broadcast only sometimes": """
         rows = x.requires_grad_()[x[:, 0] >= x[:, 0].max() - 100 * (n % 2)]
         return self.gradient((rows * x).sin(), x)""",
@@ -201,8 +235,12 @@ def test_branches_and_loops_stay_in_one_program(name, tmp_path):
             "behind the back of autograd",
         ),
         (
-            "x.requires_grad_().sum().backward()\nx.grad.zero_()\nreturn x.grad",
-            "written in place",
+            "x.requires_grad_().sum().backward()\nx.grad.zero_()\nx.sum().backward()\nreturn x",
+            "has been read",
+        ),
+        (
+            "y = torch.linalg.vector_norm(x.requires_grad_() * 1j)\nreturn self.gradient(y, x)",
+            "on complex numbers",
         ),
         ("assert n > 9, 'too few'\nreturn self.gradient(x.requires_grad_(), x)", "too few"),
     ],

@@ -22,7 +22,7 @@ from ivalue.ir.program import Program
 from ivalue.ir.structures import Fixed
 from ivalue.operators.kernel_table import Function
 from ivalue.operators.preparing import PREPARING
-from ivalue.passes.differentiate.assumptions import FAILED, Assumptions, Branches
+from ivalue.passes.differentiate.assumptions import FAILED, Assumptions, Branches, corrected
 from ivalue.passes.differentiate.programs import gradient_program
 from ivalue.passes.differentiate.symbols import (
     Shapes,
@@ -53,7 +53,7 @@ class _Call(NamedTuple):
 
 class _Variant(NamedTuple):
     function: Function
-    guesses: dict[int, bool]
+    guesses: dict[int, int]
     weights: dict[Path, Any]
     has_gradients: bool
 
@@ -89,7 +89,7 @@ class GradientVariants:
     def _run_differentiated(self, arguments: Sequence[Any]) -> Any:
         if self._revision != (current := revision() + rule_revision()):
             self._revision, self.variants = current, ()
-        guesses: dict[int, bool] = {}
+        guesses: dict[int, int] = {}
         for variant in self._candidates(arguments, guesses):
             try:
                 result = variant.function(*arguments)
@@ -97,11 +97,7 @@ class GradientVariants:
                 if not str(error).startswith(FAILED):
                     raise
                 # The program is functional, so it has changed nothing yet.
-                failed = int(str(error).removeprefix(FAILED))
-                known = {
-                    at: it != (at == failed) for at, it in variant.guesses.items() if at <= failed
-                }
-                guesses |= known
+                guesses |= corrected(variant.guesses, str(error))
                 continue
             if result is not MISS:
                 if variant is not self.variants[0]:
@@ -116,7 +112,7 @@ class GradientVariants:
                 return result
         return self._ordinary.run(arguments)
 
-    def _candidates(self, arguments: Sequence[Any], guesses: dict[int, bool]) -> Iterator[_Variant]:
+    def _candidates(self, arguments: Sequence[Any], guesses: dict[int, int]) -> Iterator[_Variant]:
         yield from self.variants
         for _ in range(_MOST_BUILDS_FOR_A_CALL):
             with PREPARING, collector_paused():
@@ -130,7 +126,7 @@ class GradientVariants:
                 self.variants = (variant, *current[: _MOST_VARIANTS - 1])
             yield variant
 
-    def _build(self, arguments: Sequence[Any], guesses: dict[int, bool]) -> _Variant:
+    def _build(self, arguments: Sequence[Any], guesses: dict[int, int]) -> _Variant:
         self.builds += 1
         leaves = dict(leaves_of(arguments))
         seen = self._seen.setdefault(tuple((at, _kind_of(it)) for at, it in leaves.items()), [])
@@ -148,7 +144,8 @@ class GradientVariants:
         for sizes, assumed in [
             (symbols, Assumptions(calls, Branches.ON_SIZES, dict(guesses))),
             (symbols, Assumptions(calls, Branches.ALL, dict(guesses))),
-            ({}, Assumptions(calls[:1], Branches.ALL, dict(guesses))),
+            (symbols, Assumptions(calls, Branches.AND_LOOPS, dict(guesses))),
+            ({}, Assumptions(calls[:1], Branches.AND_LOOPS, dict(guesses))),
         ]:
             try:
                 program, has_gradients = gradient_program(self._graph, self._code, sizes, assumed)

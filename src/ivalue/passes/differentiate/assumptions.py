@@ -28,7 +28,7 @@ from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.specialize.terms import UNKNOWN, Term
 from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types import model
-from ivalue.types.model import TensorType, Type
+from ivalue.types.model import ListType, TensorType, Type
 from ivalue.types.sizes import SymInt, is_nonnegative, match_sizes, substitute
 
 FAILED = "the call does not run as the program's examples did, at assumption "
@@ -41,6 +41,8 @@ class Branches(IntEnum):
     ON_SIZES = 1
     """Those that the sizes of the arguments settle, and alike in all the examples."""
     ALL = 2
+    AND_LOOPS = 3
+    """The turns of each `for` loop, and the length of a list made from a tensor, are fixed too."""
 
 
 @dataclass
@@ -49,10 +51,19 @@ class Assumptions:
 
     calls: Sequence[Sequence[Any]]
     branches: Branches
-    guesses: dict[int, bool] = field(default_factory=dict)
+    guesses: dict[int, int] = field(default_factory=dict)
     """The outcomes of the assumptions that the sizes do not settle. Evaluating adds to them."""
     unused: set[tuple[int, int]] = field(default_factory=set)
     """The gradients that are known not to exist, as `differentiate` names them."""
+
+
+def corrected(guesses: dict[int, int], message: str) -> dict[int, int]:
+    """Return the outcomes that are known once a run has failed one of its checks."""
+    failed, *count = map(int, message.removeprefix(FAILED).split())
+    known = {at: it for at, it in guesses.items() if at <= failed}
+    if failed in known:
+        known[failed] = count[0] if count else not known[failed]
+    return known
 
 
 class _Operators(TypedOperators):
@@ -97,10 +108,27 @@ class _Operators(TypedOperators):
             return bool(condition.constant)
         self._checks += 1
         if (outcome := self.settled(condition)) is None:
-            outcome = self._assumed.guesses.setdefault(self._checks, guess)
+            outcome = bool(self._assumed.guesses.setdefault(self._checks, guess))
         holds = condition if outcome else self.call("aten::__not__", condition)
         self.call("aten::_assert_scalar", holds, f"{FAILED}{self._checks}")
         return outcome
+
+    def fixes_counts(self) -> bool:
+        return self._assumed.branches is Branches.AND_LOOPS and not self.residual.is_in_loop()
+
+    def rows(self, x: Term, dim: Term | int, count: Term) -> list[Term]:
+        return [self.call("aten::select", x, dim, at) for at in range(count.constant)]
+
+    def assume_count(self, count: Term) -> Term:
+        """Return a constant for an int. A run in which it has another value says which."""
+        if count.constant is not UNKNOWN:
+            return count
+        self._checks += 1
+        examples = self.in_examples(count) or [1]
+        value = int(self._assumed.guesses.setdefault(self._checks, examples[0]))
+        message = self.call("aten::add", f"{FAILED}{self._checks} ", self.call("aten::str", count))
+        self.call("aten::_assert_scalar", self.call("aten::eq", count, value), message)
+        return self.residual.from_payload(value, model.INT)
 
     def call(self, name: str, *arguments: Any) -> Term:
         return self._padded.call(name, *arguments)
@@ -112,6 +140,10 @@ class _Operators(TypedOperators):
             return [self._stored_gradient(node, terms[0])]
         if node.kind == "aten::squeeze" and (squeezed := self._squeezed(*terms)) is not None:
             return [squeezed]
+        if node.kind == "aten::unbind" and self.fixes_counts():
+            x, dim = terms
+            rows = self.rows(x, dim, self.assume_count(self.call("aten::size", x, dim)))
+            return [self.residual.new_list(node.output.type, rows)]
         results = super().apply(node, terms)
         if node.kind == "aten::tensor" and terms[3].constant is True:
             self.call("aten::requires_grad_", results[0])
@@ -188,12 +220,34 @@ class AssumingEvaluator(FlatEvaluator):
         self._assuming = _Operators(residual, start, assumed)
         super().__init__(known, self._assuming)
         self._branches = assumed.branches
-        self._handlers = {**self._handlers, "prim::If": AssumingEvaluator._branch}
+        self._handlers = {
+            **self._handlers,
+            "prim::If": AssumingEvaluator._branch,
+            "prim::Loop": AssumingEvaluator._loop,
+            "prim::tolist": AssumingEvaluator._to_list,
+        }
+
+    def _to_list(self, node: Node, inputs: list[Term]) -> list[Term]:
+        residual, type = self._residual, node.output.type
+        (listed,) = super()._to_list(node, inputs)
+        if listed.items is not None or type is not ListType(model.INT):
+            return [listed]
+        if not self._assuming.fixes_counts():
+            return [listed]
+        count = self._assuming.assume_count(self._assuming.call("aten::len", inputs[0]))
+        rows = self._assuming.rows(inputs[0], 0, count)
+        return [residual.new_list(type, [self._assuming.call("aten::Int", it) for it in rows])]
+
+    def _loop(self, node: Node, inputs: list[Term]) -> list[Term]:
+        trips, *rest = inputs
+        if self._assuming.fixes_counts():
+            trips = self._assuming.assume_count(trips)
+        return super()._loop(node, [trips, *rest])
 
     def _branch(self, node: Node, inputs: list[Term]) -> list[Term]:
         (condition,), residual = inputs, self._residual
         is_open = residual.store.truth(condition) is None and not any(map(_raises, node.blocks))
-        may_guess = self._branches is Branches.ALL and not residual.is_in_loop()
+        may_guess = self._branches >= Branches.ALL and not residual.is_in_loop()
         is_settled = self._branches and self._assuming.settled(condition) is not None
         if is_open and (may_guess or is_settled):
             return self._block(node.blocks[not self._assuming.assume(condition, True)])

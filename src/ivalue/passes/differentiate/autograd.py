@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from ivalue.ir.constants import constant_value
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import AUTOGRAD_CALLS
 from ivalue.ir.nodes import Block, Node, Value
@@ -14,7 +13,7 @@ from ivalue.operators.kernel_table import find_kernel
 from ivalue.operators.schemas import Schema
 from ivalue.passes.builder.control_flow import loop
 from ivalue.passes.builder.handles import Handle, Tensor, Unknown, leaves
-from ivalue.passes.decompose.operands import cast, full, require_sizes, zeros_like
+from ivalue.passes.decompose.operands import cast, full, is_complex, require_sizes, zeros_like
 from ivalue.passes.decompose.translation import Translation
 from ivalue.passes.differentiate import table
 from ivalue.passes.differentiate.dependence import (
@@ -24,6 +23,7 @@ from ivalue.passes.differentiate.dependence import (
     Dependence,
     may_have_gradient,
 )
+from ivalue.passes.differentiate.no_ops import returns_its_argument
 from ivalue.passes.differentiate.reverse import Sweep, checked_like, no_derivative, refusal
 from ivalue.passes.differentiate.scopes import enclosing, pass_out_of_branches
 from ivalue.passes.node_effects import info_of
@@ -38,7 +38,6 @@ _UNUSED = (
     "The differentiated Tensor at index {} appears to not have been used in the graph. "
     "Set allow_unused=True if this is the desired behavior."
 )
-_NO_OP_CASTS = ("aten::to", "aten::type_as", "aten::cpu")
 
 
 @collector_paused()
@@ -81,7 +80,7 @@ class _Differentiation(Translation):
     def __init__(self, source: Graph) -> None:
         table.load_rules()
         for node in source.walk():
-            if node.outputs and (node.kind in MARKS or _is_no_op_cast(node)):
+            if node.outputs and (node.kind in MARKS or returns_its_argument(node)):
                 node.output.replace_all_uses_with(node.input(0))
         super().__init__(source, table.DERIVATIVES)
         self.unused: set[tuple[int, int]] = set()
@@ -271,14 +270,15 @@ class _Differentiation(Translation):
                 raise refusal("the gradients of the outputs are not known before the run", node)
             elif seed.shape != output.shape:
                 self.call("_assert_tensor_metadata.", [seed, output.shape], {})
-            sweep.add(output, cast(seed, output.dtype).reshape(output.shape))
+            sweep.add(output, _conjugate(cast(seed, output.dtype)).reshape(output.shape))
         sweep.run(list(self._earlier_nodes()))
         wanted = {it.value for it in targets}
         for value in sweep.cotangents.keys() - wanted:
             block = value.node.block
             if block is not None and block.owner is not None and value.node is block.param_node:
                 raise refusal("cannot follow a gradient into the earlier turns of a loop", node)
-        found = [sweep.total(it.value) for it in targets]
+        totals = [sweep.total(it.value) for it in targets]
+        found = [it if it is None else _conjugate(it) for it in totals]
         pass_out_of_branches(self)
         return found
 
@@ -337,22 +337,16 @@ class _Differentiation(Translation):
         return result
 
 
+def _conjugate(gradient: Tensor) -> Tensor:
+    """A sweep carries the conjugates of torch's gradients, so real rules fit complex tensors."""
+    return gradient.conj() if is_complex(gradient) else gradient
+
+
 def _detached(result: Handle, inputs: list[Handle]) -> Handle:
     if isinstance(result, list):
         return list(map(partial(_detached, inputs=inputs), result))
     is_recorded = isinstance(result, Tensor) and may_have_gradient(result.value.type)
     return result.detach() if is_recorded and result.constant is None else result
-
-
-def _is_no_op_cast(node: Node) -> bool:
-    """Torch returns the very tensor from a cast that has nothing to do."""
-    info = info_of(node) if node.kind in _NO_OP_CASTS else None
-    if info is None:
-        return False
-    names = [it.name for it in info.schema.arguments]
-    copies = "copy" in names and constant_value(node.input(names.index("copy"))) is not False
-    dtypes = [getattr(it.type, "dtype", None) for it in (node.input(0), node.output)]
-    return not copies and dtypes[0] is dtypes[1] is not None
 
 
 def _is_constant(value: Value, marked: set[Value]) -> bool:

@@ -16,9 +16,7 @@ from ivalue.passes.node_effects import info_of
 from ivalue.types import model
 
 # These decompose, but into operators that have no derivative.
-_DEAD_ENDS = tuple(
-    f"aten::{name}" for name in ("fft_", "stft", "istft", "complex", "polar", "grid_sampler")
-)
+_DEAD_ENDS = tuple(f"aten::{name}" for name in ("fft_", "stft", "istft", "grid_sampler"))
 
 
 def has_derivative(schema: Schema) -> bool:
@@ -37,7 +35,7 @@ def has_derivative(schema: Schema) -> bool:
     is_core = schema.full_name in decompositions.CORE
     tables = (decompositions.NORMAL_FORMS, decompositions.DECOMPOSITIONS)
     is_decomposed = any(decompositions.find_rule(it, schema) for it in tables)
-    if is_core and not schema.name.startswith("aten::view_as"):
+    if is_core:
         return True  # it makes a tensor from numbers
     return is_decomposed and not schema.name.startswith(_DEAD_ENDS)
 

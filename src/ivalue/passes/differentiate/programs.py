@@ -13,10 +13,12 @@ from ivalue.ir.guards import Check
 from ivalue.ir.linking import AUTOGRAD_CALLS
 from ivalue.ir.nodes import Value
 from ivalue.ir.operations import named_operation
+from ivalue.ir.overloads import add_call
 from ivalue.ir.program import Program
 from ivalue.passes.differentiate.assumptions import AssumingEvaluator, Assumptions, Branches
 from ivalue.passes.differentiate.autograd import differentiate, targets_in
 from ivalue.passes.differentiate.dependence import DETACHING, MARKS, Dependence
+from ivalue.passes.differentiate.no_ops import returns_its_argument
 from ivalue.passes.differentiate.reverse import refusal
 from ivalue.passes.differentiate.symbols import shapes_of, shared_symbols
 from ivalue.passes.flat.call_start import Sizes
@@ -50,15 +52,17 @@ def _recording_program(
 def gradient_program(
     graph: Graph, known: KnownGraphs, sizes: Sizes, assumed: Assumptions
 ) -> tuple[Program, bool]:
-    """Return a program without calls of autograd, and whether the examples reach any.
+    """Return a program without calls of autograd, and whether the examples may reach any.
 
-    If they do, it has been made functional.
+    If they may, it has been made functional.
     """
     while True:
         program = _recording_program(graph, known, sizes, assumed)
-        if not any(node.kind in AUTOGRAD_CALLS for node in program.graph.walk()):
+        has_calls = any(node.kind in AUTOGRAD_CALLS for node in program.graph.walk())
+        if not has_calls and not assumed.guesses:  # only a run shows whether a guess is right
             return program, False
         _refuse_unrecorded_writes(program.graph)
+        _share_stored_gradients(program.graph)
         functionalize(program)
         unused = differentiate(program)
         if unused <= assumed.unused:
@@ -79,12 +83,31 @@ def general_gradient_program(
         return gradient_program(graph, known, sizes, Assumptions(calls, Branches.ON_SIZES))[0]
 
 
+def _share_stored_gradients(graph: Graph) -> None:
+    """Each read of a tensor's `.grad` gives the same tensor, so all of them see a write to it."""
+    first: dict[Value, Value] = {}
+    for node in list(graph.nodes()):
+        if node.kind == "prim::grad" and (uses := list(node.output.uses)):
+            x = node.input(0)
+            while x.node.kind in MARKS or returns_its_argument(x.node):
+                x = x.node.input(0)
+            if x not in first:  # the copy is known to share no memory
+                copy = add_call(graph, "aten::clone", [node.output], location=node.location)
+                copy.output.type = node.output.type
+                for made in copy, copy.input(1).node:
+                    made.move_after(node)
+                first[x] = copy.output
+            for user, offset in uses:
+                user.replace_input(offset, first[x])
+
+
 def _refuse_unrecorded_writes(graph: Graph) -> None:
     """Torch differentiates as if these had not happened, which no functional program can say."""
     targets, flow = targets_in(graph), Dependence(graph)
     ends = [node.input(0) for node in graph.walk() if node.kind in AUTOGRAD_CALLS]
     recorded = (flow.after(targets) & flow.before(ends)) - set(targets)
     is_enabled, read = True, set[Value]()
+    is_shared = all(node.block is graph for node in graph.find_all("prim::grad"))
     for node in graph.walk():
         if node.kind == "prim::grad":
             read.add(node.input(0))
@@ -100,7 +123,7 @@ def _refuse_unrecorded_writes(graph: Graph) -> None:
                 while (made := info_of(value.node)) is not None and made.is_view:
                     is_seen &= value.node.kind not in DETACHING
                     value = value.node.input(0)
-                if value.node.kind == "prim::grad":
-                    raise refusal("a `.grad` is written in place", node)
+                if value.node.kind == "prim::grad" and not is_shared:
+                    raise refusal("a `.grad` that a branch or loop reads is written in place", node)
                 if not is_seen and value in recorded and isinstance(value.type, TensorType):
                     raise refusal("a tensor is written behind the back of autograd", node)

@@ -12,12 +12,12 @@ from ivalue.operators.schemas import Schema
 from ivalue.passes.builder.building import Builder, Step
 from ivalue.passes.builder.control_flow import loop, merged
 from ivalue.passes.builder.handles import Handle, Tensor, Unknown, emit, leaves
-from ivalue.passes.decompose.operands import cast, zeros_like
+from ivalue.passes.decompose.operands import cast, is_complex, zeros_like
 from ivalue.passes.decompose.translation import Translation
 from ivalue.passes.differentiate.cotangents import Cotangent, Part, Update
 from ivalue.passes.differentiate.dependence import Dependence, may_have_gradient
 from ivalue.passes.differentiate.scopes import enclosing, without_symbols
-from ivalue.passes.differentiate.table import find_derivative
+from ivalue.passes.differentiate.table import find_derivative, users_derivative
 from ivalue.types import model
 from ivalue.types.model import ListType, TensorType
 from ivalue.types.relations import erase
@@ -89,6 +89,11 @@ class Sweep:
         derivative = step and find_derivative(step.schema)
         if step is None or derivative is None:
             raise self._without_rule(node)
+        if not _is_analytic(step) and any(
+            isinstance(it, Tensor) and is_complex(it)
+            for it in leaves([step.arguments, step.results])
+        ):
+            raise refusal(f"cannot differentiate {step.schema.name} on complex numbers", node)
         gradients = [self._total_or_zeros(it) for it in step.results]
         given = (
             (gradients[0], step.results[0]) if len(gradients) == 1 else (gradients, step.results)
@@ -259,6 +264,13 @@ class Sweep:
 
 def _is_inside(value: Value, block: Block) -> bool:
     return block in enclosing(value.node.block)
+
+
+def _is_analytic(step: Step) -> bool:
+    """Whether the rule for real numbers holds for complex ones too."""
+    names = ("abs", "acosh", "nan_to_num", "linalg_vector_norm", "cholesky", "linalg_cholesky")
+    is_real_only = step.schema.name.removeprefix("aten::").startswith(names)
+    return not is_real_only and users_derivative(step.schema) is None
 
 
 def _is_random(step: Step | None) -> bool:

@@ -42,6 +42,8 @@ derivatives("permute", lambda g, r, x, dims: g.permute(list(map(dims.index, rang
 derivatives("slice.Tensor", _sliced)
 derivatives("select.int", _selected)
 derivatives("cat", _pieces)
+derivatives("view_as_real", lambda g, r, x: g[..., 0].complex(-g[..., 1]))
+derivatives("view_as_complex", lambda g, r, x: call("stack.", [g.real(), -g.imag()], -1))
 derivatives("flip", lambda g, r, x, dims: g.flip(dims))
 derivatives("constant_pad_nd", lambda g, r, x, pads, _: g.constant_pad_nd([-it for it in pads]))
 derivatives(
@@ -170,9 +172,9 @@ def _norm(g: Tensor, r: Tensor, x: Tensor, order: Number, dims: list[int], *_: o
     g, r = _kept(g, x, dims), _kept(r, x, dims)
     if order == 1:
         return g * x.sign()
+    if order == 2:  # in this form, the second derivative at 0 is torch's NaN
+        return g * where(r.eq(0), 0, x / r)
     scale = where(r.eq(0), 0, g / where(r.eq(0), 1, r) ** (order - 1))
-    if order == 2:
-        return x * scale
     return x.sign() * where(x.eq(0), 1, x).abs().pow(order - 1) * scale
 
 
