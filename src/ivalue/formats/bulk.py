@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -115,19 +115,19 @@ def gathered(source: Source, spans: Sequence[tuple[int, int]]) -> Iterator[tuple
 
 
 def gathered_groups(
-    source: Source, spans: Sequence[tuple[int, int]]
+    source: Source, spans: Iterable[tuple[int, int]]
 ) -> Iterator[tuple[bytearray, int, int]]:
     """Yield buffers, each with where it starts in the source and how many of the spans it holds.
 
     The spans are short and in order. Those that lie close together are read in one call.
     """
-    groups, base, reached, count = [], spans[0][0] if spans else 0, sys.maxsize, 0
+    groups, base, full, reached, count = [], 0, -1, 0, 0
     for start, end in spans:
-        if start - reached > _WORTH_SKIPPING or start - base > _CHUNK:
+        if start > full or (start != reached and start - reached > _WORTH_SKIPPING):
             groups.append((base, reached, count))
-            base, count = start, 0
+            base, full, count = start, start + _CHUNK, 0
         reached, count = end, count + 1
-    groups += [(base, reached, count)] * bool(spans)
+    groups = [*groups, (base, reached, count)][1:]  # the first span closes an empty group
     if source.is_remote:
         source.prefetch([(base, end - base) for base, end, _ in groups])
     for base, end, count in groups:

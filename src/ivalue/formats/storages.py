@@ -16,7 +16,7 @@ from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.bridge import Array, to_torch, to_torch_constant
 from ivalue.tensors.saved_info import with_info
 from ivalue.tensors.storage import Storage, typed_storage
-from ivalue.tensors.views import check_view, strided_view
+from ivalue.tensors.views import check_view, row_major_count, strided_view
 from ivalue.types.dtypes import DType, numpy_dtype
 from ivalue.values.foreign import Foreign
 
@@ -72,12 +72,17 @@ def _not_whole(offset: Any, shape: Any, strides: Any) -> FormatError:
 
 
 class StoredData:
-    """One storage while its pickle is read. `root` holds its bytes, or is `UnreadBytes`."""
+    """One storage while its pickle is read.
+
+    It is given an array of bytes, `UnreadBytes`, or a bytearray that nothing else holds.
+    """
 
     __slots__ = (
-        *("_bit_copies", "_is_swapped", "_placed", "_whole", "_window"),
-        *("dtype", "location", "root"),
+        *("_bit_copies", "_is_swapped", "_owner", "_placed", "_root", "_whole", "_window"),
+        *("dtype", "location"),
     )
+    _owner: Any  # what was given, or the tensor that took over a bytearray
+    _root: Any
     _placed: Any
     _whole: Any  # a torch tensor over all the bytes
     _bit_copies: dict[tuple[DType, bool, bool], Array] | None
@@ -91,13 +96,22 @@ class StoredData:
         reading: Reading,
         byteorder: str = "little",
     ) -> None:
-        self.root, self.dtype, self.location = root, dtype, location
+        self._owner, self.dtype, self.location = root, dtype, location
+        self._root = None if type(root) is bytearray else root
         self._placed = self._whole = self._bit_copies = self._window = None
         self._is_swapped = byteorder != sys.byteorder
         if reading.access is _SKIPPED:
             self._window = 0, len(root)
         elif self._is_swapped and dtype is not None:
             self._swap(dtype)
+
+    @property
+    def root(self) -> Any:
+        """Its bytes, or `UnreadBytes`. Most small storages have one tensor, and never need this."""
+        if self._root is None:
+            size = len(owner) if type(owner := self._owner) is bytearray else owner.nbytes
+            self._root = self._owner = np.ndarray(size, np.uint8, owner)
+        return self._root
 
     def _swap(self, dtype: DType) -> None:
         self._is_swapped = False
@@ -206,6 +220,13 @@ def tensors_of(
             check_view(nbytes, elements, offset, shape, steps)
             tensor: Any = ViewRef(storage.root, wanted, start + offset * size, shape, steps)
             tensor.is_swapped = storage._is_swapped
+        elif (
+            type(data := storage._owner) is bytearray
+            and is_numpy
+            and not (offset or storage._is_swapped)
+            and (row_major_count(shape, steps) or -1) * size == len(data)
+        ):  # it fills the storage, so it is the root of any further view
+            tensor = storage._owner = np.ndarray(shape, elements, data)
         else:
             if storage._is_swapped:  # an untyped storage learns the width of its elements only now
                 storage._swap(wanted)

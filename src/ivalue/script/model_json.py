@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import textwrap
+from functools import cache
 from typing import Any
 
 from ivalue import limits
@@ -44,7 +45,8 @@ def read_legacy(archive: Archive, reading: Reading) -> tuple[Builder, Any]:
     check_source_size(archive.size_of("model.json"), archive)
     try:
         description = json.loads(archive.read("model.json"))
-        root_of = archive.storage_reader("tensors", reading)
+        read = archive.storage_reader("tensors", reading)
+        root_of = cache(lambda key: StoredData(read(key), None, "cpu", reading).root)
         tensors = [_tensor(entry, root_of, reading) for entry in description.get("tensors", ())]
         modules = _Modules(archive, tensors)
         modules.run(description["mainModule"])

@@ -41,6 +41,19 @@ def byte_layout(
     return 0 if 0 in shape else (last + 1) * size, tuple(steps)
 
 
+@lru_cache(maxsize=4096)
+def row_major_count(shape: tuple[int, ...], strides: tuple[int, ...]) -> int | None:
+    """Return the number of elements if there are any, and the strides are those of a new array."""
+    count = 1
+    if not len(shape) == len(strides) <= 32:  # all that any NumPy allows
+        return None
+    for length, stride in zip(shape[::-1], strides[::-1], strict=True):
+        if length <= 0 or stride != count:
+            return None
+        count *= length
+    return count
+
+
 def strided_view(
     root: Array, dtype: np.dtype[Any], offset: int, shape: Sequence[int], strides: Sequence[int]
 ) -> Array:

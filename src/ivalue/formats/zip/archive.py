@@ -68,7 +68,10 @@ class Archive:
         raise NotImplementedError
 
     def storage_reader(self, folder: str, reading: Reading) -> Callable[[str], Any]:
-        """Return a function that gives the bytes of a record in `folder`, as `reading` wants."""
+        """Return a function that gives the bytes of a record in `folder`, as `reading` wants.
+
+        They are for one `StoredData`. Any other that shares them takes the `root` of that one.
+        """
         raise NotImplementedError
 
     @property
@@ -156,13 +159,15 @@ class Archive:
             if storage_class is not last_class:
                 dtype, last_class = storage_dtype(storage_class), storage_class
                 itemsize = byte_count(dtype, 1)
-            byteorder = self.byteorder
-            if key in storages:
+            byteorder, name = self.byteorder, f"{folder}/{key}"
+            if key not in storages:
+                root = root_of(name)
+            else:
                 if storages[key].dtype is dtype:
                     return storages[key]
                 if reading.access is not Access.SKIPPED:  # it has been swapped in place
                     byteorder = sys.byteorder
-            root = root_of(name := f"{folder}/{key}")
+                root = storages[key].root
             if type(count) is not int or not 0 <= count * itemsize <= len(root):
                 raise FormatError(
                     f"the record {brief(self.root_name + name)} is damaged: "
@@ -200,23 +205,18 @@ class ZipArchive(Archive):
         self.source, self.directory = source, _directory(source, reading)
         self.reader = RecordReader(source)
         everything = self.directory.records
-        paths = [record.name.replace(b"\\", b"/") for record in everything]  # as Windows zips them
+        paths = [record.name for record in everything]
+        if b"\\" in b"".join(paths):  # as Windows zips them
+            paths = [path.replace(b"\\", b"/") for path in paths]
         self.root = root = _find_root(paths)
         self.root_name = root.decode(errors="replace")
         if root.count(b"/") > 1 and _has_files_outside(paths, root):  # torch writes one level
             raise OtherArchiveError("the file is a zip archive of folders")
         if len(set(map(bytes.lower, paths))) < len(paths):
             _refuse_twins(everything, paths, root)
-        self.records: dict[str, Record] = {}
-        records, others, skipped, inflated = self.records, [], len(root), 0
-        for path, record in zip(paths, everything, strict=True):
-            name = path[skipped:].decode("utf-8", "surrogateescape")
-            if is_inside := path[:skipped] == root:
-                records[name] = record
-            if not is_inside or name[:5] != "data/":
-                others.append(record)
-            if record.method != STORED:
-                inflated += record.size
+        self.records, others = _by_name(everything, paths, root)
+        records = self.records
+        inflated = sum([record.size for record in everything if record.method != STORED])
         self.has_other_files = len(records) < len(everything)
         """Whether anything lies outside the root folder."""
         if inflated:
@@ -238,7 +238,7 @@ class ZipArchive(Archive):
     def _roots(self, records: list[Record], reading: Reading) -> dict[Record, Any]:
         source, whole = self.source, reading.shared_mapping
         if whole is None or not reading.maps(source):
-            return storage_roots(source, self.reader, records, reading)
+            return storage_roots(source, self.reader, records, reading, self.reader.read_buffers)
         is_plain = all(r.method == STORED for r in records) and self.byteorder == sys.byteorder
         if not is_plain or len(whole) != source.size:
             raise UsageError("MAP_SHARED cannot map what is compressed, swapped or archived")
@@ -278,7 +278,11 @@ class ZipArchive(Archive):
 
 
 def storage_roots(
-    source: Source, reader: RecordReader, records: list[Record], reading: Reading
+    source: Source,
+    reader: RecordReader,
+    records: list[Record],
+    reading: Reading,
+    read: Callable[[list[Record]], dict[Record, Any]],
 ) -> dict[Record, Any]:
     """Return the bytes of records, given in the file's order: read, mapped or unread, as wanted."""
     reader.progress = reading.progress
@@ -286,7 +290,7 @@ def storage_roots(
         shared = UnreadRecords(source, reader, reading)
         return {record: UnreadRecord(record, shared) for record in records}
     if not reading.maps(source):
-        return reader.read(records)
+        return read(records)
     stored = [record for record in records if record.method == STORED]
     if reading.access is Access.MAPPED_CHECKED:
         reader.check(stored)
@@ -321,6 +325,20 @@ def _version(text: str) -> int:
             f"expected an archive of version 1 to {_NEWEST_VERSION}, got {brief(text)}"
         )
     return int(text)
+
+
+def _by_name(
+    records: list[Record], paths: list[bytes], root: bytes
+) -> tuple[dict[str, Record], list[Record]]:
+    """Return the records inside `root` by their names there, and all that are not in `data`."""
+    named, others, data = {}, [], root + b"data/"
+    for path, record in zip(paths, records, strict=True):
+        if path.removeprefix(data) == path:
+            others.append(record)
+            if not path.startswith(root):
+                continue
+        named[path.removeprefix(root).decode("utf-8", "surrogateescape")] = record
+    return named, others
 
 
 def _has_files_outside(paths: list[bytes], root: bytes) -> bool:

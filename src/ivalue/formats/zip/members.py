@@ -98,7 +98,7 @@ class ZipFolder(ArchiveFolder):
         for record in records:
             self._count(record)
         ordered = sorted(set(records), key=lambda record: record.offset)
-        roots = storage_roots(self._source, self._reader, ordered, self._reading)
+        roots = storage_roots(self._source, self._reader, ordered, self._reading, self._reader.read)
         return [roots[record] for record in records]
 
     def head_of_member(self, member: Record, count: int) -> bytes:

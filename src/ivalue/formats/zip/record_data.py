@@ -78,7 +78,7 @@ class RecordReader:
             self._source.prefetch([_longest_span(record) for record in wanted])
 
     def _gathered(
-        self, records: Sequence[Record], spans: Sequence[tuple[int, int]]
+        self, records: Sequence[Record], spans: Iterable[tuple[int, int]]
     ) -> Iterator[tuple[Sequence[Record], bytearray, int]]:
         """Yield groups of the records, with a buffer that has their spans and where that starts."""
         done = 0
@@ -89,7 +89,7 @@ class RecordReader:
     def data_offsets(self, records: Sequence[Record]) -> list[int]:
         """Return where the stored bytes of each record start. Records come in the file's order."""
         fixed = LOCAL_HEADER.size + 1
-        spans = [(r.offset, r.offset + fixed + len(r.name)) for r in records]
+        spans = ((r.offset, r.offset + fixed + len(r.name)) for r in records)
         return [
             base + at
             for group, data, base in self._gathered(records, spans)
@@ -116,18 +116,24 @@ class RecordReader:
 
     def read(self, records: Sequence[Record]) -> dict[Record, Array]:
         """Return the checked content of each record, in memory of its own."""
+        return {
+            record: np.ndarray(len(data), BYTE, data) if type(data) is bytearray else data
+            for record, data in self.read_buffers(records).items()
+        }
+
+    def read_buffers(self, records: Sequence[Record]) -> dict[Record, Any]:
+        """Like `read`, but what is too short to be aligned may be left a bytearray."""
         if self._source.is_remote:
             return self._read_remote(records)
         short = [r for r in records if r.method == STORED and r.limit - r.offset < LONG_RUN]
-        contents: dict[Record, Array] = {}
-        crc32, ndarray = isal_zlib.crc32, np.ndarray
-        for group, data, base in self._gathered(short, list(map(_extent, short))):
+        contents: dict[Record, Any] = {}
+        crc32 = isal_zlib.crc32
+        for group, data, base in self._gathered(short, map(_extent, short)):
             for record, at in zip(group, _data_starts(group, data, base), strict=True):
                 content = data[at : at + (size := record.size)]
                 if (crc := crc32(content)) != record.crc and (fault := _crc_fault(record, crc)):
                     raise fault
-                make = ndarray if size < WORTH_ALIGNING else owned
-                contents[record] = make(size, BYTE, content)
+                contents[record] = content if size < WORTH_ALIGNING else owned(size, BYTE, content)
         return self._with_rest(contents, records)
 
     def read_bytes(
