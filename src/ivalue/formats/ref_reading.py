@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
-
-from ivalue.formats.reading import Access, Reading
+from ivalue.formats.reading import Reading
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.blocks import ExpansionBudget
-from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.tensors.info import tensor_info
 from ivalue.tensors.refs import TensorRef
-from ivalue.tensors.saved_info import with_info
+from ivalue.tensors.saved_info import alias, with_info
 from ivalue.tensors.tensor_record import UNDEFINED, TensorRecord
 from ivalue.tensors.ties import view_key
 from ivalue.values.foreign import Foreign
@@ -64,13 +61,6 @@ class RefReader(Rebuilder):
         return tensor
 
 
-def alias(tensor: Any) -> Any:
-    """Return another tensor object over the same elements, so that no shared one is changed."""
-    if isinstance(tensor, TensorRecord):
-        return tensor.with_parts(tensor.parts)
-    return tensor.detach() if is_torch_tensor(tensor) else np.ndarray.view(tensor)
-
-
 def _has_refs_as_keys(node: Any) -> bool:
     return isinstance(node, dict | set | frozenset) and any(
         isinstance(part, TensorRef)
@@ -80,10 +70,8 @@ def _has_refs_as_keys(node: Any) -> bool:
     )
 
 
-def with_data(value: Any, reading: Reading) -> Any:
-    """Return `value` with its refs read, for a step of a pickle that cannot do without the data."""
-    if reading.access is not Access.SKIPPED:
-        return value
+def read_refs(value: Any, reading: Reading) -> Any:
+    """Return `value` with its refs read, and pay for them from the budget of the pickle."""
     reading.budget.spend(len(found := reachable(value)))
     refs = [each for each in found if isinstance(each, TensorRef)]
     reading.budget.spend(sum(ref.nbytes for ref in refs) // 1024)

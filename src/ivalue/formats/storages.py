@@ -239,3 +239,12 @@ def tensors_of(
             tensor = with_info(tensor, reading.info_for(storage.location, bool(flag)))
         tensors.append(tensor)
     return tensors
+
+
+def with_data(value: Any, reading: Reading) -> Any:
+    """Return `value` with its refs read, for a step of a pickle that cannot do without the data."""
+    if reading.access is not Access.SKIPPED:
+        return value
+    from ivalue.formats.ref_reading import read_refs
+
+    return read_refs(value, reading)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ivalue.errors import ConversionError
 from ivalue.stored import stable_name
-from ivalue.tensors.bridge import require_torch
+from ivalue.tensors.bridge import is_torch_tensor, require_torch
 from ivalue.tensors.info import PLAIN, TensorInfo, set_tensor_info
 from ivalue.tensors.tensor_record import TensorRecord
 
@@ -34,3 +34,10 @@ def with_info(tensor: Any, info: TensorInfo) -> Any:
                 vars(tensor)[name] = value
     set_tensor_info(tensor, info)
     return tensor
+
+
+def alias(tensor: Any) -> Any:
+    """Return another tensor object over the same elements, so that no shared one is changed."""
+    if isinstance(tensor, TensorRecord):
+        return tensor.with_parts(tensor.parts)
+    return tensor.detach() if is_torch_tensor(tensor) else np.ndarray.view(tensor)

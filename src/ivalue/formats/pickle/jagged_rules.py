@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.formats.pickle.builder import Builder, Rule, expect, only_named
-from ivalue.formats.ref_reading import with_data
+from ivalue.formats.storages import with_data
 from ivalue.tensors.bridge import Array, to_numpy
 from ivalue.tensors.info import tensor_info
 from ivalue.tensors.nested import NestedTensor

@@ -7,7 +7,7 @@ from typing import Any
 
 from ivalue.formats.pickle.builder import Builder, Rule, expect, name_of
 from ivalue.formats.reading import Maker
-from ivalue.formats.ref_reading import with_data
+from ivalue.formats.storages import with_data
 from ivalue.values.class_registry import (
     RegisteredClass,
     blank,

@@ -10,8 +10,7 @@ import numpy as np
 
 from ivalue.formats.pickle import jagged_rules
 from ivalue.formats.pickle.builder import RUN_RULES, Builder, Rule, expect, name_of
-from ivalue.formats.ref_reading import alias, with_data
-from ivalue.formats.storages import StoredData, id_text, tensors_of
+from ivalue.formats.storages import StoredData, id_text, tensors_of, with_data
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.bridge import as_constant, is_torch_tensor
 from ivalue.tensors.devices import Device
@@ -19,7 +18,7 @@ from ivalue.tensors.info import PLAIN, TensorInfo, tensor_info
 from ivalue.tensors.nested import NestedTensor
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.refs import TensorRef
-from ivalue.tensors.saved_info import with_info
+from ivalue.tensors.saved_info import alias, with_info
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.tensors.tensor_record import MetaTensor, TensorRecord
 from ivalue.types.dtypes import (

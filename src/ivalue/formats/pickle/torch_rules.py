@@ -12,8 +12,7 @@ from ivalue.formats.pickle.legacy import read_embedded_storage
 from ivalue.formats.pickle.registered_rules import script_object
 from ivalue.formats.pickle.tensor_rules import tensor_argument
 from ivalue.formats.reading import Reading
-from ivalue.formats.ref_reading import with_data
-from ivalue.formats.storages import STORAGE_CLASSES, id_text
+from ivalue.formats.storages import STORAGE_CLASSES, id_text, with_data
 from ivalue.tensors.bridge import to_torch_constant
 from ivalue.tensors.devices import Device, Size
 from ivalue.types.dtypes import (
