@@ -171,6 +171,15 @@ PROGRAMS = {
         counts: List[int] = torch.bincount(x[:, 0].abs().long()).tolist()
         parts = [it.sum(0).square() for it in torch.split(x.requires_grad_(), counts)]
         return self.gradient(torch.stack(parts + [it.cos() for it in x.unbind()]), x)""",
+    "a strain for any length of batch": """
+        count = int((x[:, 0] > 1.2).long().max()) + 1
+        strain = torch.zeros(count, 3, 3, dtype=x.dtype).requires_grad_()
+        cell = (strain + torch.eye(3, dtype=x.dtype)).view(-1, 3, 3)
+        if cell.shape[0] > 1:
+            y = torch.einsum("ni,nij->nj", x, cell[(x[:, 0] > 1.2).long()])
+        else:
+            y = torch.einsum("ni,ij->nj", x, cell.squeeze(0))
+        return self.gradient(y.sin(), strain)""",
     "complex numbers on the way": """
         c = torch.complex(x.requires_grad_(), x.sin())
         s = torch.polar(x.exp(), x.cos()) * c.conj() / (c + 2) + torch.exp(1j * x).sum(0)

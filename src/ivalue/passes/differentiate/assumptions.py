@@ -174,7 +174,8 @@ class _Operators(TypedOperators):
             return None
         result = x
         for dim in chosen:
-            if self.assume(self.call("aten::eq", self.call("aten::size", x, dim), 1), False):
+            is_one = self.call("aten::eq", self.call("aten::size", x, dim), 1)
+            if self.assume(is_one, given is not None):  # a model names what it expects to be 1
                 result = self.call("aten::select", result, dim, 0)
         return self.call("aten::alias", x) if result is x else result
 
