@@ -323,3 +323,13 @@ def test_the_declared_type_of_a_users_result_is_checked():
         run(x)
     ivalue.derivative("gradients::rows", result=lambda x: x[:, 0])(lambda g, r, x: g[:, None])
     compared(run(x), [np.full((5, 3), 6.0)])
+
+
+def test_an_empty_neighbour_list_runs_on_onnx_runtime():
+    pytest.importorskip("onnxruntime")
+    body = """
+        close = (x.requires_grad_()[:, 0] > 0).nonzero().flatten()
+        return self.gradient(x[close % len(close)].square(), x)"""
+    module = ivalue.load(module_of(body), engine="onnxruntime")
+    compared(module(np.ones((5, 3)), 0), np.full((5, 3), 2.0))
+    compared(module(-np.ones((5, 3)), 0), np.zeros((5, 3)))

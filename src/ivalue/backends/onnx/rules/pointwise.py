@@ -126,6 +126,8 @@ def where(g: Writer, condition: Var, x: Var, y: Var) -> Var:
 @rule("remainder.Tensor")
 def remainder(g: Writer, x: Var, y: Var) -> Var:
     if x.dtype.category == "int":
+        if x.dims and y.constant is None:  # the runtime refuses a 0 even with nothing to divide
+            y = y + g.cast(g.op("Size", x).eq(0) & y.eq(0), y.dtype)
         return x % y
     left = g.op("Mod", x, y, fmod=1)
     return g.where(((left < 0) & (y > 0)) | ((left > 0) & (y < 0)), left + y, left)
