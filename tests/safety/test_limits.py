@@ -1,9 +1,11 @@
+import gzip
 import re
 from pathlib import Path
 
 import pytest
 
 import ivalue
+from fuzz.archives import tar_of
 from ivalue.limits import Limits
 from tests.safety.hostile import FILES
 from tests.safety.printing import command
@@ -36,3 +38,10 @@ def test_each_command_names_the_limit_and_lets_it_be_changed(line, tmp_path, mon
     status, printed = command(*line.split(), "--limit", "depth=10")
     assert status == {"verify": 5, "diff": 2}.get(line.split()[0], 1) and "depth=10" in printed
     assert command(*line.split())[0] == 0
+
+
+def test_verify_searches_only_so_much_of_what_is_past_the_limit():
+    names = {f"{n:02}.pkl": b"\x80\x02" + b"N0" * 200_000 + b"N." for n in range(12)}
+    last = {"99.pkl": b"\x80\x02" + b"N0" * 200_000 + b"cos\nsystem\n."}
+    assert ivalue.verify(gzip.compress(tar_of(last))).status == "dangerous"
+    assert ivalue.verify(gzip.compress(tar_of(names | last))).status == "unreadable"

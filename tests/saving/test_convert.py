@@ -421,3 +421,10 @@ def test_a_torch_file_keeps_the_strides_of_channels_last(tmp_path, shape, dtype)
     found = torch.load(tmp_path / "out.pt")
     assert (found["w"].stride(), found["t"].stride()) == (weight.stride(), (1, 4))
     assert torch.equal(found["w"], weight.half() if dtype else weight)
+
+
+def test_an_expanded_tensor_that_must_be_spelled_out_is_refused(tmp_path):
+    torch.save({"a": torch.ones(1, dtype=torch.complex64).expand(2**26).conj()}, tmp_path / "in.pt")
+    with pytest.raises(ivalue.LimitError, match="spelled out"):
+        ivalue.convert(tmp_path / "in.pt", tmp_path / "out.pt")
+    assert os.listdir(tmp_path) == ["in.pt"]

@@ -120,7 +120,7 @@ class Nesting:
     def __init__(self) -> None:
         self.stored = 0
         """The size of the outermost files."""
-        self.expanded = self.parsed = self._members = self._depth = 0
+        self.expanded = self.parsed = self._searched = self._members = self._depth = 0
 
     def store(self, size: int) -> None:
         """Count a file, unless it came out of another."""
@@ -150,8 +150,7 @@ class Nesting:
     @contextmanager
     def _parsing_unpacked(self, size: int) -> Iterator[int]:
         bounds = limits.current()
-        allowed = max(self.stored * bounds.parsed_inflation, bounds.parsed_floor_bytes)
-        room = max(allowed - self.parsed, 0)
+        room = self._room(self.parsed)
         self.parsed += size
         try:
             with limits.override(header_bytes=min(room, bounds.header_bytes)):
@@ -161,6 +160,16 @@ class Nesting:
                 raise bounds.exceeded("parsed_inflation", "the unpacked pickle") from None
             raise
         self.parse(0, "the unpacked pickle")
+
+    def searchable(self, size: int) -> int:
+        """Return how many of a failed file's bytes may still be searched for names."""
+        size = min(size, self._room(self._searched)) if self.expanded else size
+        self._searched += size if self.expanded else 0
+        return size
+
+    def _room(self, used: int) -> int:
+        bounds = limits.current()
+        return max(max(self.stored * bounds.parsed_inflation, bounds.parsed_floor_bytes) - used, 0)
 
     def count_members(self, count: int) -> None:
         self._members += count

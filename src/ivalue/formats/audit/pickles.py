@@ -42,6 +42,8 @@ def auditing(source: Source, start: int, builder: Builder, audit: AuditLog) -> I
             audit.is_allowed(name) or name.startswith("__torch__.") for name in names
         )
         if has_failed or not is_explained or any(map(may_hide_pickle, builder.blobs)):
+            if has_failed:
+                source = source.part(0, start + reading.nesting.searchable(source.size - start))
             trace = Trace(source, start)
             unused = set() if has_failed or GETATTR in names else {GETATTR, *trace.attributes}
             if trace.end is not None:

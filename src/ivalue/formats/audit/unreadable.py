@@ -23,7 +23,9 @@ def search_failed_file(
 ) -> None:
     if format == "zip":
         search_zip(source, reading, audit)
-    elif format in _MOST_PICKLES:
+        return
+    source = source.part(0, reading.nesting.searchable(source.size))
+    if format in _MOST_PICKLES:
         look_for_danger(source, audit, _MOST_PICKLES[format])
     elif is_unmarked_pickle(source):
         look_for_danger(source, audit)

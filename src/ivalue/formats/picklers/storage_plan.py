@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ivalue.formats.array_bytes import chunks
+from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import Device
 from ivalue.tensors.dlpack import transient_arrays
@@ -98,6 +99,7 @@ def place(uses: Sequence[Use], *, mix_dtypes: bool) -> Placements:
         return _place_loaded(uses, mix_dtypes)
     placed = zip(*_place_loaded(loaded, mix_dtypes), strict=True)
     tied: dict[object, StorageRecord] = {}
+    budget = ExpansionBudget("the size of the tensors spelled out")
     records, views = [], []
     for use in uses:
         if isinstance(ref := use.data, TensorRef):
@@ -106,6 +108,8 @@ def place(uses: Sequence[Use], *, mix_dtypes: bool) -> Placements:
                 (ref.view_key, use.dtype, use.cast), new := StorageRecord(stored, use)
             )
             record.is_shared |= record is not new
+            if record is new:  # a ref is written element by element, even if it is expanded
+                budget.charge(ref.nbytes, ref)
             view = _stored_view(stored.shape, order)
         else:
             record, view = next(placed)
