@@ -95,7 +95,7 @@ if TYPE_CHECKING:
     from ivalue.values.type_hints import to_type as to_type
     from ivalue.wire.codec import decode as decode, dumps as dumps, encode as encode, loads as loads
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 import_module("ivalue.operators.preparing")  # from here on, a fork waits for our lazy imports
 

@@ -18,7 +18,8 @@ def command(*arguments):
         status = cli.main(list(map(str, arguments)))
     printed = out.getvalue() + err.getvalue()
     assert_is_text(printed)
-    assert "out of memory" not in printed and "Unable to allocate" not in printed, printed[-200:]
+    for exhaustion in "out of memory", "Unable to allocate", "File too large":
+        assert exhaustion not in printed, printed[-200:]
     if "--json" in arguments and out.getvalue():
         json.loads(out.getvalue(), parse_constant={}.__getitem__)
     return status, printed
