@@ -91,7 +91,8 @@ def test_a_cut_file_gives_exactly_the_tensors_before_the_cut(writer, format):
     ends = {name: data.index(t.numpy().tobytes()) + t.nbytes for name, t in STATE.items()}
     margin = 16 if writer in ("zip", "ours") else 0  # the descriptor with the CRC
     cuts = random.Random(0).sample(range(min(ends.values()) + 16, max(ends.values())), 8)
-    for cut in *cuts, ends["w4"] + margin, max(ends.values()) - 1:
+    middle = sorted(ends.values())[4]  # the legacy format orders storages by their addresses
+    for cut in *cuts, middle + margin, max(ends.values()) - 1:
         with pytest.raises(ivalue.FormatError):
             converted(data[:cut])
         found, left_out = converted(data[:cut], format, salvage=True)
