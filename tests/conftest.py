@@ -1,8 +1,11 @@
 import logging
+import random
 import sys
 from logging.handlers import BufferingHandler
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.cases import CASES
@@ -10,6 +13,36 @@ from tests.corpus import CORPUS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+# TorchScript knows operators by their id() and does not keep them alive. Once a library is gone,
+# any attribute that gets an operator's address is taken for it, and its module does not script.
+OPERATORS = []
+register_builtin = torch.jit._builtins._register_builtin
+
+
+def register_and_keep(operator, name):
+    OPERATORS.append(operator)
+    register_builtin(operator, name)
+
+
+torch.jit._builtins._register_builtin = register_and_keep
+
+
+def seed():
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
+
+
+def pytest_collectstart():
+    """Give the constants of a test module the same values whatever was imported before it."""
+    seed()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Give a test and its fixtures the same values whatever ran before it."""
+    seed()
 
 
 @pytest.fixture

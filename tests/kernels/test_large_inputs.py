@@ -12,11 +12,6 @@ from tests.kernels.mirror import mirrored  # noqa: E402
 aten = ivalue.ops.aten
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int32])
 def test_sorting_keeps_ties_in_order_and_nan_last(dtype):
     values = torch.tensor([-torch.inf, -2, -0.0, 0, 1, torch.inf, torch.nan, -torch.nan])

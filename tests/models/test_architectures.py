@@ -47,11 +47,6 @@ NETWORKS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def calls_of(make_inputs, other_batch=3):
     """Enough calls of one shape for code specialised to it to run, then another shape."""
     return [make_inputs(batch) for batch in (2, 2, 2, 2, 2, other_batch)]
