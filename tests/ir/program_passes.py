@@ -6,7 +6,7 @@ import ivalue
 from ivalue.passes.batch_norms import fold_batch_norms
 from ivalue.passes.constant_folding import fold_constants
 from ivalue.passes.dead_code import remove_dead_code
-from ivalue.passes.decompose.translation import decompose_program
+from ivalue.passes.decompose.rewriting import decompose_program
 from ivalue.passes.functionalize.rewriting import functionalize
 from ivalue.runtime.programs import arguments_of, compile_program, program_of
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import ivalue
 from ivalue.cli import main
-from ivalue.runtime.engine import building
+from ivalue.runtime.engine import variant_builder
 from tests.models.comparing import archive, assert_close
 
 
@@ -35,13 +35,13 @@ def floats(*shape):
 @pytest.fixture
 def sessions(monkeypatch):
     """Weak references to the sessions that are made."""
-    made, make = [], building.Session
+    made, make = [], variant_builder.Session
 
     def recording(*arguments):
         made.append(weakref.ref(session := make(*arguments)))
         return session
 
-    monkeypatch.setattr(building, "Session", recording)
+    monkeypatch.setattr(variant_builder, "Session", recording)
     return made
 
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ivalue import ir
 from ivalue.calls.registry import find_schema
-from ivalue.passes.builder.building import Builder
+from ivalue.passes.builder.graph_builder import Builder
 from ivalue.tensors.basics import dtype_of
 from ivalue.types.model import TensorType
 from ivalue.types.sizes import symbol

@@ -8,8 +8,8 @@ import ivalue
 from ivalue import ir
 from ivalue.ir.overloads import check_schemas
 from ivalue.operators.kernel_table import is_builtin
+from ivalue.passes.decompose.rewriting import decompose
 from ivalue.passes.decompose.table import CORE
-from ivalue.passes.decompose.translation import decompose
 from ivalue.types.parsing import parse_type
 from tests.ir.oracle import assert_same
 

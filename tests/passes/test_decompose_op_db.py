@@ -23,7 +23,7 @@ from ivalue.operators.kernel_table import find_kernel
 from ivalue.operators.op_info import op_info
 from ivalue.operators.schema_table import tags_of
 from ivalue.passes.decompose import table
-from ivalue.passes.decompose.translation import decompose
+from ivalue.passes.decompose.rewriting import decompose
 from ivalue.tensors.basics import dtype_of
 from ivalue.types.model import TensorType
 from ivalue.types.sizes import match_sizes

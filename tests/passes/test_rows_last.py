@@ -7,7 +7,7 @@ import pytest
 
 import ivalue
 from ivalue.passes import rows_last
-from ivalue.passes.decompose.translation import Translation
+from ivalue.passes.decompose.rewriting import Translation
 from tests.passes.operator_calls import run
 from tests.passes.test_decompose import typed_graph
 

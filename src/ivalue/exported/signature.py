@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ivalue.errors import BindError, FormatError, brief, format_path
 from ivalue.exported.arguments import names_in, names_read
 from ivalue.exported.expressions import Expression, Symbol, parse, spelled, variables_of
-from ivalue.exported.structure import Tree, parse_tree
+from ivalue.exported.pytrees import Tree, parse_tree
 from ivalue.formats.pt2.fields import DTYPES, Json, choice, expect, member_of
 from ivalue.types import model
 from ivalue.types.dtypes import DType

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from ivalue.errors import printable
 from ivalue.ir.constants import is_constant
-from ivalue.ir.links import descend
 from ivalue.ir.literals import literal_text, type_text
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.printing import Names, operation_text
+from ivalue.ir.traversal import descend
 
 _LONGEST_LABEL = 120
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})

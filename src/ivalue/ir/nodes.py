@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeVar, cast
 
 from ivalue.errors import GraphError, InvalidatedError, describe
 from ivalue.ir.attributes import Attributed, GraphBase
-from ivalue.ir.links import Link, follow
 from ivalue.ir.locations import Location
 from ivalue.ir.printing import node_text
+from ivalue.ir.traversal import Link, follow
 from ivalue.types.model import TENSOR, Type
 from ivalue.types.parsing import parse_type
 from ivalue.types.symbols import Symbol

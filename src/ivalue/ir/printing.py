@@ -9,8 +9,8 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from ivalue.ir.attributes import AttributeKind
-from ivalue.ir.links import descend
 from ivalue.ir.literals import literal_text, name_text, type_text
+from ivalue.ir.traversal import descend
 from ivalue.types.lexer import quote
 
 if TYPE_CHECKING:

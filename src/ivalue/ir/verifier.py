@@ -9,9 +9,9 @@ from ivalue import limits
 from ivalue.errors import Error, GraphError, describe
 from ivalue.ir.attributes import AttributeKind, GraphBase
 from ivalue.ir.constants import constant_value
-from ivalue.ir.links import descend
 from ivalue.ir.literals import Elided
 from ivalue.ir.nodes import Block, Node, Value
+from ivalue.ir.traversal import descend
 from ivalue.types import model
 from ivalue.types.kinds import Kind
 from ivalue.types.model import Type

@@ -1,7 +1,7 @@
 """What one node may do, from the record of its operator: change things, write, and alias.
 
 Every analysis asks here, and adds only its own way of following the answers through a graph:
-`identities` in groups, `stride_dependence` in the order of the run, `effects` across calls, and
+`alias_sets` in groups, `stride_dependence` in the order of the run, `effects` across calls, and
 `functionalize` view by view.
 
 An `operation` of None stands for a structural node, or an operator that nothing is known of.

@@ -18,9 +18,9 @@ from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Node, Value
 from ivalue.operators.op_info import op_info
 from ivalue.operators.schemas import Schema
-from ivalue.passes.builder.building import Step
+from ivalue.passes.builder.graph_builder import Step
 from ivalue.passes.builder.handles import Handle, Tensor, leaves
-from ivalue.passes.decompose.translation import Translation
+from ivalue.passes.decompose.rewriting import Translation
 from ivalue.types.sizes import Size, SymInt
 
 # In nanoseconds: starting a run, transposing an element, and one row's product of matrices.

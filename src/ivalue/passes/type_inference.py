@@ -28,8 +28,8 @@ from ivalue.passes.abstract_join import (
     parts_of,
     symbols_in,
 )
+from ivalue.passes.alias_sets import may_hold, sharing
 from ivalue.passes.constant_folding import run_if_cheap
-from ivalue.passes.identities import may_hold, sharing
 from ivalue.passes.node_effects import CALLS, info_of
 from ivalue.types import model
 from ivalue.types.model import ListType, OptionalType, TensorType, TupleType, Type

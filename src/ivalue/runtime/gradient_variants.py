@@ -23,8 +23,8 @@ from ivalue.ir.structures import Fixed
 from ivalue.operators.kernel_table import Function
 from ivalue.operators.preparing import PREPARING
 from ivalue.passes.differentiate.assumptions import FAILED, Assumptions, Branches, corrected
-from ivalue.passes.differentiate.programs import gradient_program
-from ivalue.passes.differentiate.symbols import (
+from ivalue.passes.differentiate.gradient_programs import gradient_program
+from ivalue.passes.differentiate.size_symbols import (
     Shapes,
     leaves_of,
     likely_to_change,

@@ -16,9 +16,9 @@ from ivalue.ir.operations import named_operation
 from ivalue.ir.primitives import quietly
 from ivalue.ir.program import Program, State
 from ivalue.operators.preparing import PREPARING
-from ivalue.passes.flat.call_start import Sizes
 from ivalue.passes.flat.flattening import flat_program
-from ivalue.passes.known_graphs import KnownGraphs
+from ivalue.passes.flat.inputs import Sizes
+from ivalue.passes.graph_cache import KnownGraphs
 from ivalue.passes.specialize.terms import CannotSpecialize
 from ivalue.runtime.methods import ScriptMethod
 from ivalue.values.collector import collector_paused
@@ -68,7 +68,9 @@ def program_of_graph(
         known = KnownGraphs(linker or Linker(), "numpy")
         make: Callable[..., Program] = flat_program
         if known.linker.calls_autograd(graph):
-            from ivalue.passes.differentiate.programs import general_gradient_program as make
+            from ivalue.passes.differentiate.gradient_programs import (
+                general_gradient_program as make,
+            )
         program: Program = quietly(make, graph, known, calls, sizes or {})
     except CannotSpecialize as error:
         raise ScriptError(f"the model cannot be made into one graph: {error}") from None

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ivalue.backends.onnx.control_flow import Raised
+from ivalue.backends.onnx.decomposing import Lowering, UserRules
 from ivalue.backends.onnx.library import messages
 from ivalue.backends.onnx.lists import NUMBER_DTYPES, list_var
-from ivalue.backends.onnx.lowering import Lowering, UserRules
 from ivalue.backends.onnx.protos import ModelWriter, Names, sources_of
 from ivalue.backends.onnx.translation import Refusal, Translator
 from ivalue.backends.onnx.values import PARTS, Complex, Composite, Opaque, RunList, Unsupported, Var

@@ -9,7 +9,7 @@ from ivalue.ir.nodes import Node
 from ivalue.operators.dims import per_dimension, window_count, window_reach
 from ivalue.passes.builder.handles import Handle, Shape, Tensor, Unknown, leaves
 from ivalue.passes.decompose.operands import require_sizes
-from ivalue.passes.decompose.translation import GIVING_UP
+from ivalue.passes.decompose.rewriting import GIVING_UP
 from ivalue.types.sizes import Size, is_nonnegative, maximum, minimum
 
 _POOL = re.compile(r"aten::(max|avg)_pool([123])d(_with_indices)?")

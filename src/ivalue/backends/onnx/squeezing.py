@@ -12,7 +12,7 @@ from ivalue.operators.dims import wrap_dims
 from ivalue.passes.builder.control_flow import branch
 from ivalue.passes.builder.handles import Handle, Tensor, Unknown, call, is_known, leaves
 from ivalue.passes.decompose.operands import can_be_one, require_sizes
-from ivalue.passes.decompose.translation import GIVING_UP
+from ivalue.passes.decompose.rewriting import GIVING_UP
 from ivalue.types.model import TensorType, Type
 from ivalue.types.sizes import Size, SymInt, UndecidedError, substitute, symbols_of
 

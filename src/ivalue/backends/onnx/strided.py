@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Node, Value
+from ivalue.passes.alias_sets import may_hold
 from ivalue.passes.builder.handles import Handle, Tensor, size_product
 from ivalue.passes.decompose.operands import along, arange, cast
 from ivalue.passes.functionalize.emitter import Emitter
 from ivalue.passes.functionalize.views import gives_contiguous
-from ivalue.passes.identities import may_hold
 from ivalue.passes.node_effects import info_of
 from ivalue.passes.type_inference import infer_types
 from ivalue.types.dtypes import DType

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Graph
-from ivalue.ir.links import descend
 from ivalue.ir.nodes import Block, Node, Value
+from ivalue.ir.traversal import descend
 from ivalue.types import model
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1

@@ -20,7 +20,7 @@ from ivalue.ir.primitives import attributes_of
 from ivalue.operators.kernel_table import Function
 from ivalue.operators.op_info import makes_quantized
 from ivalue.operators.preparing import PREPARING
-from ivalue.passes.known_graphs import KnownGraphs
+from ivalue.passes.graph_cache import KnownGraphs
 from ivalue.passes.torch_strides import with_stride_rule
 from ivalue.passes.unsure_memory import mark_unknown
 from ivalue.types.model import ClassType, Type

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 
 from ivalue.backends.python.templates import Template
-from ivalue.ir.links import descend
 from ivalue.ir.nodes import Block, Node, Value
+from ivalue.ir.traversal import descend
 
 _DEEPEST_EXPRESSION = 12
 

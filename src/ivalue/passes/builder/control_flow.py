@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ivalue.ir.nodes import Node
-from ivalue.passes.builder.building import Builder, same_handle
+from ivalue.passes.builder.graph_builder import Builder, same_handle
 from ivalue.passes.builder.handles import (
     BUILDER,
     Handle,

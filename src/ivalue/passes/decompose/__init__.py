@@ -1,1 +1,1 @@
-"""Rewrite composite operators as a small core of simple ones. `translation.decompose` does it."""
+"""Rewrite composite operators as a small core of simple ones. `rewriting.decompose` does it."""

@@ -51,10 +51,10 @@ some Nones, or several at the front, as `index_put` has. Pads are not negative.
 NORMAL_FORMS: dict[str, Rule] = {}
 DECOMPOSITIONS: dict[str, Rule] = {}
 _FAMILIES = (
-    *("arithmetic", "elementwise", "creation", "shapes", "indexing", "scattering", "reductions"),
-    *("products", "matrices", "layers", "windows", "attention", "losses"),
-    *("pooling", "resizing", "fourier", "sequences", "factorizations", "quantization"),
-    *("special", "statistics", "other_names"),
+    *("arithmetic", "pointwise", "creation", "shapes", "indexing", "scattering", "reductions"),
+    *("products", "linalg", "layers", "windows", "attention", "losses"),
+    *("pooling", "interpolation", "fourier", "sequences", "factorizations", "quantization"),
+    *("special", "statistics", "aliases"),
 )
 
 
@@ -81,7 +81,7 @@ decomposition = registering(DECOMPOSITIONS)
 def load_rules() -> None:
     with PREPARING:
         for family in _FAMILIES:
-            import_module(f"ivalue.passes.decompose.{family}")
+            import_module(f"ivalue.passes.decompose.rules.{family}")
 
 
 def find_rule(table: dict[str, Rule], schema: Schema) -> Rule | None:

@@ -19,12 +19,12 @@ from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.operations import Operation
 from ivalue.operators.dims import wrap_dims
 from ivalue.passes.differentiate.autograd import SITE
-from ivalue.passes.differentiate.symbols import shapes_of
-from ivalue.passes.flat.call_start import CallStart
-from ivalue.passes.flat.flat_evaluator import FlatEvaluator
-from ivalue.passes.flat.typed_calls import TypedOperators
-from ivalue.passes.flat.typed_residual import TypedResidual
-from ivalue.passes.known_graphs import KnownGraphs
+from ivalue.passes.differentiate.size_symbols import shapes_of
+from ivalue.passes.flat.evaluator import FlatEvaluator
+from ivalue.passes.flat.inputs import CallStart
+from ivalue.passes.flat.operator_calls import TypedOperators
+from ivalue.passes.flat.residual import TypedResidual
+from ivalue.passes.graph_cache import KnownGraphs
 from ivalue.passes.specialize.terms import UNKNOWN, Term
 from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types import model

@@ -14,7 +14,7 @@ from ivalue.operators.schemas import Schema
 from ivalue.passes.builder.control_flow import loop
 from ivalue.passes.builder.handles import Handle, Tensor, Unknown, leaves
 from ivalue.passes.decompose.operands import cast, full, is_complex, require_sizes, zeros_like
-from ivalue.passes.decompose.translation import Translation
+from ivalue.passes.decompose.rewriting import Translation
 from ivalue.passes.differentiate import table
 from ivalue.passes.differentiate.dependence import (
     DETACHING,

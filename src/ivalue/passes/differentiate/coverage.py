@@ -8,10 +8,10 @@ from ivalue.operators.functional_forms import functional_forms
 from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.op_info import op_info
 from ivalue.operators.schemas import Schema
+from ivalue.passes.alias_sets import sharing
 from ivalue.passes.decompose import table as decompositions
 from ivalue.passes.differentiate import table
 from ivalue.passes.differentiate.dependence import DETACHING, MARKS, Dependence, may_have_gradient
-from ivalue.passes.identities import sharing
 from ivalue.passes.node_effects import info_of
 from ivalue.types import model
 

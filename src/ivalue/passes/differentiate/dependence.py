@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.operators.facts import Reads
-from ivalue.passes.identities import may_hold, sharing
+from ivalue.passes.alias_sets import may_hold, sharing
 from ivalue.passes.node_effects import flows, info_of
 from ivalue.types import model
 from ivalue.types.model import TensorType, Type

@@ -10,8 +10,8 @@ import math
 from functools import partial
 
 from ivalue.passes.builder.handles import Number, Tensor, call
-from ivalue.passes.decompose.elementwise import GELU_CUBIC, GELU_SCALE
 from ivalue.passes.decompose.operands import cast, number_of, where, zeros_like
+from ivalue.passes.decompose.rules.pointwise import GELU_CUBIC, GELU_SCALE
 from ivalue.passes.differentiate.table import derivatives
 from ivalue.types.dtypes import DType
 

@@ -9,11 +9,11 @@ from ivalue.ir.nodes import Block, Node, Value
 from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.schema_table import tags_of
 from ivalue.operators.schemas import Schema
-from ivalue.passes.builder.building import Builder, Step
 from ivalue.passes.builder.control_flow import loop, merged
+from ivalue.passes.builder.graph_builder import Builder, Step
 from ivalue.passes.builder.handles import Handle, Tensor, Unknown, emit, leaves
 from ivalue.passes.decompose.operands import cast, is_complex, zeros_like
-from ivalue.passes.decompose.translation import Translation
+from ivalue.passes.decompose.rewriting import Translation
 from ivalue.passes.differentiate.cotangents import Cotangent, Part, Update
 from ivalue.passes.differentiate.dependence import Dependence, may_have_gradient
 from ivalue.passes.differentiate.scopes import enclosing, without_symbols

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.structures import placeholder
-from ivalue.passes.builder.building import Builder
+from ivalue.passes.builder.graph_builder import Builder
 from ivalue.passes.builder.handles import Handle, Tensor
 from ivalue.passes.decompose.operands import cast
 from ivalue.types.model import TensorType, Type

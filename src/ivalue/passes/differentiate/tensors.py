@@ -10,8 +10,8 @@ from typing import Any
 from ivalue.errors import MissingOperatorError
 from ivalue.operators.dims import transposed_extent, window_reach
 from ivalue.passes.builder.handles import Handle, Number, Shape, Tensor, call, size_product
-from ivalue.passes.decompose.indexing import Subscript
 from ivalue.passes.decompose.operands import cast, dim_of, replaced, where, zeros_like
+from ivalue.passes.decompose.rules.indexing import Subscript
 from ivalue.passes.differentiate.cotangents import Part, Update
 from ivalue.passes.differentiate.table import derivatives
 from ivalue.types.sizes import Size, UndecidedError

@@ -2,6 +2,6 @@
 
 This extends the evaluator of `specialize`. It follows types where that follows layouts, and keeps
 attributes and the items of containers in a `store` of its own instead of leaving them to the run.
-Branches, loops and successive calls pass on what changed in them as single values (`forms`,
-`control_flow`). `call_start` reads arguments, weights and state, and `flattening` drives it all.
+Branches, loops and successive calls pass on what changed in them as single values (`merging`,
+`control_flow`). `inputs` reads arguments, weights and state, and `flattening` drives it all.
 """

@@ -8,10 +8,10 @@ from operator import or_
 from typing import NamedTuple
 
 from ivalue.ir.nodes import Block, Node, Value
-from ivalue.passes.flat import forms
-from ivalue.passes.flat.forms import FALSE, Shape
+from ivalue.passes.flat import merging
+from ivalue.passes.flat.merging import FALSE, Shape
+from ivalue.passes.flat.residual import TypedResidual
 from ivalue.passes.flat.store import KEYS, Cell, literal
-from ivalue.passes.flat.typed_residual import TypedResidual
 from ivalue.passes.specialize.terms import Raised, Term
 from ivalue.types import model
 from ivalue.types.model import Type
@@ -80,7 +80,7 @@ class ControlFlow:
             shapes = self._joined(*found)
             pairs = (pair for own in found for pair in zip(shapes, own, strict=True))
             if residual.may_copy or not any(
-                forms.mark_copies(residual, *it, serial) for it in pairs
+                merging.mark_copies(residual, *it, serial) for it in pairs
             ):
                 break
         (first, copies), (second, others) = (
@@ -145,10 +145,10 @@ class ControlFlow:
             for cell, term in end.changes.items():
                 store.set(cell, term)
             held = [*end.outputs, *map(store.terms.get, cells)]
-            return [forms.shape_of(self._residual, term) for term in held]
+            return [merging.shape_of(self._residual, term) for term in held]
 
     def _joined(self, first: list[Shape], second: list[Shape]) -> list[Shape]:
-        return [forms.joined(self._residual, *pair) for pair in zip(first, second, strict=True)]
+        return [merging.joined(self._residual, *pair) for pair in zip(first, second, strict=True)]
 
     def _leaves(
         self, block: Block, shapes: list[Shape], found: list[Shape], serial: int
@@ -156,16 +156,16 @@ class ControlFlow:
         """Return what `block` passes on, and for each shape whether that copies a container."""
         residual, pairs = self._residual, list(zip(shapes, found, strict=True))
         outer, residual.block = residual.block, block
-        values = [value for pair in pairs for value in forms.leaves_of(residual, *pair)]
+        values = [value for pair in pairs for value in merging.leaves_of(residual, *pair)]
         residual.block = outer
-        return values, [forms.mark_copies(residual, *pair, serial) for pair in pairs]
+        return values, [merging.mark_copies(residual, *pair, serial) for pair in pairs]
 
     def _taken_over(
         self, shapes: list[Shape], copied: list[bool], cells: list[Cell], leaf: Leaves
     ) -> list[Term]:
         """Put the terms of the last shapes into the cells, and return those of the others."""
         pairs = zip(shapes, copied, strict=True)
-        terms = [forms.term_of(self._residual, shape, leaf, it) for shape, it in pairs]
+        terms = [merging.term_of(self._residual, shape, leaf, it) for shape, it in pairs]
         count = len(terms) - len(cells)
         for cell, term in zip(cells, terms[count:], strict=True):
             self._store.set(cell, term)

@@ -17,13 +17,13 @@ from ivalue.ir.nodes import Value
 from ivalue.ir.primitives import fresh_copy
 from ivalue.ir.program import Program, State
 from ivalue.ir.structures import flatten
-from ivalue.passes.flat import forms
-from ivalue.passes.flat.call_start import CallStart, Loaded, Sizes
-from ivalue.passes.flat.flat_evaluator import FlatEvaluator
-from ivalue.passes.flat.forms import Shape
-from ivalue.passes.flat.typed_calls import TypedOperators
-from ivalue.passes.flat.typed_residual import CopyChanged, TypedResidual
-from ivalue.passes.known_graphs import KnownGraphs
+from ivalue.passes.flat import merging
+from ivalue.passes.flat.evaluator import FlatEvaluator
+from ivalue.passes.flat.inputs import CallStart, Loaded, Sizes
+from ivalue.passes.flat.merging import Shape
+from ivalue.passes.flat.operator_calls import TypedOperators
+from ivalue.passes.flat.residual import CopyChanged, TypedResidual
+from ivalue.passes.graph_cache import KnownGraphs
 from ivalue.passes.node_effects import flows
 from ivalue.passes.specialize.specializer import parameter_names
 from ivalue.passes.specialize.terms import CannotSpecialize, Raised, Term
@@ -134,25 +134,25 @@ class _Attempt:
             last = store.terms[loaded.cell]
             if path in state or path in changed or last is not loaded.first:
                 first = state.get(path) or loaded.shape
-                state[path] = forms.joined(residual, first, self._open_shape(last))
+                state[path] = merging.joined(residual, first, self._open_shape(last))
         return state
 
     def _open_shape(self, term: Term) -> Shape:
-        return forms.opened(forms.shape_of(self._residual, term))
+        return merging.opened(merging.shape_of(self._residual, term))
 
     def program(self) -> Program:
         residual, graph = self._residual, self._residual.graph
-        found = forms.shape_of(residual, self._result)
-        result = forms.opened(found, keeps_sizes=True)
-        outputs = forms.leaves_of(residual, result, found)
+        found = merging.shape_of(residual, self._result)
+        result = merging.opened(found, keeps_sizes=True)
+        outputs = merging.leaves_of(residual, result, found)
         program = Program(graph, self._parameters, list(residual.paths.values()), residual.guards)
-        program.result = forms.structure_of(residual, result)
+        program.result = merging.structure_of(residual, result)
         for path, loaded in self._start.loaded.items():
             if (shape := self._state.get(path)) is None:
                 continue
-            last = forms.shape_of(residual, residual.store.terms[loaded.cell])
-            outputs += forms.leaves_of(residual, shape, last)
-            name, structure = program.name_of(path), forms.structure_of(residual, shape)
+            last = merging.shape_of(residual, residual.store.terms[loaded.cell])
+            outputs += merging.leaves_of(residual, shape, last)
+            name, structure = program.name_of(path), merging.structure_of(residual, shape)
             first = flatten(structure, loaded.payload)
             if first is None or not self._written.isdisjoint(loaded.leaves):
                 self._check_state(name, loaded, first)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from ivalue.ir.nodes import Block, Node, Value
+from ivalue.passes.alias_sets import may_hold
+from ivalue.passes.functionalize.aliasing import Memory, Origin, Tensor, refusal
 from ivalue.passes.functionalize.emitter import Emitter
-from ivalue.passes.functionalize.memory import Memory, Origin, Tensor, refusal
 from ivalue.passes.functionalize.tracker import Changes, Tracker
-from ivalue.passes.identities import may_hold
 from ivalue.types import model
 from ivalue.types.relations import erase
 

@@ -14,10 +14,11 @@ from ivalue.operators.facts import Reads
 from ivalue.operators.functional_forms import changes_layout, functional_forms
 from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.op_info import OpInfo, op_info
+from ivalue.passes.alias_sets import may_hold
 from ivalue.passes.dead_code import remove_dead_code
+from ivalue.passes.functionalize.aliasing import Memory, Tensor, View, refusal
 from ivalue.passes.functionalize.control_flow import BlockRewriter, Handle, origins_of
 from ivalue.passes.functionalize.emitter import Emitter
-from ivalue.passes.functionalize.memory import Memory, Tensor, View, refusal
 from ivalue.passes.functionalize.views import (
     Sharing,
     by_positions,
@@ -27,7 +28,6 @@ from ivalue.passes.functionalize.views import (
     sharing_of,
 )
 from ivalue.passes.functionalize.writes import stored_values, training_batch_norm
-from ivalue.passes.identities import may_hold
 from ivalue.passes.node_effects import CALLS, has_effects, info_of
 from ivalue.passes.type_inference import infer_types
 from ivalue.types import model

@@ -11,8 +11,8 @@ from ivalue.operators import strides
 from ivalue.operators.facts import Aliasing
 from ivalue.operators.functional_forms import functional_name
 from ivalue.operators.op_info import OpInfo
+from ivalue.passes.functionalize.aliasing import Tensor
 from ivalue.passes.functionalize.emitter import Emitter
-from ivalue.passes.functionalize.memory import Tensor
 from ivalue.types import model
 from ivalue.types.dtypes import MemoryFormat
 from ivalue.types.model import ListType, OptionalType

@@ -34,7 +34,7 @@ class OnnxRuntime(NamedTuple):
 
     def function(self, graph: Graph, linker: Linker) -> Function:
         self.require()
-        from ivalue.runtime.engine.dispatch import Dispatcher
+        from ivalue.runtime.engine.dispatcher import Dispatcher
 
         return Dispatcher(graph, linker, self).run
 

@@ -16,7 +16,7 @@ from ivalue.ir.overloads import node_schema
 from ivalue.kernels.support.packed import Packed
 from ivalue.operators.schemas import Schema
 from ivalue.passes.builder.handles import Handle, Unknown, emit, leaves
-from ivalue.passes.decompose.translation import GIVING_UP, Translation
+from ivalue.passes.decompose.rewriting import GIVING_UP, Translation
 from ivalue.passes.flat.quantization import DEQUANTIZING
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.sparse import SparseTensor

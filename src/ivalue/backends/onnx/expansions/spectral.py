@@ -11,7 +11,6 @@ from ivalue.backends.onnx.expansions.table import expansion
 from ivalue.operators.dims import wrap_dims
 from ivalue.passes.builder.control_flow import loop
 from ivalue.passes.builder.handles import Tensor, call
-from ivalue.passes.decompose.factorizations import identities, qr
 from ivalue.passes.decompose.operands import (
     arange,
     cast,
@@ -22,6 +21,7 @@ from ivalue.passes.decompose.operands import (
     real_only,
     where,
 )
+from ivalue.passes.decompose.rules.factorizations import identities, qr
 from ivalue.types.dtypes import DType
 from ivalue.types.sizes import Size, UndecidedError, is_nonnegative, maximum, minimum
 

@@ -15,7 +15,7 @@ from ivalue.backends.onnx.values import Var
 from ivalue.backends.onnx.writer import Writer
 from ivalue.operators.dims import window_reach
 from ivalue.passes.builder.handles import Shape, Tensor, is_known
-from ivalue.passes.decompose.resizing import RESIZES
+from ivalue.passes.decompose.rules.interpolation import RESIZES
 from ivalue.types.dtypes import DType
 
 _NARROW = (DType.float32, DType.float16, DType.bfloat16)

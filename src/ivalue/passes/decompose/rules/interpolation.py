@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from ivalue.passes.builder.handles import Number, Shape, Tensor, call, emit_tensor, is_known
-from ivalue.passes.decompose.indexing import index_along
 from ivalue.passes.decompose.operands import along, arange, cast, is_exact, where, wide_dtype
+from ivalue.passes.decompose.rules.indexing import index_along
 from ivalue.passes.decompose.table import decomposition, normal_form
 from ivalue.types.dtypes import DType
 from ivalue.types.sizes import Size, maximum

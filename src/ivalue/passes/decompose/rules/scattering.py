@@ -15,7 +15,6 @@ from ivalue.passes.builder.handles import (
     emit_tensor,
     tensor_op,
 )
-from ivalue.passes.decompose.indexing import Subscript, is_mask, vector_behind
 from ivalue.passes.decompose.operands import (
     along,
     arange,
@@ -28,7 +27,8 @@ from ivalue.passes.decompose.operands import (
     replaced,
     where,
 )
-from ivalue.passes.decompose.shapes import diagonal_positions
+from ivalue.passes.decompose.rules.indexing import Subscript, is_mask, vector_behind
+from ivalue.passes.decompose.rules.shapes import diagonal_positions
 from ivalue.passes.decompose.table import decomposition, normal_form
 from ivalue.types.dtypes import DType
 from ivalue.types.sizes import Size, UndecidedError, is_nonnegative

@@ -21,7 +21,7 @@ from ivalue.passes.decompose.operands import (
     stack,
     widened,
 )
-from ivalue.passes.decompose.shapes import made_by
+from ivalue.passes.decompose.rules.shapes import made_by
 from ivalue.passes.decompose.table import decomposition, normal_form
 from ivalue.types.dtypes import DType
 from ivalue.types.sizes import Size, UndecidedError, broadcast

@@ -31,14 +31,14 @@ from ivalue.passes.differentiate.assumptions import (
     Assumptions,
     Branches,
 )
-from ivalue.passes.differentiate.symbols import leaves_of
-from ivalue.passes.flat.call_start import Sizes
+from ivalue.passes.differentiate.size_symbols import leaves_of
 from ivalue.passes.flat.flattening import flat_program
+from ivalue.passes.flat.inputs import Sizes
 from ivalue.passes.specialize.specializer import parameter_names
 from ivalue.passes.specialize.terms import CannotSpecialize
 from ivalue.runtime.assigning import fork
-from ivalue.runtime.engine.building import Builder
 from ivalue.runtime.engine.history import Example, History, value_at, with_lifted
+from ivalue.runtime.engine.variant_builder import Builder
 from ivalue.runtime.engine.variants import SMALL_BYTES, Variant, with_variant
 from ivalue.runtime.executor import Executor
 from ivalue.runtime.programs import program_of_graph

@@ -13,10 +13,10 @@ from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import named_operation
 from ivalue.ir.program import dotted_name
 from ivalue.ir.structures import is_same_constant, keys_of
-from ivalue.passes.flat import forms
-from ivalue.passes.flat.forms import Shape
+from ivalue.passes.flat import merging as forms
+from ivalue.passes.flat.merging import Shape
+from ivalue.passes.flat.residual import TypedResidual
 from ivalue.passes.flat.store import Cell
-from ivalue.passes.flat.typed_residual import TypedResidual
 from ivalue.passes.layouts import is_frozen
 from ivalue.passes.specialize.slots import Attributes
 from ivalue.passes.specialize.terms import Term

@@ -17,7 +17,6 @@ from ivalue.passes.builder.handles import (
     emit_tensor,
     size_product,
 )
-from ivalue.passes.decompose.creation import offsets, to
 from ivalue.passes.decompose.operands import (
     cast,
     cat,
@@ -32,6 +31,7 @@ from ivalue.passes.decompose.operands import (
     where,
     widened,
 )
+from ivalue.passes.decompose.rules.creation import offsets, to
 from ivalue.passes.decompose.table import decomposition, normal_form
 from ivalue.types.dtypes import DType
 from ivalue.types.sizes import Size, SymInt, UndecidedError, maximum

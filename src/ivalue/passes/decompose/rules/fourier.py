@@ -14,8 +14,8 @@ from ivalue.passes.decompose.operands import (
     full,
     is_complex,
 )
+from ivalue.passes.decompose.rules.windows import constant_pad, fitted, pad
 from ivalue.passes.decompose.table import decomposition, normal_form
-from ivalue.passes.decompose.windows import constant_pad, fitted, pad
 from ivalue.types.sizes import Size, UndecidedError
 
 # By what the forward transform divides: nothing, the root of the length, or the length.

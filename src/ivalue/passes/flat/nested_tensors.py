@@ -12,7 +12,7 @@ from ivalue.ir.constants import constant_value
 from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Node
 from ivalue.ir.overloads import add_call
-from ivalue.passes.flat.typed_residual import PADDED, TypedResidual
+from ivalue.passes.flat.residual import PADDED, TypedResidual
 from ivalue.passes.specialize.terms import Term
 from ivalue.types import model
 from ivalue.values.inference import infer

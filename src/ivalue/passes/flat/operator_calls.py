@@ -11,11 +11,11 @@ from ivalue.ir.operations import Operation
 from ivalue.ir.verifier import may_fit
 from ivalue.operators.abstract import Abstract, NumberTensor
 from ivalue.operators.records import LIST_OPERATORS
-from ivalue.passes.flat.call_start import CallStart
-from ivalue.passes.flat.padded import PaddedTensors
+from ivalue.passes.flat.inputs import CallStart
+from ivalue.passes.flat.nested_tensors import PaddedTensors
 from ivalue.passes.flat.quantization import DEQUANTIZING, frozen_observer
+from ivalue.passes.flat.residual import CopyChanged, TypedResidual, common_type, with_sizes_of
 from ivalue.passes.flat.store import Container
-from ivalue.passes.flat.typed_residual import CopyChanged, TypedResidual, common_type, with_sizes_of
 from ivalue.passes.node_effects import info_of
 from ivalue.passes.specialize.operator_calls import Operators
 from ivalue.passes.specialize.residual import LONGEST_LIST

@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 from ivalue.passes.builder.handles import Tensor, call
-from ivalue.passes.decompose.creation import offsets
-from ivalue.passes.decompose.layers import safe_softmax
 from ivalue.passes.decompose.operands import cast, where, wide_dtype, widened
+from ivalue.passes.decompose.rules.creation import offsets
+from ivalue.passes.decompose.rules.layers import safe_softmax
 from ivalue.passes.decompose.table import decomposition
 from ivalue.types.dtypes import DType
 

@@ -13,7 +13,6 @@ from ivalue.passes.builder.handles import (
     emit_tensor,
     size_product,
 )
-from ivalue.passes.decompose.creation import to
 from ivalue.passes.decompose.operands import (
     along,
     cast,
@@ -25,7 +24,8 @@ from ivalue.passes.decompose.operands import (
     wide_dtype,
     widened,
 )
-from ivalue.passes.decompose.reductions import peak
+from ivalue.passes.decompose.rules.creation import to
+from ivalue.passes.decompose.rules.reductions import peak
 from ivalue.passes.decompose.table import decomposition, normal_form
 from ivalue.types.dtypes import DType
 from ivalue.types.sizes import Size, UndecidedError

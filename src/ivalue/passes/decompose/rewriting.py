@@ -16,8 +16,8 @@ from ivalue.ir.verifier import STRUCTURAL_KINDS
 from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.op_info import OpInfo, op_info
 from ivalue.operators.schemas import Schema
-from ivalue.passes.builder.building import Builder
 from ivalue.passes.builder.control_flow import as_unknown, branch, loop
+from ivalue.passes.builder.graph_builder import Builder
 from ivalue.passes.builder.handles import (
     Handle,
     Tensor,

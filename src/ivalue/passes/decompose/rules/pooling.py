@@ -10,7 +10,6 @@ from typing import Any
 
 from ivalue.operators.dims import per_dimension, window_count, window_reach
 from ivalue.passes.builder.handles import Shape, Tensor, emit, size_product
-from ivalue.passes.decompose.indexing import index_along
 from ivalue.passes.decompose.operands import (
     along,
     arange,
@@ -20,6 +19,7 @@ from ivalue.passes.decompose.operands import (
     where,
     widened,
 )
+from ivalue.passes.decompose.rules.indexing import index_along
 from ivalue.passes.decompose.table import decomposition, normal_form
 from ivalue.types.sizes import Size
 

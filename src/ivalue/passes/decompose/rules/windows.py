@@ -15,7 +15,6 @@ from ivalue.passes.builder.handles import (
     emit_tensor,
     size_product,
 )
-from ivalue.passes.decompose.indexing import index_along
 from ivalue.passes.decompose.operands import (
     along,
     arange,
@@ -26,6 +25,7 @@ from ivalue.passes.decompose.operands import (
     replaced,
     widened,
 )
+from ivalue.passes.decompose.rules.indexing import index_along
 from ivalue.passes.decompose.table import decomposition, normal_form
 from ivalue.types.sizes import Size, maximum, minimum
 

@@ -13,7 +13,6 @@ from ivalue.passes.builder.handles import (
     size_product,
     tensor_op,
 )
-from ivalue.passes.decompose.matrices import for_each
 from ivalue.passes.decompose.operands import (
     arange,
     broadcast_shape,
@@ -23,7 +22,8 @@ from ivalue.passes.decompose.operands import (
     full,
     replaced,
 )
-from ivalue.passes.decompose.shapes import made_by
+from ivalue.passes.decompose.rules.linalg import for_each
+from ivalue.passes.decompose.rules.shapes import made_by
 from ivalue.passes.decompose.table import decomposition, normal_form
 from ivalue.types.dtypes import DType
 from ivalue.types.sizes import Size, maximum

@@ -15,7 +15,6 @@ from ivalue.passes.builder.handles import (
     emit_tensor,
     size_product,
 )
-from ivalue.passes.decompose.creation import offsets
 from ivalue.passes.decompose.operands import (
     arange,
     broadcast_shape,
@@ -31,6 +30,7 @@ from ivalue.passes.decompose.operands import (
     stack,
     where,
 )
+from ivalue.passes.decompose.rules.creation import offsets
 from ivalue.passes.decompose.table import decomposition, normal_form
 from ivalue.types.sizes import Size, SymInt, is_nonnegative, maximum, minimum
 

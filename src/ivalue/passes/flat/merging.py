@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from ivalue.ir import structures
 from ivalue.ir.nodes import Value
+from ivalue.passes.flat.residual import PADDED, TypedResidual, common_type, with_sizes_of
 from ivalue.passes.flat.store import Choice, Container
-from ivalue.passes.flat.typed_residual import PADDED, TypedResidual, common_type, with_sizes_of
 from ivalue.passes.layouts import key_of
 from ivalue.passes.specialize.terms import UNKNOWN, Term
 from ivalue.types import model

@@ -20,11 +20,11 @@ from ivalue.passes.differentiate.autograd import differentiate, targets_in
 from ivalue.passes.differentiate.dependence import DETACHING, MARKS, Dependence
 from ivalue.passes.differentiate.no_ops import returns_its_argument
 from ivalue.passes.differentiate.reverse import refusal
-from ivalue.passes.differentiate.symbols import shapes_of, shared_symbols
-from ivalue.passes.flat.call_start import Sizes
+from ivalue.passes.differentiate.size_symbols import shapes_of, shared_symbols
 from ivalue.passes.flat.flattening import flat_program
+from ivalue.passes.flat.inputs import Sizes
 from ivalue.passes.functionalize.rewriting import functionalize
-from ivalue.passes.known_graphs import KnownGraphs
+from ivalue.passes.graph_cache import KnownGraphs
 from ivalue.passes.node_effects import info_of
 from ivalue.passes.specialize.specializer import parameter_names
 from ivalue.passes.specialize.terms import CannotSpecialize

@@ -14,10 +14,10 @@ from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS, may_fit
 from ivalue.passes.flat.control_flow import ControlFlow
+from ivalue.passes.flat.operator_calls import TypedOperators, moves_items
+from ivalue.passes.flat.residual import PADDED, TypedResidual, common_type
 from ivalue.passes.flat.store import Choice, Container
-from ivalue.passes.flat.typed_calls import TypedOperators, moves_items
-from ivalue.passes.flat.typed_residual import PADDED, TypedResidual, common_type
-from ivalue.passes.known_graphs import KnownGraphs
+from ivalue.passes.graph_cache import KnownGraphs
 from ivalue.passes.specialize.evaluator import HANDLERS, Evaluator
 from ivalue.passes.specialize.residual import LONGEST_LIST
 from ivalue.passes.specialize.terms import UNKNOWN, Term

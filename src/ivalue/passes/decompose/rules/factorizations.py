@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ivalue.passes.builder.handles import Tensor, call, emit
-from ivalue.passes.decompose.matrices import for_each
 from ivalue.passes.decompose.operands import arange, cast, full, real_only, where
+from ivalue.passes.decompose.rules.linalg import for_each
 from ivalue.passes.decompose.table import decomposition
 from ivalue.types.dtypes import DType
 from ivalue.types.sizes import Size, minimum
