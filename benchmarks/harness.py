@@ -9,6 +9,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
+SCALES = {
+    "s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")],
+    "B": [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")],
+}
+
 
 class Row(NamedTuple):
     """One comparison. Less is better in `ours` and `theirs`; `target` is the least ratio wanted."""
@@ -82,8 +87,8 @@ def peak_anonymous_bytes(code, *arguments):
 
 
 def amount(value, unit):
-    """Spell a time or a size with three significant digits."""
-    scales = {"s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs")], "B": [(1e9, "GB"), (1e6, "MB")]}[unit]
+    """Write a time or a size with three significant digits."""
+    scales = SCALES[unit]
     scale, name = next((pair for pair in scales if value >= pair[0] * 0.9995), scales[-1])
     return f"{value / scale:.3g} {name}"
 

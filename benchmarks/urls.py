@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 import ivalue
-from benchmarks.harness import Row, compare, peak_bytes
+from benchmarks.harness import Row, peak_bytes, seconds
 from benchmarks.loading import ONE_CALL_A_ROUND, layers
 from tests.storage.server import Server
 
@@ -33,6 +33,11 @@ def torch_load(url):
         return torch.load(file)
 
 
+def one_tensor(url):
+    with ivalue.open(url) as checkpoint:
+        return checkpoint["layers.5.up.weight"].read()
+
+
 def traffic_rows(kind, path, weights):
     headers = path.stat().st_size - sum(tensor.nbytes for tensor in weights.values())
     with Server({"file": path.read_bytes()}) as server, ivalue.open(f"{server.url}/file") as opened:
@@ -45,9 +50,8 @@ def traffic_rows(kind, path, weights):
         for job, step, bound, allowed in steps:
             step()
             requests, sent = server.traffic()
-            yield Row(
-                f"{job} a remote {kind}, in {requests} requests", sent, bound, allowed, 1, "B"
-            )
+            case = f"{job} a remote {kind}, in {requests} request{'s' * (requests != 1)}"
+            yield Row(case, sent, bound, allowed, 1, "B")
 
 
 def run(scratch):
@@ -59,7 +63,10 @@ def run(scratch):
     with served(path) as url:
         case, peer = "125 MB at 20 ms and 50 MB/s a connection", "torch.load(fsspec.open(url))"
         ours, theirs = partial(ivalue.load, url), partial(torch_load, url)
-        yield compare(case, ours, peer, theirs, 5, rounds=3, **ONE_CALL_A_ROUND)
+        one = partial(one_tensor, url)
+        our_time, one_time, their_time = seconds(ours, one, theirs, rounds=3, **ONE_CALL_A_ROUND)
+        yield Row(case, our_time, peer, their_time, 5)
+        yield Row(f"one tensor of {case}", one_time, peer, their_time)
         floor = peak_bytes("import sys, ivalue; ivalue.open(sys.argv[1]).close()", url)
         peak = peak_bytes("import sys, ivalue; value = ivalue.load(sys.argv[1])", url) - floor
         case = "125 MB from a URL, peak memory beyond that of a listing"
