@@ -23,7 +23,7 @@ _DEFINED_IN = {
     "ivalue.ir.pickling": "rebuilt",
     "ivalue.kernels.support.packed": "MobileConv MobileLinear MobileTransposedConv PackedCell "
     "PackedConv2d PackedConv3d PackedEmbedding PackedLinear",
-    "ivalue.api.torch_nn.code": "TorchCode",
+    "ivalue.api.torch_nn.shared_functions": "TorchCode",
     "ivalue.api.torch_nn.modules": "_empty_module",
     "ivalue.api.torch_nn.nesting": "NestedCode",
     "ivalue.script.code": "Code",

@@ -11,7 +11,7 @@ from ivalue.api.conversion.draft import Draft
 from ivalue.api.conversion.exported_programs import upgrade_program
 from ivalue.api.conversion.left_out import LeftOut, Omission, omissions_json
 from ivalue.api.conversion.renaming import Renames, rules
-from ivalue.api.inputs import Progress, no_progress
+from ivalue.api.input_facts import Progress, no_progress
 from ivalue.api.opening import unread_value
 from ivalue.api.output import Format, Output, refuse_existing
 from ivalue.api.saving import choose_format

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
-from ivalue.api.inputs import Progress, no_progress
+from ivalue.api.input_facts import Progress, no_progress
 from ivalue.api.summary.inspection import PATHS, Inspection
 from ivalue.api.summary.report import Options, Summaries, Summary
 from ivalue.errors import UsageError, describe

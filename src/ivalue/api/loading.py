@@ -94,7 +94,7 @@ def load(
     if dtype is None:
         value = read_any(src, reading, member=member, storage_options=storage_options)
     else:
-        from ivalue.api.casting import read_cast, refuse_script
+        from ivalue.api.dtype_option import read_cast, refuse_script
         from ivalue.tensors.casting import cast_target
 
         target = cast_target(dtype)

@@ -118,7 +118,7 @@ def open(
     """
     wanted, reading = Reading(Access.OWNED, tensors, device), Reading(Access.SKIPPED)
     if dtype is not None:
-        from ivalue.api.casting import cast_floats
+        from ivalue.api.dtype_option import cast_floats
         from ivalue.tensors.casting import cast_target
 
         target = cast_target(dtype)

@@ -12,7 +12,7 @@ import numpy as np
 from ivalue.api.comparing import diff
 from ivalue.api.conversion.plain_data import clean, is_any_module
 from ivalue.api.conversion.selection import flatten, select
-from ivalue.api.inputs import shown_name, size_on_disk, unused_lines
+from ivalue.api.input_facts import shown_name, size_on_disk, unused_lines
 from ivalue.api.loading import read_any
 from ivalue.api.nested_files import with_nested
 from ivalue.api.opening import unread_value

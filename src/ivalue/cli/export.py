@@ -11,7 +11,7 @@ from typing import Any
 from ivalue.api.exporting import export
 from ivalue.cli.call_arguments import add_call_options, files_among, parse_call
 from ivalue.cli.inputs import add_member_option
-from ivalue.cli.script_methods import find_owner, keep_inputs, read_model
+from ivalue.cli.models import find_owner, keep_inputs, read_model
 from ivalue.errors import UsageError, brief
 from ivalue.formats.reading import Reading
 from ivalue.runtime.methods import ScriptMethod

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from ivalue.cli.inputs import add_member_option
-from ivalue.cli.script_methods import find_owner, keep_inputs, read_model
+from ivalue.cli.models import find_owner, keep_inputs, read_model
 from ivalue.errors import DependencyError, UsageError, printable
 from ivalue.formats.reading import Access, Reading
 from ivalue.ir.drawing import to_dot

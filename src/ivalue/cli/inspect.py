@@ -6,7 +6,7 @@ import argparse
 import sys
 from functools import partial
 
-from ivalue.api.inputs import shown_name
+from ivalue.api.input_facts import shown_name
 from ivalue.api.inspecting import inspect
 from ivalue.cli.inputs import INPUT_HELP, add_member_option, as_input
 from ivalue.cli.progress import byte_progress

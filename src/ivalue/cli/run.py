@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ivalue.cli.call_arguments import add_call_options, files_among, names_file, parse_call
 from ivalue.cli.inputs import add_member_option
+from ivalue.cli.models import find_owner, keep_inputs, read_model
 from ivalue.cli.results import print_result, save_result
-from ivalue.cli.script_methods import find_owner, keep_inputs, read_model
 from ivalue.errors import UsageError
 from ivalue.exported.module import ExportedModule
 from ivalue.formats.reading import Reading

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from ivalue.api.inputs import shown_name, size_on_disk
+from ivalue.api.input_facts import shown_name, size_on_disk
 from ivalue.api.verification.verdict import GRAVEST_FIRST, Verdict
 from ivalue.api.verifying import verify
 from ivalue.cli.inputs import INPUT_HELP, add_member_option, as_input

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ivalue.api.inputs import Progress, no_progress, shown_name, size_on_disk
+from ivalue.api.input_facts import Progress, no_progress, shown_name, size_on_disk
 from ivalue.api.loading import read_any
 from ivalue.api.nested_files import with_nested
 from ivalue.api.summary.parts import Part, parts_of_value

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ivalue.api.inputs import unused_lines
+from ivalue.api.input_facts import unused_lines
 from ivalue.api.summary.outline import Fold, Group, Layout, Plan
 from ivalue.api.summary.parts import Part
 from ivalue.api.summary.rows import Row, RowMaker, figure_texts, kind_text, remarks, unmangled

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ivalue.api.conversion.streaming import streamed
-from ivalue.api.inputs import Progress
+from ivalue.api.input_facts import Progress
 from ivalue.formats.unread import ViewRef
 from ivalue.storage.threads import in_parallel
 from ivalue.tensors.basics import dtype_of

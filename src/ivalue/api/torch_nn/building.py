@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ivalue.api.torch_nn.code import PRIVATE, RESERVED, TorchCode
 from ivalue.api.torch_nn.modules import FLAT_WEIGHTS, ConvertedModule, module_class
 from ivalue.api.torch_nn.nesting import NestedCode, Path
+from ivalue.api.torch_nn.shared_functions import PRIVATE, RESERVED, TorchCode
 from ivalue.api.torch_nn.ties import Tied
 from ivalue.errors import UnsupportedValueError, brief
 from ivalue.exported.module import ExportedModule

@@ -11,7 +11,8 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from ivalue.api.torch_nn.code import (
+from ivalue.api.torch_nn.call_adapters import Edge, ProgramEdge
+from ivalue.api.torch_nn.shared_functions import (
     FORWARDS,
     PRIVATE,
     RESERVED,
@@ -20,7 +21,6 @@ from ivalue.api.torch_nn.code import (
     child_at,
     method_of,
 )
-from ivalue.api.torch_nn.edges import Edge, ProgramEdge
 from ivalue.api.torch_nn.ties import own_weights
 from ivalue.backends.python.failures import note_place
 from ivalue.errors import BindError, Error, UsageError

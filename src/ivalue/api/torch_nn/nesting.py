@@ -14,7 +14,7 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from ivalue import limits
-from ivalue.api.torch_nn.code import RESERVED, PartialForward
+from ivalue.api.torch_nn.shared_functions import RESERVED, PartialForward
 from ivalue.exported.code import ExportedClass, ExportedCode
 from ivalue.exported.origins import ModuleCall, Origin, calls_in
 from ivalue.ir.constants import is_constant

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ivalue.api.inputs import shown_name, unused_lines
+from ivalue.api.input_facts import shown_name, unused_lines
 from ivalue.api.loading import read_any
 from ivalue.cli.inputs import as_input
 from ivalue.errors import FormatError, UsageError, brief

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ivalue.api.torch_nn.code import PartialForward
+from ivalue.api.torch_nn.shared_functions import PartialForward
 from ivalue.errors import BindError, brief
 from ivalue.exported.boundary import ProgramBoundary
 from ivalue.exported.code import Forward
