@@ -1,5 +1,7 @@
 """DTensors, ShardedTensors and safetensors shards that are laid out here, most of them wrongly."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -142,3 +144,68 @@ def test_a_lost_last_shard_is_refused_if_it_shows_and_else_warned_of(tmp_path):
     write_shards(tmp_path, states)
     with pytest.raises(ivalue.FormatError, match="shard-00004 and any after it seem to be missing"):
         ivalue.load(tmp_path)
+
+
+def shards_of(shapes, world):
+    """Cut tensors of these shapes by rows, as FSDP2 does. The first rank with none writes that."""
+    states = [{} for _ in range(world)]
+    for name, shape in shapes.items():
+        data, step = np.ones(shape, "f4"), -(-shape[0] // world)
+        for rank, state in enumerate(states):
+            if (rank - 1) * step < shape[0]:
+                start = min(rank * step, shape[0])
+                state[name] = data[start : start + step], [start] + [0] * (len(shape) - 1)
+    return states
+
+
+DECODER = {"embed_tokens.weight": (96, 48), "up.weight": (144, 48), "down.weight": (48, 144)}
+EMBEDDING = {"model.embed_tokens.weight": (99, 5)}
+INDEX = {"metadata": {"total_size": 4 * 96 * 5}, "weight_map": {"w": "model.safetensors"}}
+
+
+@pytest.mark.parametrize(
+    ("shapes", "beside", "left", "message"),
+    [
+        (DECODER, {}, 7, r"take \[48, 144\] features, which none gives with 7 ranks, .* with 8"),
+        (DECODER, {}, 6, "would give with 8"),
+        (DECODER, {}, 2, "would give with 8"),
+        (EMBEDDING, {"config.json": {"vocab_size": 99}}, 7, r"vocab_size 99, .* is \[91, 5\]"),
+        (EMBEDDING, {"config.json": {"text_config": {"vocab_size": 99}}}, 4, "vocab_size 99"),
+        ({"w": (96, 5)}, {"model.safetensors.index.json": INDEX}, 7, "counts 1920 bytes"),
+    ],
+)
+def test_lost_ranks_show_in_the_layers_or_the_files_beside(shapes, beside, left, message, tmp_path):
+    write_shards(tmp_path, shards_of(shapes, 8))
+    for name, content in beside.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    assert {name: each.shape for name, each in ivalue.load(tmp_path).items()} == shapes
+    for path in sorted(tmp_path.glob("shard-*"))[left:]:
+        path.unlink()
+    with pytest.raises(ivalue.FormatError, match=f"{message}.*: shard-{left + 1:05} and any"):
+        ivalue.load(tmp_path)
+
+
+def test_a_lost_rank_shows_in_an_empty_piece_that_it_wrote(tmp_path):
+    states = shards_of({"a": (2,), "b": (3,), "w": (16,)}, 5)
+    states[4]["b"] = states[3].pop("b")
+    write_shards(tmp_path, states[:4])
+    with pytest.raises(ivalue.FormatError, match=r"'b' is cut into \[1, 1, 1\]"):
+        ivalue.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "beside"),
+    [
+        ({"a.weight": (32, 64), "b.weight": (16, 32), "c.weight": (8, 16)}, {}),
+        ({"lora_A.weight": (8, 64), "lora_B.weight": (32, 8)}, {"config.json": {"vocab_size": 99}}),
+        ({"wte.weight": (128, 8)}, {"config.json": {"vocab_size": 99}}),
+        ({"wte.weight": (128, 8)}, {"config.json": []}),
+        ({"w": (48, 5)}, {"model.safetensors.index.json": INDEX}),  # of a dtype twice as wide
+    ],
+)
+@pytest.mark.parametrize("world", [2, 4])
+def test_whole_shards_are_not_taken_for_short_ones(shapes, beside, world, tmp_path):
+    write_shards(tmp_path, shards_of(shapes, world))
+    for name, content in beside.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    assert {name: each.shape for name, each in ivalue.load(tmp_path).items()} == shapes

@@ -94,11 +94,12 @@ def test_the_last_rank_is_missed_though_no_name_has_the_world_size(written, case
         ivalue.load(tmp_path)
 
 
-@pytest.mark.parametrize("case", ["safetensors", "safetensors_files", "safetensors_hsdp"])
+@pytest.mark.parametrize(
+    "case", ["safetensors", "safetensors_files", "safetensors_hsdp", "safetensors_even"]
+)
 def test_a_missing_safetensors_shard_is_an_error(written, case, tmp_path):
     folder = shutil.copytree(written / "4" / case, tmp_path / "copy")
-    # With one mesh dimension and one file a rank, nothing shows the loss of the last.
-    for path in sorted(folder.iterdir())[: -1 if case == "safetensors" else None]:
+    for path in sorted(folder.iterdir()):
         aside = path.rename(tmp_path / "aside")
         with pytest.raises(ivalue.FormatError, match="missing"):
             ivalue.load(folder)

@@ -175,6 +175,25 @@ def test_commands_stream_and_still_check_the_data(is_archive, tmp_path, monkeypa
     assert capsys.readouterr().err.count("CRC") == 2
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("is_large", [False, True])
+def test_reading_the_whole_checks_every_crc(stage, is_large, tmp_path, monkeypatch):
+    if is_large:
+        monkeypatch.setattr(whole_tensors, "MOST_IN_MEMORY", 0)
+    write_zero(step := tmp_path / "step", WEIGHTS, stage, 3)
+    path, number = step / optimizer_file(1), np.float32(600).tobytes()
+    path.write_bytes(path.read_bytes().replace(number, bytes(4)))
+    for options in ({}, {"mmap": True}, {"dtype": "float16"}, {"tensors": "torch"}):
+        with pytest.raises(ivalue.FormatError, match="CRC"):
+            ivalue.load(step, **options)
+    for name in ("out.safetensors", "out.pt"):
+        for options in ({}, {"dtype": "float16"}, {"select": "w"}):
+            with pytest.raises(ivalue.FormatError, match="CRC"):
+                ivalue.convert(step, tmp_path / name, **options)
+    assert [each.name for each in tmp_path.iterdir()] == ["step"]
+    assert ivalue.verify(step).status == "damaged"
+
+
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's count of bytes read")
 @pytest.mark.parametrize("stage", [2, 3])
 def test_one_tensor_reads_only_its_chunks(stage, tmp_path):

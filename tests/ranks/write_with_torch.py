@@ -57,6 +57,9 @@ def write(root, rank, world):
     save_safetensors("safetensors", sharded.state_dict(), right)
     files = {name: 1 + at % 3 for at, name in enumerate(right)}
     save_safetensors("safetensors_files", sharded.state_dict(), right, fqn_to_index_mapping=files)
+    block = nn.TransformerEncoderLayer(4 * world, 2, 16 * world)
+    right_block = {name: each.clone() for name, each in block.state_dict().items()}
+    save_safetensors("safetensors_even", fully_shard(block, mesh=line).state_dict(), right_block)
 
     optimizer = torch.optim.AdamW(sharded.parameters())
     for parameter in sharded.parameters():

@@ -19,7 +19,7 @@ from ivalue.formats.ranks.files import (
     require_one_step,
 )
 from ivalue.formats.ranks.names import LATEST, ZERO_FILE
-from ivalue.formats.reading import UnreadFormatError
+from ivalue.formats.reading import Access, UnreadFormatError
 from ivalue.formats.unread import ViewRef
 from ivalue.tensors.joining import ConcatenatedRef
 from ivalue.tensors.refs import ConvertedRef, TensorRef
@@ -173,7 +173,8 @@ def _groups(model: State, optimizers: list[State], is_3: bool) -> list[zero.Shap
 
 
 def _state(files: RankFiles, models: list[State], optimizers: list[State], is_3: bool) -> State:
-    model, checks = models[0], files.reading.checks_all
+    # Joined tensors are never mapped, so a caller who asks for that has them all read.
+    model, checks = models[0], files.reading.checks_all or files.reading.access is Access.MAPPED
     module = expect(model.get("module"), dict, "the state of the module")
     groups = _groups(model, optimizers, is_3)
     whole: State

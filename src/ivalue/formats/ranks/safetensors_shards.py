@@ -12,6 +12,7 @@ from ivalue.errors import Error, FormatError, brief
 from ivalue.formats.opened_folder import OpenedFolder
 from ivalue.formats.ranks.chunks import ChunkJoiner
 from ivalue.formats.ranks.files import RankFiles, expect, in_rank_order, shape_from
+from ivalue.formats.ranks.lost_ranks import require_all_ranks
 from ivalue.formats.ranks.names import SHARD_FILE
 from ivalue.formats.ranks.partial_files import SHARDING_INFO
 from ivalue.formats.reading import UnreadFormatError
@@ -54,31 +55,12 @@ def read_shards(folder: OpenedFolder) -> Any:
         last = {int(match["file"]) for match in matches if int(match["rank"]) == len(ranks)}
         if absent := {number for number in numbers - last if most[number] == len(ranks) - 1}:
             raise FormatError(f"shard-{len(ranks):05}-model-{min(absent):05}-* is missing")
-    _require_possible_split(chunks, len(ranks))
+    require_all_ranks(folder, chunks, value, len(ranks))
     folder.reading.account.notes.append(
         f"joined {len(ranks)} ranks; the shards do not record whether the run had more, "
         "whose loss would leave tensors short"
     )
     return files.finish(value, "ranks")
-
-
-def _require_possible_split(chunks: dict[str, list[Chunk]], ranks: int) -> None:
-    """Without its last ranks a tensor only seems shorter, but may be cut as no mesh would cut it.
-
-    A dimension of a mesh divides the number of ranks, and cuts n rows into ceil(n / its size).
-    """
-    meshes = [size for size in range(2, ranks + 1) if ranks % size == 0]
-    for name, found in chunks.items():
-        filled = {chunk.start: chunk.data.shape for chunk in found if chunk.data.size}
-        axes = {axis for start in filled for axis, at in enumerate(start) if at}
-        if len(axes) != 1 or len(filled) in meshes:
-            continue
-        sizes = [shape[min(axes)] for shape in filled.values()]
-        if all(-(-sum(sizes) // size) != max(sizes) for size in meshes):
-            raise FormatError(
-                f"{brief(name)} is cut into {brief(sizes)}, which {ranks} ranks do not do: "
-                f"shard-{ranks + 1:05} and any after it seem to be missing"
-            )
 
 
 def _chunks(tensors: Any, metadata: dict[str, str]) -> dict[str, Chunk]:
