@@ -16,11 +16,17 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 BYTES_PER_THREAD = 2 << 20
-_MOST_THREADS = 8
+_most_threads = 8
 
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def share_cores(processes: int) -> None:
+    """Keep this process, one of that many at work, to its share of the cores."""
+    global _most_threads
+    _most_threads = min(_most_threads, max(core_count() // processes, 1))
 
 
 def in_parallel(work: Callable[[T], R], items: Sequence[T], nbytes: int) -> list[R]:
@@ -28,7 +34,7 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T], nbytes: int) -> list
 
     The first item is always done by the calling thread.
     """
-    wanted = min(_MOST_THREADS, len(items), nbytes // BYTES_PER_THREAD)
+    wanted = min(_most_threads, len(items), nbytes // BYTES_PER_THREAD)
     return on_threads(work, items, wanted if wanted < 2 else min(wanted, core_count()))
 
 

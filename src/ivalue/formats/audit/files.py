@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import Error, FormatError, UsageError
+from ivalue.formats.audit.configs import audit_config
 from ivalue.formats.audit.findings import AuditLog
 from ivalue.formats.audit.pickles import START_BYTES, look_for_danger
 from ivalue.formats.audit.unreadable import search_zip
@@ -145,7 +146,7 @@ def _examine_other(
         raise NoCheckpointError(recognise(head) or describe_unknown(head))
     elif kind == "binary" and is_model:
         raise UnreadFormatError("the file has the name of a model, and an unknown format")
-    elif len(audit.findings) == before:
+    elif not audit_config(source, name, reading, audit) and len(audit.findings) == before:
         what = "a script that no loader runs" if head[:2] == b"#!" else "no checkpoint and no code"
         reading.account.add(audit.part or name, kind, source.size, what)
 

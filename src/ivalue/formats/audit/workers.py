@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ivalue.formats.account import Part
 from ivalue.formats.audit.findings import AuditLog, Finding
 from ivalue.formats.reading import Reading
+from ivalue.storage.threads import share_cores
 
 Work = Callable[[Sequence[str]], object]
 
@@ -46,6 +47,7 @@ def share(work: Work, names: Sequence[str], reading: Reading, audit: AuditLog) -
 
 def _start(work: Work, reading: Reading, audit: AuditLog) -> None:
     global _job
+    share_cores(audit.processes)
     _job, audit.processes = (work, reading, audit), 1
 
 

@@ -34,6 +34,7 @@ _TENSOR = (
 _FIELDS = 19  # what `split` gives for a match: the bytes before it, and the groups
 _WORTH_COLUMNS = 4
 _PAUSE = 2 << 10  # short runs come in numbers, as the parameters of a module do
+_SHORT_PAUSE = 32  # less than a tensor takes, and a pile of marks is not searched at each
 _NEVER = sys.maxsize  # no pickler writes such a run, and each further try could search as far
 _WINDOW = 16 << 10  # the objects of a longer run would not stay in the processor's cache
 _OPERAND_BYTES = {0x68: 1, 0x6A: 4, 0x4B: 1, 0x4D: 2, 0x4A: 4}
@@ -82,7 +83,7 @@ def run_tensors(
         end -= len(rest)
         del found[-_FIELDS:]
     if (count := len(found) // _FIELDS) < _WORTH_COLUMNS:
-        return False, end + _PAUSE * bool(count)
+        return False, end + (_PAUSE if count else _SHORT_PAUSE)
     named, names, z, heads, keyed, keys, a, places, b, views, c, steps, d, tails, e, f, g = [
         found[field::_FIELDS] for field in range(1, _FIELDS - 1)
     ]
