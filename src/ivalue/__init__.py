@@ -6,7 +6,10 @@ Each name is imported when it is first used, so a program pays only for the part
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ivalue import stored  # noqa: F401  (old pickles need it before they import anything else)
+from ivalue import (
+    display,
+    stored,  # noqa: F401  (old pickles need it before they import anything else)
+)
 
 if TYPE_CHECKING:
     from ivalue import ir as ir, limits as limits, types as types, wire as wire
@@ -98,6 +101,15 @@ if TYPE_CHECKING:
 __version__ = "0.3.0"
 
 import_module("ivalue.operators.preparing")  # from here on, a fork waits for our lazy imports
+
+
+def _summary_html(value: object) -> str:
+    from ivalue.api.inspecting import inspect
+
+    return inspect(value)._repr_html_()
+
+
+display.summary_html = _summary_html
 
 _PACKAGES = ("ir", "limits", "types", "wire")
 _EXPORTS = {

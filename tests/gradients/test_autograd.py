@@ -8,7 +8,8 @@ import torch
 
 import ivalue
 from ivalue.passes.differentiate import table
-from ivalue.runtime.programs import arguments_of, compile_program, program_of
+from ivalue.runtime.programs import arguments_of
+from tests.ir.program_passes import compile_program, program_of
 from tests.script.oracle import archive_of, assert_same, converted, torch_load
 
 START = """

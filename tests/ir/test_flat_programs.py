@@ -14,9 +14,14 @@ import ivalue
 from ivalue import ir
 from ivalue.ir.guards import Check
 from ivalue.ir.structures import OneOf, leaves
-from ivalue.runtime.programs import compile_program, program_of
 from tests.ir import random_programs, random_views
-from tests.ir.program_passes import after_each_pass, check_passes
+from tests.ir.program_passes import (
+    after_each_pass,
+    check_passes,
+    compile_program,
+    copy_of,
+    program_of,
+)
 from tests.ir.programs import sample
 from tests.ir.test_random_programs import CALLS, SUBJECTS, module_with
 from tests.models.comparing import as_arrays
@@ -231,7 +236,7 @@ def test_a_batch_norm_folds_into_the_weights_of_a_flat_program():
 def test_the_verifier_knows_schemas_and_signatures():
     module = ivalue.load(archive_of(nn.ReLU()))
     program = program_of(module.forward, [(np.ones(2),)])
-    wrong = program.copy()
+    wrong = copy_of(program)
     (relu,) = wrong.graph.find_all("aten::relu")
     relu.replace_input(0, wrong.graph.prepend(ir.add_constant(ir.Graph(), "a").node).output)
     with pytest.raises(ivalue.GraphError, match="expected Tensor for self, got str"):

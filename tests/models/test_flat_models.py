@@ -5,11 +5,11 @@ from operator import attrgetter
 import torch
 
 import ivalue
-from ivalue.runtime.programs import arguments_of, compile_program, program_of
+from ivalue.runtime.programs import arguments_of
 from ivalue.types.model import TensorType
 from tests.cases import each_case
 from tests.corpus import each_entry
-from tests.ir.program_passes import after_each_pass
+from tests.ir.program_passes import after_each_pass, compile_program, program_of
 from tests.models.comparing import as_arrays, assert_close, make_argument
 from tests.models.test_corpus_models import LATITUDE
 

@@ -1,12 +1,10 @@
 """Each derivative, and that of each decomposition, is torch's, to the second order.
 
-python -m tests.passes.test_derivatives_op_db PATTERN [SAMPLES]   prints what differs
+python -m tests.passes.test_derivatives_op_db PATTERN [DTYPES [SAMPLES]]   prints what differs
 """
 
 import os
-import sys
 import warnings
-from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -17,22 +15,20 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import ivalue
 from ivalue.ir.program import Program
-from ivalue.operators.kernel_table import find_kernel
 from ivalue.operators.schema_table import tags_of
 from ivalue.passes.differentiate.autograd import differentiate
 from ivalue.passes.differentiate.coverage import has_derivative
 from ivalue.types import model
 from tests.kernels import op_db
-from tests.kernels.mirror import is_tensor, summary
-from tests.passes.operator_calls import GraphOfArrays, bound, calls_of, run
-from tests.passes.test_decompose_op_db import FAIR_REASONS
+from tests.kernels.mirror import is_tensor
+from tests.passes.operator_calls import GraphOfArrays, bound, run
+from tests.passes.sweeps import FAIR_REASONS, SKIPPED, print_problems, sweep
 
 SHARDS = 4
 TENSORS = model.ListType(model.TENSOR)
 GRADIENTS = model.ListType(model.OptionalType(model.TENSOR))
 # Only the data of these layers has a derivative.
 BY_FIRST_ONLY = ("conv", "_conv")
-KNOWN_DIFFERENCES = {}
 
 
 def is_real(value):
@@ -133,41 +129,30 @@ def problem_of(schema, operator, args, kwargs, symbolic):
     return None
 
 
-def check(op, samples):
-    for schema, operator, args, kwargs in calls_of(op, "float64", samples):
-        is_random = "nondeterministic_seeded" in tags_of(schema.full_name)
-        is_random &= "attention" not in schema.name or bool(bound(schema, args, kwargs)[4])
-        if is_random or not has_derivative(schema) or find_kernel(schema.full_name) is None:
-            continue
-        if not any(map(is_real, tree_leaves((args, kwargs)))):
-            continue
-        for symbolic in False, True:
-            try:
-                problem = problem_of(schema, operator, args, kwargs, symbolic)
-            except Exception as error:
-                problem = f"crashed: {error!r}"
-            if problem and problem.startswith(KNOWN_DIFFERENCES.get(schema.name[6:], ())):
-                continue
-            call = f"{'symbolic ' * symbolic}{tree_map(summary, (args, kwargs))}"
-            yield schema.full_name, problem and f"{problem[:170]} in {call[:200]}"
+def _problem_of_sample(schema, operator, args, kwargs, symbolic):
+    is_random = "nondeterministic_seeded" in tags_of(schema.full_name)
+    is_random &= "attention" not in schema.name or bool(bound(schema, args, kwargs)[4])
+    if (
+        is_random
+        or not has_derivative(schema)
+        or not any(map(is_real, tree_leaves((args, kwargs))))
+    ):
+        return SKIPPED
+    return problem_of(schema, operator, args, kwargs, symbolic)
+
+
+def check(op, dtypes, samples):
+    return sweep(_problem_of_sample, op, dtypes, samples) if op.supports_autograd else ()
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_derivatives_are_those_of_torch(shard):
     samples = 0 if os.environ.get("IVALUE_ALL_SAMPLES") else 1
-    entries = [op for op in op_db.entries()[shard::SHARDS] if op.supports_autograd]
-    outcomes = [it for op in entries for it in check(op, samples)]
+    entries = op_db.entries()[shard::SHARDS]
+    outcomes = [it for op in entries for it in check(op, ["float64"], samples)]
     assert len(outcomes) > 150
     assert not [it for it in outcomes if it[1]][:10]
 
 
 if __name__ == "__main__":
-    problems, count = defaultdict(list), 0
-    for op in op_db.entries(sys.argv[1]):
-        for name, problem in check(op, int([*sys.argv, 4][2])) if op.supports_autograd else ():
-            count += 1
-            if problem:
-                problems[name, problem.partition(":")[0]].append(problem)
-    for (name, _), texts in sorted(problems.items()):
-        print(name, f"x{len(texts)}", texts[0].replace("\n", " "))
-    print(sum(map(len, problems.values())), "of", count, "calls differ")
+    print_problems(check, "float64")

@@ -10,7 +10,8 @@ import ast
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
@@ -245,6 +246,25 @@ def evaluate(expression: Expression, values: Mapping[Any, Any]) -> Any:
         return all(operands) if expression.function == "And" else any(operands)
     result = _FUNCTIONS[expression.function](*operands)
     return result if expression.function == "ExprCondPair" else _bounded(result)
+
+
+def solved(pairs: Sequence[tuple[Expression, Any]]) -> dict[Any, Any]:
+    """Return the values of symbols, from sizes and what a call gives for them.
+
+    Only a size that is linear in a symbol tells its value. That is rounded down, so the caller must
+    still compare each size with what was given.
+    """
+    values: dict[Any, Any] = {}
+    for size, found in sorted(pairs, key=lambda it: not isinstance(it[0], Symbol)):
+        unknown = list(set(variables_of(size)) - values.keys())
+        if unknown == [size]:
+            values[size] = found
+        elif len(unknown) == 1:
+            with suppress(ArithmeticError, TypeError):  # such as for a value that only a run knows
+                two, three, far = (evaluate(size, values | {unknown[0]: it}) for it in (2, 3, 1009))
+                if (slope := three - two) and far == two + 1007 * slope:
+                    values[unknown[0]] = (found - (two - 2 * slope)) // slope
+    return values
 
 
 _SIGNS = {"Add": " + ", "Sub": " - ", "Mul": "*", "Mult": "*", "FloorDiv": "//"}

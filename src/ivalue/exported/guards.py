@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
 
 from ivalue.errors import BindError, Error, FormatError, brief
-from ivalue.exported.expressions import Expression, Source, Symbol, evaluate, spelled, variables_of
+from ivalue.exported.expressions import (
+    Expression,
+    Source,
+    Symbol,
+    evaluate,
+    solved,
+    spelled,
+    variables_of,
+)
 from ivalue.exported.signature import Input, Signature
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.bridge import is_torch_tensor
@@ -42,33 +49,29 @@ class Guards:
         sizes: list[tuple[Expression, Any, str]] = []
         for declared, leaf in zip(self._signature.inputs, leaves, strict=True):
             sizes += _sizes(declared, leaf)
-        values: dict[Any, Any] = {}
-        origins: dict[Any, str] = {}
-        for size, found, where in sorted(sizes, key=lambda it: not isinstance(it[0], Symbol)):
-            unknown = set(variables_of(size)) - values.keys()
-            if len(unknown) == 1 and (root := _solve(size, found, values, *unknown)) is not None:
-                (symbol,) = unknown
-                is_solved = isinstance(root, Fraction)  # else it is `found`, maybe a SymInt
-                if is_solved and root != int(root):
-                    raise BindError(
-                        f"expected {where} to be of the form {spelled(size)}, got {found}"
-                    )
-                values[symbol] = int(root) if is_solved else root
-                origins[symbol] = where
+        values = solved([(size, found) for size, found, _ in sizes])
+
+        def origin(symbol: Any) -> str:
+            places = [(size, where) for size, _, where in sizes if symbol in variables_of(size)]
+            return min(places, key=lambda it: it[0] != symbol)[1]
+
         for size, found, where in sizes:
             variables = list(variables_of(size))
             if values.keys() >= set(variables) and (wanted := evaluate(size, values)) != found:
-                why = f"{spelled(size)}, from {origins[variables[0]]}" if variables else ""
-                raise BindError(
-                    f"expected {where} to be {wanted} ({why or 'fixed at export'}), got {found}"
-                )
+                if where in map(origin, variables):
+                    wanted = f"of the form {spelled(size)}"
+                elif variables:
+                    wanted = f"{wanted} ({spelled(size)}, from {origin(variables[0])})"
+                else:
+                    wanted = f"{wanted} (fixed at export)"
+                raise BindError(f"expected {where} to be {wanted}, got {found}")
         for bounds in self._ranges:
             variables = list(variables_of(bounds.size))
             if values.keys() >= set(variables):
                 found = evaluate(bounds.size, values)
                 if not bounds.least <= found <= bounds.most:
                     raise BindError(
-                        f"{origins[variables[0]]} is outside its range: expected {bounds}, "
+                        f"{origin(variables[0])} is outside its range: expected {bounds}, "
                         f"got {spelled(bounds.size)} = {found}"
                     )
         facts = {source: _fact(source, leaves[at]) for source, at in self.sources.items()}
@@ -109,20 +112,6 @@ def _sizes(declared: Input, leaf: Any) -> list[tuple[Expression, Any, str]]:
         raise BindError(f"expected {declared}, got {dtype_of(leaf).name}{list(leaf.shape)}")
     pairs = enumerate(zip(declared.shape, leaf.shape, strict=True))
     return [(size, found, f"{label}.shape[{axis}]") for axis, (size, found) in pairs]
-
-
-def _solve(size: Expression, found: Any, values: dict[Any, Any], symbol: Any) -> Any:
-    """Return the value of `symbol` at which a linear size is `found`, or None for any other."""
-    if size == symbol:
-        return found
-    try:
-        first, second, far = (evaluate(size, values | {symbol: at}) for at in (2, 3, 1009))
-    except ArithmeticError:
-        return None
-    slope = second - first
-    if not slope or far != first + 1007 * slope:
-        return None
-    return Fraction(found - first) / Fraction(slope) + 2
 
 
 def _place(source: Symbol | Source, places: dict[Any, int], signature: Signature) -> int:

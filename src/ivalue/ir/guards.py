@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enum import Enum
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 Path = tuple[Any, ...]
@@ -15,26 +15,30 @@ A step is an `errors.Attribute`, or else the position or key of an item.
 class Check(Enum):
     """Each member says what the value at a guard's path must be, given its `expected`."""
 
-    IS = "{}"
+    IS = auto()
     """None, a bool, or packed weights."""
-    EQUALS = "equal to {}"
+    EQUALS = auto()
     """A number or string of the same class."""
-    PRESENT = "a value other than None"
-    CLASS = "of the class {}"
-    OBJECT = "an object of the same class"
-    """`expected` is the Python class and the ClassType."""
-    LENGTH = "a list or tuple of the same length"
-    """`expected` is the Python class and the length."""
-    KEYS = "a dict with the keys {}"
-    WEIGHT = "the same read-only array"
-    CONTENTS = "an array with the same elements"
-    LAYOUT = "a tensor of the same layout"
+    PRESENT = auto()
+    """Any value other than None."""
+    CLASS = auto()
+    OBJECT = auto()
+    """An object. `expected` is the Python class and the ClassType."""
+    LENGTH = auto()
+    """A list or tuple. `expected` is the Python class and the length."""
+    KEYS = auto()
+    """A dict with these keys."""
+    WEIGHT = auto()
+    """This very array, still read-only."""
+    CONTENTS = auto()
+    """An array with the same elements."""
+    LAYOUT = auto()
     """`expected` is the shape, dtype and strides. Without strides it is one of torch's."""
-    TYPE = "an array of the type {}"
-    """A symbolic size has one value in all the guards of a program."""
-    MODE = "the same modes, such as that of gradients"
+    TYPE = auto()
+    """An array of a `TensorType`. A symbolic size has one value in all the guards of a program."""
+    MODE = auto()
     """There is no path. `expected` is the name of a mode and its setting."""
-    NUMBER = "the same number in a constant tensor"
+    NUMBER = auto()
     """There is no path. `expected` is one of torch's tensors and the number that it holds."""
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ivalue.calls.registry import Backend
@@ -79,18 +79,6 @@ class Program:
     def state_leaves(self) -> list[tuple[str, Type]]:
         """Return the name and type of each of `state_inputs`, which go for `state_outputs` too."""
         return [leaf for state in self.state for leaf in leaves(state.structure, state.name)]
-
-    def describe(self, guard: Guard) -> str:
-        """Say what a guard expects."""
-        expected = guard.expected
-        text = expected.schema_str if isinstance(expected, Type) else brief(expected)
-        place = f" for {self.name_of(guard.path)}" if guard.path else ""
-        return f"expected {guard.check.value.format(text)}{place}"
-
-    def copy(self) -> Program:
-        """Return a program that shares only tensors and other constants with this one."""
-        lists = {name: list(getattr(self, name)) for name in ("inputs", "guards", "state")}
-        return replace(self, graph=self.graph.clone(), **lists)  # type: ignore[arg-type]
 
     def verify(self) -> None:
         """Raise GraphError unless the graph is well formed, and fits the schemas and signature."""

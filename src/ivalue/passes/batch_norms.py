@@ -10,9 +10,7 @@ import numpy as np
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import named_operation
-from ivalue.ir.program import Program
 from ivalue.passes.annotations import Annotations
-from ivalue.passes.dead_code import remove_unused_constants
 from ivalue.passes.layouts import is_frozen
 from ivalue.types.dtypes import DType
 from ivalue.types.model import BOOL, INT, TENSOR, TensorType
@@ -22,12 +20,6 @@ RARELY_FALSE = "rarely_false"
 _CONVOLUTIONS = frozenset(
     f"aten::{name}" for name in ("conv1d", "conv2d", "conv3d", "_convolution", "convolution")
 )
-
-
-def fold_batch_norms(program: Program) -> None:
-    """Remove every batch norm that can be folded."""
-    fold_some(Annotations.of(program.graph, program.tensors), None)
-    remove_unused_constants(program.graph)
 
 
 def batch_norms(notes: Annotations) -> list[Node]:

@@ -22,12 +22,6 @@ def remove_dead_code(graph: Graph) -> Graph:
     return graph
 
 
-def remove_unused_constants(graph: Graph) -> None:
-    for constant in graph.find_all("prim::Constant"):
-        if not constant.output.use_count:
-            constant.destroy()
-
-
 def sweep(graph: Graph, needed: set[Node]) -> None:
     """Destroy every node that neither the graph's outputs nor the `needed` nodes depend on."""
     kept, live = _reached(graph, needed)

@@ -7,7 +7,7 @@ from functools import cmp_to_key
 from operator import attrgetter
 from typing import Any, NoReturn, Self
 
-from ivalue import limits
+from ivalue import display, limits
 from ivalue.errors import (
     Attribute,
     ConversionError,
@@ -303,9 +303,7 @@ class ScriptModule(ScriptObject):
         return f"<ScriptModule {printable(self._class_type.name[:200])}>"
 
     def _repr_html_(self) -> str:
-        from ivalue.api.inspecting import inspect
-
-        return inspect(self)._repr_html_()
+        return display.summary_html(self)
 
 
 def _compare(left: ScriptObject, right: ScriptObject) -> int:

@@ -13,7 +13,14 @@ from typing import Any
 
 from ivalue.backends.onnx.values import Unsupported, Var
 from ivalue.backends.onnx.writer import Writer
-from ivalue.exported.expressions import Call, Expression, Symbol, evaluate, spelled, variables_of
+from ivalue.exported.expressions import (
+    Call,
+    Expression,
+    evaluate,
+    solved,
+    spelled,
+    variables_of,
+)
 from ivalue.exported.guards import Guards
 from ivalue.exported.signature import Signature
 from ivalue.types.dtypes import DType
@@ -66,17 +73,6 @@ _MEANINGS: dict[str, Callable[..., Var]] = {
     "Where ITE torch.sym_ite": lambda g, holds, x, y: g.where(g.cast(holds, DType.bool), x, y),
 }
 _FUNCTIONS = {name: meaning for names, meaning in _MEANINGS.items() for name in names.split()}
-
-
-def solved(pairs: Sequence[tuple[Expression, Any]]) -> dict[Any, Any]:
-    """Return the symbols' values, from sizes and what they are. One size is linear in a symbol."""
-    values: dict[Any, Any] = {}
-    for size, found in sorted(pairs, key=lambda it: not isinstance(it[0], Symbol)):
-        symbols = set(variables_of(size))
-        if len(symbols) == 1 and (symbol := symbols.pop()) not in values:
-            base, further = (evaluate(size, {symbol: at}) for at in (0, 1))
-            values[symbol] = found if size == symbol else (found - base) // (further - base or 1)
-    return values
 
 
 def _computed(g: Writer, expression: Expression, values: Mapping[Any, Any]) -> Any:

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.api.export_steps.conditions import require_conditions, solved
+from ivalue.api.export_steps.conditions import require_conditions
 from ivalue.backends.onnx.values import Var
 from ivalue.backends.onnx.writer import Writer
 from ivalue.errors import BindError, UsageError, describe
-from ivalue.exported.expressions import Expression, Symbol, evaluate, variables_of
+from ivalue.exported.expressions import Expression, Symbol, evaluate, solved, variables_of
 from ivalue.exported.module import ExportedModule
 from ivalue.ir.guards import Check, Path
 from ivalue.operators.preparing import PREPARING

@@ -25,21 +25,10 @@ from ivalue.ir.program import Program, State
 from ivalue.ir.structures import Fixed, Group, Leaf, OneOf, Structure, flattener, leaves
 from ivalue.operators.kernel_table import Function
 from ivalue.passes.annotations import Annotations
-from ivalue.passes.stride_dependence import can_tell_strides
 from ivalue.types.model import OPAQUE, DictType, ListType, Type
 
 MISS: Any = object()
 """What the function returns, having changed nothing, for a call that fails a guard."""
-
-
-def compile_copy(program: Program, code: PlainCode) -> Function:
-    """Compile any program, and leave it as it is. A misfit returns its Guard or State."""
-    program = program.copy()
-    code.take_note(list(program.graph.walk()))
-    notes = Annotations.of(program.graph, program.tensors)
-    if program.tensors == "numpy" and can_tell_strides(program, notes, assigns=True):
-        notes = Annotations.of(program.graph, keeps_strides=True)
-    return _compile(program, notes, code, explains=True)
 
 
 def compile_functional(program: Program, code: PlainCode) -> Function:
@@ -49,29 +38,25 @@ def compile_functional(program: Program, code: PlainCode) -> Function:
 
 
 def compile_consuming(program: Program, notes: Annotations, code: PlainCode) -> Function:
-    """Compile a program that has no other use, which saves copying it. A misfit returns MISS."""
-    return _compile(program, notes, code, explains=False)
+    """Compile a program, whose graph is used up. The function returns MISS if a guard fails."""
+    templates = choose_calls(notes, code)
+    _Frame(program, templates).build()
+    return generate(program.graph, TorchStrides(code) if notes.keeps_strides else code, templates)
 
 
 def compile_templates(
     program: Program, templates: dict[Node, Template], code: PlainCode
 ) -> Function:
     """As `compile_consuming`, for a program whose nodes exist only as their templates."""
-    _Frame(program, templates, explains=False).build()
+    _Frame(program, templates).build()
     return generate(program.graph, code, templates)
-
-
-def _compile(program: Program, notes: Annotations, code: PlainCode, explains: bool) -> Function:
-    templates = choose_calls(notes, code)
-    _Frame(program, templates, explains).build()
-    return generate(program.graph, TorchStrides(code) if notes.keeps_strides else code, templates)
 
 
 class _Frame:
     """Adds what comes before and after a program's own nodes."""
 
-    def __init__(self, program: Program, templates: dict[Node, Template], explains: bool) -> None:
-        self._program, self._templates, self._explains = program, templates, explains
+    def __init__(self, program: Program, templates: dict[Node, Template]) -> None:
+        self._program, self._templates = program, templates
         self._inputs = dict(zip(program.inputs, program.graph.inputs, strict=False))
         self._place = next(program.graph.nodes(), program.graph.return_node)
         self._values: dict[Path, Value] = {}
@@ -124,7 +109,7 @@ class _Frame:
 
     def _check(self, guard: Guard) -> None:
         (text, helpers), path = mismatch(guard, self._program.tensors), guard.path
-        helpers = (*helpers, guard if self._explains else MISS)
+        helpers = (*helpers, MISS)
         if path and path not in self._values and "{1}" not in text:
             # Most of a large model's code is loads and guards, so one statement does both.
             text = _guard_text(text, len(helpers), loads=True)
@@ -148,8 +133,7 @@ class _Frame:
         flat = self._add(
             Template("{h[0]}({0})", (flattener(state.structure),)), operands, OPAQUE
         ).outputs
-        miss = state if self._explains else MISS
-        self._add(Template("if {0} is None: return {h[0]}", (miss,), is_statement=True), flat)
+        self._add(Template("if {0} is None: return {h[0]}", (MISS,), is_statement=True), flat)
         types = [type for _, type in leaves(state.structure)]
         return Node("prim::ListUnpack", flat, types).insert_before(self._place).outputs
 

@@ -11,7 +11,6 @@ from ivalue.ir.constants import constant_value
 from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.overloads import node_schema
-from ivalue.ir.program import Program
 from ivalue.ir.verifier import STRUCTURAL_KINDS
 from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.op_info import OpInfo, op_info
@@ -63,12 +62,6 @@ def decompose(graph: Graph, keep: Collection[str] = ()) -> Decomposed:
     it may write to no tensor. A call that torch refuses may be answered.
     """
     return Translation(graph, keep).run()
-
-
-def decompose_program(program: Program, keep: Collection[str] = ()) -> list[tuple[Node, str]]:
-    """Decompose a flat program that has been made functional, and return what is `left`."""
-    program.graph, left = decompose(program.graph, keep)
-    return left
 
 
 class Translation(Builder):
