@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+import sys
 from pathlib import Path
 from typing import Optional, Self
 
@@ -92,6 +93,17 @@ def saved(save, value, **options):
     file = io.BytesIO()
     save(value, file, **options)
     return file.getvalue()
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_a_class_names_itself_without_quotes():
+    @ivalue.custom_class("testing.Link")
+    class Link:
+        def first(self, others: list[Link], last: Link | None) -> Link:  # noqa: F821
+            return others[0]
+
+    schema = str(custom_methods(Link)["first"].schema).replace("__torch__.torch.classes.", "")
+    assert schema.replace("testing.Link", "L") == "first(L _0, L[] others, L? last) -> L _0"
 
 
 def test_inferred_schemas():

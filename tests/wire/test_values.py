@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import dataclasses
 import datetime
 import enum
 import gc
@@ -335,6 +336,17 @@ def test_an_expected_type_passes(value, expected):
 def test_another_type_is_refused(value, expected, problem):
     with pytest.raises(WireError, match=problem):
         sent(value, expect=expected)
+
+
+@ivalue.register(name="wire.Deadline")
+@dataclasses.dataclass
+class Deadline:
+    day: datetime.date | None
+
+
+@pytest.mark.parametrize("day", [None, datetime.date(2020, 1, 2)])
+def test_a_field_may_be_a_union_of_classes_without_a_type(day):
+    assert sent(Deadline(day), expect=Deadline) == Deadline(day)
 
 
 def test_the_collector_runs_again_after_a_large_value():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+import sys
 import typing
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -126,6 +127,11 @@ class Signature:
 
 def _signature_of(function: Function) -> inspect.Signature:
     try:
+        if sys.version_info >= (3, 14):
+            from annotationlib import Format
+
+            # An annotation may name its own class without quotes, before that name is bound.
+            return inspect.signature(function, annotation_format=Format.FORWARDREF)
         return inspect.signature(function)
     except (TypeError, ValueError):
         raise RegistrationError(f"expected a Python function, got {describe(function)}") from None

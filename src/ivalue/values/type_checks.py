@@ -7,6 +7,7 @@
 from __future__ import annotations
 
 import re
+import types
 import typing
 from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache
@@ -230,7 +231,7 @@ def _declared_fields(cls: type, registered: int) -> list[_Field]:
             declared = None
         is_opaque = declared is None or declared is model.SCALAR_TYPE
         plain = typing.get_origin(hint) or hint
-        is_class = is_opaque and isinstance(plain, type) and plain.__name__ != "UnionType"
+        is_class = is_opaque and isinstance(plain, type) and plain is not types.UnionType
         if declared is not None or is_class:
             takes_tuples = bool(_TAKES_TUPLES.search(repr(hint)))
             fields.append(
