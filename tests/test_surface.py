@@ -2,9 +2,14 @@
 
 import ast
 import builtins
+import shlex
+import sys
 from pathlib import Path
 
+import pytest
+
 import ivalue
+from ivalue.tensors.bridge import require_torch
 from tests.processes import run_without_torch
 
 
@@ -23,6 +28,23 @@ def test_every_name_loads_without_torch_or_slow_imports():
         "for name in dir(ivalue): getattr(ivalue, name)\n"
         "assert not {'ml_dtypes', 'tqdm', 'argparse'} & sys.modules.keys()"
     )
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_a_missing_extra_is_installed_into_this_environment(installer, monkeypatch):
+    monkeypatch.setattr(sys, "executable", python := "/my envs/bin/python")
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: installer == "pip" or None)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ivalue.DependencyError) as caught:
+        require_torch()
+    start = {
+        "pip": [python, "-m", "pip", "install"],
+        "uv": ["uv", "pip", "install", "--python", python],
+    }
+    assert shlex.split(str(caught.value).partition("with: ")[2]) == [
+        *start[installer],
+        "ivalue[torch]",
+    ]
 
 
 def test_every_error_is_also_a_built_in_one():

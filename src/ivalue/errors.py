@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import pickle
 import reprlib
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Self
 
@@ -105,6 +106,21 @@ class UsageError(Error, ValueError):
 
 class DependencyError(Error, ImportError):  # type: ignore[misc]  # both have a `path`
     """The request needs an optional package that is not installed."""
+
+
+def install_command(extra: str) -> str:
+    """Return the command that adds an extra to the environment of this process.
+
+    It names the interpreter. The `pip` on the path may belong to an environment without ivalue,
+    and would look for a package of that name in the index.
+    """
+    from importlib.util import find_spec
+    from subprocess import list2cmdline
+
+    python = list2cmdline([sys.executable])
+    # The environments of uv have no pip.
+    start = f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"
+    return f'{start} "ivalue[{extra}]"'
 
 
 class LimitError(Error, ValueError):

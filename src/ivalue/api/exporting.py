@@ -8,7 +8,14 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from ivalue.api.export_steps.report import Export
-from ivalue.errors import DependencyError, ExportError, GraphError, UsageError, describe
+from ivalue.errors import (
+    DependencyError,
+    ExportError,
+    GraphError,
+    UsageError,
+    describe,
+    install_command,
+)
 from ivalue.runtime.methods import ScriptMethod
 from ivalue.runtime.module import ScriptModule
 from ivalue.storage.replacement import AnyPath, is_stream
@@ -42,7 +49,7 @@ def export(
     if not isinstance(dst, str | os.PathLike) or is_url(dst) or is_stream(dst):
         raise UsageError(f"expected the path of a file to export to, got {describe(dst)}")
     if not (find_spec("onnx") and find_spec("onnxruntime")):
-        raise DependencyError('exporting needs the extra onnx: pip install "ivalue[onnx]"')
+        raise DependencyError(f"exporting needs the extra onnx: {install_command('onnx')}")
     from ivalue.api.export_steps.pipeline import run_export
 
     try:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from ivalue.errors import DependencyError, UsageError
+from ivalue.errors import DependencyError, UsageError, install_command
 from ivalue.storage.folders import Folder, locate_local
 from ivalue.storage.source import Readable, Source, open_source
 from ivalue.storage.urls import is_url, redacted
@@ -35,7 +35,7 @@ def _locate_url(url: str, options: Mapping[str, Any]) -> Source | Folder:
             import_module(package)
         except ImportError:
             raise DependencyError(
-                f'reading a URL needs {package}; install it with: pip install "ivalue[remote]"'
+                f"reading a URL needs {package}; install it with: {install_command('remote')}"
             ) from None
     if not is_http:
         from ivalue.storage.file_systems import locate_on_file_system

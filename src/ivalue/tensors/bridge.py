@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ivalue import limits
-from ivalue.errors import ConversionError, DependencyError
+from ivalue.errors import ConversionError, DependencyError, install_command
 from ivalue.types.dtypes import DType, Layout, MemoryFormat, QScheme, TorchConstant, find_dtype
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -37,7 +37,7 @@ def require_torch() -> Any:
     except ImportError as error:
         raise DependencyError(
             "torch tensors were asked for, but torch cannot be imported; "
-            'install it, or pass tensors="numpy"'
+            f'pass tensors="numpy", or install it with: {install_command("torch")}'
         ) from error
     return torch
 

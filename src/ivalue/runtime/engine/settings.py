@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ivalue.errors import DependencyError, UsageError, brief
+from ivalue.errors import DependencyError, UsageError, brief, install_command
 from ivalue.runtime.module import ScriptObject
 from ivalue.stored import stable_name
 from ivalue.values.tree.structure import contents
@@ -27,7 +27,7 @@ class OnnxRuntime(NamedTuple):
     def require(self) -> None:
         """Raise unless this process can run on it. A pickle may come from another machine."""
         if not (find_spec("onnx") and find_spec("onnxruntime")):
-            raise DependencyError('this engine needs the extra onnx: pip install "ivalue[onnx]"')
+            raise DependencyError(f"this engine needs the extra onnx: {install_command('onnx')}")
         from ivalue.backends.onnx.sessions import require_providers
 
         require_providers([name for name, _ in self.providers])
