@@ -19,11 +19,15 @@ from ivalue.tensors.bridge import Array
 _CHUNK = 256 << 10  # still in the processor's cache when its CRC is taken
 _CACHE_LINE = 64
 WORTH_ALIGNING = 1 << 10
-_HUGE_PAGES_FROM = 4 << 20
 _WORTH_POPULATING = 4 << 20  # the allocator serves less from pages that it has already
 _WORTH_SKIPPING = 8 << 10
 _POPULATE = 23  # MADV_POPULATE_WRITE
 _madvise = getattr(ctypes.CDLL(None), "madvise", None) if sys.platform == "linux" else None
+# Plain `malloc`, which reuses freed pages. `bytearray(n)` would fill them with zeros first, and
+# `np.empty` asks for huge pages, which a virtual machine may fill at half the speed.
+_unfilled_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
+)
 
 BYTE = np.dtype(np.uint8)
 LONG_RUN = 32 << 10
@@ -47,13 +51,8 @@ def _address(writable: Any) -> int:
 
 def aligned_bytes(size: int) -> Array:
     """Return unfilled bytes that start on a cache line, as torch's do: kernels run faster."""
-    if size + _CACHE_LINE >= _HUGE_PAGES_FROM:
-        # NumPy would ask for huge pages. In a virtual machine that hands idle memory back to its
-        # host, filling fresh ones takes twice as long, so leave the choice to the system.
-        return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), BYTE)
-    # Through a memoryview, so that the result is the root of its views and the padding is not.
-    padded = np.empty(size + _CACHE_LINE, BYTE).data
-    return np.frombuffer(padded, BYTE, size, -_address(padded) % _CACHE_LINE)
+    padded = _unfilled_bytearray(None, size + _CACHE_LINE)
+    return np.ndarray(size, BYTE, padded, -_address(padded) % _CACHE_LINE)
 
 
 def owned(shape: Any, dtype: np.dtype[Any], data: bytearray) -> Array:
