@@ -369,3 +369,26 @@ def test_a_storage_view_of_the_legacy_format():
     )
     part, whole = ivalue.load(data)
     assert (part.tolist(), whole.tolist()) == ([1, 2], [0, 1]) and np.shares_memory(part, whole)
+
+
+ENTRY = '{"dtype":"U8","shape":[0],"data_offsets":[0,0]%s}'
+
+
+@pytest.mark.parametrize("name", ["a", r"a\"", r"a\\", r"\\\"", r"\u0022"])
+@pytest.mark.parametrize("notes", ["null", r'{"x":"\"\"\u0022\\"}'])
+def test_a_repeated_name_is_found_in_any_safetensors_header(name, notes):
+    def load(*entries):
+        listed = "".join(f',"{key}":{entry}' for key, entry in entries)
+        return ivalue.load(safetensors_of(f'{{"__metadata__":{notes}{listed}}}'.encode(), b""))
+
+    plain = ENTRY % ""
+    assert len(load((name, plain), ("b", ENTRY % ',"unknown":["field"]'))) == 2
+    for entries in (
+        [(name, plain), (name, plain)],
+        [(name, "0"), (name, plain)],
+        [(name, ENTRY % ',"shape":[0]')],
+        [(name, plain), ("__metadata__", "null")],
+        [(name, plain), ("__metadata__", '{"x":"","x":""}')],
+    ):
+        with pytest.raises(ivalue.FormatError, match="a name twice"):
+            load(*entries)

@@ -60,6 +60,13 @@ def test_both_ways_give_the_same_tensors(both_ways):
     assert fast["again"] is fast["long"]
 
 
+def test_both_ways_give_the_same_tensors_in_the_legacy_format(both_ways):
+    tensors = varied_tensors(300) | {"count is the code of None": torch.rand(ord("N"))}
+    fast, plain, decoded = both_ways(saved(tensors, legacy=True))
+    assert decoded > 30_000
+    assert ivalue.diff(fast, plain) == ivalue.diff(fast, tensors) == []
+
+
 @pytest.mark.parametrize("holder", [list, tuple, lambda tensors: dict(enumerate(tensors))])
 def test_both_ways_give_the_same_tensors_without_names(both_ways, holder):
     shared = torch.arange(12.0)

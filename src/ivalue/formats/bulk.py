@@ -6,7 +6,8 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from isal import isal_zlib
@@ -15,6 +16,8 @@ from ivalue.formats.reading import Reading
 from ivalue.storage.media import Piece
 from ivalue.storage.source import Source
 from ivalue.tensors.bridge import Array
+
+T = TypeVar("T")
 
 _CHUNK = 256 << 10  # still in the processor's cache when its CRC is taken
 _CACHE_LINE = 64
@@ -32,9 +35,12 @@ _unfilled_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctype
 BYTE = np.dtype(np.uint8)
 LONG_RUN = 32 << 10
 """From this size on, a run is worth its own system call and a place in `read_runs`."""
+BATCHED_BYTES = 4 << 20
+"""Up to this size, an unread storage of a local file may be read along with its neighbours."""
 
 Placed: TypeAlias = tuple[int, int, np.dtype[Any], Any]
-"""The offset and the size of some bytes, and the dtype and the shape of the array that they are."""
+"""The start and the end of some bytes, and the dtype and the shape of the array that they are."""
+start_and_end = itemgetter(0, 1)
 
 
 class Run(NamedTuple):
@@ -107,48 +113,54 @@ def read_runs(
     return crcs
 
 
-def gathered(source: Source, spans: Sequence[tuple[int, int]]) -> Iterator[tuple[bytearray, int]]:
-    """Yield a buffer that holds each `(start, end)`, and where in the source that buffer starts."""
-    for data, base, count in gathered_groups(source, spans):
-        yield from [(data, base)] * count
+def gathered(
+    source: Source, items: Sequence[T], spans: Iterable[tuple[int, int]]
+) -> Iterator[tuple[Sequence[T], bytes, int]]:
+    """Yield groups of `items`, each with bytes that hold their spans and where those start.
 
-
-def gathered_groups(
-    source: Source, spans: Iterable[tuple[int, int]]
-) -> Iterator[tuple[bytearray, int, int]]:
-    """Yield buffers, each with where it starts in the source and how many of the spans it holds.
-
-    The spans are short and in order. Those that lie close together are read in one call.
+    Each item has one `(start, end)`. The spans are short and in order, and those that lie close
+    together are read in one call.
     """
-    groups, base, full, reached, count = [], 0, -1, 0, 0
-    for start, end in spans:
+    groups, first, base, full, reached = [], 0, 0, -1, 0
+    for number, (start, end) in enumerate(spans):
         if start > full or (start != reached and start - reached > _WORTH_SKIPPING):
-            groups.append((base, reached, count))
-            base, full, count = start, start + _CHUNK, 0
-        reached, count = end, count + 1
-    groups = [*groups, (base, reached, count)][1:]  # the first span closes an empty group
+            if number:
+                groups.append((items[first:number], base, reached - base))
+            first, base, full = number, start, start + _CHUNK
+        reached = end
+    if items:
+        groups.append((items[first:], base, reached - base))
     if source.is_remote:
-        source.prefetch([(base, end - base) for base, end, _ in groups])
-    for base, end, count in groups:
-        yield bytearray(source.read(base, end - base)), base, count
+        source.prefetch([group[1:] for group in groups])
+    for group, base, size in groups:
+        yield group, source.read(base, size), base
 
 
 def unchecked_arrays(source: Source, wanted: Sequence[Placed], reading: Reading) -> list[Array]:
     """Return the arrays, each on a storage of its own. They are in order, and fit."""
     if reading.maps(source):
-        return [np.ndarray(shape, dtype, source.mapped(at, n)) for at, n, dtype, shape in wanted]
+        return [
+            np.ndarray(shape, dtype, source.mapped(start, end - start))
+            for start, end, dtype, shape in wanted
+        ]
     long_run = 0 if source.is_remote else LONG_RUN  # there, short and long ones share requests
-    short = [(start, start + size) for start, size, _, _ in wanted if size < long_run]
-    buffers, arrays, runs = gathered(source, short), [], []
-    for start, size, dtype, shape in wanted:
-        if size < long_run:
-            data, base = next(buffers)
-            arrays.append(owned(shape, dtype, data[start - base : start - base + size]))
+    short, arrays = [each for each in wanted if each[1] - each[0] < long_run], []
+    for group, data, base in gathered(source, short, map(start_and_end, short)):
+        writable = bytearray(data)
+        arrays += [
+            owned(shape, dtype, writable[start - base : end - base])
+            for start, end, dtype, shape in group
+        ]
+    if len(short) == len(wanted):
+        return arrays
+    short_arrays, arrays, runs = iter(arrays), [], []
+    for start, end, dtype, shape in wanted:
+        if end - start < long_run:
+            arrays.append(next(short_arrays))
         else:
-            runs.append(Run(start, size, root := aligned_bytes(size)))
+            runs.append(Run(start, end - start, root := aligned_bytes(end - start)))
             arrays.append(np.ndarray(shape, dtype, root))
-    if runs:
-        read_runs(source, runs, checksum=False)
+    read_runs(source, runs, checksum=False)
     return arrays
 
 
@@ -156,4 +168,4 @@ def unchecked_roots(
     source: Source, spans: Sequence[tuple[int, int]], reading: Reading
 ) -> list[Array]:
     """Like `unchecked_arrays`, for the plain bytes at each `(offset, size)`."""
-    return unchecked_arrays(source, [(offset, size, BYTE, size) for offset, size in spans], reading)
+    return unchecked_arrays(source, [(at, at + size, BYTE, size) for at, size in spans], reading)

@@ -81,7 +81,7 @@ class StoredData:
         *("_bit_copies", "_is_swapped", "_owner", "_placed", "_root", "_whole", "_window"),
         *("dtype", "location"),
     )
-    _owner: Any  # what was given, or the tensor that took over a bytearray
+    _owner: Any  # what was given, or the array that fills it
     _root: Any
     _placed: Any
     _whole: Any  # a torch tensor over all the bytes
@@ -220,17 +220,17 @@ def tensors_of(
             check_view(nbytes, elements, offset, shape, steps)
             tensor: Any = ViewRef(storage.root, wanted, start + offset * size, shape, steps)
             tensor.is_swapped = storage._is_swapped
-        elif (
-            type(data := storage._owner) is bytearray
-            and is_numpy
-            and not (offset or storage._is_swapped)
-            and (row_major_count(shape, steps) or -1) * size == len(data)
-        ):  # it fills the storage, so it is the root of any further view
-            tensor = storage._owner = np.ndarray(shape, elements, data)
         else:
             if storage._is_swapped:  # an untyped storage learns the width of its elements only now
                 storage._swap(wanted)
-            tensor = strided_view(storage.root, elements, offset, shape, steps)
+            if (
+                (type(data := storage._owner) is bytearray or data is storage._root)
+                and not offset
+                and (row_major_count(shape, steps) or -1) * size == len(data)
+            ):  # it fills the storage, so it can be the root of any further view
+                tensor = storage._owner = np.ndarray(shape, elements, data)
+            else:
+                tensor = strided_view(storage.root, elements, offset, shape, steps)
             if not is_numpy:
                 tensor = storage._as_torch(tensor, reading, wanted, offset, steps)
         if (flag is not False or storage.location != "cpu") and flag is not _UNMARKED:

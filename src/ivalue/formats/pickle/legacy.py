@@ -6,6 +6,7 @@ The stream is three small pickles, the value, the keys of its storages, and then
 from __future__ import annotations
 
 import copy
+import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -23,35 +24,31 @@ from ivalue.types.dtypes import DType
 from ivalue.values.foreign import Foreign
 
 _MAGIC = 0x1950A86A20F9469CFC6C
-_SPELLINGS = (_MAGIC.to_bytes(10, "little"), str(_MAGIC).encode())
+_MAGIC_BYTES, _MAGIC_DIGITS = _MAGIC.to_bytes(10, "little"), str(_MAGIC).encode()
 _VERSION = 1001
 _COUNT_BYTES = 8
+_read_count = struct.Struct("<Q").unpack_from
 
 
 def is_legacy(head: bytes) -> bool:
-    return any(spelling in head[:32] for spelling in _SPELLINGS)
+    return _MAGIC_BYTES in head[:32] or _MAGIC_DIGITS in head[:32]
 
 
 class _Reference(NamedTuple):
-    dtype: DType | None
-    key: str
-    location: str
-    size: int
-    view: Any
+    """What the pickle says of a storage, where it first uses it."""
+
+    elements: int
+    nbytes: int
 
 
-def _reference(saved_id: Any) -> _Reference | None:
-    """Parse a persistent id. None means that it is a class, saved with its source."""
+def _is_class(saved_id: Any) -> bool:
+    """Whether a persistent id is a class, saved with its source, and not a storage."""
     if type(saved_id) is tuple and len(saved_id) > 1:
         kind = id_text(saved_id[0])
-        if kind == "module":
-            return None
         if kind == "storage" and len(saved_id) in (5, 6):
-            _, storage_class, key, location, count, view = (*saved_id, None)[:6]
-            dtype = storage_dtype(storage_class)
-            return _Reference(
-                dtype, id_text(key), id_text(location), byte_count(dtype, count), view
-            )
+            return False
+        if kind == "module":
+            return True
     raise FormatError(f"expected a reference to a storage, got {describe(saved_id)}")
 
 
@@ -69,8 +66,10 @@ class _Storages:
         stream, references = self._ahead, dict[str, _Reference]()
 
         def note(saved_id: Any) -> None:
-            if (reference := _reference(saved_id)) is not None:
-                references.setdefault(reference.key, reference)
+            if not _is_class(saved_id):
+                _, storage_class, key, _, count = saved_id[:5]
+                nbytes = byte_count(storage_dtype(storage_class), count)
+                references.setdefault(id_text(key), _Reference(count, nbytes))
 
         stream.skim(note)
         keys = read_keys(stream)
@@ -78,7 +77,7 @@ class _Storages:
             raise FormatError("the file is damaged: its storages are not those that its value uses")
         spans, at = [], stream.position
         for key in keys:
-            size = references[key].size
+            size = references[key].nbytes
             if at + _COUNT_BYTES + size > self._source.size and not self._reading.salvages:
                 self._source.require(at, _COUNT_BYTES + size, f"the storage {brief(key)}")
             spans.append((at + _COUNT_BYTES, size))
@@ -100,15 +99,14 @@ class _Storages:
     def _wrong_counts(self, references: list[_Reference], spans: list[Span]) -> Iterator[int]:
         """Yield the number of each storage whose own count of elements is not the pickle's."""
         fields = [(start - _COUNT_BYTES, start) for start, _ in spans if start <= self._source.size]
-        for at, (data, base) in enumerate(gathered(self._source, fields)):
-            start, stop = fields[at]
-            count = int.from_bytes(data[start - base : stop - base], "little")
-            if count * byte_count(references[at].dtype, 1) != references[at].size:
-                yield at
+        for group, data, base in gathered(self._source, range(len(fields)), fields):
+            for at in group:
+                (count,) = _read_count(data, fields[at][0] - base)
+                if count != references[at].elements:
+                    yield at
 
     def __call__(self, saved_id: Any) -> Any:
-        reference = _reference(saved_id)
-        if reference is None:
+        if _is_class(saved_id):
             audit, cls = self._reading.audit, saved_id[1]
             if audit is not None and type(cls) is Foreign:
                 # torch only compares this with its own source, so a stock layer brings no code.
@@ -117,7 +115,8 @@ class _Storages:
             return saved_id[1]
         if self._roots is None:
             self._roots = self._read_all()
-        dtype, key, location, _, view = reference
+        _, storage_class, key, location, _, view = (*saved_id, None)[:6]
+        dtype, key, location = storage_dtype(storage_class), id_text(key), id_text(location)
         if key not in self._roots:
             raise FormatError(f"the file is damaged: it has no storage {brief(key)}")
         made = self._made.get((key, dtype))

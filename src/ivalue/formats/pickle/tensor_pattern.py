@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 import sys
 from functools import cache, lru_cache
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ _TENSOR = (
     rb"(?:X(.)\0\0\0([\1-\x7f]{1,131})PUT(?=[hj])|)"  # its name, in a dict
     rb"((?:GET|)\(\(GETGET)"  # the function, the word "storage", and the class of the storage
     rb"X(.)\0\0\0([0-9]{1,20}+)PUT"  # the key of the storage
-    rb"(GETINT)tPUTQ"  # its location and its number of elements
+    rb"(GETINTN?)tPUTQ"  # its location, its number of elements, and the legacy format's None
     rb"(INTTUPLE)PUT(TUPLE)PUT"  # the offset, the shape and the strides
     rb"([\x88\x89]GET)\)RPUT"  # requires_grad, and a new dict of hooks
     rb"tPUTRPUT"  # the call
@@ -38,6 +39,7 @@ _SHORT_PAUSE = 32  # less than a tensor takes, and a pile of marks is not search
 _NEVER = sys.maxsize  # no pickler writes such a run, and each further try could search as far
 _WINDOW = 16 << 10  # the objects of a longer run would not stay in the processor's cache
 _OPERAND_BYTES = {0x68: 1, 0x6A: 4, 0x4B: 1, 0x4D: 2, 0x4A: 4}
+_NONE = 0x4E
 _SHORT_INDICES = 0x100
 _SHORT_INDEX, _LONG_INDEX = np.dtype("u1"), np.dtype("<u4")
 
@@ -49,23 +51,25 @@ def _compiled(has_long_indices: bool) -> re.Pattern[bytes]:
 
 
 @lru_cache(maxsize=4096)
-def _operands(instructions: bytes) -> tuple[int, ...]:
-    """Return the whole numbers and the memo indices in some instructions."""
-    found, at = [], 0
+def _operands(instructions: bytes) -> tuple[Any, ...]:
+    """Return the whole numbers, the memo indices and the Nones in some instructions."""
+    found, at = list[int | None](), 0
     while at < len(instructions):
         if width := _OPERAND_BYTES.get(instructions[at], 0):
             found.append(int.from_bytes(instructions[at + 1 : at + 1 + width], "little"))
+        elif instructions[at] == _NONE:
+            found.append(None)
         at += 1 + width
     return tuple(found)
 
 
 @lru_cache(maxsize=4096)  # a file has few kinds of tensor
 def _fields(head: bytes, place: bytes, view: bytes, strides: bytes, tail: bytes) -> tuple[Any, ...]:
-    """Return five memo indices, the size of the storage, and then the arguments that follow it."""
+    """Return five memo indices, the end of the storage's id, and the arguments that follow it."""
     function, kind, storage_class = (None, *_operands(head))[-3:]
-    (location, size), (offset, *shape), (hooks,) = map(_operands, (place, view, tail))
+    (location, *id_end), (offset, *shape), (hooks,) = map(_operands, (place, view, tail))
     arguments = offset, tuple(shape), _operands(strides), tail[0] == 0x88
-    return function, kind, storage_class, location, hooks, size, *arguments
+    return function, kind, storage_class, location, hooks, tuple(id_end), *arguments
 
 
 def run_tensors(
@@ -100,17 +104,19 @@ def run_tensors(
             return False, _NEVER
         if b"".join(keyed) != bytes(map(len, texts)):
             return False, _NEVER
-        functions, kinds, classes, locations, hooks, sizes, *columns = zip(
+        functions, kinds, classes, locations, hooks, id_ends, *columns = zip(
             *map(_fields, heads, places, views, steps, tails), strict=True
         )
         get, keys = memo.__getitem__, list(map(bytes.decode, keys))
         callees, hook_classes = [stack[-1], *map(get, functions[1:])], list(map(get, hooks))
-        fields = map(get, kinds), map(get, classes), keys, map(get, locations), sizes
-        saved_ids = list(zip(*fields, strict=True))
+        fields = map(get, kinds), map(get, classes), keys, map(get, locations)
+        saved_ids = list(map(add, zip(*fields, strict=True), id_ends))
     except (IndexError, TypeError):  # an entry, a name or a function is not there
         return False, _NEVER
     made_hooks = builder.call_all(hook_classes, [()] * count)
-    calls = list(zip(map(builder.persistent, saved_ids), *columns, made_hooks, strict=True))
+    persistent = builder.persistent
+    storages = [persistent(saved_id) for saved_id in saved_ids]  # faster than `map`
+    calls = list(zip(storages, *columns, made_hooks, strict=True))
     tensors = builder.call_all(callees, calls)
     entries = [keys, saved_ids, columns[1], columns[2], made_hooks, calls, tensors]
     if is_named:

@@ -41,13 +41,14 @@ class Record:
     """One member. Its local header is at `offset`, and it must end by `limit`."""
 
     __slots__ = ("crc", "limit", "method", "name", "offset", "size", "stored_size")
-
-    def __init__(
-        self, name: bytes, method: int, crc: int, size: int, stored_size: int, offset: int
-    ) -> None:
-        self.name, self.method, self.crc = name, method, crc
-        self.size, self.stored_size = size, stored_size
-        self.offset = self.limit = offset
+    # It has no `__init__`: a call for each of thousands would double the time to make them.
+    name: bytes
+    method: int
+    crc: int
+    size: int
+    stored_size: int
+    offset: int
+    limit: int
 
     def damaged(self, problem: str) -> FormatError:
         return FormatError(f"the record {brief(self.name.decode(errors='replace'))} {problem}")
@@ -123,20 +124,22 @@ def _parse_entries(data: bytes) -> tuple[list[Record], int, set[Record]]:
     unpack, fixed, expected = _ENTRY.unpack_from, ENTRY.size, ENTRY.signature
     try:
         while at < end:
-            signature, flags, method, crc, stored, size, named, extra, comment, mode, offset = (
-                unpack(data, at)
-            )
+            record = Record()
+            (
+                signature, flags, record.method, record.crc, record.stored_size, record.size,
+                named, extra, comment, mode, record.offset,
+            ) = unpack(data, at)  # fmt: skip
             if signature != expected:
                 raise _damaged(f"entry {len(records)} has no signature")
             at += fixed + named
-            record = Record(data[at - named : at], method, crc, size, stored, offset)
+            record.name = data[at - named : at]
             if extra:
                 read_zip64_field(record, data[at : at + extra])
             if mode and stat.S_ISLNK(mode):
                 links.add(record)
             if flags & _ENCRYPTED:
                 raise record.damaged("is encrypted")
-            if method == STORED and record.size != record.stored_size:
+            if record.size != record.stored_size and record.method == STORED:
                 raise record.damaged("is damaged: it has two different sizes")
             records.append(record)
             at += extra + comment

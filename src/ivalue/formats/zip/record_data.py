@@ -16,7 +16,7 @@ from ivalue.formats.bulk import (
     WORTH_ALIGNING,
     Run,
     aligned_bytes,
-    gathered_groups,
+    gathered,
     owned,
     read_runs,
 )
@@ -77,22 +77,13 @@ class RecordReader:
             wanted = (r for r in records if r.size < _SHORT or r.name.endswith(_PARSED))
             self._source.prefetch([_longest_span(record) for record in wanted])
 
-    def _gathered(
-        self, records: Sequence[Record], spans: Iterable[tuple[int, int]]
-    ) -> Iterator[tuple[Sequence[Record], bytearray, int]]:
-        """Yield groups of the records, with a buffer that has their spans and where that starts."""
-        done = 0
-        for data, base, count in gathered_groups(self._source, spans):
-            yield records[done : done + count], data, base
-            done += count
-
     def data_offsets(self, records: Sequence[Record]) -> list[int]:
         """Return where the stored bytes of each record start. Records come in the file's order."""
         fixed = LOCAL_HEADER.size + 1
         spans = ((r.offset, r.offset + fixed + len(r.name)) for r in records)
         return [
             base + at
-            for group, data, base in self._gathered(records, spans)
+            for group, data, base in gathered(self._source, records, spans)
             for at in _data_starts(group, data, base)
         ]
 
@@ -128,9 +119,10 @@ class RecordReader:
         short = [r for r in records if r.method == STORED and r.limit - r.offset < LONG_RUN]
         contents: dict[Record, Any] = {}
         crc32 = isal_zlib.crc32
-        for group, data, base in self._gathered(short, map(_extent, short)):
+        for group, data, base in gathered(self._source, short, map(_extent, short)):
+            writable = bytearray(data)
             for record, at in zip(group, _data_starts(group, data, base), strict=True):
-                content = data[at : at + (size := record.size)]
+                content = writable[at : at + (size := record.size)]
                 if (crc := crc32(content)) != record.crc and (fault := _crc_fault(record, crc)):
                     raise fault
                 contents[record] = content if size < WORTH_ALIGNING else owned(size, BYTE, content)

@@ -25,9 +25,12 @@ def _record_at(source: Source, offset: int) -> Record | None:
     head = source.peek(offset, _HEADER.size)
     if len(head) < _HEADER.size or not head.startswith(LOCAL_HEADER.signature):
         return None
-    _, flags, method, crc, stored_size, size, named, extra = _HEADER.unpack(head)
+    record = Record()
+    _, flags, record.method, record.crc, record.stored_size, record.size, named, extra = (
+        _HEADER.unpack(head)
+    )
     fields = source.peek(offset + _HEADER.size, named + extra)
-    record = Record(fields[:named], method, crc, size, stored_size, offset)
+    record.name, record.offset = fields[:named], offset
     start = offset + _HEADER.size + named + extra
     if start > source.size:
         return None
@@ -37,7 +40,8 @@ def _record_at(source: Source, offset: int) -> Record | None:
         read_zip64_field(record, fields[named:] + bytes(24))  # a damaged field may be short
         record.limit = start + record.stored_size
         is_whole = record.limit <= source.size
-    return record if is_whole and (method != STORED or record.size == record.stored_size) else None
+    has_one_size = record.method != STORED or record.size == record.stored_size
+    return record if is_whole and has_one_size else None
 
 
 def _find_descriptor(source: Source, start: int, record: Record) -> bool:
