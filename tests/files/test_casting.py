@@ -10,6 +10,7 @@ import torch
 
 import ivalue
 from ivalue.formats import unread
+from ivalue.formats.zip import record_data
 from ivalue.tensors import refs
 from tests.files.making import flipped, saved
 
@@ -83,3 +84,30 @@ def test_the_order_of_the_dimensions_in_memory_is_kept(tensors):
     weight = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
     found = torch.as_tensor(ivalue.load(saved(weight), dtype="float16", tensors=tensors))
     assert torch.equal(found, weight.half()) and found.stride() == weight.stride()
+
+
+@pytest.mark.parametrize("shape", [(1_100_003,), (3, 400_001), (2100, 7, 80)])
+def test_a_large_tensor_is_cast_in_blocks_and_read_once(tmp_path, monkeypatch, shape):
+    torch.save(tensor := torch.randn(shape), path := tmp_path / "large.pt")
+    with monkeypatch.context() as patch:
+        patch.delattr(record_data.RecordReader, "check")  # a second pass for the CRC
+        for dtype in torch.bfloat16, torch.float16:
+            assert torch.equal(ivalue.load(path, dtype=dtype, tensors="torch"), tensor.to(dtype))
+
+    data = path.read_bytes()
+    at = data.index(tensor.view(-1)[-9:].numpy().tobytes())
+    for number in 1e30, 0.5:
+        path.write_bytes(data[:at] + np.float32(number).tobytes() + data[at + 4 :])
+        with pytest.raises(ivalue.FormatError, match="CRC"):
+            ivalue.load(path, dtype="float16")
+
+
+def test_slices_in_any_order_add_up_to_the_crc(tmp_path, monkeypatch):
+    torch.save({"w": torch.rand(6, 50)}, path := tmp_path / "rows.pt")
+    passes = []
+    with ivalue.open(path) as opened:
+        monkeypatch.setattr(record_data.RecordReader, "check", lambda *given: passes.append(given))
+        for row in 3, 1, 0, 5, 2, 4:
+            opened["w"][row]
+        opened["w"].check()
+    assert not passes

@@ -7,17 +7,15 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NoReturn
 
-import numpy as np
-
 from ivalue.api.output import is_script_module
 from ivalue.errors import UsageError
-from ivalue.formats.array_bytes import chunks
+from ivalue.formats.array_bytes import cast_array
 from ivalue.formats.reading import Reading
 from ivalue.formats.ref_reading import RefReader
 from ivalue.formats.unread import ViewRef, read_in_batches
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.blocks import ExpansionBudget
-from ivalue.tensors.bridge import Array, is_torch_tensor, to_numpy, to_torch
+from ivalue.tensors.bridge import is_torch_tensor, to_numpy, to_torch
 from ivalue.tensors.casting import kept_from_cast
 from ivalue.tensors.info import tensor_info
 from ivalue.tensors.refs import ConvertedRef, TensorRef
@@ -29,16 +27,6 @@ from ivalue.types.dtypes import DType
 from ivalue.values.collector import collector_paused
 from ivalue.values.plain_forms import state_dict
 from ivalue.values.tree.structure import Rebuilder, reachable
-
-
-def cast_array(dtype: DType, array: Array | TensorRef) -> Array:
-    """Return a new array. A number that is too large for `dtype` is an error."""
-    result = np.empty(array.shape, dtype.numpy)
-    flat, filled = result.reshape(-1).view(np.uint8), 0
-    for chunk in chunks(array, dtype):
-        flat[filled : filled + len(chunk)] = chunk
-        filled += len(chunk)
-    return result
 
 
 def _view_key(tensor: Any) -> Hashable:

@@ -17,7 +17,7 @@ from ivalue.formats.safetensors.writer import SafetensorsFile
 from ivalue.formats.zip.writer import Sink, ZipWriter
 from ivalue.storage.replacement import AnyPath, Replacement, is_stream
 from ivalue.values.cells import Cell
-from ivalue.values.objects import Object, payload_of
+from ivalue.values.objects import Box, Object, payload_of
 
 Format = Literal["torch", "libtorch", "safetensors"]
 
@@ -158,10 +158,12 @@ class Output:
                 f"safetensors and shards hold a flat dict of tensors, got {describe(value)}; "
                 "ivalue.state_dict(value) gives one"
             )
-        return {
-            name: np.asarray(tensor) if isinstance(tensor, np.generic) else self._content(tensor)
-            for name, tensor in value.items()
-        }
+        named = dict(value.items())
+        if any(issubclass(cls, np.generic | Cell | Box) for cls in set(map(type, named.values()))):
+            for name, tensor in named.items():
+                is_scalar = isinstance(tensor, np.generic)
+                named[name] = np.asarray(tensor) if is_scalar else self._content(tensor)
+        return named
 
 
 def refuse_existing(paths: Iterable[AnyPath]) -> None:

@@ -10,16 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ivalue.errors import ConversionError
+from ivalue.formats.bulk import BATCHED_BYTES
 from ivalue.storage.threads import in_parallel
 from ivalue.tensors.basics import dtype_of
 from ivalue.tensors.blocks import BLOCK_ELEMENTS, blocks
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.quantized import QuantizedTensor
-from ivalue.tensors.refs import TensorRef
+from ivalue.tensors.refs import Box, TensorRef, boxes_of, slices_of
 from ivalue.types.dtypes import DType
 
 _BLOCKS_AT_ONCE = 16
 _WORTH_BLOCKS = 64 << 10
+_TINY_BYTES = 8 << 10  # copying these takes less time than exporting a buffer
 _LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
 
 
@@ -41,18 +43,40 @@ class FloatCast(NamedTuple):
         return self.dtype if is_cast and id(tensor) not in self.kept else None
 
 
-def chunks(array: Array | TensorRef, cast: DType | None = None) -> Iterable[Array]:
-    """Return the elements of `array` as contiguous buffers, none of them large."""
-    if isinstance(array, TensorRef):
-        if array.nbytes > _WORTH_BLOCKS:
+def chunks(array: Array | TensorRef, cast: DType | None = None) -> Iterable[Any]:
+    """Return the elements of `array` as flat buffers of bytes, none of them large."""
+    if type(array) is not np.ndarray:
+        if isinstance(array, TensorRef) and array.nbytes > _WORTH_BLOCKS:
             return chain.from_iterable(chunks(block, cast) for block in array.blocks())
-        array = array.to_dense()
-    array = np.asarray(array)  # a matrix cannot be flat
+        array = np.asarray(array)  # a matrix cannot be flat
     if cast is not None:
         return _cast_blocks(array, cast)
-    if array.size <= BLOCK_ELEMENTS:
-        return (_as_bytes(array),)
-    return map(_as_bytes, blocks(array))
+    if array.nbytes <= _TINY_BYTES and array.dtype.isnative:
+        return (array.tobytes(),)
+    return map(_as_bytes, blocks(array)) if array.size > BLOCK_ELEMENTS else (_as_bytes(array),)
+
+
+def cast_array(dtype: DType, array: Array | TensorRef) -> Array:
+    """Return a new array. A number that is too large for `dtype` is an error."""
+    result = np.empty(array.shape, dtype.numpy)
+    if isinstance(array, TensorRef) and array.has_cheap_reads and array.nbytes > BATCHED_BYTES:
+
+        def fill(box: Box) -> None:  # each block is cast while it is still in the cache
+            target = result[slices_of(box)].reshape(-1).view(np.uint8)
+            target[:] = _cast(dtype, array.read_box(box))
+
+        try:
+            in_parallel(fill, list(boxes_of(array.shape, BLOCK_ELEMENTS)), array.nbytes)
+        except CastOverflowError:
+            array.check()  # the number may come from damage
+            raise
+        array.check()
+        return result
+    flat, filled = result.reshape(-1).view(np.uint8), 0
+    for chunk in chunks(array, dtype):
+        flat[filled : filled + len(chunk)] = chunk
+        filled += len(chunk)
+    return result
 
 
 def _as_bytes(block: Array) -> Array:

@@ -23,15 +23,22 @@ from ivalue.values.collector import collector_paused
 
 ScriptReader = Callable[[Archive, Reading], Any]
 
+_WORTH_PAUSING = 4 << 10
 _DATA_PER_STEP = 64  # of the budget for keys and indices; a zip's pickle is counted separately
 
 
-@collector_paused()
 def read_source(source: Source, reading: Reading, members_at: str | None = None) -> Any:
     """Return the value that `source` holds. It is no archive of other files.
 
     The records of a zip go into the account under the prefix `members_at`, if there is one.
     """
+    if source.size < _WORTH_PAUSING:
+        return _read_source(source, reading, members_at)
+    with collector_paused():
+        return _read_source(source, reading, members_at)
+
+
+def _read_source(source: Source, reading: Reading, members_at: str | None) -> Any:
     head = source.peek(0, HEAD_BYTES)
     found = format_of(head)
     try:

@@ -46,6 +46,10 @@ class Access(Enum):
     """Not read: a `TensorRef` stands in the place of each array."""
 
 
+_CHECKED = Access.OWNED, Access.MAPPED_CHECKED
+_MAPPED = Access.MAPPED, Access.MAPPED_CHECKED
+
+
 class Maker(NamedTuple):
     """What a name in a pickle stands for."""
 
@@ -132,7 +136,7 @@ class Reading:
         if tensors not in ("numpy", "torch"):
             raise UsageError(f"tensors must be 'numpy' or 'torch', got {describe(tensors)}")
         self.access, self.tensors, self.encoding, self.audit = access, tensors, encoding, audit
-        self.device = _checked_device(device, tensors)
+        self.device = None if device is None else _checked_device(device, tensors)
         if self.device is not None and self.device.type == "meta" and access is Access.OWNED:
             self.access = Access.MAPPED  # no data is wanted
         self.torch: Any = require_torch() if tensors == "torch" else None
@@ -140,7 +144,7 @@ class Reading:
         """Moves an untyped torch storage, given its saved location. None leaves it on the CPU."""
         self.progress = progress
         """Is given each count of bytes that has been checked, from any thread."""
-        self.checks_all = self.access in (Access.OWNED, Access.MAPPED_CHECKED)
+        self.checks_all = self.access in _CHECKED
         """Whether to make the checks that cost reads, such as of a zip's CRC over a member."""
         self.salvages = False
         """Whether a file that is cut off or damaged still gives refs, which then fail to read."""
@@ -173,7 +177,7 @@ class Reading:
 
     def maps(self, source: Source) -> bool:
         """Whether the data of `source` is to be mapped copy-on-write."""
-        return self.access in (Access.MAPPED, Access.MAPPED_CHECKED) and source.is_mappable
+        return self.access in _MAPPED and source.is_mappable
 
     def info_for(self, location: str, requires_grad: bool = False) -> TensorInfo:
         """Return the facts about a tensor from `location`. One that was placed anew forgets it."""
@@ -217,7 +221,7 @@ def move_storage(storage: Any, location: str) -> Any:
 
 def _checked_device(device: object, tensors: str) -> Device | None:
     try:
-        wanted = CPU if device is None else Device(device)
+        wanted = Device(device)
     except ConversionError as error:
         raise UsageError(str(error)) from None
     if wanted.type == "cpu":

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ivalue.errors import Error, FormatError
-from ivalue.formats.bulk import Run, aligned_bytes, read_runs, unchecked_roots
+from ivalue.formats.bulk import BATCHED_BYTES, Run, aligned_bytes, read_runs, unchecked_roots
 from ivalue.formats.reading import Access, Reading
 from ivalue.storage.source import Source
 from ivalue.tensors.bridge import Array
@@ -70,7 +70,7 @@ class UnreadBytes:
     @property
     def batch_bytes(self) -> int:
         """How much is worth reading at once. A URL takes much to keep its connections busy."""
-        return _REMOTE_BATCH_BYTES if self.source.connections > 1 else BLOCK_BYTES // 4
+        return _REMOTE_BATCH_BYTES if self.source.connections > 1 else BATCHED_BYTES
 
     def read_all(self, storages: Sequence[Any]) -> list[Array]:
         """Return the checked bytes of storages of this one's file, in as few reads as can be."""

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from ivalue.errors import FormatError, MissingFileError, brief
-from ivalue.storage.source import Source, open_source
+from ivalue.storage.source import Source, source_at_path
 
 _WIDE_SPACES = "[\xa0\u2000-\u200a\u202f\u3000]"  # macOS and East Asian keyboards type them
 
@@ -89,7 +89,7 @@ class LocalFolder(Folder):
 
 def open_local(path: str) -> Source:
     """Open a file by its path, so that it knows its folder."""
-    source = open_source(path)
+    source = source_at_path(path)
     source.parent = partial(_folder_of, path)
     return source
 

@@ -84,7 +84,8 @@ class Source:
             )
 
     def read(self, offset: int, count: int) -> bytes:
-        self.require(offset, count)
+        if not 0 <= offset <= offset + count <= self.size:
+            self.require(offset, count)
         data = self._medium.read(self._start + offset, count)
         if len(data) < count:
             raise shrunk()
@@ -250,7 +251,7 @@ def _open_path(path: str) -> io.FileIO:
         raise UsageError(f"expected a path, got {describe(path)}: {error}") from None
 
 
-def _from_path(path: str) -> Source:
+def source_at_path(path: str) -> Source:
     file = _open_path(path)
     try:
         status = os.fstat(file.fileno())
@@ -290,5 +291,5 @@ def open_source(given: Readable) -> Source:
     if isinstance(given, bytes | bytearray | memoryview):
         return source_in_memory(bytes(given))
     if isinstance(given, str | os.PathLike):
-        return _from_path(os.fsdecode(given))
+        return source_at_path(os.fsdecode(given))
     return _from_file(given)

@@ -83,7 +83,7 @@ def _write_message(
     stream.write(proto.SerializeToString() + _field_start(proto, "graph", length) + nodes)
     for head, _, array in tensors:
         stream.write(head)
-        stream.writelines(it.data for it in (() if array is None else chunks(array)))
+        stream.writelines(() if array is None else chunks(array))
 
 
 def _write_outside(tensor: messages.TensorProto, array: Any, stream: BinaryIO) -> None:
@@ -91,8 +91,7 @@ def _write_outside(tensor: messages.TensorProto, array: Any, stream: BinaryIO) -
         stream.write(bytes(-stream.tell() % _ALIGNMENT))
     tensor.external_data.add(key="offset", value=str(stream.tell()))
     tensor.external_data.add(key="length", value=str(array.nbytes))
-    for chunk in chunks(array):
-        stream.write(chunk.data)
+    stream.writelines(chunks(array))
 
 
 def _locate(tensors: list[messages.TensorProto], path: str) -> None:

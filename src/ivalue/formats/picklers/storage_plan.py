@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from ivalue.tensors.refs import TensorRef
 from ivalue.types.dtypes import DType
 
 _BYTE = np.dtype(np.uint8)
-_TINY_BYTES = 8 << 10  # copying these takes less time than exporting a buffer
 _WORTH_BLOCKS = 1 << 20
 _CHUNK_BYTES = 32 << 20  # so that progress shows, and an interrupt is noticed
 
@@ -68,13 +67,9 @@ class StorageRecord:
 
     def chunks(self) -> Iterable[Array | bytes]:
         region = self._region
-        if isinstance(region, TensorRef):
-            return chunks(region, self._cast_from and self.dtype)
         if isinstance(region, Region):
             data = region.data()
-        elif self.nbytes <= _TINY_BYTES and self._cast_from is None:
-            return (region.tobytes(),)
-        elif region.flags.c_contiguous and region.dtype.isnative:
+        elif self.nbytes > _WORTH_BLOCKS and _is_row_major(region):
             data = np.frombuffer(region, _BYTE)
         else:
             return chunks(region, self._cast_from and self.dtype)
@@ -83,6 +78,10 @@ class StorageRecord:
         if self.nbytes <= _CHUNK_BYTES:
             return (data,)
         return (data[at : at + _CHUNK_BYTES] for at in range(0, self.nbytes, _CHUNK_BYTES))
+
+
+def _is_row_major(data: Array | TensorRef) -> TypeGuard[Array]:
+    return isinstance(data, np.ndarray) and data.flags.c_contiguous and data.dtype.isnative
 
 
 Placements = tuple[list[StorageRecord], list[View]]

@@ -333,7 +333,7 @@ def _by_name(
     """Return the records inside `root` by their names there, and all that are not in `data`."""
     named, others, data = {}, [], root + b"data/"
     for path, record in zip(paths, records, strict=True):
-        if path.removeprefix(data) == path:
+        if path.removeprefix(data) == path:  # faster than `startswith`
             others.append(record)
             if not path.startswith(root):
                 continue

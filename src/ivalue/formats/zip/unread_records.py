@@ -17,6 +17,8 @@ from ivalue.formats.zip.record_data import RecordReader
 from ivalue.storage.source import Source
 from ivalue.tensors.bridge import Array
 
+_FURTHEST_AHEAD, _MOST_AHEAD = 64 << 20, 256
+
 
 class UnreadRecords:
     """What the unread records of one archive share."""
@@ -34,13 +36,17 @@ class UnreadRecords:
 
 
 class UnreadRecord(UnreadBytes):
-    """Reads that go through the record in order add up to its CRC, and so save a second pass."""
+    """Reads that go through the record add up to its CRC, and so save a second pass.
+
+    They need only be roughly in order, as those of several threads are.
+    """
 
     def __init__(self, record: Record, shared: UnreadRecords) -> None:
         self.source, self.nbytes, self._files = shared.source, record.size, shared.reading.files
         self._record, self._shared = record, shared
         self.crc = record.crc
         self._reached = self._crc = 0
+        self._ahead: dict[int, tuple[int, int]] = {}  # the size and the CRC of reads, by start
         self._is_checked = not record.crc
 
     @cached_property
@@ -80,10 +86,18 @@ class UnreadRecord(UnreadBytes):
             self._add_to_crc(target, start)
 
     def _add_to_crc(self, data: Array, start: int) -> None:
+        if self._is_checked or not 0 <= start - self._reached <= _FURTHEST_AHEAD:
+            return
+        crc = isal_zlib.crc32(data.data)
         with self._shared.lock:
-            if start == self._reached and not self._is_checked:
-                self._reached, self._crc = start + len(data), isal_zlib.crc32(data.data, self._crc)
-                self._is_checked = (self._reached, self._crc) == (self.nbytes, self.crc)
+            if len(ahead := self._ahead) >= _MOST_AHEAD:  # they are not coming in order
+                ahead.clear()
+            ahead[start] = len(data), crc
+            while self._reached in ahead:
+                count, crc = ahead.pop(self._reached)
+                self._crc = isal_zlib.crc32_combine(self._crc, crc, count)
+                self._reached += count
+            self._is_checked |= (self._reached, self._crc) == (self.nbytes, self.crc)
 
     def _check(self) -> None:
         if not self._is_checked:
