@@ -15,7 +15,7 @@ import ivalue
 from ivalue import DType, limits, parse_type, to_type
 from ivalue.types import model
 from ivalue.types.dtypes import find_dtype
-from ivalue.types.relations import is_subtype, match_variables, substitute, unify
+from ivalue.types.relations import erase, is_subtype, match_variables, substitute, unify
 from tests.types.strategies import pairs, pairs_without_unions
 
 
@@ -189,3 +189,21 @@ def test_the_dtype_table_agrees_with_torch(dtype):
     assert theirs.itemsize == dtype.itemsize == dtype.numpy.itemsize
     assert torch.storage._dtype_to_storage_type_map().get(theirs) == dtype.storage_class
     assert dtype.category == "quantized" or find_dtype(dtype.numpy) is dtype
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_same"),
+    [
+        ("Float(2, 3)", "Tensor", True),
+        ("SymInt[2]", "int[]", True),
+        ("Union(Float(2)[], Future(int)[])", "Union(Tensor[], Future(int)[])", True),
+        ("(Long(1), int)", "(Tensor, int)", True),
+        ("NamedTuple<a.P: x: int>", "(int)", False),
+        ("int", "Scalar", False),
+        ("int", "int?", False),
+    ],
+)
+def test_lists_fit_only_where_their_items_have_the_same_values(first, second, is_same):
+    first, second = (model.ListType(parse_type(it)) for it in (first, second))
+    assert is_subtype(first, second) == is_subtype(second, first) == is_same
+    assert (erase(first) is erase(second)) == is_same

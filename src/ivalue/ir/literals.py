@@ -27,7 +27,7 @@ from ivalue.types.model import (
     TypeVariable,
 )
 from ivalue.types.parsing import TypeParser
-from ivalue.types.relations import alternatives
+from ivalue.types.relations import alternatives, with_parts
 from ivalue.values.objects import Box, EnumValue
 from ivalue.values.printing import float_text
 
@@ -71,7 +71,7 @@ def _spelled_out(printed: Type) -> Type:
             return TypeVariable(f"{printed.spelling}[{type_text(item)}]")
         case model.UnionType(members):
             return TypeVariable(f"Union({', '.join(map(type_text, members))})")
-    return printed.with_parts([_spelled_out(part) for part in printed.parts])
+    return with_parts(printed, [_spelled_out(part) for part in printed.parts])
 
 
 def name_text(name: str) -> str:

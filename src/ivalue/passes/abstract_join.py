@@ -10,7 +10,7 @@ from typing import Any
 from ivalue.operators.abstract import Abstract, NumberTensor
 from ivalue.types import model
 from ivalue.types.model import ListType, OptionalType, TensorType, TupleType, Type
-from ivalue.types.relations import optional, unify
+from ivalue.types.relations import optional, unify, with_parts
 from ivalue.types.sizes import Size, SymInt, symbols_of
 
 NEVER: Any = object()
@@ -70,7 +70,7 @@ def type_of(value: Abstract, declared: Type) -> Type:
         case ListType(item), list() | ListType():
             return ListType(type_of(join(parts_of(value), item), item))
         case TupleType(items), tuple() | TupleType() if len(parts_of(value)) == len(items):
-            return declared.with_parts(list(map(type_of, parts_of(value), items)))
+            return with_parts(declared, list(map(type_of, parts_of(value), items)))
     return declared
 
 
@@ -79,7 +79,7 @@ def map_leaves(value: Abstract, change: Callable[[Abstract], Abstract]) -> Abstr
     if type(value) in (list, tuple):
         return type(value)(map_leaves(item, change) for item in value)
     if isinstance(value, Type) and value.parts:
-        return value.with_parts([map_leaves(part, change) for part in value.parts])
+        return with_parts(value, [map_leaves(part, change) for part in value.parts])
     return change(value)
 
 

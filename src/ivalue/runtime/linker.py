@@ -22,7 +22,6 @@ from ivalue.runtime.definitions import Definitions, FunctionDefinition
 from ivalue.runtime.executor import Executor
 from ivalue.runtime.packed_methods import packed_method
 from ivalue.types.model import CUSTOM_CLASSES, ClassType, InterfaceType, Type
-from ivalue.types.relations import implements
 from ivalue.values.class_registry import RegisteredClass, find_by_name
 from ivalue.values.collector import collector_paused
 
@@ -219,4 +218,6 @@ class ModelLinker(Linker):
         definition = self._code.find_class(owner.name)
         if definition is None or definition.base not in (None, "Module"):
             return False
-        return isinstance(interface, InterfaceType) and implements(definition.signatures, interface)
+        return isinstance(interface, InterfaceType) and interface.is_implemented_by(
+            definition.signatures
+        )

@@ -1,21 +1,13 @@
-"""The types themselves.
-
-Types are frozen and interned: equal types are one object, so `is`, `==` and `hash` cost nothing
-however deep a type is. `str` gives the spelling of annotations, as torch's does.
-"""
+"""The sorts of type, each with its spellings and its subtypes. Torch's rules hold."""
 
 from __future__ import annotations
 
-import threading
-import weakref
-from collections import deque
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Self
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
-from ivalue import limits
 from ivalue.errors import ConversionError
 from ivalue.stored import stable_name
+from ivalue.types.base import MethodLookup, Style, Type as Type, definition_text, name_text
 from ivalue.types.dtypes import DType
 from ivalue.types.kinds import Kind
 
@@ -24,98 +16,6 @@ if TYPE_CHECKING:
 
 CUSTOM_CLASSES = "__torch__.torch.classes."
 """How the name of a class that no archive defines begins."""
-
-_interned: weakref.WeakValueDictionary[tuple[object, ...], Any] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
-# Without this, the type of a short-lived value would be built anew each time.
-_recent: deque[Type] = deque(maxlen=256)
-_HEAVIEST_RECENT = 64
-_set = object.__setattr__
-
-
-class Type:
-    """Base of all types. `__match_args__` lists the fields that make each one what it is."""
-
-    __slots__ = ("__weakref__", "_text", "depth", "kind", "parts", "weight")
-    __match_args__: ClassVar[tuple[str, ...]] = ()
-
-    kind: Kind | None
-    """The kind of every value of this type; None where that varies, as for `Optional[int]`."""
-    parts: tuple[Type, ...]
-    """The types directly inside this one."""
-    depth: int
-    weight: int
-    """How many types its text spells out."""
-    _text: str
-
-    @classmethod
-    def _intern(cls, kind: Kind | None, parts: tuple[Type, ...], *fields: object) -> Self:
-        key = (cls, *fields)
-        found: Self | None = _interned.get(key)
-        if found is not None:
-            return found
-        depth, weight = 0, 1
-        for part in parts:
-            if not isinstance(part, Type):
-                raise ConversionError(f"expected a Type, got {type(part).__name__}")
-            depth, weight = max(depth, part.depth), weight + part.weight
-        limits.current().check("type_depth", depth + 1, "the nesting of a type")
-        made = object.__new__(cls)
-        names = "kind", "parts", "depth", "weight", *cls.__match_args__
-        for name, value in zip(names, (kind, parts, depth + 1, weight, *fields), strict=True):
-            _set(made, name, value)
-        with _interning:
-            winner: Self = _interned.setdefault(key, made)
-        if winner.weight <= _HEAVIEST_RECENT:
-            _recent.append(winner)
-        return winner
-
-    def with_parts(self, parts: Sequence[Type]) -> Type:
-        """Return the same sort of type around other `parts`."""
-        return self
-
-    def is_subtype_of(self, other: Type) -> bool:
-        """Whether every value of this type may stand where `other` is expected."""
-        return _is_subtype(self, other)
-
-    @property
-    def schema_str(self) -> str:
-        """The spelling of schemas and graphs: `Dict(str, Tensor?)`."""
-        from ivalue.types.printing import schema_text
-
-        return schema_text(self)
-
-    @property
-    def exact_str(self) -> str:
-        """Like `str`, but with the fields of named tuples, so that it always parses back."""
-        from ivalue.types.printing import annotation_text
-
-        return annotation_text(self, exact=True)
-
-    def __str__(self) -> str:
-        try:
-            return self._text
-        except AttributeError:
-            from ivalue.types.printing import annotation_text
-
-            _set(self, "_text", annotation_text(self))
-            return self._text
-
-    def __repr__(self) -> str:
-        return f"Type({self.exact_str!r})"
-
-    def __setattr__(self, name: str, value: object) -> NoReturn:
-        raise AttributeError("types are frozen")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, name) for name in self.__match_args__)
-
-
-@lru_cache(maxsize=1024)
-def _is_subtype(sub: Type, base: Type) -> bool:
-    from ivalue.types.relations import is_subtype
-
-    return is_subtype(sub, base)
 
 
 @stable_name("ivalue.types")
@@ -128,6 +28,15 @@ class PrimitiveType(Type):
 
     def __new__(cls, name: str, kind: Kind | None = None) -> Self:
         return cls._intern(kind, (), name)
+
+    def _spelled(self, style: Style) -> str:
+        return "Scalar" if self is SCALAR and style == "schema" else self.name
+
+    def _admits(self, sub: Type, methods_of: MethodLookup) -> bool:
+        base, sub = STANDS_FOR.get(self, self), STANDS_FOR.get(sub, sub)
+        if base is SCALAR:
+            return sub in NUMBERS
+        return base is sub or isinstance(sub, _FAMILIES.get(base, ()))
 
 
 @stable_name("ivalue.types")
@@ -155,9 +64,49 @@ class TensorType(Type):
     ) -> Self:
         return cls._intern(Kind.TENSOR, (), dtype, shape, strides, requires_grad, device)
 
+    def merged(self, other: TensorType) -> TensorType:
+        """Return what both types know."""
+        shape, mine, theirs = None, self.shape, other.shape
+        if mine is not None and theirs is not None and len(mine) == len(theirs):
+            shape = tuple(a if a == b else None for a, b in zip(mine, theirs, strict=True))
+        return TensorType(
+            self.dtype if self.dtype is other.dtype else None,
+            shape,
+            self.strides if self.strides == other.strides else None,
+            self.requires_grad if self.requires_grad == other.requires_grad else None,
+            self.device if self.device == other.device else None,
+        )
+
+    def _admits(self, sub: Type, methods_of: MethodLookup) -> bool:
+        return isinstance(sub, TensorType) and sub.merged(self) is self
+
+    def _spelled(self, style: Style) -> str:
+        if style == "annotation":
+            return "Tensor"
+        name = "" if self.dtype is None else self.dtype.scalar_name
+        if self.shape is None:
+            return name + "Tensor"
+        details = ["*" if size is None else str(size) for size in self.shape]
+        if self.strides:
+            details.append(f"strides={list(self.strides)}")
+        if self.requires_grad is not None:
+            details.append(f"requires_grad={self.requires_grad:d}")
+        if self.device is not None:
+            details.append(f"device={self.device}")
+        return f"{name or 'Tensor'}({', '.join(details)})"
+
+
+class _Invariant(Type):
+    """Base of the mutable containers, whose parts must be of the very types that are expected."""
+
+    __slots__ = ()
+
+    def _admits(self, sub: Type, methods_of: MethodLookup) -> bool:
+        return _have_same_values(sub, self)
+
 
 @stable_name("ivalue.types")
-class ListType(Type):
+class ListType(_Invariant):
     """A list. A `size`, as in `int[2]`, lets one number stand for that many equal items."""
 
     __slots__ = ("item", "size")
@@ -168,24 +117,25 @@ class ListType(Type):
     def __new__(cls, item: Type, size: int | None = None) -> Self:
         return cls._intern(Kind.LIST, (item,), item, size)
 
-    def with_parts(self, parts: Sequence[Type]) -> Type:
-        return ListType(parts[0], self.size)
+    def _spelled(self, style: Style) -> str:
+        item = self.item._spelled(style)
+        if self.size is not None:
+            return f"{item}[{self.size}]"
+        return f"{item}[]" if style == "schema" else f"List[{item}]"
 
 
 @stable_name("ivalue.types")
-class DictType(Type):
+class DictType(_Invariant):
     """A dict that keeps the order of insertion."""
 
     __slots__ = ("key", "value")
     __match_args__ = ("key", "value")
     key: Type
     value: Type
+    spelling = "Dict"
 
     def __new__(cls, key: Type, value: Type) -> Self:
         return cls._intern(Kind.DICT, (key, value), key, value)
-
-    def with_parts(self, parts: Sequence[Type]) -> Type:
-        return DictType(*parts)
 
 
 @stable_name("ivalue.types")
@@ -208,8 +158,21 @@ class TupleType(Type):
             raise ConversionError("a named tuple needs a name and one distinct field for each item")
         return cls._intern(Kind.TUPLE, items, items, name, fields)
 
-    def with_parts(self, parts: Sequence[Type]) -> Type:
-        return TupleType(parts, self.name, self.fields)
+    def _admits(self, sub: Type, methods_of: MethodLookup) -> bool:
+        return (
+            isinstance(sub, TupleType)
+            and self.fields in (None, sub.fields)
+            and len(sub.items) == len(self.items)
+            and all(a._fits(b, methods_of) for a, b in zip(sub.items, self.items, strict=True))
+        )
+
+    def _spelled(self, style: Style) -> str:
+        if self.name is None:
+            parts = self._spelled_parts(style)
+            return f"({parts})" if style == "schema" else f"Tuple[{parts or '()'}]"
+        pairs = zip(self.fields or (), self.items, strict=True)
+        fields = (f"{name_text(field)}: {item.exact_str}" for field, item in pairs)
+        return definition_text("NamedTuple", self.name, fields) if style == "exact" else self.name
 
 
 class WrapperType(Type):
@@ -218,27 +181,44 @@ class WrapperType(Type):
     __slots__ = ("item",)
     __match_args__ = ("item",)
     item: Type
-    spelling: ClassVar[str]
     value_kind: ClassVar[Kind | None] = None
 
     def __new__(cls, item: Type) -> Self:
         return cls._intern(cls.value_kind, (item,), item)
 
-    def with_parts(self, parts: Sequence[Type]) -> Type:
-        return type(self)(parts[0])
+    def _admits(self, sub: Type, methods_of: MethodLookup) -> bool:
+        return type(sub) is type(self) and sub.parts[0]._fits(self.item, methods_of)
+
+
+class ChoiceType(Type):
+    """Base of the types whose values are those of their `members`."""
+
+    __slots__ = ()
+    if TYPE_CHECKING:
+
+        @property
+        def members(self) -> tuple[Type, ...]: ...
+
+    def _fits(self, base: Type, methods_of: MethodLookup) -> bool:
+        return self is base or all(member._fits(base, methods_of) for member in self.members)
+
+    def _admits(self, sub: Type, methods_of: MethodLookup) -> bool:
+        return any(sub._fits(member, methods_of) for member in self.members)
 
 
 @stable_name("ivalue.types")
-class OptionalType(WrapperType):
+class OptionalType(ChoiceType, WrapperType):
     """`item` or None. Build it with `optional`, which gives nested forms their one spelling."""
 
     __slots__ = ()
     spelling = "Optional"
 
-    def with_parts(self, parts: Sequence[Type]) -> Type:
-        from ivalue.types.relations import optional
+    @property
+    def members(self) -> tuple[Type, ...]:
+        return self.item, NONE
 
-        return optional(parts[0])
+    def _spelled(self, style: Style) -> str:
+        return f"{self.item.schema_str}?" if style == "schema" else super()._spelled(style)
 
 
 @stable_name("ivalue.types")
@@ -258,7 +238,7 @@ class AwaitType(WrapperType):
 
 
 @stable_name("ivalue.types")
-class RRefType(WrapperType):
+class RRefType(_Invariant, WrapperType):
     """A reference to a value in another process. It occurs in schemas only."""
 
     __slots__ = ()
@@ -266,20 +246,16 @@ class RRefType(WrapperType):
 
 
 @stable_name("ivalue.types")
-class UnionType(Type):
+class UnionType(ChoiceType):
     """Any one of `members`. Build it with `union`, which flattens and orders them."""
 
     __slots__ = ("members",)
     __match_args__ = ("members",)
     members: tuple[Type, ...]
+    spelling = "Union"
 
     def __new__(cls, members: tuple[Type, ...]) -> Self:
         return cls._intern(None, members, members)
-
-    def with_parts(self, parts: Sequence[Type]) -> Type:
-        from ivalue.types.relations import union
-
-        return union(*parts)
 
 
 @stable_name("ivalue.types")
@@ -294,6 +270,11 @@ class EnumType(Type):
     def __new__(cls, name: str, value_type: Type) -> Self:
         return cls._intern(Kind.ENUM, (), name, value_type)
 
+    def _spelled(self, style: Style) -> str:
+        if style == "exact":
+            return definition_text("Enum", self.name, [self.value_type.exact_str])
+        return f"Enum<{self.name}>" if style == "schema" else self.name
+
 
 @stable_name("ivalue.types")
 class ClassType(Type):
@@ -305,6 +286,11 @@ class ClassType(Type):
 
     def __new__(cls, name: str) -> Self:
         return cls._intern(Kind.OBJECT, (), name)
+
+    def _spelled(self, style: Style) -> str:
+        name = self.name
+        is_plain = style != "exact" or (name.startswith("__torch__.") and name_text(name) == name)
+        return name if is_plain else definition_text("Class", name, ())
 
 
 @stable_name("ivalue.types")
@@ -328,6 +314,30 @@ class InterfaceType(Type):
     def __new__(cls, name: str, methods: Iterable[MethodSignature] = ()) -> Self:
         return cls._intern(None, (), name, tuple(methods))
 
+    def is_implemented_by(self, methods: Iterable[MethodSignature]) -> bool:
+        """Whether `methods` accept at least, and return at most, what it declares."""
+        offered = {method.name: method for method in methods}
+        return all(
+            (method := offered.get(needed.name)) is not None
+            and TupleType(needed.arguments).is_subtype_of(TupleType(method.arguments))
+            and method.result.is_subtype_of(needed.result)
+            for needed in self.methods
+        )
+
+    def _admits(self, sub: Type, methods_of: MethodLookup) -> bool:
+        if isinstance(sub, ClassType) and methods_of is not None:
+            return self.is_implemented_by(methods_of(sub))
+        return isinstance(sub, InterfaceType) and self.is_implemented_by(sub.methods)
+
+    def _spelled(self, style: Style) -> str:
+        signatures = (
+            f"{name_text(name)}({', '.join(it.exact_str for it in takes)}) -> {gives.exact_str}"
+            for name, takes, gives in self.methods
+        )
+        return (
+            definition_text("Interface", self.name, signatures) if style == "exact" else self.name
+        )
+
 
 @stable_name("ivalue.types")
 class TypeVariable(Type):
@@ -339,6 +349,22 @@ class TypeVariable(Type):
 
     def __new__(cls, name: str) -> Self:
         return cls._intern(None, (), name)
+
+    def _spelled(self, style: Style) -> str:
+        return self.name
+
+
+def _have_same_values(a: Type, b: Type) -> bool:
+    """Whether two types differ at most in list sizes, tensor details and schema-only names."""
+    if STANDS_FOR.get(a, a) is STANDS_FOR.get(b, b):
+        return True
+    if type(a) is not type(b) or len(a.parts) != len(b.parts):
+        return False
+    if isinstance(a, UnionType):  # such details can change the order of its members
+        return all(any(_have_same_values(it, other) for other in b.parts) for it in a.parts)
+    if isinstance(a, TupleType) and TupleType(b.parts, a.name, a.fields) is not b:
+        return False
+    return all(map(_have_same_values, a.parts, b.parts)) if a.parts else isinstance(a, TensorType)
 
 
 TENSOR = TensorType()
@@ -383,3 +409,12 @@ STANDS_FOR: dict[Type, Type] = {
 """Names that schemas use for values of a plainer type."""
 
 PRIMITIVES = {value.name: value for value in globals().values() if isinstance(value, PrimitiveType)}
+NUMBERS: tuple[Type, ...] = (INT, FLOAT, COMPLEX)
+"""What a Scalar may be."""
+_FAMILIES: dict[Type, type[Type]] = {
+    ANY: Type,
+    ANY_LIST: ListType,
+    ANY_TUPLE: TupleType,
+    ANY_ENUM: EnumType,
+    ANY_CLASS: ClassType,
+}

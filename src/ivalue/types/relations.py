@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from ivalue import limits
 from ivalue.errors import ConversionError
 from ivalue.types import model
+from ivalue.types.base import MethodLookup
 from ivalue.types.model import (
-    ANY,
     COMPLEX,
     FLOAT,
     INT,
     NONE,
+    NUMBERS,
     SCALAR,
     STANDS_FOR,
     TENSOR,
     AwaitType,
+    ChoiceType,
     ClassType,
     DictType,
     EnumType,
     FutureType,
-    InterfaceType,
     ListType,
-    MethodSignature,
     OptionalType,
     RRefType,
     TensorType,
@@ -32,17 +32,9 @@ from ivalue.types.model import (
     Type,
     TypeVariable,
     UnionType,
+    WrapperType,
 )
 
-MethodLookup = Callable[[ClassType], Iterable[MethodSignature]]
-
-_NUMBERS: tuple[Type, ...] = (INT, FLOAT, COMPLEX)
-_FAMILIES: dict[Type, type[Type] | tuple[type[Type], ...]] = {
-    model.ANY_LIST: ListType,
-    model.ANY_TUPLE: TupleType,
-    model.ANY_ENUM: EnumType,
-    model.ANY_CLASS: ClassType,
-}
 # Torch prints the members of a union in the order of its own list of type kinds.
 _UNION_ORDER = {
     sort: rank
@@ -64,15 +56,29 @@ def erase(declared: Type) -> Type:
     if isinstance(declared, ListType):
         return ListType(erase(declared.item))
     if declared.parts:
-        return declared.with_parts([erase(part) for part in declared.parts])
+        return with_parts(declared, [erase(part) for part in declared.parts])
     return STANDS_FOR.get(declared, declared)
+
+
+def with_parts(declared: Type, parts: Sequence[Type]) -> Type:
+    """Return the same sort of type around other `parts`."""
+    match declared:
+        case ListType(size=size):
+            return ListType(parts[0], size)
+        case TupleType(_, name, fields):
+            return TupleType(parts, name, fields)
+        case OptionalType():
+            return optional(parts[0])
+        case UnionType():
+            return union(*parts)
+        case DictType() | WrapperType():
+            return type(declared)(*parts)
+    return declared
 
 
 def alternatives(declared: Type) -> tuple[Type, ...]:
     """Return the members of a union or optional, and any other type alone."""
-    if isinstance(declared, OptionalType):
-        return (declared.item, NONE)
-    return declared.members if isinstance(declared, UnionType) else (declared,)
+    return declared.members if isinstance(declared, ChoiceType) else (declared,)
 
 
 def optional(item: Type) -> Type:
@@ -87,7 +93,7 @@ def union(*members: Type) -> Type:
     flat = dict.fromkeys(choice for member in members for choice in alternatives(member))
     if not flat:
         raise ConversionError("a union needs at least one member")
-    if all(number in flat for number in _NUMBERS):
+    if all(number in flat for number in NUMBERS):
         flat[SCALAR] = None
     # Each member is tried against each other one.
     limits.current().check("repeats", len(flat) ** 2 * 8, "the width of a union, squared,")
@@ -109,50 +115,12 @@ def _union_rank(member: Type) -> tuple[int, str]:
     return rank, member.schema_str
 
 
-def is_subtype(sub: Type, base: Type, methods_of: MethodLookup | None = None) -> bool:
+def is_subtype(sub: Type, base: Type, methods_of: MethodLookup = None) -> bool:
     """Whether a value of `sub` may stand for `base`.
 
     A class implements an interface if `methods_of` gives it the methods that the interface needs.
     """
-    sub, base = STANDS_FOR.get(sub, sub), STANDS_FOR.get(base, base)
-    if sub is base or base is ANY:
-        return True
-    if isinstance(sub, OptionalType | UnionType):
-        return all(is_subtype(member, base, methods_of) for member in alternatives(sub))
-    if isinstance(base, OptionalType | UnionType):
-        return any(is_subtype(sub, member, methods_of) for member in alternatives(base))
-    match sub, base:
-        case TensorType(), TensorType():
-            return _merge_tensors(sub, base) is base
-        case TupleType(), TupleType():
-            return (
-                base.fields in (None, sub.fields)
-                and len(sub.items) == len(base.items)
-                and all(
-                    is_subtype(mine, theirs, methods_of)
-                    for mine, theirs in zip(sub.items, base.items, strict=True)
-                )
-            )
-        case (FutureType(), FutureType()) | (AwaitType(), AwaitType()):
-            return is_subtype(sub.parts[0], base.parts[0], methods_of)
-        case (ListType(), ListType()) | (DictType(), DictType()) | (RRefType(), RRefType()):
-            return erase(sub) is erase(base)  # mutable, so invariant
-        case InterfaceType(), InterfaceType():
-            return implements(sub.methods, base)
-        case ClassType(), InterfaceType():
-            return methods_of is not None and implements(methods_of(sub), base)
-    return (base is SCALAR and sub in _NUMBERS) or isinstance(sub, _FAMILIES.get(base, ()))
-
-
-def implements(methods: Iterable[MethodSignature], interface: InterfaceType) -> bool:
-    """Whether `methods` accept at least, and return at most, what `interface` declares."""
-    offered = {method.name: method for method in methods}
-    return all(
-        (method := offered.get(needed.name)) is not None
-        and is_subtype(TupleType(needed.arguments), TupleType(method.arguments))
-        and is_subtype(method.result, needed.result)
-        for needed in interface.methods
-    )
+    return sub._fits(base, methods_of)
 
 
 def unify(left: Type, right: Type) -> Type | None:
@@ -165,7 +133,7 @@ def unify(left: Type, right: Type) -> Type | None:
         return optional(right if left is NONE else left)
     match left, right:
         case TensorType(), TensorType():
-            return _merge_tensors(left, right)
+            return left.merged(right)
         case (OptionalType(item), other) | (other, OptionalType(item)):
             inner = unify(item, other)
             return None if inner is None else optional(inner)
@@ -177,20 +145,6 @@ def unify(left: Type, right: Type) -> Type | None:
                 return None
             return TupleType(parts) if isinstance(left, TupleType) else FutureType(parts[0])
     return None
-
-
-def _merge_tensors(left: TensorType, right: TensorType) -> TensorType:
-    """Keep what both types know."""
-    shape = None
-    if left.shape is not None and right.shape is not None and len(left.shape) == len(right.shape):
-        shape = tuple(a if a == b else None for a, b in zip(left.shape, right.shape, strict=True))
-    return TensorType(
-        left.dtype if left.dtype is right.dtype else None,
-        shape,
-        left.strides if left.strides == right.strides else None,
-        left.requires_grad if left.requires_grad == right.requires_grad else None,
-        left.device if left.device == right.device else None,
-    )
 
 
 def match_variables(pattern: Type, actual: Type, bound: dict[str, Type]) -> bool:
@@ -225,7 +179,7 @@ def substitute(pattern: Type, bound: Mapping[str, Type]) -> Type:
     """Replace the variables of `pattern` that `bound` names."""
     if isinstance(pattern, TypeVariable):
         return bound.get(pattern.name, pattern)
-    return pattern.with_parts([substitute(part, bound) for part in pattern.parts])
+    return with_parts(pattern, [substitute(part, bound) for part in pattern.parts])
 
 
 @lru_cache(maxsize=4096)

@@ -26,7 +26,7 @@ from ivalue.types.model import (
     Type,
     TypeVariable,
 )
-from ivalue.types.relations import has_variables, substitute, unify
+from ivalue.types.relations import has_variables, substitute, unify, with_parts
 from ivalue.values.class_registry import type_name
 from ivalue.values.identity_dict import CONTAINERS, DICTS
 from ivalue.values.known_classes import class_check
@@ -110,10 +110,10 @@ def _filled(partial: Type, sibling: Type) -> Type:
     if isinstance(sibling, OptionalType):
         sibling = sibling.item
     if isinstance(partial, OptionalType):
-        return partial.with_parts([_filled(partial.item, sibling)])
+        return with_parts(partial, [_filled(partial.item, sibling)])
     if type(partial) is not type(sibling) or len(partial.parts) != len(sibling.parts):
         return partial
-    return partial.with_parts(list(map(_filled, partial.parts, sibling.parts)))
+    return with_parts(partial, list(map(_filled, partial.parts, sibling.parts)))
 
 
 def _common(types: Iterable[Type]) -> Type:

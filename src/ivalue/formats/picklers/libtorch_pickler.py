@@ -35,7 +35,7 @@ from ivalue.tensors.torch_records import as_record
 from ivalue.types import model
 from ivalue.types.dtypes import DType, Layout
 from ivalue.types.model import ANY, ClassType, DictType, EnumType, ListType, TupleType, Type
-from ivalue.types.relations import alternatives, erase
+from ivalue.types.relations import alternatives, erase, with_parts
 from ivalue.values.cells import Cell
 from ivalue.values.class_registry import find_by_class
 from ivalue.values.foreign import Foreign
@@ -80,7 +80,7 @@ def _without_definitions(declared: Type) -> Type:
         return TupleType(map(_without_definitions, declared.items)) if declared.items else ANY
     parts = [_without_definitions(part) for part in declared.parts]
     if isinstance(declared, ListType | DictType) or (parts and ANY not in parts):
-        return declared.with_parts(parts)
+        return with_parts(declared, parts)
     return declared if declared in _PARSED_BY_CPP else ANY
 
 
