@@ -54,7 +54,7 @@ class Limits(NamedTuple):
         """Build the error for `what` going past the limit called `name`."""
         return LimitError(
             f"{what} exceeds the limit {name}={getattr(self, name)} "
-            f"(ivalue.limits.override({name}=...) raises it)"
+            f"(ivalue.limits.override({name}=...) or --limit {name}=N raises it)"
         )
 
     def check(self, name: str, amount: int, what: str) -> None:

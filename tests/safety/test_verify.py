@@ -167,7 +167,7 @@ def test_the_status_of_a_folder(files, status, tmp_path):
 def test_processes_find_what_one_does(tmp_path):
     files = {f"{n % 3 or ''}/{how}".lstrip("/"): HIDDEN[how] for n, how in enumerate(HIDDEN)}
     folder_of(files | {f"{n}.pt": CLEAN for n in range(40)} | {"README": b"hello"}, tmp_path)
-    alone, shared = (ivalue.verify(tmp_path, processes=count).to_dict() for count in (1, 3))
+    alone, shared = (ivalue.verify(tmp_path, processes=count).as_dict() for count in (1, 3))
     assert alone == shared and len(alone["findings"]) > len(HIDDEN)
 
 
@@ -271,4 +271,4 @@ def test_any_bytes_give_a_verdict():
         for _ in range(chance.randint(1, 3)):
             data[chance.randrange(len(data))] = chance.choice(b"()0]}Rabcehqstu\x85\x93\x90\0\xff")
         verdict = ivalue.verify(bytes(data))
-        assert verdict.to_dict()["status"] in str(verdict)
+        assert verdict.as_dict()["status"] in str(verdict)

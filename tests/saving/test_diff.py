@@ -404,7 +404,7 @@ def test_open_checkpoints_compare_as_loaded_ones_do(tmp_path):
 
 @pytest.mark.parametrize("fetched_whole", [0, 1000])
 def test_the_command_takes_urls(fetched_whole, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("ivalue.cli.diff._FETCHED_WHOLE", fetched_whole)
+    monkeypatch.setattr("ivalue.api.comparing_files._FETCHED_WHOLE", fetched_whole)
     before, after = trained()
     for name, value in ("a", before), ("b", after):
         ivalue.save(value, tmp_path / name)
@@ -465,8 +465,8 @@ def test_the_command_streams_large_files(tmp_path, capsys, monkeypatch):
     for last, path in enumerate(paths):
         ivalue.save({"w": np.append(np.ones(200_000), last), "step": 1}, path)
     mapped = command(capsys, "diff", *paths)
-    monkeypatch.setattr("ivalue.cli.diff._MAPPED_WHOLE", 0)
-    monkeypatch.setattr("ivalue.cli.diff._FETCHED_WHOLE", 0)
+    monkeypatch.setattr("ivalue.api.comparing_files._MAPPED_WHOLE", 0)
+    monkeypatch.setattr("ivalue.api.comparing_files._FETCHED_WHOLE", 0)
     assert command(capsys, "diff", *paths) == mapped and mapped[0] == 1
     paths[1].write_bytes(paths[1].read_bytes().replace(np.float64(1).tobytes(), bytes(8), 1))
     assert "CRC" in command(capsys, "diff", *paths)[1]

@@ -36,7 +36,7 @@ def diff(
     if sort not in (None, "relative"):
         raise UsageError(f"sort must be 'relative' or None, got {describe(sort)}")
     if depth is not None and not (isinstance(depth, int) and depth >= 0):
-        raise UsageError(f"depth must be a whole number, got {describe(depth)}")
+        raise UsageError(f"depth must be a whole number from 0 up, got {describe(depth)}")
     left, right = map(_tensors_if_open, (left, right))
     found = differences(left, right, Options(rtol, atol, depth, progress, NestedFiles().open))
     if sort is not None:

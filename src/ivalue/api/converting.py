@@ -82,7 +82,7 @@ def convert(
             draft = Draft(unread_value(src, reading, member, storage_options), _listed(select))
             if reading.account.part_of_ranks is not None:
                 raise UnsupportedValueError(reading.account.part_of_ranks)
-            unmatched = draft.filter(_listed(drop), keeps=False).unmatched
+            unmatched = draft.filter(_listed(drop), keeps=False).patterns.unmatched
             if salvage:
                 draft.salvage()
             if is_flat:

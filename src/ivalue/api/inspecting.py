@@ -51,7 +51,7 @@ def inspect(
     data of tensors, and none of a model's code runs.
     """
     if depth is not None and not (isinstance(depth, int) and depth >= 0):
-        raise UsageError(f"depth must be a whole number, got {describe(depth)}")
+        raise UsageError(f"depth must be a whole number from 0 up, got {describe(depth)}")
     if sort not in (None, "size"):
         raise UsageError(f"sort must be 'size' or None, got {describe(sort)}")
     patterns = (

@@ -75,5 +75,7 @@ def choose_format(dst: AnyPath | BinaryIO, format: Format | None) -> Format:
         raise UsageError(
             f"cannot write the format of {brief(name)}; end the name in .pt or .safetensors, "
             "or give the format to write under this name"
+            + "; export writes a model as ONNX"
+            * name.lower().endswith(".onnx")
         )
     return "safetensors" if name.lower().endswith(_SAFETENSORS_SUFFIXES) else "torch"

@@ -1,7 +1,8 @@
 """The `ivalue` command.
 
-Each command is a module of this package with `add_arguments(parser)` and `run(options) -> int`.
-One whose exit code for an error is not 1 says so in `ERROR_STATUS`. Only the one asked for loads.
+Each command is a module of this package with `add_arguments(parser)`, `run(options) -> int` and the
+`EPILOG` of its help. One whose exit status for an error is not 1 says so in `ERROR_STATUS`. Only
+the command that is asked for is imported.
 """
 
 from __future__ import annotations
@@ -15,27 +16,31 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ivalue import __version__, limits
-from ivalue.errors import Error, UsageError, printable
+from ivalue.cli.failures import report_failure
+from ivalue.errors import Error, UsageError
 from ivalue.values.collector import collector_paused
 
 _COMMANDS = {
     "inspect": "show what a file holds",
-    "verify": "check files before passing them on",
-    "convert": "write a file as safetensors or as a clean .pt",
+    "verify": "check files for dangerous code and damage",
+    "convert": "write a file as safetensors, or as a .pt of plain data",
     "diff": "compare two files",
-    "export": "write a model as ONNX",
-    "graph": "print or draw a method of a script module",
-    "run": "call a method of a script module",
+    "export": "write a TorchScript or .pt2 model as ONNX",
+    "graph": "print or draw the code of a TorchScript or .pt2 model",
+    "run": "call a TorchScript or .pt2 model",
 }
 _USAGE_STATUS, _INTERRUPTED_STATUS, _BROKEN_PIPE_STATUS = 2, 130, 141
 
 
 def _limit(text: str) -> tuple[str, int]:
     name, _, bound = text.partition("=")
-    return name, int(bound)
+    try:
+        return name, int(bound)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected NAME=N, got {text!r}") from None
 
 
-def _import_for_good(names: Sequence[str]) -> None:
+def _import_and_freeze(names: Sequence[str]) -> None:
     """Import a command that has the process to itself. The collector need never scan modules."""
     with collector_paused():
         for name in _COMMANDS.keys() & names:
@@ -43,32 +48,52 @@ def _import_for_good(names: Sequence[str]) -> None:
         gc.freeze()
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run one command and return its exit status."""
-    if arguments is None:
-        arguments = sys.argv[1:]
-        _import_for_good(arguments[:1])
-    arguments = list(arguments)
-    for stream in ("stdout", "stderr"):
-        if getattr(sys, stream) is None:  # it was closed before Python started
-            setattr(sys, stream, open(os.devnull, "w"))  # noqa: SIM115
+def _parser(chosen: Sequence[str]) -> argparse.ArgumentParser:
+    """Return a parser that lists every command, and has the options of those `chosen`."""
     parser = argparse.ArgumentParser(
-        prog="ivalue", description="Open what PyTorch saved, without PyTorch or the file's code."
+        prog="ivalue",
+        description="Open what PyTorch saved, without PyTorch and without running its Python code.",
+        epilog="ivalue COMMAND --help gives the options of a command, with examples.",
     )
     parser.add_argument("--version", action="version", version=f"ivalue {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(
+        title="commands", dest="command", required=True, metavar="COMMAND"
+    )
     for name, summary in _COMMANDS.items():
-        subparser = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
-        if [name] == arguments[:1]:
-            import_module(f"ivalue.cli.{name}").add_arguments(subparser)
+        subparser = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        if name in chosen:
+            command = import_module(f"ivalue.cli.{name}")
+            command.add_arguments(subparser)
+            subparser.epilog = command.EPILOG
             subparser.add_argument(
                 "--limit",
                 type=_limit,
                 action="append",
                 default=[],
                 metavar="NAME=N",
-                help=f"change a bound on input: {', '.join(limits.Limits._fields)}",
+                help="change a limit on input; an error names the limit that it met",
             )
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    if arguments is None:
+        arguments = sys.argv[1:]
+        _import_and_freeze(arguments[:1])
+    arguments = list(arguments)
+    for stream in ("stdout", "stderr"):
+        if getattr(sys, stream) is None:  # it was closed before Python started
+            setattr(sys, stream, open(os.devnull, "w"))  # noqa: SIM115
+    parser = _parser(arguments[:1])
+    if not arguments:
+        parser.print_help(sys.stderr)
+        return _USAGE_STATUS
     options = parser.parse_args(arguments)
     command = import_module(f"ivalue.cli.{options.command}")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -84,8 +109,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED_STATUS
     except (Error, OSError, MemoryError) as error:
-        message = str(error) if isinstance(error, Error) else printable(str(error))
-        print(f"ivalue {options.command}: {message or 'out of memory'}", file=sys.stderr)
+        report_failure(options.command, error)
         is_usage = isinstance(error, UsageError)
         return _USAGE_STATUS if is_usage else getattr(command, "ERROR_STATUS", 1)
     return status

@@ -28,11 +28,10 @@ def add_call_options(parser: argparse.ArgumentParser) -> None:
         metavar="ARGUMENT",
         nargs="+",
         default=[],
-        help="a .npy, .npz, .pt or .safetensors file or a Python literal, alone or as NAME=...",
+        help="an argument of the call, alone or as NAME=VALUE: a Python literal, or a .npy, .npz, "
+        ".pt or .safetensors file; a .pt2 program needs none",
     ).required = False
-    parser.add_argument(
-        "-m", "--method", default="forward", help="a method, such as encoder.forward (forward)"
-    )
+    parser.add_argument("--eval", action="store_true", help="call the model's eval() first")
 
 
 def files_among(texts: Sequence[str]) -> list[str]:

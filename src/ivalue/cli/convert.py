@@ -1,4 +1,4 @@
-"""`ivalue convert`: write a file as safetensors or as a clean .pt."""
+"""`ivalue convert`: write a file as safetensors, or as a .pt of plain data."""
 
 from __future__ import annotations
 
@@ -15,6 +15,14 @@ from ivalue.cli.progress import byte_progress
 from ivalue.errors import UsageError
 from ivalue.tensors.casting import CAST_TARGETS
 
+EPILOG = """\
+--select, --drop, --strip-prefix and --rename may be repeated, and apply in
+that order.
+
+examples:
+  ivalue convert last.ckpt model.safetensors --select state_dict
+  ivalue convert model-folder out.safetensors --dtype bfloat16 --drop head"""
+
 
 def _rule(text: str) -> tuple[str, str]:
     pattern, _, replacement = text.rpartition("=")  # a lookahead has one of its own
@@ -29,22 +37,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag = partial(add, action="store_true")
     add("source", metavar="IN", help=INPUT_HELP)
     add("destination", metavar="OUT", help="the file to write, or - for standard output")
-    add_member_option(parser)
-    add("--format", choices=FORMATS, help="by default safetensors for that suffix, else torch")
+    add("--format", choices=FORMATS, help="by default, what the suffix of OUT says")
     repeated(
         "--select",
         metavar="NAME",
-        help="convert only this part; several, or a pattern, keep their full names",
+        help="convert only this part; with several or a pattern, the names stay whole",
     )
     repeated("--drop", metavar="PATTERN", help="leave out what matches, such as 'head.*'")
     repeated("--strip-prefix", metavar="PREFIX", help="remove this from the start of names")
-    repeated("--rename", metavar="REGEX=TEXT", type=_rule, help="replace this inside names")
-    add("--dtype", choices=CAST_TARGETS, help="cast float tensors; an overflow is refused")
+    repeated(
+        "--rename", metavar="REGEX=TEXT", type=_rule, help="replace each match in a name by TEXT"
+    )
+    add("--dtype", choices=CAST_TARGETS, metavar="DTYPE", help="cast floats to one of %(choices)s")
     flag("--tied-once", help="write tied weights under one name, as transformers does")
-    add("--max-shard-size", metavar="SIZE", help="write shards and their index")
+    add("--max-shard-size", metavar="SIZE", help="write shards of at most SIZE, such as 500MB")
     flag("--salvage", help="write the tensors that are whole in a cut-off or damaged file")
-    flag("--left-out-json", help="put what is left out in OUT.left-out.json")
+    flag("--left-out-json", help="list what is left out in OUT.left-out.json")
     flag("-f", "--force", help="replace files that exist")
+    add_member_option(parser)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -10,23 +10,31 @@ from typing import Any
 
 from ivalue.api.exporting import export
 from ivalue.cli.call_arguments import add_call_options, files_among, parse_call
-from ivalue.cli.inputs import add_member_option
-from ivalue.cli.models import find_owner, keep_inputs, read_model
+from ivalue.cli.models import add_model_arguments, find_owner, read_model, refuse_replacing_inputs
 from ivalue.errors import UsageError, brief
 from ivalue.formats.reading import Reading
 from ivalue.runtime.methods import ScriptMethod
+
+EPILOG = """\
+The arguments are an example call. OUT is written only if it gives the model's
+results on ONNX Runtime.
+
+examples:
+  ivalue export resnet.pt resnet.onnx image.npy --dynamic x:0=batch
+  ivalue export model.pt2 model.onnx"""
 
 
 def _dynamic(text: str) -> tuple[str, int, str]:
     place, _, name = text.partition("=")
     argument, _, dim = place.rpartition(":")
+    if not (argument and dim.removeprefix("-").isdecimal()):
+        raise argparse.ArgumentTypeError(f"expected a form such as x:0 or x:0=batch, got {text!r}")
     return argument, int(dim), name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="IN", help="a TorchScript archive or a .pt2 program")
+    add_model_arguments(parser)
     parser.add_argument("output", metavar="OUT", type=Path, help="the .onnx file to write")
-    add_member_option(parser)
     add_call_options(parser)
     parser.add_argument(
         "--call",
@@ -42,17 +50,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_dynamic,
         action="append",
         default=[],
-        help="make a size dynamic, as in x:0=batch",
+        help="let one dimension of an argument take any size, as in x:0=batch",
     )
-    parser.add_argument("--eval", action="store_true", help="turn training off first")
     parser.add_argument(
-        "--tolerance", type=float, help="what the check allows, as a share of the largest element"
+        "--tolerance",
+        type=float,
+        metavar="SHARE",
+        help="the error that the check allows, as a share of a result's largest element",
     )
 
 
 def run(options: argparse.Namespace) -> int:
     calls = list(filter(None, [options.arguments, *options.call]))
-    keep_inputs(options.output, [options.file, *(it for call in calls for it in files_among(call))])
+    refuse_replacing_inputs(
+        options.output, [options.file, *(it for call in calls for it in files_among(call))]
+    )
     if options.output.suffix.lower() != ".onnx":
         raise UsageError(f"expected an output that ends in .onnx, got {brief(str(options.output))}")
     module = read_model(options, Reading(), run_code=True)

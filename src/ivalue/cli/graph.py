@@ -1,4 +1,4 @@
-"""`ivalue graph`: print or draw a method of a script module. None of its code runs."""
+"""`ivalue graph`: print or draw a method of a model. None of its code runs."""
 
 from __future__ import annotations
 
@@ -6,32 +6,35 @@ import argparse
 import sys
 from pathlib import Path
 
-from ivalue.cli.inputs import add_member_option
-from ivalue.cli.models import find_owner, keep_inputs, read_model
+from ivalue.cli.models import add_model_arguments, find_owner, read_model, refuse_replacing_inputs
 from ivalue.errors import DependencyError, UsageError, printable
 from ivalue.formats.reading import Access, Reading
 from ivalue.ir.drawing import to_dot
 from ivalue.storage.replacement import Replacement
 from ivalue.values.collector import collector_paused
 
+EPILOG = """\
+examples:
+  ivalue graph model.pt --code
+  ivalue graph model.pt --method encoder.forward --inline -o encoder.svg"""
+
 _DOT_SUFFIXES = (".dot", ".gv")
 _PICTURE_SUFFIXES = (".svg", ".png", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a TorchScript archive or a .pt2 program")
-    add_member_option(parser)
+    add_model_arguments(parser)
     parser.add_argument(
-        "-m", "--method", default="forward", help="a method, such as encoder.forward (forward)"
+        "--inline", action="store_true", help="replace each call by the called graph"
     )
-    parser.add_argument("--inline", action="store_true", help="put in the bodies of what it calls")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--dot", action="store_true", help="print a drawing for Graphviz")
-    form.add_argument("--code", action="store_true", help="print the archive's source")
+    form.add_argument("--code", action="store_true", help="print the source code, not the graph")
     parser.add_argument(
         "-o",
         "--output",
         type=Path,
+        metavar="FILE",
         help="write to a file; .dot is a drawing, and Graphviz renders .svg, .png and .pdf",
     )
 
@@ -41,8 +44,8 @@ def run(options: argparse.Namespace) -> int:
     suffix = "" if options.output is None else options.output.suffix.lower()
     is_drawing = options.dot or suffix in _DOT_SUFFIXES + _PICTURE_SUFFIXES
     if options.code and (is_drawing or options.inline):
-        raise UsageError("source can be neither drawn nor inlined")
-    keep_inputs(options.output, [options.file])
+        raise UsageError("--code prints source, which can be neither drawn nor inlined")
+    refuse_replacing_inputs(options.output, [options.file])
     # Graphs show the values of small constants. Mapping reads those and leaves the weights.
     loaded = read_model(options, Reading(Access.MAPPED), run_code=False)
     owner, name = find_owner(loaded, options.file, options.method)

@@ -11,7 +11,9 @@ INPUT_HELP = "a file, folder, archive or URL, or - for standard input"
 
 
 def add_member_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--member", metavar="NAME", help="take one part of a folder or archive")
+    parser.add_argument(
+        "--member", metavar="NAME", help="read only this part of a folder or archive"
+    )
 
 
 def as_input(text: str) -> Readable:

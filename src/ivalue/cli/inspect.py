@@ -3,26 +3,37 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from functools import partial
 
 from ivalue.api.input_facts import shown_name
 from ivalue.api.inspecting import inspect
+from ivalue.cli.failures import report_failure
 from ivalue.cli.inputs import INPUT_HELP, add_member_option, as_input
 from ivalue.cli.progress import byte_progress
-from ivalue.errors import Error, printable
+from ivalue.errors import Error, MissingFileError
+
+EPILOG = """\
+examples:
+  ivalue inspect last.ckpt --depth 2 --sort size
+  ivalue inspect model-folder --select '*.bias' --stats"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", metavar="FILE", nargs="+", help=INPUT_HELP)
-    add_member_option(parser)
-    add("--depth", type=int, metavar="N", help="show N steps of the dotted names")
-    add("--select", action="append", default=[], metavar="PATTERN", help="show only these names")
+    add("--depth", type=int, metavar="N", help="show only the first N parts of dotted names")
+    add(
+        "--select",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="show only the names that match",
+    )
     add("--sort", choices=["size"], help="list the largest parts first")
-    add("--stats", action="store_true", help="read the data: min, max, mean and NaN count")
-    add("--all", action="store_true", help="fold nothing, and leave nothing out")
-    add("--json", action="store_true", help="print JSON, unfolded")
+    add("--stats", action="store_true", help="read the tensors: min, max, mean and count of NaNs")
+    add("--all", action="store_true", help="show every entry, not a summary of one screen")
+    add("--json", action="store_true", help="print every entry as JSON")
+    add_member_option(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -37,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
             if is_alone:
                 raise
             status = 1
-            print(f"ivalue inspect: {_message(error, file)}", file=sys.stderr)
+            report_failure("inspect", _with_file(error, file))
         else:
             if options.json:
                 reports.append(summary.as_dict())
@@ -51,7 +62,8 @@ def run(options: argparse.Namespace) -> int:
     return status
 
 
-def _message(error: Exception, file: str) -> str:
-    if not isinstance(error, Error):
-        return printable(str(error))
-    return str(error if error.source else error.within(shown_name(file)))
+def _with_file(error: Exception, file: str) -> Exception:
+    """Say which of several inputs failed, unless the error does."""
+    if not isinstance(error, Error) or error.source or isinstance(error, MissingFileError):
+        return error
+    return error.within(shown_name(file))

@@ -1,4 +1,4 @@
-"""What `graph` and `run` share: reading the model, finding the method, guarding inputs."""
+"""What `export`, `graph` and `run` share: reading the model and finding its method."""
 
 from __future__ import annotations
 
@@ -11,11 +11,23 @@ from typing import Any
 
 from ivalue.api.input_facts import shown_name, unused_lines
 from ivalue.api.loading import read_any
-from ivalue.cli.inputs import as_input
+from ivalue.cli.inputs import add_member_option, as_input
 from ivalue.errors import FormatError, UsageError, brief
 from ivalue.formats.reading import Reading
 from ivalue.runtime.module import ScriptModule
 from ivalue.script.loading import load_module
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="MODEL", help="a TorchScript archive or a .pt2 program")
+    parser.add_argument(
+        "-m",
+        "--method",
+        default="forward",
+        metavar="NAME",
+        help="a method other than forward, or a submodule's, such as encoder.forward",
+    )
+    add_member_option(parser)
 
 
 def read_model(options: argparse.Namespace, reading: Reading, *, run_code: bool) -> Any:
@@ -41,8 +53,7 @@ def find_owner(loaded: Any, path: str, dotted: str) -> tuple[ScriptModule, str]:
     return (modules[owner], name) if owner in modules else (loaded, dotted)
 
 
-def keep_inputs(output: Path | None, inputs: list[str]) -> None:
-    """Refuse an output that is one of the files read."""
+def refuse_replacing_inputs(output: Path | None, inputs: list[str]) -> None:
     for name in inputs:
         with suppress(OSError):
             if output is not None and output.samefile(name):

@@ -1,4 +1,4 @@
-"""`ivalue run`: call a method of a script module, and print or save the result."""
+"""`ivalue run`: call a method of a model, and print or save the result."""
 
 from __future__ import annotations
 
@@ -6,26 +6,35 @@ import argparse
 from pathlib import Path
 
 from ivalue.cli.call_arguments import add_call_options, files_among, names_file, parse_call
-from ivalue.cli.inputs import add_member_option
-from ivalue.cli.models import find_owner, keep_inputs, read_model
+from ivalue.cli.models import add_model_arguments, find_owner, read_model, refuse_replacing_inputs
 from ivalue.cli.results import print_result, save_result
 from ivalue.errors import UsageError
 from ivalue.exported.module import ExportedModule
 from ivalue.formats.reading import Reading
 from ivalue.runtime.engine.settings import chosen_engine
 
+EPILOG = """\
+examples:
+  ivalue run classifier.pt "[[1., 2., 3., 4.]]"
+  ivalue run silero_vad.jit chunk.npy sr=16000 -o speech.npy"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a TorchScript archive or a .pt2 program")
-    add_member_option(parser)
+    add_model_arguments(parser)
     add_call_options(parser)
     parser.add_argument(
-        "--tensors", choices=("numpy", "torch"), default="numpy", help="the kernels"
+        "--tensors",
+        choices=("numpy", "torch"),
+        default="numpy",
+        help="compute with NumPy (the default) or with torch",
     )
     parser.add_argument(
-        "--engine", choices=("numpy", "onnxruntime"), default="numpy", help="what runs the model"
+        "--engine",
+        choices=("numpy", "onnxruntime"),
+        default="numpy",
+        help="run on NumPy (the default) or on ONNX Runtime",
     )
-    parser.add_argument("--threads", type=int, metavar="N", help="how many ONNX Runtime may use")
+    parser.add_argument("--threads", type=int, metavar="N", help="the threads of ONNX Runtime")
     parser.add_argument(
         "--provider",
         "--providers",
@@ -34,14 +43,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="an execution provider of ONNX Runtime; repeat it for several",
     )
-    parser.add_argument("--eval", action="store_true", help="turn training off first")
     parser.add_argument(
-        "-o", "--output", type=Path, help="save the result as .npy, .npz, .pt or .safetensors"
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="save the result as .npy, .npz, .pt or .safetensors",
     )
 
 
 def run(options: argparse.Namespace) -> int:
-    keep_inputs(options.output, [options.file, *files_among(options.arguments)])
+    refuse_replacing_inputs(options.output, [options.file, *files_among(options.arguments)])
     if options.output and not names_file(options.output.name):
         raise UsageError("expected an output that ends in .npy, .npz, .pt, .pth or .safetensors")
     engine = chosen_engine(options.engine, options.threads, options.providers, options.tensors)

@@ -13,6 +13,19 @@ from ivalue.errors import MissingFileError
 from ivalue.formats.audit.findings import Finding
 from ivalue.storage.threads import core_count
 
+EPILOG = """\
+examples:
+  ivalue verify uploads/
+  ivalue verify model.pt --allow torch.nn --allow 'mylib.*'
+
+exit status:
+  0  clean
+  1  damaged
+  2  wrong usage, or a missing file
+  3  flagged: an unknown class or function, model code, or data that nothing uses
+  4  dangerous: a name that runs code or reaches files, processes or the network
+  5  unreadable: the file may be sound, but could not be looked into"""
+
 _MOST_PROCESSES = 8
 _EXIT_CODES = {
     "clean": 0,
@@ -25,20 +38,14 @@ _EXIT_CODES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
-        "Exits 0 for clean, 1 for damaged, 2 for wrong usage or a missing file, 3 for flagged "
-        "(unknown names, model code or unexplained bytes), 4 for dangerous (a name that runs code "
-        "or reaches files, processes or the network), and 5 for a file that could not be read."
-    )
     parser.add_argument("files", nargs="+", metavar="FILE", help=INPUT_HELP)
-    add_member_option(parser)
     parser.add_argument(
         "--allow",
         action="append",
         default=[],
         metavar="WHAT",
-        help="accept a name, a pattern like 'mylib.*', the stock layers ('torch.nn'), model "
-        "'code' or 'extra' bytes; repeat it or use commas",
+        help="accept a class or function, by name or pattern; 'torch.nn' accepts the stock layers, "
+        "'code' model code, and 'extra' data that nothing uses; repeat it or use commas",
     )
     parser.add_argument(
         "--safe-mode",
@@ -46,8 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also say whether torch.load(weights_only=True) would accept the file",
     )
     output = parser.add_mutually_exclusive_group()
-    output.add_argument("--json", action="store_true", help="print one JSON array")
-    output.add_argument("--sarif", action="store_true", help="print SARIF 2.1.0")
+    output.add_argument("--json", action="store_true", help="print the verdicts as a JSON array")
+    output.add_argument("--sarif", action="store_true", help="print SARIF 2.1.0, for code scanning")
+    add_member_option(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -61,7 +69,7 @@ def run(options: argparse.Namespace) -> int:
 
         from ivalue.api.verification.sarif import to_sarif
 
-        report = to_sarif(verdicts) if options.sarif else [each.to_dict() for each in verdicts]
+        report = to_sarif(verdicts) if options.sarif else [each.as_dict() for each in verdicts]
         print(json.dumps(report, indent=2))
     return _EXIT_CODES[min((verdict.status for verdict in verdicts), key=GRAVEST_FIRST.index)]
 

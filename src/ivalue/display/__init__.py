@@ -1,4 +1,4 @@
-"""How results are spelled for people: sizes as text, and trees as HTML."""
+"""How results are shown to people: sizes as text, and trees as HTML."""
 
 from collections.abc import Callable
 

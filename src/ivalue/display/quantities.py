@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 def byte_text(count: int) -> str:
-    """Spell a size with three significant digits: "512 B", "1.25 GB"."""
+    """Write a size with three significant digits: "512 B", "1.25 GB"."""
     for power, unit in enumerate(("B", "kB", "MB", "GB", "TB", "PB")):
         if count < 999.5 * 1000**power:
             return f"{count / 1000**power:.3g} {unit}"

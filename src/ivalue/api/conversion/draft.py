@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from ivalue.api.conversion.dense_tensors import for_safetensors, shared_memory_notes, tied_names
+from ivalue.api.conversion.filters import Filter, PatternFilter
 from ivalue.api.conversion.left_out import Omission, Path, TensorFinder
-from ivalue.api.conversion.patterns import Filter, PatternFilter, has_wildcard
 from ivalue.api.conversion.plain_data import Cleaner
 from ivalue.api.conversion.renaming import Rule, rename
 from ivalue.api.conversion.salvage import DamageFilter
 from ivalue.api.conversion.selection import flatten, select
 from ivalue.api.conversion.streaming import streamed
+from ivalue.api.name_patterns import has_wildcard
 from ivalue.errors import FormatError, UnsupportedValueError, some_of
 from ivalue.formats.array_bytes import CastOverflowError, FloatCast, chunks
 from ivalue.tensors.basics import dtype_of

@@ -65,7 +65,7 @@ class LeftOut(list[Omission]):
 
 
 def dotted(path: Path) -> str:
-    """Spell a path as the names of a state dict are spelled."""
+    """Write a path as a state dict writes its names."""
     steps = (step[:200] if isinstance(step, str) else brief(step) for step in path)
     return ".".join(steps)
 
@@ -100,9 +100,9 @@ class TensorFinder(Walker[bool]):
 
 def omissions_json(omissions: Iterable[Omission]) -> bytes:
     """Return a JSON list of the omissions with their values. Tensors are only described."""
-    speller = _JsonSpeller()
+    writer = _JsonWriter()
     entries = [
-        {"name": each.name, "reason": each.reason, "value": speller.spell(each)}
+        {"name": each.name, "reason": each.reason, "value": writer.convert(each)}
         for each in omissions
     ]
     import json
@@ -110,14 +110,14 @@ def omissions_json(omissions: Iterable[Omission]) -> bytes:
     return json.dumps(entries, indent=1, allow_nan=False).encode() + b"\n"
 
 
-class _Spelled(NamedTuple):
+class _Json(NamedTuple):
     value: Any
     path: tuple[Path, Path]
     """The path of the omission, and that inside it."""
     is_flat: bool
 
 
-class _JsonSpeller(Walker[_Spelled]):
+class _JsonWriter(Walker[_Json]):
     """A part that is met again is referred to by name, unless it is short."""
 
     def __init__(self) -> None:
@@ -126,31 +126,31 @@ class _JsonSpeller(Walker[_Spelled]):
         self._texts: dict[int, object] = {}
         self._read = self._written = 0
 
-    def spell(self, omission: Omission) -> Any:
+    def convert(self, omission: Omission) -> Any:
         self._base = omission.path
         return self.run(omission.value).value
 
-    def revisit(self, node: Any, result: _Spelled) -> _Spelled:
+    def revisit(self, node: Any, result: _Json) -> _Json:
         if result.is_flat:
             self._charge(result.value, len(repr(result.value)))
             return result
         return result._replace(value={"same_as": dotted(sum(result.path, ()))})
 
-    def cycle(self, node: Any) -> Visit[_Spelled]:
-        return at_once(_Spelled("<a value around this one>", ((), ()), is_flat=True))
+    def cycle(self, node: Any) -> Visit[_Json]:
+        return at_once(_Json("<a value around this one>", ((), ()), is_flat=True))
 
-    def visit(self, node: Any) -> Visit[_Spelled]:
+    def visit(self, node: Any) -> Visit[_Json]:
         path = self._base, self.path
         entries = children(node)
         if entries is None:
-            return _Spelled(self._leaf(node), path, is_flat=True)
+            return _Json(self._leaf(node), path, is_flat=True)
         if len(self._keys) > _DEEPEST_JSON:
-            return _Spelled("<nested too deeply for JSON>", path, is_flat=True)
+            return _Json("<nested too deeply for JSON>", path, is_flat=True)
         named: dict[str, Any] = {}
         is_list, is_flat = not isinstance(node, DICTS), True
         for position, (key, child) in enumerate(entries):
             if key is SAME_PLACE:
-                inner: _Spelled = yield key, child
+                inner: _Json = yield key, child
                 named[""] = inner
                 continue
             is_flat &= type(child) in ATOMS and position < 16
@@ -158,9 +158,9 @@ class _JsonSpeller(Walker[_Spelled]):
             name = self._leaf(step_text(key, position))
             item = self._leaf(child) if type(child) in ATOMS else (yield key, child).value
             named[f"{name}#{position}" if name in named else name] = item
-        if isinstance(wrapped := named.get(""), _Spelled):
+        if isinstance(wrapped := named.get(""), _Json):
             return wrapped
-        return _Spelled(list(named.values()) if is_list else named, path, is_flat)
+        return _Json(list(named.values()) if is_list else named, path, is_flat)
 
     def _leaf(self, value: Any) -> Any:
         number = python_number(value)
@@ -176,7 +176,7 @@ class _JsonSpeller(Walker[_Spelled]):
         return text
 
     def _charge(self, value: object, length: int) -> None:
-        """Bound the text that comes from spelling one long string many times."""
+        """Bound the text that comes from writing one long string many times."""
         if length > 64:
             self._read += length * (self._texts.get(id(value)) is None)
             self._texts[id(value)] = value

@@ -79,7 +79,7 @@ class Cleaner(PlainRebuilder):
         self._named_code: set[int] = set()
         self._met: set[int] = set()
         self._in_lost_keys: set[int] = set()
-        self._repeats = self._read = self._spelled = self._excess_items = 0
+        self._repeats = self._read = self._name_bytes = self._excess_items = 0
 
     def visited(self) -> Container[object]:
         """Return the ids of the parts of the input that the result has."""
@@ -191,8 +191,10 @@ class Cleaner(PlainRebuilder):
         """Bound the names that come from modules that are shared or nested deeply."""
         self._count_if_shared(child, len(state))
         self._read += _ITEM_BYTES * (len(state) > 0)
-        self._spelled += sum(map(len, state)) + (len(step) + _ITEM_BYTES) * len(state)
-        limits.current().check_inflation(self._read, self._spelled, "the text of the tensor names")
+        self._name_bytes += sum(map(len, state)) + (len(step) + _ITEM_BYTES) * len(state)
+        limits.current().check_inflation(
+            self._read, self._name_bytes, "the text of the tensor names"
+        )
 
     def _count_if_shared(self, part: Any, entries: int) -> None:
         if id(part) in self._met:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ivalue.api.conversion.left_out import TensorFinder
-from ivalue.api.conversion.patterns import no_match
+from ivalue.api.name_patterns import no_match
 from ivalue.errors import UnsupportedValueError, UsageError, brief
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.tree.structure import contents
@@ -19,7 +19,7 @@ Renames = Mapping[str, str] | Iterable[tuple[str, str]]
 class Rule(NamedTuple):
     regex: re.Pattern[str]
     text: str
-    complaint: str
+    message: str
     """What to say if it matches no name."""
 
 
@@ -51,7 +51,7 @@ def rename(value: Any, in_order: list[Rule]) -> None:
     for rule in in_order:
         names = [key for node in dicts for key in node if isinstance(key, str)]
         if not any(map(rule.regex.search, names)):
-            raise no_match(rule.complaint, names)
+            raise no_match(rule.message, names)
 
         for node in dicts:
             _rename_keys(node, rule)

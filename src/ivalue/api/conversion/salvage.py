@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from ivalue.api.conversion.filters import Filter
 from ivalue.api.conversion.left_out import Path
-from ivalue.api.conversion.patterns import Filter
 from ivalue.errors import FormatError
 from ivalue.tensors.refs import TensorRef
 from ivalue.tensors.tensor_record import TensorRecord

@@ -32,7 +32,7 @@ class _Input(NamedTuple):
     has_shape: bool = True
 
 
-class Demand(NamedTuple):
+class Requirement(NamedTuple):
     dtype: str
     shape: str
     layer: str
@@ -44,16 +44,16 @@ class _Call(NamedTuple):
     """What is known of each: an `_Input`, a value, or None."""
 
 
-def demands_of(graph: Graph, module: Any) -> dict[int, Demand]:
+def requirements_of(graph: Graph, module: Any) -> dict[int, Requirement]:
     """Return what a method's inlined graph asks of its inputs, by their offset after `self`."""
     known: dict[Value, Any] = {value: _Input(at - 1) for at, value in enumerate(graph.inputs)}
     known[graph.inputs[0]] = module
     return _follow(graph, known, 0) or {}
 
 
-def _follow(block: Block, known: dict[Value, Any], depth: int) -> dict[int, Demand] | None:
-    """Add to `known`, and return the demands of a block; None if it always raises."""
-    found: dict[int, Demand] = {}
+def _follow(block: Block, known: dict[Value, Any], depth: int) -> dict[int, Requirement] | None:
+    """Add to `known`, and return the requirements of a block; None if it always raises."""
+    found: dict[int, Requirement] = {}
     for node in block.nodes():
         namespace, _, name = node.kind.partition("::")
         name = name if namespace in ("aten", "prim", "quantized") else ""
@@ -69,14 +69,16 @@ def _follow(block: Block, known: dict[Value, Any], depth: int) -> dict[int, Dema
             if (common := _follow_branches(node, known, depth)) is None:
                 return None
             found = common | found
-        elif name in _LAYERS and (demand := _demand(_Call(name, operands))):
-            found.setdefault(*demand)
+        elif name in _LAYERS and (requirement := _requirement(_Call(name, operands))):
+            found.setdefault(*requirement)
         elif len(node.outputs) == 1:
             known[node.output] = _result(name, operands)
     return found
 
 
-def _follow_branches(node: Node, known: dict[Value, Any], depth: int) -> dict[int, Demand] | None:
+def _follow_branches(
+    node: Node, known: dict[Value, Any], depth: int
+) -> dict[int, Requirement] | None:
     followed = [(block, _follow(block, known, depth + 1)) for block in node.blocks]
     returning = [(block, found) for block, found in followed if found is not None]
     if not returning:
@@ -86,7 +88,7 @@ def _follow_branches(node: Node, known: dict[Value, Any], depth: int) -> dict[in
         mine, yours = known.get(_as_batch(left, right)), known.get(_as_batch(right, left))
         if mine is yours or (type(mine) is type(yours) is _Input and mine == yours):
             known[result] = mine
-    return {at: demand for at, demand in ours.items() if theirs.get(at) == demand}
+    return {at: requirement for at, requirement in ours.items() if theirs.get(at) == requirement}
 
 
 def _as_batch(value: Value, other: Value) -> Value:
@@ -114,7 +116,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) or (is_tensor(value) and not value.shape)
 
 
-def _demand(call: _Call) -> tuple[int, Demand] | None:
+def _requirement(call: _Call) -> tuple[int, Requirement] | None:
     """Apply the rule of a layer, if an input reaches it and its weight is known."""
     input_at, weight_at, rule = _LAYERS[call.name]
     if len(call.operands) <= max(input_at, weight_at):
@@ -126,8 +128,8 @@ def _demand(call: _Call) -> tuple[int, Demand] | None:
         dtype, shape, layer = rule(call, dtype_of(weight).name, tuple(weight.shape))
     except (IndexError, TypeError):  # the graph does not fit the weights, or a setting is unknown
         return None
-    demand = Demand(dtype * given.has_dtype, shape * given.has_shape, layer)
-    return (given.offset, demand) if demand.dtype or demand.shape else None
+    requirement = Requirement(dtype * given.has_dtype, shape * given.has_shape, layer)
+    return (given.offset, requirement) if requirement.dtype or requirement.shape else None
 
 
 def _first_tensor(held: Any) -> Any:

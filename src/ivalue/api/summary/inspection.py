@@ -74,8 +74,11 @@ class Inspection:
             from ivalue.api.summary.statistics import statistics_of
 
             found = statistics_of([part.tensor for part in tensors], self._progress)
-            for part, figures in zip(tensors, found, strict=True):
-                part.figures, part.is_notable = figures, bool(figures and not figures.is_finite)
+            for part, statistics in zip(tensors, found, strict=True):
+                part.statistics, part.has_non_finite = (
+                    statistics,
+                    bool(statistics and not statistics.is_finite),
+                )
         add_up(parts)
         return Summary(parts, tensors, origin, self._options, *self._models(parts))
 

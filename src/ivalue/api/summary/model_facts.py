@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
-from ivalue.api.summary.first_layers import demands_of
+from ivalue.api.summary.first_layers import requirements_of
 from ivalue.api.summary.rows import unmangled
 from ivalue.errors import Error, some_of
 from ivalue.exported.module import ExportedModule
@@ -96,12 +96,12 @@ def inputs_of(module: ScriptModule, name: str, examples: dict[Any, Any]) -> list
         given = examples.get(name)
         if not (isinstance(given, list) and len(given) == len(names)):
             given = [None] * len(names)
-        demands = demands_of(method.inlined_graph, module) if names else {}
+        requirements = requirements_of(method.inlined_graph, module) if names else {}
         for at, (parameter, example) in enumerate(zip(names, given, strict=True)):
             for path, tensor in state_dict({parameter: example}).items():
                 found.append((path, dtype_of(tensor).name, str(list(tensor.shape)), "as traced"))
-            if at in demands and not (is_tensor(example) and demands[at].shape):
-                dtype, shape, layer = demands[at]
+            if at in requirements and not (is_tensor(example) and requirements[at].shape):
+                dtype, shape, layer = requirements[at]
                 if found and found[-1][0] == parameter:
                     found[-1] = (*found[-1][:3], f"as traced, for {layer}")
                 else:

@@ -150,7 +150,7 @@ class Layout:
             if part.children and part.level < self._depth:
                 # What holds no tensor still deserves lines if it is near the top.
                 share = max(part.nbytes * scale / total, _SHARE_OF_A_LEVEL**depth)
-                worth = share + part.is_notable
+                worth = share + part.has_non_finite
                 heapq.heappush(queue, (-worth, next(order), part, depth, scale, None))
 
         offer(self._root, 0, 1)
@@ -171,7 +171,7 @@ class Layout:
                 if item.repeats and unfolds_repeats:
                     offer(item.repeats, depth + _SMALL_BLOCK, scale * _LEAST_SHARE)
             if hidden:
-                worth = hidden[-1].nbytes * scale / total + hidden[-1].part.is_notable
+                worth = hidden[-1].nbytes * scale / total + hidden[-1].part.has_non_finite
                 if worth >= _LEAST_SHARE or len(hidden) <= room:
                     worth = max(worth, _SHARE_OF_A_LEVEL ** (depth + 1))
                     heapq.heappush(queue, (-worth, next(order), part, depth, scale, hidden))
@@ -210,7 +210,7 @@ def _is_noise(part: Part, parent: Part) -> bool:
 
 
 def _rank(item: Item) -> tuple[bool, int]:
-    return not item.part.is_notable, -item.nbytes
+    return not item.part.has_non_finite, -item.nbytes
 
 
 def _take(hidden: list[Item], wanted: int, room: int) -> tuple[list[Item], int]:
@@ -229,9 +229,11 @@ def _with_repeats(members: list[Part]) -> list[Item]:
     """Put each numbered part with the first one that has the same names and shapes inside."""
     runs: dict[object, list[Part]] = {}
     for part in members:
-        is_alone = part.is_notable or (type(part.value) in ATOMS and not isinstance(part, Group))
-        likeness = part if is_alone else (_NUMBERS.sub("#", part.key[:LONGEST_NAME]), part.likeness)
-        runs.setdefault(likeness, []).append(part)
+        is_alone = part.has_non_finite or (
+            type(part.value) in ATOMS and not isinstance(part, Group)
+        )
+        kind = _NUMBERS.sub("#", part.key[:LONGEST_NAME]), part.structure_hash
+        runs.setdefault(part if is_alone else kind, []).append(part)
     repeats: dict[Part, Fold | None] = {}
     for first, *rest in runs.values():
         if len(rest) > 1 or (rest and first.tensors > _SMALL_BLOCK):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.errors import brief
+from ivalue.api.name_patterns import NAMES_SHOWN, NamePatterns
 from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import is_torch_tensor
 from ivalue.tensors.devices import Device
@@ -27,7 +27,7 @@ Entry = tuple[Any, Any]
 SEQUENCES = (list, tuple, set, frozenset, deque)
 SHOWN_INLINE, LONGEST_NAME = 8, 300
 _SMALL_LEAVES = (np.number, np.bool_, Device, TorchConstant)
-_MOST_WRAPPERS, _LONGEST_PATH, _NAMES_KEPT = 8, 500, 6
+_MOST_WRAPPERS, _LONGEST_PATH = 8, 500
 
 
 class Part:
@@ -44,12 +44,12 @@ class Part:
     view_of: Part | None = None
     storage_bytes = 0
     """The size of its storage, if much of that is in no tensor."""
-    figures: Any = None
+    statistics: Any = None
     tensors = elements = nbytes = shared = 0
     """Sums over all below it. What is `shared` with another tensor counts there alone."""
-    is_notable = False
+    has_non_finite = False
     """Whether it holds a NaN or an infinity."""
-    likeness = 0
+    structure_hash = 0
     """Is equal for parts with the same names, types and shapes inside."""
 
     def __init__(self, key: str, path: str, level: int, value: Any) -> None:
@@ -60,15 +60,17 @@ class Part:
         """The content is what the value stands for, if it is a wrapper."""
 
     def add_up(self, members: Sequence[Part], skipped: int = 0) -> None:
-        """Take the sums and the likeness of `members`, whose keys start alike for `skipped`."""
+        """Sum up and hash `members`, less the first `skipped` characters of their keys."""
         for member in members:
             if member.tensors or member.nbytes:
                 self.tensors += member.tensors
                 self.elements += member.elements
                 self.nbytes += member.nbytes
                 self.shared += member.shared
-                self.is_notable |= member.is_notable
-        self.likeness = hash(tuple([(each.key[skipped:], each.likeness) for each in members]))
+                self.has_non_finite |= member.has_non_finite
+        self.structure_hash = hash(
+            tuple([(each.key[skipped:], each.structure_hash) for each in members])
+        )
 
 
 def parts_of_value(value: Any, patterns: Sequence[str]) -> list[Part]:
@@ -76,10 +78,7 @@ def parts_of_value(value: Any, patterns: Sequence[str]) -> list[Part]:
     builder = _Builder(patterns)
     if (node := builder.add("", "", 0, value, not patterns)) is not None:
         builder.run(node)
-    if builder.unmatched:
-        from ivalue.api.conversion.patterns import no_match
-
-        raise no_match(f"no name matches {brief(next(iter(builder.unmatched)))}", builder.names)
+    builder.patterns.require_matches(builder.names)
     return builder.parts
 
 
@@ -128,12 +127,7 @@ class _Builder(Walker[None]):
     def __init__(self, patterns: Sequence[str]) -> None:
         super().__init__()
         self.parts: list[Part] = []
-        self._patterns = {}
-        if patterns:
-            from ivalue.api.conversion.patterns import name_regex
-
-            self._patterns = {pattern: name_regex(pattern) for pattern in patterns}
-        self.unmatched = dict.fromkeys(patterns)
+        self.patterns = NamePatterns(patterns)
         self.names: list[str] = []
         self._first_places: dict[tuple[int, bool], Part] = {}
         self._long_keys: set[int] = set()
@@ -145,9 +139,9 @@ class _Builder(Walker[None]):
         for position, (key, value) in enumerate(entries):
             step = key if type(key) is str else step_text(key, position)
             if len(step) > LONGEST_NAME:
-                step = self._spelled_once(step)
+                step = self._cut_if_repeated(step)
             path, start = (prefix + step)[-_LONGEST_PATH:], len(parts)
-            is_match = (self.unmatched or not is_inside_match) and self._matches(path)
+            is_match = (self.patterns.unmatched or not is_inside_match) and self._matches(path)
             is_selected = is_inside_match or bool(is_match)
             level = parent.level + 1 + step.count(".")
             if (inner := self.add(step, path, level, value, is_selected)) is not None:
@@ -157,19 +151,16 @@ class _Builder(Walker[None]):
             else:
                 del parts[start:]
 
-    def _spelled_once(self, key: str) -> str:
+    def _cut_if_repeated(self, key: str) -> str:
         if id(key) in self._long_keys:
             return key[:LONGEST_NAME] + "..."
         self._long_keys.add(id(key))
         return key
 
     def _matches(self, path: str) -> bool:
-        if len(self.names) < _NAMES_KEPT:
+        if len(self.names) < NAMES_SHOWN:
             self.names.append(path)
-        found = [pattern for pattern, regex in self._patterns.items() if regex.match(path)]
-        for pattern in found:
-            self.unmatched.pop(pattern, None)
-        return bool(found)
+        return self.patterns.match(path)
 
     def add(self, key: str, path: str, level: int, value: Any, is_selected: bool) -> _Node | None:
         """Add the part of `value`, and return it with the entries that belong under it."""
@@ -197,8 +188,10 @@ class _Builder(Walker[None]):
         first = self._first_places.setdefault((id(value), is_selected), part)
         if first is part:
             return False
-        # A pattern that spells out the way into a shared part finds what is there.
-        if not is_selected and any(each.startswith(part.path + ".") for each in self._patterns):
+        # A pattern that names the whole way into a shared part finds what is there.
+        if not is_selected and any(
+            each.startswith(part.path + ".") for each in self.patterns.regexes
+        ):
             return False
         part.same_as = first
         return True

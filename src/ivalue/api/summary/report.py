@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ivalue.api.input_facts import unused_lines
 from ivalue.api.summary.outline import Fold, Group, Layout, Plan
 from ivalue.api.summary.parts import Part
-from ivalue.api.summary.rows import Row, RowMaker, figure_texts, kind_text, remarks, unmangled
+from ivalue.api.summary.rows import Row, RowMaker, kind_text, remarks, statistics_texts, unmangled
 from ivalue.display.quantities import byte_text, counted
 from ivalue.errors import printable, some_of
 from ivalue.formats.reading import Reading
@@ -105,7 +105,7 @@ class Summary:
             row = _row(maker, part, depth)
             label = "  " * min(depth, _DEEPEST_INDENT) + row["key"]
             cells = self._cells(part, row, layout, maker)
-            others = (*figure_texts(row, is_short=False), *cells.remarks)
+            others = (*statistics_texts(row, is_short=False), *cells.remarks)
             table.append((part, label, cells._replace(remarks=others)))
         # The root has no label, and neither has a fold, so their text starts in that column.
         labelled = [line for line in table[1:] if not isinstance(line[0], Fold)]
@@ -134,7 +134,7 @@ class Summary:
             details = [
                 kind,
                 elements,
-                *([] if part.tied_to else figure_texts(row, is_short=True)),
+                *([] if part.tied_to else statistics_texts(row, is_short=True)),
                 *others,
             ]
             is_short = not depth or len(layout.items(part)) <= _OPEN_IN_HTML
@@ -145,7 +145,7 @@ class Summary:
                 size,
                 self._share(part) if size and self._root.nbytes else None,
                 row.get("histogram", ()),
-                "bad" if part.is_notable else "muted" if isinstance(part, Fold) else "plain",
+                "bad" if part.has_non_finite else "muted" if isinstance(part, Fold) else "plain",
                 is_open=screen is None or (part in screen and is_short),
             )
             lines.append(line)
@@ -220,7 +220,7 @@ class Summary:
             more = f", and {len(shared) - 1:,} more" * (len(shared) > 1)
             yield f"counted once: {shared[0].path} is {relation} {first.path}{more}"
         if "not_finite" in totals:
-            paths = [part.path for part in self._tensors if part.is_notable]
+            paths = [part.path for part in self._tensors if part.has_non_finite]
             named = f": {some_of(paths, _MOST_NOT_FINITE)}" * any(paths)
             yield f"{counted(totals['not_finite'], 'tensor')} with NaN or infinity{named}"
         if names := self.foreign_names:
@@ -265,7 +265,7 @@ def _totals(tensors: list[Part], with_stats: bool) -> dict[str, Any]:
         "elements_by_dtype": elements,
         "storage_bytes": sum(part.nbytes for part in tensors),
     }
-    not_finite = {id(part.content) for part in tensors if part.is_notable}
+    not_finite = {id(part.content) for part in tensors if part.has_non_finite}
     return totals | {"not_finite": len(not_finite)} if with_stats else totals
 
 

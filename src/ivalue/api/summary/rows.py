@@ -30,7 +30,7 @@ _TORCH_LAYERS = re.compile(r"^torch\.nn\.modules\.\w+\.")
 _SHORT_TEXT = 100
 
 
-class Spelled(str):
+class Verbatim(str):
     """The text of a value that JSON has no form for, such as NaN."""
 
     __slots__ = ()
@@ -93,15 +93,15 @@ def _tensor_facts(part: Part) -> Row:
         facts["view_of"] = part.view_of.path
     if part.storage_bytes:
         facts["storage_bytes"] = part.storage_bytes
-    if part.figures is not None:
-        *numbers, histogram = part.figures._asdict().items()
-        facts["stats"] = {name: n if math.isfinite(n) else Spelled(n) for name, n in numbers}
+    if part.statistics is not None:
+        *numbers, histogram = part.statistics._asdict().items()
+        facts["stats"] = {name: n if math.isfinite(n) else Verbatim(n) for name, n in numbers}
         facts["histogram"] = histogram[1]
     return facts
 
 
 class RowMaker:
-    """Makes rows. Long text is cut short if it `is_brief`, and else is spelled out only once."""
+    """Makes rows. Long text is cut short if it `is_brief`, and else given in full only once."""
 
     def __init__(self, *, is_brief: bool) -> None:
         self._is_brief = is_brief
@@ -151,18 +151,18 @@ class RowMaker:
                 self._long_texts.add(id(value))
             return value
         if type(value) is float:
-            return value if math.isfinite(value) else Spelled(value)
+            return value if math.isfinite(value) else Verbatim(value)
         if value is None or (isinstance(value, int) and value.bit_length() <= 128):
             return value
-        return Spelled(brief(value))
+        return Verbatim(brief(value))
 
     def call_text(self, row: Row, settings: list[Part]) -> str:
-        """Spell an object with its few plain attributes, as the call that would make it."""
+        """Write an object with its few plain attributes, as the call that would make it."""
         listed = []
         for each in settings:
             is_tuple = isinstance(each.value, tuple)
             value = tuple(map(self.scalar, each.value)) if is_tuple else self.scalar(each.value)
-            listed.append(f"{each.key[:_SHORT_TEXT]}={_spell(value)}")
+            listed.append(f"{each.key[:_SHORT_TEXT]}={_literal(value)}")
         name = _TORCH_LAYERS.sub("nn.", unmangled(row["type"]))
         name = name.rpartition(".")[2] if name.count(".") > 1 else name
         return f"{name}({', '.join(listed)})" if listed else name
@@ -173,8 +173,8 @@ def _text(value: Any) -> str:
     return text.removeprefix(type(value).__name__) if isinstance(value, slice | range) else text
 
 
-def _spell(value: Any) -> str:
-    return value if isinstance(value, Spelled) else repr(value)
+def _literal(value: Any) -> str:
+    return value if isinstance(value, Verbatim) else repr(value)
 
 
 def kind_text(row: Row) -> str:
@@ -187,17 +187,17 @@ def kind_text(row: Row) -> str:
         return "  ".join(filter(None, [*kind, layout, row.get("device")]))
     if "items" in row:
         is_cut = len(row["items"]) < row["length"]
-        items = ", ".join([*map(_spell, row["items"]), *["..."] * is_cut])
+        items = ", ".join([*map(_literal, row["items"]), *["..."] * is_cut])
         length = f" of {row['length']:,}" * is_cut
         return f"{row['type']}{length} [{items}]"
     if "length" in row:
         return f"{row['type']} of {row['length']:,}"
     if row["type"] == "None" or not row.keys() & {"text", "value"}:
         return str(row["type"])
-    return f"{row['type']} {row['text'] if 'text' in row else _spell(row['value'])}"
+    return f"{row['type']} {row['text'] if 'text' in row else _literal(row['value'])}"
 
 
-def figure_texts(row: Row, *, is_short: bool) -> list[str]:
+def statistics_texts(row: Row, *, is_short: bool) -> list[str]:
     """Return the statistics of a tensor."""
     if "stats" not in row:
         return []

@@ -1,4 +1,4 @@
-"""The figures of `inspect --stats`. Data is read a block at a time, and its CRCs checked."""
+"""The statistics of `inspect --stats`. Data is read a block at a time, and its CRCs checked."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from ivalue.tensors.ties import view_key
 _BINS, _SAMPLE, _SMALL = 32, 1 << 13, 128 << 10
 
 
-class Figures(NamedTuple):
+class Statistics(NamedTuple):
     """Of the elements that are not NaN. The histogram is of an even sample of the finite ones."""
 
     min: float
@@ -39,8 +39,8 @@ class Figures(NamedTuple):
         return not self.nan_count and math.isfinite(self.min) and math.isfinite(self.max)
 
 
-def statistics_of(tensors: Sequence[Any], progress: Progress) -> list[Figures | None]:
-    """Return the figures of each tensor that has numbers.
+def statistics_of(tensors: Sequence[Any], progress: Progress) -> list[Statistics | None]:
+    """Return the statistics of each tensor that has numbers.
 
     Complex elements count by magnitude, and a sparse tensor by the elements that it stores.
     """
@@ -50,13 +50,13 @@ def statistics_of(tensors: Sequence[Any], progress: Progress) -> list[Figures | 
     # Small tensors are read together. Alone, a large one is mapped and let go block by block.
     small = [key for key, data in work.items() if _nbytes(data) < _SMALL]
     work |= zip(small, streamed([work[key] for key in small]), strict=True)
-    found: dict[Hashable, Figures] = {}
+    found: dict[Hashable, Statistics] = {}
     with progress(sum(map(_nbytes, work.values()))) as advance:
 
         def measure(key: Hashable) -> None:
             data = work.pop(key)
             with np.errstate(all="ignore"):
-                found[key] = _figures(_blocks(data), math.prod(data.shape))
+                found[key] = _statistics(_blocks(data), math.prod(data.shape))
             advance(_nbytes(data))
 
         large = [key for key, data in work.items() if _suits_threads(data)]
@@ -126,11 +126,11 @@ def _blocks(data: Any) -> Iterable[Array]:
     return (block for array in arrays for block in blocks(array))
 
 
-def _repeated(figures: Figures, times: int) -> Figures:
-    return figures if times == 1 else figures._replace(nan_count=figures.nan_count * times)
+def _repeated(statistics: Statistics, times: int) -> Statistics:
+    return statistics if times == 1 else statistics._replace(nan_count=statistics.nan_count * times)
 
 
-def _figures(arrays: Iterable[Array], size: int) -> Figures:
+def _statistics(arrays: Iterable[Array], size: int) -> Statistics:
     low, high, total, nans, samples = math.inf, -math.inf, 0.0, 0, []
     step = size // _SAMPLE + 1
     while math.gcd(step, size) > 1:  # or the sample would keep to a few columns
@@ -151,8 +151,8 @@ def _figures(arrays: Iterable[Array], size: int) -> Figures:
         total += block.sum(dtype=np.float64).item()
         samples.append(block.flat[::step])
     if not samples:
-        return Figures(math.nan, math.nan, math.nan, nans, [])
-    return Figures(low, high, total / (size - nans), nans, _histogram(samples, low, high))
+        return Statistics(math.nan, math.nan, math.nan, nans, [])
+    return Statistics(low, high, total / (size - nans), nans, _histogram(samples, low, high))
 
 
 def _histogram(samples: list[Array], low: float, high: float) -> list[int]:

@@ -100,7 +100,7 @@ def measure_tensors(parts: list[Part], *, counts_gaps: bool) -> None:
         if len(views) == 1 and views[0].data.nbytes == size:
             views[0].part.nbytes += size
         else:
-            _share_out(size, views, counts_gaps)
+            _divide_storage(size, views, counts_gaps)
     for part in parts:
         if part.tied_to or part.view_of:
             part.shared = 1
@@ -110,7 +110,7 @@ def measure_tensors(parts: list[Part], *, counts_gaps: bool) -> None:
             part.elements += math.prod(stored.shape)
 
 
-def _share_out(size: int, views: list[_View], counts_gaps: bool) -> None:
+def _divide_storage(size: int, views: list[_View], counts_gaps: bool) -> None:
     """Divide the bytes of one storage among its views."""
     distinct: dict[Hashable, tuple[range, _View]] = {}
     for view in views:
@@ -135,13 +135,13 @@ def _share_out(size: int, views: list[_View], counts_gaps: bool) -> None:
                 part.elements -= (data.nbytes - own) // dtype_of(data).itemsize
     if left and counts_gaps:
         parts = [view.part for view in views]
-        payer = next((each for each in parts if not (each.tied_to or each.view_of)), parts[0])
-        payer.nbytes += left
-        payer.storage_bytes = size if left * 8 > size else 0
+        first_owner = next((each for each in parts if not (each.tied_to or each.view_of)), parts[0])
+        first_owner.nbytes += left
+        first_owner.storage_bytes = size if left * 8 > size else 0
 
 
 def add_up(parts: list[Part]) -> None:
-    """Give each container the sums of its parts, and each part its likeness."""
+    """Give each container the sums of its parts, and each part the hash of its structure."""
     counted: set[int] = set()
     for part in parts:
         content = part.content
@@ -155,4 +155,4 @@ def add_up(parts: list[Part]) -> None:
             part.add_up(part.children)
         elif part.tensor is not None:
             kind = dtype_of(part.tensor), tuple(part.tensor.shape), part.shared
-        part.likeness = hash((kind, part.likeness, part.same_as is None))
+        part.structure_hash = hash((kind, part.structure_hash, part.same_as is None))

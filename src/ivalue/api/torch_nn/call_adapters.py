@@ -1,4 +1,4 @@
-"""Between a call from Python and the inputs and result of a graph.
+"""Turn the arguments of a call from Python into a graph's inputs, and its result back.
 
 As in any torch module, arguments are not copied, and most faults show where a value is used.
 """
@@ -37,10 +37,10 @@ def _as_int(value: Any) -> Any:
     return value if type(value) is int or (it := as_constant(value)) is None else it.code
 
 
-def _entering(declared: Type) -> Step | None:
+def _argument_step(declared: Type) -> Step | None:
     """Return what gives an argument the form that graphs need, if it can have another."""
     if isinstance(declared, OptionalType):
-        step = _entering(declared.item)
+        step = _argument_step(declared.item)
         return step and (lambda value: None if value is None else step(value))
     if declared is model.INT:
         return _as_int
@@ -49,7 +49,7 @@ def _entering(declared: Type) -> Step | None:
     if _holds_device(declared):
         return lambda value: adapted(value, for_torch)
     if isinstance(declared, ListType):
-        item = _entering(declared.item) if declared.item is model.FLOAT else None
+        item = _argument_step(declared.item) if declared.item is model.FLOAT else None
         return lambda items: (
             items
             if type(items) is list and not (item and int in map(type, items))
@@ -58,14 +58,16 @@ def _entering(declared: Type) -> Step | None:
     return None
 
 
-class Edge:
-    """The edge of a method from TorchScript, or of a part of an exported graph."""
+class CallAdapter:
+    """Adapts the calls of a method from TorchScript, or of a part of an exported graph."""
 
     def __init__(self, method: FunctionDefinition, left_out: Container[int]) -> None:
         kept = [it for at, it in enumerate(method.parameters) if at and at not in left_out]
         self.method, self.names, self.keyword_count = method, [it.name for it in kept], 0
         self.takes_tensor_first = bool(kept) and kept[0].type is model.TENSOR
-        self._steps = [(at, step) for at, it in enumerate(kept) if (step := _entering(it.type))]
+        self._steps = [
+            (at, step) for at, it in enumerate(kept) if (step := _argument_step(it.type))
+        ]
         self._gives_devices = _holds_device(method.result)
         seen = FunctionDefinition(method.qualified_name, kept, method.result, method.defaults)
         self._binder = seen.schema().binder
@@ -94,7 +96,7 @@ class Edge:
             )
 
     def signature(self) -> inspect.Signature | None:
-        """Return the signature, by which `torch.export` names inputs, if Python can spell it."""
+        """Return the signature, by which `torch.export` names inputs, if Python can express it."""
         names = ["self", *self.names]
         if not all(it.isidentifier() and not keyword.iskeyword(it) for it in names):
             return None
@@ -115,8 +117,8 @@ class Edge:
             return None
 
 
-class ProgramEdge(Edge):
-    """The edge of a whole exported program. After `.to(dtype)`, it must take other floats."""
+class ProgramAdapter(CallAdapter):
+    """Adapts the calls of a whole exported program. After `.to(dtype)` it takes other floats."""
 
     def __init__(self, method: Forward, signature: Signature) -> None:
         self.method, self.names, self._signature = method, signature.names, signature

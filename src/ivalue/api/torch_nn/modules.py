@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from ivalue.api.torch_nn.call_adapters import Edge, ProgramEdge
+from ivalue.api.torch_nn.call_adapters import CallAdapter, ProgramAdapter
 from ivalue.api.torch_nn.shared_functions import (
     FORWARDS,
     PRIVATE,
@@ -77,8 +77,8 @@ class _Recurrent(ConvertedModule):
 
 class _WithHooks(ConvertedModule):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        edge = type(self).forward.edge
-        inputs, forward = tuple(edge.arguments(args, kwargs)), super().__call__
+        adapter = type(self).forward.adapter
+        inputs, forward = tuple(adapter.arguments(args, kwargs)), super().__call__
         return call_with_hooks(self._definition, inputs, forward, partial(method_of, self))
 
 
@@ -147,57 +147,65 @@ def _traced(module: ConvertedModule, method: FunctionDefinition, values: Any) ->
         _is_watched.reset(token)
 
 
-def _run(module: ConvertedModule, edge: Edge, values: Any) -> Any:
+def _run(module: ConvertedModule, adapter: CallAdapter, values: Any) -> Any:
     if _is_dynamo():
         if _is_exporting():
             raise UsageError("a converted module is exported with strict=False, the default")
-        return edge.result(module._code.eager.function(edge.method)(module, *values))
+        return adapter.result(module._code.eager.function(adapter.method)(module, *values))
     try:
         if _is_exporting() or _dispatch_modes() or _is_jit_tracing():
-            return edge.result(_traced(module, edge.method, values))
-        return edge.result(module._code.eager.function(edge.method)(module, *values))
+            return adapter.result(_traced(module, adapter.method, values))
+        return adapter.result(module._code.eager.function(adapter.method)(module, *values))
     except Exception as error:
         note_place(error)
         raise
 
 
-def _edge_of(code: TorchCode, method: FunctionDefinition) -> Edge:
+def _adapter_for(code: TorchCode, method: FunctionDefinition) -> CallAdapter:
     if isinstance(method, Forward):
-        return ProgramEdge(method, code.source.signature)  # type: ignore[attr-defined]
-    return Edge(method, own_weights(method, code.tied))
+        return ProgramAdapter(method, code.source.signature)  # type: ignore[attr-defined]
+    return CallAdapter(method, own_weights(method, code.tied))
 
 
-def _method(edge: Edge) -> Callable[..., Any]:
+def _method(adapter: CallAdapter) -> Callable[..., Any]:
     def method(self: ConvertedModule, /, *args: Any, **kwargs: Any) -> Any:
-        return _run(self, edge, edge.arguments(args, kwargs))
+        return _run(self, adapter, adapter.arguments(args, kwargs))
 
-    return _described(method, edge)
+    return _with_signature(method, adapter)
 
 
-def _forward(edges: dict[str, Edge]) -> Callable[..., Any]:
-    first = edges.get("forward") or next(iter(edges.values()))
-    overloads = [] if "forward" in edges else list(edges.values())
+def _forward(adapters: dict[str, CallAdapter]) -> Callable[..., Any]:
+    first = adapters.get("forward") or next(iter(adapters.values()))
+    overloads = [] if "forward" in adapters else list(adapters.values())
 
     def forward(self: ConvertedModule, /, *args: Any, **kwargs: Any) -> Any:
         name, extras = kwargs.pop(VARIANT) if VARIANT in kwargs else (None, ())
-        edge = edges[name] if name else _fitting(overloads, args, kwargs) if overloads else first
-        edge.check_extras(extras)
-        return _run(self, edge, (*edge.arguments(args, kwargs), *extras))
+        adapter = (
+            adapters[name]
+            if name
+            else _matching_overload(overloads, args, kwargs)
+            if overloads
+            else first
+        )
+        adapter.check_extras(extras)
+        return _run(self, adapter, (*adapter.arguments(args, kwargs), *extras))
 
-    return _described(forward, first)
+    return _with_signature(forward, first)
 
 
-def _fitting(overloads: list[Edge], args: Any, kwargs: dict[str, Any]) -> Edge:
+def _matching_overload(
+    overloads: list[CallAdapter], args: Any, kwargs: dict[str, Any]
+) -> CallAdapter:
     """Return the overload for a call. In torch's layers, they differ in their first argument."""
     is_tensor = isinstance(next(iter([*args, *kwargs.values()]), None), torch.Tensor)
-    for edge in overloads:
-        if edge.takes_tensor_first == is_tensor:
-            return edge
+    for adapter in overloads:
+        if adapter.takes_tensor_first == is_tensor:
+            return adapter
     raise BindError("no overload of forward takes these arguments")
 
 
-def _described(function: Callable[..., Any], edge: Edge) -> Callable[..., Any]:
-    vars(function).update(edge=edge, __signature__=edge.signature())
+def _with_signature(function: Callable[..., Any], adapter: CallAdapter) -> Callable[..., Any]:
+    vars(function).update(adapter=adapter, __signature__=adapter.signature())
     return function
 
 
@@ -210,16 +218,16 @@ def _failing(error: Error) -> Callable[..., Any]:
 
 def _members(code: TorchCode, definition: ClassDefinition) -> dict[str, Any]:
     members: dict[str, Any] = dict(definition.constants)
-    forwards: dict[str, Edge] = {}
+    forwards: dict[str, CallAdapter] = {}
     for name, method in definition.methods.items():
         try:
-            edge = _edge_of(code, method)
+            adapter = _adapter_for(code, method)
         except Error as error:  # as in a script module, it shows when the method is needed
             members[name] = _failing(error)
             continue
-        members[name] = _method(edge)
+        members[name] = _method(adapter)
         if FORWARDS.fullmatch(name):
-            forwards[name] = edge
+            forwards[name] = adapter
     if forwards:
         members["forward"] = _forward(forwards)
     for name in definition.methods:

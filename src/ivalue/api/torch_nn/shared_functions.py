@@ -1,7 +1,7 @@
 """The Python functions that a tree of converted modules shares.
 
 They come from the Python back end, one for each method. Only the nodes that touch a module are
-spelled differently: they read, assign and call it as eager code does.
+written differently: they read, assign and call it as eager code does.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ivalue.api.torch_nn.symbolic import holding, symbolic_kernel
+from ivalue.api.torch_nn.symbolic import remember_number, symbolic_kernel
 from ivalue.api.torch_nn.ties import Tied, read_own_weights
 from ivalue.backends.python.codegen import generate
 from ivalue.backends.python.templates import Template, call_of, placeholders
@@ -162,7 +162,7 @@ class _Functions:
         if not any(isinstance(it, torch.Tensor) for it in weights.contents(payload)):
             return
         if isinstance(payload, torch.Tensor) and payload.is_cpu and not payload.ndim:
-            holding(payload, payload.item())
+            remember_number(payload, payload.item())
         make = shared_constant_node if is_shared(node) else constant_node
         node.replace_all_uses_with(make(payload, node.output.type).insert_before(node))
         node.destroy()

@@ -54,7 +54,7 @@ def _is_bool(number: Any) -> bool:
     return isinstance(number, bool | torch.SymBool)
 
 
-def holding(tensor: Any, number: Any) -> Any:
+def remember_number(tensor: Any, number: Any) -> Any:
     """Remember the number in a tensor, if it has no dimensions, until the tensor is written."""
     if not tensor.ndim and not tensor.is_inference():
         _numbers[tensor] = number, tensor._version
@@ -83,11 +83,13 @@ def _on_sizes(compute: Function | None, run: Function, *values: Any) -> Any:
         with outside_of_tracing():  # torch itself says how it rounds
             real = [it if it is n else torch.tensor(n, dtype=it.dtype) for it, n in pairs]
             return (
-                holding(result, run(*real).item()) if result.is_cpu and not result.ndim else result
+                remember_number(result, run(*real).item())
+                if result.is_cpu and not result.ndim
+                else result
             )
     is_exact = not any(isinstance(it, float | torch.SymFloat) for it in known)
     is_size = is_exact and result.dtype is torch.int64
-    return holding(result, compute(*known)) if compute and is_size else result
+    return remember_number(result, compute(*known)) if compute and is_size else result
 
 
 def _read(convert: Function, tensor: Any) -> Any:
@@ -97,14 +99,14 @@ def _read(convert: Function, tensor: Any) -> Any:
 
 def _tensor_of(number: Any, dtype: int | None = None, device: Any = None, *_options: Any) -> Any:
     made = torch.tensor(number, dtype=torch_dtype(dtype), device=torch_device(device))
-    return holding(made, number) if made.dtype is torch.int64 else made
+    return remember_number(made, number) if made.dtype is torch.int64 else made
 
 
 def _number_to_tensor(run: Function, number: Any) -> Any:
     if isinstance(number, torch.SymFloat):
         return torch.scalar_tensor(number, dtype=torch.float64)
     if isinstance(number, torch.SymInt):
-        return holding(torch.scalar_tensor(number, dtype=torch.int64), number)
+        return remember_number(torch.scalar_tensor(number, dtype=torch.int64), number)
     return _tensor_of(number) if type(number) is int else run(number)
 
 

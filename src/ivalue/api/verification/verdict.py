@@ -85,7 +85,7 @@ class Verdict:
             lines += [Line(1, self._part(each), detail_of(each)) for each in findings]
         return tree_html(self._title(), lines, self._remarks(), tones.get(self.status, "warning"))
 
-    def to_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, Any]:
         """Return what `--json` prints."""
         found = {kind: [f for f in self.findings if f.kind == kind] for kind in LABELS}
         code, extra = (

@@ -84,7 +84,9 @@ class _Attempt:
             for value, examples in zip(graph.inputs, zip(*calls, strict=True), strict=True)
         ]
         if start.unused_sizes:
-            raise UsageError(f"no tensor argument is named {brief(sorted(start.unused_sizes))}")
+            names = brief([name for name in self._parameters if name != "self"])
+            unknown = brief(min(start.unused_sizes))
+            raise UsageError(f"no tensor argument is named {unknown}; the arguments are {names}")
         try:
             results = make_evaluator(residual, start).results(graph, arguments)
         except Raised:

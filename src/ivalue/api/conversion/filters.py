@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
-from fnmatch import translate
 from typing import Any, NamedTuple
 
 from ivalue import limits
 from ivalue.api.conversion.left_out import NOT_SELECTED, Omission, Path
-from ivalue.errors import UsageError, brief
+from ivalue.api.name_patterns import NAMES_SHOWN, NamePatterns
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.plain_forms import step_text
 from ivalue.values.tree.walker import ATOMS, PathBudget, Visit, Walker
 
 _NOTHING = object()
-_NAMES_SHOWN = 6
-
-
-def has_wildcard(pattern: str) -> bool:
-    return not {"*", "?", "["}.isdisjoint(pattern)
-
-
-def no_match(complaint: str, names: Sequence[str]) -> UsageError:
-    shown = ", ".join(map(brief, names[:_NAMES_SHOWN])) or "none"
-    return UsageError(f"{complaint}; the first names are {shown}")
 
 
 class _Place(NamedTuple):
@@ -78,7 +66,7 @@ class Filter(Walker[Any]):
                 result = _NOTHING if is_match and not self._keeps else result
             else:
                 result = child if is_wanted else _NOTHING
-                if len(self._names) < _NAMES_SHOWN:
+                if len(self._names) < NAMES_SHOWN:
                     self._names.append(name)
             if result is _NOTHING:
                 path = self._paths.charge((*self._base, *self.path, key))
@@ -96,32 +84,18 @@ class Filter(Walker[Any]):
 
 
 class PatternFilter(Filter):
-    """A pattern is that of a shell, and matches a whole dotted name or that of a part above it."""
-
     def __init__(self, patterns: Sequence[str], base: Path, *, keeps: bool) -> None:
         super().__init__(base, keeps=keeps)
-        self._patterns = {pattern: name_regex(pattern) for pattern in patterns}
-        self.unmatched = list(self._patterns)
+        self.patterns = NamePatterns(patterns)
 
     def apply(self, value: Any) -> Any:
-        return super().apply(value) if self._patterns else value
+        return super().apply(value) if self.patterns.regexes else value
 
     def matches(self, name: str, value: Any) -> bool:
-        found = [pattern for pattern, regex in self._patterns.items() if regex.match(name)]
-        if found and self.unmatched:
-            self.unmatched = [pattern for pattern in self.unmatched if pattern not in found]
-        return bool(found)
+        return self.patterns.match(name)
 
     def require_matches(self) -> None:
-        if self.unmatched:
-            raise no_match(f"no name matches {brief(self.unmatched[0])}", self._names)
-
-
-def name_regex(pattern: str) -> re.Pattern[str]:
-    """Return what matches the dotted names that a pattern selects."""
-    pattern = pattern.removesuffix(".")
-    literal = re.escape(pattern) + r"(?:\.|\Z)"  # a name may have brackets of its own
-    return re.compile("|".join([literal, translate(pattern), translate(pattern + ".*")]))
+        self.patterns.require_matches(self._names)
 
 
 def _has_names(value: Any) -> bool:
