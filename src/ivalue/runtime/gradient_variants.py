@@ -24,14 +24,14 @@ from ivalue.operators.kernel_table import Function
 from ivalue.operators.preparing import PREPARING
 from ivalue.passes.differentiate.assumptions import FAILED, Assumptions, Branches, corrected
 from ivalue.passes.differentiate.gradient_programs import gradient_program
-from ivalue.passes.differentiate.size_symbols import (
+from ivalue.passes.differentiate.table import rule_revision
+from ivalue.passes.flat.examples import (
     Shapes,
     leaves_of,
     likely_to_change,
     shapes_of,
     shared_symbols,
 )
-from ivalue.passes.differentiate.table import rule_revision
 from ivalue.passes.specialize.specializer import parameter_names
 from ivalue.passes.specialize.terms import CannotSpecialize
 from ivalue.runtime.variants import Variants

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ivalue.errors import Error, ScriptError
-from ivalue.runtime import restoring, tracing, weights
+from ivalue.runtime import restoring, trace_refusal as tracing, weights
 from ivalue.runtime.instances import Instance, methods_in
 from ivalue.values.class_registry import find_by_name
 from ivalue.values.identity_dict import CONTAINERS

@@ -28,7 +28,7 @@ from ivalue.exported.code import Forward
 from ivalue.runtime import weights
 from ivalue.runtime.definitions import ClassDefinition, FunctionDefinition
 from ivalue.runtime.hooks import call_with_hooks
-from ivalue.runtime.tracing import Place, places_in, unchanged
+from ivalue.runtime.trace_refusal import Place, places_in, unchanged
 from ivalue.stored import stable_name
 
 FLAT_WEIGHTS = "_flat_weights"

@@ -29,7 +29,7 @@ from ivalue.operators.kernel_table import Function
 from ivalue.runtime import weights
 from ivalue.runtime.code import ModelCode
 from ivalue.runtime.definitions import ClassDefinition, FunctionDefinition
-from ivalue.runtime.tracing import outside_of_tracing
+from ivalue.runtime.trace_refusal import outside_of_tracing
 from ivalue.stored import stable_name
 from ivalue.tensors.devices import Device
 from ivalue.types import model

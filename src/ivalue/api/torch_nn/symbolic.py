@@ -17,7 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ivalue.calls.torch_kernels import torch_device, torch_dtype
 from ivalue.ir.operations import Operation
 from ivalue.operators.kernel_table import Function
-from ivalue.runtime.tracing import outside_of_tracing
+from ivalue.runtime.trace_refusal import outside_of_tracing
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ON_SYMBOLS: dict[str, Function] = {

@@ -19,8 +19,8 @@ from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.operations import Operation
 from ivalue.operators.dims import wrap_dims
 from ivalue.passes.differentiate.autograd import SITE
-from ivalue.passes.differentiate.size_symbols import shapes_of
 from ivalue.passes.flat.evaluator import FlatEvaluator
+from ivalue.passes.flat.examples import shapes_of
 from ivalue.passes.flat.inputs import CallStart
 from ivalue.passes.flat.operator_calls import TypedOperators
 from ivalue.passes.flat.residual import TypedResidual

@@ -20,7 +20,7 @@ from ivalue.passes.differentiate.autograd import differentiate, targets_in
 from ivalue.passes.differentiate.dependence import DETACHING, MARKS, Dependence
 from ivalue.passes.differentiate.no_ops import returns_its_argument
 from ivalue.passes.differentiate.reverse import refusal
-from ivalue.passes.differentiate.size_symbols import shapes_of, shared_symbols
+from ivalue.passes.flat.examples import shapes_of, shared_symbols
 from ivalue.passes.flat.flattening import flat_program
 from ivalue.passes.flat.inputs import Sizes
 from ivalue.passes.functionalize.rewriting import functionalize

@@ -31,7 +31,7 @@ from ivalue.passes.differentiate.assumptions import (
     Assumptions,
     Branches,
 )
-from ivalue.passes.differentiate.size_symbols import leaves_of
+from ivalue.passes.flat.examples import leaves_of
 from ivalue.passes.flat.flattening import flat_program
 from ivalue.passes.flat.inputs import Sizes
 from ivalue.passes.specialize.specializer import parameter_names

@@ -19,7 +19,7 @@ from ivalue.ir.guards import Check, Guard, Path
 from ivalue.ir.nodes import Node
 from ivalue.ir.program import State
 from ivalue.ir.structures import flatten, is_same_constant
-from ivalue.passes.differentiate.size_symbols import (
+from ivalue.passes.flat.examples import (
     Shapes,
     leaves_of,
     likely_to_change,
