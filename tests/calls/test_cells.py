@@ -268,3 +268,34 @@ def test_racing_threads_never_see_a_half_done_write():
     finally:
         sys.setswitchinterval(interval)
     assert writes and cell.take().tolist() == [writes] * 20
+
+
+def test_repeated_calls_borrow_and_alias_as_the_first(ones):
+    for _ in range(10):
+        first, second = Cell(ones((2, 2))), Cell(ones((2, 2)))
+        assert not ops.aten.add(first, second).aliases(first)
+        assert ops.aten.t(first).aliases(first)
+        assert ops.aten.expand_as(first, second).aliases(first)
+        assert [row.aliases(first) for row in ops.aten.unbind(first)] == [True, True]
+        with second.borrow_mut(), pytest.raises(BorrowError):
+            ops.aten.add(first, second)
+        with first.borrow(), pytest.raises(BorrowError):
+            ops.aten.add_(first, second)
+        with pytest.raises(ivalue.OperatorError):
+            ops.aten.add(first, Cell(ones(3)))
+        assert ops.aten.add(Cell(2), Cell(3)).take() == 5
+        assert is_free(first)
+        assert is_free(second)
+
+
+def test_a_repeated_call_holds_its_borrow_while_the_kernel_runs():
+    cell, seen = Cell(np.ones(2)), []
+    for _ in range(10):
+        while_reading(cell, lambda: seen.append(is_free(cell)))
+    assert seen == [False] * 10
+    assert is_free(cell)
+
+
+@ivalue.operator("cells::while_reading(Tensor read, PyObject action) -> ()")
+def while_reading(read, action):
+    action()

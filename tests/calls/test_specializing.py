@@ -115,3 +115,16 @@ def test_a_repeated_call_is_compiled_and_gets_fresh_defaults():
         assert seen[-1] == ("o0", [1, [1]])
         seen[-1][1][1].append(2)
     assert operator.__call__ is not general
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "div", "lt", "maximum", "bitwise_and"])
+def test_a_call_that_came_down_to_a_ufunc_still_promotes(name):
+    ours, theirs = getattr(ivalue.ops.aten, name), getattr(torch.ops.aten, name)
+    usual = torch.ones(3, dtype=torch.int64 if name == "bitwise_and" else torch.float32)
+    for _ in range(40):
+        ours(usual.numpy(), usual.numpy())
+    narrow = torch.tensor([1, 2, 3], dtype=torch.int16)
+    for pair in (usual, usual), (usual[0], usual[1]), (usual, narrow), (narrow.int(), narrow):
+        found = ours(*[tensor.numpy() for tensor in pair])
+        assert type(found) is np.ndarray
+        torch.testing.assert_close(torch.from_numpy(found), theirs(*pair))

@@ -82,18 +82,12 @@ class CellCall:
     def __init__(self, cells: list[Cell], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._cells = cells
         self._given = args, kwargs
-        self._changing: dict[Cell, list[Hashable]] = {}
-        """The cells whose memory the call may replace, with their keys before it."""
-        self._groups: dict[Hashable, tuple[Group, ...]] = {}
-        self._owners: set[int] = set()
-        """The ids of the arrays that own all the arguments' memory, if their keys were put off."""
-        self._kept_alive: list[object] = []  # a key holds only for as long as its object lives
 
     def __enter__(self) -> Self:
         self._borrow = Borrow(self._cells)
         try:
             args, kwargs = self._given
-            self.args = list(map(_opened, args))
+            self.args = tuple(map(_opened, args))
             self.kwargs = kwargs and {name: _opened(value) for name, value in kwargs.items()}
         except BaseException:
             self._borrow.release()
@@ -103,29 +97,42 @@ class CellCall:
     def __exit__(self, *exception: object) -> None:
         self._borrow.release()
 
-    def borrow_for(self, schema: Schema) -> None:
+    def borrow_for(self, schema: Schema) -> ArgumentMemory:
         """Borrow for writing what the chosen overload writes. Within a group, writing wins."""
-        self._schema = schema
         written: Collection[Cell] = ()
         if schema.is_mutable:
             given = zip(schema.arguments, schema.binder.arrange(*self._given), strict=False)
             written = set(cells_in([value for argument, value in given if argument.is_mutable]))
             self._borrow.change(self._cells, written)
-        else:
-            # Plain arrays that are only read keep their memory, so their keys can wait.
-            for cell in self._cells:
-                if (owner := memory_owner(cell._content)) is None:
-                    break
-                self._owners.add(id(owner))
-            else:
-                return
-            self._owners.clear()
-        self._note_memory(written)
+        return ArgumentMemory(schema, self._cells, written)
 
-    def _note_memory(self, written: Collection[Cell]) -> None:
-        """Record which groups hold each piece of the memory of the arguments."""
-        groups = self._groups
-        for cell in dict.fromkeys(self._cells):
+
+def results_of_reading(schema: Schema, cells: Sequence[Cell], result: Any) -> Any:
+    """Return cells for what a kernel returned that only read the tensors in `cells`.
+
+    Such tensors keep their memory, so it need not be noted before the call.
+    """
+    if (owner := memory_owner(result)) is not None:
+        for cell in cells:
+            if (other := memory_owner(cell._content)) is None or other is owner:
+                break
+        else:
+            return Cell(result)
+    return ArgumentMemory(schema, cells).results(result)
+
+
+class ArgumentMemory:
+    """Which groups hold each piece of the memory of a call's arguments."""
+
+    def __init__(
+        self, schema: Schema, cells: Sequence[Cell], written: Collection[Cell] = ()
+    ) -> None:
+        self._schema = schema
+        self._changing: dict[Cell, list[Hashable]] = {}
+        """The cells whose memory the call may replace, with their keys before it."""
+        self._kept_alive: list[object] = []  # a key holds only for as long as its object lives
+        groups: dict[Hashable, tuple[Group, ...]] = {}
+        for cell in dict.fromkeys(cells):
             value = payload_of(cell._content)
             keys = self._keys_of(value)
             # A method changes its object though its schema does not say so.
@@ -135,6 +142,7 @@ class CellCall:
                 groups[key] = (
                     _joined([groups[key], cell._groups]) if key in groups else cell._groups
                 )
+        self._groups = groups
 
     def _keys_of(self, value: Any) -> list[Hashable]:
         if is_tensor(value) and value is not UNDEFINED:
@@ -146,11 +154,6 @@ class CellCall:
 
     def results(self, result: Any) -> Any:
         """Return what the kernel returned with a cell in place of each result."""
-        if self._owners:
-            owner = memory_owner(result)
-            if owner is not None and id(owner) not in self._owners:
-                return Cell(result)
-            self._note_memory(())
         for cell, first_keys in self._changing.items():
             # After `set_` or `append`, a cell holds memory that it did not hold before.
             for key in set(self._keys_of(payload_of(cell._content))).difference(first_keys):

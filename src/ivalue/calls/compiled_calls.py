@@ -4,7 +4,7 @@ A shape is the number of positional arguments, the keywords, and the class of ea
 a list's first item. Once a call has gone the general way, its overload, back end and conversions
 hold for every call of the same shape. The compiled function has a branch for each shape, which
 also checks what a class leaves open (a dtype, the range of an integer), and hands any other call
-back.
+back. Cells that hold tensors are borrowed in the branch, if the overload writes nothing.
 """
 
 from __future__ import annotations
@@ -15,24 +15,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ivalue.calls.backends import CHOICE
+from ivalue.calls.cell_calls import cells_in, results_of_reading
 from ivalue.calls.failures import operator_error
 from ivalue.calls.generated import FunctionBuilder
 from ivalue.calls.quiet import SILENT_CONTEXT
 from ivalue.calls.registry import Backend
-from ivalue.errors import BindError, ConversionError
+from ivalue.errors import BindError, ConversionError, OperatorError
 from ivalue.operators.binding import ABSENT, Converter, is_wrapped_number
 from ivalue.operators.kernel_table import Function, Kernel
 from ivalue.operators.schemas import Schema
+from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import as_constant, is_torch_tensor
 from ivalue.types import model
 from ivalue.types.dtypes import DType, find_dtype
 from ivalue.types.kinds import Kind
 from ivalue.types.model import ClassType, ListType, OptionalType, TupleType, Type, UnionType
 from ivalue.types.schema import Argument, without_optional
+from ivalue.values.cells import Cell, end_borrow, start_borrow
 from ivalue.values.identity_dict import CONTAINERS
 from ivalue.values.known_classes import class_check
 from ivalue.values.leaves import ATOM_TYPES, INT64, is_device
-from ivalue.values.objects import Box
+from ivalue.values.objects import Box, payload_of
 from ivalue.values.tree.walker import ATOMS
 
 Shape = tuple[object, ...]
@@ -102,6 +105,8 @@ def always_refuses(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any
 
 
 def _most_convertible(value: Any, is_item: bool = False) -> Any:
+    if type(value) is Cell and not is_item:
+        return _most_convertible(value._content)
     if isinstance(value, list | tuple) and not is_item:
         first = [_most_convertible(item, is_item=True) for item in value[:1]]
         if first and first[0] is _UNKNOWN:
@@ -129,6 +134,24 @@ def _may_hold_tensors(declared: Type) -> bool:
     return declared is not model.SCALAR and declared.kind not in _TENSORLESS
 
 
+def _ufunc_for(plan: Plan, values: Sequence[Any]) -> np.ufunc | None:
+    """Return the ufunc that a kernel comes down to for arrays of this dtype and its defaults."""
+    shaped, arguments = plan.kernel.shaped, plan.schema.arguments
+    given = [value for value in values if value is not ABSENT]
+    if not (shaped and plan.kernel.takes_out and {*map(type, given)} == {np.ndarray}):
+        return None
+    if any(value is ABSENT for value in values[: len(given)]):
+        return None
+    examples = [np.zeros(2, given[0].dtype) for _ in given]
+    try:
+        call = shaped(*examples, *(each.default for each in arguments[len(given) :]))
+    except OperatorError:
+        return None
+    if call is None or not isinstance(call.function, np.ufunc):
+        return None
+    return call.function if [*map(id, call.arguments)] == [*map(id, examples)] else None
+
+
 class CompiledShapes(NamedTuple):
     """The branches so far of one operator's function. Adding one leaves this as it is."""
 
@@ -146,6 +169,10 @@ class CompiledShapes(NamedTuple):
             tensor_dtypes=TENSOR_DTYPES,
             is_wrapped_number=is_wrapped_number,
             ConversionError=ConversionError,
+            Cell=Cell,
+            start_borrow=start_borrow,
+            end_borrow=end_borrow,
+            results_of_reading=results_of_reading,
         )
         return cls(code)
 
@@ -169,12 +196,17 @@ class CompiledShapes(NamedTuple):
         code = base.code.copy()
         branch = _Branch(code, plan, has_rivals)
         names, values = branch.unpack(len(args), kwargs, choice), binder.arrange(args, kwargs)
+        if cells := cells_in(values):
+            given = [name for name, value in zip(names, values, strict=True) if type(value) is Cell]
+            if schema.is_mutable or len(given) < len(cells):
+                return None
+            branch.borrow(given)
         passed = []
         for parts in zip(names, schema.arguments, values, binder.converters, strict=True):
             if (expression := branch.argument(*parts)) is None:
                 return None
             passed.append(expression)
-        branch.finish(passed)
+        branch.finish(passed, values)
         return CompiledShapes(code, base.branches + 1, max(base.width, len(args)))
 
     def build(self, general: General) -> Function:
@@ -194,6 +226,7 @@ class _Branch:
         self._plan = plan
         self._has_rivals = has_rivals
         self._indent = ""
+        self._borrow_indent: str | None = None
 
     def _add(self, *lines: str) -> None:
         self._code.add(*(self._indent + line for line in lines))
@@ -221,6 +254,12 @@ class _Branch:
                 self._add(f"k{at} = kwargs[{code.constant(argument.name, 'name')}]")
         return names
 
+    def borrow(self, names: list[str]) -> None:
+        """Borrow these cells for reading, until the call returns or falls to the next branch."""
+        self._require(" and ".join(f"type({name}) is Cell" for name in names))
+        self._borrow_indent = self._indent
+        self._open(f"held = start_borrow(cells := ({', '.join(names)},))", "try:")
+
     def argument(self, name: str, argument: Argument, value: Any, convert: Converter) -> str | None:
         """Add the checks of one argument, and return the expression that passes it on."""
         code, inner = self._code, without_optional(argument.declared_type)
@@ -229,6 +268,11 @@ class _Branch:
         if value is None:
             self._require(f"{name} is None")
             return code.constant(convert(None))
+        if type(value) is Cell:
+            if inner is not model.TENSOR or not is_tensor(payload_of(value._content)):
+                return None
+            self._add(f"in_{name} = {name}._content")
+            return self.argument(f"in_{name}", argument, value._content, convert)
         if isinstance(value, Box) and inner is model.TENSOR:
             self._require(self._class_check(name, value))
             self._add(f"in_{name} = {name}._payload")
@@ -324,16 +368,23 @@ class _Branch:
             self._open(f"for item in {name}:", f"  if not ({check}): break", "else:")
         return name if isinstance(value, list) else f"[*{name}]"
 
-    def finish(self, passed: list[str]) -> None:
+    def finish(self, passed: list[str], values: Sequence[Any]) -> None:
         plan, code = self._plan, self._code
-        kernel = code.constant(plan.kernel.run, "kernel")
-        if plan.is_programs_own:
-            self._add(f"return {kernel}({', '.join(passed)})")
-            return
-        self._add("try:")
+        kernel, schema = code.constant(plan.kernel.run, "kernel"), code.constant(plan.schema)
+        call = f"{kernel}({', '.join(passed)})"
         if plan.needs_silence:
-            self._add(f"  return silent_context().run({', '.join([kernel, *passed])})")
+            call = f"silent_context().run({', '.join([kernel, *passed])})"
+            if (ufunc := _ufunc_for(plan, values)) is not None:
+                arrays = passed[: ufunc.nin]
+                dtypes = [code.constant(values[0].dtype), *(f"{name}.dtype" for name in arrays)]
+                direct = f"silent_context().run({code.constant(ufunc)}, {', '.join(arrays)})"
+                call = f"{direct} if {' is '.join(dtypes)} and {arrays[0]}.ndim else {call}"
+        if self._borrow_indent is not None:
+            call = f"results_of_reading({schema}, cells, {call})"
+        if plan.is_programs_own:
+            self._add(f"return {call}")
         else:
-            self._add(f"  return {kernel}({', '.join(passed)})")
-        schema = code.constant(plan.schema, "schema")
-        self._add(f"except Exception as error: raise failure(error, {schema})")
+            self._add("try:", f"  return {call}")
+            self._add(f"except Exception as error: raise failure(error, {schema})")
+        if self._borrow_indent is not None:
+            code.add(f"{self._borrow_indent}finally: end_borrow(held)")

@@ -58,13 +58,17 @@ class _Dispatcher:
         while args and args[-1] is ABSENT:
             args = args[:-1]
         choice, kwargs = split_choice(self._schemas(), kwargs)
+        is_due = self._is_worth_compiling((choice, *shape_of(args, kwargs)))
         if cells := cells_in((*args, *kwargs.values())):
             with CellCall(cells, args, kwargs) as call:
-                call.borrow_for(self._schema_for(call.args, call.kwargs))
+                memory = call.borrow_for(self._schema_for(call.args, call.kwargs))
+                if is_due:
+                    plan, _ = self._plan(call.args, call.kwargs, choice)
+                    self._compile(plan, args, kwargs, choice)
                 chosen = {CHOICE: choice} if choice else {}
-                return call.results(self.__call__(*call.args, **call.kwargs, **chosen))
+                return memory.results(self.__call__(*call.args, **call.kwargs, **chosen))
         plan, values = self._plan(args, kwargs, choice)
-        if self._is_worth_compiling((choice, *shape_of(args, kwargs))):
+        if is_due:
             self._compile(plan, args, kwargs, choice)
         return _run(plan, values, args, kwargs)
 

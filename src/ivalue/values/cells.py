@@ -47,39 +47,64 @@ class Group:
                 theirs._merged_into = mine
 
 
+Held = tuple[list[Group], list[Group]]
+"""The groups that one borrow reads, and those that it writes."""
+
+
+def start_borrow(read: Iterable[Cell], written: Iterable[Cell] = ()) -> Held:
+    """Borrow all of these cells or, after a conflict, none. `end_borrow` takes the result once."""
+    reads, writes = [], []
+    with _lock:
+        for cell in written:
+            for group in cell._groups:
+                writes.append(root := group.root())
+                if root.writers or root.readers:
+                    raise _conflict(root, is_write=True)
+        for cell in read:
+            for group in cell._groups:
+                reads.append(root := group if group._merged_into is None else group.root())
+                if root.writers:
+                    raise _conflict(root, is_write=False)
+        for root in reads:
+            root.readers += 1
+        for root in writes:
+            root.writers += 1
+    return reads, writes
+
+
+def end_borrow(held: Held) -> None:
+    reads, writes = held
+    with _lock:
+        for group in reads:
+            (group if group._merged_into is None else group.root()).readers -= 1
+        for group in writes:
+            group.root().writers -= 1
+
+
 class Borrow:
     """The right to read or write some cells. It ends with its `with` block, or at `release`."""
 
     __slots__ = ("_held", "_is_entered", "value")
 
     def __init__(self, read: Collection[Cell] = (), written: Collection[Cell] = ()) -> None:
-        self._held: dict[Group, bool] = {}
+        self._held: Held | None = None  # for `__del__`, after a conflict
         self._is_entered = False
         self.value: Any = None
         """The borrowed value, which is what the `with` block is given."""
-        self.change(read, written)
+        self._held = start_borrow(read, written)
 
     def change(self, read: Collection[Cell], written: Collection[Cell]) -> None:
         """Trade what is held for these borrows in one step. After a conflict nothing is held."""
-        wanted: dict[Group, bool] = {}
         with _lock:
-            if self._held:
-                self.release()
-            for cells, is_write in (written, True), (read, False):
-                for cell in cells:
-                    for group in cell._groups:
-                        root = group if group._merged_into is None else group.root()
-                        wanted.setdefault(root, is_write)
-                        if root.writers or (is_write and root.readers):
-                            raise _conflict(root, is_write)
-            _count(wanted, 1)
-            self._held = wanted
+            self.release()
+            self._held = start_borrow(read, written)
 
     def release(self) -> None:
         """End the borrow. Doing so again is harmless."""
         with _lock:
-            held, self._held, self.value = self._held, {}, None
-            _count(held, -1)
+            held, self._held, self.value = self._held, None, None
+            if held:
+                end_borrow(held)
 
     def __enter__(self) -> Any:
         if not self._held:
@@ -93,15 +118,6 @@ class Borrow:
     def __del__(self) -> None:
         if self._held and not self._is_entered:
             self.release()
-
-
-def _count(groups: dict[Group, bool], step: int) -> None:
-    for group, is_write in groups.items():
-        root = group if group._merged_into is None else group.root()
-        if is_write:
-            root.writers += step
-        else:
-            root.readers += step
 
 
 def _conflict(group: Group, is_write: bool) -> BorrowError:

@@ -120,20 +120,20 @@ def binary(
 ) -> Function:
     """Like `nary`, for a ufunc of two operands, of which either may be a number."""
     general = nary(function, kinds, to_float=to_float, compares=compares)
-    numbers_of = _direct(kinds, to_float).get
+    direct = _direct(kinds, to_float)
 
     def run(a: Operand, b: Operand, out: Any = ...) -> Any:
         if compares:
             out = ...
         try:
             if type(a) is not ndarray:
-                if type(b) is ndarray and type(a) in numbers_of(b.dtype, ()):
+                if type(b) is ndarray and type(a) in direct.get(b.dtype, ()):
                     return function(a, b, out=out)
-            elif (numbers := numbers_of(a.dtype)) is not None:
-                if b.dtype is a.dtype if type(b) is ndarray else type(b) in numbers:
+            elif (dtype := a.dtype) in direct:
+                if b.dtype is dtype if type(b) is ndarray else type(b) in direct[dtype]:
                     return function(a, b, out=out)
                 # Traced models keep their numbers in zero-dimensional tensors.
-                if type(b) is ndarray and a.ndim > b.ndim == 0 and type(b.item()) in numbers:
+                if type(b) is ndarray and a.ndim > b.ndim == 0 and type(b.item()) in direct[dtype]:
                     return function(a, b.item(), out=out)
         except (OverflowError, ValueError):
             pass  # a number must wrap around, or the result is larger than `out`
