@@ -117,16 +117,18 @@ def storage_keys(value: Any) -> list[Hashable]:
 
 def share_storage(left: Any, right: Any) -> bool:
     """Whether two tensors, or any of their parts, view one storage."""
-    if type(left) is type(right) is not np.ndarray:
+    if type(left) is np.ndarray:
+        if (mine := memory_owner(left)) is not None and (theirs := memory_owner(right)) is not None:
+            return mine is theirs
+    else:
         try:
             mine, theirs = left.untyped_storage(), right.untyped_storage()
-        except (AttributeError, RuntimeError):  # it is a record, or has parts instead
-            pass
-        else:
             if mine is theirs:
                 return True
-            if not (left.is_quantized or right.is_quantized or left.is_nested or right.is_nested):
-                return _torch_key(mine, left.is_cpu) == _torch_key(theirs, right.is_cpu)
+            if mine.data_ptr() != theirs.data_ptr():
+                return False
+        except (AttributeError, RuntimeError):  # it is a record, or has parts instead
+            pass
     return not set(storage_keys(left)).isdisjoint(storage_keys(right))
 
 
