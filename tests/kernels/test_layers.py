@@ -349,6 +349,17 @@ def test_lstm_of_a_wide_batch(mirror):
     nn.LSTM(4, 40)(noise(3, 20, 4))
 
 
+@pytest.mark.parametrize(
+    ("layer", "options"),
+    [(nn.LSTM, {}), (nn.LSTM, {"bias": False}), (nn.LSTM, {"proj_size": 40}), (nn.GRU, {})],
+)
+def test_narrow_layers_on_many_sequences(mirror, layer, options):
+    module = layer(20, 48, num_layers=2, bidirectional=True, batch_first=True, **options)
+    module(noise(12, 13, 20), module(noise(12, 12, 20))[1])
+    lengths = [14, 14, 9, 5, 5, 5, 4, 3, 3, 2, 1, 1]
+    module(nn.utils.rnn.pack_sequence([noise(length, 20) for length in lengths]))
+
+
 def test_grouped_products_in_each_form(mirror):
     ends = torch.tensor([4, 4, 12], dtype=torch.int32)
     aten._grouped_mm(noise(12, 8), noise(3, 16, 8).mT, ends)

@@ -20,6 +20,7 @@ from ivalue.kernels.nn.recurrent_cells import (
     Steps,
     check_state,
     dense_weights,
+    suited_to,
 )
 from ivalue.kernels.shape.sequences import checked_batch_sizes
 from ivalue.kernels.support.casting import in_opmath
@@ -79,8 +80,9 @@ class Stack:
         require(sizes, "expected a sequence of at least one step")
         stretches = list(_stretches(sizes))
         count, width, features, layers = sum(sizes), state[0].shape[-1], x.shape[-1], []
-        for at, weights in enumerate(self.weights):
-            check_state(self.cell, weights, x, state, (len(self.weights), sizes[0]))
+        for at, given in enumerate(self.weights):
+            check_state(self.cell, given, x, state, (len(self.weights), sizes[0]))
+            weights = suited_to(self.cell, given, sizes[0], len(sizes))
             direction = at % self.directions
             shape = count, features if at < self.directions else width * self.directions
             plan = [

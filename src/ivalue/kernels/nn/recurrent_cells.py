@@ -22,8 +22,10 @@ from ivalue.kernels.support.layers import (
     dtype_mismatch,
     require_rank,
     require_shape,
+    spread,
     with_shaped,
 )
+from ivalue.kernels.support.memory import contiguous_copy
 from ivalue.operators.kernel_table import Function, staged_kernel
 from ivalue.operators.promotion import Dtype, opmath
 from ivalue.tensors.bridge import Array
@@ -35,6 +37,10 @@ array to fill with each step's hidden state. Returns the last state."""
 Planner = Callable[[tuple[int, ...]], Layer]
 _FEW_UNITS = 640
 """For this many, a needless pass over one gate costs less than the calls that would avoid it."""
+_SMALL_PRODUCTS = range(1 << 14, 10**6)
+"""With this many multiplications, BLAS is twice as quick if both factors are in C order."""
+_WORTH_COPYING = 12
+"""How many steps make up for copying the narrowest weights."""
 
 
 class CellWeights(NamedTuple):
@@ -46,6 +52,13 @@ class CellWeights(NamedTuple):
     from_input: Planner
     from_hidden: Planner
     projection: Array | None = None
+    dense: tuple[Array, Array, Array | None, Array | None] | None = None
+    """The two matrices and the two biases that the maps apply, unless they are quantized."""
+    by_gate: Layer | None = None
+    """From an LSTM's inputs to their share of the gates, negated, with a matrix for each gate.
+
+    Where there is one, `from_input` changes nothing and `from_hidden` gives such matrices too.
+    """
 
 
 class Cell(NamedTuple):
@@ -91,25 +104,29 @@ def _gru_steps(weights: CellWeights, from_hidden: Layer) -> Steps:
 
 def _lstm_steps(weights: CellWeights, from_hidden: Layer) -> Steps:
     size, projection = weights.gates // 4, weights.projection
+    negate, is_by_row = weights.by_gate or np.negative, weights.by_gate is None
     one = constant(1, opmath(weights.dtype))
     add, subtract, divide, exp, tanh = np.add, np.subtract, np.divide, np.exp, np.tanh
 
     def steps(inputs: Array, state: State, outs: Array) -> State:
         hidden, batch = state[0], inputs.shape[1]
-        sums = np.empty((batch, 4 * size), one.dtype)
         # Ufuncs are quickest on whole arrays, so each gate of a batch is moved into one piece.
-        by_gate = sums.reshape(batch, 4, size).swapaxes(0, 1)
-        gates = np.ascontiguousarray(by_gate)
+        sums = gates = np.empty((4, batch, size), one.dtype)
+        if is_by_row:
+            sums = np.empty((batch, 4 * size), one.dtype)
+            scattered = sums.reshape(batch, 4, size).swapaxes(0, 1)
+            gates = np.ascontiguousarray(scattered)
+        must_move = is_by_row and batch > 1
         admit_and_forget, proposal, emit = gates[:2], gates[2], gates[3]
         divisors = (admit_and_forget, emit) if proposal.size > _FEW_UNITS else (gates,)
         # The negated candidate and the memory lie side by side, as their two gates do.
         both = np.empty((2, batch, size), one.dtype)
         candidate, memory = both[0], both[1]
         memory[...] = state[1]
-        for negated, out in zip(np.negative(inputs), outs, strict=False):
+        for negated, out in zip(negate(inputs), outs, strict=False):
             subtract(negated, from_hidden(hidden), sums)
-            if batch > 1:
-                gates[...] = by_gate
+            if must_move:
+                gates[...] = scattered
             tanh(proposal, candidate)
             for part in divisors:
                 add(exp(part, part), one, part)
@@ -152,12 +169,50 @@ def dense_weights(
     first, second = (None if bias is None else widen(bias) for bias in (b_ih, b_hh))
     if first is not None and second is not None and cell is not CELLS["gru"]:
         first, second = first + second, None  # only a GRU gates its second bias
+    for_input, for_hidden = widen(w_ih).T, widen(w_hh).T
     return CellWeights(
         w_ih.dtype,
         gates,
-        partial(plan_affine, widen(w_ih).T, first),
-        partial(plan_affine, widen(w_hh).T, second),
+        partial(plan_affine, for_input, first),
+        partial(plan_affine, for_hidden, second),
         None if w_hr is None else widen(w_hr).T,
+        (for_input, for_hidden, first, second),
+    )
+
+
+def suited_to(cell: Cell, weights: CellWeights, batch: int, length: int) -> CellWeights:
+    """Return the maps for `length` steps of a batch. Narrow weights are copied for them."""
+    size = weights.gates // cell.gate_count
+    if weights.dense is None or batch <= 4 or length < max(_WORTH_COPYING, size // 4):
+        return weights
+    for_input, for_hidden, first, second = weights.dense
+    if cell is not CELLS["lstm"]:
+        if batch * for_hidden.size not in _SMALL_PRODUCTS:
+            return weights
+        return weights._replace(
+            from_hidden=partial(plan_affine, contiguous_copy(for_hidden), second)
+        )
+    if batch * size * max(len(for_input), len(for_hidden)) not in _SMALL_PRODUCTS:
+        return weights
+
+    def split(matrix: Array) -> Array:
+        return contiguous_copy(matrix.reshape(len(matrix), 4, size).swapaxes(0, 1))
+
+    input_blocks, hidden_blocks = -split(for_input), split(for_hidden)
+    bias = None if first is None else spread(split(first[None]), (4, batch, size))
+
+    def by_gate(inputs: Array) -> Array:
+        negated: Array = np.ascontiguousarray(inputs)[:, None] @ input_blocks
+        if bias is not None:
+            negated -= bias[:, : inputs.shape[1]]
+        return negated
+
+    def from_input(shape: tuple[int, ...]) -> Layer:
+        weights.from_input(shape)  # which checks it
+        return lambda x: x
+
+    return weights._replace(
+        from_input=from_input, from_hidden=lambda _: hidden_blocks.__rmatmul__, by_gate=by_gate
     )
 
 
