@@ -10,7 +10,15 @@ from ivalue.errors import OperatorError
 from ivalue.kernels.math.comparisons import choose
 from ivalue.kernels.support.casting import cast, checked_number, widen
 from ivalue.kernels.support.checks import require, require_same_dtype
-from ivalue.kernels.support.pointwise import aten, binary, direct_call, nary, register, unary
+from ivalue.kernels.support.pointwise import (
+    aten,
+    binary,
+    blockwise,
+    direct_call,
+    nary,
+    register,
+    unary,
+)
 from ivalue.operators.kernel_table import Call, Function, kernel
 from ivalue.operators.promotion import (
     BOOL,
@@ -150,7 +158,8 @@ def _by_squaring(exponent: int) -> Function:
     *steps, last = [step for bit in bits for step in ("square", "times x")[: 1 + int(bit)]]
 
     def run(x: Array, out: Any = ...) -> Any:
-        held: Any = ...  # `out` may be `x`, so only the last step writes to it
+        # The steps read `x` again, so only the last may overwrite it.
+        held: Any = ... if out is ... or np.may_share_memory(x, out) else out
         result = x
         for step in steps:
             held = result = np.multiply(result, result if step == "square" else x, out=held)
@@ -158,7 +167,7 @@ def _by_squaring(exponent: int) -> Function:
         result = np.multiply(result, result if last == "square" else x, out=final)
         return result if exponent > 0 else np.divide(1, result, out=result)
 
-    return unary(run)
+    return unary(blockwise(run))
 
 
 _power = register("pow.Tensor_Tensor pow.Scalar", nary(_raised, "ifc", compares=True))

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +12,7 @@ from ivalue.errors import OperatorError
 from ivalue.kernels.support.casting import cast, in_opmath
 from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
 from ivalue.operators.kernel_table import kernel
-from ivalue.operators.promotion import INT32, INT64, kind_of, opmath
+from ivalue.operators.promotion import INT64, Dtype, kind_of, opmath
 from ivalue.tensors.bridge import Array
 
 _TAYLOR_TERMS = 18
@@ -40,7 +38,7 @@ def adjoint(x: Array) -> Array:
     return x.mT.conj()
 
 
-def _identities(like: Array) -> Array:
+def identities(like: Array) -> Array:
     return np.broadcast_to(np.eye(like.shape[-1], dtype=like.dtype), like.shape).copy()
 
 
@@ -82,10 +80,18 @@ def solve_triangular(a: Array, b: Array, upper: bool, left: bool, unit: bool) ->
         return solve_triangular(a.mT, b.mT, not upper, True, unit).mT
     size = a.shape[-1]
     require(b.shape[-2] == size, f"expected a right-hand side of {size} rows, got {b.shape[-2]}")
-    if size <= _LARGEST_FOR_LAPACK:
-        with suppress(np.linalg.LinAlgError):
-            if np.isfinite(x := _solved_by_lapack(a, b, upper, unit)).all():
+    return substituted(a, b, upper, unit)
+
+
+def substituted(a: Array, b: Array, upper: bool, unit: bool) -> Array:
+    """Solve with one triangle of `a`, for arguments that have been checked."""
+    if (size := a.shape[-1]) <= _LARGEST_FOR_LAPACK:
+        try:
+            x = _solved_by_lapack(a, b, upper, unit)
+            if np.count_nonzero(np.isfinite(x)) == x.size:
                 return x
+        except np.linalg.LinAlgError:
+            pass
     # Substitute row by row, so that a zero on the diagonal gives infinities, as in torch.
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     x = np.broadcast_to(b, batch + b.shape[-2:]).copy()
@@ -102,13 +108,13 @@ def _solved_by_lapack(a: Array, b: Array, upper: bool, unit: bool) -> Array:
     if not upper:
         flipped = _solved_by_lapack(a[..., ::-1, ::-1], b[..., ::-1, :], True, unit)
         return flipped[..., ::-1, :].copy()
-    is_read, identity = _upper_triangle(a.shape[-1], unit)
+    is_read, identity = _upper_triangle(a.shape[-1], unit, a.dtype)
     return np.linalg.solve(np.where(is_read, a, identity), b)
 
 
 @lru_cache(maxsize=32)
-def _upper_triangle(size: int, unit: bool) -> tuple[Array, Array]:
-    return ~np.tri(size, k=0 if unit else -1, dtype=bool), np.eye(size, dtype=bool)
+def _upper_triangle(size: int, unit: bool, dtype: Dtype) -> tuple[Array, Array]:
+    return ~np.tri(size, k=0 if unit else -1, dtype=bool), np.eye(size, dtype=dtype)
 
 
 @kernel("aten::triangular_solve")
@@ -129,95 +135,7 @@ def cholesky_solve(b: Array, factor: Array, upper: bool) -> Array:
 @kernel("aten::cholesky_inverse")
 def cholesky_inverse(factor: Array, upper: bool) -> Array:
     require(matrices(factor, square=True).diagonal(0, -2, -1).all(), "the factor is singular")
-    return cholesky_solve(_identities(factor), factor, upper)
-
-
-@kernel("aten::linalg_lu_factor_ex")
-def lu_factor_with_status(x: Array, pivot: bool, check_errors: bool) -> tuple[Array, Array, Array]:
-    """Eliminate with partial pivoting. Pivots and the first zero pivot count from 1."""
-    require(pivot, "LU without pivoting is not implemented on the CPU")
-    *batch, rows, columns = matrices(x).shape
-    steps, count = min(rows, columns), math.prod(batch)
-    lu, each = x.reshape(count, rows, columns).copy(), np.arange(count)
-    pivots, is_complex = np.empty((count, steps), INT32), kind_of(x.dtype) == "c"
-    for at in range(steps):
-        column, rest = lu[:, at:, at], slice(at + 1, None)
-        sizes = abs(column.real) + abs(column.imag) if is_complex else abs(column)
-        pivots[:, at] = best = at + sizes.argmax(1)
-        lu[each, best], lu[:, at] = lu[:, at].copy(), lu[each, best]
-        head, below = column[:, :1], column[:, 1:]
-        np.divide(below, head, out=below, where=head != 0)
-        lu[:, rest, rest] -= below[:, :, None] * lu[:, None, at, rest]
-    pivots += 1
-    is_zero = lu.diagonal(0, 1, 2) == 0
-    status = np.zeros(count, INT32)
-    if is_zero.any():
-        status[:] = (is_zero.argmax(1) + 1) * is_zero.any(1)
-    require(not (check_errors and status.any()), "the matrix is singular")
-    return lu.reshape(x.shape), pivots.reshape(*batch, steps), status.reshape(batch)
-
-
-@kernel("aten::linalg_lu_factor")
-def _lu_factor(x: Array, pivot: bool) -> tuple[Array, Array]:
-    return lu_factor_with_status(x, pivot, True)[:2]
-
-
-@kernel("aten::lu_unpack")
-def lu_unpack(lu: Array, pivots: Array, data: bool = True, order: bool = True) -> tuple[Array, ...]:
-    *batch, rows, columns = matrices(lu).shape
-    steps = min(rows, columns)
-    permutation = lower = upper = np.empty(0, lu.dtype)
-    if data:
-        lower = np.tril(lu[..., :steps], -1) + np.eye(rows, steps, dtype=lu.dtype)
-        upper = np.triu(lu[..., :steps, :])
-    if order:
-        problem = f"expected int32 pivots from 1 to {rows}"
-        require(pivots.dtype == INT32 and pivots.shape == (*batch, steps), problem)
-        orders = []
-        for swaps in pivots.reshape(math.prod(batch), steps).tolist():
-            require(not swaps or 0 < min(swaps) <= max(swaps) <= rows, problem)
-            orders.append(held := list(range(rows)))
-            for at, other in enumerate(swaps):
-                held[at], held[other - 1] = held[other - 1], held[at]
-        sources = np.array(orders, INT64).reshape(*batch, rows)
-        permutation = np.eye(rows, dtype=lu.dtype).take(sources, 0).mT
-    return permutation, lower, upper
-
-
-@kernel("aten::linalg_lu")
-def _lu(x: Array, pivot: bool) -> tuple[Array, ...]:
-    return lu_unpack(*lu_factor_with_status(x, pivot, False)[:2])
-
-
-@kernel("aten::linalg_lu_solve")
-def lu_solve(lu: Array, pivots: Array, b: Array, left: bool, conjugated: bool) -> Array:
-    if not left:
-        return adjoint(lu_solve(lu, pivots, adjoint(matrices(b)), True, not conjugated))
-    permutation = lu_unpack(lu, pivots, False)[0]
-    if conjugated:
-        halfway = solve_triangular(adjoint(lu), b, False, True, False)
-        return np.asarray(permutation @ solve_triangular(adjoint(lu), halfway, True, True, True))
-    halfway = solve_triangular(lu, permutation.mT @ matrices(b), False, True, True)
-    return solve_triangular(lu, halfway, True, True, False)
-
-
-kernel("aten::_lu_with_info")(lu_factor_with_status)
-kernel("aten::lu_solve")(lambda b, lu, pivots: lu_solve(lu, pivots, b, True, False))
-
-
-@kernel("aten::linalg_solve_ex")
-def _solve_with_status(a: Array, b: Array, left: bool, check_errors: bool) -> tuple[Array, Array]:
-    with suppress(np.linalg.LinAlgError):  # only a factorization says which matrix is singular
-        return solve(a, b, left), np.zeros(a.shape[:-2], INT32)
-    lu, pivots, status = lu_factor_with_status(matrices(a, square=True), True, check_errors)
-    if b.ndim == 1 or b.shape == a.shape[:-1]:
-        return lu_solve(lu, pivots, b[..., None], left, False)[..., 0], status
-    return lu_solve(lu, pivots, b, left, False), status
-
-
-@kernel("aten::linalg_inv_ex")
-def _inverse_with_status(x: Array, check_errors: bool) -> tuple[Array, Array]:
-    return _solve_with_status(x, _identities(matrices(x, square=True)), True, check_errors)
+    return cholesky_solve(identities(factor), factor, upper)
 
 
 @kernel("aten::linalg_matrix_power", "aten::matrix_power")
@@ -236,9 +154,9 @@ def matrix_exp(x: Array) -> Array:
     halvings = np.frexp(abs(exact).sum(-2, keepdims=True).max(-1, keepdims=True, initial=0))[1]
     halvings = np.maximum(halvings, 0)
     exact /= 2.0**halvings
-    result = identities = _identities(exact)
+    result = identity = identities(exact)
     for term in range(_TAYLOR_TERMS, 0, -1):
-        result = identities + exact @ result / term
+        result = identity + exact @ result / term
     for done in range(halvings.max(initial=0)):
         result = np.where(halvings > done, result @ result, result)
     return cast(result, x.dtype)

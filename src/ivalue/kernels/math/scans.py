@@ -14,6 +14,7 @@ from ivalue.kernels.shape.joins import cat
 from ivalue.kernels.shape.views import along
 from ivalue.kernels.support.casting import cast, widen
 from ivalue.kernels.support.checks import require, require_kind
+from ivalue.kernels.support.pieces import in_pieces
 from ivalue.kernels.support.pointwise import aten
 from ivalue.operators.dims import wrap_dim, wrap_dims
 from ivalue.operators.kernel_table import Function, kernel
@@ -33,6 +34,9 @@ from ivalue.operators.promotion import (
 from ivalue.tensors.bridge import Array
 
 _DOUBLED = {FLOAT32: FLOAT64, COMPLEX64: COMPLEX128}
+_BLOCK = 16
+_TRIANGLE = np.tri(_BLOCK).T.copy()
+_WORTH_BLOCKS = 1 << 13
 
 
 def _accumulated(ufunc: np.ufunc, x: Array, dim: int) -> Array:
@@ -49,7 +53,33 @@ def _accumulated(ufunc: np.ufunc, x: Array, dim: int) -> Array:
 
 @kernel("aten::cumsum")
 def cumsum(x: Array, dim: int, code: int | None = None) -> Array:
-    return _accumulated(np.add, cast(x, accumulating_dtype(x.dtype, code)), dim)
+    x = cast(x, accumulating_dtype(x.dtype, code))
+    is_long = x.size >= _WORTH_BLOCKS and x.shape[-1] >= 2 * _BLOCK
+    if is_long and x.dtype == FLOAT32 and wrap_dim(dim, x.ndim) == x.ndim - 1:
+        rows, result = x.reshape(-1, x.shape[-1]), np.empty(x.shape, FLOAT32)
+        sums = result.reshape(rows.shape)
+        in_pieces(
+            lambda piece: _sum_in_blocks(rows[piece], sums[piece]), len(rows), 2 * x.shape[-1]
+        )
+        return result
+    return _accumulated(np.add, x, dim)
+
+
+def _sum_in_blocks(rows: Array, out: Array) -> None:
+    """Multiply each block of a row by a triangle of ones, starting from the sum before it.
+
+    `accumulate` waits for each addition in turn. In float64, their order hardly shows in float32.
+    """
+    count, length = rows.shape
+    padded = np.empty((count, length + -length % _BLOCK))
+    padded[:, :length], padded[:, length:] = rows, 0
+    blocks = padded.reshape(-1, _BLOCK)
+    totals = blocks.dot(_TRIANGLE[0]).reshape(count, -1).cumsum(1)
+    if np.isfinite(totals[:, -1]).all():  # or the triangle's zeros would spread NaN backwards
+        padded[:, _BLOCK::_BLOCK] += totals[:, :-1]
+        out[...] = (blocks @ _TRIANGLE).reshape(padded.shape)[:, :length]
+    else:
+        out[...] = _accumulated(np.add, rows, 1)
 
 
 @kernel("aten::cumprod")

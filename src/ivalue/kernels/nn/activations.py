@@ -20,6 +20,7 @@ from ivalue.kernels.math.error_function import erf
 from ivalue.kernels.shape.views import along
 from ivalue.kernels.support.casting import cast, checked_number, in_opmath, widen
 from ivalue.kernels.support.checks import require, require_kind
+from ivalue.kernels.support.half_precision import astype
 from ivalue.kernels.support.layers import Layer, constant, planned_for
 from ivalue.kernels.support.pointwise import aten, blockwise
 from ivalue.kernels.support.seeding import generator
@@ -50,7 +51,7 @@ def _activation(names: str, kinds: str = "f") -> Callable[[Function], Function]:
             function = function if is_small else blockwise(function)
             if wide == dtype:
                 return function
-            return lambda x, out=...: function(x.astype(wide)).astype(dtype)
+            return lambda x, out=...: astype(function(astype(x, wide)), dtype)
 
         def run(x: Array, *options: Any, out: Any = ...) -> Any:
             return function_for(x.dtype, x.size <= _SMALL, *options)(x, out=out)

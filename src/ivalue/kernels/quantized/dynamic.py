@@ -14,7 +14,8 @@ import numpy as np
 from ivalue.errors import brief
 from ivalue.kernels.math.products import linear, plan_affine
 from ivalue.kernels.nn.activations import relu
-from ivalue.kernels.nn.embeddings import bag_bounds, check_indices, reduce_bags
+from ivalue.kernels.nn.bags import bag_sums, bags_at
+from ivalue.kernels.nn.embeddings import check_indices
 from ivalue.kernels.nn.recurrent import register_stack
 from ivalue.kernels.nn.recurrent_cells import CELLS, Cell, CellWeights, single_step
 from ivalue.kernels.quantized.quantization import centred, choose_mapping, quantized
@@ -182,9 +183,8 @@ def _embed_bags(
 ) -> Array:
     """Sum the bags, as torch does whatever the mode."""
     rows = _embed(packed, indices.ravel(), is_pruned or mapping is not None)
-    if sample_weights is not None:
-        rows *= sample_weights.reshape(len(rows), 1)
+    weights = None if sample_weights is None else sample_weights.reshape(len(rows))
     if offsets is None:
         require_rank(indices, "indices without offsets", 2)
         offsets, includes_last = np.arange(len(indices)) * indices.shape[1], False
-    return reduce_bags(rows, bag_bounds(len(rows), offsets, includes_last))
+    return bag_sums(rows, np.arange(len(rows)), weights, bags_at(offsets, len(rows), includes_last))

@@ -15,17 +15,18 @@ from ivalue.kernels.support.checks import require
 from ivalue.kernels.support.pointwise import aten
 from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import kernel
-from ivalue.operators.promotion import BOOL, INT32, INT64
+from ivalue.operators.promotion import BOOL, INT32, INT64, Dtype
 from ivalue.tensors.bridge import Array
 
 _ALL = slice(None)
 _FEW = 16
+_UNSIGNED: dict[Dtype, Any] = {INT64: np.dtype(np.uint64), INT32: np.dtype(np.uint32)}
 _REMEMBERED = 8192
 
 
 def require_indices(index: Array, size: int | None = None) -> None:
     """Refuse other dtypes and, given a `size`, what lies outside it: NumPy wraps negatives."""
-    if index.dtype != INT64 and index.dtype != INT32 and index.size:
+    if index.dtype not in _UNSIGNED and index.size:
         raise OperatorError(f"expected indices of dtype int64 or int32, got {index.dtype}")
     if size is None or not index.size:
         return
@@ -34,8 +35,9 @@ def require_indices(index: Array, size: int | None = None) -> None:
         fits = min(listed) >= 0 and max(listed) < size
     else:
         # Read without its sign, a negative index is huge.
-        unsigned = index.view(np.uint64 if index.itemsize == 8 else np.uint32)
-        fits = unsigned.item(unsigned.argmax()) < min(size, 1 << 8 * index.itemsize - 1)
+        unsigned = index.view(_UNSIGNED[index.dtype])
+        largest = unsigned.item(unsigned.argmax())
+        fits = largest < size and (largest < 1 << 31 or index.itemsize == 8)
     if not fits:
         wrong = index.min() if index.min() < 0 else index.max()
         raise IndexError(f"the index {wrong} is outside a size of {size}")

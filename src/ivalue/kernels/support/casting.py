@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast as assume
 import numpy as np
 
 from ivalue.errors import MissingOperatorError, OperatorError
+from ivalue.kernels.support.half_precision import astype
 from ivalue.kernels.support.memory import preserved_order
 from ivalue.operators.promotion import (
     BOOL,
@@ -41,14 +42,14 @@ def _stops(source: Dtype, target: Dtype) -> tuple[Dtype, ...]:
 def cast(operand: Operand, dtype: Dtype) -> Array:
     """Return an operand as an array of `dtype`, itself if it is one. Integers wrap around."""
     array: Array = np.asarray(operand)
-    if array.dtype == dtype:
+    if array.dtype is dtype or array.dtype == dtype:
         return array
     if isinstance(operand, TensorRecord):
         raise MissingOperatorError(f"expected a dense tensor, got {operand!r}")
     order = preserved_order(array)
     for stop in _stops(array.dtype, dtype):
         array = _for_dtype(array, stop).astype(stop, order, copy=False)
-    return _for_dtype(array, dtype).astype(dtype, order)
+    return astype(_for_dtype(array, dtype), dtype, order)
 
 
 def _for_dtype(array: Array, dtype: Dtype) -> Array:
@@ -119,4 +120,4 @@ def _recast(value: Any, source: Dtype, target: Dtype) -> Any:
     if isinstance(value, SparseTensor):
         return value.with_parts(_recast(value.parts, source, target))
     is_source = isinstance(value, np.ndarray) and value.dtype == source
-    return value.astype(target) if is_source else value
+    return astype(value, target) if is_source else value

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ivalue.errors import OperatorError
+from ivalue.kernels.support.half_precision import astype
 from ivalue.operators.promotion import Dtype, opmath
 from ivalue.tensors.bridge import Array
 
@@ -66,7 +67,7 @@ def planned_for(dtype: Dtype, plan: Callable[[tuple[int, ...]], Layer]) -> Layer
 def widened(layer: Layer, dtype: Dtype) -> Layer:
     """Make a layer that computes in `opmath(dtype)` take and return `dtype`."""
     wide = opmath(dtype)
-    return layer if wide == dtype else lambda x: layer(x.astype(wide)).astype(dtype)
+    return layer if wide == dtype else lambda x: astype(layer(astype(x, wide)), dtype)
 
 
 def with_shaped(shaped: Callable[..., Callable[..., Any]]) -> Callable[..., Any]:

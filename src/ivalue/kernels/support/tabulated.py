@@ -17,7 +17,6 @@ from ivalue.operators.promotion import FLOAT32, FLOAT64, INT32
 from ivalue.tensors.bridge import Array
 
 _MANTISSA_BITS = 23
-_MANTISSA = np.array(2**_MANTISSA_BITS - 1, INT32)
 
 
 def each_element(function: Callable[[float], float], x: Array) -> Array:
@@ -37,10 +36,12 @@ def tabulated(
     floor, ceiling = np.array(low, FLOAT32), np.array(high, FLOAT32)
     # Floats this large are one line apart, so adding it leaves the line's number in the mantissa.
     shift = np.array(2**_MANTISSA_BITS / lines_per_unit - low, FLOAT32)
+    count = (high - low) * lines_per_unit + 1
+    mask = np.array(2 ** count.bit_length() - 1, INT32)
 
     @cache
     def lines() -> tuple[Array, Array]:
-        middles = low + np.arange((high - low) * lines_per_unit + 1) / lines_per_unit
+        middles = low + np.arange(count) / lines_per_unit
         reach = math.sqrt(1 / 8) / lines_per_unit  # Chebyshev's points give the least error
         left, right = (each_element(function, middles + step) for step in (-reach, reach))
         slopes = ((right - left) / (2 * reach)).astype(FLOAT32)
@@ -53,10 +54,11 @@ def tabulated(
         result: Array = x.clip(floor, ceiling, out)
         scratch = np.add(result, shift, out=..., order="C")
         bits = scratch.view(INT32)
-        bits &= _MANTISSA
+        bits &= mask
         places = bits.astype(np.intp)
-        result *= slopes.take(places, None, scratch, "clip")  # NaN has no place
-        result -= drops.take(places, None, scratch, "clip")
+        # Only NaN can have a place outside the table. "wrap" is the quickest mode of `take`.
+        result *= slopes.take(places, None, scratch, "wrap")
+        result -= drops.take(places, None, scratch, "wrap")
         return result
 
     return run
