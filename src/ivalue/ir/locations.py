@@ -48,3 +48,8 @@ class Inlined(NamedTuple):
 def inlined(call: Location | None, inner: Location | None) -> Location | None:
     """Return the location of `inner` as reached through `call`."""
     return inner if call is None else call if inner is None else Inlined(call, inner)
+
+
+def located(problem: str, *locations: Location | None) -> str:
+    """Return a message with the model's source lines under it."""
+    return "\n".join([problem, *dict.fromkeys(it.describe() for it in locations if it is not None)])

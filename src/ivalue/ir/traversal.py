@@ -1,12 +1,13 @@
-"""Go through nodes: along a block's linked list, which may be edited meanwhile, and into blocks."""
+"""Go through a graph: along a block's list, which may be edited, into blocks, and along edges."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
 Block = TypeVar("Block")
 Node = TypeVar("Node")
+T = TypeVar("T")
 
 
 class Link(Generic[Block, Node]):
@@ -42,3 +43,15 @@ def descend(root: Block, steps: Callable[[Block], Iterator[Block]]) -> None:
             pending.pop()
         else:
             pending.append(steps(block))
+
+
+def reached(starts: Iterable[T], successors: Callable[[T], Iterable[T] | None]) -> Iterator[T]:
+    """Yield `starts` and all that they lead to, each once and the nearest first."""
+    pending = list(dict.fromkeys(starts))
+    seen = set(pending)
+    for current in pending:
+        yield current
+        for other in successors(current) or ():
+            if other not in seen:
+                seen.add(other)
+                pending.append(other)

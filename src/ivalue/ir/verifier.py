@@ -10,6 +10,7 @@ from ivalue.errors import Error, GraphError, describe
 from ivalue.ir.attributes import AttributeKind, GraphBase
 from ivalue.ir.constants import constant_value
 from ivalue.ir.literals import Elided
+from ivalue.ir.locations import located
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.traversal import descend
 from ivalue.types import model
@@ -97,9 +98,13 @@ def verify(graph: Block) -> None:
                 graphs.append((node.attribute("Subgraph"), depth + 1))
 
 
+def refusal(problem: str, *nodes: Node) -> GraphError:
+    """Build the error for what a pass cannot do, with the model's source lines."""
+    return GraphError(located(problem, *(it.location for it in nodes)))
+
+
 def fault(node: Node, problem: str) -> GraphError:
-    place = "" if node.location is None else f"\n{node.location.describe()}"
-    return GraphError(f"{node.kind}: {problem}{place}")
+    return refusal(f"{node.kind}: {problem}", node)
 
 
 def _in_scope_order(graph: Block) -> list[Node]:

@@ -21,6 +21,7 @@ from ivalue.ir.constants import constant_value
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import ABSENT
 from ivalue.ir.nodes import Block, Node, Value
+from ivalue.ir.traversal import reached
 from ivalue.operators.op_info import OpInfo, is_mutable, op_info
 from ivalue.passes.node_effects import CALLS
 from ivalue.types import model
@@ -123,10 +124,10 @@ class Effects:
 
     def written(self) -> tuple[set[Slot], list[Any]]:
         """Return the attributes, and the constants, whose tensors may be written in place."""
-        reached: list[Any] = list(self._reached(self._writes))
-        values = [place[1] for place in reached if type(place) is tuple]
+        places: list[Any] = list(self._reached(self._writes))
+        values = [place[1] for place in places if type(place) is tuple]
         constants = [constant_value(v) for v in values if v.node.kind == "prim::Constant"]
-        return {place for place in reached if type(place) is Slot}, constants
+        return {place for place in places if type(place) is Slot}, constants
 
     def writes_arguments(self, graph: Graph) -> bool:
         """Whether a graph that was added may write, or keep to write, a tensor that it is given."""
@@ -146,12 +147,7 @@ class Effects:
         return {place for place in self._reached(self._resizes) if type(place) is Slot}
 
     def _reached(self, starts: list[Hashable]) -> Iterator[Hashable]:
-        seen, pending = set(starts), list(starts)
-        while pending:
-            yield (place := pending.pop())
-            fresh = set(self._sources.get(place, ())) - seen
-            seen |= fresh
-            pending += fresh
+        return reached(starts, self._sources.get)
 
     def _frame(self, graph: Graph, flags: list[Any]) -> _Frame:
         variants, key = self._frames[graph], tuple(flags)

@@ -17,7 +17,9 @@ from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation
 from ivalue.ir.overloads import node_schema
 from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS
+from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.op_info import OpInfo, op_info
+from ivalue.types.relations import erase
 
 CALLS = frozenset(
     f"prim::{name}" for name in ("CallMethod", "CallFunction", "fork", "awaitable", "Enter", "Exit")
@@ -65,6 +67,27 @@ def written(node: Node, operation: Operation | None) -> list[Value]:
         return []
     statistics = info.statistics if info.statistics and has_effects(node, operation) else ()
     return [node.input(at) for at in info.writes + statistics]
+
+
+def declared_writes(info: OpInfo) -> tuple[int, ...]:
+    """Return the arguments that it writes. One without a record is taken at its schema's word."""
+    if info.has_record:
+        return info.writes
+    return tuple(at for at, it in enumerate(info.schema.arguments) if it.is_mutable)
+
+
+def is_only_read(listed: Value) -> bool:
+    """Whether a list reaches nothing that may change it, keep it or hand it on."""
+
+    def only_reads(user: Node, at: int) -> bool:
+        if (info := info_of(user)) is None:
+            return user.kind == "prim::ListUnpack"
+        is_on_tensors = info.has_record and not is_builtin(info.schema.full_name)
+        hands_on = any(erase(it.type) is erase(listed.type) for it in user.outputs)
+        may_keep = is_builtin(info.schema.full_name) and not info.is_pure
+        return at not in declared_writes(info) and (is_on_tensors or not (hands_on or may_keep))
+
+    return all(only_reads(*use) for use in listed.uses)
 
 
 def flows(node: Node, operation: Operation | None) -> Iterator[tuple[Value, Value]]:

@@ -9,8 +9,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ivalue.backends.python.plain import PlainCode
 from ivalue.backends.python.programs import MISS, compile_functional
 from ivalue.calls.registry import revision
@@ -26,11 +24,11 @@ from ivalue.passes.differentiate.assumptions import FAILED, Assumptions, Branche
 from ivalue.passes.differentiate.gradient_programs import gradient_program
 from ivalue.passes.differentiate.table import rule_revision
 from ivalue.passes.flat.examples import (
-    Shapes,
-    leaves_of,
+    Example,
+    Examples,
     likely_to_change,
-    shapes_of,
     shared_symbols,
+    varied_calls,
 )
 from ivalue.passes.specialize.specializer import parameter_names
 from ivalue.passes.specialize.terms import CannotSpecialize
@@ -39,16 +37,10 @@ from ivalue.values.collector import collector_paused
 
 _MOST_VARIANTS = 16
 _MOST_BUILDS_FOR_A_CALL = 64
-_MOST_REMEMBERED = 8
 
 
 class _NotDifferentiated(Exception):
     """No program could be made for a call. The argument says why."""
-
-
-class _Call(NamedTuple):
-    shapes: Shapes
-    numbers: dict[Path, Any]
 
 
 class _Variant(NamedTuple):
@@ -68,8 +60,7 @@ class GradientVariants:
         self.variants: tuple[_Variant, ...] = ()
         self.calls = self.builds = 0
         self._revision = revision() + rule_revision()
-        self._seen: dict[object, list[_Call]] = {}
-        """For each form of the arguments, the calls that were built for."""
+        self._examples = Examples()
 
     def newest(self) -> Function:
         return self.variants[0].function if self.variants else self._ordinary.newest()
@@ -128,17 +119,13 @@ class GradientVariants:
 
     def _build(self, arguments: Sequence[Any], guesses: dict[int, int]) -> _Variant:
         self.builds += 1
-        leaves = dict(leaves_of(arguments))
-        seen = self._seen.setdefault(tuple((at, _kind_of(it)) for at, it in leaves.items()), [])
-        numbers = {path: it for path, it in leaves.items() if type(it) in (int, float)}
-        seen.append(_Call(shapes_of(arguments), numbers))
-        del seen[1 : max(len(seen) - _MOST_REMEMBERED, 1)]
-
+        seen = self._examples.like(Example.of(arguments))
+        self._examples.add(seen[0])
         shapes = [call.shapes for call in seen]
         symbols = shared_symbols(
             parameter_names(self._graph), shapes, {}, likely_to_change(arguments)
         )
-        calls = [arguments, _with_other_numbers(arguments, (), seen)]
+        calls = varied_calls(arguments, seen)
         first: Exception | None = None
         # Each attempt takes more as given, and so fits fewer calls.
         for sizes, assumed in [
@@ -166,19 +153,3 @@ def _only_guards(program: Program) -> Program:
     for value in program.graph.inputs[: len(program.inputs)]:
         graph.add_input(value.type)
     return Program(graph, program.parameters, program.inputs, program.guards, result=Fixed(None))
-
-
-def _kind_of(leaf: Any) -> object:
-    return (leaf.dtype, leaf.ndim) if isinstance(leaf, np.ndarray) else type(leaf)
-
-
-def _with_other_numbers(value: Any, path: Path, seen: list[_Call]) -> Any:
-    """Return arguments that differ in each number that has changed, which makes it an input."""
-    if isinstance(value, dict):
-        return {key: _with_other_numbers(it, (*path, key), seen) for key, it in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_with_other_numbers(it, (*path, at), seen) for at, it in enumerate(value)]
-        return items if isinstance(value, list) else tuple.__new__(type(value), items)
-    if type(value) not in (int, float):
-        return value
-    return next((it.numbers[path] for it in seen if it.numbers[path] != value), value)

@@ -12,6 +12,7 @@ from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import AUTOGRAD_CALLS, Callee, Linker
 from ivalue.ir.nodes import Node
+from ivalue.ir.traversal import reached
 from ivalue.operators.kernel_table import Function
 from ivalue.operators.preparing import PREPARING
 from ivalue.passes.effects import Effects, Slot, check_dispatch
@@ -181,14 +182,12 @@ class ModelLinker(Linker):
 
     def reached_from(self, graph: Graph) -> list[Graph]:
         """Return a graph and all that it may call."""
-        found = {graph: None}
-        for caller in (pending := [graph]):
+
+        def called(caller: Graph) -> Iterator[Graph]:
             calls = (it for it in caller.walk() if it.kind in CALLS or it.has_attribute("Subgraph"))
-            pending += (
-                new := {it: None for call in calls for it in self.callees(call) if it not in found}
-            )
-            found |= new
-        return pending
+            return (callee for call in calls for callee in self.callees(call))
+
+        return list(reached([graph], called))
 
     def method(self, owner: ClassType, name: str) -> Callee:
         if owner.name.startswith(CUSTOM_CLASSES):

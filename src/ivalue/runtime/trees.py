@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ivalue.errors import Error, ScriptError
-from ivalue.runtime import restoring, trace_refusal as tracing, weights
+from ivalue.runtime import restoring, trace_refusal, weights
 from ivalue.runtime.instances import Instance, methods_in
 from ivalue.values.class_registry import find_by_name
 from ivalue.values.identity_dict import CONTAINERS
@@ -102,14 +102,14 @@ class Tree:
         """Return what converts a method's arguments, what runs it and what converts its result."""
         is_torch = member._code.tensors == "torch"
         made: tuple[Function, Function, Function]
-        made = (tracing.uncompiled(self._entry) if is_torch else self._entry)(member, method)
+        made = (trace_refusal.uncompiled(self._entry) if is_torch else self._entry)(member, method)
         return made
 
     def _entry(
         self, member: Member, method: FunctionDefinition
     ) -> tuple[Function, Function, Function]:
         linker, is_torch = member._code.linker, member._code.tensors == "torch"
-        with tracing.outside_of_tracing() if is_torch else linker.lock:
+        with trace_refusal.outside_of_tracing() if is_torch else linker.lock:
             boundary = linker.boundary(method)
             run = linker.entry(method)
             if linker.effects.returns_attributes(linker.graph(method)):
@@ -120,7 +120,7 @@ class Tree:
                 run = linker.entry(method)
             arguments: Function = boundary.arguments
             if is_torch:
-                run = tracing.traceable(run, partial(linker.plain_entry, method))
+                run = trace_refusal.traceable(run, partial(linker.plain_entry, method))
             if linker.effects.writes_arguments(linker.graph(method)):
                 run = partial(_run_on_writable, run) if member._code.tensors == "numpy" else run
                 arguments, run = _as_given, partial(_run_writer, boundary, run)

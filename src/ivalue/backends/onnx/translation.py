@@ -17,7 +17,7 @@ from ivalue.ir.constants import constant_value
 from ivalue.ir.locations import Location
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.overloads import node_schema
-from ivalue.ir.verifier import STRUCTURAL_KINDS
+from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS
 from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.op_info import op_info
 from ivalue.passes.builder.handles import leaves
@@ -25,7 +25,6 @@ from ivalue.types import model
 from ivalue.types.model import ListType, TensorType, Type
 
 _IGNORED = ("prim::Print", "aten::warn", "aten::set_grad_enabled")
-_CASTS = ("prim::unchecked_cast", "prim::unchecked_unwrap_optional", "prim::profile")
 
 
 class Refusal(NamedTuple):
@@ -162,7 +161,7 @@ class Translator:
                 return [tuple(inputs)]
             case _ if not _is_usable(first):
                 return [Opaque(None)] * len(types)
-            case kind if kind in _CASTS:
+            case kind if kind in CASTS:
                 return inputs
             case "prim::TupleUnpack":
                 return list(first)

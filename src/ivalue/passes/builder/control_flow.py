@@ -16,8 +16,7 @@ from ivalue.passes.builder.handles import (
 )
 from ivalue.types import model
 from ivalue.types.model import ListType, TensorType, Type
-from ivalue.types.relations import erase, optional, unify
-from ivalue.types.sizes import Size
+from ivalue.types.relations import erase, unify
 
 
 def branch(
@@ -61,16 +60,10 @@ def merged(
 
 
 def _joined(first: Type, second: Type) -> Type | None:
-    if isinstance(first, TensorType) and isinstance(second, TensorType):
-        shape: tuple[Size | None, ...] | None = None
-        if None not in (first.shape, second.shape):
-            a, b = first.shape or (), second.shape or ()
-            if len(a) == len(b):
-                shape = tuple(m if m == n else None for m, n in zip(a, b, strict=True))
-        return TensorType(first.dtype if first.dtype is second.dtype else None, shape)
-    if model.NONE in (first, second) and first is not second:
-        return optional(second if first is model.NONE else first)
-    return first if first is second else unify(erase(first), erase(second))
+    """Tensors, also optional ones, keep what both types know; containers lose such details."""
+    are_tensors = isinstance(first, TensorType) and isinstance(second, TensorType)
+    keeps_details = are_tensors or first is second or model.NONE in (first, second)
+    return unify(first, second) if keeps_details else unify(erase(first), erase(second))
 
 
 def loop(

@@ -6,15 +6,16 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ivalue.calls.registry import find_implementation, is_user_kernel
-from ivalue.errors import Error, GraphError
+from ivalue.errors import Error
 from ivalue.ir.constants import constant_value
 from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.overloads import node_schema
-from ivalue.ir.verifier import STRUCTURAL_KINDS
+from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS, refusal
 from ivalue.operators.kernel_table import is_builtin
-from ivalue.operators.op_info import OpInfo, op_info
+from ivalue.operators.op_info import op_info
 from ivalue.operators.schemas import Schema
+from ivalue.passes.abstract_join import symbols_in
 from ivalue.passes.builder.control_flow import as_unknown, branch, loop
 from ivalue.passes.builder.graph_builder import Builder
 from ivalue.passes.builder.handles import (
@@ -35,15 +36,14 @@ from ivalue.passes.decompose.table import (
     find_rule,
     load_rules,
 )
-from ivalue.passes.node_effects import info_of
+from ivalue.passes.node_effects import declared_writes, info_of, is_only_read
 from ivalue.types import model
 from ivalue.types.model import ListType, OptionalType, TensorType, Type
 from ivalue.types.relations import erase
-from ivalue.types.sizes import UndecidedError, symbols_of
+from ivalue.types.sizes import UndecidedError
 from ivalue.values.collector import collector_paused
 
 _NUMBERS = (model.FLOAT, model.BOOL, model.COMPLEX, model.SCALAR)
-_CASTS = ("prim::unchecked_cast", "prim::unchecked_unwrap_optional", "prim::profile")
 # What a rule raises for arguments that it cannot tell enough of, or that the run will refuse.
 GIVING_UP = (UndecidedError, Error, LookupError, ArithmeticError, TypeError, ValueError)
 
@@ -73,7 +73,7 @@ class Translation(Builder):
         self._reasons: dict[Node, str] = {}
         self._changed_lists = _changed_lists(source)
         for value in source.inputs:
-            self.sizes.taken |= _symbols_in(value.type)
+            self.sizes.taken |= symbols_in(value.type)
 
     def run(self) -> Decomposed:
         with self.active():
@@ -128,7 +128,7 @@ class Translation(Builder):
     def bind(self, values: Sequence[Value], handles: Sequence[Handle]) -> None:
         for value, handle in zip(values, handles, strict=True):
             may_change = isinstance(handle, list) and erase(value.type) in self._changed_lists
-            if may_change and not _is_only_read(value):
+            if may_change and not is_only_read(value):
                 handle = as_unknown(self, handle, value.type)
             self.handles[value] = handle
 
@@ -143,9 +143,10 @@ class Translation(Builder):
         kernel = find_implementation(schema, "numpy")
         if kernel is not None and is_user_kernel(schema, kernel):
             return self.users_operator(node, schema, inputs)
-        if any(isinstance(node.input(at).type, TensorType) for at in _written(op_info(schema))):
-            place = "" if node.location is None else f"\n{node.location.describe()}"
-            raise GraphError(f"{schema.full_name} writes to a tensor in place{place}")
+        if any(
+            isinstance(node.input(at).type, TensorType) for at in declared_writes(op_info(schema))
+        ):
+            raise refusal(f"{schema.full_name} writes to a tensor in place", node)
         declared = [value.type for value in node.outputs]
         if schema.name in ("aten::__is__", "aten::__isnot__") and any(it is None for it in inputs):
             if not any(isinstance(it, Unknown) for it in inputs):
@@ -213,7 +214,7 @@ class Translation(Builder):
                 return list(self.call("chunk.", arguments, {}))
             case "prim::Uninitialized":
                 return [Unknown(self.append(Node(node.kind, (), types)).output)]
-            case kind if kind in _CASTS:
+            case kind if kind in CASTS:
                 if not isinstance(first, Unknown):
                     return inputs
                 held = first.value.type
@@ -260,12 +261,6 @@ def _viewed(value: Value) -> list[Value]:
     return chain
 
 
-def _written(info: OpInfo) -> Sequence[int]:
-    """An operator without a record is taken at its schema's word."""
-    declared = [at for at, it in enumerate(info.schema.arguments) if it.is_mutable]
-    return info.writes if info.has_record else declared
-
-
 def _changed_lists(graph: Graph) -> set[Type]:
     """Return the types of the lists that some node may change."""
     found = set()
@@ -274,24 +269,8 @@ def _changed_lists(graph: Graph) -> set[Type]:
         if lists and (node.kind not in STRUCTURAL_KINDS or node.kind.startswith("prim::Call")):
             info = info_of(node)
             found |= {
-                erase(node.input(at).type) for at in lists if not info or at in _written(info)
+                erase(node.input(at).type)
+                for at in lists
+                if not info or at in declared_writes(info)
             }
     return found
-
-
-def _is_only_read(value: Value) -> bool:
-    def reads(user: Node, at: int) -> bool:
-        if user.kind == "prim::ListUnpack":
-            return True
-        info = info_of(user)
-        may_keep = is_builtin(info.schema.full_name) and not info.is_pure if info else True
-        passes_on = any(erase(it.type) is erase(value.type) for it in user.outputs)
-        return not (info is None or at in _written(info) or may_keep or passes_on)
-
-    return all(reads(*use) for use in value.uses)
-
-
-def _symbols_in(type: Type) -> set[str]:
-    if isinstance(type, TensorType):
-        return set().union(*map(symbols_of, type.shape or ()))
-    return set().union(*map(_symbols_in, type.parts))

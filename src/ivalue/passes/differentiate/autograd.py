@@ -9,6 +9,8 @@ from ivalue.ir.graph import Graph
 from ivalue.ir.linking import AUTOGRAD_CALLS
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.program import Program
+from ivalue.ir.traversal import reached
+from ivalue.ir.verifier import refusal
 from ivalue.operators.kernel_table import find_kernel
 from ivalue.operators.schemas import Schema
 from ivalue.passes.builder.control_flow import loop
@@ -24,7 +26,7 @@ from ivalue.passes.differentiate.dependence import (
     may_have_gradient,
 )
 from ivalue.passes.differentiate.no_ops import returns_its_argument
-from ivalue.passes.differentiate.reverse import Sweep, checked_like, no_derivative, refusal
+from ivalue.passes.differentiate.reverse import Sweep, checked_like, no_derivative
 from ivalue.passes.differentiate.scopes import enclosing, pass_out_of_branches
 from ivalue.passes.node_effects import info_of
 from ivalue.passes.rows_last import with_rows_last
@@ -350,13 +352,10 @@ def _detached(result: Handle, inputs: list[Handle]) -> Handle:
 
 
 def _is_constant(value: Value, marked: set[Value]) -> bool:
-    found = {value}
-    for current in (pending := [value]):
-        if current in marked or current.node.blocks or current.node.kind == "prim::Param":
-            return False
-        pending += (fresh := set(current.node.inputs) - found)
-        found |= fresh
-    return True
+    sources = reached([value], lambda it: it.node.inputs)
+    return not any(
+        it in marked or it.node.blocks or it.node.kind == "prim::Param" for it in sources
+    )
 
 
 def _has_other_names(value: Value) -> bool:

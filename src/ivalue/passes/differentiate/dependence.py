@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from ivalue.ir.nodes import Block, Node, Value
+from ivalue.ir.traversal import reached
 from ivalue.operators.facts import Reads
 from ivalue.passes.alias_sets import may_hold, sharing
 from ivalue.passes.node_effects import flows, info_of
@@ -81,16 +82,8 @@ class Dependence:
 
     def after(self, values: Iterable[Value]) -> set[Value]:
         """Return some values, and all that depends on them."""
-        return _reached(values, self._later)
+        return set(reached(values, self._later.get))
 
     def before(self, values: Iterable[Value]) -> set[Value]:
         """Return some values, and all that they depend on."""
-        return _reached(values, self._earlier)
-
-
-def _reached(values: Iterable[Value], steps: dict[Value, list[Value]]) -> set[Value]:
-    found = set(values)
-    for value in (pending := list(found)):
-        pending += (fresh := set(steps.get(value, ())) - found)
-        found |= fresh
-    return found
+        return set(reached(values, self._earlier.get))

@@ -15,11 +15,11 @@ from ivalue.ir.nodes import Value
 from ivalue.ir.operations import named_operation
 from ivalue.ir.overloads import add_call
 from ivalue.ir.program import Program
+from ivalue.ir.verifier import refusal
 from ivalue.passes.differentiate.assumptions import AssumingEvaluator, Assumptions, Branches
 from ivalue.passes.differentiate.autograd import differentiate, targets_in
 from ivalue.passes.differentiate.dependence import DETACHING, MARKS, Dependence
 from ivalue.passes.differentiate.no_ops import returns_its_argument
-from ivalue.passes.differentiate.reverse import refusal
 from ivalue.passes.flat.examples import shapes_of, shared_symbols
 from ivalue.passes.flat.flattening import flat_program
 from ivalue.passes.flat.inputs import Sizes

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ivalue.errors import GraphError, MissingOperatorError
+from ivalue.errors import MissingOperatorError
+from ivalue.ir.locations import located
 from ivalue.ir.nodes import Block, Node, Value
+from ivalue.ir.verifier import refusal
 from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.schema_table import tags_of
 from ivalue.operators.schemas import Schema
@@ -24,15 +26,9 @@ from ivalue.types.relations import erase
 from ivalue.types.sizes import Size, UndecidedError
 
 
-def refusal(problem: str, node: Node) -> GraphError:
-    return GraphError(problem + (f"\n{node.location.describe()}" if node.location else ""))
-
-
 def no_derivative(schema: Schema, node: Node) -> MissingOperatorError:
-    place = f"\n{node.location.describe()}" if node.location else ""
-    return MissingOperatorError(
-        f"{schema.full_name} has no derivative; supply it with @ivalue.derivative{place}"
-    )
+    problem = f"{schema.full_name} has no derivative; supply it with @ivalue.derivative"
+    return MissingOperatorError(located(problem, node.location))
 
 
 def checked_like(builder: Builder, result: Unknown, like: Tensor) -> Tensor:

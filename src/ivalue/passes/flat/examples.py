@@ -1,12 +1,13 @@
-"""Choose symbols for the sizes of a call's arguments. Those that have always been equal share one.
+"""Choose, from the calls so far, the sizes and numbers that a flat program leaves open.
 
-Without that, each gradient would have to allow for one of two such sizes being 1.
+Sizes that have always been equal share a symbol. Without that, each gradient would have to allow
+for one of two such sizes being 1.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ivalue.ir.structures import keys_of
 
 Shapes = Mapping[Path, Sequence[int]]
 _LARGEST_SMALL_SIZE = 4
+_MOST_FORMS, _MOST_CALLS = 64, 32
 
 
 def leaves_of(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -29,6 +31,66 @@ def leaves_of(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def shapes_of(arguments: Sequence[Any]) -> Shapes:
     return {path: it.shape for path, it in leaves_of(arguments) if isinstance(it, np.ndarray)}
+
+
+class Example(NamedTuple):
+    """What is remembered of a call. Only calls of one `form` can share a program."""
+
+    form: tuple[Any, ...]
+    shapes: Shapes
+    numbers: dict[Path, Any]
+
+    @classmethod
+    def of(cls, arguments: Sequence[Any]) -> Example:
+        leaves = dict(leaves_of(arguments))
+        form = tuple(
+            (path, (it.dtype, it.ndim) if isinstance(it, np.ndarray) else type(it))
+            for path, it in leaves.items()
+        )
+        numbers = {path: it for path, it in leaves.items() if type(it) in (int, float)}
+        return cls(form, shapes_of(arguments), numbers)
+
+
+class Examples:
+    """The first and the latest calls of each form that programs were built for."""
+
+    def __init__(self) -> None:
+        self._by_form: dict[tuple[Any, ...], list[Example]] = {}
+
+    def add(self, example: Example) -> None:
+        if len(self._by_form) > _MOST_FORMS:
+            self._by_form = {}
+        earlier = self._by_form.get(example.form, [])
+        self._by_form[example.form] = [*earlier[:1], *earlier[1:][-_MOST_CALLS:], example]
+
+    def like(self, example: Example) -> list[Example]:
+        """Return an example, and after it those of its form."""
+        return [example, *self._by_form.get(example.form, ())]
+
+
+def varied_calls(
+    arguments: Sequence[Any], seen: Sequence[Example], most_fixed_ints: int = 1
+) -> list[Sequence[Any]]:
+    """Return a call, and another that differs in the numbers that are to become inputs.
+
+    `seen` starts with this call. Those are the floats that have had a second value, and the ints
+    that have had more than `most_fixed_ints`.
+    """
+    others = {}
+    for path, number in seen[0].numbers.items():
+        values = {it.numbers[path] for it in seen} - {number}
+        if len(values) >= (most_fixed_ints if type(number) is int else 1):
+            others[path] = values.pop()
+    return [arguments, _with_leaves(arguments, (), others)] if others else [arguments]
+
+
+def _with_leaves(value: Any, path: Path, leaves: dict[Path, Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_leaves(it, (*path, key), leaves) for key, it in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_with_leaves(it, (*path, at), leaves) for at, it in enumerate(value)]
+        return items if isinstance(value, list) else tuple.__new__(type(value), items)
+    return leaves.get(path, value)
 
 
 def likely_to_change(arguments: Sequence[Any]) -> set[tuple[Path, int]]:

@@ -17,6 +17,7 @@ from ivalue.ir.nodes import Value
 from ivalue.ir.primitives import fresh_copy
 from ivalue.ir.program import Program, State
 from ivalue.ir.structures import flatten
+from ivalue.ir.traversal import reached
 from ivalue.passes.flat import merging
 from ivalue.passes.flat.evaluator import FlatEvaluator
 from ivalue.passes.flat.inputs import CallStart, Loaded, Sizes
@@ -114,12 +115,8 @@ class _Attempt:
             tensors.update(residual.written(node))
             if operation is not None and operation.kernel.is_builtin:
                 containers.update(map(node.input, operation.info.writes))
-        for found in tensors, containers:
-            for value in (pending := list(found)):
-                pending += (fresh := set(sources.get(value, ())) - found)
-                found |= fresh
-        holds_items = [it for it in containers if it.type.parts]
-        return {it for it in tensors if not it.type.parts} | set(holds_items)
+        holds_items = {it for it in reached(containers, sources.get) if it.type.parts}
+        return {it for it in reached(tensors, sources.get) if not it.type.parts} | holds_items
 
     def state_afterwards(self) -> dict[Path, Shape]:
         """Return the state, with every attribute and every form that this call adds to it."""

@@ -13,7 +13,7 @@ from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import named_operation
 from ivalue.ir.program import dotted_name
 from ivalue.ir.structures import is_same_constant, keys_of
-from ivalue.passes.flat import merging as forms
+from ivalue.passes.flat import merging
 from ivalue.passes.flat.merging import Shape
 from ivalue.passes.flat.residual import TypedResidual
 from ivalue.passes.flat.store import Cell
@@ -105,10 +105,10 @@ class CallStart(Attributes):
 
             with residual.at_start():
                 if path in self._state:
-                    term = forms.term_of(residual, self._state[path], leaf)
+                    term = merging.term_of(residual, self._state[path], leaf)
                 else:
                     term = self._term([payload], declared, path, attribute=path)
-            shape = forms.opened(forms.shape_of(residual, term))
+            shape = merging.opened(merging.shape_of(residual, term))
             self.loaded[path] = Loaded(cell, term, shape, payload, leaves)
             residual.store.terms[cell] = term
         return residual.store.terms.get(cell)
@@ -198,7 +198,7 @@ class CallStart(Attributes):
             self._term([example[key] for example in examples], part, (*path, key), attribute)
             for key, part in zip(keys, parts, strict=True)
         ]
-        term = forms.group(residual, type, dict(zip(keys, items, strict=True)))
+        term = merging.group(residual, type, dict(zip(keys, items, strict=True)))
         if attribute and sort is not TupleType:
             self.holders.append((term.value, attribute))
         return term

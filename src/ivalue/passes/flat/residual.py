@@ -9,6 +9,7 @@ from itertools import count
 from typing import Any
 
 from ivalue.ir.guards import Path
+from ivalue.ir.locations import located
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.overloads import add_call
 from ivalue.ir.structures import placeholder
@@ -56,8 +57,7 @@ class TypedResidual(Residual):
         self._put_through_alias: Type | None = None
 
     def refusal(self, problem: str, node: Node | None = None) -> CannotSpecialize:
-        location = self.location if node is None else node.location
-        return CannotSpecialize(problem + (f"\n{location.describe()}" if location else ""))
+        return CannotSpecialize(located(problem, self.location if node is None else node.location))
 
     @contextmanager
     def at_start(self) -> Iterator[None]:

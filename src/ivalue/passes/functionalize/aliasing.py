@@ -11,8 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
-from ivalue.errors import GraphError
-from ivalue.ir.nodes import Node, Value
+from ivalue.ir.nodes import Value
 
 Origin = Hashable
 """An allocation."""
@@ -76,9 +75,3 @@ class Origins:
         """Return the other memories that may hold elements of this one, oldest first."""
         found = {other for origin in memory.origins for other in self._memories[origin]}
         return sorted(found - {memory}, key=lambda other: other.serial)
-
-
-def refusal(problem: str, *nodes: Node) -> GraphError:
-    """Build the error for a write that cannot be followed, with the model's source lines."""
-    places = dict.fromkeys(it.location.describe() for it in nodes if it.location is not None)
-    return GraphError("\n".join([problem, *places]))

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from ivalue.ir.nodes import Block, Node, Value
+from ivalue.ir.verifier import refusal
 from ivalue.passes.alias_sets import may_hold
-from ivalue.passes.functionalize.aliasing import Memory, Origin, Tensor, refusal
+from ivalue.passes.functionalize.aliasing import Memory, Origin, Tensor
 from ivalue.passes.functionalize.emitter import Emitter
 from ivalue.passes.functionalize.tracker import Changes, Tracker
 from ivalue.types import model

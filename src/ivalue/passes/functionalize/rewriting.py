@@ -9,14 +9,14 @@ import numpy as np
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.program import Program
-from ivalue.ir.verifier import CASTS
+from ivalue.ir.verifier import CASTS, refusal
 from ivalue.operators.facts import Reads
 from ivalue.operators.functional_forms import changes_layout, functional_forms
 from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.op_info import OpInfo, op_info
 from ivalue.passes.alias_sets import may_hold
 from ivalue.passes.dead_code import remove_dead_code
-from ivalue.passes.functionalize.aliasing import Memory, Tensor, View, refusal
+from ivalue.passes.functionalize.aliasing import Memory, Tensor, View
 from ivalue.passes.functionalize.control_flow import BlockRewriter, Handle, origins_of
 from ivalue.passes.functionalize.emitter import Emitter
 from ivalue.passes.functionalize.views import (
@@ -28,7 +28,7 @@ from ivalue.passes.functionalize.views import (
     sharing_of,
 )
 from ivalue.passes.functionalize.writes import stored_values, training_batch_norm
-from ivalue.passes.node_effects import CALLS, has_effects, info_of
+from ivalue.passes.node_effects import CALLS, declared_writes, has_effects, info_of, is_only_read
 from ivalue.passes.type_inference import infer_types
 from ivalue.types import model
 from ivalue.types.model import ListType, TensorType
@@ -67,9 +67,9 @@ def functionalize(program: Program, *, by_value: bool = False, contiguous: bool 
 def _written_tensors(node: Node, info: OpInfo | None) -> list[int]:
     if info is None or node.kind in _AUTOGRAD or is_builtin(info.schema.full_name):
         return []
-    declared = [at for at, it in enumerate(info.schema.arguments) if it.is_mutable]
-    statistics = info.statistics if info.statistics and has_effects(node) else ()
-    places = (*(info.writes if info.has_record else declared), *statistics)
+    places = declared_writes(info) + (
+        info.statistics if info.statistics and has_effects(node) else ()
+    )
     return [at for at in places if may_hold(node.input(at).type, model.TENSOR)]
 
 
@@ -77,22 +77,12 @@ def _is_on_tensors(info: OpInfo) -> bool:
     return info.has_record and not is_builtin(info.schema.full_name)
 
 
-def _is_only_read(listed: Value) -> bool:
-    """Whether a list reaches nothing that may change or keep it."""
-    for user, at in listed.uses:
-        info = info_of(user)
-        is_operand = info is not None and _is_on_tensors(info) and at not in info.writes
-        if not is_operand and user.kind not in (*_TAKE_ITEMS, "aten::len"):
-            return False
-    return True
-
-
 def _is_made_contiguous(node: Node, inputs: list[Handle]) -> bool:
     """Whether a constant is contiguous, or all the tensors in a list are."""
     if node.kind == "prim::Constant":
         payload = constant_value(node.output)
         return isinstance(payload, np.ndarray) and payload.flags.c_contiguous
-    is_list = node.kind == "prim::ListConstruct" and _is_only_read(node.output)
+    is_list = node.kind == "prim::ListConstruct" and is_only_read(node.output)
     return is_list and all(it.is_contiguous for it in inputs if isinstance(it, Tensor))
 
 
@@ -210,7 +200,7 @@ class _Rewriter(BlockRewriter):
             return [first]
         if sharing is not Sharing.VIEW:
             return ()
-        may_change = isinstance(node.output.type, ListType) and not _is_only_read(node.output)
+        may_change = isinstance(node.output.type, ListType) and not is_only_read(node.output)
         return () if may_change else [self._view(node, info, first, inputs)]
 
     def _piece(self, pieces: View, index: Value | int) -> View:
@@ -223,7 +213,7 @@ class _Rewriter(BlockRewriter):
         out, schema, reader = self.out, info.schema, None if info.is_static else node
         options = [self.read(it, reader) for it in inputs[1:]]
         for at, source in enumerate(node.inputs[1:]):
-            if isinstance(source.type, ListType) and not _is_only_read(source):
+            if isinstance(source.type, ListType) and not is_only_read(source):
                 options[at] = out.call("list", options[at])  # the view may be taken again later
 
         def take(value: Value) -> Value:

@@ -12,7 +12,8 @@ import numpy as np
 
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.nodes import Block, Node, Value
-from ivalue.passes.functionalize.aliasing import Memory, Origin, Origins, Tensor, View, refusal
+from ivalue.ir.verifier import refusal
+from ivalue.passes.functionalize.aliasing import Memory, Origin, Origins, Tensor, View
 from ivalue.passes.functionalize.emitter import Emitter
 from ivalue.types.model import TensorType
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from ivalue.ir.constants import add_constant
 from ivalue.ir.nodes import Node, Value
+from ivalue.ir.verifier import refusal
 from ivalue.operators.functional_forms import functional_forms
 from ivalue.operators.op_info import OpInfo
-from ivalue.passes.functionalize.aliasing import refusal
 from ivalue.passes.functionalize.emitter import Emitter
 from ivalue.types.model import INT
 

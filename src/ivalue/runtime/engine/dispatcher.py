@@ -31,13 +31,13 @@ from ivalue.passes.differentiate.assumptions import (
     Assumptions,
     Branches,
 )
-from ivalue.passes.flat.examples import leaves_of
+from ivalue.passes.flat.examples import Example, leaves_of
 from ivalue.passes.flat.flattening import flat_program
 from ivalue.passes.flat.inputs import Sizes
 from ivalue.passes.specialize.specializer import parameter_names
 from ivalue.passes.specialize.terms import CannotSpecialize
 from ivalue.runtime.assigning import fork
-from ivalue.runtime.engine.history import Example, History, value_at, with_lifted
+from ivalue.runtime.engine.history import History, value_at, with_lifted
 from ivalue.runtime.engine.variant_builder import Builder
 from ivalue.runtime.engine.variants import SMALL_BYTES, Variant, with_variant
 from ivalue.runtime.executor import Executor
@@ -126,7 +126,7 @@ class Dispatcher:
             except Exception as error:
                 failures.append(error)
             else:
-                history.add(example)
+                history.examples.add(example)
                 self._keep(variant)
                 return result
             if len(failures) == 1:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,50 +20,28 @@ from ivalue.ir.nodes import Node
 from ivalue.ir.program import State
 from ivalue.ir.structures import flatten, is_same_constant
 from ivalue.passes.flat.examples import (
-    Shapes,
+    Example,
+    Examples,
     leaves_of,
     likely_to_change,
-    shapes_of,
     shared_symbols,
+    varied_calls,
 )
 from ivalue.types.model import ClassType
 
-_MOST_FORMS, _MOST_CALLS = 64, 32
-_MOST_FIXED_VALUES = {int: 2, float: 1}
+_MOST_FIXED_INTS = 2
 # A weight that is an input is neither folded nor packed, so that comes last.
 _CHANGES_TO_LIFT = {Check.WEIGHT: 3, Check.EQUALS: 2}
 _LARGEST_COMPARED = 1 << 15  # the statistics of a batch norm stay below it, and are folded
 _ABSENT = object()
 
 
-class Example(NamedTuple):
-    form: tuple[Any, ...]
-    shapes: Shapes
-    numbers: dict[Path, Any]
-
-    @classmethod
-    def of(cls, arguments: Sequence[Any]) -> Example:
-        leaves = dict(leaves_of(arguments))
-        form = tuple(
-            (path, (it.dtype, it.ndim) if isinstance(it, np.ndarray) else type(it))
-            for path, it in leaves.items()
-        )
-        numbers = {path: it for path, it in leaves.items() if type(it) in _MOST_FIXED_VALUES}
-        return cls(form, shapes_of(arguments), numbers)
-
-
 class History:
     def __init__(self) -> None:
-        self._examples: dict[tuple[Any, ...], list[Example]] = {}
+        self.examples = Examples()
+        """The calls that were built for, and succeeded."""
         self._changes: Counter[Path] = Counter()
         self.lifted: tuple[Path, ...] = ()
-
-    def add(self, example: Example) -> None:
-        """Note a call that was built for, once it has succeeded."""
-        if len(self._examples) > _MOST_FORMS:
-            self._examples = {}
-        earlier = self._examples.get(example.form, [])
-        self._examples[example.form] = [*earlier[:1], *earlier[1:][-_MOST_CALLS:], example]
 
     def openings(
         self, parameters: tuple[str, ...], arguments: Sequence[Any], foresees: bool, least: int = 0
@@ -74,13 +52,8 @@ class History:
         the sizes that are likely to change.
         """
         example = Example.of(arguments)
-        seen = [example, *self._examples.get(example.form, ())]
-        others = {}
-        for path, number in example.numbers.items():
-            values = {it.numbers[path] for it in seen} - {number}
-            if len(values) >= _MOST_FIXED_VALUES[type(number)]:
-                others[path] = values.pop()
-        calls = [arguments, _with_leaves(arguments, (), others)] if others else [arguments]
+        seen = self.examples.like(example)
+        calls = varied_calls(arguments, seen, _MOST_FIXED_INTS)
         shapes = [
             {
                 path: [
@@ -170,12 +143,3 @@ def _has_changed(guard: Guard, value: Any) -> bool:
         case Check.LENGTH:
             return isinstance(value, list) and len(value) != guard.expected[1]
     return False
-
-
-def _with_leaves(value: Any, path: Path, leaves: dict[Path, Any]) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_leaves(it, (*path, key), leaves) for key, it in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_with_leaves(it, (*path, at), leaves) for at, it in enumerate(value)]
-        return items if isinstance(value, list) else tuple.__new__(type(value), items)
-    return leaves.get(path, value)
