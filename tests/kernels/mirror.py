@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import ivalue
 from ivalue.kernels.support.casting import widen
-from ivalue.kernels.support.memory import storage_bytes
+from ivalue.kernels.support.strides import storage_bytes
 from ivalue.operators.kernel_table import find_kernel
 from ivalue.operators.promotion import kind_of
 from ivalue.tensors.bridge import from_torch_constant, to_numpy

@@ -68,12 +68,12 @@ def cells_in(values: Iterable[Any]) -> list[Cell]:
     return cells
 
 
-def _opened(value: Any) -> Any:
+def _unwrapped(value: Any) -> Any:
     """Return `value` with the content of each cell in its place."""
     if isinstance(value, Cell):
         return value._content
     has_cells = isinstance(value, CONTAINERS) and cells_in([value])
-    return Substitution(_opened).run(value) if has_cells else value
+    return Substitution(_unwrapped).run(value) if has_cells else value
 
 
 class CellCall:
@@ -87,8 +87,8 @@ class CellCall:
         self._borrow = Borrow(self._cells)
         try:
             args, kwargs = self._given
-            self.args = tuple(map(_opened, args))
-            self.kwargs = kwargs and {name: _opened(value) for name, value in kwargs.items()}
+            self.args = tuple(map(_unwrapped, args))
+            self.kwargs = kwargs and {name: _unwrapped(value) for name, value in kwargs.items()}
         except BaseException:
             self._borrow.release()
             raise

@@ -59,15 +59,15 @@ class Plan(NamedTuple):
     schema: Schema
     kernel: Kernel
     backend: Backend
-    is_programs_own: bool
+    is_user_kernel: bool
     """The kernel is the program's function, so its exceptions and warnings pass untouched."""
 
     @property
     def needs_silence(self) -> bool:
-        return not self.is_programs_own and (self.backend == "numpy" or self.kernel.is_builtin)
+        return not self.is_user_kernel and (self.backend == "numpy" or self.kernel.is_builtin)
 
     def run(self, values: Sequence[Any]) -> Any:
-        if self.is_programs_own:
+        if self.is_user_kernel:
             return self.kernel.run(*values)
         try:
             if self.needs_silence:
@@ -182,11 +182,11 @@ class CompiledShapes(NamedTuple):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         choice: Backend | None,
-        has_rivals: bool,
+        follows_others: bool,
     ) -> CompiledShapes | None:
         """Add a branch for calls shaped like this one; None if its shape says too little.
 
-        `has_rivals` tells that earlier overloads were ruled out by the shape. A full function
+        `follows_others` tells that earlier overloads were ruled out by the shape. A full function
         starts afresh, so that it follows a program whose calls change.
         """
         schema, binder = plan.schema, plan.schema.binder
@@ -194,7 +194,7 @@ class CompiledShapes(NamedTuple):
             return None
         base = self if self.branches < _MOST_BRANCHES else self.empty()
         code = base.code.copy()
-        branch = _Branch(code, plan, has_rivals)
+        branch = _Branch(code, plan, follows_others)
         names, values = branch.unpack(len(args), kwargs, choice), binder.arrange(args, kwargs)
         if cells := cells_in(values):
             given = [name for name, value in zip(names, values, strict=True) if type(value) is Cell]
@@ -221,10 +221,10 @@ class CompiledShapes(NamedTuple):
 class _Branch:
     """Writes one branch. Each check opens a block, so a call that fails it falls to the next."""
 
-    def __init__(self, code: FunctionBuilder, plan: Plan, has_rivals: bool) -> None:
+    def __init__(self, code: FunctionBuilder, plan: Plan, follows_others: bool) -> None:
         self._code = code
         self._plan = plan
-        self._has_rivals = has_rivals
+        self._follows_others = follows_others
         self._indent = ""
         self._borrow_indent: str | None = None
 
@@ -320,7 +320,7 @@ class _Branch:
 
     def _shape_check(self, name: str, value: Any) -> str:
         check = self._class_check(name, value)
-        if not isinstance(value, list | tuple) or not self._has_rivals:
+        if not isinstance(value, list | tuple) or not self._follows_others:
             return check
         if not value:
             return f"{check} and not {name}"
@@ -381,7 +381,7 @@ class _Branch:
                 call = f"{direct} if {' is '.join(dtypes)} and {arrays[0]}.ndim else {call}"
         if self._borrow_indent is not None:
             call = f"results_of_reading({schema}, cells, {call})"
-        if plan.is_programs_own:
+        if plan.is_user_kernel:
             self._add(f"return {call}")
         else:
             self._add("try:", f"  return {call}")

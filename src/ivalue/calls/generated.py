@@ -43,7 +43,7 @@ class FunctionBuilder:
         self._lines.extend("    " + line for line in lines)
 
     def passing(self, arguments: Sequence[Argument], values: Sequence[str]) -> str:
-        """Spell the inside of a call: keyword-only arguments by name, and the rest by position."""
+        """Emit the inside of a call: keyword-only arguments by name, and the rest by position."""
         return ", ".join(
             self._by_name(argument.name, value) if argument.is_keyword_only else value
             for argument, value in zip(arguments, values, strict=False)

@@ -19,9 +19,9 @@ class SchemaSignature:
         return None if instance is None else python_signature(*instance._more_schemas())
 
 
-def python_signature(schema: FunctionSchema, *rivals: FunctionSchema) -> Signature:
+def python_signature(schema: FunctionSchema, *others: FunctionSchema) -> Signature:
     """Return the signature of one overload, with types as text. Several have none in common."""
-    if rivals:
+    if others:
         return Signature([_MORE, _MORE_BY_NAME])
     by_position: list[Parameter] = []
     by_name: list[Parameter] = []

@@ -51,7 +51,7 @@ class _Dispatcher:
         raise NotImplementedError
 
     def _more_schemas(self) -> Sequence[Schema]:
-        """Return all overloads, with those that are too dear to look for on each call."""
+        """Return all overloads, with those that are too slow to look for on each call."""
         return self._schemas()
 
     def _call_generally(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -99,7 +99,7 @@ class _Dispatcher:
     ) -> tuple[Plan, list[Any]]:
         schema, values = self._choose(args, kwargs)
         if self._own_kernel is not None:
-            return Plan(schema, self._own_kernel, "numpy", is_programs_own=True), values
+            return Plan(schema, self._own_kernel, "numpy", is_user_kernel=True), values
         return _choose_kernel(schema, values, choice), values
 
     def _compile(
@@ -113,9 +113,9 @@ class _Dispatcher:
         # An overload that another library gave to torch may be withdrawn, or come after ours.
         if plan.schema not in schemas:
             return
-        rivals = schemas[: schemas.index(plan.schema)]
-        if all(always_refuses(rival, args, kwargs) for rival in rivals):
-            compiled = self._compiled.with_shape(plan, args, kwargs, choice, bool(rivals))
+        earlier = schemas[: schemas.index(plan.schema)]
+        if all(always_refuses(other, args, kwargs) for other in earlier):
+            compiled = self._compiled.with_shape(plan, args, kwargs, choice, bool(earlier))
             if compiled is not None:
                 self._compiled, self.__call__ = compiled, compiled.build(self._call_generally)
 

@@ -214,7 +214,7 @@ def _adapt(schema: Schema, dispatch: Function, binding: Function | None) -> Func
 
 
 def _binding_calls(code: FunctionBuilder, schema: Schema, names: list[str]) -> list[str]:
-    """Spell the call of a binding, leaving out the keywords where all are at their defaults."""
+    """Emit the call of a binding, leaving out the keywords where all are at their defaults."""
 
     def call(arguments: tuple[Argument, ...]) -> str:
         text = f"binding({code.passing(arguments, names)})"

@@ -93,7 +93,7 @@ def wrap_number(number: complex) -> Any:
 
 
 def _check_expansion(tensor: Any) -> None:
-    """Refuse to spell out a huge view of a few elements."""
+    """Refuse to expand a huge view of a few elements."""
     if isinstance(tensor, np.ndarray):
         if tensor.flags.c_contiguous:
             return

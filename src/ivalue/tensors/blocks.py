@@ -33,7 +33,7 @@ def blocks(array: Array) -> Iterator[Array]:
 
 
 class ExpansionBudget:
-    """Bounds the work on views that spell out the same few bytes again and again."""
+    """Bounds the work on views that repeat the same few bytes again and again."""
 
     def __init__(self, what: str) -> None:
         self._what = what

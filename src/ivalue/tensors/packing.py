@@ -284,7 +284,7 @@ def _lone_region(array: Array) -> Region:
             strides = tuple([step * size for step in kept_strides(array)])
         return Region([_Placed(array, 0, strides)], array.nbytes, in_place=array.size > 0)
     if not has_torch_layout(array):
-        placed = _Placed(array, 0, _spelled_out(array))
+        placed = _Placed(array, 0, _gapless_strides(array))
         reach = _Placed(array, 0, tuple(map(abs, strides))).end
         limits.current().check_inflation(reach, placed.end, "an overlapping view")
         return Region([placed], placed.end, in_place=False)
@@ -292,11 +292,13 @@ def _lone_region(array: Array) -> Region:
     if _is_solid(array):
         return Region([whole], whole.end, in_place=True)
     # Dimensions that interleave, such as strides of 2 and 3, can be larger once pulled apart.
-    placed = min(_Placed(array, 0, _closed(array)), whole, key=lambda choice: choice.end)
+    placed = min(
+        _Placed(array, 0, _gapless_overlapping_strides(array)), whole, key=lambda choice: choice.end
+    )
     return Region([placed], placed.end, in_place=False)
 
 
-def _spelled_out(array: Array) -> tuple[int, ...]:
+def _gapless_strides(array: Array) -> tuple[int, ...]:
     """Return strides with no gaps that keep the order of dimensions, and what is expanded."""
     strides, step = [0] * array.ndim, array.itemsize
     for axis in sorted(range(array.ndim), key=lambda axis: (abs(array.strides[axis]), -axis)):
@@ -305,9 +307,9 @@ def _spelled_out(array: Array) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def _closed(array: Array) -> tuple[int, ...]:
+def _gapless_overlapping_strides(array: Array) -> tuple[int, ...]:
     """Return strides with no gaps under which a sliding window still overlaps itself."""
-    strides = list(_spelled_out(array))
+    strides = list(_gapless_strides(array))
     runs = _runs(array)
     for axis, (step, size) in enumerate(zip(array.strides, array.shape, strict=True)):
         if step and size > 1:

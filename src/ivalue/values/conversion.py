@@ -231,7 +231,7 @@ def _flat_check(target: Type) -> ClassCheck:
     return fit if (fit := class_check(target)).is_flat else ClassCheck()
 
 
-def _spelled_out(numbers: Any, stored_bytes: int) -> list[Any]:
+def _as_list(numbers: Any, stored_bytes: int) -> list[Any]:
     size = len(numbers) * _BYTES_OF_AN_ITEM
     limits.current().check_inflation(stored_bytes, size, "a list of numbers")
     return list(numbers)
@@ -247,10 +247,10 @@ def _list_attempt(target: ListType, convert_item: Convert) -> Convert:
         if isinstance(value, tuple | set | frozenset):
             value = list(value)
         elif isinstance(value, range):
-            value = _spelled_out(value[: sys.maxsize], stored_bytes=0)
+            value = _as_list(value[: sys.maxsize], stored_bytes=0)
         elif holds_numbers and not isinstance(value, list) and is_dense(value) and value.ndim == 1:
             array = transient_array(value)
-            value = _spelled_out(array, stored_bytes=abs(array.strides[0]) * len(array))
+            value = _as_list(array, stored_bytes=abs(array.strides[0]) * len(array))
         elif not isinstance(value, list):
             if repeated is None or type(python_number(value)) is not repeated:
                 return REFUSED

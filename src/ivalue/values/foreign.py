@@ -138,8 +138,8 @@ class Foreign(Portable):
 
     def __repr__(self) -> str:
         parts = islice(_named_parts(self), 200)
-        named = [f"{_key_text(key)}={_glance(part)}" for key, part in parts if _is_shown(key)]
-        items = named or list(map(_glance, (self.pickle_items or self.args)[: _SHOWN + 1]))
+        named = [f"{_key_text(key)}={_short_text(part)}" for key, part in parts if _is_shown(key)]
+        items = named or list(map(_short_text, (self.pickle_items or self.args)[: _SHOWN + 1]))
         shown = [printable(self.name[:200]), *items[:_SHOWN], *["..."] * (len(items) > _SHOWN)]
         return f"Foreign({', '.join(shown)})"
 
@@ -177,7 +177,7 @@ def _key_text(key: Any) -> str:
     return printable(key[:40]) if isinstance(key, str) else brief(key)
 
 
-def _glance(value: Any) -> str:
+def _short_text(value: Any) -> str:
     """Describe a part in a few characters, without going into it."""
     if isinstance(value, Foreign):
         return f"<{printable(value.name.rpartition('.')[2][:40])}>"

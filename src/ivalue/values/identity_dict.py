@@ -24,7 +24,7 @@ def slot_of(key: Any) -> Hashable:
 
 
 def _flat_slot(key: tuple[Any, ...]) -> Hashable:
-    """Spell nested tuples as one, which hashes and compares without recursion."""
+    """Flatten nested tuples into one, which hashes and compares without recursion."""
     flat: list[Hashable] = []
     pending: list[Any] = [key]
     while pending:

@@ -1,6 +1,6 @@
 """Find the type of a Python value.
 
-Where torch gives up (`[]`, mixed items, a cycle, a type too large to spell) the item type is Any.
+Where torch gives up (`[]`, mixed items, a cycle, a type too large to print) the item type is Any.
 A container is its own payload, unless it holds something that must change, such as a NumPy scalar
 or an IValue; then a copy holds the changed items.
 """

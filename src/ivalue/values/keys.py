@@ -100,7 +100,9 @@ class KeyGuard:
                 # One clock goes on while others run, and the other may tick only now and then.
                 took = min(perf_counter_ns() - began, thread_time_ns() - began_running)
                 if took > len(batch[0]) * _NANOSECONDS_PER_STEP:
-                    self._pay_time(took - _HONEST_SLOWDOWN * _time_apart(type(table), *batch))
+                    self._pay_time(
+                        took - _HONEST_SLOWDOWN * _time_in_tiny_tables(type(table), *batch)
+                    )
 
     def _pay_time(self, nanoseconds: int) -> None:
         """Time that is left over pays for later batches, as for one in which a table grows."""
@@ -139,7 +141,7 @@ def _batches(keys: Sequence[Any], values: Any, size: int) -> Iterator[tuple[Sequ
         yield keys[start : start + size], values and values[start : start + size]
 
 
-def _time_apart(cls: type, keys: Sequence[Any], values: Sequence[Any] | None) -> int:
+def _time_in_tiny_tables(cls: type, keys: Sequence[Any], values: Sequence[Any] | None) -> int:
     """Return the nanoseconds that it takes to put `keys` into tiny tables of a class."""
     began = perf_counter_ns()
     for batch in _batches(keys, values, _TINY_TABLE):

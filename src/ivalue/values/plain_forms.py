@@ -158,7 +158,7 @@ class _Flattener(Walker[_Span]):
 
 
 def step_text(key: Any, position: int) -> str:
-    """Spell one step of a dotted name. A key with no text of its own goes by its position."""
+    """Format one step of a dotted name. A key with no text of its own goes by its position."""
     if isinstance(key, str) or (type(key) is int and key.bit_length() < 64):
         return str(key)
     is_simple = isinstance(key, tuple) and len(key) <= 6 and ATOMS.issuperset(map(type, key))

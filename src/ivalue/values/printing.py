@@ -22,14 +22,14 @@ from ivalue.values.tree.walker import Visit, Walker, at_once
 
 
 def float_text(number: float) -> str:
-    """Spell a float as torch does: 17 significant digits, and a dot after a whole number."""
+    """Format a float as torch does: 17 significant digits, and a dot after a whole number."""
     if math.isfinite(number) and abs(number) < 1e10 and number.is_integer():
         return f"{number:.0f}."
     return f"{number:.17g}"
 
 
 def value_text(declared: Type, payload: Any, *, literal: bool, longest: float = math.inf) -> str:
-    """Spell a payload. As a `literal`, strings are quoted and unclear containers annotated.
+    """Format a payload. As a `literal`, strings are quoted and unclear containers annotated.
 
     A container whose text would pass `longest` characters ends in an ellipsis.
     """
@@ -81,7 +81,7 @@ class _Printer(Walker[str]):
 
     @staticmethod
     def _number(declared: Type, item: Any) -> str | None:
-        """Spell the items of which there can be most, without a visit."""
+        """Format the items of which there can be most, without a visit."""
         if own_type(item) is not declared:
             return None
         return str(item) if declared is INT else float_text(item) if declared is FLOAT else None

@@ -90,7 +90,7 @@ _DICTS = (dict, collections.OrderedDict, collections.abc.Mapping, collections.ab
 
 
 def to_type(annotation: Any) -> Type:
-    """Return the type for a Type, its text in either spelling, or a Python annotation."""
+    """Return the type for a Type, its text in either syntax, or a Python annotation."""
     if isinstance(annotation, Type):
         return annotation
     if isinstance(annotation, str):

@@ -2,7 +2,7 @@
 
 They follow C where Python differs: an int wraps at 64 bits, and a float operation gives an
 infinity or NaN where Python would raise. Where the two agree, the kernel is the function of the
-`operator` module itself, which compiled code spells inline.
+`operator` module itself, which compiled code emits inline.
 """
 
 from __future__ import annotations

@@ -107,7 +107,7 @@ def _tensor_text(array: Array) -> str:
 
 @builtin("str")
 def display_text(value: Any) -> str:
-    """Spell a value as TorchScript's `str` and `print` do."""
+    """Format a value as TorchScript's `str` and `print` do."""
     if is_tensor(value) and as_record(value) is None:
         return _tensor_text(transient_array(value))
     return value_text(ANY, value, literal=False, longest=_LONGEST_TEXT)
@@ -123,7 +123,7 @@ def _format(template: str, *values: Any) -> str:
 
 @builtin("percentFormat")
 def _percent_format(template: str, *values: Any) -> str:
-    is_packed = len(values) == 1 and isinstance(values[0], tuple)  # as archives spell several
+    is_packed = len(values) == 1 and isinstance(values[0], tuple)  # as archives pass several
     pending = list(reversed(values[0] if is_packed else values))
 
     def fill(match: re.Match[str]) -> str:

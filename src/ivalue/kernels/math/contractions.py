@@ -14,8 +14,12 @@ import numpy as np
 
 from ivalue.errors import OperatorError
 from ivalue.kernels.support.casting import cast, in_opmath, promoted, widen
-from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
-from ivalue.kernels.support.layers import require_shape
+from ivalue.kernels.support.checks import (
+    require,
+    require_kind,
+    require_same_dtype,
+    require_shape,
+)
 from ivalue.operators.dims import wrap_dims
 from ivalue.operators.kernel_table import kernel
 from ivalue.operators.promotion import INT64, floating, kind_of, result_type
@@ -154,3 +158,19 @@ def correlation_coefficients(x: Array) -> Array:
     parts = result.view(deviations.dtype)
     parts.clip(-1, 1, parts)
     return cast(result.reshape(matrix.shape), matrix.dtype)
+
+
+@kernel("aten::_trilinear")
+@in_opmath
+def trilinear(first: Array, second: Array, third: Array, *axes: Any) -> Array:
+    *absent, summed, _unrolled = axes
+    rank = first.ndim + len(absent[0])
+    operands: list[Any] = []
+    require_same_dtype(first, second, third)
+
+    def others(dims: Sequence[int]) -> list[int]:
+        return [axis for axis in range(rank) if axis not in wrap_dims(dims, rank)]
+
+    for tensor, dims in zip((first, second, third), absent, strict=True):
+        operands += [tensor, others(dims)]
+    return np.array(np.einsum(*operands, others(summed), optimize=True), order="C")

@@ -11,8 +11,7 @@ import numpy as np
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.shape.padding import pad, pad_constant
 from ivalue.kernels.support.casting import cast
-from ivalue.kernels.support.checks import require, require_kind
-from ivalue.kernels.support.layers import require_rank, require_shape
+from ivalue.kernels.support.checks import require, require_kind, require_rank, require_shape
 from ivalue.kernels.support.windows import add_patches, make_window, patches, positions
 from ivalue.operators.dims import wrap_dims
 from ivalue.operators.kernel_table import kernel

@@ -11,8 +11,9 @@ import numpy as np
 
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.support.casting import cast, in_opmath, promoted, widen
-from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
-from ivalue.kernels.support.layers import CACHED_ELEMENTS, Layer, require_rank, tiles
+from ivalue.kernels.support.checks import require, require_kind, require_rank, require_same_dtype
+from ivalue.kernels.support.layers import Layer
+from ivalue.kernels.support.pieces import CACHED_ELEMENTS, tiles
 from ivalue.kernels.support.pointwise import aten
 from ivalue.operators.dims import reduced_axes, wrap_dim, wrap_dims
 from ivalue.operators.kernel_table import Call, kernel

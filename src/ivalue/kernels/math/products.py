@@ -10,15 +10,15 @@ import numpy as np
 
 from ivalue.errors import OperatorError
 from ivalue.kernels.support.casting import cast, in_opmath, promoted, widen
-from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
-from ivalue.kernels.support.layers import (
-    CACHED_ELEMENTS,
-    Layer,
-    planned_for,
+from ivalue.kernels.support.checks import (
+    require,
+    require_kind,
     require_rank,
+    require_same_dtype,
     require_shape,
-    spread,
 )
+from ivalue.kernels.support.layers import Layer, planned_for, spread
+from ivalue.kernels.support.pieces import CACHED_ELEMENTS
 from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import kernel, staged_kernel
 from ivalue.operators.promotion import INT32, dtype_for, kind_of
@@ -273,3 +273,19 @@ def chain_matmul(matrices: list[Array]) -> Array:
     for matrix in matrices:
         require_rank(matrix, "a matrix", 2)
     return matrices[0].copy() if len(matrices) == 1 else multi_dot(matrices)
+
+
+@kernel("aten::_int_mm")
+def integer_product(left: Array, right: Array) -> Array:
+    for matrix in left, right:
+        require_rank(matrix, "a matrix", 2)
+        require(matrix.dtype.kind in "iu" and matrix.itemsize == 1, "expected matrices of bytes")
+    # BLAS has no integer product, and doubles hold these sums exactly.
+    return np.asarray(left.astype(np.float64) @ right.astype(np.float64)).astype(np.int32)
+
+
+@kernel("aten::_weight_int8pack_mm")
+@in_opmath
+def product_with_int8_weight(x: Array, weight: Array, scales: Array) -> Array:
+    require(weight.dtype == np.int8 and x.ndim == weight.ndim == 2, "expected an int8 matrix")
+    return np.asarray(x @ weight.astype(x.dtype).T * scales)

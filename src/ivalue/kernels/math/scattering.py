@@ -19,15 +19,9 @@ from ivalue.kernels.shape.views import along, as_strided, diagonal, select, slic
 from ivalue.kernels.support.accumulating import combine
 from ivalue.kernels.support.casting import cast, checked_number
 from ivalue.kernels.support.checks import require, require_same_dtype, require_writable
-from ivalue.kernels.support.memory import (
-    CONTIGUOUS,
-    LARGE,
-    copy_in_format,
-    element_strides,
-    storage_bytes,
-    storage_offset,
-)
+from ivalue.kernels.support.memory import CONTIGUOUS, LARGE, copy_in_format
 from ivalue.kernels.support.pointwise import aten
+from ivalue.kernels.support.strides import element_strides, storage_bytes, storage_offset
 from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import Function, kernel
 from ivalue.operators.promotion import INT64, Operand

@@ -89,7 +89,7 @@ def _length(x: Array, dim: int) -> int:
 
 
 def _one_by_one(rows: Array, count: int, largest: bool) -> Array | None:
-    """Find each extreme and strike it out. Give None on meeting NaN or the mark of the struck."""
+    """Find each extreme in turn, and mask it with an infinity. None if one is that, or NaN."""
     left = np.array(rows, order="C").reshape(-1, rows.shape[-1])
     starts, struck = np.arange(0, left.size, left.shape[1]), -np.inf if largest else np.inf
     positions = np.empty((len(left), count), INT64)

@@ -19,7 +19,7 @@ from ivalue.kernels.math.elementary import log1p
 from ivalue.kernels.math.error_function import erf
 from ivalue.kernels.shape.views import along
 from ivalue.kernels.support.casting import cast, checked_number, in_opmath, widen
-from ivalue.kernels.support.checks import require, require_kind
+from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
 from ivalue.kernels.support.half_precision import astype
 from ivalue.kernels.support.layers import Layer, constant, planned_for
 from ivalue.kernels.support.pointwise import aten, blockwise
@@ -66,7 +66,7 @@ def _activation(names: str, kinds: str = "f") -> Callable[[Function], Function]:
 
 
 relu = _activation("relu", "if")(partial(clamping, low=0, high=None))
-relu6 = _activation("relu6", "if")(partial(clamping, low=0, high=6))
+_activation("relu6", "if")(partial(clamping, low=0, high=6))
 
 
 @_activation("hardtanh", "if")
@@ -280,3 +280,10 @@ def hardshrink(x: Array, width: float) -> Array:
 def threshold(x: Array, limit: Any, value: Any) -> Array:
     require_kind(x.dtype, "if")
     return choose(widen(x) <= cast(limit, opmath(x.dtype)), checked_number(value, x.dtype), x)
+
+
+@kernel("aten::_prelu_kernel")
+@in_opmath
+def prelu_kernel(x: Array, weight: Array) -> Array:
+    require_same_dtype(x, weight)
+    return np.where(x > 0, x, x * weight)

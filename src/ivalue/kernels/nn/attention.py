@@ -11,7 +11,8 @@ from ivalue.kernels.nn.dropout import dropout
 from ivalue.kernels.nn.softmax import exponentiate
 from ivalue.kernels.support.casting import in_opmath
 from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
-from ivalue.kernels.support.layers import CACHED_ELEMENTS, Index, constant, tiles
+from ivalue.kernels.support.layers import constant
+from ivalue.kernels.support.pieces import CACHED_ELEMENTS, Index, tiles
 from ivalue.kernels.support.windows import make_window, patches
 from ivalue.operators.kernel_table import kernel
 from ivalue.operators.promotion import BOOL, FLOAT32, Dtype

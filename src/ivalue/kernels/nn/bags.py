@@ -11,8 +11,8 @@ import numpy as np
 
 from ivalue.errors import OperatorError
 from ivalue.kernels.support.casting import widen
-from ivalue.kernels.support.checks import require
-from ivalue.kernels.support.layers import constant, require_rank
+from ivalue.kernels.support.checks import require, require_rank
+from ivalue.kernels.support.layers import constant
 from ivalue.operators.promotion import INT32, INT64, Dtype, opmath
 from ivalue.tensors.bridge import Array
 

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ivalue.kernels.nn.filters import Filters
-from ivalue.kernels.support.layers import CACHED_ELEMENTS, Index, Layer, constant, strided, tiles
+from ivalue.kernels.support.layers import Layer, constant
+from ivalue.kernels.support.pieces import CACHED_ELEMENTS, Index, tiles
+from ivalue.kernels.support.strides import strided
 from ivalue.kernels.support.windows import Sizes, Window, pad_for, patches
 from ivalue.tensors.bridge import Array
 

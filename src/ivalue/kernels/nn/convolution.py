@@ -12,8 +12,15 @@ from ivalue.errors import OperatorError, brief
 from ivalue.kernels.nn.correlation import plan
 from ivalue.kernels.nn.filters import Filters, multiplier
 from ivalue.kernels.support.casting import widen
-from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
-from ivalue.kernels.support.layers import Layer, planned_for, require_rank, require_shape, tiles
+from ivalue.kernels.support.checks import (
+    require,
+    require_kind,
+    require_rank,
+    require_same_dtype,
+    require_shape,
+)
+from ivalue.kernels.support.layers import Layer, planned_for
+from ivalue.kernels.support.pieces import tiles
 from ivalue.kernels.support.windows import Sizes, Window, add_patches, make_window
 from ivalue.operators.dims import per_dimension, transposed_extent
 from ivalue.operators.kernel_table import staged_kernel

@@ -13,8 +13,8 @@ import numpy as np
 
 from ivalue.kernels.nn.blocked_correlation import blocked
 from ivalue.kernels.nn.filters import Filters, multiplier, without_idle_taps
-from ivalue.kernels.support.layers import CACHED_ELEMENTS, Layer, constant, spread
-from ivalue.kernels.support.pieces import in_pieces
+from ivalue.kernels.support.layers import Layer, constant, spread
+from ivalue.kernels.support.pieces import CACHED_ELEMENTS, in_pieces
 from ivalue.kernels.support.windows import Sizes, Window, pad_for, patches, positions
 from ivalue.tensors.bridge import Array
 

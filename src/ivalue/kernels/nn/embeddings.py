@@ -14,10 +14,11 @@ from ivalue.kernels.support.casting import cast, widen
 from ivalue.kernels.support.checks import (
     require,
     require_kind,
+    require_rank,
     require_same_dtype,
+    require_shape,
     require_writable,
 )
-from ivalue.kernels.support.layers import require_rank, require_shape
 from ivalue.operators.kernel_table import kernel
 from ivalue.operators.promotion import INT32, INT64
 from ivalue.tensors.bridge import Array

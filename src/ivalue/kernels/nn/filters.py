@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ivalue.kernels.support.layers import Index
+from ivalue.kernels.support.pieces import Index
 from ivalue.kernels.support.windows import Sizes, Window, tap_slices
 from ivalue.tensors.bridge import Array
 

@@ -11,8 +11,14 @@ import numpy as np
 
 from ivalue.kernels.nn.interpolation import cubic_weight
 from ivalue.kernels.support.casting import in_opmath
-from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
-from ivalue.kernels.support.layers import Index, require_rank, require_shape, tiles
+from ivalue.kernels.support.checks import (
+    require,
+    require_kind,
+    require_rank,
+    require_same_dtype,
+    require_shape,
+)
+from ivalue.kernels.support.pieces import Index, tiles
 from ivalue.operators.kernel_table import kernel
 from ivalue.operators.promotion import INT64
 from ivalue.tensors.bridge import Array

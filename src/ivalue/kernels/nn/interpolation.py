@@ -12,8 +12,7 @@ import numpy as np
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.nn.pooling import adaptive_avg_pool
 from ivalue.kernels.support.casting import cast
-from ivalue.kernels.support.checks import require, require_kind
-from ivalue.kernels.support.layers import require_rank
+from ivalue.kernels.support.checks import require, require_kind, require_rank
 from ivalue.kernels.support.pieces import in_pieces
 from ivalue.operators.kernel_table import kernel
 from ivalue.operators.promotion import FLOAT32, FLOAT64, INT64, Dtype

@@ -13,8 +13,13 @@ from ivalue.kernels.nn.activations import log_sigmoid
 from ivalue.kernels.nn.embeddings import embedding, one_hot
 from ivalue.kernels.nn.softmax import log_softmax
 from ivalue.kernels.support.casting import cast, in_opmath, widen
-from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
-from ivalue.kernels.support.layers import require_rank, require_shape
+from ivalue.kernels.support.checks import (
+    require,
+    require_kind,
+    require_rank,
+    require_same_dtype,
+    require_shape,
+)
 from ivalue.operators.kernel_table import kernel
 from ivalue.operators.promotion import INT64, Dtype, floating, real_dtype, result_type
 from ivalue.tensors.bridge import Array

@@ -11,19 +11,15 @@ import numpy as np
 from ivalue.errors import OperatorError
 from ivalue.kernels.math.norms import vector_norm
 from ivalue.kernels.support.casting import cast, in_opmath, widen
-from ivalue.kernels.support.checks import require, require_kind, require_writable
-from ivalue.kernels.support.layers import (
-    CACHED_ELEMENTS,
-    LONGEST_DOT,
-    Layer,
-    constant,
+from ivalue.kernels.support.checks import (
     dtype_mismatch,
-    planned,
+    require,
+    require_kind,
     require_shape,
-    spread,
-    widened,
+    require_writable,
 )
-from ivalue.kernels.support.pieces import in_pieces
+from ivalue.kernels.support.layers import Layer, constant, planned, spread, widened
+from ivalue.kernels.support.pieces import CACHED_ELEMENTS, LONGEST_DOT, in_pieces
 from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import kernel, staged_kernel
 from ivalue.operators.promotion import Dtype, opmath
@@ -316,7 +312,7 @@ def _channel_norm(across_batch: bool) -> Callable[..., Layer]:
 
 
 batch_norm = staged_kernel("aten::batch_norm")(_channel_norm(across_batch=True))
-instance_norm = staged_kernel("aten::instance_norm")(_channel_norm(across_batch=False))
+staged_kernel("aten::instance_norm")(_channel_norm(across_batch=False))
 
 
 @kernel("aten::native_batch_norm", "aten::_native_batch_norm_legit")

@@ -15,20 +15,9 @@ import numpy as np
 
 from ivalue.errors import OperatorError
 from ivalue.kernels.support.casting import cast, integer_range, widen
-from ivalue.kernels.support.checks import require, require_kind
-from ivalue.kernels.support.layers import (
-    CACHED_ELEMENTS,
-    LONGEST_DOT,
-    Index,
-    Layer,
-    constant,
-    planned,
-    require_rank,
-    require_shape,
-    tiles,
-    widened,
-)
-from ivalue.kernels.support.pieces import in_pieces
+from ivalue.kernels.support.checks import require, require_kind, require_rank, require_shape
+from ivalue.kernels.support.layers import Layer, constant, planned, widened
+from ivalue.kernels.support.pieces import CACHED_ELEMENTS, LONGEST_DOT, Index, in_pieces, tiles
 from ivalue.kernels.support.windows import make_window, tap_slices
 from ivalue.operators.dims import per_dimension, window_count, window_reach
 from ivalue.operators.kernel_table import kernel, staged_kernel

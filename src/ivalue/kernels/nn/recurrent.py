@@ -24,10 +24,12 @@ from ivalue.kernels.nn.recurrent_cells import (
 )
 from ivalue.kernels.shape.sequences import checked_batch_sizes
 from ivalue.kernels.support.casting import in_opmath
-from ivalue.kernels.support.checks import require
-from ivalue.kernels.support.layers import require_rank, with_shaped
-from ivalue.operators.kernel_table import staged_kernel
+from ivalue.kernels.support.checks import require, require_rank
+from ivalue.kernels.support.layers import with_shaped
+from ivalue.operators.kernel_table import kernel, staged_kernel
 from ivalue.tensors.bridge import Array
+
+_LSTM = 2
 
 Results = tuple[Array, ...]
 
@@ -172,3 +174,17 @@ def _split_tensors(
 
 for _name, _cell in CELLS.items():
     register_stack(f"aten::{_name}", _cell, _split_tensors)
+
+
+@kernel("aten::mkldnn_rnn_layer")
+def lstm_layer(x: Array, *arguments: Any) -> tuple[Array, ...]:
+    """One direction of one layer. Time is the first dimension, whatever `batch_first` says."""
+    *weights, hidden, cell, is_reversed, batch_sizes, mode, _, _, has_biases = arguments[:12]
+    require(mode == _LSTM and not batch_sizes, "only an LSTM on a whole batch has this form")
+    order, weights = slice(None, None, -1 if is_reversed else 1), weights[: 4 if has_biases else 2]
+    state = [each.reshape(1, *each.shape[-2:]) for each in (hidden, cell)]
+    lstm = CELLS["lstm"]
+    stack = Stack(lstm, _split_tensors(lstm, weights, has_biases, 1), 0, bidirectional=False)
+    output, *last = stack.on_padded(batch_first=False)(x[order], state)
+    last = [each.reshape(hidden.shape) for each in last]
+    return np.ascontiguousarray(output[order]), *last, np.empty(0, np.uint8)

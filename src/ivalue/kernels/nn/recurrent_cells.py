@@ -15,16 +15,15 @@ import numpy as np
 from ivalue.errors import OperatorError
 from ivalue.kernels.math.products import plan_affine
 from ivalue.kernels.support.casting import in_opmath, widen
-from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
-from ivalue.kernels.support.layers import (
-    Layer,
-    constant,
+from ivalue.kernels.support.checks import (
     dtype_mismatch,
+    require,
+    require_kind,
     require_rank,
+    require_same_dtype,
     require_shape,
-    spread,
-    with_shaped,
 )
+from ivalue.kernels.support.layers import Layer, constant, spread, with_shaped
 from ivalue.kernels.support.memory import contiguous_copy
 from ivalue.operators.kernel_table import Function, staged_kernel
 from ivalue.operators.promotion import Dtype, opmath

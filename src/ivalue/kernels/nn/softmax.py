@@ -11,9 +11,9 @@ import numpy as np
 
 from ivalue.kernels.math.reductions import amax
 from ivalue.kernels.support.casting import cast
-from ivalue.kernels.support.checks import require, require_kind
-from ivalue.kernels.support.layers import LONGEST_DOT, Layer, constant, extremes, widened
-from ivalue.kernels.support.pieces import in_pieces
+from ivalue.kernels.support.checks import extremes, require, require_kind
+from ivalue.kernels.support.layers import Layer, constant, widened
+from ivalue.kernels.support.pieces import LONGEST_DOT, in_pieces
 from ivalue.kernels.support.pointwise import aten
 from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import Call, Function, kernel

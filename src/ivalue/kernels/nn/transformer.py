@@ -15,8 +15,8 @@ from ivalue.kernels.nn.activations import gelu, relu
 from ivalue.kernels.nn.attention import additive_mask, attend, attention_weights
 from ivalue.kernels.nn.normalization import layer_norm
 from ivalue.kernels.support.casting import cast, widen
-from ivalue.kernels.support.checks import require, unsupported
-from ivalue.kernels.support.layers import Layer, require_rank, require_shape
+from ivalue.kernels.support.checks import require, require_rank, require_shape, unsupported
+from ivalue.kernels.support.layers import Layer
 from ivalue.operators.kernel_table import kernel, staged_kernel
 from ivalue.operators.promotion import BOOL, INT64
 from ivalue.tensors.bridge import Array

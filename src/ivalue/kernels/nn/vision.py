@@ -10,8 +10,13 @@ import numpy as np
 
 from ivalue.kernels.nn.grid_sampling import sample_at
 from ivalue.kernels.support.casting import in_opmath
-from ivalue.kernels.support.checks import require, require_kind, require_same_dtype
-from ivalue.kernels.support.layers import require_rank, require_shape
+from ivalue.kernels.support.checks import (
+    require,
+    require_kind,
+    require_rank,
+    require_same_dtype,
+    require_shape,
+)
 from ivalue.kernels.support.windows import make_window, positions
 from ivalue.operators.kernel_table import kernel
 from ivalue.operators.promotion import INT32, INT64

@@ -100,8 +100,8 @@ def accepting_quantized(name: str) -> Kernel | None:
     None means that the ordinary kernel is all there is. Testing for them costs time, so callers
     ask for this form only where quantized tensors can occur.
     """
-    spelled = name.removeprefix("aten::").partition(".")[0]
-    operator, plain = spelled.removesuffix("_"), find_kernel(name)
+    written = name.removeprefix("aten::").partition(".")[0]
+    operator, plain = written.removesuffix("_"), find_kernel(name)
     if plain is None or operator not in KNOWN:
         return None
     if plain.is_builtin and operator not in _MEASURING:
@@ -122,7 +122,7 @@ def accepting_quantized(name: str) -> Kernel | None:
         if operator in _MEASURING:
             return plain.run(np.broadcast_to(0, x.shape), *options)
         result = _apply(operator, plain.run, per_tensor(x), options)
-        if spelled == operator or result is x:
+        if written == operator or result is x:
             return result
         if (result.scale, result.zero_point) != (x.scale, x.zero_point):
             return result

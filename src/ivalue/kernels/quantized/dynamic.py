@@ -19,8 +19,8 @@ from ivalue.kernels.nn.embeddings import check_indices
 from ivalue.kernels.nn.recurrent import register_stack
 from ivalue.kernels.nn.recurrent_cells import CELLS, Cell, CellWeights, single_step
 from ivalue.kernels.quantized.quantization import centred, choose_mapping, quantized
-from ivalue.kernels.support.checks import require, unsupported
-from ivalue.kernels.support.layers import Layer, planned_for, require_rank, require_shape
+from ivalue.kernels.support.checks import require, require_rank, require_shape, unsupported
+from ivalue.kernels.support.layers import Layer, planned_for
 from ivalue.kernels.support.packed import PackedCell, PackedEmbedding, PackedLinear
 from ivalue.operators.kernel_table import kernel, staged_kernel
 from ivalue.operators.promotion import FLOAT32

@@ -14,9 +14,9 @@ from ivalue.kernels.quantized.quantization import (
     per_channel,
 )
 from ivalue.kernels.support.casting import cast, widen
-from ivalue.kernels.support.checks import require, require_kind, require_writable
-from ivalue.kernels.support.layers import require_shape
-from ivalue.kernels.support.memory import copy_in_format, resize
+from ivalue.kernels.support.checks import require, require_kind, require_shape, require_writable
+from ivalue.kernels.support.memory import copy_in_format
+from ivalue.kernels.support.strides import resize
 from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import kernel
 from ivalue.operators.promotion import FLOAT32, FLOAT64

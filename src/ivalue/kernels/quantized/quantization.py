@@ -9,8 +9,7 @@ import numpy as np
 
 from ivalue.errors import OperatorError, describe
 from ivalue.kernels.support.casting import cast, integer_range
-from ivalue.kernels.support.checks import require, unsupported
-from ivalue.kernels.support.layers import extremes
+from ivalue.kernels.support.checks import extremes, require, unsupported
 from ivalue.operators.kernel_table import kernel
 from ivalue.operators.promotion import FLOAT32, INT64, kind_of
 from ivalue.tensors.bridge import Array

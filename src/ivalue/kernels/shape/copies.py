@@ -23,10 +23,10 @@ from ivalue.kernels.support.memory import (
     contiguous_copy,
     copy_in_format,
     has_format,
-    resize,
     suggested_format,
 )
 from ivalue.kernels.support.pointwise import aten
+from ivalue.kernels.support.strides import resize
 from ivalue.operators.kernel_table import Function, kernel
 from ivalue.operators.promotion import Dtype, Operand, dtype_for, result_type
 from ivalue.tensors.bridge import Array

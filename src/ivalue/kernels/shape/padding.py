@@ -11,7 +11,8 @@ import numpy as np
 from ivalue.errors import OperatorError, brief
 from ivalue.kernels.support.casting import checked_number
 from ivalue.kernels.support.checks import require
-from ivalue.kernels.support.layers import Index, Layer
+from ivalue.kernels.support.layers import Layer
+from ivalue.kernels.support.pieces import Index
 from ivalue.operators.kernel_table import Call, kernel
 from ivalue.tensors.bridge import Array
 

@@ -10,14 +10,9 @@ import numpy as np
 
 from ivalue.errors import OperatorError
 from ivalue.kernels.support.checks import require, require_cpu
-from ivalue.kernels.support.memory import (
-    CONTIGUOUS,
-    element_strides,
-    has_format,
-    is_dense,
-    storage_offset,
-)
+from ivalue.kernels.support.memory import CONTIGUOUS, has_format
 from ivalue.kernels.support.pointwise import aten
+from ivalue.kernels.support.strides import element_strides, is_dense, storage_offset
 from ivalue.operators.dims import wrap_dim
 from ivalue.operators.kernel_table import Function, kernel
 from ivalue.operators.promotion import INT64, can_cast, dtype_for, promote_types, result_type

@@ -8,8 +8,7 @@ from math import prod
 import numpy as np
 
 from ivalue.kernels.support.casting import in_opmath
-from ivalue.kernels.support.checks import require, require_kind
-from ivalue.kernels.support.layers import require_rank, require_shape
+from ivalue.kernels.support.checks import require, require_kind, require_rank, require_shape
 from ivalue.kernels.support.windows import add_patches, make_window, pad_for, patches, positions
 from ivalue.operators.kernel_table import kernel
 from ivalue.tensors.bridge import Array

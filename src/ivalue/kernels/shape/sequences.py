@@ -8,8 +8,7 @@ import numpy as np
 
 from ivalue.errors import brief
 from ivalue.kernels.support.casting import cast
-from ivalue.kernels.support.checks import require
-from ivalue.kernels.support.layers import require_rank
+from ivalue.kernels.support.checks import require, require_rank
 from ivalue.operators.kernel_table import kernel
 from ivalue.operators.promotion import INT64
 from ivalue.tensors.bridge import Array

@@ -11,15 +11,9 @@ import numpy as np
 
 from ivalue.errors import OperatorError
 from ivalue.kernels.support.checks import require, require_kind
-from ivalue.kernels.support.memory import (
-    LARGE,
-    contiguous_copy,
-    element_strides,
-    restrided,
-    storage_bytes,
-    storage_offset,
-)
+from ivalue.kernels.support.memory import LARGE, contiguous_copy
 from ivalue.kernels.support.pointwise import aten
+from ivalue.kernels.support.strides import element_strides, restrided, storage_bytes, storage_offset
 from ivalue.operators.dims import wrap_dim, wrap_dims
 from ivalue.operators.kernel_table import Call, Function, kernel, shaped_kernel, staged_kernel
 from ivalue.operators.promotion import dtype_for, kind_of

@@ -30,13 +30,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 @cache
-def _stops(source: Dtype, target: Dtype) -> tuple[Dtype, ...]:
+def _intermediate_dtypes(source: Dtype, target: Dtype) -> tuple[Dtype, ...]:
     """Return the dtypes that torch's cast passes through, where NumPy's direct one would differ."""
     kinds = kind_of(source) + kind_of(target)
-    stops = (opmath(source),) if kinds[0] == "c" else ()
+    first = (opmath(source),) if kinds[0] == "c" else ()
     if kinds in ("fi", "ci") and target.itemsize < 4:
-        return (*stops, INT64)  # it wraps around, where a direct cast is undefined
-    return (*stops, opmath(target)) if opmath(target) != target else stops
+        return (*first, INT64)  # it wraps around, where a direct cast is undefined
+    return (*first, opmath(target)) if opmath(target) != target else first
 
 
 def cast(operand: Operand, dtype: Dtype) -> Array:
@@ -47,8 +47,8 @@ def cast(operand: Operand, dtype: Dtype) -> Array:
     if isinstance(operand, TensorRecord):
         raise MissingOperatorError(f"expected a dense tensor, got {operand!r}")
     order = preserved_order(array)
-    for stop in _stops(array.dtype, dtype):
-        array = _for_dtype(array, stop).astype(stop, order, copy=False)
+    for between in _intermediate_dtypes(array.dtype, dtype):
+        array = _for_dtype(array, between).astype(between, order, copy=False)
     return astype(_for_dtype(array, dtype), dtype, order)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ivalue.errors import MissingOperatorError, OperatorError
-from ivalue.kernels.support.memory import is_dense
+from ivalue.kernels.support.strides import is_dense
 from ivalue.operators.promotion import Dtype, kind_of
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import Device
@@ -79,3 +79,26 @@ def require_cpu(device: Device | None, layout: int | None = None) -> None:
         raise unsupported(f"the device {device}")
     if layout:
         raise unsupported(f"the layout {Layout(layout)}")
+
+
+def dtype_mismatch(expected: Dtype, got: Dtype) -> OperatorError:
+    """Build the error for an input whose dtype is not that of the layer's weights."""
+    return OperatorError(f"expected an input of the weights' dtype {expected}, got {got}")
+
+
+def extremes(x: Array) -> tuple[float, float]:
+    """Return the least and the greatest element, or NaN. `min` and `max` are slower to start."""
+    return x.item(x.argmin()), x.item(x.argmax())
+
+
+def require_rank(x: Array, name: str, *ranks: int) -> None:
+    """Refuse a tensor whose number of dimensions is not among `ranks`."""
+    if x.ndim not in ranks:
+        wanted = " or ".join(map(str, ranks))
+        raise OperatorError(f"expected {name} of {wanted} dimensions, got shape {list(x.shape)}")
+
+
+def require_shape(x: Array | None, name: str, shape: tuple[int, ...]) -> None:
+    """Refuse a tensor of another shape, which NumPy might broadcast. An absent tensor passes."""
+    if x is not None and x.shape != shape:
+        raise OperatorError(f"expected {name} of shape {list(shape)}, got {list(x.shape)}")

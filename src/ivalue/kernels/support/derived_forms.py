@@ -11,8 +11,8 @@ from typing import Any
 from ivalue.errors import OperatorError
 from ivalue.kernels.support.casting import cast
 from ivalue.kernels.support.checks import require_no_partial_overlap, require_writable
-from ivalue.kernels.support.memory import adopt_layout, resize
 from ivalue.kernels.support.pointwise import aten
+from ivalue.kernels.support.strides import adopt_layout, resize
 from ivalue.operators.functional_forms import (
     changes_layout,
     functional_forms,

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.kernels.support.pieces import in_pieces
+from ivalue.kernels.support.pieces import fill_in_pieces
 from ivalue.operators.promotion import FLOAT32, INT32, Dtype
 from ivalue.tensors.bridge import Array
 
@@ -32,10 +32,7 @@ def astype(x: Array, dtype: Dtype, order: Any = "K") -> Array:
         return x.astype(dtype, order)
     if (convert := _CONVERTERS.get((x.dtype, dtype))) is None:
         return x.astype(dtype)
-    result = np.empty_like(x, dtype)
-    source, target = x.ravel("K"), result.ravel("K")
-    in_pieces(lambda piece: convert(source[piece], target[piece]), x.size, 1)
-    return result
+    return fill_in_pieces(convert, x, np.empty_like(x, dtype))
 
 
 @cache

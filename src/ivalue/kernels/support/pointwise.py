@@ -13,7 +13,7 @@ from numpy import ndarray
 
 from ivalue.kernels.support.casting import cast
 from ivalue.kernels.support.checks import require_kind
-from ivalue.kernels.support.pieces import in_pieces
+from ivalue.kernels.support.pieces import PIECE, fill_in_pieces
 from ivalue.operators.kernel_table import Call, Function, Shaper, kernel
 from ivalue.operators.promotion import (
     BOOL,
@@ -34,12 +34,11 @@ _AGREEING: dict[str, dict[Dtype, tuple[type, ...]]] = {
     "f": {np.dtype(np.float32): (float, int), np.dtype(np.float64): (float, int)},
     "c": {},
 }
-_ONE_PIECE = 1 << 16
 _shapers: dict[Function, Shaper] = {}
 
 
 def aten(names: str) -> list[str]:
-    """Spell out a list of overloads: "add.Tensor relu" gives "aten::add.Tensor", "aten::relu"."""
+    """Expand a list of overloads: "add.Tensor relu" gives "aten::add.Tensor", "aten::relu"."""
     return [f"aten::{name}" for name in names.split()]
 
 
@@ -147,11 +146,9 @@ def blockwise(function: Function) -> Function:
     """Run `function(x, out=)`, which makes many passes over its data, on cache-sized pieces."""
 
     def run(x: Array, out: Any = ...) -> Any:
-        if x.size <= _ONE_PIECE or not x.flags.forc:
+        if x.size <= PIECE or not x.flags.forc:
             return function(x, out=out)
         result = x if out is x else np.empty_like(x)
-        source, target = x.ravel("K"), result.ravel("K")
-        in_pieces(lambda piece: function(source[piece], out=target[piece]), x.size, 1)
-        return result
+        return fill_in_pieces(lambda source, target: function(source, out=target), x, result)
 
     return run

@@ -43,11 +43,11 @@ def generator(given: Any = None) -> np.random.Generator:
     return given
 
 
-def _diverge() -> None:
+def _reseed_after_fork() -> None:
     """Workers that were never seeded must not all repeat their parent's numbers."""
     if not _Default.is_seeded:
         _Default.source = None
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_diverge)
+    os.register_at_fork(after_in_child=_reseed_after_fork)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ivalue.errors import OperatorError
-from ivalue.kernels.support.layers import Index
+from ivalue.kernels.support.pieces import Index
 from ivalue.operators.dims import per_dimension, window_count, window_reach
 from ivalue.tensors.bridge import Array
 

@@ -369,7 +369,7 @@ class _Comparison(Walker[_Span | None]):
 
 
 def _change_text(left: Any, right: Any) -> str:
-    """Spell two atoms. Of texts that are too long to show, spell where they first differ."""
+    """Format two atoms. Of texts that are too long to show, show where they first differ."""
     is_long = isinstance(left, str | bytes) and max(len(left), len(right)) > _SHOWN_WHOLE
     if not is_long or left[:_MOST_SEARCHED] == right[:_MOST_SEARCHED]:
         return f"{brief(left)} -> {brief(right)}"

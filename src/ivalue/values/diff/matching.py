@@ -1,4 +1,4 @@
-"""What `diff` compares: one spelling of each value, its content, and which entries pair up."""
+"""What `diff` compares: each value's canonical form and content, and which entries pair up."""
 
 from __future__ import annotations
 
@@ -31,15 +31,15 @@ from ivalue.values.tree.node import attribute_entries
 from ivalue.values.tree.structure import children
 from ivalue.values.tree.walker import ATOMS, SAME_PLACE
 
-_OWN_SPELLING = (np.ndarray, list, tuple, dict)
+_ALREADY_CANONICAL = (np.ndarray, list, tuple, dict)
 _MANGLING = re.compile(r"___torch_mangle_\d+\.")  # counts what the process had scripted before
 ABSENT: Any = object()
 Pairs = Iterable[tuple[object, Any, Any]]
 
 
 def canonical(value: Any) -> Any:
-    """Return one spelling of what NumPy, torch and this library each spell their own way."""
-    if type(value) in ATOMS or isinstance(value, _OWN_SPELLING):
+    """Return one form of a value that NumPy, torch and this library each have a class for."""
+    if type(value) in ATOMS or isinstance(value, _ALREADY_CANONICAL):
         return value.A if type(value) is np.matrix else value
     if isinstance(value, ConvertedRef):
         return value.unwrapped()

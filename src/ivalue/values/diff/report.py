@@ -29,7 +29,7 @@ _COUNTER = re.compile(
 
 
 def dotted_name(path: Path) -> str:
-    """Spell a path as a state dict would: without the tables in which modules keep their parts."""
+    """Format a path as a state dict would: without the tables in which modules keep their parts."""
     steps = (step for step in path if not (type(step) is str and step in MODULE_TABLES))
     return ".".join(step_text(step, 0)[:200] for step in steps)
 

@@ -115,7 +115,7 @@ def at_once(result: R) -> Visit[R]:
 
 
 class PathBudget:
-    """Bounds the memory and time that many long paths take to spell out."""
+    """Bounds the memory and time that many long paths take to build."""
 
     def __init__(self) -> None:
         self._steps = 0
