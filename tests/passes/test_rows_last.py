@@ -7,7 +7,7 @@ import pytest
 
 import ivalue
 from ivalue.passes import rows_last
-from ivalue.passes.decompose.rewriting import Translation
+from ivalue.passes.decompose.rewriting import Decomposer
 from tests.passes.operator_calls import run
 from tests.passes.test_decompose import typed_graph
 
@@ -25,8 +25,8 @@ def f(x, y, w):
 
 def translated():
     graph = typed_graph(SOURCE, "Float(n, 8, 3)", "Float(n, 3)", "Float(36)")[1]
-    translation = Translation(graph, ["aten::linalg_vector_norm"])
-    return translation.run().graph, translation.steps
+    decomposer = Decomposer(graph, ["aten::linalg_vector_norm"])
+    return decomposer.run().graph, decomposer.steps
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -35,7 +35,7 @@ def test_any_choice_of_nodes_gives_the_same(seed, monkeypatch):
     chooser = random.Random(seed)
     chosen = {it for it in graph.walk() if it in steps and chooser.random() < (0.6 if seed else 1)}
     chosen = {it for it in chosen if rows_last._gain(steps[it]) is not None}
-    monkeypatch.setattr(rows_last, "worth_turning", lambda *_: chosen)
+    monkeypatch.setattr(rows_last, "worth_transposing", lambda *_: chosen)
     turned = rows_last.with_rows_last(graph, steps)
     assert turned.find_all("aten::contiguous")
     for count in 0, 1, 5:
@@ -46,12 +46,12 @@ def test_any_choice_of_nodes_gives_the_same(seed, monkeypatch):
 
 def test_an_operand_with_a_second_symbolic_size_is_not_turned():
     graph = typed_graph("def f(x, y):\n    return x * y", "Float(n, 6, 2)", "Float(n, m, 1)")[1]
-    translation = Translation(graph, ())
-    assert not rows_last.worth_turning(translation.run().graph, translation.steps)
+    decomposer = Decomposer(graph, ())
+    assert not rows_last.worth_transposing(decomposer.run().graph, decomposer.steps)
 
 
 def test_short_rows_are_turned_and_long_ones_are_not():
-    assert len(rows_last.worth_turning(*translated())) > 5
+    assert len(rows_last.worth_transposing(*translated())) > 5
     graph = typed_graph("def f(x, y):\n    return x * y", "Float(n, 128)", "Float(n, 1)")[1]
-    translation = Translation(graph, ())
-    assert not rows_last.worth_turning(translation.run().graph, translation.steps)
+    decomposer = Decomposer(graph, ())
+    assert not rows_last.worth_transposing(decomposer.run().graph, decomposer.steps)

@@ -270,13 +270,13 @@ def solved(pairs: Sequence[tuple[Expression, Any]]) -> dict[Any, Any]:
 _SIGNS = {"Add": " + ", "Sub": " - ", "Mul": "*", "Mult": "*", "FloorDiv": "//"}
 
 
-def spelled(expression: Expression) -> str:
+def size_text(expression: Expression) -> str:
     """Return a size as a person would write it."""
     if isinstance(expression, Symbol):
         return expression.name
     if not isinstance(expression, Call):
         return str(expression)
-    name, parts = expression.function, list(map(spelled, expression.operands))
+    name, parts = expression.function, list(map(size_text, expression.operands))
     if name in ("Integer", "USub") and len(parts) == 1:
         return "-" * (name == "USub") + parts[0]
     if name not in _SIGNS:

@@ -11,8 +11,8 @@ from ivalue.exported.expressions import (
     Source,
     Symbol,
     evaluate,
+    size_text,
     solved,
-    spelled,
     variables_of,
 )
 from ivalue.exported.signature import Input, Signature
@@ -59,9 +59,9 @@ class Guards:
             variables = list(variables_of(size))
             if values.keys() >= set(variables) and (wanted := evaluate(size, values)) != found:
                 if where in map(origin, variables):
-                    wanted = f"of the form {spelled(size)}"
+                    wanted = f"of the form {size_text(size)}"
                 elif variables:
-                    wanted = f"{wanted} ({spelled(size)}, from {origin(variables[0])})"
+                    wanted = f"{wanted} ({size_text(size)}, from {origin(variables[0])})"
                 else:
                     wanted = f"{wanted} (fixed at export)"
                 raise BindError(f"expected {where} to be {wanted}, got {found}")
@@ -72,7 +72,7 @@ class Guards:
                 if not bounds.least <= found <= bounds.most:
                     raise BindError(
                         f"{origin(variables[0])} is outside its range: expected {bounds}, "
-                        f"got {spelled(bounds.size)} = {found}"
+                        f"got {size_text(bounds.size)} = {found}"
                     )
         facts = {source: _fact(source, leaves[at]) for source, at in self.sources.items()}
         for text, guard in self._signature.guards.items():

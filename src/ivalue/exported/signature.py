@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ivalue.errors import BindError, FormatError, brief, format_path
 from ivalue.exported.arguments import names_in, names_read
-from ivalue.exported.expressions import Expression, Symbol, parse, spelled, variables_of
+from ivalue.exported.expressions import Expression, Symbol, parse, size_text, variables_of
 from ivalue.exported.pytrees import Tree, parse_tree
 from ivalue.formats.pt2.fields import DTYPES, Json, choice, expect, member_of
 from ivalue.types import model
@@ -74,8 +74,8 @@ class Input(NamedTuple):
     def texts(self) -> tuple[str, str, str]:
         """Its label, its dtype or type, and its shape or value."""
         if self.dtype is not None:
-            return self.label, self.dtype.name, f"[{', '.join(map(spelled, self.shape))}]"
-        value = brief(self.value) if self.name is None else spelled(self.value)
+            return self.label, self.dtype.name, f"[{', '.join(map(size_text, self.shape))}]"
+        value = brief(self.value) if self.name is None else size_text(self.value)
         return self.label, str(self.type), f" = {value}"
 
     def __str__(self) -> str:
@@ -89,7 +89,7 @@ class Range(NamedTuple):
 
     def __str__(self) -> str:
         least = f"{self.least} <= " * (self.least > -math.inf)
-        return f"{least}{spelled(self.size)}" + f" <= {self.most}" * (self.most < math.inf)
+        return f"{least}{size_text(self.size)}" + f" <= {self.most}" * (self.most < math.inf)
 
 
 def _size(field: Json) -> Expression:

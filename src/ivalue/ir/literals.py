@@ -54,10 +54,10 @@ class Elided(NamedTuple):
 @lru_cache(maxsize=1024)
 def type_text(printed: Type) -> str:
     """Spell a type as graphs do."""
-    return _spelled_out(printed).schema_str
+    return _as_in_graphs(printed).schema_str
 
 
-def _spelled_out(printed: Type) -> Type:
+def _as_in_graphs(printed: Type) -> Type:
     """Replace what graphs spell differently from schemas by a variable named with that text."""
     match printed:
         case TupleType(items, str(), tuple(fields)):
@@ -71,7 +71,7 @@ def _spelled_out(printed: Type) -> Type:
             return TypeVariable(f"{printed.spelling}[{type_text(item)}]")
         case model.UnionType(members):
             return TypeVariable(f"Union({', '.join(map(type_text, members))})")
-    return with_parts(printed, [_spelled_out(part) for part in printed.parts])
+    return with_parts(printed, [_as_in_graphs(part) for part in printed.parts])
 
 
 def name_text(name: str) -> str:
@@ -200,9 +200,9 @@ class LiteralParser:
             return EnumValue(expected, lexer.dotted_name().rpartition(".")[2], Elided("<value>"))
         if expected is model.ANY:
             return self._types.parse()
-        return self._spelled_call(expected, depth)
+        return self._constructor_call(expected, depth)
 
-    def _spelled_call(self, expected: Type, depth: int) -> Any:
+    def _constructor_call(self, expected: Type, depth: int) -> Any:
         """Read a device or generator in a container, which torch prints bare or as a call."""
         lexer, start = self._lexer, self._lexer.start
         name = lexer.dotted_name("a constant")

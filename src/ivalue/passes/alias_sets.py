@@ -24,7 +24,7 @@ def may_hold(declared: Type, held: Type) -> bool:
     return is_open or erase(declared) is held or any(may_hold(it, held) for it in declared.parts)
 
 
-def _meetings(graph: Block, skipped: Collection[Node]) -> Iterator[Sequence[Value]]:
+def _connected_values(graph: Block, skipped: Collection[Node]) -> Iterator[Sequence[Value]]:
     """Yield the groups of values between which an object may pass."""
     yield graph.inputs
     for node in graph.walk():
@@ -43,7 +43,7 @@ def _meetings(graph: Block, skipped: Collection[Node]) -> Iterator[Sequence[Valu
 def sharing(graph: Block, held: Type, skipped: Collection[Node] = ()) -> dict[Value, list[Value]]:
     """Return for each value those that may share with it an object of the type `held`."""
     groups: dict[Value, list[Value]] = {}
-    for meeting in _meetings(graph, skipped):
+    for meeting in _connected_values(graph, skipped):
         holders = [groups.setdefault(it, [it]) for it in meeting if may_hold(it.type, held)]
         largest = max(holders, key=len, default=[])
         for group in holders:

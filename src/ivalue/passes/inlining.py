@@ -22,7 +22,7 @@ from ivalue.values.collector import collector_paused
 _WEIGHT_OF_A_NODE = 4
 
 
-class _Remembering(Linker):
+class _CachingLinker(Linker):
     """Gives one graph for each name, though a linker may make a new one whenever it is asked."""
 
     def __init__(self, linker: Linker) -> None:
@@ -36,7 +36,7 @@ def inline(graph: Graph, linker: Linker) -> Graph:
     A call through an interface, or of a Python function, stays. Raises LimitError, changing
     nothing, where the copies would add more than `limits.repeats` nodes, as recursion would.
     """
-    linker = _Remembering(linker)
+    linker = _CachingLinker(linker)
     _check_inlined_size(graph, linker)
     pending = list(graph.walk())
     for call in pending:

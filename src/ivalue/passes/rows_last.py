@@ -4,7 +4,7 @@ Potentials keep a few numbers for each edge, such as 32 vectors of 3. Kernels pa
 elements that they loop over, and with the edges last each run is as long as there are edges.
 
 A tensor of shape `(k*n, ...)` with `n` symbolic is then held as `(k, ..., n)`. Connected operators
-are turned together, where an estimate says that this gains more than the transposing costs.
+are transposed together, where an estimate says that this gains more than the transposing costs.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ivalue.operators.op_info import op_info
 from ivalue.operators.schemas import Schema
 from ivalue.passes.builder.graph_builder import Step
 from ivalue.passes.builder.handles import Handle, Tensor, leaves
-from ivalue.passes.decompose.rewriting import Translation
+from ivalue.passes.decompose.rewriting import Decomposer
 from ivalue.types.sizes import Size, SymInt
 
 # In nanoseconds: starting a run, transposing an element, and one row's product of matrices.
@@ -66,7 +66,7 @@ def _run_length(shapes: list[list[Size]]) -> int:
 
 
 def _gain(step: Step) -> float | None:
-    """Return what an operator saves on each row when it is turned, or None if it cannot be."""
+    """Return what an operator saves on each row when it is transposed, or None if it cannot be."""
     name, result = step.schema.full_name, step.results[0] if len(step.results) == 1 else None
     operands, rows = _operands(step), _rows(result)
     if rows is None or result is None or not operands:
@@ -116,7 +116,7 @@ def _is_either_way(step: Step) -> bool:
     return own is not None and len(own.shape) == 2 and own.shape[0] == 1
 
 
-def worth_turning(graph: Graph, steps: Mapping[Node, Step]) -> set[Node]:
+def worth_transposing(graph: Graph, steps: Mapping[Node, Step]) -> set[Node]:
     """Return the nodes to turn, of a graph that was built in these steps."""
     gains = {
         it: gain for it in graph.walk() if it in steps and (gain := _gain(steps[it])) is not None
@@ -155,33 +155,33 @@ def worth_turning(graph: Graph, steps: Mapping[Node, Step]) -> set[Node]:
 
 def with_rows_last(graph: Graph, steps: Mapping[Node, Step]) -> Graph:
     """Return a graph that computes the same. Its `alias` and `detach` nodes are gone too."""
-    return _Turning(graph, worth_turning(graph, steps)).run().graph
+    return _Transposing(graph, worth_transposing(graph, steps)).run().graph
 
 
-class _Turning(Translation):
+class _Transposing(Decomposer):
     def __init__(self, source: Graph, chosen: set[Node]) -> None:
         super().__init__(source, ())
         self._chosen = chosen
-        self._turned: dict[Value, Tensor] = {}
+        self._transposed: dict[Value, Tensor] = {}
 
     def is_kept(self, schema: Schema) -> bool:
         return op_info(schema).gives_new_tensors or schema.name == "aten::sum_to_size"
 
     def node(self, node: Node, inputs: list[Handle]) -> list[Handle]:
         results = super().node(node, inputs)
-        if node not in self._chosen or results[0].value in self._turned:
+        if node not in self._chosen or results[0].value in self._transposed:
             return results
         step = self.steps.get(results[0].value.node)
         if step is None or step.results != results or _gain(step) is None:
             return results
         rows = _rows(result := results[0])
         assert rows is not None
-        turned = self._computed(step).reshape([*rows.shape, rows.length])
-        upright = turned.reshape([rows.width, rows.length]).t()
+        transposed = self._computed(step).reshape([*rows.shape, rows.length])
+        upright = transposed.reshape([rows.width, rows.length]).t()
         if rows.width > 1:
             upright = self._contiguous(upright)
         shaped = upright.reshape(result.shape)
-        self._turned[upright.value] = self._turned[shaped.value] = turned
+        self._transposed[upright.value] = self._transposed[shaped.value] = transposed
         return [shaped]
 
     def _contiguous(self, x: Tensor) -> Tensor:
@@ -190,20 +190,20 @@ class _Turning(Translation):
 
     def _matrix(self, x: Tensor, rows: _Rows) -> Tensor:
         """Return the view of shape `(width, n)` of a tensor, in whichever layout it is."""
-        if x.value in self._turned:
-            return self._turned[x.value].reshape([rows.width, rows.length])
+        if x.value in self._transposed:
+            return self._transposed[x.value].reshape([rows.width, rows.length])
         return x.reshape([rows.length, rows.width]).t()
 
-    def _turn(self, x: Handle, rank: int = 0) -> Handle:
+    def _transpose(self, x: Handle, rank: int = 0) -> Handle:
         """Return an argument with the rows last. With a `rank`, it broadcasts to that."""
         if isinstance(x, list):
-            return [self._turn(it, rank) for it in x]
+            return [self._transpose(it, rank) for it in x]
         if not isinstance(x, Tensor) or not x.rank:
             return x
         if (rows := _rows(x)) is None or x.rank < rank:
             return x[..., None]
         matrix = self._matrix(x, rows)
-        if x.value not in self._turned and rows.width > 1:
+        if x.value not in self._transposed and rows.width > 1:
             matrix = self._contiguous(matrix)
         return matrix.reshape([*rows.shape, rows.length])
 
@@ -211,17 +211,19 @@ class _Turning(Translation):
         (x, *options), name, (result,) = step.arguments, step.schema.full_name, step.results
         rows: Any = _rows(result)
         if name in _RESHAPES:
-            turned: Tensor = self._turn(x)
+            transposed: Tensor = self._transpose(x)
         elif name == "aten::expand":
-            turned = self._turn(x, result.rank).expand([*rows.shape, rows.length])
+            transposed = self._transpose(x, result.rank).expand([*rows.shape, rows.length])
         elif name == "aten::permute":
-            turned = self._turn(x).permute([*options[0], x.rank])
+            transposed = self._transpose(x).permute([*options[0], x.rank])
         elif name == "aten::matmul":
-            turned = self._product(step)
+            transposed = self._product(step)
         else:
             rank = result.rank if op_info(step.schema).is_pointwise else 0
-            (turned,) = self.apply(step.schema, [self._turn(it, rank) for it in step.arguments])
-        return turned
+            (transposed,) = self.apply(
+                step.schema, [self._transpose(it, rank) for it in step.arguments]
+            )
+        return transposed
 
     def _product(self, step: Step) -> Tensor:
         x, y = _operands(step)
@@ -229,8 +231,8 @@ class _Turning(Translation):
             rows: Any = _rows(x)
             return y.t().matmul(self._matrix(x, rows))
         if y.rank == 2:
-            return y.t().matmul(self._turn(x))
-        terms: Tensor = self._turn(x)[..., None, :] * self._turn(y)[..., None, :, :, :]
+            return y.t().matmul(self._transpose(x))
+        terms: Tensor = self._transpose(x)[..., None, :] * self._transpose(y)[..., None, :, :, :]
         return terms.sum([terms.rank - 3])
 
     def apply(self, schema: Schema, arguments: list[Handle]) -> list[Handle]:

@@ -41,7 +41,7 @@ _MOST_PARTS = 2048
 # Each loop is visited a few times, so deep nests of them multiply.
 _VISITS_PER_NODE = 100
 _Changes = dict[Value, Abstract]
-_Blur = Callable[[Abstract, Type], Abstract]
+_Weakening = Callable[[Abstract, Type], Abstract]
 _CASTS = ("prim::unchecked_cast", "prim::unchecked_unwrap_optional", "aten::_unwrap_optional")
 
 
@@ -91,7 +91,7 @@ class _Inference:
         """What writes have made of values, on the path that is being followed."""
         self._graph, self._size, self._visits = graph, size, _VISITS_PER_NODE * (size + 100)
         self._sharing: dict[Type, dict[Value, list[Value]]] = {}
-        self._object_writes: dict[tuple[Type, _Blur], None] = {}
+        self._object_writes: dict[tuple[Type, _Weakening], None] = {}
         """How the writes so far may have changed what objects hold."""
         self._made: list[str] = []
         self._taken = symbols_in(list(inputs))
@@ -216,8 +216,8 @@ class _Inference:
         if self._assigned is None or name in self._assigned:
             return model.ANY
         known = _abstract_if_small(vars(owner).get(name, model.ANY))
-        for held, blur in self._object_writes:
-            known = blur(known, erase(value.type)) if may_hold(value.type, held) else known
+        for held, weaken in self._object_writes:
+            known = weaken(known, erase(value.type)) if may_hold(value.type, held) else known
         return known
 
     def _branch(self, node: Node, condition: Abstract) -> Sequence[Abstract] | None:
@@ -279,7 +279,7 @@ class _Inference:
         self._changes[value] = known if _is_small(known) else erase(value.type)
         self.lifelong[value] = join([self.lifelong[value], known], erase(value.type))
 
-    def _blur(self, value: Value, held: Type, blur: _Blur) -> None:
+    def _weaken(self, value: Value, held: Type, weaken: _Weakening) -> None:
         """Weaken what is known of all that may share with `value` an object of the type `held`."""
         if held not in self._sharing:
             self._sharing[held] = sharing(self._graph, held)
@@ -287,18 +287,18 @@ class _Inference:
         group = self._sharing[held].get(value, [value])
         self._visits -= len(group) // 16
         if any(isinstance(self._defined.get(it), Object) for it in group):
-            self._object_writes[held, blur] = None
+            self._object_writes[held, weaken] = None
         for other in group:
             if other in self._defined and (known := self._current(other)) is not NEVER:
-                blurred = blur(known, erase(other.type))
-                if not are_same(blurred, known):
-                    self._change(other, blurred)
+                weaker = weaken(known, erase(other.type))
+                if not are_same(weaker, known):
+                    self._change(other, weaker)
 
     def _forget(self, value: Value) -> None:
         """Code that is not known may change any tensor or container that it can reach."""
         for held in self._mutable_types:
             if may_hold(value.type, held):
-                self._blur(value, held, _without_details)
+                self._weaken(value, held, _without_details)
 
     def _apply_writes(
         self, node: Node, info: OpInfo, arguments: list[Abstract], results: list[Abstract]
@@ -307,18 +307,18 @@ class _Inference:
             value, written = node.input(at), info.schema.arguments[at]
             declared = erase(value.type)
             if not info.has_record and not written.is_mutable:
-                self._blur(value, model.TENSOR, _without_numbers)
+                self._weaken(value, model.TENSOR, _without_numbers)
             elif not info.has_record:
                 self._forget(value)
             elif isinstance(declared, ListType | model.DictType) and written.alias is not None:
-                self._blur(value, declared, _without_details)
+                self._weaken(value, declared, _without_details)
                 self._change(value, after_edit(info.schema.name, declared, *arguments))
                 if info.schema.name == "aten::add_":
                     results[0] = self._current(value)
             elif _keeps_shape(info, at, arguments, results):
-                self._blur(value, model.TENSOR, _without_numbers)
+                self._weaken(value, model.TENSOR, _without_numbers)
             else:
-                self._blur(value, model.TENSOR, _without_shapes)
+                self._weaken(value, model.TENSOR, _without_shapes)
                 if len(results) == len(info.writes) == 1 and isinstance(results[0], TensorType):
                     self._change(value, results[0])
 

@@ -82,25 +82,25 @@ class Type:
     @property
     def schema_str(self) -> str:
         """The spelling of schemas and graphs: `Dict(str, Tensor?)`."""
-        return self._spelled("schema")
+        return self._as_text("schema")
 
     @property
     def exact_str(self) -> str:
         """Like `str`, but with the fields of named tuples, so that it always parses back."""
-        return self._spelled("exact")
+        return self._as_text("exact")
 
-    def _spelled(self, style: Style) -> str:
-        parts = self._spelled_parts(style)
+    def _as_text(self, style: Style) -> str:
+        parts = self._parts_text(style)
         return f"{self.spelling}({parts})" if style == "schema" else f"{self.spelling}[{parts}]"
 
-    def _spelled_parts(self, style: Style) -> str:
-        return ", ".join([part._spelled(style) for part in self.parts])
+    def _parts_text(self, style: Style) -> str:
+        return ", ".join([part._as_text(style) for part in self.parts])
 
     def __str__(self) -> str:
         try:
             return self._text
         except AttributeError:
-            _set(self, "_text", self._spelled("annotation"))
+            _set(self, "_text", self._as_text("annotation"))
             return self._text
 
     def __repr__(self) -> str:

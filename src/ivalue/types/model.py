@@ -29,7 +29,7 @@ class PrimitiveType(Type):
     def __new__(cls, name: str, kind: Kind | None = None) -> Self:
         return cls._intern(kind, (), name)
 
-    def _spelled(self, style: Style) -> str:
+    def _as_text(self, style: Style) -> str:
         return "Scalar" if self is SCALAR and style == "schema" else self.name
 
     def _admits(self, sub: Type, methods_of: MethodLookup) -> bool:
@@ -80,7 +80,7 @@ class TensorType(Type):
     def _admits(self, sub: Type, methods_of: MethodLookup) -> bool:
         return isinstance(sub, TensorType) and sub.merged(self) is self
 
-    def _spelled(self, style: Style) -> str:
+    def _as_text(self, style: Style) -> str:
         if style == "annotation":
             return "Tensor"
         name = "" if self.dtype is None else self.dtype.scalar_name
@@ -117,8 +117,8 @@ class ListType(_Invariant):
     def __new__(cls, item: Type, size: int | None = None) -> Self:
         return cls._intern(Kind.LIST, (item,), item, size)
 
-    def _spelled(self, style: Style) -> str:
-        item = self.item._spelled(style)
+    def _as_text(self, style: Style) -> str:
+        item = self.item._as_text(style)
         if self.size is not None:
             return f"{item}[{self.size}]"
         return f"{item}[]" if style == "schema" else f"List[{item}]"
@@ -166,9 +166,9 @@ class TupleType(Type):
             and all(a._fits(b, methods_of) for a, b in zip(sub.items, self.items, strict=True))
         )
 
-    def _spelled(self, style: Style) -> str:
+    def _as_text(self, style: Style) -> str:
         if self.name is None:
-            parts = self._spelled_parts(style)
+            parts = self._parts_text(style)
             return f"({parts})" if style == "schema" else f"Tuple[{parts or '()'}]"
         pairs = zip(self.fields or (), self.items, strict=True)
         fields = (f"{name_text(field)}: {item.exact_str}" for field, item in pairs)
@@ -217,8 +217,8 @@ class OptionalType(ChoiceType, WrapperType):
     def members(self) -> tuple[Type, ...]:
         return self.item, NONE
 
-    def _spelled(self, style: Style) -> str:
-        return f"{self.item.schema_str}?" if style == "schema" else super()._spelled(style)
+    def _as_text(self, style: Style) -> str:
+        return f"{self.item.schema_str}?" if style == "schema" else super()._as_text(style)
 
 
 @stable_name("ivalue.types")
@@ -270,7 +270,7 @@ class EnumType(Type):
     def __new__(cls, name: str, value_type: Type) -> Self:
         return cls._intern(Kind.ENUM, (), name, value_type)
 
-    def _spelled(self, style: Style) -> str:
+    def _as_text(self, style: Style) -> str:
         if style == "exact":
             return definition_text("Enum", self.name, [self.value_type.exact_str])
         return f"Enum<{self.name}>" if style == "schema" else self.name
@@ -287,7 +287,7 @@ class ClassType(Type):
     def __new__(cls, name: str) -> Self:
         return cls._intern(Kind.OBJECT, (), name)
 
-    def _spelled(self, style: Style) -> str:
+    def _as_text(self, style: Style) -> str:
         name = self.name
         is_plain = style != "exact" or (name.startswith("__torch__.") and name_text(name) == name)
         return name if is_plain else definition_text("Class", name, ())
@@ -329,7 +329,7 @@ class InterfaceType(Type):
             return self.is_implemented_by(methods_of(sub))
         return isinstance(sub, InterfaceType) and self.is_implemented_by(sub.methods)
 
-    def _spelled(self, style: Style) -> str:
+    def _as_text(self, style: Style) -> str:
         signatures = (
             f"{name_text(name)}({', '.join(it.exact_str for it in takes)}) -> {gives.exact_str}"
             for name, takes, gives in self.methods
@@ -350,7 +350,7 @@ class TypeVariable(Type):
     def __new__(cls, name: str) -> Self:
         return cls._intern(None, (), name)
 
-    def _spelled(self, style: Style) -> str:
+    def _as_text(self, style: Style) -> str:
         return self.name
 
 

@@ -17,8 +17,8 @@ from ivalue.exported.expressions import (
     Call,
     Expression,
     evaluate,
+    size_text,
     solved,
-    spelled,
     variables_of,
 )
 from ivalue.exported.guards import Guards
@@ -114,7 +114,7 @@ def require_conditions(g: Writer, signature: Signature, leaves: Sequence[Any]) -
         if values.keys() >= set(variables_of(size)) and isinstance(size, Call):
             wanted = _computed(g, size, values)
             if isinstance(found, Var) or isinstance(wanted, Var):
-                g.require(g.op("Equal", found, wanted), f"expected a size to be {spelled(size)}")
+                g.require(g.op("Equal", found, wanted), f"expected a size to be {size_text(size)}")
     for bounds in signature.input_ranges():
         if values.keys() >= set(variables_of(bounds.size)):
             if bounds.least not in (0, -math.inf):

@@ -33,7 +33,7 @@ UserRules = Mapping[str, Callable[..., Any]]
 _AUTOGRAD_MARKS = ("aten::detach_", "aten::requires_grad_", "aten::retain_grad")
 
 
-class Lowering(Squeezing):
+class OnnxDecomposer(Squeezing):
     """Keeps a call whole if an ONNX rule takes it. The user's rules come before all others."""
 
     def __init__(self, source: Graph, rules: UserRules) -> None:

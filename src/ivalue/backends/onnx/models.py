@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ivalue.backends.onnx.control_flow import Raised
-from ivalue.backends.onnx.decomposing import Lowering, UserRules
+from ivalue.backends.onnx.decomposing import OnnxDecomposer, UserRules
 from ivalue.backends.onnx.library import messages
 from ivalue.backends.onnx.lists import NUMBER_DTYPES, list_var
 from ivalue.backends.onnx.protos import ModelWriter, Names, sources_of
@@ -116,8 +116,8 @@ def graph_model(
             for size in getattr(it.type, "shape", None) or ()
         )
     )
-    graph, left = (lowering := Lowering(source, rules)).run()
-    translator = Translator(dict(left), weights, lowering.given_nodes)
+    graph, left = (decomposer := OnnxDecomposer(source, rules)).run()
+    translator = Translator(dict(left), weights, decomposer.given_nodes)
     g, refusals = translator.writer, translator.refusals
     arguments: list[Any] = []
     for name, value in zip(inputs, graph.inputs, strict=True):

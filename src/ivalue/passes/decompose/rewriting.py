@@ -61,10 +61,10 @@ def decompose(graph: Graph, keep: Collection[str] = ()) -> Decomposed:
     `keep` names operators or overloads. The inputs of `graph` should have dtypes and ranks, and
     it may write to no tensor. A call that torch refuses may be answered.
     """
-    return Translation(graph, keep).run()
+    return Decomposer(graph, keep).run()
 
 
-class Translation(Builder):
+class Decomposer(Builder):
     def __init__(self, source: Graph, keep: Collection[str]) -> None:
         super().__init__()
         load_rules()

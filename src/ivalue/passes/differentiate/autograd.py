@@ -16,7 +16,7 @@ from ivalue.operators.schemas import Schema
 from ivalue.passes.builder.control_flow import loop
 from ivalue.passes.builder.handles import Handle, Tensor, Unknown, leaves
 from ivalue.passes.decompose.operands import cast, full, is_complex, require_sizes, zeros_like
-from ivalue.passes.decompose.rewriting import Translation
+from ivalue.passes.decompose.rewriting import Decomposer
 from ivalue.passes.differentiate import table
 from ivalue.passes.differentiate.dependence import (
     DETACHING,
@@ -76,7 +76,7 @@ def targets_in(graph: Graph) -> list[Value]:
     return [value for node, at in asking for value in listed(node.input(at), node)]
 
 
-class _Differentiation(Translation):
+class _Differentiation(Decomposer):
     """Autograd goes by the identity of tensors, so each target gets a node that nothing shares."""
 
     def __init__(self, source: Graph) -> None:

@@ -15,7 +15,7 @@ from ivalue.passes.builder.control_flow import loop, merged
 from ivalue.passes.builder.graph_builder import Builder, Step
 from ivalue.passes.builder.handles import Handle, Tensor, Unknown, emit, leaves
 from ivalue.passes.decompose.operands import cast, is_complex, zeros_like
-from ivalue.passes.decompose.rewriting import Translation
+from ivalue.passes.decompose.rewriting import Decomposer
 from ivalue.passes.differentiate.cotangents import Cotangent, Part, Update
 from ivalue.passes.differentiate.dependence import Dependence, may_have_gradient
 from ivalue.passes.differentiate.scopes import enclosing, without_symbols
@@ -42,7 +42,7 @@ def checked_like(builder: Builder, result: Unknown, like: Tensor) -> Tensor:
 class Sweep:
     """Only `active` values get gradients, which with `is_final` are not differentiated again."""
 
-    def __init__(self, builder: Translation, active: set[Value], is_final: bool) -> None:
+    def __init__(self, builder: Decomposer, active: set[Value], is_final: bool) -> None:
         self._builder, self._active, self._is_final = builder, active, is_final
         self.cotangents: dict[Value, Cotangent] = {}
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.passes.flat import merging
-from ivalue.passes.flat.merging import FALSE, Shape
+from ivalue.passes.flat.merging import FALSE, FormSet
 from ivalue.passes.flat.residual import TypedResidual
 from ivalue.passes.flat.store import KEYS, Cell, literal
 from ivalue.passes.specialize.terms import Raised, Term
@@ -76,19 +76,19 @@ class ControlFlow:
             return self.adopt(ends[0])
         while True:
             cells = self._changed_cells(ends, serial)
-            found = [self._shapes(end, cells) for end in ends]
-            shapes = self._joined(*found)
-            pairs = (pair for own in found for pair in zip(shapes, own, strict=True))
+            found = [self._form_sets(end, cells) for end in ends]
+            form_sets = self._joined(*found)
+            pairs = (pair for own in found for pair in zip(form_sets, own, strict=True))
             if residual.may_copy or not any(
                 merging.mark_copies(residual, *it, serial) for it in pairs
             ):
                 break
         (first, copies), (second, others) = (
-            self._leaves(end.block, shapes, own, serial)
+            self._leaves(end.block, form_sets, own, serial)
             for end, own in zip(ends, found, strict=True)
         )
         leaf = self._outputs_of(node, zip(first, second, strict=True))
-        return self._taken_over(shapes, list(map(or_, copies, others)), cells, leaf)
+        return self._taken_over(form_sets, list(map(or_, copies, others)), cells, leaf)
 
     def _outputs_of(self, branch: Node, pairs: Iterator[tuple[Value, Value]]) -> Leaves:
         """Bools that are set together become one, so that testing either tells the other."""
@@ -139,33 +139,33 @@ class ControlFlow:
             it for it in cells if it[0].entry or it[0].content is None or it[0].content.is_known
         ]
 
-    def _shapes(self, end: Outcome, cells: list[Cell]) -> list[Shape]:
+    def _form_sets(self, end: Outcome, cells: list[Cell]) -> list[FormSet]:
         store = self._store
         with store.trying(end.facts):
             for cell, term in end.changes.items():
                 store.set(cell, term)
             held = [*end.outputs, *map(store.terms.get, cells)]
-            return [merging.shape_of(self._residual, term) for term in held]
+            return [merging.forms_of(self._residual, term) for term in held]
 
-    def _joined(self, first: list[Shape], second: list[Shape]) -> list[Shape]:
+    def _joined(self, first: list[FormSet], second: list[FormSet]) -> list[FormSet]:
         return [merging.joined(self._residual, *pair) for pair in zip(first, second, strict=True)]
 
     def _leaves(
-        self, block: Block, shapes: list[Shape], found: list[Shape], serial: int
+        self, block: Block, form_sets: list[FormSet], found: list[FormSet], serial: int
     ) -> tuple[list[Value], list[bool]]:
-        """Return what `block` passes on, and for each shape whether that copies a container."""
-        residual, pairs = self._residual, list(zip(shapes, found, strict=True))
+        """Return what `block` passes on, and for each set whether that copies a container."""
+        residual, pairs = self._residual, list(zip(form_sets, found, strict=True))
         outer, residual.block = residual.block, block
         values = [value for pair in pairs for value in merging.leaves_of(residual, *pair)]
         residual.block = outer
         return values, [merging.mark_copies(residual, *pair, serial) for pair in pairs]
 
     def _taken_over(
-        self, shapes: list[Shape], copied: list[bool], cells: list[Cell], leaf: Leaves
+        self, form_sets: list[FormSet], copied: list[bool], cells: list[Cell], leaf: Leaves
     ) -> list[Term]:
-        """Put the terms of the last shapes into the cells, and return those of the others."""
-        pairs = zip(shapes, copied, strict=True)
-        terms = [merging.term_of(self._residual, shape, leaf, it) for shape, it in pairs]
+        """Put the terms of the last sets into the cells, and return those of the others."""
+        pairs = zip(form_sets, copied, strict=True)
+        terms = [merging.term_of(self._residual, form_set, leaf, it) for form_set, it in pairs]
         count = len(terms) - len(cells)
         for cell, term in zip(cells, terms[count:], strict=True):
             self._store.set(cell, term)
@@ -176,28 +176,28 @@ class ControlFlow:
         residual, cells = self._residual, list[Cell]()
         serial, oldest = residual.next_serial(), residual.oldest_forgotten
         before = Outcome(residual.block, first, {}, {})
-        shapes: list[Shape] = []
+        form_sets: list[FormSet] = []
         while True:
             residual.oldest_forgotten, effects = serial, len(residual.effects)
-            starts = self._shapes(before, cells)
-            shapes = self._joined([*shapes, *starts[len(shapes) :]], starts)
-            operands, copied = self._leaves(residual.block, shapes, starts, serial)
+            starts = self._form_sets(before, cells)
+            form_sets = self._joined([*form_sets, *starts[len(form_sets) :]], starts)
+            operands, copied = self._leaves(residual.block, form_sets, starts, serial)
             node = residual.add("prim::Loop", [*map(residual.held, limits), *operands])
-            block, carried = node.add_block(), partial(self._taken_over, shapes, copied, cells)
+            block, carried = node.add_block(), partial(self._taken_over, form_sets, copied, cells)
             turn = partial(self._turn, block, carried, body)
             end = self.inside(block, turn, {}) or Outcome(block, [FALSE, *first], {}, {})
             goes_on, end = end.outputs[0], end._replace(outputs=end.outputs[1:])
             more = [it for it in self._changed_cells([before, end], serial) if it not in cells]
-            found = self._shapes(end, cells)
-            wider = self._joined(shapes, found)
-            if is_steady := wider == shapes and not more:
-                passed, _ = self._leaves(block, shapes, found, serial)
+            found = self._form_sets(end, cells)
+            wider = self._joined(form_sets, found)
+            if is_steady := wider == form_sets and not more:
+                passed, _ = self._leaves(block, form_sets, found, serial)
                 block.return_node.set_inputs([residual.held(goes_on), *passed])
             oldest = min(oldest, residual.oldest_forgotten)
             if is_steady and residual.oldest_forgotten >= serial:
                 residual.oldest_forgotten = oldest
                 return carried(node.add_output)
-            shapes, cells = wider, cells + more
+            form_sets, cells = wider, cells + more
             residual.abandon(node, effects)
 
     def _turn(

@@ -1,4 +1,4 @@
-"""Make a flat program: evaluate a method until the shape of its state covers every call."""
+"""Make a flat program: evaluate a method until the forms of its state cover every call."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ivalue.ir.traversal import reached
 from ivalue.passes.flat import merging
 from ivalue.passes.flat.evaluator import FlatEvaluator
 from ivalue.passes.flat.inputs import CallStart, Loaded, Sizes
-from ivalue.passes.flat.merging import Shape
+from ivalue.passes.flat.merging import FormSet
 from ivalue.passes.flat.operator_calls import TypedOperators
 from ivalue.passes.flat.residual import CopyChanged, TypedResidual
 from ivalue.passes.graph_cache import KnownGraphs
@@ -50,7 +50,7 @@ def flat_program(
 
     Raises CannotSpecialize, with the model's source line, for what a flat program cannot say.
     """
-    state: dict[Path, Shape] = {}
+    state: dict[Path, FormSet] = {}
     may_copy = True
     while True:
         try:
@@ -75,7 +75,7 @@ class _Attempt:
         make_evaluator: Callable[[TypedResidual, CallStart], FlatEvaluator],
         calls: Sequence[Sequence[Any]],
         sizes: Sizes,
-        state: dict[Path, Shape],
+        state: dict[Path, FormSet],
     ) -> None:
         self._residual = residual
         self._parameters, self._state = parameter_names(graph), state
@@ -118,7 +118,7 @@ class _Attempt:
         holds_items = {it for it in reached(containers, sources.get) if it.type.parts}
         return {it for it in reached(tensors, sources.get) if not it.type.parts} | holds_items
 
-    def state_afterwards(self) -> dict[Path, Shape]:
+    def state_afterwards(self) -> dict[Path, FormSet]:
         """Return the state, with every attribute and every form that this call adds to it."""
         residual, start, store = self._residual, self._start, self._residual.store
         constants = [constant_value(it) for it in self._written if is_constant(it)]
@@ -132,26 +132,26 @@ class _Attempt:
         for path, loaded in start.loaded.items():
             last = store.terms[loaded.cell]
             if path in state or path in changed or last is not loaded.first:
-                first = state.get(path) or loaded.shape
-                state[path] = merging.joined(residual, first, self._open_shape(last))
+                first = state.get(path) or loaded.form_set
+                state[path] = merging.joined(residual, first, self._open_forms(last))
         return state
 
-    def _open_shape(self, term: Term) -> Shape:
-        return merging.opened(merging.shape_of(self._residual, term))
+    def _open_forms(self, term: Term) -> FormSet:
+        return merging.opened(merging.forms_of(self._residual, term))
 
     def program(self) -> Program:
         residual, graph = self._residual, self._residual.graph
-        found = merging.shape_of(residual, self._result)
+        found = merging.forms_of(residual, self._result)
         result = merging.opened(found, keeps_sizes=True)
         outputs = merging.leaves_of(residual, result, found)
         program = Program(graph, self._parameters, list(residual.paths.values()), residual.guards)
         program.result = merging.structure_of(residual, result)
         for path, loaded in self._start.loaded.items():
-            if (shape := self._state.get(path)) is None:
+            if (form_set := self._state.get(path)) is None:
                 continue
-            last = merging.shape_of(residual, residual.store.terms[loaded.cell])
-            outputs += merging.leaves_of(residual, shape, last)
-            name, structure = program.name_of(path), merging.structure_of(residual, shape)
+            last = merging.forms_of(residual, residual.store.terms[loaded.cell])
+            outputs += merging.leaves_of(residual, form_set, last)
+            name, structure = program.name_of(path), merging.structure_of(residual, form_set)
             first = flatten(structure, loaded.payload)
             if first is None or not self._written.isdisjoint(loaded.leaves):
                 self._check_state(name, loaded, first)

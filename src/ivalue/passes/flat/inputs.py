@@ -14,7 +14,7 @@ from ivalue.ir.operations import named_operation
 from ivalue.ir.program import dotted_name
 from ivalue.ir.structures import is_same_constant, keys_of
 from ivalue.passes.flat import merging
-from ivalue.passes.flat.merging import Shape
+from ivalue.passes.flat.merging import FormSet
 from ivalue.passes.flat.residual import TypedResidual
 from ivalue.passes.flat.store import Cell
 from ivalue.passes.layouts import is_frozen
@@ -40,21 +40,21 @@ class Loaded(NamedTuple):
 
     cell: Cell
     first: Term
-    shape: Shape
+    form_set: FormSet
     payload: Any
     leaves: list[Value]
     """The inputs that it comes in, if it is state."""
 
 
 class CallStart(Attributes):
-    """`state` has the shape of each attribute that is known to change. The rest are constants."""
+    """`state` has the forms of each attribute that is known to change. The rest are constants."""
 
     def __init__(
         self,
         residual: TypedResidual,
         parameters: tuple[str, ...],
         sizes: Sizes,
-        state: Mapping[Path, Shape],
+        state: Mapping[Path, FormSet],
     ) -> None:
         self._typed, self._parameters, self._sizes, self._state = residual, parameters, sizes, state
         self.loaded: dict[Path, Loaded] = {}
@@ -108,8 +108,8 @@ class CallStart(Attributes):
                     term = merging.term_of(residual, self._state[path], leaf)
                 else:
                     term = self._term([payload], declared, path, attribute=path)
-            shape = merging.opened(merging.shape_of(residual, term))
-            self.loaded[path] = Loaded(cell, term, shape, payload, leaves)
+            form_set = merging.opened(merging.forms_of(residual, term))
+            self.loaded[path] = Loaded(cell, term, form_set, payload, leaves)
             residual.store.terms[cell] = term
         return residual.store.terms.get(cell)
 

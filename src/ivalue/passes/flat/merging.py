@@ -1,7 +1,7 @@
 """Find the one way to pass on, as single values, any of several terms.
 
-A `Shape` lists the forms that a value may have. `shape_of` takes that of a term, `joined` covers
-two, `leaves_of` gives the values that pass a term on in a shape, and `term_of` takes them back.
+A `FormSet` lists the forms that a value may have. `forms_of` takes that of a term, `joined` covers
+two, `leaves_of` gives the values that pass a term on in one, and `term_of` takes them back.
 """
 
 from __future__ import annotations
@@ -31,28 +31,28 @@ class Form(NamedTuple):
     """The value itself, where that is always the same one and so need not be passed on."""
     keys: tuple[Any, ...] = ()
     parts: tuple[dict[Any, Any], ...] | None = None
-    """The shapes of its items."""
+    """The forms of its items."""
     flag: Term = TRUE
-    """Whether the term that `shape_of` was asked about has this form."""
+    """Whether the term that `forms_of` was asked about has this form."""
 
 
-Shape = dict[Any, Form]
+FormSet = dict[Any, Form]
 """Each form under what sets it apart. A value that is never read has none."""
 
 
-def shape_of(residual: TypedResidual, term: Term | None) -> Shape:
-    """Return the shape of a term with all that it holds now."""
+def forms_of(residual: TypedResidual, term: Term | None) -> FormSet:
+    """Return the forms of a term with all that it holds now."""
     if term is None or _is_uninitialized(term):
         return {}
     residual.spend(1)
     term = residual.store.resolved(term)
     options = term.options if isinstance(term, Choice) else [(TRUE, term)]
-    shape: Shape = {}
+    form_set: FormSet = {}
     for flag, option in options:
         kind, form = _form_of(residual, option)
         # Options can come to look alike, as two lists do once both have escaped.
-        shape[(kind, len(shape)) if kind in shape else kind] = form._replace(flag=flag)
-    return shape
+        form_set[(kind, len(form_set)) if kind in form_set else kind] = form._replace(flag=flag)
+    return form_set
 
 
 def _is_uninitialized(term: Term) -> bool:
@@ -65,7 +65,7 @@ def _form_of(residual: TypedResidual, term: Term) -> tuple[Any, Form]:
     if isinstance(type, TupleType) and term.items is not None:
         entries = dict(enumerate(term.items))
     if entries is not None:
-        parts = tuple(shape_of(residual, item) for item in entries.values())
+        parts = tuple(forms_of(residual, item) for item in entries.values())
         sort = type.name if isinstance(type, TupleType) else erase(type)
         return (sort, tuple(entries)), Form(type, term, tuple(entries), parts)
     kind: Any = erase(type)
@@ -78,21 +78,21 @@ def _form_of(residual: TypedResidual, term: Term) -> tuple[Any, Form]:
     return kind, Form(type, term)
 
 
-def joined(residual: TypedResidual, first: Shape, second: Shape) -> Shape:
-    shape: Shape = {}
+def joined(residual: TypedResidual, first: FormSet, second: FormSet) -> FormSet:
+    form_set: FormSet = {}
     for kind in first | second:
         one, other = first.get(kind), second.get(kind)
         if one is None or other is None:
-            shape[kind] = _alternative(residual, one or second[kind])
+            form_set[kind] = _alternative(residual, one or second[kind])
         elif _is_same(one.term, other.term):
-            shape[kind] = one._replace(flag=TRUE)
+            form_set[kind] = one._replace(flag=TRUE)
         else:
             pairs = zip(one.parts or (), other.parts or (), strict=True)
             parts = None if one.parts is None else tuple(joined(residual, *it) for it in pairs)
-            shape[kind] = Form(
+            form_set[kind] = Form(
                 common_type([one.type, other.type]) or one.type, None, one.keys, parts
             )
-    return _bounded(shape) if len(shape) > 1 else shape
+    return _bounded(form_set) if len(form_set) > 1 else form_set
 
 
 def _is_same(first: Term | None, second: Term | None) -> bool:
@@ -102,9 +102,9 @@ def _is_same(first: Term | None, second: Term | None) -> bool:
     return first is second or (are_constants and key_of(first.constant) == key_of(second.constant))
 
 
-def opened(shape: Shape, keeps_sizes: bool = False) -> Shape:
-    """Return a shape that refers to no value of the graph, and has every tensor as a leaf."""
-    return {kind: _opened(form, keeps_sizes) for kind, form in shape.items()}
+def opened(form_set: FormSet, keeps_sizes: bool = False) -> FormSet:
+    """Return forms that refer to no value of the graph, and have every tensor as a leaf."""
+    return {kind: _opened(form, keeps_sizes) for kind, form in form_set.items()}
 
 
 def _opened(form: Form, keeps_sizes: bool) -> Form:
@@ -125,27 +125,27 @@ def _alternative(residual: TypedResidual, form: Form) -> Form:
     return Form(type, residual.from_payload(structures.placeholder(type), type))
 
 
-def _bounded(shape: Shape) -> Shape:
+def _bounded(form_set: FormSet) -> FormSet:
     """Give up the forms of a type that has too many, or one of which nothing more is known."""
     by_type: dict[Type, list[Any]] = defaultdict(list)
-    for kind, form in shape.items():
+    for kind, form in form_set.items():
         if not (form.term and form.term.entry):
             by_type[erase(form.type)].append(kind)
     for type, kinds in by_type.items():
         if len(kinds) > (1 if type in kinds else _MOST_FORMS_OF_A_TYPE):
-            forms = [shape.pop(kind) for kind in kinds]
+            forms = [form_set.pop(kind) for kind in kinds]
             filled = common_type(form.type for form in forms if form.parts != ())
-            shape[type] = Form(with_sizes_of(set(), filled or type))
-    return shape
+            form_set[type] = Form(with_sizes_of(set(), filled or type))
+    return form_set
 
 
-def leaves_of(residual: TypedResidual, shape: Shape, found: Shape) -> list[Value]:
-    """Return the values that pass on a term, whose own shape is `found`, in `shape`."""
+def leaves_of(residual: TypedResidual, form_set: FormSet, found: FormSet) -> list[Value]:
+    """Return the values that pass on a term, whose own forms are `found`, in `form_set`."""
     flags, values = [], []
-    for kind, form in shape.items():
+    for kind, form in form_set.items():
         matches = [found[kind]] if kind in found else []
         if isinstance(kind, Type):
-            matches += [it for key, it in found.items() if key not in shape and _fits(it, kind)]
+            matches += [it for key, it in found.items() if key not in form_set and _fits(it, kind)]
         flags.append(any_of(residual, [it.flag for it in matches]))
         if form.term is not None:
             continue
@@ -174,14 +174,17 @@ def any_of(residual: TypedResidual, flags: list[Term]) -> Term:
 
 
 def term_of(
-    residual: TypedResidual, shape: Shape, leaf: Callable[[Type], Value], is_copied: bool = False
+    residual: TypedResidual,
+    form_set: FormSet,
+    leaf: Callable[[Type], Value],
+    is_copied: bool = False,
 ) -> Term:
     """Return the term that some values pass on. `leaf` gives each in turn, from its type."""
-    if not shape:
+    if not form_set:
         return residual.unknown(residual.add("prim::Uninitialized", (), [model.ANY]).output)
-    flags = [residual.unknown(leaf(model.BOOL)) for _ in range(len(shape) - 1)]
+    flags = [residual.unknown(leaf(model.BOOL)) for _ in range(len(form_set) - 1)]
     terms = []
-    for type, term, keys, parts, _ in shape.values():
+    for type, term, keys, parts, _ in form_set.values():
         if term is None and parts is None:
             term = residual.unknown(leaf(type))
         elif term is None:
@@ -208,11 +211,11 @@ def group(
     return made
 
 
-def mark_copies(residual: TypedResidual, shape: Shape, found: Shape, serial: int) -> bool:
-    """Mark the containers from before `serial` that `shape` copies. Return whether any are."""
+def mark_copies(residual: TypedResidual, form_set: FormSet, found: FormSet, serial: int) -> bool:
+    """Mark the containers from before `serial` that `form_set` copies. Say if there are any."""
     is_any = False
     for kind, form in found.items():
-        passed, term = shape.get(kind), form.term
+        passed, term = form_set.get(kind), form.term
         if passed is None or passed.term is not None or passed.parts is None:
             continue
         if isinstance(term, Container) and term.content.serial < serial:
@@ -224,10 +227,10 @@ def mark_copies(residual: TypedResidual, shape: Shape, found: Shape, serial: int
     return is_any
 
 
-def structure_of(residual: TypedResidual, shape: Shape) -> structures.Structure:
-    """Return an `opened` shape as a signature has it."""
+def structure_of(residual: TypedResidual, form_set: FormSet) -> structures.Structure:
+    """Return `opened` forms as a signature has them."""
     forms: list[structures.Structure] = []
-    for type, term, keys, parts, _ in shape.values():
+    for type, term, keys, parts, _ in form_set.values():
         if erase(type) is PADDED:
             raise residual.refusal("a nested tensor is a result or state")
         if term is not None and term.constant is UNKNOWN:

@@ -30,7 +30,7 @@ from ivalue.values.objects import Object
 BEFORE_THE_CALL = -1
 """The serial number of what a call starts with, whenever that is first read."""
 PADDED = TupleType([model.TENSOR] * 2, "ivalue.Padded", ["tensor", "padding"])
-"""What stands for a nested tensor; see `padded`."""
+"""What stands for a nested tensor; see `nested_tensors`."""
 _TENSORS = ListType(model.TENSOR)
 
 

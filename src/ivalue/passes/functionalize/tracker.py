@@ -82,7 +82,7 @@ class Tracker:
             assert elements.put is not None
             value, elements = elements.put(self._value_of(elements.base), value), elements.base
         self.values[elements] = value
-        self._spoil_others(elements, writer)
+        self._mark_others_stale(elements, writer)
         for memory in elements, *self.origins.sharing(elements):
             payload = constant_value(memory.site) if is_constant(memory.site) else None
             if (memory is elements and payload is not None) or _is_writable(payload):
@@ -94,9 +94,9 @@ class Tracker:
             raise refusal(f"{writer.kind} changes a tensor's shape on some paths only", writer)
         tensor.elements, tensor.is_contiguous = view.elements, view.is_contiguous
         tensor.is_strided = view.is_strided
-        self._spoil_others(tensor.memory, writer)  # one of them may be this very object
+        self._mark_others_stale(tensor.memory, writer)  # one of them may be this very object
 
-    def _spoil_others(self, memory: Memory, writer: Node) -> None:
+    def _mark_others_stale(self, memory: Memory, writer: Node) -> None:
         self.stale.update(dict.fromkeys(self.origins.sharing(memory), writer))
 
     def store(self, container: Tensor, origins: set[Origin]) -> None:

@@ -38,7 +38,7 @@ from ivalue.passes.specialize.specializer import parameter_names
 from ivalue.passes.specialize.terms import CannotSpecialize
 from ivalue.runtime.assigning import fork
 from ivalue.runtime.engine.history import History, value_at, with_lifted
-from ivalue.runtime.engine.variant_builder import Builder
+from ivalue.runtime.engine.variant_builder import VariantBuilder
 from ivalue.runtime.engine.variants import SMALL_BYTES, Variant, with_variant
 from ivalue.runtime.executor import Executor
 from ivalue.runtime.programs import program_of_graph
@@ -153,11 +153,11 @@ class Dispatcher:
         graph = with_lifted(self._graph, arguments[0], lifted)
         names, call = parameter_names(graph), _extended(arguments, lifted)
         has_gradients = self._linker.calls_autograd(graph)
-        calls, sizes = self._history.openings(names, call, has_gradients)
+        calls, sizes = self._history.calls_and_sizes(names, call, has_gradients)
         if (sizes or len(calls) > 1) and not has_failed:
             yield partial(self._variant, graph, calls, sizes, lifted)
         # A graph for all sizes may fail at 0, or at a 1 that it squeezes.
-        larger = self._history.openings(names, call, has_gradients, least=2)[1]
+        larger = self._history.calls_and_sizes(names, call, has_gradients, least=2)[1]
         if larger and larger != sizes:
             yield partial(self._variant, graph, calls, larger, lifted)
         if larger and len(calls) > 1:
@@ -202,7 +202,7 @@ class Dispatcher:
     def _compiled(
         self, program: Program, owner: Any, lifted: tuple[Path, ...], is_fixed: bool, assumes: bool
     ) -> Variant:
-        builder, settings = quietly(Builder, program), self._settings
+        builder, settings = quietly(VariantBuilder, program), self._settings
         function = quietly(builder.function, self._code, settings.threads, settings.providers)
         return Variant(
             (lambda *it: function(*_extended(it, lifted))) if lifted else function,

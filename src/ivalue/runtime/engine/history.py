@@ -43,7 +43,7 @@ class History:
         self._changes: Counter[Path] = Counter()
         self.lifted: tuple[Path, ...] = ()
 
-    def openings(
+    def calls_and_sizes(
         self, parameters: tuple[str, ...], arguments: Sequence[Any], foresees: bool, least: int = 0
     ) -> tuple[list[Sequence[Any]], dict[str, dict[int, str]]]:
         """Return the example calls and the named sizes of a program for all the calls so far.

@@ -39,7 +39,7 @@ _MOST_LIGHT_ELEMENTS = 150_000
 """Of all the tensors and weights in a graph."""
 
 
-class Builder:
+class VariantBuilder:
     """Takes a program apart. Only what the graph computes goes through the session."""
 
     def __init__(self, program: Program) -> None:

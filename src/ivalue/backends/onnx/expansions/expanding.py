@@ -16,14 +16,14 @@ from ivalue.ir.overloads import node_schema
 from ivalue.kernels.support.packed import Packed
 from ivalue.operators.schemas import Schema
 from ivalue.passes.builder.handles import Handle, Unknown, emit, leaves
-from ivalue.passes.decompose.rewriting import GIVING_UP, Translation
+from ivalue.passes.decompose.rewriting import GIVING_UP, Decomposer
 from ivalue.passes.flat.quantization import DEQUANTIZING
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.sparse import SparseTensor
 from ivalue.types.model import Type
 
 
-class Expanding(Translation):
+class Expanding(Decomposer):
     def __init__(self, source: Graph, keep: Collection[str]) -> None:
         super().__init__(source, keep)
         self._records: dict[Value, Record] = {}
