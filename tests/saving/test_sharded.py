@@ -8,13 +8,20 @@ import socket
 import subprocess
 import sys
 import tempfile
+import warnings
+from functools import partial
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint
 
 import ivalue
+from ivalue.formats.reading import Access, Reading
+from ivalue.formats.zip.lone_tensors import lone_tensor
+from ivalue.storage.source import source_in_memory
+from tests.files.making import flipped
 from tests.processes import cli_without_torch
 from tests.saving import two_ranks
 from tests.saving.support import command
@@ -231,3 +238,49 @@ def test_large_tensors_are_joined_without_a_temporary_file(folder, tmp_path, cap
     assert command(capsys, "diff", folder, tmp_path / "whole.pt")[0] == 0
     assert command(capsys, "convert", folder, tmp_path / "other.pt")[0] == 0
     assert ivalue.load(folder, mmap=True)["step"] == 7
+
+
+@pytest.fixture
+def alike(tmp_path):
+    """A checkpoint whose chunks share their layouts, and what it holds."""
+    kinds = [torch.rand(3, 4), torch.rand(4, 3).t(), torch.rand(5).bfloat16(), torch.rand(20_000)]
+    state = {f"{n}": kinds[n % 4] + n for n in range(16)}
+    with warnings.catch_warnings(action="ignore"):  # that there is only one process
+        torch.distributed.checkpoint.save(state, checkpoint_id=tmp_path)
+    return tmp_path, state
+
+
+@pytest.mark.parametrize("options", [{}, {"tensors": "torch"}, {"mmap": True}])
+def test_chunks_of_one_layout_keep_their_own_data(alike, options):
+    folder, state = alike
+    assert ivalue.diff(ivalue.load(folder, **options), state) == []
+    with ivalue.open(folder) as opened:
+        assert ivalue.diff({name: ref.read() for name, ref in opened.items()}, state) == []
+        assert np.array_equal(opened["15"][7:9], state["15"][7:9])
+
+
+def test_a_known_layout_hides_no_damage(alike):
+    folder, state = alike
+    data = (path := folder / "__0_0.distcp").read_bytes()
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    piece = next(info for index, info in metadata.storage_data.items() if index.fqn == "12")
+    sound = data[piece.offset :][: piece.length]
+    layout = lone_tensor(source_in_memory(sound), Reading(Access.SKIPPED))
+
+    def outcome(read):
+        try:
+            return read().tolist()
+        except ivalue.Error:
+            return None
+
+    found = []
+    for at, byte in enumerate(sound):
+        damaged = sound[:at] + bytes([byte ^ 1]) + sound[at + 1 :]
+        if (ref := layout.find_in(source_in_memory(damaged), Reading())) is not None:
+            found.append(outcome(ref.read))
+            assert found[-1] == outcome(partial(ivalue.load, damaged)), at
+    assert found.count(None) == state["12"].nbytes + 4 < len(found) < 200
+
+    path.write_bytes(flipped(data, state["12"].numpy().tobytes()))
+    with pytest.raises(ivalue.FormatError, match=r"(?s)CRC.*12"):
+        ivalue.load(folder)

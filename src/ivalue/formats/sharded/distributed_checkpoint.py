@@ -13,11 +13,14 @@ from ivalue.formats.sharded.distributed_metadata import (
     Contents,
     Piece,
     SavedChunk,
+    Shape,
     SplitTensor,
     parse_metadata,
 )
 from ivalue.formats.sharded.nested_state import merged, nested
+from ivalue.formats.unread import ViewRef
 from ivalue.formats.whole_tensors import with_data
+from ivalue.formats.zip.lone_tensors import LoneTensor, lone_tensor
 from ivalue.storage.source import Source
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.bridge import Array
@@ -66,11 +69,11 @@ def read_distributed(folder: OpenedFolder) -> dict[str, Any]:
 
 def read_contents(contents: Contents, folder: OpenedFolder) -> dict[str, Any]:
     """Read all that a table of contents lists."""
-    reading, values = folder.reading, dict[str, Any]()
+    reading, values, layouts = folder.reading, dict[str, Any](), _Layouts()
     with folder.keeping_open(_checked_files(contents, folder)):
         for name, entry in contents.entries.items():
             try:
-                values[name] = _entry(entry, folder)
+                values[name] = _entry(entry, folder, layouts)
             except Error as error:
                 raise error.at(name) from None
         for piece in contents.spare if reading.audit is not None else ():
@@ -92,20 +95,54 @@ def _read_piece(piece: Piece, folder: OpenedFolder) -> Any:
         return read_source(_bytes_of(piece, source), folder.reading)
 
 
-def _entry(entry: SplitTensor | Piece, folder: OpenedFolder) -> Any:
+class _Layouts:
+    """The layouts of the chunks that have been parsed, by their length, dtype and shape."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[int, DType, Shape]] = set()
+        self._known: dict[tuple[int, DType, Shape], LoneTensor | None] = {}
+
+    def find(self, source: Source, dtype: DType, shape: Shape, reading: Reading) -> ViewRef | None:
+        """Return a ref to the chunk in `source`, or None if that has to be parsed."""
+        key = source.size, dtype, shape
+        if key not in self._seen:  # many kinds have only one chunk
+            self._seen.add(key)
+            return None
+        if key not in self._known:
+            listing = reading.aside(Access.SKIPPED)
+            listing.budget = reading.budget
+            self._known[key] = lone_tensor(source, listing)
+        layout = self._known[key]
+        return None if layout is None else layout.find_in(source, reading)
+
+
+def _read_only_chunk(
+    chunk: SavedChunk, dtype: DType, folder: OpenedFolder, layouts: _Layouts
+) -> Any:
+    reading = folder.reading
+    with folder.borrow(folder.normal_name(chunk.piece.file)) as file:
+        source = _bytes_of(chunk.piece, file)
+        is_ordinary = reading.audit is None and not reading.maps(source)
+        ref = layouts.find(source, dtype, chunk.shape, reading) if is_ordinary else None
+        if ref is None:
+            return read_source(source, reading)
+        return ref if reading.access is Access.SKIPPED else reading.adopt(ref.read())
+
+
+def _entry(entry: SplitTensor | Piece, folder: OpenedFolder, layouts: _Layouts) -> Any:
     """Return one saved value, or a ref to it if it is a tensor that is to be joined or left."""
     reading = folder.reading
     is_lazy = reading.access is Access.SKIPPED and reading.audit is None
     if isinstance(entry, Piece):
         return _read_with_data(entry, folder) if is_lazy else _read_piece(entry, folder)
-    chunks = [Chunk(each.start, _ChunkRef(folder, entry.dtype, each)) for each in entry.chunks]
-    joined = JoinedRef(entry.dtype, entry.shape, chunks)
-    if len(chunks) != 1:
+    refs = [_ChunkRef(folder, layouts, entry.dtype, each) for each in entry.chunks]
+    joined = JoinedRef(entry.dtype, entry.shape, [Chunk(ref.chunk.start, ref) for ref in refs])
+    if len(refs) != 1:
         for chunk in entry.chunks if reading.audit is not None else ():
             _require_chunk(_read_piece(chunk.piece, folder), entry.dtype, chunk)
         return joined
     (only,) = entry.chunks
-    value = _read_piece(only.piece, folder)
+    value = _read_only_chunk(only, entry.dtype, folder, layouts)
     # A quantized tensor, or a subclass that wraps others, is saved as it is.
     if isinstance(value, Foreign) or (isinstance(value, TensorRecord) and not value.is_dense):
         return _read_with_data(only.piece, folder) if is_lazy else value
@@ -132,20 +169,24 @@ def _require_chunk(data: Any, dtype: DType, chunk: SavedChunk) -> None:
 class _ChunkRef(TensorRef):
     """A chunk whose file is opened for each read: a checkpoint may have thousands of files."""
 
-    __slots__ = ("_chunk", "_folder", "_is_checked")
+    __slots__ = ("_folder", "_is_checked", "_layouts", "chunk")
 
-    def __init__(self, folder: OpenedFolder, dtype: DType, chunk: SavedChunk) -> None:
+    def __init__(
+        self, folder: OpenedFolder, layouts: _Layouts, dtype: DType, chunk: SavedChunk
+    ) -> None:
         super().__init__(dtype, chunk.shape)
-        self._folder, self._chunk, self._is_checked = folder, chunk, False
+        self._folder, self._layouts, self.chunk, self._is_checked = folder, layouts, chunk, False
 
     def _read(self, box: Box | None) -> Any:
         """Return the elements in `box`, or for None only check them all."""
-        folder, piece = self._folder, self._chunk.piece
-        folder.reading.files.require_open()
-        with folder.borrow(folder.normal_name(piece.file)) as source:
-            own = folder.reading.aside(Access.SKIPPED)
-            data = read_source(_bytes_of(piece, source), own)
-            _require_chunk(data, self.dtype, self._chunk)
+        folder, piece, reading = self._folder, self.chunk.piece, self._folder.reading
+        reading.files.require_open()
+        with folder.borrow(folder.normal_name(piece.file)) as file:
+            source = _bytes_of(piece, file)
+            data: Any = self._layouts.find(source, self.dtype, self.shape, reading)
+            if data is None:
+                data = read_source(source, reading.aside(Access.SKIPPED))
+            _require_chunk(data, self.dtype, self.chunk)
             if not isinstance(data, TensorRef):
                 raise FormatError(f"expected a dense chunk, got {describe(data)}")
             array = None if box is None else data.read_box(box)

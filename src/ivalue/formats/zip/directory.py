@@ -40,7 +40,7 @@ _SETTINGS_BYTES = 4 << 10
 class Record:
     """One member. Its local header is at `offset`, and it must end by `limit`."""
 
-    __slots__ = ("crc", "limit", "method", "name", "offset", "size", "stored_size")
+    __slots__ = ("crc", "entry", "limit", "method", "name", "offset", "size", "stored_size")
     # It has no `__init__`: a call for each of thousands would double the time to make them.
     name: bytes
     method: int
@@ -49,6 +49,15 @@ class Record:
     stored_size: int
     offset: int
     limit: int
+    entry: int
+    """Where in the directory it is listed."""
+
+    def with_crc(self, crc: int) -> Record:
+        other = Record()
+        other.name, other.method, other.crc = self.name, self.method, crc
+        other.size, other.stored_size = self.size, self.stored_size
+        other.offset, other.limit = self.offset, self.limit
+        return other
 
     def damaged(self, problem: str) -> FormatError:
         return FormatError(f"the record {brief(self.name.decode(errors='replace'))} {problem}")
@@ -131,6 +140,7 @@ def _parse_entries(data: bytes) -> tuple[list[Record], int, set[Record]]:
             ) = unpack(data, at)  # fmt: skip
             if signature != expected:
                 raise _damaged(f"entry {len(records)} has no signature")
+            record.entry = at
             at += fixed + named
             record.name = data[at - named : at]
             if extra:

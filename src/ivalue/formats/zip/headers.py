@@ -19,6 +19,10 @@ class Part:
         self.signature, self._fields = signature, fields
         self.size = self.only("").size
 
+    def offset_of(self, name: str) -> int:
+        before = list(self._fields.values())[: list(self._fields).index(name)]
+        return struct.calcsize("<4s" + "".join(before))
+
     def only(self, names: str) -> struct.Struct:
         """Return the layout of the signature and of these fields, which are named in their order.
 
