@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, BinaryIO, Literal, NamedTuple, Self
 
@@ -55,12 +55,16 @@ class Output:
 
         Sparse and quantized tensors are then made dense, and the widest integers text.
         """
-        self._dst, self._format = dst, format
+        self._format = format
         self._keep_foreign, self._cast, self._adapt = keep_foreign, cast, adapt
         self._borrows = ExitStack()
         self._plans: dict[str, _Plan] = {}
         """By path, in the order in which the files take their names. A stream's is empty."""
-        self._whole = os.fsdecode(dst) if isinstance(dst, str | os.PathLike) else ""
+        self._whole, self._stream = "", None
+        if isinstance(dst, str | os.PathLike):
+            self._whole = os.fsdecode(dst)
+        else:
+            self._stream = dst
 
     def __enter__(self) -> Self:
         return self
@@ -111,8 +115,9 @@ class Output:
 
         `advance` hears of each piece, and `when_written` comes before the files take their names.
         """
-        if not isinstance(self._dst, str | os.PathLike):
-            with _buffered(self._dst) as sink:
+        if (stream := self._stream) is not None:
+            is_raw = isinstance(stream, io.RawIOBase)
+            with _buffered(stream) if is_raw else nullcontext(stream) as sink:
                 self._plans[""].write(_Counted(sink, advance) if advance else sink)
             return
         guarded = () if replace else (self._whole, *self._plans)
@@ -138,13 +143,15 @@ class Output:
             return _Plan(file.nbytes, file.write)
         if is_script_module(content := self._content(value)) or exported_programs(content):
             return _Plan(0, partial(_write_module, content, self._keep_foreign))
-        from ivalue.formats.picklers.libtorch_pickler import LibtorchPickler
-        from ivalue.formats.picklers.torch_pickler import TorchPickler
+        options = self._borrows, self._keep_foreign, self._cast
+        if self._format == "torch":
+            from ivalue.formats.picklers.torch_pickler import TorchPickler
 
-        is_torch = self._format == "torch"
-        dialect = partial(TorchPickler, adapt=self._adapt) if is_torch else LibtorchPickler
-        pickler = dialect(keep_foreign=self._keep_foreign, cast=self._cast)
-        pickled = self._borrows.enter_context(pickler).dump(value)
+            pickled = TorchPickler(*options, self._adapt).dump(value)
+        else:
+            from ivalue.formats.picklers.libtorch_pickler import LibtorchPickler
+
+            pickled = LibtorchPickler(*options).dump(value)
         return _Plan(pickled.nbytes, pickled.write_archive)
 
     def _content(self, value: Any) -> Any:
@@ -177,11 +184,8 @@ def _text(data: bytes) -> _Plan:
 
 
 @contextmanager
-def _buffered(stream: BinaryIO) -> Iterator[Any]:
+def _buffered(stream: Any) -> Iterator[Any]:
     """Wrap a raw stream, whose `write` may take only a part of what it is given."""
-    if not isinstance(stream, io.RawIOBase):
-        yield stream
-        return
     buffered = io.BufferedWriter(stream)
     try:
         yield buffered

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,8 @@ def write_module(module: ScriptModule, archive: ZipWriter, keep_foreign: bool) -
             raise UnsupportedValueError("an extra file needs a name, and text or bytes")
         archive.add(EXTRA_FOLDER + name, content.encode() if isinstance(content, str) else content)
     for name, value in ("data", module), ("constants", tuple(code.constants)):
-        with LibtorchPickler(object_state=state.of, keep_foreign=keep_foreign) as pickler:
+        with ExitStack() as borrows:
+            pickler = LibtorchPickler(borrows, keep_foreign, object_state=state.of)
             pickler.dump(value).write(archive, name)
     for qualifier, file in code.files.items():
         name = f"code/{qualifier.replace('.', '/')}.py"

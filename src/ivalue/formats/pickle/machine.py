@@ -91,6 +91,9 @@ class Machine(Cursor):
                         memo.append(stack[-1])
                     else:
                         self._put(index, stack[-1])
+                elif code == 0x94 and not self._memo_has_gaps:  # MEMOIZE
+                    memo.append(stack[-1])
+                    at += 1
                 elif code == 0x4B:  # BININT1
                     stack.append(data[at + 1])
                     at += 2
@@ -161,9 +164,6 @@ class Machine(Cursor):
                 elif code == 0x4A:  # BININT
                     stack += _read_int(data, at)
                     at += 5
-                elif code == 0x94 and not self._memo_has_gaps:  # MEMOIZE
-                    memo.append(stack[-1])
-                    at += 1
                 elif code == 0x85:  # TUPLE1
                     stack[-1] = (stack[-1],)
                     at += 1
@@ -191,6 +191,17 @@ class Machine(Cursor):
                     at += 1
                 elif code == 0x4E or code == 0x88:  # NONE, NEWTRUE
                     stack.append(None if code == 0x4E else True)
+                    at += 1
+                elif code == 0x62:  # BUILD
+                    value = stack.pop()
+                    stack[-1] = builder.build(stack[-1], value)
+                    at += 1
+                elif code == 0x81:  # NEWOBJ
+                    value = stack.pop()
+                    stack[-1] = call(stack[-1], value, "new")
+                    at += 1
+                elif code == 0x87:  # TUPLE3
+                    stack[-3:] = [(stack[-3], stack[-2], stack[-1])]
                     at += 1
                 elif code == 0x2E:  # STOP
                     at += 1
@@ -279,10 +290,8 @@ class Machine(Cursor):
         items = self._pop_marked()
         self._push(self._builder.call(items[0], tuple(items[1:]), "call"))
 
-    def _new(self, with_keywords: bool) -> None:
-        keywords = self._stack.pop() if with_keywords else None
-        cls, arguments = self._pop_many(2)
-        self._push(self._builder.new(cls, arguments, keywords))
+    def _new_with_keywords(self) -> None:
+        self._push(self._builder.new(*self._pop_many(3)))
 
     def _append(self) -> None:
         item = self._stack.pop()
@@ -314,7 +323,6 @@ _INSTRUCTIONS: dict[bytes, Callable[[Machine], object]] = {
     b"B": lambda m: m._push_text(m._sized(4)),  # BINBYTES
     b"\x8e": lambda m: m._push_text(m._sized(8)),  # BINBYTES8
     b"\x96": lambda m: m._push(m._builder.keep(bytearray(m._sized(8)))),  # BYTEARRAY8
-    b"\x87": lambda m: m._push(tuple(m._pop_many(3))),  # TUPLE3
     b"l": lambda m: m._push(m._pop_marked()),  # LIST
     b"a": Machine._append,  # APPEND
     b"d": lambda m: m._push(m._builder.assign({}, m._pop_marked())),  # DICT
@@ -329,9 +337,7 @@ _INSTRUCTIONS: dict[bytes, Callable[[Machine], object]] = {
     b"\x84": lambda m: m._extension(4),  # EXT4
     b"i": Machine._instance,  # INST
     b"o": Machine._object,  # OBJ
-    b"\x81": lambda m: m._new(False),  # NEWOBJ
-    b"\x92": lambda m: m._new(True),  # NEWOBJ_EX
-    b"b": lambda m: m._update_top(m._builder.build, m._stack.pop()),  # BUILD
+    b"\x92": Machine._new_with_keywords,  # NEWOBJ_EX
     b"P": lambda m: m._push(m._builder.persistent(m._line(bytes.decode))),  # PERSID
 }
 _OTHERS = {code[0]: action for code, action in _INSTRUCTIONS.items()}

@@ -58,7 +58,8 @@ def _deque(builder: Builder, items: Any = (), longest: Any = None) -> Any:
 
 
 def _set(cls: type, builder: Builder, items: Any = ()) -> Any:
-    return builder.make_set(cls, builder.items(items))
+    items = builder.items(items)
+    return builder.make_set(cls, items) if items else cls()  # every module has an empty one
 
 
 def _encode(builder: Builder, text: Any, encoding: Any = None) -> Any:

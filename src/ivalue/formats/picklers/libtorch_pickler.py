@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import lru_cache
 from itertools import repeat
 from pickle import (
@@ -95,12 +96,12 @@ class LibtorchPickler(Pickler):
 
     def __init__(
         self,
-        *,
-        keep_foreign: bool = False,
+        borrows: ExitStack,
+        keep_foreign: bool,
         cast: FloatCast | None = None,
         object_state: Callable[[Object], Any] | None = None,
     ) -> None:
-        super().__init__(keep_foreign, cast)
+        super().__init__(borrows, keep_foreign, cast)
         self._object_state = object_state
         self._inference = _LenientInference(None)
         self._declared: Type = ANY  # of the next node to be visited

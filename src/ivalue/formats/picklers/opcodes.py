@@ -59,6 +59,7 @@ def encode_text(text: str) -> bytes:
     return _with_4(BINUNICODE, len(data)) + data
 
 
+@lru_cache(maxsize=256)
 def encode_name(module: str, name: str) -> bytes:
     if module and name and (module + name).isprintable():
         encoded = GLOBAL + f"{module}\n{name}\n".encode()

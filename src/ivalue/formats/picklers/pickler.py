@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pickle import MARK, NONE, PROTO, REDUCE, SETITEMS, STOP, TUPLE, TUPLE2
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -66,20 +66,19 @@ class Pickled(NamedTuple):
 class Pickler(Walker[bytes]):
     """Turns one value into a pickle. A visit's result is the instruction that recalls the node.
 
-    Use it in a `with` block that also writes the storages: cells stay borrowed until it ends.
+    Cells are borrowed in `borrows`, which must stay open until the storages have been written.
     """
 
     finds_storages_by_key: ClassVar[bool]
     """Whether the reader does. If not, it shares a storage through the memo, and in one dtype."""
 
-    def __init__(self, keep_foreign: bool, cast: FloatCast | None) -> None:
+    def __init__(self, borrows: ExitStack, keep_foreign: bool, cast: FloatCast | None) -> None:
         super().__init__()
-        self._keep_foreign, self._cast = keep_foreign, cast
+        self._borrows, self._keep_foreign, self._cast = borrows, keep_foreign, cast
         self._parts = [PROTO + b"\2"]
         self._emit = self._parts.append
         self._memo = Memo(RESERVED_SLOTS)
         self._gaps: dict[int, Use] = {}
-        self._borrows = ExitStack()
         self._tensor_classes = np.ndarray, getattr(loaded_torch(), "Tensor", None)
         self._atoms: dict[type, Callable[[Any], bytes]] = {
             type(None): lambda _: NONE,
@@ -90,17 +89,13 @@ class Pickler(Walker[bytes]):
             str: self._memo.text,
         }
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *failure: object) -> None:
-        self._borrows.close()
-        self._atoms.clear()  # its methods would keep this pickler, and so the value, alive
-
     def dump(self, value: Any) -> Pickled:
         """Pickle `value`. Whatever cannot be written is refused here, with its path."""
         with collector_paused():
-            self.run(value)
+            try:
+                self.run(value)
+            finally:
+                self._atoms.clear()  # its methods would keep this pickler, and so the value, alive
             self._emit(STOP)
             storages = self._fill_gaps()
             self._seen.clear()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections import OrderedDict
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pickle import (
     APPENDS,
     BUILD,
@@ -71,10 +72,10 @@ class TorchPickler(Pickler):
     finds_storages_by_key = True
 
     def __init__(
-        self, *, keep_foreign: bool = False, cast: FloatCast | None = None, adapt: bool = False
+        self, borrows: ExitStack, keep_foreign: bool, cast: FloatCast | None, adapt: bool
     ) -> None:
         """With `adapt`, an integer too wide for safe mode is written as its digits."""
-        super().__init__(keep_foreign, cast)
+        super().__init__(borrows, keep_foreign, cast)
         self._adapt = adapt
         self._atoms.update({int: self._int, bytes: self._bytes, Name: self._name})
         self._bulk_levels = _BULK_LEVELS
@@ -84,11 +85,9 @@ class TorchPickler(Pickler):
         try:
             return super().dump(value)
         except _NeedsMemoError:
-            again = TorchPickler(
-                keep_foreign=self._keep_foreign, cast=self._cast, adapt=self._adapt
-            )
+            again = TorchPickler(self._borrows, self._keep_foreign, self._cast, self._adapt)
             again._bulk_levels = 0
-            return self._borrows.enter_context(again).dump(value)
+            return again.dump(value)
 
     def _int(self, number: int) -> bytes:
         if number.bit_length() <= 64:
