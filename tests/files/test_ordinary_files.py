@@ -13,7 +13,7 @@ import ivalue
 from ivalue.formats.audit.auditor import Auditor
 from ivalue.formats.checkpoint import read_source
 from ivalue.formats.reading import Reading
-from ivalue.storage.source import open_source
+from ivalue.storage.source import source_at_path
 from tests.files.making import members_of, saved, zipped
 
 
@@ -117,7 +117,7 @@ def test_a_jagged_tensor_that_reaches_past_its_values_is_refused():
 def test_the_safe_mode_verdict_is_torchs(tmp_path, suffix, legacy, dtype):
     path = tmp_path / f"file{suffix}"
     path.write_bytes(saved(torch.ones(2).to(dtype), legacy=legacy))
-    with open_source(path) as source:
+    with source_at_path(str(path)) as source:
         read_source(source, Reading(audit=(audit := Auditor(safe_mode=True))))
     try:
         torch.load(path, weights_only=True)

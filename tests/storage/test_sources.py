@@ -11,11 +11,12 @@ import safetensors.numpy
 import torch
 
 import ivalue
+from ivalue.formats.bulk import Run, aligned_bytes, read_runs
 from ivalue.formats.checkpoint import read_source
 from ivalue.formats.reading import Access, Reading
 from ivalue.storage.folders import LocalFolder
 from ivalue.storage.remote import plan_requests
-from ivalue.storage.source import open_source
+from ivalue.storage.source import source_of_file
 from tests.files.making import saved
 
 
@@ -36,7 +37,7 @@ def files():
 def test_a_stream_is_listed_from_its_headers_and_loaded_in_one_pass():
     arrays, contents = files()
     for data in contents:
-        with open_source(stream := Counting(data)) as source:
+        with source_of_file(stream := Counting(data)) as source:
             assert read_source(source, Reading(Access.SKIPPED)).keys() == arrays.keys()
         assert stream.count < 100_000
         loaded = ivalue.load(stream := Counting(data))
@@ -69,12 +70,14 @@ def test_any_mix_of_reads_gives_the_right_bytes():
         sizes = [chance.choice([0, 9, 5000, 70_000, 3 << 20]) for _ in starts]
         return [(at, min(size, len(data) - at)) for at, size in zip(starts, sizes, strict=True)]
 
-    with open_source(Counting(data)) as source:
+    with source_of_file(Counting(data)) as source:
         for _ in range(40):
             source.prefetch(spans())
             wanted = spans()
             expected = [data[at : at + size] for at, size in wanted]
-            assert source.read_ranges(wanted) == expected
+            runs = [Run(at, size, aligned_bytes(size)) for at, size in wanted]
+            read_runs(source, runs, checksum=False)
+            assert [run.target.tobytes() for run in runs] == expected
             assert [source.read(*span) for span in wanted] == expected
             with source.sequential(1 << 20, 4 << 20) as ascending:
                 assert [ascending.read(*span) for span in wanted] == expected

@@ -9,7 +9,7 @@ from typing import Any
 
 from ivalue.errors import DependencyError, UsageError, install_command
 from ivalue.storage.folders import Folder, locate_local
-from ivalue.storage.source import Readable, Source, open_source
+from ivalue.storage.source import Readable, Source, source_in_memory, source_of_file
 from ivalue.storage.urls import is_url, redacted
 
 
@@ -23,7 +23,9 @@ def locate(
         return _locate_url(given, {} if storage_options is None else storage_options)
     if isinstance(given, str | os.PathLike):
         return locate_local(os.fsdecode(given))
-    return open_source(given)
+    if isinstance(given, bytes | bytearray | memoryview):
+        return source_in_memory(bytes(given))
+    return source_of_file(given)
 
 
 def _locate_url(url: str, options: Mapping[str, Any]) -> Source | Folder:

@@ -26,7 +26,10 @@ _BYTE = np.dtype(np.uint8)
 
 
 class Source:
-    """A run of `size` bytes. Every access is checked against its end."""
+    """A run of `size` bytes. Every access is checked against its end.
+
+    A `with` block closes it, and puts its name on the errors raised inside.
+    """
 
     def __init__(self, medium: Medium, start: int, size: int, name: str) -> None:
         self._medium, self._start, self.size, self.name = medium, start, size, name
@@ -131,19 +134,6 @@ class Source:
         return self._medium.map_pieces(
             self._placed(spans), lambda medium, piece: work(self._through(medium), piece)
         )
-
-    def read_ranges(self, spans: Sequence[Span]) -> list[bytearray]:
-        """Return the bytes of each span, which are not kept here."""
-        self._placed(spans)  # before memory is taken
-        found = [bytearray(count) for _, count in spans]
-
-        def read(source: Source, piece: Piece) -> None:
-            number, start, stop = piece
-            target = np.frombuffer(found[number], np.uint8)[start:stop]
-            source.read_into(target, spans[number][0] + start)
-
-        self.map_pieces(spans, read)
-        return found
 
     def mapped(self, offset: int, count: int) -> Array:
         """Return an array of its own over bytes of a mappable source. Writes never reach it."""
@@ -266,7 +256,8 @@ def source_at_path(path: str) -> Source:
     return source
 
 
-def _from_file(file: Any) -> Source:
+def source_of_file(file: Any) -> Source:
+    """Read an open file from its position, and leave it open just after what was read."""
     if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
         raise UsageError(f"expected a path, bytes or a binary file, got {describe(file)}")
     name = file.name if isinstance(getattr(file, "name", None), str) else "the given file"
@@ -281,15 +272,3 @@ def _from_file(file: Any) -> Source:
         source.may_continue = True
         source.release = lambda source: file.seek(start + source.consumed)
     return source
-
-
-def open_source(given: Readable) -> Source:
-    """Open `given` for a `with` block, which puts its name on the errors raised inside.
-
-    An open file is read from its position, and is left open just after what was read.
-    """
-    if isinstance(given, bytes | bytearray | memoryview):
-        return source_in_memory(bytes(given))
-    if isinstance(given, str | os.PathLike):
-        return source_at_path(os.fsdecode(given))
-    return _from_file(given)
