@@ -100,21 +100,20 @@ def verified_programs(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def probed_predictions(monkeypatch):
-    """Compare each layout that rules predict on NumPy with what the kernel gives."""
-    from ivalue.passes.specialize import probing
+def checked_predictions(monkeypatch):
+    """Compare each prediction of the specialiser with what the kernel does on zeros."""
+    from ivalue.passes.specialize import predicting
+    from tests.operators.probing import false_claims
 
-    predict, faults = probing.predict, []
+    predict, faults = predicting.predict, []
 
     def predict_checked(operation, arguments, tensors):
         predicted = predict(operation, arguments, tensors)
-        if predicted and tensors == "numpy":
-            probed = probing.probe(operation, arguments)
-            if probed and probed != predicted._replace(is_predicted=False):
-                faults.append((operation.schema.full_name, predicted, probed))
+        if predicted and (claims := false_claims(operation, arguments, predicted)):
+            faults.append((operation.schema.full_name, claims, arguments, predicted))
         return predicted
 
-    monkeypatch.setattr(probing, "predict", predict_checked)
+    monkeypatch.setattr(predicting, "predict", predict_checked)
     yield
     assert not faults
 

@@ -14,8 +14,8 @@ from torch import nn
 
 import ivalue
 from ivalue import ir
-from ivalue.passes.specialize import probing
-from ivalue.passes.specialize.probing import predict
+from ivalue.passes.specialize import predicting
+from ivalue.passes.specialize.predicting import predict
 from ivalue.runtime import variants
 from tests.ir.oracle import assert_same
 from tests.ir.programs import sample
@@ -49,14 +49,40 @@ def test_every_call_gives_the_same_bits_in_a_new_array():
         assert np.array_equal(x, sample(batch, 3, 6))
 
 
-def test_costly_layers_are_not_run_on_examples(monkeypatch):
-    probe, probed = probing.probe, []
-    monkeypatch.setattr(probing, "predict", predict)
-    monkeypatch.setattr(probing, "probe", lambda *call: probed.append(call[0]) or probe(*call))
-    ours, theirs = exported(network())
+def test_layouts_come_from_rules_and_no_kernel_is_run_for_them(monkeypatch):
+    found = {}
+
+    def without_kernel(operation, *rest):
+        found[operation.schema.name] = predict(operation._replace(kernel=None), *rest)
+        return found[operation.schema.name]
+
+    monkeypatch.setattr(predicting, "predict", without_kernel)
+    ours, theirs = exported(nn.Sequential(*network(), nn.MaxPool1d(2), nn.Flatten(), nn.Softmax(1)))
     for _ in range(3):
         assert_same(ours(sample(2, 3, 6).numpy()), theirs(sample(2, 3, 6)))
-    assert {operation.schema.name for operation in probed} == {"aten::relu", "aten::elu"}
+    assert {"aten::conv1d", "aten::elu", "aten::flatten", "aten::softmax"} <= found.keys()
+    assert all(it.layouts[0].strides for it in found.values())
+
+
+@pytest.mark.parametrize("tensors", ["numpy", "torch"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        *("reshape([7])", "reshape([-2, 3])", "flatten(2, 1)", "unflatten(0, [3, 1])", "t()"),
+        *("permute([0, 0, 1])", "expand([2, 4, 1])", "expand([3])", "select(0, 2)", "unsqueeze(5)"),
+        *("transpose(0, 3)", "narrow(1, 2, 2)", "squeeze(3)", "add(y)", "view_as(y + x)"),
+        *("reshape([2, 3, 1]).to(y + x)", "unfold(1, 4, 1)", "split([1, 1], 1)[0]"),
+    ],
+)
+def test_a_call_whose_sizes_alone_are_used_still_fails(call, tensors):
+    source = (
+        f"def f(x, y):\n  z = x.{call}\n  return z.dim(), z.numel(), len(z), x.size(), y.size()\n"
+    )
+    run = ir.compile(ir.parse(str(torch.jit.CompilationUnit(source).f.graph)), tensors)
+    arguments = [it if tensors == "torch" else it.numpy() for it in (sample(2, 3, 1), sample(5, 1))]
+    for _ in range(4):
+        with pytest.raises(ivalue.Error):
+            run(*arguments)
 
 
 @pytest.mark.parametrize(

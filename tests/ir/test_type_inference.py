@@ -8,7 +8,7 @@ import torch
 
 from ivalue import ir, parse_type
 from ivalue.operators.abstract import abstract_of
-from ivalue.passes.specialize import probing
+from ivalue.passes.specialize import predicting
 from ivalue.passes.type_inference import infer_types
 from ivalue.types.sizes import symbol
 from tests.operators.type_rules import holds
@@ -108,14 +108,12 @@ def test_deep_loops_and_growing_lists_end_quickly():
 
 
 def test_layouts_on_torch_come_from_rules_and_a_failing_call_still_fails(monkeypatch):
-    probed = []
-    monkeypatch.setattr(probing, "probe", lambda operation, _: probed.append(operation.schema.name))
-    predicted, predict = [], probing.predict
-    monkeypatch.setattr(probing, "predict", lambda *it: predicted.append(it) or predict(*it))
+    predicted, predict = [], predicting.predict
+    monkeypatch.setattr(predicting, "predict", lambda *it: predicted.append(it) or predict(*it))
     graph, _ = graph_of("z = x + y; return sum([z.size(0), z.size(1), z.dim(), z.numel(), len(z)])")
     run, x = ir.compile(graph, "torch"), torch.ones(2, 3)
     for _ in range(100):
         assert run(x, x, True) == 15
         with pytest.raises(Exception, match="size of tensor"):
             run(x, torch.ones(2, 4), True)
-    assert predicted and not probed
+    assert predicted

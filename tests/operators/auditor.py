@@ -16,12 +16,13 @@ from ivalue.ir.operations import named_operation
 from ivalue.operators.abstract import abstract_of
 from ivalue.operators.kernel_table import find_kernel
 from ivalue.operators.op_info import op_info
-from ivalue.passes.specialize.probing import predict
+from ivalue.passes.specialize.predicting import described, predict
 from ivalue.passes.torch_strides import laid_out
 from ivalue.passes.unsure_memory import is_unknown
 from ivalue.tensors.bridge import from_torch_constant
 from ivalue.tensors.storage import storage_key
 from tests.kernels.mirror import copied, is_plain, is_tensor, run_torch, twins
+from tests.operators.probing import false_claims
 from tests.operators.type_rules import rule_facts
 
 CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
@@ -78,6 +79,10 @@ def for_kernel(schema, arguments):
         return from_torch_constant(value).code if isinstance(value, CONSTANTS) else value
 
     return schema.binder.convert(tree_map(code, twins(arguments)))
+
+
+def is_pure_now(info, arguments):
+    return info.is_pure_unless is not None and not arguments[info.is_pure_unless]
 
 
 def refilled(values, number):
@@ -142,6 +147,7 @@ class Auditor(TorchDispatchMode):
 
     def of_kernel(self, info, run, arguments, theirs, real, zeros, wild):
         before, types, name = snapshot(real), abstract_of(real), info.schema.full_name
+        given = described(list(real))
         try:
             ours = run(*real)
         except Exception:  # tests/kernels judges refusals
@@ -156,11 +162,10 @@ class Auditor(TorchDispatchMode):
             arranged = laid_out(info.strides, real, ours)
             is_claimed = not any(map(is_unknown, arrays(arranged)))
             yield "strides", not is_claimed or has_torch_strides(arranged, theirs)
-        if info.kernel_strides and (predicted := predict(named_operation(name), real, "numpy")):
-            yield (
-                "predicted layouts",
-                layouts([it.example() for it in predicted.layouts]) == layouts(ours),
-            )
+        if info.is_static and (info.writes or info.is_pure or is_pure_now(info, arguments)):
+            operation = named_operation(name)._replace(info=info)
+            if predicted := predict(operation, given, "numpy"):
+                yield from ((it, False) for it in false_claims(operation, given, predicted))
         has_mask = info.schema.name == "aten::index" and any(
             it.itemsize == 1 for it in arrays(real[1])
         )

@@ -94,6 +94,30 @@ def test_records_of_what_op_db_lacks():
     assert not auditor.faults, report(auditor)
 
 
+@pytest.mark.parametrize("shape", [(2, 16, 48, 48), (24, 64, 7, 7)])
+def test_kernels_lay_large_results_out_as_their_records_say(shape):
+    """Op_db's samples are too small for the ways that kernels take on large tensors."""
+    x, functional = torch.rand(shape), torch.nn.functional
+    calls = [
+        *(functional.gelu, functional.silu, functional.elu, torch.sigmoid, torch.erf, torch.clone),
+        *(partial(it, dim=dim) for it in (torch.sum, torch.var, torch.softmax) for dim in (1, 3)),
+        *(partial(it, dim=dim) for it in (torch.max, torch.cumsum, torch.sort) for dim in (1, 3)),
+        *(partial(it, kernel_size=2) for it in (functional.max_pool2d, functional.avg_pool2d)),
+        *(
+            partial(functional.interpolate, scale_factor=2, mode=it)
+            for it in ("nearest", "bilinear")
+        ),
+        partial(functional.adaptive_avg_pool2d, output_size=3),
+        partial(functional.pad, pad=(1, 1, 2, 2), mode="reflect"),
+        lambda it: (it * x, it.long(), torch.cat([it, it], 1), it.reshape(-1, shape[1])),
+    ]
+    with auditing(auditor := Auditor()):
+        for given in x, permuted(x, 1):
+            for call in calls:
+                call(given)
+    assert not auditor.faults, report(auditor)
+
+
 @pytest.mark.parametrize(
     "name, lie, kind",
     [
@@ -102,6 +126,7 @@ def test_records_of_what_op_db_lacks():
         ("nonzero", {"is_static": True}, "layout depends on data"),
         ("index_select", {"can_fail": False}, "fails on data"),
         ("add.Tensor", {"strides": strides.contiguous}, "strides"),
+        ("add.Tensor", {"kernel_strides": strides.contiguous}, "layouts"),
         ("add.Tensor", {"cost": costs.free}, "cost"),
     ],
 )

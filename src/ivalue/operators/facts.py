@@ -47,7 +47,7 @@ class Facts:
     strides: StrideRule | None = None
     """How torch lays out its new results, where that is known."""
     kernel_strides: StrideRule | None = None
-    """How our kernel lays them out. Costly operators say so, which spares them a probe."""
+    """How our kernel lays them out, where that is known. It lets compiled code reuse memory."""
     depends_on_strides: bool = False
     """The strides of the first argument decide whether the result is a view or a copy."""
     is_lazy_view: bool = False

@@ -55,7 +55,8 @@ class Kernel(NamedTuple):
     """Takes what `run` takes and returns a quicker call with the same result, or None.
 
     Tensors that vary come as writable examples, whose data means nothing. A read-only array is
-    a constant.
+    a constant. Their strides are the real ones only for a view, for a list, and where
+    the target of a write may overlap itself.
     """
 
 

@@ -39,13 +39,15 @@ def _builtin(names: str, **changes: Any) -> None:
 _ALIAS = Facts(can_fail=False, is_static=True)
 _VIEW = replace(_ALIAS, aliasing=Aliasing.VIEW)
 _STATIC = replace(_ALIAS, aliasing=Aliasing.NONE)
-_DENSE = replace(_STATIC, strides=strides.contiguous)
-_USUAL = replace(_STATIC, strides=strides.usual)
-_MADE = replace(_STATIC, strides=strides.as_made)
-_LIKE_INPUT = replace(_STATIC, strides=strides.of_arguments(0))
-_IMAGE = replace(_STATIC, strides=strides.memory_format)
+_DENSE = replace(_STATIC, strides=strides.contiguous, kernel_strides=strides.in_order)
+_USUAL = replace(_DENSE, strides=strides.usual)
+_MADE = replace(_STATIC, strides=strides.as_made, kernel_strides=strides.in_order)
+_LIKE_INPUT = replace(_DENSE, strides=strides.of_arguments(0))
+_IMAGE = replace(_DENSE, strides=strides.memory_format)
 _LAYER = replace(_DENSE, kernel_strides=strides.contiguous)
-_ELEMENTWISE = replace(_STATIC, cost=costs.broadcast, strides=strides.elementwise)
+_ELEMENTWISE = replace(
+    _STATIC, cost=costs.broadcast, strides=strides.elementwise, kernel_strides=strides.in_order
+)
 _DYNAMIC = Facts(aliasing=Aliasing.NONE)
 _QUERY = replace(_DYNAMIC, can_fail=False)
 POINTWISE = replace(_ELEMENTWISE, is_pointwise=True)
@@ -131,7 +133,13 @@ _record(_VIEW, "reshape flatten contiguous", cost=costs.linear, depends_on_strid
 _record(_VIEW, "_unsafe_view view_as reshape_as ravel", depends_on_strides=True)
 _record(_VIEW, "_reshape_from_tensor", depends_on_strides=True, can_fail=True, is_static=False)
 _record(_VIEW, "as_strided _reshape_alias", reads_storage=True, can_fail=True, is_static=False)
-_record(_VIEW, "to type_as cpu", cost=costs.linear, strides=strides.as_made)
+_record(
+    _VIEW,
+    "to type_as cpu",
+    cost=costs.linear,
+    strides=strides.as_made,
+    kernel_strides=strides.in_order,
+)
 _record(
     _VIEW,
     """alias data unflatten numpy_T mT swapaxes swapdims movedim moveaxis broadcast_to unfold
@@ -200,6 +208,11 @@ _record(_ELEMENTWISE, "divide floor_divide", can_fail=True)
 _record(POINTWISE, "remainder fmod div.Tensor_mode div.Scalar_mode", can_fail=True)
 _record(POINTWISE, "rsub", strides=strides.of_arguments(1, 0))
 _record(POINTWISE, "where.self")
+_record(
+    POINTWISE,
+    "add sub mul div neg abs relu sigmoid tanh gelu silu elu leaky_relu hardtanh exp sqrt",
+    kernel_strides=strides.like_ufunc,
+)
 _record(POINTWISE, "masked_fill", strides=strides.contiguous)
 _record(POINTWISE, "mvlgamma", strides=None, can_fail=True)
 _record(_USUAL, "isclose glu")
@@ -227,11 +240,11 @@ _record(_LAYER, "linear", cost=costs.product, layout_ignores=(2,), saves_result=
 _record(_LAYER, "addmm bmm baddbmm addmv linalg_matmul")
 _record(_DENSE, "dot vdot bilinear tensordot")
 _record(_DENSE, "addbmm", resizes=True)
-_record(_STATIC, "quantized:: linear_dynamic")
+_record(_STATIC, "quantized:: linear_dynamic", kernel_strides=strides.contiguous)
 
 # Joining, padding and indexing
-_record(_IMAGE, "cat", cost=costs.linear)
-_record(_USUAL, "stack", cost=costs.linear)
+_record(_IMAGE, "cat", cost=costs.linear, kernel_strides=strides.joined)
+_record(_USUAL, "stack", cost=costs.linear, kernel_strides=strides.contiguous)
 _record(_DENSE, "repeat tile", cost=costs.product)
 _record(_IMAGE, "concat concatenate hstack vstack row_stack dstack column_stack")
 _record(_IMAGE, "pixel_shuffle pixel_unshuffle channel_shuffle constant_pad_nd")
@@ -246,7 +259,7 @@ _record(_DENSE, "im2col col2im diag diag_embed diagflat block_diag repeat_interl
 _record(_DENSE, "index_select", cost=costs.product, can_fail=True)
 _record(_DENSE, "gather embedding scatter scatter_add index_add", can_fail=True)
 _record(_LIKE_INPUT, "index_put", can_fail=True)
-# Its shape depends on the data of a mask, which a probe looks out for.
+# Its shape depends on the data of a mask, for which its rule gives none.
 _record(_STATIC, "index", can_fail=True)
 _record(_DYNAMIC, "as_strided_scatter", reads_storage=True)
 _record(

@@ -1,14 +1,15 @@
-"""How the results of operators lie in memory: torch's, and those of our costly kernels.
+"""How the results of operators lie in memory: torch's, and those of our kernels.
 
 Kernels pick the layout that is quickest on NumPy. Torch's is needed only where a program can tell
-the difference, as by writing to what `reshape` returned. A rule takes the arguments as arrays, the
-shape of a result and its position, and gives the dimensions from outermost to innermost, or None
-where it does not know.
+the difference, as by writing to what `reshape` returned. A rule takes the arguments, the shape of a
+result and its position, and gives the dimensions from outermost to innermost, or None where it does
+not know. Rules for our kernels get layouts in place of arrays, whose strides may be None.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -113,12 +114,53 @@ def recurrent(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence
     return (1, 0, 2) if is_transposed else range(len(shape))
 
 
-def like_query(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int]:
+def operands_among(arguments: Sequence[Any]) -> list[Any]:
+    lists = (it if type(it) is list else [it] for it in arguments)
+    return [it for items in lists for it in items if hasattr(it, "strides")]
+
+
+def _follows(operand: Any, order: Sequence[int]) -> bool:
+    """Whether the strides of an operand are known to fall in `order`, and none is 0 or less."""
+    if operand.strides is None:
+        return False
+    dims = [dim - len(order) for dim in order if len(order) - dim <= len(operand.shape)]
+    steps = [operand.strides[dim] for dim in dims if operand.shape[dim] > 1]
+    return all(outer > inner for outer, inner in pairwise([*steps, 0]))
+
+
+def _order_of(operand: Any) -> Sequence[int]:
+    return sorted(range(len(operand.shape)), key=lambda dim: -operand.strides[dim])
+
+
+def in_order(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int] | None:
+    """Contiguous if all operands are in C order, with or without gaps."""
+    is_known = all(_follows(it, range(len(it.shape))) for it in operands_among(arguments))
+    return range(len(shape)) if is_known else None
+
+
+def like_ufunc(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int] | None:
+    """As the operands that have the result's shape lie, or in C order if any of them does."""
+    operands, usual = operands_among(arguments), range(len(shape))
+    whole = [it for it in operands if it.shape == shape and it.strides is not None]
+    if any(_follows(it, usual) for it in whole):
+        return usual
+    order = _order_of(whole[0]) if whole else usual
+    return order if all(_follows(it, order) for it in operands) else None
+
+
+def joined(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int] | None:
+    """Our `cat` is contiguous, unless all that it joins may be channels last."""
+    is_known = len(shape) not in (4, 5) or any(it.is_contiguous for it in arguments[0])
+    return range(len(shape)) if is_known else in_order(arguments, shape, position)
+
+
+def like_query(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int] | None:
     """Our attention keeps the order of its query, unless it has to broadcast that."""
-    if arguments[0].shape[:-1] != tuple(shape[:-1]):
+    query = arguments[0]
+    if query.shape[:-1] != tuple(shape[:-1]):
         return range(len(shape))
-    steps = np.empty_like(arguments[0], shape=shape).strides
-    return sorted(range(len(shape)), key=lambda dim: -steps[dim])
+    is_known = query.strides is not None and query.shape[-1] > 1
+    return _order_of(query) if is_known and _follows(query, _order_of(query)) else None
 
 
 def einsum_labels(term: str, rank: int) -> list[object]:

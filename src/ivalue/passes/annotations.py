@@ -13,7 +13,7 @@ from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation, find_operation, named_operation
 from ivalue.ir.verifier import STRUCTURAL_KINDS
-from ivalue.passes.layouts import Layout, Probe, key_of
+from ivalue.passes.layouts import Layout, Prediction, key_of
 from ivalue.passes.node_effects import WRITE_NO_TENSOR, written
 from ivalue.passes.torch_strides import with_torch_strides
 from ivalue.types.model import OptionalType, Type
@@ -43,7 +43,7 @@ class Annotations:
         """Results are laid out as torch's are, since the model could tell the difference."""
         self.operations: dict[Node, Operation] = {}
         """What runs each operator that has a record."""
-        self.probes: dict[Node, Probe] = {}
+        self.predictions: dict[Node, Prediction] = {}
         self.layouts: dict[Value, Layout] = {}
         self.derived: Derived = {}
         self._earlier = earlier

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.verifier import verify
@@ -24,7 +26,7 @@ def remove_dead_code(graph: Graph) -> Graph:
 
 def sweep(graph: Graph, needed: set[Node]) -> None:
     """Destroy every node that neither the graph's outputs nor the `needed` nodes depend on."""
-    kept, live = _reached(graph, needed)
+    kept, live = reached(needed, graph.outputs)
     nodes = list(graph.walk())
     owners = [node for node in nodes if node.blocks and node in kept]
     doomed = [node for node in nodes if node not in kept]
@@ -41,11 +43,11 @@ def sweep(graph: Graph, needed: set[Node]) -> None:
             owner.blocks[0].param_node.remove_outputs(offset + 1 for offset in offsets)
 
 
-def _reached(graph: Graph, needed: set[Node]) -> tuple[set[Node], set[Value]]:
-    """Return the nodes and values that the outputs and the `needed` nodes depend on."""
+def reached(needed: Iterable[Node], used: Iterable[Value]) -> tuple[set[Node], set[Value]]:
+    """Return the nodes and values that some nodes and values depend on."""
     kept: set[Node] = set()
     live: set[Value] = set()
-    nodes, values = list(needed), list(graph.outputs)
+    nodes, values = list(needed), list(used)
     while nodes or values:
         for value in values:
             if value not in live:

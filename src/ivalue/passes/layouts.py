@@ -16,50 +16,67 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
     strides: tuple[int, ...] | None
-    """None for torch's tensors, whose kernels pick strides by settings that no run checks."""
+    """None if unknown, as always on torch, which picks them by settings that no run checks."""
 
     @classmethod
     def of(cls, tensor: Any) -> Layout:
         strides = tensor.strides if isinstance(tensor, np.ndarray) else None
         return cls(tuple(tensor.shape), tensor.dtype, strides)
 
-    @classmethod
-    def dense(cls, shape: tuple[int, ...], dtype: Any, order: Sequence[int]) -> Layout:
+    @property
+    def is_array(self) -> bool:
+        return isinstance(self.dtype, np.dtype)
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether it is known to be an array in C order, without gaps."""
+        return self.strides is not None and self.lies_like(self.dense())
+
+    def lies_like(self, other: Layout) -> bool:
+        """Whether both are known to be the same, but for the strides that lead to no element."""
+        if self[:2] != other[:2] or self.strides is None or other.strides is None:
+            return False
+        dims = zip(self.shape, self.strides, other.strides, strict=True)
+        return all(size == 1 or mine == theirs for size, mine, theirs in dims)
+
+    def dense(self, order: Sequence[int] | None = None) -> Layout:
         """Return that of a new array, whose dimensions have `order` from outermost to innermost."""
-        strides, step = list(shape), dtype.itemsize
-        for dim in reversed(order):
-            strides[dim], step = step, step * shape[dim]
-        return cls(shape, dtype, tuple(strides))
+        strides, step = list(self.shape), self.dtype.itemsize
+        for dim in reversed(order or range(len(strides))):
+            strides[dim], step = step, step * self.shape[dim]
+        return Layout(self.shape, self.dtype, tuple(strides))
 
     def blank(self) -> Any:
         """Return a tensor to ask for its layout, which takes no memory until it is read."""
-        if self.strides is None:
-            return self._replace(shape=()).example().expand(self.shape)
-        return self.example()
-
-    def example(self) -> Any:
-        """Return writable zeros with this layout."""
-        if self.strides is None:
-            return require_torch().zeros(self.shape, dtype=self.dtype, device="cpu")
-        spans = [stride * (size - 1) for size, stride in zip(self.shape, self.strides, strict=True)]
+        if not self.is_array:
+            return require_torch().zeros((), dtype=self.dtype, device="cpu").expand(self.shape)
+        strides = self.strides or self.dense().strides or ()
+        spans = [stride * (size - 1) for size, stride in zip(self.shape, strides, strict=True)]
         if 0 in self.shape:
             spans = []
         memory = np.zeros(sum(map(abs, spans)) + self.dtype.itemsize, np.uint8)
         offset = -sum(span for span in spans if span < 0)
-        return np.ndarray(self.shape, self.dtype, memory.data, offset, self.strides)
+        return np.ndarray(self.shape, self.dtype, memory.data, offset, strides)
 
 
-class Probe(NamedTuple):
+def common_layout(first: Layout | None, second: Layout | None) -> Layout | None:
+    """Return what is known of a tensor that has one layout or the other."""
+    if first is None or second is None or first[:2] != second[:2]:
+        return None
+    return first if first.lies_like(second) else first._replace(strides=None)
+
+
+class Prediction(NamedTuple):
     """For each result its layout, or those of its items, and the arguments that they may view."""
 
     layouts: list[Layout | list[Layout] | None]
     viewed: frozenset[int]
-    is_reshape: bool
+    is_checked: bool = False
+    """The call is sure to return. Else all this holds only if it does, so the run must make it."""
+    is_reshape: bool = False
     """The result and the first argument are the same elements, both in C order."""
-    is_identity: bool
+    is_identity: bool = False
     """The result is the first argument itself."""
-    is_predicted: bool = False
-    """It comes from rules, which hold only if the call returns. So the run must make the call."""
 
 
 def arrays_in(value: Any) -> Iterator[Any]:

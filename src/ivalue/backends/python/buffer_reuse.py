@@ -14,26 +14,28 @@ _SHOW_EACH_ELEMENT_ONCE = ("aten::reshape", "aten::unsqueeze", "aten::squeeze", 
 def dead_operands(notes: Annotations) -> dict[Node, Value]:
     """Return, for each operator that has one, an operand that it may overwrite with its result.
 
-    Only memory that a probed operator made is considered, and only while all that touches it or
-    its views is probed too. So no argument, attribute or returned array is ever overwritten.
+    Only memory that a predicted call made is considered, and only while all that touches it or
+    its views is predicted too. So no argument, attribute or returned array is ever overwritten.
     """
-    if not notes.probes:
+    if not notes.predictions:
         return {}
     buffers: dict[Value, frozenset[Value]] = {}
     last_users: dict[Value, Node] = {}
     exposed: set[Value] = set()
     for node in notes.graph.walk():
-        if node not in notes.probes and buffers.keys().isdisjoint(node.inputs):
+        if node not in notes.predictions and buffers.keys().isdisjoint(node.inputs):
             continue
         # Other memory counts as a buffer too, or a list that mixes both would seem all the run's.
         used = [buffers.get(value, frozenset([value])) for value in node.inputs]
         exposed.update(value for value in node.inputs if value not in buffers)
         touched = frozenset[Value]().union(*used)
         last_users.update(dict.fromkeys(touched, node))
-        probe = notes.probes.get(node)
-        if probe is not None:
-            viewed = frozenset[Value]().union(*(used[at] for at in probe.viewed))
-            is_new = not probe.viewed and len(node.outputs) == 1 and node.output in notes.layouts
+        predicted = notes.predictions.get(node)
+        if predicted is not None:
+            viewed = frozenset[Value]().union(*(used[at] for at in predicted.viewed))
+            is_new = (
+                not predicted.viewed and len(node.outputs) == 1 and node.output in notes.layouts
+            )
             buffers.update(
                 dict.fromkeys(node.outputs, frozenset(node.outputs) if is_new else viewed)
             )
@@ -51,7 +53,12 @@ def dead_operands(notes: Annotations) -> dict[Node, Value]:
             continue
         operands = {value for value in node.inputs if buffer in buffers.get(value, ())}
         operand, layout = operands.pop(), notes.layouts.get(node.output)
-        if not operands and layout is not None and notes.layouts.get(operand) == layout:
+        if (
+            not operands
+            and layout
+            and operand in notes.layouts
+            and notes.layouts[operand].lies_like(layout)
+        ):
             # A part of a buffer would keep all of it alive, and NumPy is slow on one element.
             size = math.prod(layout.shape)
             if 1 < size == math.prod(notes.layouts[buffer].shape) and len(buffers[operand]) == 1:
@@ -70,7 +77,7 @@ def dead_typed_operands(notes: Annotations) -> dict[Node, Value]:
         operation = notes.operations.get(node)
         is_new = operation is not None and operation.info.gives_new_tensors
         is_view = operation is not None and operation.info.is_view and len(node.outputs) == 1
-        for value in filter(buffers.__contains__, _read_by(node)):
+        for value in filter(buffers.__contains__, read_by(node)):
             last_users[buffers[value]] = node
         if is_view and node.input(0) in buffers and isinstance(node.output.type, TensorType):
             buffers[node.output] = buffers[node.input(0)]
@@ -87,7 +94,7 @@ def dead_typed_operands(notes: Annotations) -> dict[Node, Value]:
 
     dead: dict[Node, Value] = {}
     for buffer, node in last_users.items():
-        operands = {value for value in _read_by(node) if buffers.get(value) is buffer}
+        operands = {value for value in read_by(node) if buffers.get(value) is buffer}
         if buffer in exposed or node.block is not buffer.node.block or len(operands) > 1:
             continue
         operand = operands.pop()
@@ -105,6 +112,7 @@ def _is_operand_list(notes: Annotations, node: Node) -> bool:
     )
 
 
-def _read_by(node: Node) -> list[Value]:
+def read_by(node: Node) -> list[Value]:
+    """Return the inputs of a node, and the items of the lists among them."""
     lists = [it.node for it in node.inputs if it.node.kind == "prim::ListConstruct"]
     return [*node.inputs, *(item for listed in lists for item in listed.inputs)]

@@ -49,7 +49,7 @@ def mismatch(guard: Guard, tensors: Backend) -> tuple[str, tuple[Any, ...]]:
             helpers = np.ndarray, expected.shape, expected.dtype, expected.tobytes()
             return _OTHER_ARRAY + " or {0}.tobytes() != {h[3]}", helpers
         case Check.LAYOUT:
-            if expected.strides is not None:
+            if expected.is_array:
                 return _OTHER_ARRAY + " or {0}.strides != {h[3]}", (np.ndarray, *expected)
             text = "{0}.is_nested or {0}.shape != {h[0]} or {0}.dtype is not {h[1]}"
             return text + " or not {0}.is_cpu", expected[:2]

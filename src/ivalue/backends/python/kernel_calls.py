@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ivalue.backends.python.buffer_reuse import dead_operands, dead_typed_operands
+from ivalue.backends.python.buffer_reuse import dead_operands, dead_typed_operands, read_by
 from ivalue.backends.python.plain import PlainCode
-from ivalue.backends.python.subscripts import merge_subscripts
+from ivalue.backends.python.subscripts import SUBSCRIPTS, merge_subscripts
 from ivalue.backends.python.templates import Template, call_of, placeholders
 from ivalue.ir.constants import constant_value, is_constant, is_immutable
 from ivalue.ir.nodes import Node, Value
@@ -20,6 +20,7 @@ from ivalue.passes.dead_code import sweep
 from ivalue.passes.layouts import arrays_in, is_frozen
 from ivalue.passes.node_effects import has_effects
 from ivalue.passes.specialize.terms import UNKNOWN
+from ivalue.types.model import ListType
 from ivalue.types.symbols import Symbol
 
 _ACTIVATIONS = ("aten::relu", "aten::elu", "aten::leaky_relu")
@@ -51,10 +52,11 @@ def choose_calls(
 
 
 def _is_needed(notes: Annotations, node: Node) -> bool:
-    """A node that is not used, or was not probed, is there for the error that it may raise."""
+    """A node that is not used, or whose layouts are, is there for the error that it may raise."""
     if node.kind == "prim::Constant":
         return False
-    if node in notes.probes and notes.probes[node].is_predicted:
+    predicted = notes.predictions.get(node)
+    if predicted and not predicted.is_checked and node.overload not in SUBSCRIPTS:
         return True
     is_used = any(value.use_count for value in node.outputs)
     return not is_used or has_effects(node, notes.operations.get(node))
@@ -62,10 +64,10 @@ def _is_needed(notes: Annotations, node: Node) -> bool:
 
 def _skip_identities(notes: Annotations) -> None:
     for node in notes.graph.walk():
-        probe = notes.probes.get(node)
+        predicted = notes.predictions.get(node)
         # Arithmetic is written by the types of its operands, so a number keeps its cast.
         if (node.kind in CASTS and not is_immutable(node.output.type)) or (
-            probe and probe.is_identity and notes.operations[node].info.depends_on_strides
+            predicted and predicted.is_identity and notes.operations[node].info.depends_on_strides
         ):
             node.output.replace_all_uses_with(node.input(0))
             node.destroy()
@@ -75,7 +77,8 @@ def _skip_whole_views(notes: Annotations) -> None:
     """Use a tensor itself for a view that shows all of it, where no one could tell them apart."""
     layouts = notes.layouts
     for node in notes.graph.walk():
-        if node.kind not in _KEEP_ORDER or node not in notes.probes:
+        predicted = notes.predictions.get(node)
+        if node.kind not in _KEEP_ORDER or not (predicted and predicted.is_checked):
             continue
         source, view = node.input(0), node.output
         if layouts[view] != layouts.get(source):
@@ -128,8 +131,8 @@ def _numpy_calls(notes: Annotations, code: PlainCode, is_typed: bool) -> dict[No
         operation = notes.operations.get(node)
         if operation is None or operation.kernel.is_builtin or node in templates:
             continue
-        # A probe shows that the operands are arrays; else they may need a more general kernel.
-        is_plain = node in notes.probes or code.operator(operation) is operation.kernel.run
+        # A prediction shows that the operands are arrays; else they may need a more general kernel.
+        is_plain = node in notes.predictions or code.operator(operation) is operation.kernel.run
         if is_plain and node.block not in rare:
             template = _KernelCall(notes, node, operation).template(dead.get(node))
             if template is not None:
@@ -144,12 +147,16 @@ def _choose_views(notes: Annotations) -> None:
     for at, node in enumerate(nodes):
         operation = notes.operations[node]
         if operation.schema.name != node.kind:
-            probe = notes.probes.get(node)
             is_followed = at < last_write or (last_write >= 0 and node.block is not notes.graph)
-            if is_followed and not (probe and probe.viewed) and not _is_sole_user(notes, node):
+            if is_followed and not _is_sure_view(notes, node) and not _is_sole_user(notes, node):
                 _replace_operation(notes, node, str(node.kind))
             else:
                 node.kind, node.overload = Symbol(operation.schema.name), operation.schema.full_name
+
+
+def _is_sure_view(notes: Annotations, node: Node) -> bool:
+    predicted = notes.predictions.get(node)
+    return bool(predicted and predicted.viewed) and notes.layouts[node.output].strides is not None
 
 
 def _is_sole_user(notes: Annotations, node: Node) -> bool:
@@ -173,15 +180,19 @@ class _KernelCall:
         self._examples: dict[Value, Any] = {}
 
     def template(self, dead: Value | None) -> Template | None:
-        node, kernel, probe = self._node, self._kernel, self._notes.probes.get(self._node)
-        if probe is not None and probe.is_reshape:
+        node, kernel, predicted = self._node, self._kernel, self._notes.predictions.get(self._node)
+        if predicted is not None and predicted.is_reshape:
             return self._reshape()
         call = None
         # What a kernel refuses here it refuses again in the run, which says where.
         try:
             if (stage := self._prepare()) is not None:
                 return self._staged(stage)
-            if kernel.shaped is not None and (examples := self._all_examples(node.inputs)):
+            if (
+                kernel.shaped is not None
+                and self._has_strides()
+                and (examples := self._all_examples(node.inputs))
+            ):
                 call = kernel.shaped(*examples)
         except Exception:
             return None
@@ -194,7 +205,7 @@ class _KernelCall:
 
     def _reshape(self) -> Template:
         source = self._node.inputs[0]
-        earlier = self._notes.probes.get(source.node)
+        earlier = self._notes.predictions.get(source.node)
         if earlier is not None and earlier.is_reshape and len(source.node.inputs) == 1:
             source = source.node.inputs[0]
         self._node.set_inputs([source])
@@ -219,6 +230,16 @@ class _KernelCall:
         self._node.set_inputs(operands)
         return call_of(stage, len(operands))
 
+    def _has_strides(self) -> bool:
+        """Whether examples have the strides that the contract of `Kernel.shaped` promises."""
+        notes, first = self._notes, self._node.input(0)
+        info = notes.operations[self._node].info
+        is_own = info.gives_new_tensors or (info.writes and notes.is_new_tensor(first))
+        if is_own and not isinstance(first.type, ListType):
+            return True
+        layouts = map(notes.layouts.get, read_by(self._node))
+        return all(it is None or it.strides is not None for it in layouts)
+
     def _all_examples(self, values: Iterable[Value]) -> list[Any] | None:
         examples = list(map(self._example, values))
         return None if any(example is UNKNOWN for example in examples) else examples
@@ -229,7 +250,7 @@ class _KernelCall:
         if value.node.kind == "prim::ListConstruct" and value.use_count == 1:
             return self._all_examples(value.node.inputs) or UNKNOWN
         if value not in self._examples and value in self._notes.layouts:
-            self._examples[value] = self._notes.layouts[value].example()
+            self._examples[value] = self._notes.layouts[value].blank()
         return self._examples.get(value, UNKNOWN)
 
     def _direct(self, call: Call, dead: Value | None) -> Template:

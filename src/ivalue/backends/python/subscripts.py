@@ -18,7 +18,7 @@ from ivalue.tensors.bridge import to_torch_constant
 from ivalue.types import model
 from ivalue.types.dtypes import DType
 
-_STEPS = ("aten::select.int", "aten::slice.Tensor")
+SUBSCRIPTS = ("aten::select.int", "aten::slice.Tensor")
 _FROM_NUMBERS = ("aten::tensor.float", "aten::tensor.int")
 _MOST_DIMENSIONS = 16
 
@@ -32,7 +32,7 @@ def merge_subscripts(notes: Annotations) -> dict[Node, Template]:
     templates: dict[Node, Template] = {}
     for node in list(notes.graph.walk()):
         if (
-            node.overload in _STEPS
+            node.overload in SUBSCRIPTS
             and node in notes.operations
             and (chain := _extended(node, chains))
         ):

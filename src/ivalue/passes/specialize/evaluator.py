@@ -15,7 +15,7 @@ from ivalue.ir.locations import Location, inlined
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS, may_fit
 from ivalue.passes.graph_cache import KnownGraphs
-from ivalue.passes.layouts import key_of
+from ivalue.passes.layouts import common_layout, key_of
 from ivalue.passes.node_effects import has_effects
 from ivalue.passes.specialize.operator_calls import Operators
 from ivalue.passes.specialize.residual import LONGEST_LIST, STEPS
@@ -177,7 +177,7 @@ class Evaluator:
             return first
         for block, term in zip(branch.blocks, (first, second), strict=True):
             block.add_output(self._residual.escaped(term))
-        layout = first.layout if self._knows_layouts and first.layout == second.layout else None
+        layout = common_layout(first.layout, second.layout) if self._knows_layouts else None
         merged = self._residual.unknown(branch.add_output(type), layout)
         self._merged[merged] = branch, first, second
         return merged
@@ -220,7 +220,7 @@ class Evaluator:
             outputs = self._inside(body, node.blocks[0], arguments) or [_FALSE, *arguments[1:]]
             body.return_node.set_inputs(map(residual.escaped, outputs))
             kept = [
-                it if it == term.layout else None
+                common_layout(it, term.layout)
                 for it, term in zip(layouts, outputs[1:], strict=True)
             ]
             assigned, attributes.slots = set(attributes.assigned[assignments:]), before

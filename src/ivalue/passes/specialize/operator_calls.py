@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+import math
 from typing import Any
 
 from ivalue.errors import Error
@@ -13,10 +12,10 @@ from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation
 from ivalue.operators.facts import Reads
 from ivalue.operators.records import LIST_OPERATORS
-from ivalue.passes.layouts import Layout, Probe
+from ivalue.passes.layouts import Layout, Prediction, common_layout, key_of
 from ivalue.passes.node_effects import info_of
-from ivalue.passes.specialize import probing
-from ivalue.passes.specialize.precomputing import Folder
+from ivalue.passes.specialize import predicting
+from ivalue.passes.specialize.precomputing import SMALL_ELEMENTS, Folder
 from ivalue.passes.specialize.residual import LONGEST_LIST, Residual
 from ivalue.passes.specialize.slots import Attributes
 from ivalue.passes.specialize.terms import UNKNOWN, CannotSpecialize, LayoutsChange, Term
@@ -30,16 +29,14 @@ _DROPOUTS = frozenset(
 _TO_INT = ("aten::Int.Tensor", "aten::IntImplicit", "aten::ScalarImplicit")
 _IS = ("aten::__is__", "aten::__isnot__")
 _MODES = ("aten::is_grad_enabled", "aten::is_autocast_enabled")
-_STAND_INS: dict[model.Type, Any] = {model.INT: 0, model.FLOAT: 1.0, model.BOOL: True}
+_NUMBERS = (model.INT, model.FLOAT, model.BOOL)
 
 
 class Operators:
     def __init__(self, residual: Residual, attributes: Attributes, knows_layouts: bool) -> None:
         self.residual, self.attributes = residual, attributes
         self.knows_layouts = knows_layouts
-        self.predicts = not residual.keeps_strides
-        """Rules may stand in for probes."""
-        self._probes: dict[object, Probe | None] = {}
+        self._predictions: dict[object, Prediction | None] = {}
         self._folder = Folder(residual, knows_layouts)
         self._modes: dict[str, Term] = {}
         self._changes_modes = False
@@ -98,16 +95,16 @@ class Operators:
         if name in _DROPOUTS and terms[2].constant is False:
             rate = terms[1].constant
             return terms[:1] if isinstance(rate, float) and 0 <= rate <= 1 else None
-        info = operation.info
-        is_answered = info.is_query if residual.tensors == "numpy" else info.reads is Reads.SHAPE
-        if is_answered and self.knows_layouts:
+        if self.knows_layouts and _is_answered(operation, terms):
             arguments = [residual.concrete(term, _blank) for term in terms]
             if any(term.layout for term in terms) and not any(it is UNKNOWN for it in arguments):
                 self.answered += 1
-                if residual.tensors == "torch":  # a call whose rule gave the answer may yet fail
-                    residual.effects += [it.value.node for it in terms if it.value is not None]
+                self._measure(terms)
                 return self._folder.fold_plain(node, operation, arguments)
         return None
+
+    def _measure(self, terms: list[Term]) -> None:
+        self.residual.measured += [it.value for it in terms if it.value and it.constant is UNKNOWN]
 
     def _is_same(self, first: Term, second: Term) -> bool | None:
         """Answer `first is second`, where that is known."""
@@ -116,7 +113,9 @@ class Operators:
         nones = _is_none(first), _is_none(second)
         if None not in nones and any(nones):
             return all(nones)
-        if self.knows_layouts and first.layout and second.layout and first.layout != second.layout:
+        are_known = self.knows_layouts and first.layout and second.layout
+        if are_known and common_layout(first.layout, second.layout) is None:
+            self._measure([first, second])
             return False
         if first.value and second.value and first.value is not second.value:
             older = [value for value in (first.value, second.value) if not self._is_new(value)]
@@ -195,9 +194,10 @@ class Operators:
         residual, info, writes = self.residual, operation.info, operation.info.writes
         for at in writes:
             self._note_write(operation, terms[at])
-        probe = self._probe(operation, terms) if is_pure or writes == (0,) else None
+        predicted = self._predict(operation, terms) if is_pure or writes == (0,) else None
         # Where our strides make it the identity, torch's may not. Lowering decides on those.
-        if probe is not None and probe.is_identity and is_pure and not info.depends_on_strides:
+        if predicted and predicted.is_identity and not info.depends_on_strides:
+            self._measure(terms[1:])
             return terms[:1]
         gives_numbers = all(is_immutable(value.type) for value in node.outputs)
         only_reads = is_pure and (gives_numbers or info.is_query) and not info.compares_identity
@@ -210,7 +210,7 @@ class Operators:
             inputs = [
                 residual.escaped(term)
                 if at in writes
-                else residual.read(term, at in probe.viewed if probe else not is_new)
+                else residual.read(term, at in predicted.viewed if predicted else not is_new)
                 for at, term in enumerate(terms)
             ]
         call = residual.add_operator(node, operation, inputs)
@@ -218,18 +218,16 @@ class Operators:
             residual.effects.append(call)
             self._changes_modes |= not call.outputs
             self._folder.may_have_written |= not residual.keeps_to_itself(call)
-        elif info.can_fail and (
-            probe is None or any(residual.concrete(term) is UNKNOWN for term in terms[1:])
-        ):
+        elif info.can_fail and not (predicted and predicted.is_checked):
             residual.effects.append(call)
-        if probe is None:
+        if predicted is None:
             is_some = is_pure and not operation.kernel.is_builtin
             return [
                 residual.unknown(it, None, is_some and it.type.kind is not None)
                 for it in call.outputs
             ]
-        residual.probes[call] = probe
-        return list(map(self._result, call.outputs, probe.layouts))
+        residual.predictions[call] = predicted
+        return list(map(self._result, call.outputs, predicted.layouts))
 
     def _note_write(self, operation: Operation, target: Term) -> None:
         residual = self.residual
@@ -251,38 +249,54 @@ class Operators:
         unpacked = residual.add("prim::ListUnpack", [value], [model.TENSOR] * len(layout))
         return residual.new_list(value.type, list(map(residual.unknown, unpacked.outputs, layout)))
 
-    def _probe(self, operation: Operation, terms: list[Term]) -> Probe | None:
-        if not self.knows_layouts or operation.kernel.is_builtin or not operation.info.is_static:
+    def _predict(self, operation: Operation, terms: list[Term]) -> Prediction | None:
+        residual, info = self.residual, operation.info
+        if not self.knows_layouts or operation.kernel.is_builtin or not info.is_static:
             return None
         # No number affects the layout of a pointwise result, and no index that of a selection.
         is_select = operation.schema.name == "aten::select" and terms[1].constant is not UNKNOWN
-        ignores_numbers = operation.info.is_pointwise or is_select
-        residual, guessed, bystanders = self.residual, [], probing.bystanders(operation, terms)
+        ignores_numbers = info.is_pointwise or is_select
+        # Reading `layout` makes each run check it, which is needless where it changes no result.
+        deciding = {term for at, term in enumerate(terms) if at not in info.layout_ignores}
 
-        def example(term: Term, make: Callable[[Layout], Any] = Layout.blank) -> Any:
-            if (layout := term.seen_layout if term in bystanders else term.layout) is not None:
-                return make(layout)
-            guessed.append(term)
-            return _STAND_INS.get(term.type, UNKNOWN) if ignores_numbers else UNKNOWN
+        def stand_in(term: Term) -> Any:
+            layout = term.seen_layout if term in terms and term not in deciding else term.layout
+            return layout or (term.type if ignores_numbers and term.type in _NUMBERS else UNKNOWN)
 
-        arguments = [residual.concrete(term, example) for term in terms]
+        arguments = [predicting.described(residual.concrete(term, stand_in)) for term in terms]
         if any(argument is UNKNOWN for argument in arguments):
             return None
-        key = operation.schema.full_name, probing.signature_of(arguments)
-        if key not in self._probes:
-            found = self.predicts and probing.predict(operation, arguments, residual.tensors)
-            # On torch, layouts save only Python's time, which counts only beside small tensors.
-            is_due = residual.block is residual.graph and residual.tensors == "numpy"
-            if not (found or is_due or probing.is_small(operation, arguments)):
-                return None
-            if not found and residual.tensors == "torch":  # its blanks have one element
-                filled = partial(example, make=Layout.example)
-                arguments = [residual.concrete(term, filled) for term in terms]
-            self._probes[key] = found or probing.probe(operation, arguments)
-        probe = self._probes[key]
-        if probe is not None and guessed:
-            return probe._replace(is_reshape=False, is_identity=False)
-        return probe
+        key = operation.schema.full_name, key_of(arguments)
+        if key not in self._predictions:
+            self._predictions[key] = predicting.predict(operation, arguments, residual.tensors)
+        if (predicted := self._predictions[key]) is None:
+            return None
+        if residual.keeps_strides:  # the records say how our kernels lay results out
+            predicted = _without_strides(predicted, info.aliases)
+        # Kernels plan on blanks, so what a run may never reach must be small.
+        sizes = (math.prod(it.shape) for it in predicted.layouts if isinstance(it, Layout))
+        is_due = residual.block is residual.graph or residual.tensors == "torch"
+        return predicted if is_due or sum(sizes) <= SMALL_ELEMENTS else None
+
+
+def _without_strides(predicted: Prediction, aliases: tuple[int, ...]) -> Prediction:
+    def erased(layout: Any) -> Any:
+        is_list = type(layout) is list
+        return list(map(erased, layout)) if is_list else layout and layout._replace(strides=None)
+
+    return Prediction(erased(predicted.layouts), frozenset(aliases), predicted.is_checked)
+
+
+def _is_answered(operation: Operation, terms: list[Term]) -> bool:
+    """Whether an operator asks for no more than the layouts of its arguments tell."""
+    if operation.info.reads is not Reads.LAYOUT:
+        return operation.info.reads is Reads.SHAPE
+    layout, name = terms[0].seen_layout, operation.schema.name
+    if layout is None or not layout.is_array:
+        return False
+    if name == "aten::stride":  # that of a dimension of size 1 is arbitrary, and not predicted
+        return layout.strides is not None and 1 not in layout.shape
+    return layout.strides is not None or name != "aten::is_contiguous"
 
 
 def _blank(term: Term) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,8 @@ import numpy as np
 from ivalue.ir.constants import constant_value, is_constant, is_immutable
 from ivalue.ir.guards import Check
 from ivalue.ir.nodes import Node
-from ivalue.ir.operations import Operation
+from ivalue.ir.operations import Operation, is_cheap
 from ivalue.passes.layouts import Layout, arrays_in, has_layout, is_frozen
-from ivalue.passes.specialize.probing import is_small, may_view
 from ivalue.passes.specialize.residual import LONGEST_LIST, Residual
 from ivalue.passes.specialize.terms import UNKNOWN, Term
 from ivalue.tensors.bridge import require_torch
@@ -23,6 +23,8 @@ _FREE_ELEMENTS = 1 << 18
 # All results may take this many bytes, and twice those of the weights that they come from.
 _FREE_BYTES = 1 << 26
 _LONGEST_STRING = 4096
+SMALL_ELEMENTS = 1 << 22
+"""So many are cheap enough for code that a run may never reach."""
 _TO_NUMBER = ("aten::Int", "aten::Float", "aten::Bool", "aten::IntImplicit", "aten::ScalarImplicit")
 _TENSORS = ListType(model.TENSOR)
 
@@ -130,7 +132,7 @@ class Folder:
             source
             for term in terms
             for source in term.items or [term]
-            if any(may_view(operation, array, it) for it in arrays_in(source.constant))
+            if any(_may_view(operation, array, it) for it in arrays_in(source.constant))
         ]
         if operation.info.depends_on_strides and terms[0].content is not None:
             viewed = terms[:1]  # as it may be with torch's strides
@@ -158,7 +160,7 @@ class Folder:
         viewed = terms[:1] if operation.info.is_view and terms[0].content else []
         results = self.fold_plain(node, operation, arguments) if node.kind in _TO_NUMBER else None
         is_known = operation.info.is_static and (viewed or operation.info.gives_new_tensors)
-        if is_known and is_small(operation, arguments):
+        if is_known and _is_small(operation, arguments):
             tensor = self._compute_on_torch(operation, arguments)
             if tensor is not None:
                 results = self._known_tensor(node, operation, terms, tensor, viewed)
@@ -188,6 +190,19 @@ class Folder:
             residual.layouts[value] = layout
         content = viewed[0].content if viewed else residual.new_content()
         return [Term(value.type, value, constant=array, content=content, layout=layout)]
+
+
+def _may_view(operation: Operation, result: Any, source: Any) -> bool:
+    """Whether an array is a view of an argument. An empty view shares no memory, yet is one."""
+    if result is source or np.may_share_memory(result, source):
+        return True
+    return not result.size and not operation.info.gives_new_tensors
+
+
+def _is_small(operation: Operation, arguments: list[Any]) -> bool:
+    if tensors := [tensor for argument in arguments for tensor in arrays_in(argument)]:
+        return sum(math.prod(it.shape) for it in tensors) <= SMALL_ELEMENTS
+    return is_cheap(operation, arguments, SMALL_ELEMENTS)
 
 
 def _is_traced_scalar(term: Term) -> bool:

@@ -17,7 +17,7 @@ from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.operations import Operation
 from ivalue.ir.primitives import tuple_class
 from ivalue.passes.annotations import Annotations, Derived
-from ivalue.passes.dead_code import sweep
+from ivalue.passes.dead_code import reached, sweep
 from ivalue.passes.layouts import Layout, has_layout, is_frozen
 from ivalue.passes.specialize.terms import UNKNOWN, CannotSpecialize, Content, Term, TooLarge
 from ivalue.types import model
@@ -40,6 +40,8 @@ class Residual(Annotations):
         self.guards: list[Guard] = []
         self.effects: list[Node] = []
         """The nodes that must run, for what they change or for the error that they may raise."""
+        self.measured: list[Value] = []
+        """The tensors whose layouts have answered for a call that is gone."""
         self.steps_left = STEPS
         self._serials = count()
         self._contents: list[Content] = []
@@ -190,20 +192,17 @@ class Residual(Annotations):
         """Take back a node that was built when there were so many `effects`."""
         del self.effects[effects:]
         for node in attempt.blocks[0].walk():
-            self.probes.pop(node, None)
+            self.predictions.pop(node, None)
         blocks = {*attempt.blocks, *(it for node in attempt.blocks[0].walk() for it in node.blocks)}
         self._contents = [content for content in self._contents if content.block not in blocks]
         self.spend(len(self._contents) // 32)
 
     def finish(self) -> None:
         writes = [node for it in self._contents if not it.is_known for node in it.writes]
-        sweep(self.graph, {*self.effects, *writes})
+        behind = self.predictions.keys() & reached((), self.measured)[0]
+        may_fail = [node for node in behind if not self.predictions[node].is_checked]
+        sweep(self.graph, {*self.effects, *writes, *may_fail})
         self._constants = {}
-
-    def has_dropped_prediction(self) -> bool:
-        """Whether a call is gone that might have failed, though its layouts may have been used."""
-        predicted = {node for node, probe in self.probes.items() if probe.is_predicted}
-        return bool(predicted) and not predicted.issubset(self.graph.walk())
 
     def used_paths(self) -> list[Path]:
         """Drop the inputs that were loaded in vain, and return the paths of the others."""

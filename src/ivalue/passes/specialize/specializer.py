@@ -42,7 +42,7 @@ class Specializer:
         self._graph, self._known = graph, known
         self.history = History(written, known.assigned)
         self.keeps_strides = self._leaves_norms = False
-        self._unrolls = self._predicts = True
+        self._unrolls = True
 
     def run(
         self, arguments: Sequence[Any], knows_layouts: bool, earlier: Sequence[Derived] = ()
@@ -56,7 +56,6 @@ class Specializer:
             for at, (argument, value) in enumerate(zip(arguments, graph.inputs, strict=True))
         ]
         operators = Operators(residual, Attributes(residual, assumptions), knows_layouts)
-        operators.predicts &= self._predicts
         evaluator = Evaluator(self._known, operators, self._unrolls)
         try:
             evaluator.evaluate(graph, terms)
@@ -73,9 +72,6 @@ class Specializer:
         if any(not written.isdisjoint(path) for path in assumptions.weights):
             return self.run(arguments, knows_layouts, earlier)  # what seemed a weight is state
         residual.finish()
-        if tensors == "numpy" and residual.has_dropped_prediction():
-            self._predicts = False
-            return self.run(arguments, knows_layouts, earlier)
         paths = list(residual.paths.values())
         program = Program(residual.graph, parameter_names(graph), paths, residual.guards)
         program.tensors, folded = tensors, set[object]()
