@@ -107,8 +107,8 @@ def checked_predictions(monkeypatch):
 
     predict, faults = predicting.predict, []
 
-    def predict_checked(operation, arguments, tensors):
-        predicted = predict(operation, arguments, tensors)
+    def predict_checked(operation, arguments, *mode):
+        predicted = predict(operation, arguments, *mode)
         if predicted and (claims := false_claims(operation, arguments, predicted)):
             faults.append((operation.schema.full_name, claims, arguments, predicted))
         return predicted

@@ -268,23 +268,15 @@ class Operators:
             return None
         key = operation.schema.full_name, key_of(arguments)
         if key not in self._predictions:
-            self._predictions[key] = predicting.predict(operation, arguments, residual.tensors)
+            self._predictions[key] = predicting.predict(
+                operation, arguments, residual.tensors, residual.keeps_strides
+            )
         if (predicted := self._predictions[key]) is None:
             return None
-        if residual.keeps_strides:  # the records say how our kernels lay results out
-            predicted = _without_strides(predicted, info.aliases)
         # Kernels plan on blanks, so what a run may never reach must be small.
         sizes = (math.prod(it.shape) for it in predicted.layouts if isinstance(it, Layout))
         is_due = residual.block is residual.graph or residual.tensors == "torch"
         return predicted if is_due or sum(sizes) <= SMALL_ELEMENTS else None
-
-
-def _without_strides(predicted: Prediction, aliases: tuple[int, ...]) -> Prediction:
-    def erased(layout: Any) -> Any:
-        is_list = type(layout) is list
-        return list(map(erased, layout)) if is_list else layout and layout._replace(strides=None)
-
-    return Prediction(erased(predicted.layouts), frozenset(aliases), predicted.is_checked)
 
 
 def _is_answered(operation: Operation, terms: list[Term]) -> bool:

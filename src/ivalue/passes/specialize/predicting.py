@@ -41,8 +41,27 @@ def described(value: Any) -> Any:
     return Layout.of(value) if has_layout(value) else value
 
 
-def predict(operation: Operation, arguments: Sequence[Any], tensors: Backend) -> Prediction | None:
-    """Return what holds if the call returns. The operator must be one whose record `is_static`."""
+def predict(
+    operation: Operation, arguments: Sequence[Any], tensors: Backend, keeps_strides: bool = False
+) -> Prediction | None:
+    """Return what holds if the call returns. The operator must be one whose record `is_static`.
+
+    Where results are laid out as torch's are, nothing is claimed of their strides.
+    """
+    found = _predict(operation, arguments, tensors)
+    if found is None or not keeps_strides:
+        return found
+    aliases = frozenset(operation.info.aliases)
+    return Prediction(_without_strides(found.layouts), aliases, found.is_checked)
+
+
+def _without_strides(layout: Any) -> Any:
+    if type(layout) is list:
+        return list(map(_without_strides, layout))
+    return layout and layout._replace(strides=None)
+
+
+def _predict(operation: Operation, arguments: Sequence[Any], tensors: Backend) -> Prediction | None:
     info = operation.info
     named = dict(zip((it.name for it in info.schema.arguments), arguments, strict=False))
     if not _is_dense_on_cpu(arguments, named):
