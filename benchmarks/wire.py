@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import random
 import socket
 from functools import partial
 from itertools import cycle
@@ -16,15 +17,15 @@ import zmq
 
 import ivalue
 from benchmarks.harness import compare
-from ivalue.wire import Decoder, Encoder, connections, distributed, zeromq
+from ivalue.wire import connections, distributed, zeromq
 
 
 def messages(convert):
     """Return the three messages by name, with each array passed through `convert`."""
-    random = np.random.default_rng(0)
+    generator = np.random.default_rng(0)
 
     def tensor(*shape):
-        return convert(random.random(shape, np.float32))
+        return convert(generator.random(shape, np.float32))
 
     call = "aten::addmm", [tensor(8), tensor(4, 8), tensor(8, 8)], {"beta": 1, "alpha": 0.5}
     return {
@@ -92,45 +93,45 @@ def mixed_shapes():
     return {f"block.{n}": torch.randn(shape).to(next(dtypes)) for n, shape in enumerate(shapes)}
 
 
-def streams():
-    """One encoder and one decoder, given values of one structure whose contents differ."""
-    call, out_of_band = "a call with 3 small tensors", "pickle 5 out of band"
-    for name, make, peer, theirs, target in [
-        (f"{call} (torch)", lambda: messages(as_torch)[call], "pickle 5", through_pickle, 20),
-        ("700 tensors of mixed shapes (torch)", mixed_shapes, "pickle 5", through_pickle, 20),
-        (
-            f"{call} (NumPy)",
-            lambda: messages(np.asarray)[call],
-            out_of_band,
-            through_pickle_out_of_band,
-            1.5,
-        ),
+def irregular_data():
+    """Rows that no column fits: fields that are missing, None, ragged or nested."""
+    chance = random.Random(0)
+    rows = [
+        {"id": n, "score": chance.choice([None, 0.5]), "spans": [{"at": [n] * (n % 4)}] * (n % 2)}
+        for n in range(2000)
+    ]
+    rows = [{key: x for key, x in row.items() if chance.random() < 0.8} for row in rows]
+    return {"2,000 irregular records": rows, "10 irregular records": rows[:10]}
+
+
+def one_after_another():
+    """A structure that recurs gets a plan, so time both sorts of stream."""
+    call = "a call with 3 small tensors"
+    for label, convert, peer, theirs, target in [
+        ("torch", as_torch, "pickle 5", through_pickle, 20),
+        ("NumPy", np.asarray, "pickle 5 out of band", through_pickle_out_of_band, 1.5),
     ]:
-        values = cycle([make(), make()])
-        ours = partial(through_stream, Encoder(), Decoder(), values)
-        for _ in range(10):
-            ours()
-        yield compare(f"A stream of {name}", ours, peer, partial(theirs, next(values)), target)
-
-
-def through_stream(encoder, decoder, values):
-    return decoder.decode(encoder.encode(next(values)))
+        name, tensors, keywords = messages(convert)[call]
+        repeated = [(name, tensors, {**keywords, "beta": n}) for n in range(2000)]
+        varied = [(name, tensors, {"alpha": 0.5, f"beta{n}": 1}) for n in range(2000)]
+        for case, values, wanted in (call, repeated, target), (f"{call}, new keys", varied, None):
+            for value in values:
+                through_frames(value)
+            ours, others = (partial(next, map(f, cycle(values))) for f in (through_frames, theirs))
+            yield compare(f"Encode and decode {case} ({label})", ours, peer, others, wanted)
 
 
 def in_process():
+    tensors, arrays = (dict([*messages(each).items()][1:]) for each in (as_torch, np.asarray))
+    tensors["700 tensors of mixed shapes"] = mixed_shapes()
     suites = [
-        (" (torch)", messages(as_torch), "pickle 5", through_pickle, [None, 20, 20]),
-        (
-            " (NumPy)",
-            messages(np.asarray),
-            "pickle 5 out of band",
-            through_pickle_out_of_band,
-            [None, 1.5, None],
-        ),
+        (" (torch)", tensors, "pickle 5", through_pickle, [20, 20, 20]),
+        (" (NumPy)", arrays, "pickle 5 out of band", through_pickle_out_of_band, [1.5, None]),
         ("", plain_data(), "pickle 5", through_pickle, [1, None]),
         ("", plain_data(), "msgspec", through_msgspec, [None] * 2),
         ("", plain_data(), "ormsgpack alone", through_ormsgpack, [None] * 2),
         ("", mixed_data(), "pickle 5", through_pickle, [None, 1]),
+        ("", irregular_data(), "pickle 5", through_pickle, [None] * 2),
     ]
     for label, values, peer, theirs, targets in suites:
         for (name, value), target in zip(values.items(), targets, strict=True):
@@ -223,6 +224,6 @@ def send_object(value):
 
 
 def run(scratch):
-    yield from streams()
+    yield from one_after_another()
     yield from in_process()
     yield from end_to_end(scratch)

@@ -55,15 +55,17 @@ def transient_array(tensor: Any) -> Array:
     exporter.tensor = source if disguise is None else source.detach().view(disguise[0])
     array: Array = np.from_dlpack(exporter)
     reach = array.nbytes if array.flags.c_contiguous else span_of(array)
-    if reach and not has_memory(source, reach):
+    if reach and not checked_address(source, reach):
         raise _no_memory(tensor)
     return array if disguise is None else array.view(disguise[1])
 
 
-def has_memory(tensor: Any, reach: int) -> bool:
-    """Whether a tensor on the CPU still has `reach` bytes of storage. FSDP frees that."""
-    room = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
-    return bool(reach <= room and tensor.data_ptr())
+def checked_address(tensor: Any, reach: int) -> int:
+    """Return the address of a CPU tensor, or 0 if it lacks `reach` bytes there, as under FSDP."""
+    if offset := tensor.storage_offset():
+        reach += offset * tensor.itemsize
+    address: int = tensor.data_ptr() if reach <= tensor.untyped_storage().nbytes() else 0
+    return address
 
 
 def _require_device_memory(tensor: Any) -> None:

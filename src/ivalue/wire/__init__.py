@@ -4,17 +4,12 @@ Each transport has a module here, which is imported when it is first used.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from ivalue.wire.streams import Decoder, Encoder
-
-__all__ = ["Decoder", "Encoder", "connections", "distributed", "ray", "zeromq"]
+__all__ = ["connections", "distributed", "ray", "zeromq"]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name in ("Decoder", "Encoder"):
-        return getattr(import_module(f"{__name__}.streams"), name)
     return import_module(f"{__name__}.{name}")

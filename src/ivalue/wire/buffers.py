@@ -1,13 +1,13 @@
-"""Lay dense tensors out in the buffers of a message, and cut them out again.
+"""Cut the dense tensors of a message out of its buffers, which are untrusted input.
 
-A large region of memory is a buffer by itself, and is never copied. All small ones share the last
-buffer, the pool, out of which each is copied so that it has a storage of its own.
+A large tensor views its buffer. Each small one is copied out of the last buffer, the pool, so that
+it has a storage of its own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -15,142 +15,20 @@ from numpy import ndarray
 
 from ivalue import limits
 from ivalue.errors import WireError, brief
-from ivalue.tensors.bridge import Array, require_torch, to_numpy, torch_sharer
-from ivalue.tensors.exported_buffers import LARGE_BYTES, lasting_buffers
-from ivalue.tensors.packing import entangled, kept_strides, pack
+from ivalue.tensors.bridge import Array, require_torch, torch_sharer
 from ivalue.tensors.storage import address_of
 from ivalue.tensors.views import strided_view, torch_view
-from ivalue.types.dtypes import DType, find_dtype
-from ivalue.wire.checksums import marks_of
-from ivalue.wire.header import Frame, write_header
+from ivalue.types.dtypes import DType
+from ivalue.wire.array_table import flipped
+from ivalue.wire.header import POOL_ALIGNMENT, Frame
 
 Library: TypeAlias = Literal["numpy", "torch"]
-Flavor: TypeAlias = Literal["numpy", "torch", "raw"]
-"""What the sender held. A raw array is no tensor, so it arrives as NumPy's whatever is asked."""
 _ToTorch: TypeAlias = Callable[[Array], Any]
-Place: TypeAlias = tuple[tuple[int, ...], np.dtype[Any], int, _ToTorch | None]
-"""The shape, dtype and offset of an array in the pool, and what makes it a torch tensor."""
 
-_POOL_ALIGNMENT = 16
-_SLACK = _POOL_ALIGNMENT - 1
+_SLACK = POOL_ALIGNMENT - 1
+_TINY_POOL_BYTES = 4096
 _BYTE = np.dtype(np.uint8)
 _NO_NAME: Any = object()
-_PADDING = [bytes(size) for size in range(_POOL_ALIGNMENT)]
-
-
-@lru_cache(maxsize=256)
-def element_name(flavor: Flavor, dtype: np.dtype[Any]) -> str | None:
-    """Return the name that the array table gives these elements, if it can hold them."""
-    found = find_dtype(dtype) if dtype.isnative else None
-    return None if found is None else f"{flavor}.{found.name}"
-
-
-def write_frames(
-    arrays: list[Array], entries: list[Any], sources: list[Any], records: list[bytes], loose: bool
-) -> list[Frame]:
-    """Return the frames of a message with these records, and arrays of these elements and shapes.
-
-    `sources` are the tensors that the arrays were made from. Frames that are `loose` go to the
-    caller, who may keep them for long or mix them up; others are sent at once, in order.
-    """
-    if not arrays:
-        return [write_header(((), (), (), (), records))]
-    pieces: list[Any] = []
-    others: list[int] = []
-    shared = entangled(arrays, sources)
-    for at, array in enumerate(arrays):
-        size = array.nbytes
-        if size < LARGE_BYTES and array.flags.c_contiguous and at not in shared:
-            pieces.append(array)
-            if size % _POOL_ALIGNMENT:
-                pieces.append(_PADDING[-size % _POOL_ALIGNMENT])
-        else:
-            others.append(at)
-    return lay_out(pieces, others, shared, arrays, entries, sources, records, loose)
-
-
-def padding_for(size: int) -> bytes:
-    """Return the zeros that follow an array of `size` bytes in the pool."""
-    return _PADDING[-size % _POOL_ALIGNMENT]
-
-
-def lay_out(
-    pieces: list[Any],
-    others: Sequence[int],
-    shared: Collection[int],
-    arrays: list[Array] | dict[int, Array],
-    entries: list[Any],
-    sources: list[Any],
-    records: list[bytes],
-    loose: bool,
-) -> list[Frame]:
-    """Finish `write_frames`, given the pieces of the pool and the positions of the other arrays."""
-    if not others:
-        pool = b"".join(pieces)
-        header = write_header(((len(pool),) if pool else (), (), (), entries, records))
-        return [header, pool] if pool else [header]
-
-    blocks: list[Array] = []
-    views: list[int] = []
-    for at in others:
-        if (array := arrays[at]).flags.forc and at not in shared:
-            entries[at] += len(blocks), 0, kept_strides(array)
-            blocks.append(_block_of(array, sources[at] if loose else None))
-        else:
-            views.append(at)
-    if views:
-        lenders = [sources[at] for at in views] if loose else None
-        places = _add_views([arrays[at] for at in views], lenders, blocks)
-        for at, place in zip(views, places, strict=True):
-            entries[at] += place
-    buffers, block_sizes = _buffers_of(blocks, pieces)
-    marks = marks_of(buffers) if loose and len(buffers) > 1 else []
-    return [write_header((list(map(len, buffers)), marks, block_sizes, entries, records)), *buffers]
-
-
-def _block_of(array: Array, lender: Any) -> Array:
-    """Return the memory of a contiguous array. A torch `lender` will refuse to resize it."""
-    if array.nbytes >= LARGE_BYTES and getattr(lender, "is_cpu", False):
-        array = to_numpy(lender)
-    return array.ravel("K").view(_BYTE)
-
-
-def _add_views(
-    arrays: list[Array], lenders: list[Any] | None, blocks: list[Array]
-) -> list[tuple[int, int, list[int]]]:
-    """Add the blocks that hold `arrays`, and return the block, offset and strides of each."""
-    regions, views = pack([_flipped(array, array.strides) for array in arrays])
-    places = []
-    for array, (region, offset, strides) in zip(arrays, views, strict=True):
-        pairs = zip(strides, array.strides, strict=True)
-        signed = [-new if old < 0 else new for new, old in pairs]
-        places.append((len(blocks) + region, offset, signed))
-    blocks += (
-        lasting_buffers(regions, views, lenders)
-        if lenders
-        else [region.data() for region in regions]
-    )
-    return places
-
-
-def _buffers_of(blocks: list[Array], pieces: list[Any]) -> tuple[list[Frame], list[int | None]]:
-    """Return the buffers that hold these blocks and pieces of the pool, and the table of blocks."""
-    buffers: list[Frame] = []
-    pooled: list[Any] = []
-    for block in blocks:
-        if block.nbytes < LARGE_BYTES:
-            pooled += block, padding_for(block.nbytes)
-        else:
-            buffers.append(block.data)
-    if pool := b"".join(pooled + pieces):
-        buffers.append(pool)
-    return buffers, [block.nbytes if block.nbytes < LARGE_BYTES else None for block in blocks]
-
-
-def _flipped(array: Array, strides: Sequence[int]) -> Array:
-    """Reverse each dimension whose stride in `strides` is negative."""
-    axes = [axis for axis, step in enumerate(strides) if step < 0]
-    return np.flip(array, tuple(axes)) if axes else array
 
 
 def wrong_sizes(buffers: Sequence[Frame], sizes: list[Any]) -> WireError:
@@ -187,19 +65,18 @@ def read_arrays(
     entries: list[Any],
     library: Library | None,
     writable: bool,
-    places: list[Place] | None,
 ) -> list[Any]:
-    """Return the tensors of the array table. `writable` copies read-only buffers.
-
-    `places` is told where each array that shares nothing lay in the pool.
-    """
+    """Return the tensors of the array table. `writable` copies read-only buffers."""
     blocks: Any = None
     used = 0
     if block_sizes:
         roots, buffers, used = _read_blocks(buffers, block_sizes)
         blocks = _Blocks(roots, entries, library, writable)
+    pool: Any
     (pool,) = buffers or (b"",)
     pool_bytes, tensors = len(pool), []
+    if pool_bytes < _TINY_POOL_BYTES:  # NumPy raises and catches an error for a read-only buffer
+        pool = bytearray(pool)
     name = _NO_NAME
     for entry in entries:
         if entry[0] != name:  # neighbours mostly have one dtype
@@ -207,8 +84,6 @@ def read_arrays(
             dtype, as_torch = _element(name, library)
         if len(entry) == 2:
             array = ndarray(entry[1], dtype, pool, used)
-            if places is not None:
-                places.append((array.shape, dtype, used, as_torch))
             used += (array.nbytes + _SLACK) & ~_SLACK
             if used > pool_bytes:  # NumPy's own check can overflow
                 break
@@ -268,7 +143,7 @@ class _Blocks:
         steps = list(map(abs, strides))
         array = strided_view(self._roots[block], dtype, offset, shape, steps)
         if steps != strides:
-            array = _flipped(array, strides)
+            array = flipped(array, strides)
         if as_torch is None:
             return array
         if steps != strides:  # torch has no negative strides

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from ivalue import limits
 from ivalue.errors import LimitError, UsageError, WireError, brief, describe
 from ivalue.values.collector import collector_paused
-from ivalue.wire.buffers import Library, Place
+from ivalue.wire.buffers import Library
 from ivalue.wire.decoding import read_value
 from ivalue.wire.encoding import with_frames
 from ivalue.wire.header import Frame, leading_sizes, read_header
@@ -19,7 +19,7 @@ from ivalue.wire.header import Frame, leading_sizes, read_header
 ALIGNMENT = 64
 """In the bytes of `dumps`, each frame starts at a multiple of this."""
 
-LONG_HEADER = 1 << 14
+_LONG_HEADER = 1 << 14
 _ONE_FRAME = (bytes, bytearray, memoryview, str)
 
 
@@ -29,11 +29,7 @@ def encode(value: Any) -> list[Frame]:
     Large tensors are shared, not copied, so leave them unchanged until the frames are sent.
     A part that cannot be sent raises UnsupportedValueError with its path.
     """
-    return with_frames(value, _as_they_are, True)
-
-
-def _as_they_are(frames: list[Frame]) -> list[Frame]:
-    return frames
+    return with_frames(value, list, True)
 
 
 def decode(
@@ -49,12 +45,6 @@ def decode(
     frame. Where that is read-only, so is an array, unless `writable` asks for a copy; a torch
     tensor is then always a copy. `expect` is a type that the value must have.
     """
-    buffers = views_of(frames)
-    return read_message(buffers.pop(0), buffers, tensors, expect, writable)
-
-
-def views_of(frames: Iterable[Any]) -> list[Frame]:
-    """Return the frames that a caller gave as flat bytes. There is at least one."""
     if type(frames) is not list and (isinstance(frames, _ONE_FRAME) or not np.iterable(frames)):
         raise UsageError(f"expected a list of frames, got {describe(frames)}; `loads` takes bytes")
     views = []
@@ -62,7 +52,12 @@ def views_of(frames: Iterable[Any]) -> list[Frame]:
         views.append(frame if type(frame) is bytes else _bytes_of(frame))
     if not views:
         raise WireError("a frame is missing: expected a header, got no frames")
-    return views
+    return _read_message(views.pop(0), views, tensors, expect, writable)
+
+
+def decode_received(frames: list[Any], *, writable: bool = True, **options: Any) -> Any:
+    """`decode` for the transports, whose tensors are writable by default."""
+    return decode(frames, writable=writable, **options)
 
 
 def dumps(value: Any) -> bytes:
@@ -75,36 +70,27 @@ def loads(
 ) -> Any:
     """Like `decode`, for the bytes that `dumps` gave. Large tensors view `data`."""
     view = data if type(data) is bytes else _bytes_of(data)
-    return read_message(view, None, tensors, expect, writable)
+    return _read_message(view, None, tensors, expect, writable)
 
 
-def read_message(
+def _read_message(
     data: Frame,
     buffers: list[Frame] | None,
     library: Library | None,
     expect: Any,
     writable: bool,
-    learn: Callable[[list[Any], list[Place]], None] | None = None,
 ) -> Any:
-    """Read the message whose header starts `data`. Unless they are given, its buffers follow.
-
-    `learn` is shown the tables of a sound message, and the places of its arrays in the pool.
-    """
-    if len(data) > LONG_HEADER and gc.isenabled():
+    """Read the message whose header starts `data`. Unless they are given, its buffers follow."""
+    if len(data) > _LONG_HEADER and gc.isenabled():
         with collector_paused():
-            return read_message(data, buffers, library, expect, writable, learn)
+            return _read_message(memoryview(data), buffers, library, expect, writable)
     bounds = limits.current()
     size, tables = read_header(data, bounds)
     if buffers is None:
         buffers = _cut(memoryview(data), size, _buffer_sizes(tables))
     elif size != len(data):
         raise WireError(f"the header is too long: expected {size} bytes, got {len(data)}")
-    if learn is None:
-        return read_value(size, tables, buffers, library, expect, writable, bounds)
-    places: list[Place] = []
-    value = read_value(size, tables, buffers, library, expect, writable, bounds, places)
-    learn(tables, places)
-    return value
+    return read_value(size, tables, buffers, library, expect, writable, bounds)
 
 
 def _cut(view: memoryview, end: int, sizes: list[int]) -> list[Frame]:

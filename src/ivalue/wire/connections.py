@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import WireError
-from ivalue.wire.codec import frame_sizes
+from ivalue.wire.codec import decode_received, frame_sizes
+from ivalue.wire.encoding import with_frames
 from ivalue.wire.header import MAGIC, Frame
-from ivalue.wire.streams import receive_value, with_stream_frames
 
 # A connection reads a message by asking for all that remains of it each time, which is slow.
 _PIECE_BYTES = 1 << 18
@@ -25,7 +25,7 @@ def send(connection: Any, value: Any) -> None:
             for start in range(0, len(frame), _PIECE_BYTES):
                 connection.send_bytes(frame, start, min(len(frame) - start, _PIECE_BYTES))
 
-    with_stream_frames(value, send_frames)
+    with_frames(value, send_frames)
 
 
 def recv(connection: Any, **options: Any) -> Any:
@@ -42,7 +42,7 @@ def recv(connection: Any, **options: Any) -> Any:
         if header.startswith(MAGIC) and error.args != (_CUT,):
             connection.close()
         raise
-    return receive_value(frames, **options)
+    return decode_received(frames, **options)
 
 
 def _read_buffer(connection: Any, size: int) -> Frame:

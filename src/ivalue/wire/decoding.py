@@ -15,9 +15,9 @@ from ivalue.errors import Error, UsageError, WireError, brief, describe
 from ivalue.limits import Limits
 from ivalue.values.type_checks import TypeChecker
 from ivalue.values.type_hints import to_type
-from ivalue.wire.buffers import Library, Place, read_arrays, wrong_sizes
-from ivalue.wire.checking import require_type
+from ivalue.wire.buffers import Library, read_arrays, wrong_sizes
 from ivalue.wire.checksums import check_marks
+from ivalue.wire.expected_types import require_type
 from ivalue.wire.forms import FORMS, Receiver
 from ivalue.wire.header import ARRAY_REFERENCE, RECORD_REFERENCE, TUPLE_REFERENCE, Frame
 
@@ -33,25 +33,19 @@ def read_value(
     expect: Any,
     writable: bool,
     bounds: Limits,
-    places: list[Place] | None = None,
-    arrays: list[Any] | None = None,
 ) -> Any:
-    """Return the value of the last record. The options are those of `decode`.
-
-    `places` is that of `read_arrays`. A caller who has checked the buffers gives their `arrays`.
-    """
+    """Return the value of the last record. The options are those of `decode`."""
     if library not in (None, "numpy", "torch"):
         raise UsageError(f'expected tensors="numpy" or "torch", got {describe(library)}')
     sizes, marks, blocks, entries, records = tables
     values: list[Any] = []
     receiver, refers_to_records = None, False
     try:
-        if arrays is None:
-            if [*map(len, buffers)] != sizes:
-                raise wrong_sizes(buffers, sizes)
-            if marks:
-                check_marks(buffers, marks)
-            arrays = read_arrays(buffers, blocks, entries, library, writable, places)
+        if [*map(len, buffers)] != sizes:
+            raise wrong_sizes(buffers, sizes)
+        if marks:
+            check_marks(buffers, marks)
+        arrays = read_arrays(buffers, blocks, entries, library, writable)
 
         def resolve(sort: int, number: bytes) -> Any:
             nonlocal refers_to_records
@@ -100,6 +94,7 @@ class _Depths:
     def __init__(self, bounds: Limits, arrays: list[Any]) -> None:
         self._bounds = bounds
         self._by_id: dict[int, int] = {}
+        self._batches: list[tuple[list[Any], int]] = []  # whose tuples are not in `_by_id` yet
         self._has_torch = not {ndarray}.issuperset(map(type, arrays))
 
     def add(self, value: Any, record: list[Any], refers_to_records: bool) -> None:
@@ -109,10 +104,16 @@ class _Depths:
         while True:
             # The collector lists the items of many lists and dicts far faster than a loop can. It
             # would also go into torch's tensors, and into values that are measured already.
-            if refers_to_records or self._has_torch:
+            if self._has_torch and not refers_to_records:
+                level = [item for item in level if type(item) is list or type(item) is dict]
+            elif refers_to_records:
                 if _FLAT.issuperset(map(type, level)):
                     break
                 nested, level = [item for item in level if type(item) not in _FLAT], []
+                if self._batches and tuple in map(type, nested):
+                    for batch, depth in self._batches:
+                        self._by_id.update(zip(map(id, batch), repeat(depth)))
+                    self._batches.clear()
                 for item in nested:
                     if (known := self._by_id.get(id(item))) is None:
                         if type(item) is list or type(item) is dict:
@@ -129,4 +130,4 @@ class _Depths:
         if type(value) not in _FLAT:
             self._by_id[id(value)] = deepest
         if record[0] == "tuples":  # each counts as the deepest of them
-            self._by_id.update(zip(map(id, value), repeat(deepest - 1)))
+            self._batches.append((value, deepest - 1))

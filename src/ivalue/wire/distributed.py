@@ -15,10 +15,10 @@ import numpy as np
 
 from ivalue.tensors.bridge import require_torch
 from ivalue.tensors.storage import address_of
-from ivalue.wire.codec import frame_sizes
+from ivalue.wire.codec import decode_received, frame_sizes
 from ivalue.wire.connections import new_buffer
+from ivalue.wire.encoding import with_frames
 from ivalue.wire.header import Frame
-from ivalue.wire.streams import receive_value, with_stream_frames
 
 _Transfer = Callable[[Any], object]
 
@@ -31,7 +31,7 @@ _HEADER_SIZE = struct.Struct("=Q")
 def send(value: Any, dst: int, *, group: Any = None, tag: int = 0) -> None:
     """Send `value` to the rank `dst`. Its tensors may change as soon as this returns."""
     transfer = partial(require_torch().distributed.send, dst=dst, group=group, tag=tag)
-    with_stream_frames(value, partial(_send_frames, transfer))
+    with_frames(value, partial(_send_frames, transfer))
 
 
 def recv(src: int | None = None, *, group: Any = None, tag: int = 0, **options: Any) -> Any:
@@ -42,7 +42,7 @@ def recv(src: int | None = None, *, group: Any = None, tag: int = 0, **options: 
         nonlocal src
         src = receive(tensor, src, group, tag)  # the rest must come from the same rank
 
-    return receive_value(_receive_frames(transfer), **options)
+    return decode_received(_receive_frames(transfer), **options)
 
 
 def broadcast(value: Any, src: int, *, group: Any = None, **options: Any) -> Any:
@@ -50,8 +50,8 @@ def broadcast(value: Any, src: int, *, group: Any = None, **options: Any) -> Any
     distributed = require_torch().distributed
     transfer = partial(distributed.broadcast, src=src, group=group)
     if distributed.get_rank() != src:
-        return receive_value(_receive_frames(transfer), **options)
-    with_stream_frames(value, partial(_send_frames, transfer))
+        return decode_received(_receive_frames(transfer), **options)
+    with_frames(value, partial(_send_frames, transfer))
     return value
 
 

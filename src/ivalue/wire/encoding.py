@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from itertools import count
+from collections.abc import Callable, Sequence
+from itertools import chain, count
 from typing import Any, TypeVar
 
 import ormsgpack
@@ -11,9 +11,9 @@ from ormsgpack import Ext, packb
 
 from ivalue.errors import Error, UnsupportedValueError
 from ivalue.values.tree.walker import ATOMS, Visit, Walker
-from ivalue.wire.buffers import write_frames
 from ivalue.wire.forms import Parts
 from ivalue.wire.header import RECORD_REFERENCES, TUPLE_REFERENCE, Frame
+from ivalue.wire.plans import PLANS
 from ivalue.wire.scanning import Scan
 
 R = TypeVar("R")
@@ -29,34 +29,33 @@ _EXACT_CLASSES_ONLY = (
 )
 
 
-def with_frames(
-    value: Any,
-    use: Callable[[list[Frame]], R],
-    loose: bool = False,
-    may_batch: bool = True,
-    learn: Callable[[Scan, Any], None] | None = None,
-) -> R:
+def with_frames(value: Any, use: Callable[[list[Frame]], R], loose: bool = False) -> R:
     """Return `use(frames of value)`. The cells in `value` are borrowed until it returns.
 
     Unless they are `loose`, the frames must be used in order and must not outlive the call.
-    `learn` is shown the scan and the value, once that has proved fit to be sent.
     """
+    if (found := PLANS.match(value)) is not None:
+        return use(found[0].frames(found[1], loose))
+    return _with_scan(value, use, loose, may_batch=True)
+
+
+def _with_scan(value: Any, use: Callable[[list[Frame]], R], loose: bool, may_batch: bool) -> R:
     scan = Scan(may_batch)
     try:
         try:
             scan.run(value)
             records = _packed(scan)
-            frames = write_frames(scan.arrays, scan.entries, scan.sources, records, loose)
+            frames = scan.table.frames(records, loose)
         except Error as error:
             if not scan.batches:
                 raise _Locator(scan).placed(error, value) from error.__cause__
             frames = []  # batches may be the cause, as when one tuple holds its neighbour
         finally:
-            if scan.pause is not None:
-                scan.pause.close()
-        if frames and learn is not None:
-            learn(scan, value)
-        return use(frames) if frames else with_frames(value, use, loose, may_batch=False)
+            scan.end()
+        if not frames:
+            return _with_scan(value, use, loose, may_batch=False)
+        PLANS.learn(scan, value)
+        return use(frames)
     finally:
         if scan.borrows is not None:
             scan.borrows.close()
@@ -73,12 +72,18 @@ def _packed(scan: Scan) -> list[bytes]:
     missing: list[Any] = []
     waiting: dict[int, None] = {}
     tuple_numbers: dict[int, int] = {}
+    unnumbered: list[Sequence[Any]] = []  # batches; most are lists whose tuples nothing refers to
 
     def refer(item: object) -> Any:
         if reference := references.get(id(item)):
             return reference
-        if (number := tuple_numbers.get(id(item))) is not None:
-            return Ext(TUPLE_REFERENCE, number.to_bytes(4))
+        if type(item) is tuple:
+            if unnumbered:
+                members = map(id, chain.from_iterable(unnumbered))
+                tuple_numbers.update(zip(members, count(len(tuple_numbers))))
+                unnumbered.clear()
+            if (number := tuple_numbers.get(id(item))) is not None:
+                return Ext(TUPLE_REFERENCE, number.to_bytes(4))
         missing.append(item)
         return None
 
@@ -91,7 +96,7 @@ def _packed(scan: Scan) -> list[bytes]:
             references[identity] = RECORD_REFERENCES[len(packed)]
             packed.append(data)
             if identity in scan.batches:
-                tuple_numbers.update(zip(scan.batches[identity], count(len(tuple_numbers))))
+                unnumbered.append(scan.batches[identity])
             continue
         if identity in waiting:
             raise UnsupportedValueError("the value contains itself")

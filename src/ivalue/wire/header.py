@@ -17,6 +17,7 @@ from ivalue.limits import Limits
 Frame: TypeAlias = bytes | memoryview
 
 MAGIC, VERSION = b"\x89IVW", 1
+POOL_ALIGNMENT = 16
 RECORD_REFERENCE, ARRAY_REFERENCE, TUPLE_REFERENCE = 0, 1, 2
 """The MessagePack extension types whose data is the number of a record, an array or a tuple."""
 
@@ -70,24 +71,6 @@ def read_header(data: Frame, bounds: Limits) -> tuple[int, list[Any]]:
     if type(tables) is not list or len(tables) != 5:
         raise WireError("the header is damaged: expected five tables")
     return end, tables
-
-
-def packed_layout(tables: list[Any]) -> bytes:
-    """Return how the body of a header with these tables starts: all of it but the records."""
-    return ormsgpack.packb([*tables[:4], None])[:-1]
-
-
-def records_after(layout: bytes, header: bytes, bounds: Limits) -> Any:
-    """Return the records of a sound header whose body starts with `layout`, or else None."""
-    size = len(header) - _PREAMBLE_BYTES
-    if not 0 < size <= bounds.header_bytes:
-        return None
-    if not header.startswith(_PREAMBLE.pack(MAGIC, VERSION, size) + layout):
-        return None
-    try:
-        return ormsgpack.unpackb(header[_PREAMBLE_BYTES + len(layout) :])
-    except ValueError:
-        return None
 
 
 def leading_sizes(data: Frame) -> Iterator[int]:

@@ -1,165 +1,126 @@
 """Send a value whose structure an earlier scan has found, without scanning it again.
 
-A plan confirms that a value has the classes, lengths, keys, sharing and dtypes of the one that was
-scanned, and that its tensors belong in the same buffers. Numbers, strings, shapes and elements may
-differ. A plan reports no error: a value that does not match is scanned as usual.
+A plan is a generated function. Its guards confirm that a value has the classes, lengths, keys and
+sharing of the one that was scanned. Numbers, strings and tensors may differ. It gives exactly what
+a scan would, and reports no error: a value that does not match is scanned as usual.
 """
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Collection
-from functools import partial
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from gc import get_referents
-from typing import Any
+from typing import Any, TypeAlias
 
-from numpy import ndarray
 from ormsgpack import packb
 
 from ivalue import limits
-from ivalue.calls.generated import FunctionBuilder
-from ivalue.tensors.dlpack import has_memory
-from ivalue.tensors.exported_buffers import LARGE_BYTES
-from ivalue.tensors.info import HAVE_INFO
-from ivalue.tensors.packing import address_ranges, entangled, meeting
-from ivalue.wire.buffers import lay_out, padding_for
-from ivalue.wire.forms import Elements, take_apart
-from ivalue.wire.header import Frame
-from ivalue.wire.scanning import LONGEST_REPEATED, NUMBERS, Scan, bare_array, is_bare, is_short
+from ivalue.wire.array_table import ArrayTable, Elements, plain_classes
+from ivalue.wire.forms import take_apart
+from ivalue.wire.scanning import LONGEST_REPEATED, NUMBERS, Scan, is_short
 
-# These bound the source of a plan, which Python compiles recursively and not in linear time.
-_MOST_PARTS, _DEEPEST = 10_000, 32
+_Contents: TypeAlias = tuple[ArrayTable, list[bytes]]
+_Plan: TypeAlias = Callable[[Any], _Contents | None]
+
+_MOST_PARTS, _DEEPEST = 500, 32
+"""These bound the source of a plan, which Python compiles recursively."""
+_MOST_KEPT = 4
+_MOST_MISSES, _MISSES_PER_MATCH = 64, 4
+"""Trying the plans costs time. A match makes up for a few misses, and too many drop the plans."""
+_FIRST_WAIT, _LONGEST_WAIT = 8, 1021
+"""A plan costs dozens of scans to make, so ever more scans must lie between two.
+
+The value that ends a wait gets the plan, and is most likely of the structure that is scanned most.
+A prime does not fall in step with values that take turns.
+"""
+
+
+class Plans:
+    """The latest plans. They keep no tensor alive, and threads may share them."""
+
+    def __init__(self) -> None:
+        self._plans: tuple[_Plan, ...] = ()
+        self._scans, self._misses, self._due = 0, 0, _FIRST_WAIT
+
+    def match(self, value: Any) -> _Contents | None:
+        """Return the array table and the packed records of `value`, if it has a plan."""
+        for plan in self._plans:
+            try:
+                found = plan(value)
+            except Exception:  # the scan meets it again, and says what and where it is
+                continue
+            if found is not None:
+                if self._misses > 0:
+                    self._misses -= _MISSES_PER_MATCH
+                return found
+        return None
+
+    def learn(self, scan: Scan, value: Any) -> None:
+        """Count a value that `scan` has written, and make its plan if one is due."""
+        if scan.is_wide:
+            return
+        self._misses += 1
+        if self._misses >= _MOST_MISSES:
+            self._plans = ()
+        if scan.stand_ins or scan.borrows is not None:
+            return
+        self._scans += 1
+        if self._scans >= self._due:
+            self._due = self._scans + min(self._scans, _LONGEST_WAIT)
+            with suppress(_NoPlanError):
+                self._plans = _Planner(scan).build(value), *self._plans[: _MOST_KEPT - 1]
+                self._misses = 0
+
+
+PLANS = Plans()
 
 
 class _NoPlanError(Exception):
     """The value holds something that needs a scan each time."""
 
 
-def plan_of(scan: Scan, root: Any) -> Plan | None:
-    """Return the plan for values like `root`, which `scan` has written, if they can have one."""
-    if scan.stand_ins or scan.batches or scan.borrows is not None:
-        return None
-    try:
-        return Plan(scan, root)
-    except _NoPlanError:
-        return None
-
-
-class Plan:
-    """Writes the messages of one structure. It never changes, and keeps no tensor alive."""
-
-    def __init__(self, scan: Scan, root: Any) -> None:
-        self._match = _Matcher(scan).build(root)
-        self._entries = [entry[:2] for entry in scan.entries]
-        self._has_torch = any(type(source) is not ndarray for source in scan.sources)
-        self._others = [at for at, entry in enumerate(scan.entries) if len(entry) > 2]
-        self._pooled = [
-            (at, source.dtype, array.shape, size := array.nbytes, padding_for(size), _reader(size))
-            for at, (source, array) in enumerate(zip(scan.sources, scan.arrays, strict=True))
-            if len(scan.entries[at]) == 2
-        ]
-        self._unpooled = [(at, scan.sources[at].dtype) for at in self._others]
-
-    def frames(self, value: Any, loose: bool) -> list[Frame] | None:
-        """Return the frames of `value`, or None if it does not match."""
-        try:
-            if (found := self._match(value)) is None:
-                return None
-            return self._frames(found[0], found[1], loose)
-        except Exception:  # the scan meets it again, and says what and where it is
-            return None
-
-    def _frames(self, tensors: list[Any], records: list[bytes], loose: bool) -> list[Frame] | None:
-        pieces: list[Any] = []
-        spans = []
-        arrays = {}
-        entries = self._entries.copy()
-        for at, dtype, shape, size, padding, read in self._pooled:
-            tensor = tensors[at]
-            if tensor.dtype != dtype:
-                return None
-            if tensor.shape != shape:
-                if (size := tensor.nbytes) >= LARGE_BYTES:
-                    return None
-                entries[at] = entries[at][0], tuple(tensor.shape)
-                # A reader for each size would be a new class for each.
-                padding, read = padding_for(size), partial(ctypes.string_at, size=size)
-            if type(tensor) is ndarray:
-                if not tensor.flags.c_contiguous:
-                    return None
-                arrays[at] = tensor
-                pieces += tensor, padding
-            elif (
-                is_bare(tensor)
-                and tensor.is_contiguous()
-                and not (tensor.is_conj() or tensor.is_neg())
-                and (has_memory(tensor, size) or not size)
-            ):  # all there is to it is the bytes at its address
-                start = tensor.data_ptr()
-                spans.append((start, start + size, at))
-                pieces += read(start), padding
-            else:
-                return None
-        for at, dtype in self._unpooled:
-            tensor = tensors[at]
-            arrays[at] = array = tensor if type(tensor) is ndarray else bare_array(tensor)
-            if array is None or tensor.dtype != dtype:
-                return None
-            entries[at] = entries[at][0], array.shape
-        shared: Collection[int]
-        if self._has_torch:
-            shared = meeting(spans + address_ranges(arrays.items(), tensors) if arrays else spans)
-        else:
-            shared = entangled(tensors)
-        if shared and not set(self._others).issuperset(shared):
-            return None
-        for at in self._others:
-            array = arrays[at]
-            if array.nbytes < LARGE_BYTES and array.flags.c_contiguous and at not in shared:
-                return None  # it now belongs in the pool
-        return lay_out(pieces, self._others, shared, arrays, entries, tensors, records, loose)
-
-
-def _reader(size: int) -> Any:
-    """Return what views the `size` bytes at an address, which is far cheaper than an array."""
-    return (ctypes.c_char * size).from_address if size else lambda address: b""
-
-
-class _Matcher:
-    """Generates the function that gives the tensors and packed records of a value, or None."""
+class _Planner:
+    """Generates the plan for values like the one that a scan went through."""
 
     def __init__(self, scan: Scan) -> None:
+        from ivalue.calls.generated import FunctionBuilder
+
         self._scan = scan
         self._function = FunctionBuilder(
             current_limits=limits.current,
             get_referents=get_referents,
             packb=packb,
             take_apart=take_apart,
-            HAVE_INFO=HAVE_INFO,
+            ArrayTable=ArrayTable,
             NUMBERS=NUMBERS,
         )
-        self._tensor_ids = set(map(id, scan.sources))
+        self._tensor_ids = dict.fromkeys(map(id, scan.table.owners))
         self._parts = 0
         self._variables: dict[int, str] = {}
         """By id, for each object that must arrive as one if it occurs twice."""
+        self._by_class: dict[type, list[str]] = {}
+        """The same variables, no two of which may be one object."""
         self._records: dict[bytes, str] = {}
         """The expression of each record, by its packed reference, which sorts as its number."""
 
-    def build(self, root: Any) -> Any:
+    def build(self, root: Any) -> _Plan:
         scan, function = self._scan, self._function
-        self._require(f"current_limits().depth >= {limits.current().depth:d}")
         expression = self._visit(root, "value", 0)
         if id(root) not in scan.records:
             self._records[packb(scan.references[0])] = f"['value', {expression}]"
         if len(self._records) != len(scan.records):  # as when a wide integer has one
             raise _NoPlanError
-        tensors = ", ".join(self._variables[id(source)] for source in scan.sources)
-        if self._variables:
-            function.add(f"ids = {{{', '.join(f'id({v})' for v in self._variables.values())}}}")
-            self._require(f"len(ids) == {len(self._variables)} and HAVE_INFO.isdisjoint(ids)")
+        self._require(f"current_limits().depth >= {limits.current().depth:d}")
+        for variables in self._by_class.values():
+            if len(variables) > 1:
+                ids = ", ".join(f"id({variable})" for variable in variables)
+                self._require(f"len({{{ids}}}) == {len(variables)}")
+        function.add("table = ArrayTable()")
+        if tensors := ", ".join(self._variables[key] for key in self._tensor_ids):
+            self._require(f"not table.add_plain([{tensors}])")
         records = ", ".join(f"packb({text})" for _, text in sorted(self._records.items()))
-        function.add(f"return [{tensors}], [{records}]")
-        return function.build("match", ["value"])
+        function.add(f"return table, [{records}]")
+        return function.build("plan", ["value"])
 
     def _require(self, condition: str) -> None:
         self._function.add(f"if not ({condition}): return None")
@@ -182,6 +143,7 @@ class _Matcher:
             self._require(f"{variable} is {self._variables[id(item)]}")
             return constant(reference)
         self._variables[id(item)] = variable
+        self._by_class.setdefault(cls, []).append(variable)
         self._require(f"type({variable}) is {constant(cls)}")
         if reference is None:
             return self._in_place(item, variable, depth)
@@ -190,7 +152,7 @@ class _Matcher:
         elif id(item) in self._scan.records:
             record = self._scan.records[id(item)]
             fields = self._unpack(record, f"take_apart({variable}).record()", depth)
-        elif id(item) in self._tensor_ids:
+        elif id(item) in self._tensor_ids and type(item) in plain_classes():
             return constant(reference)
         else:
             raise _NoPlanError

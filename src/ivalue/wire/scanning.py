@@ -4,34 +4,34 @@ MessagePack writes trees of lists, dicts, numbers and strings by itself, and ask
 object of any other class. It would not notice a part that occurs twice, and would refuse or change
 a few others. Each of those is hidden behind a stand-in, in a copy of the containers around it.
 
-A record costs far more than a small tuple, so many tuples of one length share one, as a batch.
+The scan takes one level of nesting at a time. A wide level is cut into runs of one class, each of
+which is checked by a few calls that loop in C. A record costs far more than a small tuple, so many
+tuples of one length share one, as a batch.
 """
 
 from __future__ import annotations
 
 import sys
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
-from functools import cached_property, lru_cache
+from functools import cached_property, reduce
 from gc import get_referents
-from itertools import chain
+from itertools import chain, repeat
+from operator import countOf, iadd
 from types import NoneType
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
 from numpy import ndarray
 from ormsgpack import Ext
 
 from ivalue import limits
 from ivalue.errors import UnsupportedValueError
-from ivalue.tensors.bridge import from_torch_constant
 from ivalue.tensors.dlpack import transient_array, transient_arrays
-from ivalue.tensors.info import HAVE_INFO
 from ivalue.values.cells import Cell
 from ivalue.values.collector import collector_paused
-from ivalue.wire.buffers import Flavor, element_name
-from ivalue.wire.forms import Elements, Parts, take_apart
+from ivalue.wire.array_table import ArrayTable, Elements, element_name, plain_classes
+from ivalue.wire.forms import Parts, take_apart
 from ivalue.wire.forms.builtin import take_int
 from ivalue.wire.header import ARRAY_REFERENCES
 
@@ -41,11 +41,17 @@ _UNASKED = frozenset({list, dict, str, bytes, bytearray})
 LONGEST_REPEATED = 1024
 """A longer string is sent once however often it occurs."""
 _LEVELS_PER_RECORD = 200
-_MANY, _VERY_MANY = 32, 512
+_MANY, _VERY_MANY = 32, 160
+"""It takes so many containers of one class, and so many items of any, to make a run pay."""
 _SAMPLING_STEP = 17
 """A prime, so that the sample of a level meets each field of its rows."""
+_MOST_KEYS_KEPT = 512
 _plain_keys: set[str] = set()
 """Some keys that were found fit to be written in place. Most dicts repeat those of others."""
+_HELD_ONCE = sum(map(sys.getrefcount, [[]])) + 1
+"""The reference count of an item of a run, if besides the run only one container holds it."""
+_Run: TypeAlias = tuple[list[Any], list[Any] | None]
+"""Many items of one level, in a list of the scan's own; and the value's list of them, if any."""
 
 
 class Scan:
@@ -53,33 +59,39 @@ class Scan:
 
     borrows: ExitStack | None = None
     """Holds the cells that were met, until it is closed."""
-    pause: ExitStack | None = None
-    """Keeps the collector off for a large value, until it is closed."""
-    _is_on_host = True
+    is_wide = False
+    """Whether some level had so many items that it was taken in runs."""
+    _pause: ExitStack | None = None
+    _outer = 0
+    """Only so many of the objects that were met first can hold a hidden one."""
 
     def __init__(self, may_batch: bool) -> None:
         self.records: dict[int, list[Any]] = {}
         """By the id of the object that MessagePack will ask about; the root's comes first."""
         self.references: dict[int, Ext | None] = {}
         """What to put for each object that was met, by its id. At first only arrays have one."""
-        self.batches: dict[int, dict[int, None]] = {}
-        """The ids of the tuples that share a record, by its key in `records`."""
-        self.arrays: list[Any] = []
-        self.entries: list[Any] = []
-        self.sources: list[Any] = []
-        self._met: list[Any] = []  # all but plain tensors, outer first; so no id is used again
+        self.batches: dict[int, Sequence[Any]] = {}
+        """The tuples that share a record, by its key in `records`."""
+        self.table = ArrayTable()
         self.stand_ins: dict[int, Any] = {}
         """What hides an object from MessagePack, by the id of the object."""
+        self._met: list[Any] = []  # all but plain tensors, outer first; so no id is used again
+        self._apart: dict[int, None] = {}  # the ids of plain objects that need a record
+        self._runs: list[_Run] = []  # of the next level
+        self._below: list[Any] = []  # the other items of the next level
+        self._on_devices: list[tuple[Any, Elements]] = []
         self._may_batch = may_batch
 
     def run(self, root: Any) -> None:
         """Go through `root` a level at a time, which leaves the least work for each item."""
-        records, references, arrays, met = self.records, self.references, self.arrays, self._met
-        torch_tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-        apart: dict[int, None] = {}
+        references, met = self.references, self._met
+        tensor_classes = plain_classes()
         level, depth, deepest = [root], 0, limits.current().depth
         while True:
-            below: list[Any] = []
+            below = self._below = []
+            tensors, has_numbers = [], False
+            if self._runs:
+                level += self._take_runs()
             for item in level:
                 cls = type(item)
                 if cls in NUMBERS:
@@ -87,106 +99,189 @@ class Scan:
                 if cls is str and len(item) <= LONGEST_REPEATED and item.isascii():
                     continue
                 if (identity := id(item)) in references:
-                    if cls in _UNASKED and not is_short(item):
-                        apart[identity] = None
+                    if cls in _UNASKED and (identity in self.stand_ins or not is_short(item)):
+                        self._set_apart([identity])
                     continue
-                if (cls is ndarray or cls is torch_tensor) and identity not in HAVE_INFO:
-                    name = _PLAIN_NAMES[item.dtype]
-                    if name and (array := item if cls is ndarray else bare_array(item)) is not None:
-                        references[identity] = ARRAY_REFERENCES[len(arrays)]
-                        arrays.append(array)
-                        self.entries.append((name, array.shape))
-                        self.sources.append(item)
-                        continue
                 references[identity] = None
+                if cls in tensor_classes:
+                    tensors.append(item)
+                    continue
                 met.append(item)
                 if cls is list:
-                    below += item if len(item) <= _MANY else self._long_list(item)
+                    if item and type(item[0]) in NUMBERS and NUMBERS.issuperset(map(type, item)):
+                        has_numbers = True
+                    elif len(item) > _MANY and (len(item) > _VERY_MANY or type(item[0]) is tuple):
+                        self._runs.append((item.copy(), item))
+                    else:
+                        below += item
                 elif cls is tuple:
-                    records[identity] = ["tuple", *item]
+                    self.records[identity] = ["tuple", *item]
                     below += item
                 elif cls is dict and (
                     # The collector lists a dict's keys as well, unless each is exactly a str.
                     len(values := get_referents(item)) == len(item)
-                    and (_plain_keys.issuperset(item) or _has_plain_keys(item))
+                    and (_plain_keys.issuperset(item) or _are_plain_keys(item))
                 ):
                     below += values
                 elif not (_is_unicode(item) if cls is str else cls is bytes and is_short(item)):
                     below += self._add(item, self.parts_of(item))
-            if not below:
+            if tensors:
+                self._add_tensors(tensors)
+            if not (below or self._runs or has_numbers):
                 break
             if depth > deepest:
                 raise limits.current().exceeded("depth", "the nesting of the value")
             depth += 1
+            level = below
+            if len(below) > _MANY and (
+                len(below) > _VERY_MANY or countOf(map(type, below[::_SAMPLING_STEP]), tuple) > 1
+            ):
+                self._runs.append((below, None))
+                level = []
             if not depth % _LEVELS_PER_RECORD:
-                apart.update((id(item), None) for item in level if type(item) in (list, dict))
-            level = below if len(below) <= _MANY else self._long_level(below)
-        if id(root) not in records:
-            self.records = {0: ["value", root], **records}
-        if not self._is_on_host:
-            self.arrays = transient_arrays(arrays)
-        if apart or self.stand_ins:
-            self._substitute(apart.keys() - self.stand_ins.keys())
+                items = chain(level, *(run[0] for run in self._runs))
+                self._apart.update((id(x), None) for x in items if type(x) in (list, dict))
+                self._outer = sys.maxsize
+        if id(root) not in self.records:
+            self.records = {0: ["value", root], **self.records}
+        if self._on_devices:  # together, so that their aliases still overlap
+            arrays = transient_arrays([elements.tensor for _, elements in self._on_devices])
+            for (item, elements), array in zip(self._on_devices, arrays, strict=True):
+                self._add_array(item, elements, array)
+        if self._apart or self.stand_ins:
+            self._substitute(self._apart.keys() - self.stand_ins.keys())
 
-    def _long_level(self, items: list[Any]) -> list[Any]:
-        """Prepare for a level of many items, and return those that need a look."""
-        if NUMBERS.issuperset(map(type, items)):
-            return []
-        if len(items) > _VERY_MANY and self.pause is None:
-            self.pause = ExitStack()
-            self.pause.enter_context(collector_paused())
-        if tuple not in map(type, items[::_SAMPLING_STEP]):
-            return items
-        by_length: dict[int, dict[int, Any]] = defaultdict(dict)
-        others = []
-        for item in items:
-            if type(item) is not tuple:
-                others.append(item)
-            elif (identity := id(item)) not in self.references:
-                by_length[len(item)][identity] = item
-        for found in by_length.values():
-            self._met.append(tuples := tuple(found.values()))
-            others += self._batch(tuples) or tuples
+    def _take_runs(self) -> list[Any]:
+        """Deal with the runs of this level, and return the items that need a look one by one."""
+        runs, self._runs, self.is_wide = self._runs, [], True
+        if self._pause is None and len(runs[0][0]) > _VERY_MANY:
+            self._pause = ExitStack()
+            self._pause.enter_context(collector_paused())
+        left: list[Any] = []
+        for run, whole in runs:
+            groups = _grouped(type, run)
+            if len(groups) > 1:
+                run.clear()  # or it would count as one more holder of each item
+            for cls, items in groups.items():
+                if cls in NUMBERS or (cls is str and _are_short_unicode(items)):
+                    continue
+                if len(items) > _MANY and cls in (dict, list, tuple):
+                    refused = self._open_all(self._first_met(items), whole)
+                    for item in refused:  # which are to be met again
+                        self.references.pop(id(item), None)
+                    left += refused
+                elif cls in plain_classes():
+                    self._add_tensors(self._first_met(items))
+                else:
+                    left += items
+        return left
+
+    def _first_met(self, items: list[Any]) -> list[Any]:
+        """Note a run of containers or tensors as met, and return it without those met before."""
+        repeated: set[int] = set()
+        is_unasked = type(items[0]) in _UNASKED
+        # What nothing else refers to cannot occur twice, which spares a table of all the ids.
+        if sum(map(sys.getrefcount, items)) != _HELD_ONCE * len(items):
+            new = dict(zip(map(id, items), items, strict=True))
+            repeated = new.keys() & self.references.keys()
+            for identity in repeated:
+                del new[identity]
+            self.references.update(zip(new, repeat(None)))
+            if len(new) < len(items):
+                if is_unasked:
+                    repeated.update(key for key, n in Counter(map(id, items)).items() if n > 1)
+                items = [*new.values()]
+        if is_unasked:
+            self._met += items
+            if repeated:
+                self._set_apart(repeated)
+        return items
+
+    def _add_tensors(self, tensors: list[Any]) -> None:
+        """Give a place among the arrays, or else a record, to new tensors of `plain_classes`."""
+        owners, references = self.table.owners, self.references
+        first = len(owners)
+        others = self.table.add_plain(tensors)
+        for at in range(first, len(owners)):
+            references[id(owners[at])] = ARRAY_REFERENCES[at]
+        for tensor in others:
+            self._below += self._add(tensor, self.parts_of(tensor))
+
+    def _set_apart(self, identities: Iterable[int]) -> None:
+        """Give records of their own to plain objects that were met."""
+        self._apart.update(dict.fromkeys(identities))
+        self._outer = max(self._outer, len(self._met))
+
+    def _open_all(self, containers: list[Any], whole: list[Any] | None) -> list[Any]:
+        """Put the items of new containers of one class on the next level, or return them."""
+        if len(containers) <= _MANY:
+            return containers
+        if (cls := type(containers[0])) is tuple:
+            return self._batch(containers, whole)
+        if cls is dict:
+            items = get_referents(*containers)
+            are_keys_str = len(items) == sum(map(len, containers))
+            if not (are_keys_str and _are_plain_keys(set().union(*containers))):
+                return containers
+        elif len(containers[0]) > _MANY:  # a long list is as quick by itself, and may be a batch
+            return containers
+        else:
+            items = reduce(iadd, containers, [])
+        self._add_columns(items, len(containers))
+        return []
+
+    def _add_columns(self, items: list[Any], rows: int) -> None:
+        """Add the items of so many `rows` to the next level, by column if that is possible.
+
+        A column mostly has one class. Any other cut would give the same result, but later.
+        """
+        if len(items) <= _VERY_MANY:
+            self._below += items
+            return
+        width, is_ragged = divmod(len(items), rows)
+        step = 1 if is_ragged else width
+        self._runs += [(items[start::step], None) for start in range(step)]
+
+    def _batch(self, tuples: list[Any], whole: list[Any] | None) -> list[Any]:
+        """Give one record to the tuples of each length that many have, and return the others."""
+        if not self._may_batch:
+            return tuples
+        others: list[Any] = []
+        for length, members in _grouped(len, tuples).items():
+            if len(members) <= _MANY:
+                others += members
+                continue
+            # Tuples of one item, nested, would be more objects than a reader allows for the bytes.
+            is_whole = whole is not None and len(members) == len(whole) and length > 1
+            holder = whole if is_whole else tuple(members)
+            items: list[Any] = reduce(iadd, members, [])
+            self._add(holder, Parts("tuples", [length, items]))
+            self._met += holder, items
+            self.batches[id(self.stand_ins.get(id(holder), holder))] = members
+            self._add_columns(items, len(members))
         return others
 
-    def _long_list(self, items: list[Any]) -> list[Any]:
-        """Return what lies below a list of many items, which may be a batch as it is."""
-        # Tuples of one item, nested, would be far more objects than a reader allows for the bytes.
-        is_batch = (
-            type(items[0]) is tuple
-            and len(items[0]) > 1
-            and set(map(type, items)) == {tuple}
-            and len(set(map(len, items))) == 1
-        )
-        return (is_batch and self._batch(items)) or items
-
-    def _batch(self, tuples: Sequence[Any]) -> list[Any] | None:
-        """Give one record to tuples of one length, if they are many and new. Return its fields."""
-        if len(tuples) <= _MANY or not self._may_batch:
-            return None
-        members = dict.fromkeys(map(id, tuples))
-        if len(members) < len(tuples) or not self.references.keys().isdisjoint(members):
-            return None
-        self.references.update(members)
-        parts = Parts("tuples", [len(tuples[0]), list(chain.from_iterable(tuples))])
-        fields = self._add(tuples, parts)
-        self.batches[id(self.stand_ins.get(id(tuples), tuples))] = members
-        return fields
+    def end(self) -> None:
+        """Let the collector run again, once it has nothing of the scan's left to go through."""
+        if self._pause is not None:
+            self.table = ArrayTable()
+            self.records.clear()
+            self._pause.close()
 
     def record_of(self, item: Any) -> int:
         """Return the key in `records` that gives `item` its reference."""
         if type(item) is int:  # numbers get no look, so wide integers first come up here
             self.records[id(item)] = take_int(item).record()
-        return self._batch_of.get(id(item), id(item))
+        return self._batch_of.get(id(item), id(item)) if type(item) is tuple else id(item)
 
     @cached_property
     def _batch_of(self) -> dict[int, int]:
-        return {member: key for key, members in self.batches.items() for member in members}
+        return {id(member): key for key, members in self.batches.items() for member in members}
 
     def parts_of(self, item: Any) -> Parts | tuple[Elements, Any]:
         """Take any object apart, or raise the error that says why it cannot be sent.
 
-        Elements come with their array. On a GPU they wait, to be copied with their aliases.
+        Elements come with their array, unless they are on an accelerator.
         """
         if isinstance(item, Cell):
             return self._borrow(item)
@@ -206,28 +301,33 @@ class Scan:
     def _add(self, item: Any, parts: Parts | tuple[Elements, Any]) -> list[Any]:
         """Give `item` a record or a place among the arrays, and return what that holds."""
         if not isinstance(parts, Parts):
-            self.references[id(item)] = ARRAY_REFERENCES[len(self.arrays)]
-            elements, array = parts
-            self.arrays.append(array)
-            self.entries.append((_name_of(elements.flavor, array.dtype), tuple(array.shape)))
-            self.sources.append(elements.tensor)
-            self._is_on_host &= isinstance(array, ndarray)
+            if isinstance(parts[1], ndarray):
+                self._add_array(item, *parts)
+            else:
+                self._on_devices.append((item, parts[0]))
             return []
         if parts.tag == "ivalue":
             # A reader checks its type on a budget by the byte, which batches leave too small.
             if self.batches:
                 raise UnsupportedValueError("a box cannot be sent beside batches of tuples")
             self._may_batch = False
-        asked = self.stand_ins.setdefault(id(item), object()) if type(item) in _UNASKED else item
+        asked = item
+        if type(item) in _UNASKED:
+            asked = self.stand_ins.setdefault(id(item), object())
+            self._outer = max(self._outer, len(self._met))
         record = self.records[id(asked)] = parts.record()
         return record[1:]
+
+    def _add_array(self, item: Any, elements: Elements, array: Any) -> None:
+        self.references[id(item)] = ARRAY_REFERENCES[len(self.table.owners)]
+        self.table.add(element_name(elements.flavor, array.dtype), array, elements.tensor)
 
     def _substitute(self, apart: set[int]) -> None:
         """Give a record to each plain object in `apart`, and put all stand-ins in their places."""
         stand_ins = self.stand_ins
         stand_ins.update((identity, object()) for identity in apart)
         added = []
-        for item in reversed(self._met):
+        for item in reversed(self._met[: self._outer]):
             if (identity := id(item)) in apart:
                 added.append((id(stand_ins[identity]), ["value", _with(stand_ins, item)]))
             elif identity not in stand_ins and (copy := _with(stand_ins, item)) is not item:
@@ -257,48 +357,28 @@ def is_short(item: Any) -> bool:
     return type(item) in (str, bytes) and len(item) <= LONGEST_REPEATED
 
 
-def _has_plain_keys(mapping: dict[str, Any]) -> bool:
-    """Whether MessagePack can write the keys in place. If so, a few are remembered."""
-    for key in mapping:
+def _are_short_unicode(texts: list[str]) -> bool:
+    return max(map(len, texts)) <= LONGEST_REPEATED and _is_unicode("".join(texts))
+
+
+def _are_plain_keys(keys: Collection[str]) -> bool:
+    """Whether MessagePack can write these strings in place as keys. A few are remembered."""
+    for key in keys:
         if len(key) > LONGEST_REPEATED or not (key.isascii() or _is_unicode(key)):
             return False
-    if len(mapping) <= _MANY:
-        if len(_plain_keys) > _VERY_MANY:
+    if len(keys) <= _MANY:
+        if len(_plain_keys) > _MOST_KEYS_KEPT:
             _plain_keys.clear()
-        _plain_keys.update(mapping)
+        _plain_keys.update(keys)
     return True
 
 
-@lru_cache(maxsize=256, typed=True)
-def _name_of(flavor: Flavor, host_dtype: Any) -> Any:
-    """Return the name of the elements of a NumPy or torch dtype, if the array table has one."""
-    if isinstance(host_dtype, np.dtype):
-        return element_name(flavor, host_dtype)
-    dtype = from_torch_constant(host_dtype)
-    return None if dtype.category == "quantized" else element_name(flavor, dtype.numpy)
-
-
-class _PlainNames(dict[Any, Any]):
-    """The names of the elements of tensors, by dtype. Only a few dozen dtypes have one to keep."""
-
-    def __missing__(self, dtype: Any) -> Any:
-        name = _name_of("numpy" if isinstance(dtype, np.dtype) else "torch", dtype)
-        return name and self.setdefault(dtype, name)
-
-
-_PLAIN_NAMES = _PlainNames()
-
-
-def is_bare(tensor: Any) -> bool:
-    """Whether a torch tensor is on the CPU and carries no facts of its own."""
-    return not (tensor.requires_grad or tensor.__dict__ or not tensor.is_cpu)
-
-
-def bare_array(tensor: Any) -> Any:
-    """Return the array of a torch tensor, or None if the tensor is more than its elements."""
-    if not is_bare(tensor):
-        return None
-    try:
-        return transient_array(tensor)
-    except (TypeError, RuntimeError, BufferError):  # it is sparse, nested or freed
-        return None
+def _grouped(key: Callable[[Any], Any], items: list[Any]) -> dict[Any, list[Any]]:
+    """Group `items` by `key`. If they all have the same, their group is `items` itself."""
+    keys = [*map(key, items)]
+    if not keys or keys.count(keys[0]) == len(keys):
+        return {keys[0]: items} if keys else {}
+    groups = defaultdict(list)
+    for each, item in zip(keys, items, strict=True):
+        groups[each].append(item)
+    return groups

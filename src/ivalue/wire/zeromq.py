@@ -11,8 +11,9 @@ from typing import Any
 
 from ivalue.errors import UsageError, brief
 from ivalue.tensors.exported_buffers import LARGE_BYTES
+from ivalue.wire.codec import decode_received
+from ivalue.wire.encoding import with_frames
 from ivalue.wire.header import Frame
-from ivalue.wire.streams import receive_value, with_stream_frames
 
 
 def send(socket: Any, value: Any, *, prefix: Sequence[bytes] = (), flags: int = 0) -> Any:
@@ -29,7 +30,7 @@ def send(socket: Any, value: Any, *, prefix: Sequence[bytes] = (), flags: int = 
         raise UsageError(f"expected a list of bytes as the prefix, got {brief(prefix)}") from None
     if _is_async(socket):
         # Such a socket queues what it cannot send at once, so the copies are made here.
-        copies = with_stream_frames(value, lambda frames: list(map(bytes, frames)))
+        copies = with_frames(value, lambda frames: list(map(bytes, frames)))
         return socket.send_multipart([*prefix, *copies], flags, copy=False)
     more = flags | zmq.SNDMORE.value
 
@@ -38,7 +39,7 @@ def send(socket: Any, value: Any, *, prefix: Sequence[bytes] = (), flags: int = 
             socket.send(frame, more, not _is_large_bytes(frame))
         socket.send(frames[-1], flags, not _is_large_bytes(frames[-1]))
 
-    return with_stream_frames(value, send_frames)
+    return with_frames(value, send_frames)
 
 
 def _is_async(socket: Any) -> bool:
@@ -83,5 +84,5 @@ def _decoded(socket: Any, frames: list[Any], count: int | None, options: dict[st
     # Subscribers in the sender's process are all given the same memory, so each takes a copy.
     if max(map(len, message), default=0) >= LARGE_BYTES and socket.type in (zmq.SUB, zmq.XSUB):
         message = [frame.buffer.toreadonly() for frame in message]
-    value = receive_value(message, **options)
+    value = decode_received(message, **options)
     return value if count is None else (list(map(bytes, frames[:count])), value)

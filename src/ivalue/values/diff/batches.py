@@ -13,7 +13,7 @@ import numpy as np
 
 from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.bridge import Array, loaded_torch
-from ivalue.tensors.dlpack import has_memory, transient_array
+from ivalue.tensors.dlpack import checked_address, transient_array
 from ivalue.values.diff.elements import NO_MISMATCH, Mismatch, Sums, beyond_tolerance
 from ivalue.values.foreign import Foreign
 
@@ -78,7 +78,7 @@ def _inner_pairs(left: Any, right: Any) -> Any:
 
 def _is_plain(tensor: Any, torch: Any) -> bool:
     is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
-    return bool(is_dense and tensor.is_contiguous() and has_memory(tensor, tensor.nbytes))
+    return bool(is_dense and tensor.is_contiguous() and checked_address(tensor, tensor.nbytes))
 
 
 def _batches(pairs: list[_Pair]) -> Iterator[list[_Pair]]:

@@ -13,10 +13,11 @@ from ivalue.types.model import Type
 from ivalue.values.class_registry import find_by_class
 from ivalue.values.objects import Object
 from ivalue.values.tree.tuples import fields_of
+from ivalue.wire.array_table import Elements
 from ivalue.wire.forms import builtin, numpy_values, objects, standard, tensors
-from ivalue.wire.forms.table import FORMS, TAKERS, Elements, Parts, Receiver, class_name, refusal
+from ivalue.wire.forms.table import FORMS, TAKERS, Parts, Receiver, class_name, refusal
 
-__all__ = ["FORMS", "Elements", "Parts", "Receiver", "builtin", "standard", "take_apart"]
+__all__ = ["FORMS", "Parts", "Receiver", "builtin", "standard", "take_apart"]
 
 
 def take_apart(value: Any) -> Parts | Elements:

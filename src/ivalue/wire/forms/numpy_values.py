@@ -16,8 +16,8 @@ from ivalue.tensors.bridge import Array, to_torch
 from ivalue.tensors.views import is_shape
 from ivalue.types.dtypes import DType, find_dtype
 from ivalue.values.random_state import BIT_GENERATORS, new_bit_generator, set_random_state
-from ivalue.wire.buffers import Flavor, element_name
-from ivalue.wire.forms.table import Elements, Parts, Receiver, builds, plain, refusal, takes
+from ivalue.wire.array_table import Elements, Flavor, element_name
+from ivalue.wire.forms.table import Parts, Receiver, builds, plain, refusal, takes
 
 # What `dtype.str` gives for a dtype that has no fields.
 _SIMPLE_DTYPE = re.compile(r"[<>|]([biufcSUV][0-9]{1,9}|O|[mM]8(\[[0-9]{0,9}[A-Za-z]{1,2}\])?)")

@@ -19,7 +19,7 @@ from ivalue.values.leaves import enum_type
 from ivalue.values.objects import EnumValue, Object, make_named_tuple
 from ivalue.values.tree.walker import SAME_PLACE
 from ivalue.values.type_checks import TypeChecker, is_generator_stand_in
-from ivalue.wire.checking import require_type
+from ivalue.wire.expected_types import require_type
 from ivalue.wire.forms.table import (
     OPTIONAL_DICT,
     OPTIONAL_STR,

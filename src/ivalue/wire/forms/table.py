@@ -25,7 +25,7 @@ from ivalue.types.caching import per_class
 from ivalue.values.class_registry import is_harmless_attribute
 from ivalue.values.keys import KeyGuard
 from ivalue.values.tree.walker import SAME_PLACE
-from ivalue.wire.buffers import Flavor, Library
+from ivalue.wire.buffers import Library
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -62,15 +62,6 @@ class Parts(NamedTuple):
         yield from ((Attribute(name), item) for name, item in self.attributes)
 
 
-class Elements:
-    """Stands for an entry of the array table that no other part of the message refers to."""
-
-    __slots__ = ("flavor", "tensor")
-
-    def __init__(self, tensor: Any, flavor: Flavor = "raw") -> None:
-        self.tensor, self.flavor = tensor, flavor
-
-
 class Receiver:
     """What the builders of one message share.
 
@@ -80,10 +71,13 @@ class Receiver:
     _allocated = 0
 
     def __init__(self, library: Library | None, header_bytes: int, sizes: list[int]) -> None:
-        self._library = library
-        self._message_bytes = sum(sizes, header_bytes)
+        self._library, self._header_bytes, self._sizes = library, header_bytes, sizes
         self.tuples: list[tuple[Any, ...]] = []
         """All that the `tuples` records have made so far."""
+
+    @cached_property
+    def _message_bytes(self) -> int:
+        return sum(self._sizes, self._header_bytes)
 
     @cached_property
     def budget(self) -> KeyGuard:

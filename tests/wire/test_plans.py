@@ -1,4 +1,4 @@
-"""A reusable encoder and decoder give what `encode` and `decode` give, whatever came before."""
+"""A structure that recurs gets a plan, which writes the same bytes as a scan."""
 
 import random
 import weakref
@@ -10,28 +10,31 @@ import pytest
 import ivalue
 from ivalue import limits
 from ivalue.tensors.info import TensorInfo, set_tensor_info
-from ivalue.wire import Decoder, Encoder
-from tests.wire.samples import assert_same, samples
+from ivalue.wire import encoding, plans
+from tests.wire.samples import samples
 
 torch = pytest.importorskip("torch")
 
 
-def trained(value):
-    encoder = Encoder()
-    for _ in range(8):
-        encoder.encode(value)
-    return encoder
+@pytest.fixture(autouse=True)
+def no_plans_left_behind(monkeypatch):
+    monkeypatch.setattr(encoding, "PLANS", plans.Plans())
 
 
-def outcome(function, argument, show):
+def written(value, known=None):
+    """Return the frames or the error of `value`, with the plans that are `known` or with none."""
+    encoding.PLANS = known or plans.Plans()
     try:
-        return show(function(argument))
+        return list(map(bytes, ivalue.encode(value)))
     except ivalue.Error as error:
         return type(error), str(error)
 
 
-def as_bytes(frames):
-    return list(map(bytes, frames))
+def trained(value):
+    known = plans.Plans()
+    for _ in range(8):
+        written(value, known)
+    return known
 
 
 def with_info(tensor):
@@ -80,7 +83,7 @@ def leaf_makers():
     constants = [
         [None, True, 1, -0.0, 1 << 63, 1 << 70, np.float64(1), 2j, ()],
         ["a", "é", "\ud800", text, b"a", b"a" * 2000, np.str_("a"), bytearray(b"a")],
-        [items, [], [1, 2.0], [1, "a"], [1 << 70], [items], (1,), {1}, print],
+        [items, [], [1, 2.0], [1, "a"], [1 << 70], [0] * 200, [items], (1,), {1}, print],
         [{"a": 1}, {"b": 1}, {np.str_("a"): 1}, {1: 1}, {}, OrderedDict(a=1), ivalue.Cell(1)],
     ]
     families = [[lambda each=each: each for each in family] for family in constants]
@@ -93,78 +96,60 @@ def assemble(leaves):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_stream_is_written_and_read_as_its_messages_are(seed):
+def test_a_value_is_written_alike_whatever_came_before(seed):
     chance, families, matches = random.Random(seed), leaf_makers(), 0
     for _ in range(60):
         kinds = chance.choices(chance.sample(families, 2), k=4)
         usual = [chance.choice(kind[: chance.choice([1, 3, 20])]) for kind in kinds]
-        try:
-            encoder, decoder = trained(assemble(usual)), Decoder()
-        except ivalue.UnsupportedValueError:
-            continue
+        known = trained(assemble(usual))
         for _ in range(15):
             leaves, at = usual.copy(), chance.randrange(4)
             for place in {at, chance.choice([at, at - 1])}:
                 leaves[place] = chance.choice([usual[place], chance.choice(kinds[place])])
             value = assemble(leaves)
-            matches += any(plan.frames(value, True) for plan in encoder._plans)
-            ours = outcome(encoder.encode, value, as_bytes)
-            expected = outcome(ivalue.encode, value, as_bytes)
-            if type(expected) is tuple:
-                assert ours == expected
-            else:  # records may differ in order; to write the values again shows their sharing
-                assert ivalue.dumps(decoder.decode(ours)) == ivalue.dumps(ivalue.decode(expected))
+            matches += known.match(value) is not None
+            assert written(value, known) == written(value)
     assert matches > 100
 
 
 def test_every_sort_of_value_is_written_as_usual():
     for value in samples().values():
-        assert as_bytes(trained(value).encode(value)) == as_bytes(ivalue.encode(value))
+        assert written(value, trained(value)) == written(value)
 
 
 def test_a_tensor_may_change_its_size():
-    for zeros in np.zeros, torch.zeros:
-        for first in 3, 20_000:
-            encoder = trained([zeros(first) + 1])
-            for shape in (), (0,), (5,), (2, 3), (30_000,), (200, 200):
-                value = [zeros(shape) + 2]
-                assert as_bytes(encoder.encode(value)) == as_bytes(ivalue.encode(value))
+    for ones in np.ones, torch.ones:
+        known = trained([ones(3)])
+        for shape in (), (0,), (5,), (2, 3), (30_000,), (200, 200):
+            value = [ones(shape)]
+            assert known.match(value) and written(value, known) == written(value)
 
 
 def test_a_wide_integer_leaves_no_gap_among_later_records():
     value = ([1], (2,)), [3]
-    assert ivalue.decode(trained((([1], (2,)), [1 << 70])).encode(value)) == value
+    assert ivalue.decode(written(value, trained((([1], (2,)), [1 << 70])))) == value
 
 
 def test_a_plan_keeps_no_tensor_and_obeys_a_later_limit():
     value = [[[[torch.ones(2)]]]]
-    encoder, tensor = trained(value), weakref.ref(value[0][0][0][0])
-    with limits.override(depth=1), pytest.raises(ivalue.LimitError):
-        encoder.encode(value)
+    known, tensor = trained(value), weakref.ref(value[0][0][0][0])
+    assert known.match(value)
+    with limits.override(depth=1):
+        assert written(value, known)[0] is ivalue.LimitError
     del value
-    assert encoder._plans
     assert tensor() is None
 
 
-def test_a_decoder_finds_the_same_damage():
-    value = "add", [np.ones(3), np.ones((2, 2), np.int8)], {"alpha": 2}
-    header, pool = ivalue.encode(value)
-    damaged = [[header], [header, pool[:-1]], [header, pool, pool], [header + b"0", pool]]
-    for at in range(len(header)):
-        damaged.append([header[:at], pool])
-        for bit in 1, 128:
-            damaged.append([header[:at] + bytes([header[at] ^ bit]) + header[at + 1 :], pool])
-    decoder = Decoder()
-    for frames in damaged:
-        assert_same(decoder.decode([header, pool]), value)
-        assert outcome(decoder.decode, frames, repr) == outcome(ivalue.decode, frames, repr)
-    with limits.override(header_bytes=20), pytest.raises(ivalue.LimitError):
-        decoder.decode([header, pool])
+def test_structures_that_take_turns_all_get_plans():
+    known, values = plans.Plans(), [(1,), [1], {"a": 1}, "a"]
+    for value in values * 100:
+        written(value, known)
+    assert all(map(known.match, values))
 
 
-def test_a_decoder_applies_its_options_to_each_message():
-    decoder = Decoder(tensors="numpy", expect="List[Tensor]")
-    for _ in range(2):
-        assert type(decoder.decode(ivalue.encode([torch.ones(2)]))[0]) is np.ndarray
-    with pytest.raises(ivalue.WireError, match="expected Tensor"):
-        decoder.decode(ivalue.encode([torch.ones(2), 1]))
+def test_structures_that_never_recur_cost_few_plans(monkeypatch):
+    known, made = plans.Plans(), []
+    monkeypatch.setattr(plans._Planner, "build", lambda _, value: made.append(value) or {}.get)
+    for number in range(3000):
+        written({str(number): 0}, known)
+    assert len(made) == 9
