@@ -7,6 +7,8 @@ import sys
 
 import ivalue
 
+if len(sys.argv) != 5:
+    sys.exit(__doc__)
 source, part, name, target = sys.argv[1:]
 weights = ivalue.load(source)[part]
 weights[name][...] = 0

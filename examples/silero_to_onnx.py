@@ -3,6 +3,7 @@
     python examples/silero_to_onnx.py silero_vad.jit recording.wav vad.onnx
 
 The recording must be 16-bit mono PCM at 16 kHz. It prints the chance of speech in each chunk.
+It needs the extra onnx, and the package safetensors.
 """
 
 import sys

@@ -4,6 +4,7 @@ Run it from the root of the project: `python -m scripts.generate_operator_docs`.
 """
 
 import math
+import textwrap
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from tests.kernels import op_db
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 HEADING = "## The operators\n"
+WIDTH = 100
 
 
 def operators_by_family():
@@ -63,21 +65,24 @@ def section(calls, passes, missing):
     overloads = [schema.full_name for name in table_names() for schema in table_schemas(name)]
     derived = sum(name not in all_kernels() and find_kernel(name) is not None for name in overloads)
     total, passed = calls.total(), passes.total()
+    paragraphs = [
+        f"There are kernels for {len(on_tensors)} tensor operators, counting each alias. With "
+        f"TorchScript's built-in functions they have {len(all_kernels()):,} overloads. Another "
+        f"{derived:,}, such as the in-place forms, are derived from those.",
+        "They are tested on `op_db`, the sample and error inputs of torch's own tests. In torch "
+        f"{torch.__version__.partition('+')[0]} those make {total + missing:,} calls on dense "
+        f"tensors, in the dtypes {', '.join(op_db.DTYPES)}. {total:,} of the calls have a kernel "
+        f"here, and **{share(passed, total)}** of those pass ({share(passed, total + missing)} of "
+        "all). Most [intended differences](differences.md#operators-on-numpy) count as failures. "
+        "Values are not compared where torch leaves them open: random numbers, empty tensors, "
+        "ties, and the signs of eigenvectors.",
+        "The table gives those calls, and the share that passes, for each family of kernels. Names "
+        "without a namespace are in `aten`. `python -m scripts.generate_operator_docs` writes this "
+        "section.",
+    ]
     lines = [
         HEADING,
-        "`python -m scripts.generate_operator_docs` writes this section.\n",
-        f"There are kernels for {len(on_tensors)} tensor operators, counting every name once, "
-        f"aliases included. With the built-ins they have {len(all_kernels()):,} overloads, and "
-        f"{derived:,} more are derived.\n",
-        f"The sample and error inputs of `op_db` in torch {torch.__version__.partition('+')[0]} "
-        f"make {total + missing:,} operator calls on dense tensors, in the dtypes "
-        f"{', '.join(op_db.DTYPES)}. {total:,} of them have a kernel here, and "
-        f"**{share(passed, total)}** of those pass ({share(passed, total + missing)} of all). "
-        "Most [intended differences](differences.md#operators-on-numpy) count as failures. "
-        "Values are not compared where "
-        "torch leaves them open: random numbers, empty tensors, ties, and the signs of "
-        "eigenvectors.\n",
-        "Names without a namespace are in `aten`.\n",
+        *(textwrap.fill(text, WIDTH, break_on_hyphens=False) + "\n" for text in paragraphs),
         "| Family | Calls | Pass | Operators |",
         "|---|--:|--:|---|",
     ]
