@@ -55,8 +55,8 @@ class Session:
 
 
 def agrees(shown, printed):
-    """A page may leave text out with `...`. Late decimals depend on the processor."""
-    shown = re.sub(r"(\.\d{4})\d+", r"\1...", shown)
+    """A page may leave text out with `...`. Late decimals and their padding vary by machine."""
+    shown = re.sub(r"(\.\d{4})\d+( +(?=[],]))?", r"\1...", shown)
     return doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS)
 
 

@@ -162,7 +162,10 @@ def test_every_overload_that_torch_can_run_has_a_torch_kernel():
     for name in table_names():
         if name.startswith(("aten::", "quantized::")):
             for schema in table_schemas(name):
-                assert registry.find_implementation(schema, "torch") or schema.is_vararg, schema
+                # Later releases remove some. A test of the table shows that 2.13 has them all.
+                is_removed = not torch._C._get_operation_overload(name, schema.overload_name)
+                kernel = registry.find_implementation(schema, "torch")
+                assert kernel or schema.is_vararg or is_removed, schema
 
 
 def test_an_operator_that_needs_torchs_interpreter_is_refused():

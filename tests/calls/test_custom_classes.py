@@ -11,6 +11,7 @@ import torch
 
 import ivalue
 from ivalue import IValue, Tensor, custom_methods
+from tests.torch_build import load_test_classes
 
 QUEUE = "__torch__.torch.classes.testing.Queue"
 
@@ -79,8 +80,7 @@ class PickleTester:
 
 @pytest.fixture(scope="module")
 def torchbind():
-    torch.classes.load_library(Path(torch.__file__).parent / "lib" / "libtorchbind_test.so")
-    return torch.classes._TorchScriptTesting
+    return load_test_classes()
 
 
 def filled():

@@ -12,6 +12,7 @@ from ivalue.calls.registry import find_schema
 from ivalue.operators.confinement import reaches_outside
 from ivalue.operators.schema_table import table_names, table_schemas, tags_of
 from tests.processes import run_without_torch
+from tests.torch_build import needs_reference_tables
 
 
 def sets_sorted(text):
@@ -46,6 +47,7 @@ def test_every_schema_of_torch_agrees_field_by_field():
         assert_same_schema(parse_schema(str(theirs)), theirs)
 
 
+@needs_reference_tables
 def test_the_table_has_torchs_overloads_in_its_order():
     names = [name for name in table_names() if name.startswith(("aten::", "prim::", "quantized::"))]
     assert len(names) > 1700

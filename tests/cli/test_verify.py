@@ -16,6 +16,7 @@ from ivalue.cli import main
 from ivalue.formats.zip import safe_mode
 from tests.corpus import each_entry
 from tests.files.making import archive_of, call, flipped, floats, literal, members_of, saved, zipped
+from tests.torch_build import needs_reference_tables
 
 VALUE = {"model": {"a": torch.tensor([1.5]), "b": torch.tensor([2.5])}}
 CLEAN, LEGACY = saved(VALUE), saved(VALUE, legacy=True)
@@ -174,6 +175,7 @@ def test_the_verdict_on_safe_mode_is_torchs(verify):
             assert report["safe_mode"]["accepted"], report
 
 
+@needs_reference_tables
 def test_the_names_of_safe_mode_are_torchs():
     assert set(torch._weights_only_unpickler._get_allowed_globals()) == safe_mode._NAMES
 

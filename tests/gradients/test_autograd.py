@@ -73,10 +73,13 @@ PROGRAMS = {
         return self.gradient(y.square(), x)""",
     "kinks": """
         z = x.requires_grad_() - x.detach()
-        ties = z.abs() + z.relu() + z.clamp(0, 1) + z.maximum(z * 0) + z.max() + z.amin(1, True)
+        ties = z.abs() + z.relu() + z.maximum(z * 0) + z.max() + z.amin(1, True)
         at_zero = z.norm(2, 1, True) + z.max(1, True)[0] + torch.where(z > 0, z, z * 2)
         masked = torch.where(z > 0, z.sqrt(), z)
         return [self.gradient(y, x) for y in [ties + at_zero, z.sqrt(), masked]]""",
+    "clamp at its bounds": """
+        z = x.requires_grad_() - x.detach()
+        return [self.gradient(y, x) for y in [z.clamp(0, 1), z.clamp(-1, 0)]]""",
     "branches on data, twice differentiated": """
         y = x.requires_grad_().sin()
         if bool(x[0, 0] > 0):
@@ -211,8 +214,15 @@ def compared(result, expected):
     assert differences == []
 
 
+def slope_of_clamp_at_a_bound():
+    x = torch.zeros((), requires_grad=True)
+    return torch.autograd.grad(x.clamp(0, 1), x)[0]
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_gives_what_torch_gives(name):
+    if name == "clamp at its bounds" and not slope_of_clamp_at_a_bound():
+        pytest.skip("this torch passes no gradient there")
     ours, theirs = ivalue.load(data := module_of(PROGRAMS[name])), torch_load(data)
     assert ours.missing() == []
     for call in calls():

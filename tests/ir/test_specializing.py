@@ -312,11 +312,11 @@ def test_generated_lines_show_in_tracebacks_until_their_function_goes():
     compiled = ir.compile(ir.parse(text))
     with pytest.raises(ivalue.ScriptError) as caught:
         compiled(0)
-    frame = traceback.extract_tb(caught.value.__cause__.__traceback__)[-1]
-    assert "//" in frame.line and frame.line in ir.source_of(compiled)
+    filename, _, _, line = traceback.extract_tb(caught.value.__cause__.__traceback__)[-1]
+    assert "//" in line and line in ir.source_of(compiled)
     del compiled, caught
     gc.collect()
-    assert frame.filename not in linecache.cache
+    assert filename not in linecache.cache
 
 
 @pytest.mark.parametrize(("size", "calls"), [(2, 3), (1 << 19, 64)])

@@ -42,4 +42,5 @@ KNOWN_DIFFERENCES = {
     # Refusals of torch's that guard nothing here.
     **dict.fromkeys(("abs", "float_power", "normal"), (("accepted", ""),)),
     "cat": (("accepted: unsupported operation", ""),),
+    "group_norm": (("accepted: Expected", "to be greater than 0, got 0"),),  # from torch 2.14
 }

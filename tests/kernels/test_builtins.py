@@ -27,6 +27,7 @@ from ivalue.types.model import (
 )
 from ivalue.types.parsing import parse_type
 from ivalue.types.relations import substitute
+from tests.torch_build import skip_where_float_tests_give_integers
 
 SCHEMAS = {
     f"{schema.name}.{schema.overload_name}".rstrip("."): schema
@@ -178,6 +179,8 @@ def is_torch_fault(name, arguments):
 
 @pytest.mark.parametrize("name", BUILTINS)
 def test_builtin_matches_the_interpreter(name):
+    if name in ("aten::isnan.float", "aten::isinf.float"):
+        skip_where_float_tests_give_integers()
     rng = random.Random(name)
     for _ in range(25):
         arguments = [sample(wanted, rng) for wanted in argument_types(name)]

@@ -171,6 +171,9 @@ def test_static_operator(name):
 
 
 def test_ties_round_as_in_torch_under_an_odd_zero_point():
+    if torch.quantize_per_tensor(torch.tensor(0.5), 1.0, 1, torch.qint8).int_repr() != 2:
+        pytest.skip("this torch rounds before it adds the zero point, where FBGEMM rounds after")
+
     def results(s):
         x = s.wrap(np.arange(-64, 64, dtype=np.float32).reshape(2, 64) / 4)
         fine = s.aten.quantize_per_tensor(x, 0.25, 65, QUINT8)

@@ -1,7 +1,10 @@
+import numpy as np
+import pytest
 import torch
 
 from tests.corpus import each_entry
 from tests.models.comparing import assert_runs_like_torch, make_argument
+from tests.torch_build import IS_REFERENCE_RELEASE
 
 # Two models amplify rounding noise, in torch as well.
 LATITUDE = {
@@ -26,8 +29,15 @@ def test_the_steps_around_an_unstable_one_give_torchs_answers(entry):
     assert_runs_like_torch(data, [factors], "NMF.step", 1e-5)
 
 
+def has_the_reference_lapacks():
+    ours = np.show_config("dicts")["Build Dependencies"]["lapack"]["name"]
+    return ours == "scipy-openblas" and IS_REFERENCE_RELEASE and torch.backends.mkl.is_available()
+
+
 @each_entry(lambda entry: "run" in entry)
 def test_model_gives_torchs_answers_call_after_call(entry):
+    if entry["path"].name == "metrics_correlation.pt" and not has_the_reference_lapacks():
+        pytest.skip("the model's result depends on how LAPACK rounds")
     torch.manual_seed(0)
     run, path = entry["run"], entry["path"]
     calls = [list(map(make_argument, run["args"])) for _ in range(6 if entry.get("trained") else 2)]

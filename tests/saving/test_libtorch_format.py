@@ -15,9 +15,9 @@ from hypothesis import given, strategies as st
 import ivalue
 from ivalue import IValue
 from tests.saving.support import doubled, saved, storage_bytes
+from tests.torch_build import FOLDER as TORCH, load_test_classes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-TORCH = Path(torch.__file__).parent
 EXAMPLE = Path(__file__).parents[2] / "examples" / "libtorch" / "exchange.cpp"
 
 
@@ -140,8 +140,7 @@ def test_what_cpp_cannot_hold_is_refused_with_its_path(part):
 
 @pytest.fixture(scope="module")
 def native_class():
-    torch.ops.load_library(TORCH / "lib" / "libtorchbind_test.so")
-    return torch.classes._TorchScriptTesting._Foo
+    return load_test_classes()._Foo
 
 
 def test_a_cpp_class_that_is_not_registered_goes_back_in_both_forms(native_class):
@@ -179,6 +178,7 @@ def test_a_custom_class_comes_back(format):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux")
+@pytest.mark.skipif(not (TORCH / "include/torch").exists(), reason="this torch lacks its headers")
 def test_the_cpp_example(tmp_path):
     program, library = tmp_path / "exchange", TORCH / "lib"
     build = ["g++", "-std=c++20", EXAMPLE, "-o", program, f"-I{TORCH / 'include'}", f"-L{library}"]

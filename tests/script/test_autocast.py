@@ -7,6 +7,7 @@ from torch.nn import functional
 import ivalue
 from ivalue.passes import autocast
 from tests.script.oracle import BACK_ENDS, archive_of, assert_same, check, converted
+from tests.torch_build import needs_reference_tables
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 X = torch.tensor([[1.001, 2.003], [3.007, -0.5]])
@@ -32,11 +33,15 @@ def nested(a):
         with torch.autocast("cuda", enabled=False):
             for step in range(a.size(0)):
                 products.append(a @ a if step else a.t() @ a)
-    with torch.cuda.amp.autocast():
-        products.append(a @ a)
-    with torch.cpu.amp.autocast():
-        products.append(a @ a)
     return products
+
+
+def deprecated_spellings(a):
+    with torch.cuda.amp.autocast():
+        first = a @ a
+    with torch.cpu.amp.autocast():
+        second = a @ a
+    return first, second
 
 
 class Exact(torch.nn.Module):
@@ -73,6 +78,14 @@ def test_blocks_cast_as_in_torch(function):
     check(archive_of(function), *CALLS, tolerance=1e-2)
 
 
+def test_the_deprecated_spellings_cast_as_in_torch():
+    try:
+        data = archive_of(deprecated_spellings)
+    except TypeError:
+        pytest.skip("on this Python, torch cannot script its deprecated classes")
+    check(data, *CALLS, tolerance=1e-2)
+
+
 def test_the_mode_reaches_into_calls():
     check(archive_of(Calls()), [X], [X], [X], tolerance=1e-2)
 
@@ -93,6 +106,7 @@ def test_only_casts_are_left_of_a_block():
     assert not graph.find_all("prim::Enter") + graph.find_all("prim::CreateObject")
 
 
+@needs_reference_tables
 def test_the_eager_rules_name_what_torch_registers():
     names = torch._C._dispatch_get_all_op_names()
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import ivalue
 from tests.script.oracle import BACK_ENDS, archive_of, check
+from tests.torch_build import skip_where_float_tests_give_integers
 
 X = torch.linspace(-2, 3, 6).reshape(2, 3)
 N = torch.tensor([[7, -7, 2], [0, 5, -3]])
@@ -177,7 +178,12 @@ def integers(a: int, b: int):
 @program((2.5, 2), (-0.5, 3), (1e300, 2))
 def floats(a: float, b: int):
     rounded = round(a), math.floor(a % 7), math.ceil(a % 5), int(a % 1000), float(b), bool(a)
-    return a * a, a // b, a % b, max(a, b), rounded, math.sqrt(abs(a)), math.isinf(a * a)
+    return a * a, a // b, a % b, max(a, b), rounded, math.sqrt(abs(a))
+
+
+@program((2.5,), (-0.5,), (1e300,))
+def float_overflow(a: float):
+    return math.isinf(a * a)
 
 
 @program((1.0,))
@@ -451,6 +457,8 @@ def keywords_as_names(x: Tensor):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program(name):
+    if name == "float_overflow":
+        skip_where_float_tests_give_integers()
     function, calls = PROGRAMS[name]
     check(archive_of(function), *calls)
 

@@ -110,7 +110,7 @@ def samples():
     zone = datetime.timezone(datetime.timedelta(hours=-3), "west")
     return {
         "none": None,
-        "numbers": [True, 1, 1.0, 0, False, -0.0, float("nan"), float("-inf"), 1 - 0j],
+        "numbers": [True, 1, 1.0, 0, False, -0.0, float("nan"), float("-inf"), 1 + 0j],
         "integers": [2**63 - 1, -(2**63), 2**64 - 1, 2**64, -(2**63) - 1, -(7**500)],
         "strings": ["", "naïve 🙂", "\ud800", "x" * 2000, {"\udfff": 1}],
         "bytes": [b"", b"\xff", b"y" * 2000, bytearray(b"ab"), bytearray()],
