@@ -221,3 +221,10 @@ def test_an_average_loads_into_its_model(tmp_path, name, shard_size):
     files = tmp_path.glob(name.replace(".", "*."))
     (model := network()).load_state_dict({k: t for path in files for k, t in read(path).items()})
     assert model.temperature == (states[0]["temperature"] + states[1]["temperature"]) / 2
+
+
+@pytest.mark.parametrize("option", [{"select": 3}, {"drop": [None]}, {"rename": "a=b"}])
+def test_an_option_of_the_wrong_form_is_named(option, tmp_path):
+    ivalue.save({"a": np.ones(2)}, tmp_path / "in.pt")
+    with pytest.raises(ivalue.UsageError, match=f"^{next(iter(option))} must"):
+        ivalue.convert(tmp_path / "in.pt", tmp_path / "out.pt", **option)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from typing import Any, BinaryIO
 
@@ -12,6 +12,7 @@ from ivalue.api.conversion.exported_programs import upgrade_program
 from ivalue.api.conversion.left_out import LeftOut, Omission, omissions_json
 from ivalue.api.conversion.renaming import Renames, rules
 from ivalue.api.input_facts import Progress, no_progress
+from ivalue.api.name_patterns import listed
 from ivalue.api.opening import unread_value
 from ivalue.api.output import Format, Output, refuse_existing
 from ivalue.api.saving import choose_format
@@ -71,7 +72,8 @@ def convert(
     format = choose_format(dst, format)
     floats = None if dtype is None else cast_target(dtype)
     largest = None if max_shard_size is None else shard_bytes(max_shard_size)
-    renames = rules(_listed(strip_prefix), rename)
+    selected, dropped = listed("select", select), listed("drop", drop)
+    renames = rules(listed("strip_prefix", strip_prefix), rename)
     is_flat = format == "safetensors" or largest is not None
     if path is not None:
         _check_destination(path, force, src if salvage else None)
@@ -79,10 +81,10 @@ def convert(
     reading.salvages, reading.checks_all = salvage, True
     with closing(reading.files):
         with collector_paused():
-            draft = Draft(unread_value(src, reading, member, storage_options), _listed(select))
+            draft = Draft(unread_value(src, reading, member, storage_options), selected)
             if reading.account.part_of_ranks is not None:
                 raise UnsupportedValueError(reading.account.part_of_ranks)
-            unmatched = draft.filter(_listed(drop), keeps=False).patterns.unmatched
+            unmatched = draft.filter(dropped, keeps=False).patterns.unmatched
             if salvage:
                 draft.salvage()
             if is_flat:
@@ -116,10 +118,6 @@ def convert(
             if old not in output.paths
         ]
     return left_out
-
-
-def _listed(names: str | Iterable[str]) -> Sequence[str]:
-    return [names] if isinstance(names, str) else list(names)
 
 
 def _check_destination(path: str, force: bool, salvaged: object) -> None:

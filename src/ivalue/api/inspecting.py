@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
 from ivalue.api.input_facts import Progress, no_progress
+from ivalue.api.name_patterns import listed
 from ivalue.api.summary.inspection import PATHS, Inspection
 from ivalue.api.summary.report import Options, Summaries, Summary
 from ivalue.errors import UsageError, describe
@@ -54,11 +55,7 @@ def inspect(
         raise UsageError(f"depth must be a whole number from 0 up, got {describe(depth)}")
     if sort not in (None, "size"):
         raise UsageError(f"sort must be 'size' or None, got {describe(sort)}")
-    patterns = (
-        list(select) if isinstance(select, Iterable) and type(select) is not str else [select]
-    )
-    if any(not isinstance(pattern, str) for pattern in patterns):
-        raise UsageError(f"select must be patterns of names, got {describe(select)}")
+    patterns = listed("select", select)
     options = Options(depth, sort is not None, stats, not all)
 
     def summary_of(source: Any) -> Summary:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from fnmatch import translate
 
-from ivalue.errors import UsageError, brief
+from ivalue.errors import UsageError, brief, describe
 
 NAMES_SHOWN = 6
 
@@ -28,6 +28,14 @@ class NamePatterns:
         """Raise if a pattern has matched nothing, and show some of the `names` that there are."""
         if self.unmatched:
             raise no_match(f"no name matches {brief(self.unmatched[0])}", names)
+
+
+def listed(option: str, names: str | Iterable[str]) -> list[str]:
+    """Return the value of an option that takes one name or several."""
+    found = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not all(isinstance(name, str) for name in found):
+        raise UsageError(f"{option} must be a name or several names, got {describe(names)}")
+    return found
 
 
 def has_wildcard(pattern: str) -> bool:

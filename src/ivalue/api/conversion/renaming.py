@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ivalue.api.conversion.left_out import TensorFinder
 from ivalue.api.name_patterns import no_match
-from ivalue.errors import UnsupportedValueError, UsageError, brief
+from ivalue.errors import UnsupportedValueError, UsageError, brief, describe
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.tree.structure import contents
 
@@ -29,7 +29,10 @@ def rules(prefixes: Iterable[str], renames: Renames) -> list[Rule]:
         Rule(re.compile("^" + re.escape(prefix)), "", f"no name starts with {brief(prefix)}")
         for prefix in prefixes
     ]
-    for pattern, text in renames.items() if isinstance(renames, Mapping) else renames:
+    for pair in renames.items() if isinstance(renames, Mapping) else renames:
+        if isinstance(pair, str) or len(pair) != 2:
+            raise UsageError(f"rename must map patterns to their new text, got {describe(renames)}")
+        pattern, text = pair
         try:
             (regex := re.compile(pattern)).sub(text, "")
         except (re.error, IndexError, TypeError) as error:
