@@ -25,7 +25,7 @@ WORTH_ALIGNING = 1 << 10
 _WORTH_POPULATING = 4 << 20  # the allocator serves less from pages that it has already
 _WORTH_SKIPPING = 8 << 10
 _POPULATE = 23  # MADV_POPULATE_WRITE
-_madvise = getattr(ctypes.CDLL(None), "madvise", None) if sys.platform == "linux" else None
+_libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 # Plain `malloc`, which reuses freed pages. `bytearray(n)` would fill them with zeros first, and
 # `np.empty` asks for huge pages, which a virtual machine may fill at half the speed.
 _unfilled_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
@@ -71,15 +71,25 @@ def owned(shape: Any, dtype: np.dtype[Any], data: bytearray) -> Array:
     return np.ndarray(shape, dtype, padded, start)
 
 
+def _is_fresh(memory: Array) -> bool:
+    """Whether Linux has yet to give this memory its pages, to judge by the one in the middle."""
+    if _libc is None:
+        return False
+    page = (_address(memory) + len(memory) // 2) // mmap.PAGESIZE * mmap.PAGESIZE
+    _libc.mincore(
+        ctypes.c_void_p(page), ctypes.c_size_t(1), ctypes.byref(state := ctypes.c_ubyte())
+    )
+    return not state.value & 1
+
+
 def _back_with_pages(fresh: Array) -> None:
     """Ask Linux for all the pages at once, which is faster than a fault for each. It may refuse.
 
     `mmap.madvise` would keep the other threads waiting meanwhile.
     """
-    if _madvise is not None:
-        address = _address(fresh)
-        skew = address % mmap.PAGESIZE
-        _madvise(ctypes.c_void_p(address - skew), ctypes.c_size_t(len(fresh) + skew), _POPULATE)
+    address = _address(fresh)
+    skew = address % mmap.PAGESIZE
+    _libc.madvise(ctypes.c_void_p(address - skew), ctypes.c_size_t(len(fresh) + skew), _POPULATE)
 
 
 def read_runs(
@@ -90,16 +100,17 @@ def read_runs(
     progress: Callable[[int], object] = lambda count: None,
 ) -> list[int]:
     """Read each run, and return their CRCs, which are zero without `checksum`."""
-    total = sum(run.size for run in runs)
+    is_large = sum([run.size for run in runs]) >= _WORTH_POPULATING
 
     def read_piece(source: Source, piece: Piece) -> int:
         at, first, last = piece
         (offset, size, target), crc = runs[at], 0
         scratch = np.empty(min(_CHUNK, size) if target is None else 0, np.uint8)
+        populates = target is not None and is_large and _is_fresh(target[first:last])
         for start in range(first, last, _CHUNK):
             stop = min(start + _CHUNK, last)
             chunk = scratch[: stop - start] if target is None else target[start:stop]
-            if target is not None and total >= _WORTH_POPULATING:
+            if populates:
                 _back_with_pages(chunk)
             source.read_into(chunk, offset + start)
             if checksum:

@@ -30,7 +30,7 @@ _NO_DESCRIPTOR: dict[str, Any] = (
     {"trackfd": False} if sys.version_info >= (3, 13) and os.name == "posix" else {}
 )
 _LONGEST_CALL = 1 << 30  # systems read less than was asked for from about 2 GiB
-_SMALL_FILE = 64 << 10
+_SMALL_FILE, _EDGE = 64 << 10, 4 << 10
 _PIECE = 16 << 20
 
 
@@ -101,7 +101,10 @@ class Memory(Medium):
 
 
 class Disk(Medium):
-    """A regular file, which several threads may read at once. A small one is read in one call."""
+    """A regular file, which several threads may read at once.
+
+    A small one is read in one call, and so is each end of any other: its tables lie there.
+    """
 
     def __init__(self, file: Any, size: int, path: str | None = None) -> None:
         super().__init__(size)
@@ -109,11 +112,13 @@ class Disk(Medium):
         self._version: tuple[int, ...] | None = None  # of a file that is opened for each read
         self._lock = threading.Lock()
         self._mapping: mmap.mmap | None = None
-        self._content = b""
+        self._head = self._tail = b""
         if size <= _SMALL_FILE:
-            self._content = self.read(0, size)
-            if len(self._content) < size:
+            self._head = self.read(0, size)
+            if len(self._head) < size:
                 raise shrunk()
+        elif path is not None:
+            self._head, self._tail = self.read(0, _EDGE), self.read(size - _EDGE, _EDGE)
 
     def free_descriptor(self) -> None:
         """Close a file that has a path, and from now on open it for each read."""
@@ -129,8 +134,10 @@ class Disk(Medium):
             yield Disk(file, self.size)
 
     def read(self, offset: int, count: int) -> bytes:
-        if self._content:
-            return self._content[offset : offset + count]
+        if offset + count <= len(self._head):
+            return self._head[offset : offset + count]
+        if (at := offset - self.size + _EDGE) >= 0 and self._tail:
+            return self._tail[at : at + count]
         if self._version is not None:
             with self._reopened() as disk:
                 return disk.read(offset, count)

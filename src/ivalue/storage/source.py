@@ -33,6 +33,8 @@ class Source:
 
     def __init__(self, medium: Medium, start: int, size: int, name: str) -> None:
         self._medium, self._start, self.size, self.name = medium, start, size, name
+        self.is_remote = medium.is_remote
+        """Whether each separate read is costly, as from a URL or a stream that decompresses."""
         self.may_continue = False
         """Whether the caller holds the file open, and may have saved more values after this one."""
         self.consumed = size
@@ -63,11 +65,6 @@ class Source:
         """Let a file that was opened by its path hold no descriptor between reads."""
         if self.release is not None and isinstance(self._medium, Disk):
             self._medium.free_descriptor()
-
-    @property
-    def is_remote(self) -> bool:
-        """Whether each separate read is costly, as from a URL or a stream that decompresses."""
-        return self._medium.is_remote
 
     @property
     def connections(self) -> int:

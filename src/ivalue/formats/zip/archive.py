@@ -145,7 +145,7 @@ class Archive:
         record = f"{name}.pkl"
         data = self.read_pickle(record)
         folder = self._storage_folder(name)
-        root_of = self.storage_reader(folder, reading)
+        root_of, prefix = self.storage_reader(folder, reading), folder + "/"
         storages: dict[str, StoredData] = {}
         last_class, dtype, itemsize = object(), None, 1
 
@@ -159,9 +159,9 @@ class Archive:
             if storage_class is not last_class:
                 dtype, last_class = storage_dtype(storage_class), storage_class
                 itemsize = byte_count(dtype, 1)
-            byteorder, name = self.byteorder, f"{folder}/{key}"
+            byteorder = self.byteorder
             if key not in storages:
-                root = root_of(name)
+                root = root_of(prefix + key)
             else:
                 if storages[key].dtype is dtype:
                     return storages[key]
@@ -170,7 +170,7 @@ class Archive:
                 root = storages[key].root
             if type(count) is not int or not 0 <= count * itemsize <= len(root):
                 raise FormatError(
-                    f"the record {brief(self.root_name + name)} is damaged: "
+                    f"the record {brief(self.root_name + prefix + key)} is damaged: "
                     f"it has {len(root)} bytes, expected {byte_count(dtype, count)}"
                 )
             made = storages[key] = StoredData(root, dtype, location, reading, byteorder)
@@ -247,8 +247,8 @@ class ZipArchive(Archive):
 
     def storage_reader(self, folder: str, reading: Reading) -> Callable[[str], Any]:
         """The records are all read now, so that threads can share the work."""
-        prefix = folder + "/"
-        names = [name for name in self.records if name.startswith(prefix)]
+        first, past = folder + "/", folder + "0"  # comparing is faster than `startswith`
+        names = [name for name in self.records if first <= name < past]
         records = list(map(self.records.__getitem__, names))
         roots = _Roots(zip(names, map(self._roots(records, reading).get, records), strict=True))
         roots.lost = LostBytes(self.source, reading) if reading.salvages else None

@@ -211,7 +211,7 @@ class RecordReader:
         if self._source.is_remote:
             self._source.prefetch([runs[at][:2] for at in packed if runs[at].size < LONG_RUN])
             on_threads(inflate, packed, self._source.connections)
-        else:
+        elif packed:
             in_parallel(inflate, packed, sum(records[at].size for at in packed))
         return {record: fault for at, record in enumerate(records) if (fault := faults[at])}
 
