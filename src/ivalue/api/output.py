@@ -205,7 +205,11 @@ def is_script_module(value: object) -> bool:
 def exported_programs(value: Any) -> dict[str, Any] | None:
     """Return by name the models from torch.export that `value` is, or is a dict of."""
     named = value if type(value) is dict else {"model": value}
-    if not named or not all(type(key) is str and is_script_module(it) for key, it in named.items()):
+    if (
+        not named
+        or not all(map(is_script_module, named.values()))
+        or set(map(type, named)) != {str}
+    ):
         return None
     from ivalue.exported.module import ExportedModule
 

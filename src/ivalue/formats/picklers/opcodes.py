@@ -35,6 +35,7 @@ from ivalue.values.texts import LONG, TextPool
 
 _with_1, _with_2, _with_4, _with_signed_4 = (struct.Struct("<c" + code).pack for code in "BHIi")
 _SHORT_TUPLES = (EMPTY_TUPLE, TUPLE1, TUPLE2, TUPLE3)
+_SHORT_SLOTS = [(_with_1(BINPUT, slot), _with_1(BINGET, slot)) for slot in range(0x100)]
 
 BOOLS = (NEWFALSE, NEWTRUE)
 encode_float: Callable[[float], bytes] = partial(struct.Struct(">cd").pack, BINFLOAT)
@@ -100,7 +101,7 @@ class Memo:
         slot = self._count
         self._count = slot + 1
         if slot < 0x100:
-            return _with_1(BINPUT, slot), _with_1(BINGET, slot)
+            return _SHORT_SLOTS[slot]
         return _with_4(LONG_BINPUT, slot), _with_4(LONG_BINGET, slot)
 
     def define(self, key: object, encoded: bytes) -> bytes:

@@ -18,6 +18,7 @@ from ivalue.formats.picklers.opcodes import (
     Memo,
     encode_float,
     encode_int,
+    encode_text,
     tuple_brackets,
 )
 from ivalue.formats.picklers.storage_plan import StorageRecord, Use, place
@@ -45,7 +46,7 @@ class Pickled(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return len(self.data) + sum(record.nbytes for record in self.storages)
+        return len(self.data) + sum([record.nbytes for record in self.storages])
 
     def write(self, archive: ZipWriter, name: str = "data") -> None:
         """Add the records `<name>.pkl` and `<name>/<key>`."""
@@ -120,10 +121,13 @@ class Pickler(Walker[bytes]):
 
     def _each(self, entries: Iterable[tuple[Any, Any]], *, with_keys: bool = False) -> Visit[Any]:
         """Write the value of each entry, after its key if asked."""
-        emit, atoms, known = self._emit, self._atoms, self._memo.known
+        emit, atoms, known, define = self._emit, self._atoms, self._memo.known, self._memo.define
         for key, child in entries:
             if with_keys and (type(key) is str or type(key) is Attribute):
-                emit((len(key) < LONG and known.get(key)) or self._memo.text(key))
+                if len(key) < LONG:
+                    emit(known.get(key) or define(key, encode_text(key)))
+                else:
+                    emit(self._memo.text(key))
             elif with_keys:
                 yield from self._each([(key, key)])
             encode = atoms.get(type(child))
@@ -228,9 +232,9 @@ class Pickler(Walker[bytes]):
 
     def _fill_gaps(self) -> list[StorageRecord]:
         calls, uses = TensorCalls(self._storage_class), list(self._gaps.values())
-        fillings = map(calls.encode, uses, *place(uses, mix_dtypes=self.finds_storages_by_key))
-        for position, filling in zip(self._gaps, fillings, strict=True):
-            self._parts[position] = filling
+        records, views = place(uses, mix_dtypes=self.finds_storages_by_key)
+        for position, use, record, view in zip(self._gaps, uses, records, views, strict=True):
+            self._parts[position] = calls.encode(use, record, view)
         return calls.records
 
 
