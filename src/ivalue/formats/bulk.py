@@ -61,7 +61,7 @@ def aligned_bytes(size: int) -> Array:
     return np.ndarray(size, BYTE, padded, -_address(padded) % _CACHE_LINE)
 
 
-def owned(shape: Any, dtype: np.dtype[Any], data: bytearray) -> Array:
+def owned_array(shape: Any, dtype: np.dtype[Any], data: bytearray) -> Array:
     """Return a short run of bytes, which nothing else holds, as an array."""
     if len(data) < WORTH_ALIGNING:
         return np.ndarray(shape, dtype, data)
@@ -159,7 +159,7 @@ def unchecked_arrays(source: Source, wanted: Sequence[Placed], reading: Reading)
     for group, data, base in gathered(source, short, map(start_and_end, short)):
         writable = bytearray(data)
         arrays += [
-            owned(shape, dtype, writable[start - base : end - base])
+            owned_array(shape, dtype, writable[start - base : end - base])
             for start, end, dtype, shape in group
         ]
     if len(short) == len(wanted):

@@ -24,7 +24,7 @@ from ivalue.values.collector import collector_paused
 ScriptReader = Callable[[Archive, Reading], Any]
 
 _WORTH_PAUSING = 4 << 10
-_DATA_PER_STEP = 64  # of the budget for keys and indices; a zip's pickle is counted separately
+DATA_PER_STEP = 64  # of the budget for keys and indices; a zip's pickle is counted separately
 
 
 def read_source(source: Source, reading: Reading, members_at: str | None = None) -> Any:
@@ -81,7 +81,7 @@ def _read_stream(source: Source, head: bytes, found: str | None, reading: Readin
 
 def _read_zip(source: Source, reading: Reading, members_at: str | None) -> Any:
     archive = ZipArchive(source, reading)
-    reading.budget.allow_for(source.size // _DATA_PER_STEP)
+    reading.budget.allow_for(source.size // DATA_PER_STEP)
     value = read_archive(archive, reading)
     if members_at is not None and (reading.account.complete or archive.has_other_files):
         archive.add_to_account(members_at)

@@ -18,6 +18,7 @@ from ivalue.formats.file_kinds import HEAD_BYTES, kind_of
 from ivalue.formats.reading import Access, Reading
 from ivalue.storage.archives import ArchiveFolder
 from ivalue.storage.folders import Entry, Folder, LocalFolder, steps_of
+from ivalue.storage.media import version_of
 from ivalue.storage.source import Source
 
 _MOST_KEPT_OPEN = 64
@@ -58,10 +59,9 @@ class _LocalFiles:
 
 def _version(path: str) -> tuple[int, ...] | None:
     try:
-        status = os.stat(path)
+        return version_of(path)
     except OSError:
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class OpenedFolder:
@@ -77,7 +77,7 @@ class OpenedFolder:
         self.why_not_used = ""
         """The reason given for the files here and below that the value does not need."""
         self.children: dict[str, OpenedFolder] = {}
-        self._spellings: dict[str, str] = {}
+        self._normal_names: dict[str, str] = {}
         self._kept: dict[str, Source] = {}
         self._seen: set[str] = set()
 
@@ -108,12 +108,12 @@ class OpenedFolder:
         return self.children[name]
 
     def normal_name(self, name: object) -> str:
-        """Check a name that a file gives, and return the one spelling of it."""
+        """Check a name that a file gives, and return its normal form."""
         if not isinstance(name, str):
             raise FormatError(f"expected the name of a shard, got {brief(name)}")
-        if name not in self._spellings:  # an index repeats a few names many times
-            self._spellings[name] = "/".join(steps_of(name)) or "."
-        return self._spellings[name]
+        if name not in self._normal_names:  # an index repeats a few names many times
+            self._normal_names[name] = "/".join(steps_of(name)) or "."
+        return self._normal_names[name]
 
     def allow_links_beside(self, name: str) -> None:
         """An index that is a link may have its shards where it leads."""

@@ -14,7 +14,7 @@ from ivalue.tensors.tensor_record import TensorRecord
 from ivalue.values.tree.structure import Rebuilder, reachable
 
 
-def with_data(value: Any, reading: Reading) -> Any:
+def read_joined(value: Any, reading: Reading) -> Any:
     """Return a copy of `value` with tensors for its refs. Refs to the same elements get one.
 
     Joined tensors cannot be mapped. A caller who maps, and keeps its files, gets large ones unread.

@@ -118,7 +118,7 @@ class _Modules(Walker[int]):
             size = archive.size_of("attributes.pkl")
             limits.current().check_parsed(archive.stored_bytes, size, "attributes.pkl")
             data = archive.read("attributes.pkl")
-            pickled, _ = unpickle(data, 0, len(data), Reading(), tensors.__getitem__)
+            pickled, _ = unpickle(data, Reading(), tensors.__getitem__)
             self._values = _WithTensors(tensors).run(pickled)
         self.sources: list[str] = []
         self.states: list[tuple[Any, dict[str, int]]] = []

@@ -37,7 +37,7 @@ class Origin(NamedTuple):
 
     def _original(self) -> SourceLine | None:
         record = self.file.debug_record
-        ranges, _ = unpickle(record, 0, len(record), Reading())
+        ranges, _ = unpickle(record, Reading())
         table = None
         if isinstance(ranges[0], str) and ranges[0] == _WITH_STRING_TABLE:
             _, table, ranges = ranges

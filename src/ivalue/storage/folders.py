@@ -48,11 +48,11 @@ def steps_of(name: str) -> tuple[str, ...]:
     """Split a name that may come from a file, and refuse one that would leave its folder."""
     from pathlib import PureWindowsPath
 
-    spelled = PureWindowsPath(name)  # knows both separators, and drives
+    path = PureWindowsPath(name)  # knows both separators, and drives
     is_printable = name.isprintable() or re.sub(_WIDE_SPACES, " ", name).isprintable()
-    if not is_printable or spelled.anchor or ".." in spelled.parts or "://" in name:
+    if not is_printable or path.anchor or ".." in path.parts or "://" in name:
         raise FormatError(f"{brief(name)} does not lie inside the folder")
-    return spelled.parts
+    return path.parts
 
 
 class LocalFolder(Folder):

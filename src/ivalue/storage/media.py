@@ -38,8 +38,9 @@ def shrunk() -> FormatError:
     return FormatError("the file was cut off while it was being read")
 
 
-def _version_of(file: Any) -> tuple[int, ...]:
-    status = os.fstat(file.fileno())
+def version_of(file: int | str) -> tuple[int, ...]:
+    """Return what differs once a file, given by its descriptor or path, is changed or replaced."""
+    status = os.stat(file)
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
@@ -123,13 +124,13 @@ class Disk(Medium):
     def free_descriptor(self) -> None:
         """Close a file that has a path, and from now on open it for each read."""
         if self._path is not None and self._version is None:
-            self._path, self._version = os.path.abspath(self._path), _version_of(self._file)
+            self._path, self._version = os.path.abspath(self._path), version_of(self._descriptor)
             self._file.close()
 
     @contextmanager
     def _reopened(self) -> Iterator[Disk]:
         with open(self._path or "", "rb", buffering=0) as file:
-            if _version_of(file) != self._version:
+            if version_of(file.fileno()) != self._version:
                 raise FormatError("the file was changed while it was being read")
             yield Disk(file, self.size)
 

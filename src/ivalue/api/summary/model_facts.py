@@ -41,7 +41,7 @@ def traced_inputs(archive: Archive, reading: Reading) -> dict[Any, Any]:
         return StoredData(absent, storage_dtype(kind), "cpu", own)
 
     with suppress(Error):  # the model loads and runs without them
-        examples, _ = unpickle(data, 0, len(data), own, storage, None)
+        examples, _ = unpickle(data, own, storage, None)
         return examples if isinstance(examples, dict) else {}
     return {}
 

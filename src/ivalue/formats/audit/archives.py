@@ -31,7 +31,7 @@ def read_script_as_data(archive: Archive, reading: Reading) -> Any:
     }
     if "attributes.pkl" in archive:
         data = archive.read_pickle("attributes.pkl")
-        unpickle(data, 0, len(data), reading, lambda number: number)
+        unpickle(data, reading, lambda number: number)
     if isinstance(reading.audit, AuditLog):
         _audit_code(archive, reading.audit)
     # The archive's own classes are its code, which is reported as that.

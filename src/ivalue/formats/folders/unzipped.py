@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ivalue.formats.checkpoint import read_archive
+from ivalue.formats.checkpoint import DATA_PER_STEP, read_archive
 from ivalue.formats.data_files import file_sizes, storage_of
 from ivalue.formats.opened_folder import OpenedFolder
 from ivalue.formats.reading import Reading
@@ -18,7 +18,7 @@ def is_unzipped(folder: OpenedFolder) -> bool:
 
 def read_unzipped(folder: OpenedFolder) -> Any:
     archive = _UnzippedArchive(folder)
-    folder.reading.budget.allow_for(archive.stored_bytes // 64)
+    folder.reading.budget.allow_for(archive.stored_bytes // DATA_PER_STEP)
     value = read_archive(archive, folder.reading)
     for name, size in archive.sizes.items():
         if kind := archive.kind_if_used(name):

@@ -12,7 +12,7 @@ _HEAVY = b"()012BCFILPQRSTUVX]abcdegilopqrstu}" + bytes(range(0x81, 0x99)).trans
 _OPERANDS = bytes(range(0x100)).translate(None, _LIGHT + _HEAVY)
 
 
-def weight_of(pickle: bytes) -> int:
+def instruction_cost(pickle: bytes) -> int:
     """Return a bound on the number of instructions, of which the light ones count for less.
 
     A byte that is no instruction can only be an operand, and costs no more than a tensor's byte.
@@ -24,7 +24,7 @@ def weight_of(pickle: bytes) -> int:
     return heavy + (len(codes) - heavy - pickle.count(b"\xc2\x80")) // _LIGHT_PER_HEAVY
 
 
-def worth_of(pickle: bytes) -> int:
+def budgeted_size(pickle: bytes) -> int:
     """Return how many bytes of input a pickle counts for in the budget of a load.
 
     Operands, which may have been inflated from almost nothing, pay only for their own copying.
@@ -32,5 +32,5 @@ def worth_of(pickle: bytes) -> int:
     if len(pickle) <= limits.current().parsed_floor_bytes:
         return len(pickle)
     return min(
-        len(pickle), weight_of(pickle) * _LIGHT_PER_HEAVY + len(pickle) // _OPERANDS_PER_BYTE
+        len(pickle), instruction_cost(pickle) * _LIGHT_PER_HEAVY + len(pickle) // _OPERANDS_PER_BYTE
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from ivalue.formats.pickle import python_rules, registered_rules, torch_rules
 from ivalue.formats.pickle.builder import Builder, Constant, Persistent, Rule, no_storages
-from ivalue.formats.pickle.cost import worth_of
+from ivalue.formats.pickle.cost import budgeted_size
 from ivalue.formats.pickle.finishing import finish
 from ivalue.formats.pickle.machine import Machine
 from ivalue.formats.pickle.stream import PickleStream, audited
@@ -44,17 +44,15 @@ def _npu_tensor(builder: Builder, *arguments: Any) -> Any:
 
 def unpickle(
     data: bytes,
-    start: int,
-    end: int,
     reading: Reading,
     persistent: Persistent = no_storages,
     resolve: Resolver | None = None,
 ) -> tuple[Any, int]:
-    """Return the value of the pickle that fills `data[start:end]`, and where it really ends."""
-    reading.budget.allow_for(worth_of(data[start:end]))
+    """Return the value of the pickle that `data` starts with, and where it ends."""
+    reading.budget.allow_for(budgeted_size(data))
     builder = Builder(reading, partial(_meaning, reading, resolve), persistent)
-    machine = Machine(source := source_in_memory(data).part(0, end), start, builder)
-    with audited(source, start, builder):
+    machine = Machine(source := source_in_memory(data), 0, builder)
+    with audited(source, 0, builder):
         return finish(machine.run(), builder), machine.offset
 
 

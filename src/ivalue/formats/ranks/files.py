@@ -17,7 +17,7 @@ from ivalue.formats.file_kinds import HEAD_BYTES, kind_of
 from ivalue.formats.opened_folder import OpenedFolder
 from ivalue.formats.reading import Access
 from ivalue.formats.unread import ViewRef
-from ivalue.formats.whole_tensors import with_data
+from ivalue.formats.whole_tensors import read_joined
 from ivalue.storage.folders import LocalFolder
 from ivalue.storage.media import Medium
 from ivalue.storage.source import Source
@@ -133,7 +133,7 @@ class RankFiles:
         if reading.torch is not None:  # `torch_load` refuses only what it would have to return
             left = (node.name for node in reachable(value) if isinstance(node, Foreign))
             reading.foreign_names |= dict.fromkeys(left)
-        return value if reading.access is Access.SKIPPED else with_data(value, reading)
+        return value if reading.access is Access.SKIPPED else read_joined(value, reading)
 
 
 def _fingerprint(ref: Any) -> Hashable:

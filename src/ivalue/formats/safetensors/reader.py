@@ -80,14 +80,14 @@ def _checked_metadata(metadata: Any) -> dict[str, str]:
 
 
 @lru_cache(maxsize=1024, typed=True)  # a file has few
-def _layout(spelled: Any, *shape: Any) -> tuple[int, np.dtype[Any], tuple[int, ...]]:
+def _layout(dtype_name: Any, *shape: Any) -> tuple[int, np.dtype[Any], tuple[int, ...]]:
     """Return the size in bytes, the dtype and the shape of the array that a header describes."""
-    if type(spelled) is not str or not is_shape(shape):
+    if type(dtype_name) is not str or not is_shape(shape):
         raise TypeError
-    if (dtype := _DTYPES.get(spelled)) is None:
-        error = UnreadFormatError if spelled in _NOT_IN_TORCH else FormatError
-        raise error(f"expected a dtype that torch has, got {brief(spelled)}")
-    if spelled == "F4":  # the header counts halves of bytes, and torch counts pairs of them
+    if (dtype := _DTYPES.get(dtype_name)) is None:
+        error = UnreadFormatError if dtype_name in _NOT_IN_TORCH else FormatError
+        raise error(f"expected a dtype that torch has, got {brief(dtype_name)}")
+    if dtype_name == "F4":  # the header counts halves of bytes, and torch counts pairs of them
         if not shape or shape[-1] % 2:
             raise UnreadFormatError(f"expected an even last dimension for F4, got {brief(shape)}")
         shape = (*shape[:-1], shape[-1] // 2)
@@ -110,10 +110,14 @@ def _placed(header: dict[str, Any], base: int) -> list[Placed]:
         try:
             if type(fields) is not dict:
                 raise _not_an_object(fields)
-            spelled, shape, (start, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
+            dtype_name, shape, (start, end) = (
+                fields["dtype"],
+                fields["shape"],
+                fields["data_offsets"],
+            )
             if not (type(start) is type(end) is int and type(shape) is list):
                 raise TypeError
-            size, dtype, shape = _layout(spelled, *shape)
+            size, dtype, shape = _layout(dtype_name, *shape)
             if size != end - start:
                 raise FormatError(
                     f"{brief(end - start)} bytes do not hold {dtype} of shape {brief(shape)}"

@@ -19,7 +19,7 @@ from ivalue.formats.sharded.distributed_metadata import (
 )
 from ivalue.formats.sharded.nested_state import merged, nested
 from ivalue.formats.unread import ViewRef
-from ivalue.formats.whole_tensors import with_data
+from ivalue.formats.whole_tensors import read_joined
 from ivalue.formats.zip.lone_tensors import LoneTensor, lone_tensor
 from ivalue.storage.source import Source
 from ivalue.tensors.basics import dtype_of, is_tensor
@@ -80,7 +80,7 @@ def read_contents(contents: Contents, folder: OpenedFolder) -> dict[str, Any]:
             _read_piece(piece, folder)
         if reading.access is not Access.SKIPPED:
             refs = {name: each for name, each in values.items() if isinstance(each, JoinedRef)}
-            values |= with_data(refs, reading)
+            values |= read_joined(refs, reading)
     return nested(values, contents.paths)
 
 

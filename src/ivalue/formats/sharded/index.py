@@ -18,7 +18,7 @@ def read_index(index: Any, folder: OpenedFolder) -> dict[str, Any]:
     listed = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(listed, dict):
         raise FormatError('this is JSON, but no index of shards: it has no "weight_map" object')
-    files = {name: folder.normal_name(spelled) for name, spelled in listed.items()}
+    files = {name: folder.normal_name(file) for name, file in listed.items()}
     try:
         for file in dict.fromkeys(files.values()):
             folder.require_present(file)

@@ -13,7 +13,7 @@ import numpy as np
 from ivalue import limits
 from ivalue.errors import Error, FormatError, UsageError, brief, describe
 from ivalue.formats.file_kinds import HEAD_BYTES, OtherArchiveError, kind_of
-from ivalue.formats.pickle.cost import weight_of
+from ivalue.formats.pickle.cost import instruction_cost
 from ivalue.formats.pickle.pickles import unpickle
 from ivalue.formats.reading import Access, Maker, Reading
 from ivalue.formats.storages import StoredData, byte_count, id_text, storage_dtype
@@ -125,7 +125,7 @@ class Archive:
         """Like `read`, for a record of which each byte may become an object."""
         data, nesting = self.read(name), self._reading.nesting
         is_large = nesting.expanded and nesting.parsed + len(data) > nesting.stored
-        nesting.parse(weight_of(data) if is_large else len(data), f"the record {name}")
+        nesting.parse(instruction_cost(data) if is_large else len(data), f"the record {name}")
         return data
 
     def _storage_folder(self, name: str) -> str:
@@ -177,7 +177,7 @@ class Archive:
             return made
 
         try:
-            value, end = unpickle(data, 0, len(data), reading, storage, resolve)
+            value, end = unpickle(data, reading, storage, resolve)
         except Error as error:
             error.within(record)
             raise

@@ -17,7 +17,7 @@ from ivalue.formats.bulk import (
     Run,
     aligned_bytes,
     gathered,
-    owned,
+    owned_array,
     read_runs,
 )
 from ivalue.formats.zip.directory import Record
@@ -125,7 +125,9 @@ class RecordReader:
                 content = writable[at : at + (size := record.size)]
                 if (crc := crc32(content)) != record.crc and (fault := _crc_fault(record, crc)):
                     raise fault
-                contents[record] = content if size < WORTH_ALIGNING else owned(size, BYTE, content)
+                contents[record] = (
+                    content if size < WORTH_ALIGNING else owned_array(size, BYTE, content)
+                )
         return self._with_rest(contents, records)
 
     def read_bytes(
