@@ -306,3 +306,23 @@ def test_a_conjugated_view_travels_beside_its_base():
         [-1j, -2j],
         [2j],
     ]
+
+
+class OnAccelerator(torch.Tensor):
+    """Claims not to be on the CPU, so that it is copied to the host as a GPU's tensor is."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    is_cpu = False
+
+
+def test_views_on_an_accelerator_still_overlap_beside_other_tensors():
+    whole = torch.arange(6.0)
+    far = [view.as_subclass(OnAccelerator) for view in (whole[:4], whole[2:], torch.ones(2))]
+    first, near, second, lone = sent([far[0], torch.zeros(2), *far[1:]])
+    assert [x.tolist() for x in (first, near, second, lone)] == [
+        [0, 1, 2, 3],
+        [0, 0],
+        [2, 3, 4, 5],
+        [1, 1],
+    ]
+    assert second.data_ptr() == first[2:].data_ptr()

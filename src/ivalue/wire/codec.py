@@ -11,7 +11,7 @@ import numpy as np
 from ivalue import limits
 from ivalue.errors import LimitError, UsageError, WireError, brief, describe
 from ivalue.values.collector import collector_paused
-from ivalue.wire.buffers import Library
+from ivalue.wire.array_reading import Library
 from ivalue.wire.decoding import read_value
 from ivalue.wire.encoding import with_frames
 from ivalue.wire.header import Frame, leading_sizes, read_header

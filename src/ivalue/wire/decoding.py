@@ -15,7 +15,7 @@ from ivalue.errors import Error, UsageError, WireError, brief, describe
 from ivalue.limits import Limits
 from ivalue.values.type_checks import TypeChecker
 from ivalue.values.type_hints import to_type
-from ivalue.wire.buffers import Library, read_arrays, wrong_sizes
+from ivalue.wire.array_reading import Library, read_arrays, wrong_sizes
 from ivalue.wire.checksums import check_marks
 from ivalue.wire.expected_types import require_type
 from ivalue.wire.forms import FORMS, Receiver
@@ -104,22 +104,18 @@ class _Depths:
         while True:
             # The collector lists the items of many lists and dicts far faster than a loop can. It
             # would also go into torch's tensors, and into values that are measured already.
-            if self._has_torch and not refers_to_records:
-                level = [item for item in level if type(item) is list or type(item) is dict]
-            elif refers_to_records:
-                if _FLAT.issuperset(map(type, level)):
-                    break
+            if refers_to_records:
                 nested, level = [item for item in level if type(item) not in _FLAT], []
                 if self._batches and tuple in map(type, nested):
-                    for batch, depth in self._batches:
-                        self._by_id.update(zip(map(id, batch), repeat(depth)))
-                    self._batches.clear()
+                    self._index_batches()
                 for item in nested:
                     if (known := self._by_id.get(id(item))) is None:
                         if type(item) is list or type(item) is dict:
                             level.append(item)
                     elif reached + known > deepest:
                         deepest = reached + known
+            elif self._has_torch:
+                level = [item for item in level if type(item) is list or type(item) is dict]
             if not (level := get_referents(*level)):
                 break
             reached += 1
@@ -131,3 +127,8 @@ class _Depths:
             self._by_id[id(value)] = deepest
         if record[0] == "tuples":  # each counts as the deepest of them
             self._batches.append((value, deepest - 1))
+
+    def _index_batches(self) -> None:
+        for batch, depth in self._batches:
+            self._by_id.update(zip(map(id, batch), repeat(depth)))
+        self._batches.clear()

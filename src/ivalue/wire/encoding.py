@@ -29,23 +29,23 @@ _EXACT_CLASSES_ONLY = (
 )
 
 
-def with_frames(value: Any, use: Callable[[list[Frame]], R], loose: bool = False) -> R:
+def with_frames(value: Any, use: Callable[[list[Frame]], R], handed_out: bool = False) -> R:
     """Return `use(frames of value)`. The cells in `value` are borrowed until it returns.
 
-    Unless they are `loose`, the frames must be used in order and must not outlive the call.
+    Unless they are `handed_out`, the frames must be used in order and must not outlive the call.
     """
     if (found := PLANS.match(value)) is not None:
-        return use(found[0].frames(found[1], loose))
-    return _with_scan(value, use, loose, may_batch=True)
+        return use(found[0].frames(found[1], handed_out))
+    return _with_scan(value, use, handed_out, may_batch=True)
 
 
-def _with_scan(value: Any, use: Callable[[list[Frame]], R], loose: bool, may_batch: bool) -> R:
+def _with_scan(value: Any, use: Callable[[list[Frame]], R], handed_out: bool, may_batch: bool) -> R:
     scan = Scan(may_batch)
     try:
         try:
             scan.run(value)
             records = _packed(scan)
-            frames = scan.table.frames(records, loose)
+            frames = scan.table.frames(records, handed_out)
         except Error as error:
             if not scan.batches:
                 raise _Locator(scan).placed(error, value) from error.__cause__
@@ -53,7 +53,7 @@ def _with_scan(value: Any, use: Callable[[list[Frame]], R], loose: bool, may_bat
         finally:
             scan.end()
         if not frames:
-            return _with_scan(value, use, loose, may_batch=False)
+            return _with_scan(value, use, handed_out, may_batch=False)
         PLANS.learn(scan, value)
         return use(frames)
     finally:

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 from ormsgpack import packb
 
 from ivalue import limits
-from ivalue.wire.array_table import ArrayTable, Elements, plain_classes
+from ivalue.wire.array_writing import ArrayTable, Elements, plain_classes
 from ivalue.wire.forms import take_apart
 from ivalue.wire.scanning import LONGEST_REPEATED, NUMBERS, Scan, is_short
 

@@ -30,14 +30,14 @@ from ivalue.errors import UnsupportedValueError
 from ivalue.tensors.dlpack import transient_array, transient_arrays
 from ivalue.values.cells import Cell
 from ivalue.values.collector import collector_paused
-from ivalue.wire.array_table import ArrayTable, Elements, element_name, plain_classes
+from ivalue.wire.array_writing import ArrayTable, Elements, element_name, plain_classes
 from ivalue.wire.forms import Parts, take_apart
 from ivalue.wire.forms.builtin import take_int
 from ivalue.wire.header import ARRAY_REFERENCES
 
 NUMBERS = frozenset({NoneType, bool, int, float})
-_UNASKED = frozenset({list, dict, str, bytes, bytearray})
-"""The classes, other than numbers, that MessagePack writes without asking."""
+_NATIVE = frozenset({list, dict, str, bytes, bytearray})
+"""The classes, other than numbers, that MessagePack writes by itself."""
 LONGEST_REPEATED = 1024
 """A longer string is sent once however often it occurs."""
 _LEVELS_PER_RECORD = 200
@@ -99,7 +99,7 @@ class Scan:
                 if cls is str and len(item) <= LONGEST_REPEATED and item.isascii():
                     continue
                 if (identity := id(item)) in references:
-                    if cls in _UNASKED and (identity in self.stand_ins or not is_short(item)):
+                    if cls in _NATIVE and (identity in self.stand_ins or not is_short(item)):
                         self._set_apart([identity])
                     continue
                 references[identity] = None
@@ -179,7 +179,7 @@ class Scan:
     def _first_met(self, items: list[Any]) -> list[Any]:
         """Note a run of containers or tensors as met, and return it without those met before."""
         repeated: set[int] = set()
-        is_unasked = type(items[0]) in _UNASKED
+        is_native = type(items[0]) in _NATIVE
         # What nothing else refers to cannot occur twice, which spares a table of all the ids.
         if sum(map(sys.getrefcount, items)) != _HELD_ONCE * len(items):
             new = dict(zip(map(id, items), items, strict=True))
@@ -188,10 +188,10 @@ class Scan:
                 del new[identity]
             self.references.update(zip(new, repeat(None)))
             if len(new) < len(items):
-                if is_unasked:
+                if is_native:
                     repeated.update(key for key, n in Counter(map(id, items)).items() if n > 1)
                 items = [*new.values()]
-        if is_unasked:
+        if is_native:
             self._met += items
             if repeated:
                 self._set_apart(repeated)
@@ -312,7 +312,7 @@ class Scan:
                 raise UnsupportedValueError("a box cannot be sent beside batches of tuples")
             self._may_batch = False
         asked = item
-        if type(item) in _UNASKED:
+        if type(item) in _NATIVE:
             asked = self.stand_ins.setdefault(id(item), object())
             self._outer = max(self._outer, len(self._met))
         record = self.records[id(asked)] = parts.record()

@@ -13,7 +13,7 @@ from ivalue.types.model import Type
 from ivalue.values.class_registry import find_by_class
 from ivalue.values.objects import Object
 from ivalue.values.tree.tuples import fields_of
-from ivalue.wire.array_table import Elements
+from ivalue.wire.array_writing import Elements
 from ivalue.wire.forms import builtin, numpy_values, objects, standard, tensors
 from ivalue.wire.forms.table import FORMS, TAKERS, Parts, Receiver, class_name, refusal
 

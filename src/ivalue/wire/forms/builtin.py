@@ -13,7 +13,7 @@ from ivalue.tensors.bridge import Array
 from ivalue.tensors.exported_buffers import LARGE_BYTES
 from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import IdentityDict
-from ivalue.wire.array_table import Elements
+from ivalue.wire.array_writing import Elements
 from ivalue.wire.forms.table import (
     OPTIONAL_DICT,
     OPTIONAL_INT,

@@ -16,7 +16,7 @@ from ivalue.tensors.bridge import Array, to_torch
 from ivalue.tensors.views import is_shape
 from ivalue.types.dtypes import DType, find_dtype
 from ivalue.values.random_state import BIT_GENERATORS, new_bit_generator, set_random_state
-from ivalue.wire.array_table import Elements, Flavor, element_name
+from ivalue.wire.array_writing import Elements, Flavor, element_name
 from ivalue.wire.forms.table import Parts, Receiver, builds, plain, refusal, takes
 
 # What `dtype.str` gives for a dtype that has no fields.

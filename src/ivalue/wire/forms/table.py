@@ -25,7 +25,7 @@ from ivalue.types.caching import per_class
 from ivalue.values.class_registry import is_harmless_attribute
 from ivalue.values.keys import KeyGuard
 from ivalue.values.tree.walker import SAME_PLACE
-from ivalue.wire.buffers import Library
+from ivalue.wire.array_reading import Library
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -30,7 +30,7 @@ from ivalue.tensors.torch_records import as_record
 from ivalue.types.dtypes import DType, Layout
 from ivalue.values.foreign import Foreign
 from ivalue.values.type_checks import TORCH_GENERATOR
-from ivalue.wire.array_table import Elements, Flavor
+from ivalue.wire.array_writing import Elements, Flavor
 from ivalue.wire.forms.numpy_values import take_array
 from ivalue.wire.forms.table import (
     OPTIONAL_DICT,

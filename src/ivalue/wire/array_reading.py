@@ -19,7 +19,7 @@ from ivalue.tensors.bridge import Array, require_torch, torch_sharer
 from ivalue.tensors.storage import address_of
 from ivalue.tensors.views import strided_view, torch_view
 from ivalue.types.dtypes import DType
-from ivalue.wire.array_table import flipped
+from ivalue.wire.array_writing import flipped
 from ivalue.wire.header import POOL_ALIGNMENT, Frame
 
 Library: TypeAlias = Literal["numpy", "torch"]

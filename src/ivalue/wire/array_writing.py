@@ -102,11 +102,11 @@ class ArrayTable:
                 self.owners.append(tensor)
         return others
 
-    def frames(self, records: list[bytes], loose: bool) -> list[Frame]:
+    def frames(self, records: list[bytes], handed_out: bool) -> list[Frame]:
         """Return the frames of the message with these records. This uses the table up.
 
-        Frames that are `loose` go to the caller, who may keep them for long or mix them up. Others
-        are sent at once, in order.
+        Frames that are `handed_out` go to a caller, who may keep them for long or mix them up.
+        Others are sent at once, in order.
         """
         shared: Collection[int] = ()
         if spans := self._spans:
@@ -119,12 +119,12 @@ class ArrayTable:
             pool = b"".join(self._pieces)
             header = write_header(((len(pool),) if pool else (), (), (), self._entries, records))
             return [header, pool] if pool else [header]
-        buffers, block_sizes = _buffers_of(self._blocks(shared, loose), self._pieces)
-        marks = marks_of(buffers) if loose and len(buffers) > 1 else []
+        buffers, block_sizes = _buffers_of(self._blocks(shared, handed_out), self._pieces)
+        marks = marks_of(buffers) if handed_out and len(buffers) > 1 else []
         tables = [*map(len, buffers)], marks, block_sizes, self._entries, records
         return [write_header(tables), *buffers]
 
-    def _blocks(self, shared: Collection[int], loose: bool) -> list[Array]:
+    def _blocks(self, shared: Collection[int], handed_out: bool) -> list[Array]:
         """Return the blocks of the unpooled and the `shared`, and complete their entries."""
         arrays, entries, owners = self._arrays, self._entries, self.owners
         blocks: list[Array] = []
@@ -132,13 +132,14 @@ class ArrayTable:
         for at in sorted({*self._unpooled, *shared}) if shared else self._unpooled:
             if at not in shared and (array := arrays[at]).flags.forc:
                 entries[at] += len(blocks), 0, kept_strides(array)
-                blocks.append(_block_of(array, owners[at] if loose else None))
+                blocks.append(_block_of(array, owners[at] if handed_out else None))
             else:
                 self._pieces[2 * at : 2 * at + 2] = b"", b""
                 views.append(at)
         if views:
             viewed = [transient_array(arrays.get(at, owners[at])) for at in views]
-            places = _add_views(viewed, [owners[at] for at in views] if loose else None, blocks)
+            pinned = [owners[at] for at in views] if handed_out else None
+            places = _add_views(viewed, pinned, blocks)
             for at, place in zip(views, places, strict=True):
                 entries[at] += place
         return blocks
