@@ -1,5 +1,6 @@
 """What a model may do with autograd gives torch's result, or a message that says why not."""
 
+import re
 import textwrap
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import ivalue
 from ivalue.passes.differentiate import table
 from ivalue.runtime.programs import arguments_of
+from ivalue.tensors.tensor_record import UNDEFINED
 from tests.ir.program_passes import compile_program, program_of
 from tests.script.oracle import archive_of, assert_same, converted, torch_load
 
@@ -189,6 +191,62 @@ PROGRAMS = {
         s = torch.polar(x.exp(), x.cos()) * c.conj() / (c + 2) + torch.exp(1j * x).sum(0)
         y = s.real * s.imag + s.abs()
         return self.gradient(y, x), self.gradient(y, c)""",
+    "a gradient on one side of a branch": """
+        other = x.detach().exp().requires_grad_()
+        y = x.requires_grad_() * 2
+        if bool(x.sum() > 0):
+            y = y * other.sin()
+        found = torch.autograd.grad([y.sum()], [x, other], allow_unused=True)
+        return found, found[1] is None""",
+    "a gradient that needs a turn of a loop": """
+        first, second = x.detach().exp().requires_grad_(), x.detach().cos().requires_grad_()
+        y, last = x.requires_grad_() * 2, first * 3
+        for turn in range(int(x[0, 0].abs() * 2)):
+            last = y.sin()
+            if bool(y.sum() > 0):
+                y = y * second
+        return torch.autograd.grad([(y + last).sum()], [x, first, second], allow_unused=True)""",
+    "no NaN from a side that is not taken": """
+        root = (x.requires_grad_() - x.detach() + (x.sum() > 0).double()).sqrt()
+        y = x * x
+        if bool(x.sum() > 0):
+            y = y + root
+        for turn in range(int(x.sum() > 0)):
+            y = y * root
+        return self.gradient(self.gradient(y, x), x)""",
+    "a mesh in reciprocal space": """
+        mesh = (x.requires_grad_()[:, :, None] * torch.arange(4 + n % 2)).sin()
+        waves = torch.fft.rfftn(mesh, norm="ortho")
+        field = torch.fft.irfftn(waves / (waves.abs() + 1), mesh.shape, norm="ortho")
+        y = (field * mesh).sum() + torch.fft.ifft(torch.fft.fft(x, 5).square()).abs().sum()
+        return self.gradient(y, x), self.gradient(self.gradient(y, x).square(), x)""",
+    "equal eigenvalues and singular values": """
+        unit = torch.eye(3, dtype=x.dtype) + (x.requires_grad_() - x.detach()).t() @ x.detach()
+        y = torch.linalg.eigh(unit)[0].exp() + torch.linalg.svd(unit)[1].sin()
+        return self.gradient(y + torch.linalg.pinv(unit).exp(), x)""",
+    "eigenvectors and singular vectors": """
+        values, vectors = torch.linalg.eigh(x.requires_grad_().t() @ x.cos() + torch.eye(3), "U")
+        left, sizes, right = torch.linalg.svd(x)
+        narrow, _, wide = torch.svd(x.t())
+        y = (vectors * values.sin() @ vectors.t()).sin().sum() + (narrow @ wide.t()).exp().sum()
+        y = y + (left[:, : len(sizes)] * sizes.sin() @ right[: len(sizes)]).exp().sum()
+        return self.gradient(y, x), self.gradient(self.gradient(y, x).sin(), x)""",
+    "factorizations of complex matrices": """
+        c = torch.complex(x.requires_grad_(), x.cos())
+        h = c.mH @ c + torch.diag(torch.arange(1.0, 4.0))
+        values, vectors = torch.linalg.eigh(h)
+        left, sizes, right = torch.linalg.svd(c, False)
+        factor = torch.linalg.cholesky(h)
+        parts = [
+            vectors * values.sin() @ vectors.mH, left * sizes.sin() @ right, torch.linalg.pinv(c),
+            torch.cholesky_solve(c.mT, factor), torch.cholesky_inverse(factor), c.acosh() ** c,
+            torch.linalg.solve(h + 1j, c.mT), torch.linalg.vector_norm(c, 3) + c,
+        ]
+        return [self.gradient(it.real.sin() + it.imag.cos() * it.real, x) for it in parts]""",
+    "the triangle of a factor that is not read": """
+        factor = x.requires_grad_().t() @ x + 9 * torch.eye(3)
+        y = torch.cholesky_solve(x.t(), factor).sum() + torch.cholesky_inverse(factor, True)
+        return self.gradient(y, factor)""",
     "sizes that broadcast only sometimes": """
         rows = x.requires_grad_()[x[:, 0] >= x[:, 0].max() - 100 * (n % 2)]
         return self.gradient((rows * x).sin(), x)""",
@@ -231,7 +289,9 @@ def test_a_program_gives_what_torch_gives(name):
             compared(result, theirs(*call))
 
 
-@pytest.mark.parametrize("name", [it for it in PROGRAMS if "twice" in it or "any length" in it])
+@pytest.mark.parametrize(
+    "name", [it for it in PROGRAMS if re.search("twice|any length|no NaN|equal eigen", it)]
+)
 def test_branches_and_loops_stay_in_one_program(name, tmp_path):
     module = ivalue.load(module_of(PROGRAMS[name]))
     examples = [converted(call, "numpy") for call in calls()]
@@ -248,6 +308,11 @@ def test_branches_and_loops_stay_in_one_program(name, tmp_path):
     ("body", "message"),
     [
         ("return self.gradient(x.requires_grad_().detach() * 2, x)", "not have been used"),
+        (
+            "y = x.requires_grad_() if bool(x.sum() < 0) else x.detach()\n"
+            "return self.gradient(y * self.weight, x)",
+            "not have been used",
+        ),
         ("return torch.autograd.grad([x.requires_grad_() * 2], [x])", "only for scalar outputs"),
         ("w = self.weight * 2\nreturn self.gradient(x * (w + 1), w)", "weights and constants"),
         (
@@ -257,10 +322,6 @@ def test_branches_and_loops_stay_in_one_program(name, tmp_path):
         (
             "x.requires_grad_().sum().backward()\nx.grad.zero_()\nx.sum().backward()\nreturn x",
             "has been read",
-        ),
-        (
-            "y = torch.linalg.vector_norm(x.requires_grad_() * 1j)\nreturn self.gradient(y, x)",
-            "on complex numbers",
         ),
         ("assert n > 9, 'too few'\nreturn self.gradient(x.requires_grad_(), x)", "too few"),
     ],
@@ -274,6 +335,89 @@ def test_the_gradient_of_a_weight_starts_empty_at_each_call():
     body = "(x * (self.weight + 1)).sum().backward()\nreturn self.weight.grad"
     module = ivalue.load(module_of(body))
     assert [module(np.ones((5, 3)), 0).tolist() for _ in range(2)] == [[5, 5, 5]] * 2
+
+
+def test_a_stored_gradient_is_undefined_where_a_branch_gives_none():
+    body = """
+        y = x.requires_grad_() if bool(x.sum() > 0) else x.detach()
+        (y * y).sum().backward()
+        return x.grad"""
+    module = ivalue.load(module_of(body))
+    for sign in 1, -1, 1, -1:
+        found = module(np.full((5, 3), sign, float), 0)
+        assert found is UNDEFINED if sign < 0 else (found == 2).all()
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer.double()
+
+    def forward(self, x):
+        y = self.layer(x.requires_grad_())[0]
+        first = torch.autograd.grad([y.sin().sum()], [x], create_graph=True)[0]
+        assert first is not None
+        return first, torch.autograd.grad([first.square().sum()], [x])[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("LSTM", {"num_layers": 2, "bidirectional": True, "proj_size": 2}),
+        ("GRU", {"batch_first": True}),
+        ("RNN", {"bias": False, "nonlinearity": "relu"}),
+    ],
+)
+def test_recurrent_layers(kind, options):
+    theirs = Recurrent(getattr(torch.nn, kind)(3, 4, **options))
+    ours = ivalue.load(archive_of(torch.jit.script(theirs)))
+    assert ours.missing() == []
+    for shape in (2, 3, 3), (5, 2, 3):
+        x = torch.randn(shape, dtype=torch.float64)
+        compared(ours(x.numpy().copy()), theirs(x))
+
+
+class Mesh(torch.nn.Module):
+    """Charges from a linear system, spread in reciprocal space, and read back at the atoms."""
+
+    def forward(self, x):
+        distances = torch.cdist(x.requires_grad_(), x + 0.1)
+        charges = torch.linalg.solve((-distances).exp() + torch.eye(len(x)), x[:, 0].tanh())
+        a, b, c = (-(x[:, :, None] - torch.arange(-1, 1, 0.5)).square()).exp().unbind(1)
+        density = torch.einsum("n,ni,nj,nk->ijk", charges, a, b, c)
+        field = torch.fft.irfftn(torch.fft.rfftn(density) / torch.tensor([1, 2, 4]), density.shape)
+        at = x.tanh()[None, None, None]
+        felt = torch.nn.functional.grid_sample(field[None, None], at, align_corners=False)
+        return torch.autograd.grad([(felt.flatten() * charges).sum()], [x])[0]
+
+
+def test_long_range_terms_run_and_export_for_any_number_of_atoms(tmp_path):
+    ours = ivalue.load(archive_of(torch.jit.script(Mesh())))
+    examples = [(torch.randn(rows, 3, dtype=torch.float64).numpy(),) for rows in (6, 9)]
+    for (x,) in examples:
+        compared(ours(x), Mesh()(torch.tensor(x)))
+    pytest.importorskip("onnxruntime")
+    ivalue.export(ours, tmp_path / "model.onnx", examples)
+
+
+def test_missing_follows_a_call_through_an_interface():
+    @torch.jit.interface
+    class Term(torch.nn.Module):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            pass
+
+    class Bessel(torch.nn.Module):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return torch.special.i0e(x) * torch.special.i1e(x.detach())
+
+    class Model(torch.nn.Module):
+        def forward(self, x: torch.Tensor):
+            return torch.autograd.grad([self.term.forward(x.requires_grad_()).sum()], [x])
+
+    Model.__annotations__ = {"term": Term}
+    model = Model()
+    model.term = Bessel()
+    assert ivalue.load(archive_of(torch.jit.script(model))).missing() == ["aten::special_i0e"]
 
 
 def test_an_operator_without_a_derivative_is_listed_and_raises_until_it_gets_one(monkeypatch):

@@ -14,7 +14,7 @@ from tests.passes.operator_calls import calls_of
 
 SKIPPED = object()
 # Only what a rule cannot know may stop it.
-FAIR_REASONS = ("singular values", "running statistics", "noise", "row to row", "real ", "bits")
+FAIR_REASONS = ("default driver", "running statistics", "noise", "row to row", "real ", "bits")
 # Which of equal elements is picked is not specified, nor what torch keeps for its backward pass.
 UNCOMPARED = {"median": (1,), "kthvalue": (1,), "_embedding_bag": (1, 2, 3)}
 UNCOMPARED |= dict.fromkeys(["embedding_bag", "_embedding_bag_forward_only"], (1, 2, 3))

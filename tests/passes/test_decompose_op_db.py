@@ -29,7 +29,8 @@ from tests.passes.operator_calls import bound, graph_of, run
 from tests.passes.sweeps import FAIR_REASONS, SKIPPED, print_problems, results_problem, sweep
 
 SHARDS = 4
-WITHOUT_DECOMPOSITION = {"grid_sampler", "_fft_c2c", "_fft_r2c", "_fft_c2r"}
+WITHOUT_DECOMPOSITION = {"_fft_c2c", "_fft_r2c", "_fft_c2r", "linalg_svd", "linalg_svdvals"}
+WITHOUT_DECOMPOSITION |= {"linalg_pinv.atol_rtol_tensor", "linalg_matrix_rank"}
 
 
 def has_rule(schema):

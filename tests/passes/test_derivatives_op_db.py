@@ -27,8 +27,8 @@ from tests.passes.sweeps import FAIR_REASONS, SKIPPED, print_problems, sweep
 SHARDS = 4
 TENSORS = model.ListType(model.TENSOR)
 GRADIENTS = model.ListType(model.OptionalType(model.TENSOR))
-# Only the data of these layers has a derivative.
-BY_FIRST_ONLY = ("conv", "_conv")
+# Each vector has the sign that LAPACK's build gives it. tests/gradients has what is free of that.
+WITH_ANY_SIGNS = ("aten::linalg_eigh", "aten::linalg_svd", "aten::svd")
 
 
 def is_real(value):
@@ -40,11 +40,11 @@ def weights_for(tensors):
     return [torch.arange(1.0, x.numel() + 1).to(x.dtype).sin().reshape(x.shape) for x in tensors]
 
 
-def by_torch(operator, args, kwargs, only_first):
+def by_torch(operator, args, kwargs):
     """Return the arguments, which of their tensors count, and the gradients of both orders."""
     args, kwargs = tree_map(lambda x: x.clone() if is_tensor(x) else x, (args, kwargs))
     tensors = list(filter(is_tensor, tree_leaves((args, kwargs))))
-    places = [at for at, x in enumerate(tensors) if is_real(x)][: 1 if only_first else None]
+    places = [at for at, x in enumerate(tensors) if is_real(x)]
     inputs = [tensors[at].requires_grad_() for at in places]
     results = list(enumerate(tree_leaves(operator(*args, **kwargs))))
     results = {at: x for at, x in results if is_real(x) and x.requires_grad}
@@ -99,13 +99,10 @@ def by_us(schema, arguments, symbolic, wanted, seeds, weights):
 
 
 def problem_of(schema, operator, args, kwargs, symbolic):
-    name = schema.name.removeprefix("aten::")
     arguments = bound(schema, args, kwargs)
     try:
         with warnings.catch_warnings(action="ignore"):
-            inputs, _, seeds, first, second = by_torch(
-                operator, args, kwargs, name.startswith(BY_FIRST_ONLY)
-            )
+            inputs, _, seeds, first, second = by_torch(operator, args, kwargs)
     except Exception:
         return None  # torch has no derivative here
     if any(it.dtype != torch.float64 for it in seeds.values()):
@@ -114,7 +111,7 @@ def problem_of(schema, operator, args, kwargs, symbolic):
         ours = by_us(schema, arguments, symbolic, len(inputs), seeds, second and weights_for(first))
     except ivalue.GraphError as error:
         is_open = symbolic and "its rule does not know" in str(error)
-        if is_open or any(it in str(error) for it in (*FAIR_REASONS, "frequencies")):
+        if is_open or any(it in str(error) for it in FAIR_REASONS):
             return None
         raise
     for at, (our, their) in enumerate(zip(ours, [*first, *(second or ())], strict=True)):
@@ -134,6 +131,8 @@ def _problem_of_sample(schema, operator, args, kwargs, symbolic):
     is_random &= "attention" not in schema.name or bool(bound(schema, args, kwargs)[4])
     if (
         is_random
+        or schema.name in WITH_ANY_SIGNS
+        or kwargs.get("driver") not in (None, "gelsy")
         or not has_derivative(schema)
         or not any(map(is_real, tree_leaves((args, kwargs))))
     ):

@@ -20,7 +20,8 @@ from ivalue.ir.program import Program
 from ivalue.ir.structures import Fixed
 from ivalue.operators.kernel_table import Function
 from ivalue.operators.preparing import PREPARING
-from ivalue.passes.differentiate.assumptions import FAILED, Assumptions, Branches, corrected
+from ivalue.passes.differentiate.assumptions import Assumptions, Branches, corrected
+from ivalue.passes.differentiate.autograd import FAILED
 from ivalue.passes.differentiate.gradient_programs import gradient_program
 from ivalue.passes.differentiate.table import rule_revision
 from ivalue.passes.flat.examples import (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 from ivalue.errors import Error
@@ -71,11 +72,14 @@ def _without_derivatives(linker: ModelLinker, methods: Iterable[FunctionDefiniti
 
     reached = {graph: linker.reached_from(graph) for graph in linker.graphs_of(methods)}
     called = {callee for callees in reached.values() for callee in callees[1:]}
+    inlined = cache(lambda graph: fold_constants(inline(graph.clone(), linker)))
     found = set()
     for graph, callees in reached.items():
         if graph not in called and any(Linker().calls_autograd(it) for it in callees):
             with suppress(Error):
-                found |= without_derivatives(fold_constants(inline(graph.clone(), linker)))
+                found |= without_derivatives(
+                    inlined(graph), lambda call: map(inlined, linker.callees(call))
+                )
     return found
 
 

@@ -101,6 +101,9 @@ class Decomposer(Builder):
     def is_kept(self, schema: Schema) -> bool:
         return schema.name in self.keep or schema.full_name in self.keep
 
+    def has_rule(self, schema: Schema) -> bool:
+        return bool(find_rule(NORMAL_FORMS, schema) or find_rule(DECOMPOSITIONS, schema))
+
     def apply(self, schema: Schema, arguments: list[Handle]) -> list[Handle]:
         rule = find_rule(NORMAL_FORMS, schema)
         return self._by_rule(rule, schema, arguments) if rule else self.emit(schema, arguments)
@@ -151,7 +154,7 @@ class Decomposer(Builder):
         if schema.name in ("aten::__is__", "aten::__isnot__") and any(it is None for it in inputs):
             if not any(isinstance(it, Unknown) for it in inputs):
                 return [(inputs[0] is inputs[1]) == (schema.name == "aten::__is__")]
-        elif find_rule(NORMAL_FORMS, schema) or find_rule(DECOMPOSITIONS, schema):
+        elif self.has_rule(schema):
             try:
                 return self.apply(schema, inputs)
             except GIVING_UP as error:

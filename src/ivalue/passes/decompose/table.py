@@ -1,7 +1,7 @@
 """The core operators, and the tables that rules register in.
 
 A rule takes every argument of its overload by position, as a handle. One registered for an operator
-serves all its overloads on tensors that have none of their own.
+serves all its overloads on tensors that have none of their own, and "name." only the unnamed one.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ _FAMILIES = (
     *("arithmetic", "pointwise", "creation", "shapes", "indexing", "scattering", "reductions"),
     *("products", "linalg", "layers", "windows", "attention", "losses"),
     *("pooling", "interpolation", "fourier", "sequences", "factorizations", "quantization"),
-    *("special", "statistics", "aliases"),
+    *("sampling", "special", "statistics", "aliases"),
 )
 
 
@@ -88,4 +88,5 @@ def find_rule(table: dict[str, Rule], schema: Schema) -> Rule | None:
     """Return the rule of an overload."""
     if schema.is_mutable or is_builtin(schema.full_name):
         return None
-    return table.get(schema.full_name) or table.get(schema.name)
+    own = schema.full_name + "." * (schema.full_name == schema.name)
+    return table.get(own) or table.get(schema.name)

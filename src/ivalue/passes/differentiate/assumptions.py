@@ -18,7 +18,7 @@ from ivalue.ir.guards import Check
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.operations import Operation
 from ivalue.operators.dims import wrap_dims
-from ivalue.passes.differentiate.autograd import SITE
+from ivalue.passes.differentiate.autograd import ABSENT, FAILED, SITE
 from ivalue.passes.flat.evaluator import FlatEvaluator
 from ivalue.passes.flat.examples import shapes_of
 from ivalue.passes.flat.inputs import CallStart
@@ -30,8 +30,6 @@ from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types import model
 from ivalue.types.model import ListType, TensorType, Type
 from ivalue.types.sizes import SymInt, is_nonnegative, match_sizes, substitute
-
-FAILED = "the call does not run as the program's examples did, at assumption "
 
 
 class Branches(IntEnum):
@@ -59,7 +57,7 @@ class Assumptions:
 
 def corrected(guesses: dict[int, int], message: str) -> dict[int, int]:
     """Return the outcomes that are known once a run has failed one of its checks."""
-    failed, *count = map(int, message.removeprefix(FAILED).split())
+    failed, *count = map(int, message.removeprefix(FAILED).partition(":")[0].split())
     known = {at: it for at, it in guesses.items() if at <= failed}
     if failed in known:
         known[failed] = count[0] if count else not known[failed]
@@ -69,7 +67,7 @@ def corrected(guesses: dict[int, int], message: str) -> dict[int, int]:
 class _Operators(TypedOperators):
     def __init__(self, residual: TypedResidual, start: CallStart, assumed: Assumptions) -> None:
         super().__init__(residual, start)
-        self._assumed, self._checks, self._sites = assumed, 0, 0
+        self._assumed, self._checks, self._gradient_count = assumed, 0, 0
         self._examples: dict[Value, list[Any]] = {}
         """For some bools and floats, their value in each example."""
 
@@ -179,12 +177,23 @@ class _Operators(TypedOperators):
                 result = self.call("aten::select", result, dim, 0)
         return self.call("aten::alias", x) if result is x else result
 
-    def _add_site(self, node: Node, inputs: list[Value]) -> Node:
-        self._sites += 1
-        added = self.residual.copy(node, inputs).set_attribute(SITE, self._sites)
+    def _add_site(
+        self, node: Node, inputs: list[Value], count: int, may_be_absent: bool
+    ) -> tuple[Node, list[int]]:
+        """Add a node that gives `count` gradients. Return it, and which are taken not to exist."""
+        site, assumed = self._gradient_count + 1, self._assumed
+        self._gradient_count += count
+        absent = [
+            at
+            for at in range(count if may_be_absent else 0)
+            if (site, at) in assumed.unused or not assumed.guesses.setdefault(-site - at, True)
+        ]
+        added = self.residual.copy(node, inputs).set_attribute(SITE, site)
+        if absent:
+            added.set_attribute(ABSENT, absent)
         added.overload = str(node.kind)
         self.residual.effects.append(added)
-        return added
+        return added, absent
 
     def _like(self, value: Value, x: Term) -> Term:
         value.type = self.residual.type_of(x)
@@ -194,24 +203,25 @@ class _Operators(TypedOperators):
         """Each has the type of its tensor, unless it is known not to exist."""
         residual = self.residual
         lists = [it if it.items is None else residual.new_list(it.type, it.items) for it in terms]
-        call = self._add_site(node, list(map(residual.escaped, lists)))
+        allows_unused = terms[5].constant is not False
+        values = list(map(residual.escaped, lists))
+        call, absent = self._add_site(node, values, len(inputs), allows_unused)
         types: list[Type] = [node.output.type.parts[0]] * len(inputs)
         items = []
         for at, value in enumerate(residual.add("prim::ListUnpack", call.outputs, types).outputs):
-            is_unused = (self._sites, at) in self._assumed.unused
             items.append(
                 residual.from_payload(None, model.NONE)
-                if is_unused
+                if at in absent
                 else self._like(value, inputs[at])
             )
         return residual.new_list(node.output.type, items)
 
     def _stored_gradient(self, node: Node, x: Term) -> Term:
-        value = self._add_site(node, [self.residual.escaped(x)]).output
-        if (self._sites, 0) in self._assumed.unused:
+        call, absent = self._add_site(node, [self.residual.escaped(x)], 1, True)
+        if absent:
             is_tensor = isinstance(node.output.type, TensorType)
             return self.residual.from_payload(UNDEFINED if is_tensor else None, node.output.type)
-        return self._like(value, x)
+        return self._like(call.output, x)
 
 
 class AssumingEvaluator(FlatEvaluator):

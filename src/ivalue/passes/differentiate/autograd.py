@@ -9,7 +9,6 @@ from ivalue.ir.graph import Graph
 from ivalue.ir.linking import AUTOGRAD_CALLS
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.program import Program
-from ivalue.ir.traversal import reached
 from ivalue.ir.verifier import refusal
 from ivalue.operators.kernel_table import find_kernel
 from ivalue.operators.schemas import Schema
@@ -18,24 +17,36 @@ from ivalue.passes.builder.handles import Handle, Tensor, Unknown, leaves
 from ivalue.passes.decompose.operands import cast, full, is_complex, require_sizes, zeros_like
 from ivalue.passes.decompose.rewriting import Decomposer
 from ivalue.passes.differentiate import table
+from ivalue.passes.differentiate.cotangents import Condition, Cotangent, Gradient
 from ivalue.passes.differentiate.dependence import (
-    DETACHING,
     MARKS,
     READING_ONLY_TYPES,
     Dependence,
     may_have_gradient,
 )
 from ivalue.passes.differentiate.no_ops import returns_its_argument
-from ivalue.passes.differentiate.reverse import Sweep, checked_like, no_derivative
+from ivalue.passes.differentiate.reverse import ModelsBody, Sweep, checked_like, no_derivative
 from ivalue.passes.differentiate.scopes import enclosing, pass_out_of_branches
+from ivalue.passes.differentiate.targets import (
+    follows_from_constants,
+    has_other_names,
+    listed,
+    targets_in,
+)
 from ivalue.passes.node_effects import info_of
 from ivalue.passes.rows_last import with_rows_last
 from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types.model import TensorType
 from ivalue.values.collector import collector_paused
 
+FAILED = "the call does not run as the program's examples did, at assumption "
 SITE = "gradient_site"
-"""The attribute that numbers a node whose gradients have been taken to exist."""
+"""The attribute of a node whose gradients have been taken to exist: the number of its first one.
+
+That the gradient numbered n exists is the assumption numbered -n.
+"""
+ABSENT = "absent_gradients"
+"""The attribute with the positions of those that have been taken not to exist."""
 _UNUSED = (
     "The differentiated Tensor at index {} appears to not have been used in the graph. "
     "Set allow_unused=True if this is the desired behavior."
@@ -55,27 +66,6 @@ def differentiate(program: Program) -> set[tuple[int, int]]:
     return differentiation.unused
 
 
-def listed(value: Value, user: Node) -> Sequence[Value]:
-    """Return the tensors that one of autograd's nodes is given, alone or in a list."""
-    if isinstance(value.type, TensorType):
-        return [value]
-    if value.node.kind != "prim::ListConstruct" or not all(
-        it.kind in (*AUTOGRAD_CALLS, "aten::len", "aten::__getitem__") for it, _ in value.uses
-    ):
-        raise refusal(f"the tensors that {user.kind} takes are not known before the run", user)
-    return value.node.inputs
-
-
-def targets_in(graph: Graph) -> list[Value]:
-    """Return the values whose gradients are asked for."""
-    asking = [
-        (it, int(it.kind == "aten::grad"))
-        for it in graph.walk()
-        if it.kind in ("aten::grad", "prim::grad")
-    ]
-    return [value for node, at in asking for value in listed(node.input(at), node)]
-
-
 class _Differentiation(Decomposer):
     """Autograd goes by the identity of tensors, so each target gets a node that nothing shares."""
 
@@ -93,7 +83,7 @@ class _Differentiation(Decomposer):
         self._on_path = flow.after(self._targets) & flow.before(ends)
         self._leaves: dict[Value, Handle] = {}
         """By the source's value, the handle from which on it requires a gradient."""
-        self._stored: dict[Value, tuple[Block, Tensor]] = {}
+        self._stored: dict[Value, tuple[Block, Gradient]] = {}
         """What `backward` has left in `.grad`."""
         self._is_enabled = True
 
@@ -195,7 +185,8 @@ class _Differentiation(Decomposer):
             self.handles.update(outer[1])
             return results
 
-        return loop(count, condition, carried, body, [value.type for value in node.outputs])
+        types = [value.type for value in node.outputs]
+        return loop(count, condition, carried, ModelsBody(body), types)
 
     def _mark(self, node: Node, x: Handle, requires: Handle = False) -> None:
         value = node.input(0)
@@ -229,30 +220,38 @@ class _Differentiation(Decomposer):
             self._check_target(node, value)
         found = self._swept(node, outputs, seeds or [None] * len(outputs), handles)
         if creates_graph is False:
-            found = [it if it is None else it.detach() for it in found]
+            found = [it and Gradient(it.tensor.detach(), it.exists) for it in found]
         if not is_grad:
             for value, gradient in zip(wanted, found, strict=True):
                 self._store(value, gradient)
             return []
         for at, gradient in enumerate(found):
-            if gradient is None and not inputs[5]:
-                self._raise(_UNUSED.format(at))
-            elif gradient is None and node.has_attribute(SITE):
-                self.unused.add((node.attribute(SITE), at))
+            if not inputs[5]:
+                self._require(gradient is not None and gradient.exists, _UNUSED.format(at))
+            else:
+                self._check_assumption(node, at, gradient)
         is_strict = node.has_attribute(SITE) or not inputs[5]
-        return [
-            [
-                zeros_like(x) if it is None and is_strict else it
-                for it, x in zip(found, handles, strict=True)
-            ]
-        ]
+        absent = [zeros_like(x) if is_strict else None for x in handles]
+        return [[it.tensor if it else other for it, other in zip(found, absent, strict=True)]]
 
-    def _raise(self, message: str) -> None:
-        self.call("_assert_scalar.", [False, message], {})
+    def _require(self, holds: Condition, message: str) -> None:
+        if holds is not True:
+            self.call("_assert_scalar.", [holds, message], {})
+
+    def _check_assumption(self, node: Node, at: int, gradient: Gradient | None) -> None:
+        """Have each run check that a gradient exists, or does not, as the program takes it to."""
+        site = node.attribute(SITE) if node.has_attribute(SITE) else 0
+        if gradient is None:
+            self.unused |= {(site, at)} if node.has_attribute(SITE) else set()
+            return
+        holds = gradient.exists
+        if node.has_attribute(ABSENT) and at in node.attribute(ABSENT):
+            holds = self.call("__not__.", [holds], {})
+        self._require(holds, f"{FAILED}{-site - at}: a gradient exists for some inputs only")
 
     def _swept(
         self, node: Node, outputs: list[Tensor], seeds: list[Handle], targets: list[Tensor]
-    ) -> list[Tensor | None]:
+    ) -> list[Gradient | None]:
         starts = [it.value for it in targets]
         # What an open loop carries may come to depend on a target that was made before it.
         shared = (
@@ -280,7 +279,7 @@ class _Differentiation(Decomposer):
             if block is not None and block.owner is not None and value.node is block.param_node:
                 raise refusal("cannot follow a gradient into the earlier turns of a loop", node)
         totals = [sweep.total(it.value) for it in targets]
-        found = [it if it is None else _conjugate(it) for it in totals]
+        found = [it and Gradient(_conjugate(it.tensor), it.exists) for it in totals]
         pass_out_of_branches(self)
         return found
 
@@ -293,13 +292,13 @@ class _Differentiation(Decomposer):
         target = self.handles[value]
         if not may_have_gradient(target.value.type):
             raise refusal(f"a tensor of dtype {target.dtype} has no gradient", node)
-        if _is_constant(value, self._marked):  # what was computed from it has been folded
+        if follows_from_constants(value, self._marked):  # what was computed from it has been folded
             raise refusal(
                 "what follows from weights and constants alone has no gradient here", node
             )
         made = target.value.node
         is_marked = value in self._marked and self._leaves.get(value) is target
-        if made.kind == "aten::alias" and not is_marked and _has_other_names(made.input(0)):
+        if made.kind == "aten::alias" and not is_marked and has_other_names(made.input(0)):
             raise refusal("cannot tell which tensor a gradient is asked for", node)
 
     def _read_later(self) -> list[Value]:
@@ -314,24 +313,26 @@ class _Differentiation(Decomposer):
     def _is_visible(self, block: Block | None) -> bool:
         return block in enclosing(self.block)
 
-    def _store(self, value: Value, gradient: Tensor | None) -> None:
+    def _store(self, value: Value, gradient: Gradient | None) -> None:
         if gradient is not None:
             block, earlier = self._stored.get(value, (self.handles[value].value.node.block, None))
-            is_sum = earlier is not None and earlier.value.node.block is not None
+            if earlier is not None and earlier.tensor.value.node.block is not None:
+                both = Cotangent(self.handles[value])
+                for term in earlier, gradient:
+                    both.add(*term)
+                gradient = both.total()
             # A block that does not enclose the reader makes `_stored_gradient` refuse.
-            place = self.block if block is self.block else Graph()
-            self._stored[value] = place, earlier + gradient if is_sum else gradient
+            self._stored[value] = self.block if block is self.block else Graph(), gradient
 
     def _stored_gradient(self, node: Node) -> Handle:
-        if node.input(0) not in self._stored:
-            if node.has_attribute(SITE):
-                self.unused.add((node.attribute(SITE), 0))
-                return zeros_like(self.handles[node.input(0)])
-            return self.known(UNDEFINED)
-        block, gradient = self._stored[node.input(0)]
+        block, gradient = self._stored.get(node.input(0), (self.block, None))
         if not self._is_visible(block):
             raise refusal("whether `backward` has run is not known before the run", node)
-        return gradient
+        self._check_assumption(node, 0, gradient)
+        if gradient is not None:
+            return gradient.tensor
+        is_strict = node.has_attribute(SITE)
+        return zeros_like(self.handles[node.input(0)]) if is_strict else self.known(UNDEFINED)
 
     def distinct(self, name: str, x: Tensor) -> Tensor:
         schema = self.schema_of(f"{name}.")
@@ -349,27 +350,3 @@ def _detached(result: Handle, inputs: list[Handle]) -> Handle:
         return list(map(partial(_detached, inputs=inputs), result))
     is_recorded = isinstance(result, Tensor) and may_have_gradient(result.value.type)
     return result.detach() if is_recorded and result.constant is None else result
-
-
-def _is_constant(value: Value, marked: set[Value]) -> bool:
-    sources = reached([value], lambda it: it.node.inputs)
-    return not any(
-        it in marked or it.node.blocks or it.node.kind == "prim::Param" for it in sources
-    )
-
-
-def _has_other_names(value: Value) -> bool:
-    """Whether a branch or loop passes on a tensor that is also used under its earlier name."""
-    node = value.node
-    if node.kind == "prim::If":
-        sources = [block.outputs[value.offset] for block in node.blocks]
-    elif node.kind == "prim::Loop":
-        sources = [node.input(value.offset + 2), node.blocks[0].outputs[value.offset + 1]]
-    else:
-        return False
-    uses = [sum(not _is_query(user) for user, _ in it.uses) for it in sources]
-    return max(uses) > 1 or any(map(_has_other_names, sources))
-
-
-def _is_query(node: Node) -> bool:
-    return node.kind in DETACHING or ((info := info_of(node)) is not None and info.is_query)

@@ -1,12 +1,20 @@
-"""Sum the gradients that reach a tensor, without first spreading each into zeros of full size."""
+"""Sum the gradients that reach a tensor, without first spreading each into zeros of full size.
+
+A gradient may exist in some runs only, as a branch or the turns of a loop decide. It then comes
+with a bool that says so. Where that is false its elements mean nothing: zeros that went through a
+rule may have become NaN.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeAlias
 
-from ivalue.passes.builder.handles import Tensor
+from ivalue.passes.builder.control_flow import branch
+from ivalue.passes.builder.handles import Tensor, Unknown, call
 from ivalue.passes.decompose.operands import cat, fixed, full, replaced, zeros_like
+
+Condition: TypeAlias = bool | Unknown
 
 
 class Part(NamedTuple):
@@ -24,9 +32,52 @@ class Update(NamedTuple):
     add_to: Callable[[Tensor], Tensor]
 
 
+class Gradient(NamedTuple):
+    tensor: Tensor
+    exists: Condition = True
+
+    def or_zeros(self) -> Tensor:
+        if isinstance(self.exists, bool):
+            return self.tensor
+        # Unlike `where`, a branch also keeps the next derivative away from those elements.
+        (result,) = branch(self.exists, lambda: [self.tensor], lambda: [zeros_like(self.tensor)])
+        return result.reshape(self.tensor.shape)  # type: ignore[no-any-return]
+
+
+def any_of(conditions: Iterable[Condition]) -> Condition:
+    given = dict.fromkeys(conditions)
+    if any(it is True for it in given):
+        return True
+    result: Condition = False
+    for it in given:
+        if it is not False:
+            result = it if result is False else call("__or__.bool", result, it)
+    return result
+
+
 class Cotangent:
     """The gradient of `tensor` so far."""
 
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self._sums: dict[Condition, _Sum] = {}
+        """By the condition without which their terms mean nothing."""
+        self._conditions: list[Condition] = []
+
+    def add(
+        self, term: Tensor | Part | Update, exists: Condition = True, *, else_zeros: bool = False
+    ) -> None:
+        """`else_zeros` promises that the term is zeros in the runs in which it does not exist."""
+        self._conditions.append(exists)
+        self._sums.setdefault(True if else_zeros else exists, _Sum(self.tensor)).add(term)
+
+    def total(self) -> Gradient:
+        terms = [Gradient(it.total(), exists) for exists, it in self._sums.items()]
+        tensors = [it.or_zeros() for it in terms] if len(terms) > 1 else [terms[0].tensor]
+        return Gradient(sum(tensors[1:], tensors[0]), any_of(self._conditions))
+
+
+class _Sum:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self._sum: Tensor | None = None

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import AUTOGRAD_CALLS
+from ivalue.ir.nodes import Node
 from ivalue.operators.functional_forms import functional_forms
 from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.op_info import op_info
@@ -14,9 +17,6 @@ from ivalue.passes.differentiate import table
 from ivalue.passes.differentiate.dependence import DETACHING, MARKS, Dependence, may_have_gradient
 from ivalue.passes.node_effects import info_of
 from ivalue.types import model
-
-# These decompose, but into operators that have no derivative.
-_DEAD_ENDS = tuple(f"aten::{name}" for name in ("fft_", "stft", "istft", "grid_sampler"))
 
 
 def has_derivative(schema: Schema) -> bool:
@@ -32,28 +32,45 @@ def has_derivative(schema: Schema) -> bool:
     results = op_info(schema).infer([it.type for it in schema.arguments])
     if not any(isinstance(it, model.Type) and may_have_gradient(it) for it in results):
         return True
-    is_core = schema.full_name in decompositions.CORE
-    tables = (decompositions.NORMAL_FORMS, decompositions.DECOMPOSITIONS)
-    is_decomposed = any(decompositions.find_rule(it, schema) for it in tables)
-    if is_core:
+    if schema.full_name in decompositions.CORE:
         return True  # it makes a tensor from numbers
-    return is_decomposed and not schema.name.startswith(_DEAD_ENDS)
+    tables = (decompositions.NORMAL_FORMS, decompositions.DECOMPOSITIONS)
+    return any(decompositions.find_rule(it, schema) for it in tables)
 
 
-def without_derivatives(graph: Graph) -> set[str]:
-    """Return such overloads of a graph whose calls have been inlined."""
+def without_derivatives(graph: Graph, callees: Callable[[Node], Iterable[Graph]]) -> set[str]:
+    """Return such overloads of a graph whose calls have been inlined.
+
+    Calls through interfaces remain. `callees` gives the graphs that one may reach, inlined too.
+    """
+    found, pending = set[str](), [(graph, False)]
+    seen = set(pending)
+    for current, is_on_path in pending:
+        met = _on_paths(current, is_on_path)
+        infos = filter(None, map(info_of, met))
+        found |= {it.schema.full_name for it in infos if not has_derivative(it.schema)}
+        calls = (node for node in current.walk() if node.kind == "prim::CallMethod")
+        pending += (fresh := {(it, node in met) for node in calls for it in callees(node)} - seen)
+        seen |= fresh
+    return found
+
+
+def _on_paths(graph: Graph, is_on_path: bool) -> set[Node]:
+    """Return the nodes that a gradient may pass, also from its outputs if it `is_on_path`."""
     calls = [node for node in graph.walk() if node.kind in AUTOGRAD_CALLS]
     asked = [node.input(1) for node in calls if node.kind == "aten::grad"]
     asked += [node.input(0) for node in graph.find_all("prim::grad")]
+    ends = [node.input(0) for node in calls]
     detaching = [node for node in graph.walk() if node.kind in DETACHING]
     # A gradient is often asked for by a name that a dict gives to the tensor.
     same = sharing(graph, model.TENSOR, skipped={*calls, *detaching})
+    starts = [it for value in asked for it in same.get(value, ())]
+    if is_on_path:
+        starts, ends = [*starts, *graph.inputs[1:]], [*ends, *graph.outputs]
     flow = Dependence(graph)
-    reached = flow.after(it for value in asked for it in same.get(value, ()))
-    needed = flow.before(node.input(0) for node in calls)
+    reached, needed = flow.after(starts), flow.before(ends)
     return {
-        info.schema.full_name
+        node
         for node in graph.walk()
         if not reached.isdisjoint(node.inputs) and not needed.isdisjoint(node.outputs)
-        if (info := info_of(node)) is not None and not has_derivative(info.schema)
     }

@@ -17,9 +17,10 @@ from ivalue.ir.overloads import add_call
 from ivalue.ir.program import Program
 from ivalue.ir.verifier import refusal
 from ivalue.passes.differentiate.assumptions import AssumingEvaluator, Assumptions, Branches
-from ivalue.passes.differentiate.autograd import differentiate, targets_in
+from ivalue.passes.differentiate.autograd import differentiate
 from ivalue.passes.differentiate.dependence import DETACHING, MARKS, Dependence
 from ivalue.passes.differentiate.no_ops import returns_its_argument
+from ivalue.passes.differentiate.targets import targets_in
 from ivalue.passes.flat.examples import shapes_of, shared_symbols
 from ivalue.passes.flat.flattening import flat_program
 from ivalue.passes.flat.inputs import Sizes

@@ -10,7 +10,7 @@ import math
 from functools import partial
 
 from ivalue.passes.builder.handles import Number, Tensor, call
-from ivalue.passes.decompose.operands import cast, number_of, where, zeros_like
+from ivalue.passes.decompose.operands import cast, is_complex, number_of, where, zeros_like
 from ivalue.passes.decompose.rules.pointwise import GELU_CUBIC, GELU_SCALE
 from ivalue.passes.differentiate.table import derivatives
 from ivalue.types.dtypes import DType
@@ -40,15 +40,23 @@ derivatives("sinh", lambda g, r, x: g * x.cosh())
 derivatives("cosh", lambda g, r, x: g * x.sinh())
 derivatives("tanh", lambda g, r, x: g * (1 - r * r))
 derivatives("asinh", lambda g, r, x: g / (x * x + 1).sqrt())
-derivatives("acosh", lambda g, r, x: g / (x * x - 1).sqrt())
+derivatives("acosh", lambda g, r, x: g / (r.sinh() if is_complex(x) else (x * x - 1).sqrt()))
 derivatives("atanh", lambda g, r, x: g / (1 - x * x))
 derivatives("erf", lambda g, r, x: g * (-x * x).exp() * _ERF_SLOPE)
 derivatives("erfc", lambda g, r, x: g * (-x * x).exp() * -_ERF_SLOPE)
 derivatives("erfinv", lambda g, r, x: g * (r * r).exp() / _ERF_SLOPE)
 derivatives("special_ndtri", lambda g, r, x: g * (r * r * 0.5).exp() * math.sqrt(2 * math.pi))
+derivatives("special_erfcx", lambda g, r, x: g * (x * r * 2 - _ERF_SLOPE))
+derivatives(
+    "special_log_ndtr", lambda g, r, x: g * (x * x * -0.5 - r).exp() / math.sqrt(2 * math.pi)
+)
+derivatives("i0 special_i0", lambda g, r, x: g * x.special_i1())
+derivatives("special_i1", lambda g, r, x: g * where(x.eq(0), 0.5, x.i0() - r / x))
 derivatives("lgamma", lambda g, r, x: g * x.digamma())
 derivatives("digamma", lambda g, r, x: g * call("polygamma.", 1, x))
-derivatives("polygamma", None, lambda g, r, order, x: g * call("polygamma.", order + 1, x))
+derivatives(
+    "polygamma special_polygamma", None, lambda g, r, order, x: g * call("polygamma.", order + 1, x)
+)
 derivatives("special_entr", lambda g, r, x: g * (-1 - x.log()))
 derivatives("sigmoid", lambda g, r, x: g * ((1 - r) * r))
 derivatives("relu", lambda g, r, x: where(r <= 0, 0, g))
@@ -130,11 +138,13 @@ def _by_base(g: Tensor, r: Tensor, x: Tensor, exponent: Tensor) -> Tensor:
     return slope if is_never_zero else where(exponent.eq(0), 0, slope)
 
 
-_broadcasting(
-    "pow.Tensor_Tensor",
-    _by_base,
-    lambda g, r, x, exponent: g * where(x.eq(0) & (exponent >= 0), 0, r * x.log()),
-)
+def _by_exponent(g: Tensor, r: Tensor, x: Tensor, exponent: Tensor) -> Tensor:
+    is_flat = x.eq(0) & (exponent.real() >= 0)
+    is_flat = is_flat & exponent.imag().eq(0) if is_complex(exponent) else is_flat
+    return g * where(is_flat, 0, r * x.log())
+
+
+_broadcasting("pow.Tensor_Tensor", _by_base, _by_exponent)
 
 
 def _elu(g: Tensor, r: Tensor, x: Tensor, alpha: Number, scale: Number, rate: Number) -> Tensor:

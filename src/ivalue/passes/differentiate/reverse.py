@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from ivalue.errors import MissingOperatorError
 from ivalue.ir.locations import located
@@ -16,7 +17,14 @@ from ivalue.passes.builder.graph_builder import Builder, Step
 from ivalue.passes.builder.handles import Handle, Tensor, Unknown, emit, leaves
 from ivalue.passes.decompose.operands import cast, is_complex, zeros_like
 from ivalue.passes.decompose.rewriting import Decomposer
-from ivalue.passes.differentiate.cotangents import Cotangent, Part, Update
+from ivalue.passes.differentiate.cotangents import (
+    Condition,
+    Cotangent,
+    Gradient,
+    Part,
+    Update,
+    any_of,
+)
 from ivalue.passes.differentiate.dependence import Dependence, may_have_gradient
 from ivalue.passes.differentiate.scopes import enclosing, without_symbols
 from ivalue.passes.differentiate.table import find_derivative, users_derivative
@@ -39,6 +47,13 @@ def checked_like(builder: Builder, result: Unknown, like: Tensor) -> Tensor:
     return found
 
 
+class ModelsBody(partial[Sequence[Handle]]):
+    """Marks the body of a loop that the model has, and that is not the inside of an operator.
+
+    Only there can the number of turns decide whether a gradient exists.
+    """
+
+
 class Sweep:
     """Only `active` values get gradients, which with `is_final` are not differentiated again."""
 
@@ -46,17 +61,25 @@ class Sweep:
         self._builder, self._active, self._is_final = builder, active, is_final
         self.cotangents: dict[Value, Cotangent] = {}
 
-    def add(self, x: Tensor, term: Tensor | Part | Update) -> None:
-        if x.value in self._active:
-            self.cotangents.setdefault(x.value, Cotangent(x)).add(term)
+    def add(
+        self,
+        x: Tensor,
+        term: Tensor | Part | Update,
+        exists: Condition = True,
+        *,
+        else_zeros: bool = False,
+    ) -> None:
+        if x.value in self._active and exists is not False:
+            cotangent = self.cotangents.setdefault(x.value, Cotangent(x))
+            cotangent.add(term, exists, else_zeros=else_zeros)
 
-    def seed(self, value: Value, gradient: Tensor | None, node: Node) -> None:
+    def seed(self, value: Value, gradient: Gradient | None, node: Node) -> None:
         """Add the gradient of what a branch or loop passes on."""
         if gradient is not None and value in self._active:
             x = self._tensor(value, node)
-            self.add(x, gradient.reshape(x.shape))
+            self.add(x, gradient.tensor.reshape(x.shape), gradient.exists)
 
-    def total(self, value: Value) -> Tensor | None:
+    def total(self, value: Value) -> Gradient | None:
         return self.cotangents[value].total() if value in self.cotangents else None
 
     def _tensor(self, value: Value, node: Node) -> Tensor:
@@ -85,12 +108,13 @@ class Sweep:
         derivative = step and find_derivative(step.schema)
         if step is None or derivative is None:
             raise self._without_rule(node)
-        if not _is_analytic(step) and any(
+        is_users = users_derivative(step.schema) is not None
+        if is_users and any(
             isinstance(it, Tensor) and is_complex(it)
             for it in leaves([step.arguments, step.results])
         ):
             raise refusal(f"cannot differentiate {step.schema.name} on complex numbers", node)
-        gradients = [self._total_or_zeros(it) for it in step.results]
+        gradients, exists = self._of_results(step.results, with_zeros=is_users)
         given = (
             (gradients[0], step.results[0]) if len(gradients) == 1 else (gradients, step.results)
         )
@@ -107,7 +131,7 @@ class Sweep:
                 ):
                     if it.value in self._active:
                         x = self._tensor(it.value, node)
-                        self.add(x, self._fitted(own, x, derivative.broadcasts))
+                        self.add(x, self._fitted(own, x, derivative.broadcasts), exists)
         except UndecidedError as error:
             raise refusal(
                 f"the derivative of {step.schema.full_name} needs {error}", node
@@ -122,11 +146,22 @@ class Sweep:
             return refusal(f"cannot differentiate {step.schema.full_name}: {reason}", node)
         return no_derivative(step.schema, node)
 
-    def _total_or_zeros(self, result: Handle) -> Tensor | None:
-        if not isinstance(result, Tensor) or not may_have_gradient(result.value.type):
-            return None
-        total = self.total(result.value)
-        return zeros_like(result) if total is None else total
+    def _total_or_zeros(self, x: Tensor) -> Gradient:
+        return self.total(x.value) or Gradient(zeros_like(x), False)
+
+    def _of_results(
+        self, results: Sequence[Handle], with_zeros: bool
+    ) -> tuple[list[Tensor | None], Condition]:
+        """Return the gradient of each result of one operator, and whether any of them exists."""
+        get = self._total_or_zeros if with_zeros else lambda x: self.total(x.value)
+        found = [
+            get(it) if isinstance(it, Tensor) and may_have_gradient(it.value.type) else None
+            for it in results
+        ]
+        exists = any_of(it.exists for it in found if it is not None)
+        return [
+            it and (it.tensor if it.exists is exists else it.or_zeros()) for it in found
+        ], exists
 
     def _fitted(self, term: Handle, x: Tensor, broadcasts: bool) -> Tensor | Part | Update:
         if isinstance(term, Part | Update):
@@ -152,7 +187,7 @@ class Sweep:
         builder = self._builder
         gradients = list(map(self.total, node.outputs))
         back = builder.append(Node("prim::If", node.inputs))
-        sides: list[dict[Value, Tensor]] = []
+        sides: list[dict[Value, Gradient]] = []
         for block in node.blocks:
             with builder.inside(back.add_block(), like=block):
                 inner = Sweep(builder, self._active, self._is_final)
@@ -164,12 +199,13 @@ class Sweep:
         reached = [builder.tensors[value] for value in {**sides[0], **sides[1]}]
         for block, side in zip(back.blocks, sides, strict=True):
             with builder.inside(block):
-                side |= {x.value: zeros_like(x) for x in reached if x.value not in side}
-        results = [
-            merged(builder, back, sides[0][x.value], sides[1][x.value], None) for x in reached
-        ]
-        for x, result in zip(reached, results, strict=True):
-            self.add(x, result.reshape(x.shape))
+                absent = (x for x in reached if x.value not in side)
+                side |= {x.value: Gradient(zeros_like(x), False) for x in absent}
+        pairs = [[side[x.value] for side in sides] for x in reached]
+        results = [merged(builder, back, [*first], [*second], None) for first, second in pairs]
+        for x, pair, (result, exists) in zip(reached, pairs, results, strict=True):
+            is_exact = all(isinstance(it.exists, bool) for it in pair)
+            self.add(x, result.reshape(x.shape), exists, else_zeros=is_exact)
 
     def _loop(self, node: Node) -> None:
         """Go back through the turns, computing each again from the values that it began with."""
@@ -178,15 +214,20 @@ class Sweep:
             if _is_random(builder.steps.get(inner)):
                 raise refusal("cannot differentiate a loop that draws random numbers", inner)
         first, body = builder.loops[node]
-        count = len(first)
-        places = [at for at in range(count) if block.inputs[at + 1] in self._active]
-        ends = [self._total_or_zeros(self._tensor(node.outputs[at], node)) for at in places]
+        places = [at for at in range(len(first)) if block.inputs[at + 1] in self._active]
+        outputs = [self._tensor(node.outputs[at], node) for at in places]
+        if is_models := isinstance(body, ModelsBody):
+            ends = list(map(self._total_or_zeros, outputs))
+        else:
+            tensors, exists = self._of_results(outputs, with_zeros=True)
+            ends = [Gradient(it) for it in tensors if it is not None]
         turns = self._count_turns(node)
-        saved = self._save_turns(node, count) if self._is_final else None
-        active, is_final, captured = self._active, self._is_final, list[Tensor]()
-        found: dict[Tensor, None] = {}
+        saved = self._save_turns(node, len(first)) if self._is_final else None
+        active, captured, found = self._active, list[Tensor](), dict[Tensor, None]()
+        certain = {at for at, it in enumerate(ends) if it.exists is True}
+        """Which gradients of the carried values exist in every turn."""
 
-        def turn_back(index: Size, *carried: Tensor) -> Sequence[Handle]:
+        def turn_back(index: Size, *carried: Handle) -> Sequence[Handle]:
             turn = turns - 1 - index
             if saved is None:  # lists have no derivatives, so start from the beginning
                 state = loop(turn, True, first, lambda *it: [True, *body(*it)[1:]])
@@ -201,30 +242,30 @@ class Sweep:
             starts = [state[at] for at in places]
             outer = {it for it in active if not _is_inside(it, builder.block)}
             reach = Dependence(builder.block).after([*(it.value for it in starts), *outer])
-            inner = Sweep(builder, reach, is_final)
-            for at, gradient in zip(places, carried, strict=False):
+            inner, given = Sweep(builder, reach, self._is_final), _paired(carried, certain)
+            for at, gradient in zip(places, given, strict=False):
                 inner.seed(results[at].value, gradient, node)
             inner.run(nodes)
             found.update((it.tensor, None) for key, it in inner.cotangents.items() if key in outer)
-            sums = zip(captured, carried[len(places) :], strict=True)
-            return [
-                True,
-                *map(inner._total_or_zeros, starts),
-                *(total + inner._total_or_zeros(x) for x, total in sums),
-            ]
+            passed = list(map(inner._total_or_zeros, starts))
+            if is_models:
+                certain.intersection_update(at for at, it in enumerate(passed) if it.exists is True)
+            for x, (total, has_terms) in zip(captured, given[len(places) :], strict=True):
+                term = inner._total_or_zeros(x)
+                passed.append(Gradient(total + term.or_zeros(), any_of([has_terms, term.exists])))
+            return [True, *leaves(passed)]
 
-        while True:  # the first attempt shows which values from outside the body reads
-            results = loop(turns, True, [*ends, *map(zeros_like, captured)], turn_back)
-            if len(found) == len(captured):
+        while True:  # an attempt shows which values from outside the body reads, and what exists
+            assumed, sums = len(certain), [Gradient(zeros_like(x), False) for x in captured]
+            step = ModelsBody(turn_back) if is_models else turn_back
+            results = loop(turns, True, [*leaves([ends, sums])], step)
+            if (len(found), len(certain)) == (len(captured), assumed):
                 break
             next(builder.block.nodes(reverse=True)).destroy()
             captured[:] = found
-        for value, result in zip(
-            [*(node.input(at + 2) for at in places), *(it.value for it in captured)],
-            results,
-            strict=True,
-        ):
-            self.seed(value, result, node)
+        values = [*(node.input(at + 2) for at in places), *(it.value for it in captured)]
+        for value, result in zip(values, _paired(results, certain), strict=True):
+            self.seed(value, result if is_models else Gradient(result.tensor, exists), node)
 
     def _count_turns(self, node: Node) -> Size:
         builder, (block,) = self._builder, node.blocks
@@ -262,11 +303,10 @@ def _is_inside(value: Value, block: Block) -> bool:
     return block in enclosing(value.node.block)
 
 
-def _is_analytic(step: Step) -> bool:
-    """Whether the rule for real numbers holds for complex ones too."""
-    names = ("abs", "acosh", "nan_to_num", "linalg_vector_norm", "cholesky", "linalg_cholesky")
-    is_real_only = step.schema.name.removeprefix("aten::").startswith(names)
-    return not is_real_only and users_derivative(step.schema) is None
+def _paired(carried: Sequence[Handle], certain: set[int]) -> list[Gradient]:
+    """Return the gradients that a loop carries as a tensor and a bool each."""
+    pairs = enumerate(zip(carried[::2], carried[1::2], strict=True))
+    return [Gradient(tensor, at in certain or exists) for at, (tensor, exists) in pairs]
 
 
 def _is_random(step: Step | None) -> bool:

@@ -3,7 +3,8 @@
 A rule takes the gradient of an operator's result, the result, and the operator's arguments, all as
 handles. It returns one item for each leading argument: its gradient, None, or a function that
 returns the gradient, which is called only if that is needed. A gradient may still have the dtype
-and the broadcast shape of the result.
+and the broadcast shape of the result. An operator with several results has a list of each, with
+None for the gradients that do not exist.
 """
 
 from __future__ import annotations
@@ -79,7 +80,7 @@ def derivative(name: str, *, result: Rule | None = None) -> Callable[[R], R]:
 @cache
 def load_rules() -> None:
     with PREPARING:
-        for family in "pointwise", "tensors":
+        for family in "pointwise", "tensors", "linalg", "fourier":
             import_module(f"ivalue.passes.differentiate.{family}")
 
 

@@ -7,14 +7,21 @@ from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import Any
 
-from ivalue.errors import MissingOperatorError
 from ivalue.operators.dims import transposed_extent, window_reach
 from ivalue.passes.builder.handles import Handle, Number, Shape, Tensor, call, size_product
-from ivalue.passes.decompose.operands import cast, dim_of, replaced, where, zeros_like
+from ivalue.passes.decompose.operands import (
+    cast,
+    dim_of,
+    full,
+    is_complex,
+    replaced,
+    where,
+    zeros_like,
+)
 from ivalue.passes.decompose.rules.indexing import Subscript
 from ivalue.passes.differentiate.cotangents import Part, Update
 from ivalue.passes.differentiate.table import derivatives
-from ivalue.types.sizes import Size, UndecidedError
+from ivalue.types.sizes import Size
 
 
 def _sliced(g: Tensor, r: Tensor, x: Tensor, dim: int, *bounds: Size) -> Handle:
@@ -66,9 +73,11 @@ def _embedded(
     g: Tensor, r: Tensor, weight: Tensor, at: Tensor, padding: int, *rest: bool
 ) -> Update:
     """The row of the padding gets no gradient."""
-    if rest[0]:
-        raise UndecidedError("the frequencies of the indices")
     rows = where(at.eq(padding)[..., None], 0, g).reshape([at.element_count, *weight.shape[1:]])
+    if rest[0]:  # each row gets the mean over its uses
+        ones = full([at.element_count, 1], 1, g.dtype)
+        counts = full([weight.shape[0], 1], 0, g.dtype).index_add(0, at.ravel(), ones)
+        rows = rows / counts.index_select(0, at.ravel())
     return Update(lambda total: total.index_add(0, at.ravel(), rows))
 
 
@@ -167,6 +176,8 @@ def _norm(g: Tensor, r: Tensor, x: Tensor, order: Number, dims: list[int], *_: o
     """It is 0 where the norm is, and at each element that is 0."""
     if order == 0:
         return zeros_like(x)
+    if is_complex(x):
+        return _norm(g, r, x.abs(), order, dims) * x.sgn().conj()
     if math.isinf(order):
         return _extreme(g, r, x.abs(), dims, True) * x.sign()
     g, r = _kept(g, x, dims), _kept(r, x, dims)
@@ -196,25 +207,12 @@ def _by_right_factor(g: Tensor, r: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 
 derivatives("matmul", lambda g, r, x, y: g @ y.mT(), _by_right_factor, broadcasts=True)
-derivatives("linalg_inv", lambda g, r, a: -(r.mT() @ g @ r.mT()))
 derivatives(
     "linalg_cross",
     lambda g, r, x, y, dim: y.linalg_cross(g, dim=dim),
     lambda g, r, x, y, dim: g.linalg_cross(x, dim=dim),
     broadcasts=True,
 )
-
-
-def _factored(g: Any, r: Any, a: Tensor, is_upper: bool, *_: object) -> Tensor:
-    """Torch takes the matrix for symmetric, though it reads one triangle."""
-    g, r = (it[0] if isinstance(it, list) else it for it in (g, r))
-    g, lower = (g.mT(), r.mT()) if is_upper else (g, r)
-    inner, inverse = lower.mT() @ g, lower.tril().linalg_inv()
-    result: Tensor = inverse.mT() @ (inner.tril() + inner.tril(-1).mT()) @ inverse * 0.5
-    return result
-
-
-derivatives("cholesky linalg_cholesky linalg_cholesky_ex", _factored)
 
 
 def _convolved(g: Tensor, r: Tensor, x: Tensor, weight: Tensor, _: object, *options: Any) -> Tensor:
@@ -231,8 +229,15 @@ def _convolved(g: Tensor, r: Tensor, x: Tensor, weight: Tensor, _: object, *opti
     return back.constant_pad_nd([it for pad, extra in pairs for it in (-pad, extra - pad)])
 
 
-def _by_filter(*_: object) -> Tensor:
-    raise MissingOperatorError("aten::convolution has no derivative by its weight")
+def _by_filter(g: Tensor, r: Tensor, x: Tensor, weight: Tensor, _: object, *options: Any) -> Tensor:
+    """It is a convolution too, in which the batch and the channels trade places."""
+    stride, padding, dilation, is_transposed, _, groups = options
+    image, filters = (g, x) if is_transposed else (x, g)
+    grouped = image.unflatten(1, [groups, weight.shape[1]]).transpose(0, 2).flatten(1, 2)
+    found = grouped.convolution(
+        filters.transpose(0, 1), None, dilation, padding, stride, False, [0], groups
+    )
+    return found.transpose(0, 1)[tuple(map(slice, weight.shape))]
 
 
 derivatives("convolution", _convolved, _by_filter, lambda g, *_: g.sum([0, *range(2, g.rank)]))

@@ -26,11 +26,11 @@ from ivalue.ir.program import Program
 from ivalue.operators.kernel_table import Function
 from ivalue.operators.preparing import PREPARING
 from ivalue.passes.differentiate.assumptions import (
-    FAILED,
     AssumingEvaluator,
     Assumptions,
     Branches,
 )
+from ivalue.passes.differentiate.autograd import FAILED
 from ivalue.passes.flat.examples import Example, leaves_of
 from ivalue.passes.flat.flattening import flat_program
 from ivalue.passes.flat.inputs import Sizes

@@ -17,6 +17,7 @@ from ivalue.kernels.support.packed import Packed
 from ivalue.operators.schemas import Schema
 from ivalue.passes.builder.handles import Handle, Unknown, emit, leaves
 from ivalue.passes.decompose.rewriting import GIVING_UP, Decomposer
+from ivalue.passes.decompose.table import find_rule
 from ivalue.passes.flat.quantization import DEQUANTIZING
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.sparse import SparseTensor
@@ -38,6 +39,13 @@ class Expanding(Decomposer):
     ) -> list[Handle]:
         is_distinct |= schema.name in DEQUANTIZING  # which keeps it from being folded
         return super().add(schema, arguments, declared, is_distinct=is_distinct)
+
+    def emit(self, schema: Schema, arguments: list[Handle]) -> list[Handle]:
+        rule = find_rule(spectral.SPECTRAL, schema)
+        return self._by_rule(rule, schema, arguments) if rule else super().emit(schema, arguments)
+
+    def has_rule(self, schema: Schema) -> bool:
+        return find_rule(spectral.SPECTRAL, schema) is not None or super().has_rule(schema)
 
     def node(self, node: Node, inputs: list[Handle]) -> list[Handle]:
         if not node.kind.startswith("prim::"):

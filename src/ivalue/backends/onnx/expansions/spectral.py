@@ -7,23 +7,24 @@ from __future__ import annotations
 
 from typing import Any
 
-from ivalue.backends.onnx.expansions.table import expansion
-from ivalue.operators.dims import wrap_dims
 from ivalue.passes.builder.control_flow import loop
 from ivalue.passes.builder.handles import Tensor, call
 from ivalue.passes.decompose.operands import (
     arange,
     cast,
     cat,
-    dtype_or,
     float_limits,
-    full,
     real_only,
     where,
 )
 from ivalue.passes.decompose.rules.factorizations import identities, qr
+from ivalue.passes.decompose.table import Rule, registering
 from ivalue.types.dtypes import DType
-from ivalue.types.sizes import Size, UndecidedError, is_nonnegative, maximum, minimum
+from ivalue.types.sizes import Size, is_nonnegative, maximum, minimum
+
+SPECTRAL: dict[str, Rule] = {}
+"""Decompositions for ONNX alone, since their signs are not those of a kernel."""
+decomposition = registering(SPECTRAL)
 
 FLOAT64 = DType.float64
 _MOST_SWEEPS, _ORTHOGONAL, _NEGLIGIBLE = 60, 1e-14, 1e-34
@@ -65,7 +66,7 @@ def _orthogonalized(a: Tensor) -> Tensor:
     return rotation.gather(-1, order.expand(rotation.shape))
 
 
-@expansion("linalg_svd")
+@decomposition("linalg_svd")
 def svd(a: Tensor, is_full: bool, _: None = None) -> list[Tensor]:
     height, width = real_only(a).shape[-2:]
     if height != width and is_nonnegative(width - height):
@@ -81,7 +82,7 @@ def svd(a: Tensor, is_full: bool, _: None = None) -> list[Tensor]:
     return [cast(it, a.dtype) for it in (left, values.abs(), right.mT())]
 
 
-@expansion("linalg_svdvals")
+@decomposition("linalg_svdvals")
 def singular_values(a: Tensor, _: None = None) -> Tensor:
     height, width = real_only(a).shape[-2:]
     wide = cast(a.mT() if is_nonnegative(width - height) else a, FLOAT64)
@@ -89,16 +90,7 @@ def singular_values(a: Tensor, _: None = None) -> Tensor:
     return cast(lengths[..., : minimum(height, width)], a.dtype)
 
 
-@expansion("svd")
-def older_svd(a: Tensor, is_reduced: bool, has_vectors: bool) -> list[Tensor]:
-    if has_vectors:
-        left, values, right = svd(a, not is_reduced)
-        return [left, values, right.mT()]
-    left, right = (full([*a.shape[:-2], it, it], 0, a.dtype) for it in a.shape[-2:])
-    return [left, singular_values(a), right]
-
-
-@expansion("linalg_eigh")
+@decomposition("linalg_eigh")
 def eigh(a: Tensor, triangle: str) -> list[Tensor]:
     """Once no eigenvalue is negative, the singular vectors are the eigenvectors."""
     half = cast(real_only(a) if triangle.upper() == "L" else real_only(a).mT(), FLOAT64)
@@ -107,7 +99,7 @@ def eigh(a: Tensor, triangle: str) -> list[Tensor]:
     return [cast(it, a.dtype) for it in ((whole @ vectors * vectors).sum([-2]), vectors)]
 
 
-expansion("linalg_eigvalsh")(lambda a, triangle: eigh(a, triangle)[0])
+decomposition("linalg_eigvalsh")(lambda a, triangle: eigh(a, triangle)[0])
 
 
 def _significant(a: Tensor, values: Tensor, atol: Any, rtol: Any) -> Tensor:
@@ -120,7 +112,7 @@ def _significant(a: Tensor, values: Tensor, atol: Any, rtol: Any) -> Tensor:
     return values.abs().gt(atol.maximum(largest * rtol)[..., None])
 
 
-@expansion("linalg_pinv.atol_rtol_float linalg_pinv.atol_rtol_tensor")
+@decomposition("linalg_pinv.atol_rtol_float linalg_pinv.atol_rtol_tensor")
 def pseudoinverse(a: Tensor, atol: Any, rtol: Any, is_symmetric: bool = False) -> Tensor:
     if is_symmetric:
         values, left = eigh(a, "L")
@@ -132,41 +124,12 @@ def pseudoinverse(a: Tensor, atol: Any, rtol: Any, is_symmetric: bool = False) -
     return result
 
 
-@expansion("linalg_matrix_rank.atol_rtol_float linalg_matrix_rank.atol_rtol_tensor")
+@decomposition("linalg_matrix_rank.atol_rtol_float linalg_matrix_rank.atol_rtol_tensor")
 def matrix_rank(a: Tensor, atol: Any, rtol: Any, is_symmetric: bool) -> Tensor:
     values = eigh(a, "L")[0] if is_symmetric else singular_values(a)
     return _significant(a, values, atol, rtol).sum([-1])
 
 
-@expansion("linalg_lstsq")
-def least_squares(a: Tensor, b: Tensor, rcond: float | None, driver: str | None) -> list[Tensor]:
-    """Only the default driver, since the shapes of what the others report depend on the data."""
-    if (driver or "gelsy").lower() != "gelsy":
-        raise UndecidedError("the default driver")
-    is_vector = b.rank == 1 or b.shape == a.shape[:-1]
-    solution = pseudoinverse(a, None, rcond) @ (b[..., None] if is_vector else b)
-    rank, nothing = matrix_rank(a, None, rcond, False), full([0], 0, a.dtype)
-    ranks = rank.expand(solution.shape[:-2])
-    return [solution[..., 0] if is_vector else solution, nothing, ranks, nothing]
-
-
-@expansion("linalg_matrix_norm linalg_norm")
-def spectral_norm(x: Tensor, order: Any, dims: Any, keeps: bool, code: int | None) -> Tensor:
-    """The other norms have a decomposition."""
-    axes = wrap_dims(range(x.rank) if dims is None else dims, x.rank)
-    if len(axes) != 2 or order not in ("nuc", 2, -2):
-        raise UndecidedError("a norm of singular values")
-    values = singular_values(cast(x, dtype_or(code, x.dtype)).movedim(list(axes), [-2, -1]))
-    largest = values.constant_pad_nd([0, 1])[..., 0]
-    norms = values.sum([-1]) if order == "nuc" else largest if order > 0 else values[..., -1]
-    return (
-        norms.reshape([1 if at in axes else it for at, it in enumerate(x.shape)])
-        if keeps
-        else norms
-    )
-
-
-expansion("nuclear_norm")(lambda x, keeps: spectral_norm(x, "nuc", None, keeps, None))
-expansion("nuclear_norm.dim")(lambda x, dims, keeps: spectral_norm(x, "nuc", dims, keeps, None))
-expansion("linalg_pinv pinverse")(lambda a, *options: pseudoinverse(a, None, *options))
-expansion("linalg_matrix_rank")(lambda a, atol, is_symmetric: matrix_rank(a, atol, 0, is_symmetric))
+decomposition("linalg_matrix_rank")(
+    lambda a, atol, is_symmetric: matrix_rank(a, atol, 0, is_symmetric)
+)

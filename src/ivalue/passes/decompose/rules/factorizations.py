@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ivalue.passes.builder.handles import Tensor, call, emit
+from ivalue.passes.builder.handles import Operand, Tensor, call, emit, tensor_op
 from ivalue.passes.decompose.operands import arange, cast, full, real_only, where
 from ivalue.passes.decompose.rules.linalg import for_each
 from ivalue.passes.decompose.table import decomposition
 from ivalue.types.dtypes import DType
-from ivalue.types.sizes import Size, minimum
+from ivalue.types.sizes import Size, UndecidedError, minimum
 
 _TAYLOR_TERMS = 18
 
@@ -101,3 +101,34 @@ def qr(a: Tensor, mode: str) -> tuple[Tensor, Tensor]:
 
 
 decomposition("qr")(lambda a, is_reduced: qr(a, "reduced" if is_reduced else "complete"))
+
+
+@decomposition("svd")
+def older_svd(a: Tensor, is_reduced: bool, has_vectors: bool) -> list[Tensor]:
+    if has_vectors:
+        left, values, right = call("linalg_svd.", a, not is_reduced)
+        return [left, values, right.mH()]
+    left, right = (full([*a.shape[:-2], it, it], 0, a.dtype) for it in a.shape[-2:])
+    return [left, a.linalg_svdvals(), right]
+
+
+def _tolerance(x: Operand | None) -> Tensor | None:
+    return None if x is None else cast(x, DType.float64)
+
+
+@decomposition("pinverse linalg_pinv. linalg_pinv.rcond_tensor")
+def pseudoinverse(a: Tensor, rtol: Operand | None, is_symmetric: bool = False) -> Tensor:
+    options = {"rtol": _tolerance(rtol), "hermitian": is_symmetric}
+    return tensor_op("linalg_pinv.atol_rtol_tensor", a, **options)
+
+
+@decomposition("linalg_lstsq")
+def least_squares(a: Tensor, b: Tensor, rcond: float | None, driver: str | None) -> list[Tensor]:
+    """Only the default driver, since the shapes of what the others report depend on the data."""
+    if (driver or "gelsy").lower() != "gelsy":
+        raise UndecidedError("the default driver")
+    is_vector = b.rank == 1 or b.shape == a.shape[:-1]
+    solution = pseudoinverse(a, rcond) @ (b[..., None] if is_vector else b)
+    rank = call("linalg_matrix_rank.atol_rtol_tensor", a, rtol=_tolerance(rcond))
+    ranks, nothing = rank.expand(solution.shape[:-2]), full([0], 0, a.dtype)
+    return [solution[..., 0] if is_vector else solution, nothing, ranks, nothing]

@@ -210,7 +210,14 @@ def matrix_norm(x: Tensor, order: Any, dims: list[int], keepdim: bool, code: int
     if order == "fro":
         return vector_norm(x, 2, dims, keepdim, code)
     if order == "nuc" or abs(order) == 2:
-        raise UndecidedError("singular values")
+        values = to(x, code).movedim(dims, [-2, -1]).linalg_svdvals()
+        if order == "nuc":
+            norms = total(values, -1, False)
+        else:  # that of an empty matrix is 0
+            norms = values.constant_pad_nd([0, 1]).amax([-1]) if order > 0 else values.amin([-1])
+        axes = axes_of(x, dims)
+        kept = [1 if at in axes else size for at, size in enumerate(x.shape)]
+        return norms.reshape(kept) if keepdim else norms
     summed, other = dims if abs(order) == 1 else dims[::-1]
     sums = total(to(x, code).abs(), summed, True)
     if order > 0:  # that of an empty matrix is 0
@@ -229,6 +236,8 @@ def linalg_norm(x: Tensor, order: Any, dims: Dims, keepdim: bool, code: int | No
 decomposition("norm")(vector_norm)
 decomposition("norm.ScalarOpt_dtype")(lambda x, order, code: vector_norm(x, order, code=code))
 decomposition("frobenius_norm")(lambda x, dims, keepdim: vector_norm(x, 2, dims, keepdim))
+decomposition("nuclear_norm")(lambda x, keepdim: matrix_norm(x, "nuc", [-2, -1], keepdim, None))
+decomposition("nuclear_norm.dim")(lambda x, dims, keep: matrix_norm(x, "nuc", dims, keep, None))
 decomposition("dist")(lambda x, y, order: vector_norm(x - y, order))
 decomposition("pairwise_distance")(lambda x, y, p, eps, keep: vector_norm(x - y + eps, p, -1, keep))
 decomposition("cdist _cdist_forward")(

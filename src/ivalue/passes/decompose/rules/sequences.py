@@ -1,11 +1,22 @@
-"""Packed sequences, the lowered form of an LSTM, and draws from rows of weights."""
+"""Packed sequences, recurrent layers, and draws from rows of weights."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from ivalue.passes.builder.handles import Number, Tensor, call, emit
-from ivalue.passes.decompose.operands import along, arange, cast, full, where
+from ivalue.passes.decompose.operands import (
+    along,
+    arange,
+    cast,
+    cat,
+    fixed,
+    full,
+    stack,
+    where,
+    widened,
+)
 from ivalue.passes.decompose.table import decomposition
 from ivalue.types.dtypes import DType
 from ivalue.types.sizes import Size, UndecidedError, maximum
@@ -40,6 +51,43 @@ def pad_packed(
     steps = rows.index([where(is_live, places, 0)])
     steps = where(along(is_live, 1, steps.rank), steps, cast(fill, rows.dtype))
     return steps.transpose(0, 1) if batch_first else steps, is_live.sum([0])
+
+
+def _one_way(
+    kind: str, x: Tensor, state: list[Tensor], weights: list[Tensor], is_reversed: bool
+) -> list[Tensor]:
+    """Return the output of one layer in one direction, and its last state."""
+    *own, projection = weights if len(weights) % 2 else [*weights, None]
+    steps, outputs = range(fixed(x.shape[0])), {}
+    for step in steps[::-1] if is_reversed else steps:
+        after = call(f"{kind}_cell.", x[step], state if kind == "lstm" else state[0], *own)
+        state = list(after) if kind == "lstm" else [after]
+        outputs[step] = state[0] = state[0] if projection is None else state[0].linear(projection)
+    return [stack([outputs[step] for step in steps], 0), *state]
+
+
+def recurrent(kind: str, x: Tensor, state: Any, weights: list[Tensor], *options: Any) -> Any:
+    """The steps are written out: a loop would have to carry, and so copy, its whole output."""
+    _, layers, rate, is_training, is_bidirectional, batch_first = options
+    if is_training and rate and layers > 1:
+        raise UndecidedError("how to draw its noise")
+    x, states = x.transpose(0, 1) if batch_first else x, state if kind == "lstm" else [state]
+    directions, finals = 1 + is_bidirectional, []
+    count = len(weights) // (layers * directions)
+    for layer in range(layers):
+        outputs = []
+        for at in range(layer * directions, (layer + 1) * directions):
+            own, start = weights[at * count : (at + 1) * count], [it[at] for it in states]
+            output, *last = _one_way(kind, x, start, own, at % directions == 1)
+            outputs.append(output)
+            finals.append(last)
+        x = cat(outputs, 2)
+    last = [stack(it, 0) for it in zip(*finals, strict=True)]
+    return [x.transpose(0, 1) if batch_first else x, *last]
+
+
+for _kind in "lstm", "gru", "rnn_tanh", "rnn_relu":
+    decomposition(f"{_kind}.input")(widened(partial(recurrent, _kind)))
 
 
 @decomposition("mkldnn_rnn_layer")

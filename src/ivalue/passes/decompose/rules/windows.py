@@ -152,7 +152,6 @@ for _rank in 1, 2, 3:
     decomposition(f"adaptive_avg_pool{_rank}d")(adaptive_avg_pool)
 for _rank in 2, 3:
     decomposition(f"_adaptive_avg_pool{_rank}d")(partial(call, f"adaptive_avg_pool{_rank}d."))
-decomposition("grid_sampler_2d grid_sampler_3d")(partial(call, "grid_sampler."))
 
 
 @normal_form("convolution")
