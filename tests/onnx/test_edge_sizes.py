@@ -29,6 +29,12 @@ EXPRESSIONS = [
     "x[:, None].squeeze().softmax(-1).view(-1, 4)",
     "x.squeeze().sum(0).sum(-1)",
     "x.squeeze(0) + y",
+    "torch.arange(x.size(0) - y.size(0))",
+    "torch.arange(x.size(0), y.size(0), -2)",
+    "torch._C._nn.upsample_nearest1d(x.t()[None], None, [2.0])",
+    "x.index_select(0, torch.arange(2) + y.size(0) - 3)",
+    "x.gather(1, (y[:1] > 0).long() - (5 - y.size(0)) // 4)",
+    "torch.embedding(x, y[:, 0].argsort() - int(y.size(0) == 2))",
     "(x @ y.t()).squeeze().exp().flatten()",
     "x[(x[:, 0] > 0).nonzero().squeeze()].view(-1, 4)",
     "x.squeeze(0).softmax(1)",
@@ -101,3 +107,25 @@ class Extremes(nn.Module):
 def test_other_extremes_treat_nan_as_torchscript_does(exported):
     spoiled = torch.arange(1.0, 5).repeat(4, 1).fill_diagonal_(torch.nan)
     exported(torch.jit.script(Extremes()), [(torch.randn(4),)], [(it,) for it in spoiled])
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "x // y",
+        "torch.where(y > 0, x, 1.0)",
+        "torch.where(y > 0, x, 0.0)",
+        "x.masked_fill(y > 0, 0.0)",
+        "x.masked_fill(~(y > 0), 0.0)",
+        "torch.where(y != 2, x, 1.0)",
+    ],
+)
+def test_infinities_and_signs_of_zero(expression, path):
+    model = torch.jit.CompilationUnit(f"def f(x, y):\n    return {expression}\n").f
+    special = np.array([-np.inf, -7.5, -2, -0.0, 0, 0.1, 2, 3e38, np.inf, np.nan], "f4")
+    x, y = (it.ravel() for it in np.meshgrid(special, special))
+    ivalue.export(ivalue.load(model.save_to_buffer()), path, [(np.ones_like(x),) * 2])
+    (found,) = PlainRun(path)(x, y)
+    expected = model(torch.tensor(x), torch.tensor(y)).numpy()
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+    assert (np.signbit(found) == np.signbit(expected))[expected == 0].all()

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 pytest.importorskip("onnxruntime")
 import ivalue
+from ivalue.backends.onnx.sessions import Session
 from tests.models.architectures import in_int8
 from tests.onnx.layer_checks import Calling, exported, operators_of
 from tests.onnx.rule_checks import check_call
@@ -47,6 +48,21 @@ def test_a_static_network(tmp_path):
     assert operators.count("QLinearConv") == 2
     assert "MatMulInteger" in operators
     assert "Conv" not in operators
+
+
+def test_the_check_counts_steps_of_a_shallow_network(tmp_path, monkeypatch):
+    calls = images()
+    model = in_int8(nn.Sequential(nn.Conv2d(4, 6, 3)), calls)
+    run = Session.run
+
+    def with_one_element_off(self, arguments):
+        (result,) = run(self, arguments)
+        result.flat[0] += 4 * np.diff(np.unique(result)).min()
+        return [result]
+
+    monkeypatch.setattr(Session, "run", with_one_element_off)
+    with pytest.raises(ivalue.ExportError, match=r"by [345] steps of its quantization; 2 are"):
+        exported(model, calls, tmp_path, ONE_STEP)
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])

@@ -10,6 +10,7 @@ import numpy as np
 from ivalue.api.export_steps.subjects import Call, Subject, other_sizes, value_at
 from ivalue.backends.onnx.models import OnnxModel, Port
 from ivalue.backends.onnx.sessions import Session
+from ivalue.backends.onnx.writer import MOVING
 from ivalue.errors import Error, ExportError, brief
 from ivalue.ir.structures import Structure, flatten, rebuild
 from ivalue.kernels.support.casting import widen
@@ -19,6 +20,12 @@ _TOLERANCES = {DType.bfloat16: 5e-2, DType.float16: 1e-2, DType.float32: 1e-3, D
 # Rounding may move an activation to its next level. A deep network turns that into a few levels of
 # a result that may have no more than fifty.
 _QUANTIZED_TOLERANCE = 1e-1
+# Through these, one level of an operand moves a result by about one of its own. A sigmoid or a
+# normalization may make it many.
+_LINEAR = """QuantizeLinear DequantizeLinear QLinearConv QLinearMatMul MatMulInteger MatMul Gemm
+    Conv ConvTranspose Add Sub Sum Mul Relu Clip Max Min MaxPool AveragePool GlobalAveragePool
+    ReduceMean Concat Split Pad Shape Cast"""
+_KEEPING_LEVELS = frozenset([*MOVING, *_LINEAR.split()])
 _LEAST_SCALE = 1e-3
 _MASKED = -1e4
 _LEAST_CALLS_WITH_STATE = 3
@@ -35,6 +42,15 @@ def _default_tolerance(sources: frozenset[str | DType]) -> float:
     return max((_TOLERANCES[it] for it in _TOLERANCES if it in sources), default=0.0)
 
 
+def _allowed_errors(model: OnnxModel) -> dict[str, float]:
+    """Bound quantized outputs in their own levels: one, and one for each two nodes that round."""
+    return {
+        name: grid.step * (1.5 + grid.roundings // 2)
+        for name, grid in model.grids.items()
+        if all(it in _KEEPING_LEVELS for it in model.sources[name] if isinstance(it, str))
+    }
+
+
 class Checker:
     def __init__(
         self, subject: Subject, model: OnnxModel, session: Session, tolerance: float | None
@@ -46,6 +62,7 @@ class Checker:
             for name, sources in model.sources.items()
             if name not in drawn
         }
+        self._largest_errors = _allowed_errors(model) if tolerance is None else {}
         self.count = 0
         self.largest_difference = 0.0
         self.sizes: dict[str, list[int]] = {}
@@ -142,17 +159,18 @@ class Checker:
         for found, expected, port in zip(ours, theirs, ports, strict=False):
             # Its dtype and fixed sizes were compared above.
             if port.name in self._tolerances and (
-                problem := self._difference(found, expected, self._tolerances[port.name])
+                problem := self._difference(found, expected, port.name)
             ):
                 return f"{port.name} {problem}"
         return None
 
-    def _difference(self, found: Any, expected: Any, allowed: float) -> str | None:
+    def _difference(self, found: Any, expected: Any, name: str) -> str | None:
+        allowed = self._tolerances[name]
         if isinstance(expected, list) and len(found) != len(expected):
             return f"has {len(found)} items, not {len(expected)}"
         if isinstance(expected, list):
             pairs = zip(found, expected, strict=True)
-            return next(filter(None, (self._difference(*it, allowed) for it in pairs)), None)
+            return next(filter(None, (self._difference(*it, name) for it in pairs)), None)
         found, expected = np.asarray(found), np.asarray(expected)
         if found.shape != expected.shape:
             return f"has the shape {brief(found.shape)}, not {brief(expected.shape)}"
@@ -177,6 +195,10 @@ class Checker:
         for value, of in (share, "largest element"), (spread, "norm"):
             if not value <= allowed:
                 return f"differs by {value:.2g} of its {of}; {allowed:g} is allowed"
+        if (error := share * scale) > self._largest_errors.get(name, error):
+            step = self._model.grids[name].step
+            most = int(self._largest_errors[name] / step)
+            return f"differs by {error / step:.0f} steps of its quantization; {most} are allowed"
         self.largest_difference = max(self.largest_difference, share)
         return None
 

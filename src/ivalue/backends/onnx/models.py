@@ -14,10 +14,10 @@ from ivalue.backends.onnx.control_flow import Raised
 from ivalue.backends.onnx.decomposing import OnnxDecomposer, UserRules
 from ivalue.backends.onnx.library import messages
 from ivalue.backends.onnx.lists import NUMBER_DTYPES, list_var
-from ivalue.backends.onnx.protos import ModelWriter, Names, sources_of
+from ivalue.backends.onnx.protos import ModelWriter, Names, all_nodes, sources_of
 from ivalue.backends.onnx.translation import Refusal, Translator
 from ivalue.backends.onnx.values import PARTS, Complex, Composite, Opaque, RunList, Unsupported, Var
-from ivalue.backends.onnx.writer import Body, Writer, is_random
+from ivalue.backends.onnx.writer import MOVING, Body, Writer, is_random
 from ivalue.errors import ExportError
 from ivalue.ir.graph import Graph
 from ivalue.ir.guards import Path
@@ -30,6 +30,13 @@ from ivalue.types.sizes import SymInt, symbols_of
 from ivalue.values.collector import collector_paused
 
 _MOST_PLACES = 3
+
+
+class Grid(NamedTuple):
+    """The distance between the levels of an output, and how many nodes of its model round."""
+
+    step: float
+    roundings: int
 
 
 class Port(NamedTuple):
@@ -50,6 +57,8 @@ class OnnxModel:
     """Both are in the order of the program's graph."""
     sources: dict[str, frozenset[str | DType]]
     """The operators and dtypes that each output may depend on, in this call or an earlier one."""
+    grids: dict[str, Grid]
+    """For the outputs that are quantized numbers."""
 
     @property
     def random_outputs(self) -> set[str]:
@@ -96,6 +105,7 @@ def onnx_model(
     kept = [model.sources[it.name] for it in model.outputs[len(outputs) - len(state) :]]
     carried = frozenset[str | DType]().union(*kept)
     model.sources = {name: it | carried for name, it in model.sources.items()}
+    model.grids = {} if state else model.grids  # a difference may grow from call to call
     return model
 
 
@@ -144,6 +154,7 @@ def graph_model(
     if refusals:
         raise ExportError(_report(refusals))
     sources = sources_of(g.body, g.body.outputs)
+    grids = [_grid_of(g, it) for it in g.body.outputs]
     _tie_checks(g)
     finish(g.body)
     names = Names()
@@ -154,7 +165,18 @@ def graph_model(
     writer = ModelWriter(names, symbols)
     writer.write(g.body, *([it.name for it in side] for side in ports))
     by_name = {port.name: it for port, it in zip(ports[1], sources, strict=True)}
-    return OnnxModel(writer.model, writer.weights, ports[0], ports[1], by_name)
+    on_grids = {port.name: it for port, it in zip(ports[1], grids, strict=True) if it}
+    return OnnxModel(writer.model, writer.weights, ports[0], ports[1], by_name, on_grids)
+
+
+def _grid_of(g: Writer, output: Any) -> Grid | None:
+    while (made := g.makers.get(output)) and made.kind in MOVING:
+        output = made.inputs[0]
+    scale = made.inputs[1] if made and made.kind == "DequantizeLinear" else None
+    if scale is None or scale.constant is None or scale.constant.size != 1:
+        return None
+    kinds = [node.kind for node in all_nodes(g.main)]
+    return Grid(scale.constant.item(), sum(it.startswith(("Quantize", "QLinear")) for it in kinds))
 
 
 def _input(g: Writer, type: Type) -> Any:
@@ -208,6 +230,7 @@ def _output(g: Writer, result: Any, type: Type) -> Var:
 
 def _tie_checks(g: Writer) -> None:
     """Make an output depend on the checks, so that no optimizer drops them."""
+    g.check_indices()
     outputs = g.body.outputs
     at = next((at for at, it in enumerate(outputs) if not (it.is_sequence or it.text)), None)
     if g.body.checks and at is not None:

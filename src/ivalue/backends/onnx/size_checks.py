@@ -10,8 +10,9 @@ from ivalue.operators.dims import per_dimension, window_count, window_reach
 from ivalue.passes.builder.handles import Handle, Shape, Tensor, Unknown, leaves
 from ivalue.passes.decompose.operands import require_sizes
 from ivalue.passes.decompose.rewriting import GIVING_UP
-from ivalue.types.sizes import Size, is_nonnegative, maximum, minimum
+from ivalue.types.sizes import Size, SymInt, is_nonnegative, maximum, minimum
 
+_RESIZING = "nearest1d nearest2d nearest3d linear1d bilinear2d bicubic2d trilinear3d"
 _POOL = re.compile(r"aten::(max|avg)_pool([123])d(_with_indices)?")
 
 
@@ -49,9 +50,24 @@ def _pool(kind: str, rank: int, x: Tensor, size: Handle, stride: Handle, *option
             _at_least(extent, least, "a pool has a window that is larger than the tensor")
 
 
+def _arange(*arguments: Handle) -> None:
+    """The bounds and the step come before four options."""
+    bounds = arguments[:-4]
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if all(isinstance(it, int | SymInt) for it in (start, end)) and isinstance(step, int):
+        _at_least((end - start) * step, 0, "the bounds of arange do not suit the sign of its step")
+
+
+def _resized(x: Tensor, *_: object) -> None:
+    for size in x.shape[2:]:
+        _at_least(size, 1, "an empty image cannot be resized")
+
+
 _CHECKS: dict[str, Handle] = {
     "aten::narrow": _narrow,
     "aten::unfold": _unfold,
+    "aten::arange": _arange,
+    **{f"aten::upsample_{mode}": _resized for mode in _RESIZING.split()},
     **dict.fromkeys(("aten::expand", "aten::expand_as", "aten::broadcast_to"), _expand),
     "aten::copy": lambda target, source, *_: _expand(source, target),
 }

@@ -19,7 +19,11 @@ from ivalue.types.model import Type
 
 SMALL = 256
 """Constants up to this many elements are shared by content, and cast ahead of the run."""
-_KEEPS_SIGN = ("Add", "Mul", "Div", "Mod", "Min", "Max", "Squeeze", "Unsqueeze")
+MOVING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Gather", "Slice", "Transpose")
+"""The operators whose result has only elements of their first input."""
+_KEEPS_SIGN = {*MOVING, "GatherElements", "GatherND", "Tile", "Concat", "Where", "Range", "CumSum"}
+_KEEPS_SIGN |= {"Add", "Mul", "Div", "Mod", "Min", "Max", "ReduceSum"}
+_GIVES_POSITIONS = ("ArgMax", "ArgMin", "NonZero", "TopK")
 _NUMBERS = {bool: DType.bool, int: DType.int64, float: DType.float64}
 
 
@@ -41,6 +45,8 @@ class Body:
     outputs: list[Var] = field(default_factory=list)
     checks: list[Var] = field(default_factory=list)
     """Zeros that a run fails to compute where the model would raise."""
+    least_indices: list[Var] = field(default_factory=list)
+    """These become one more check, which is cheaper than one for each."""
 
 
 class Writer:
@@ -96,6 +102,7 @@ class Writer:
                 it.is_nonnegative for it, name in zip(operands, names, strict=True)
                 if it is not None and name == found.main
             )  # fmt: skip
+        results[-1].is_nonnegative |= kind in _GIVES_POSITIONS
         return [
             self.cast(it, own) if own and name == found.main else it
             for it, name in zip(results, wanted, strict=True)
@@ -153,6 +160,7 @@ class Writer:
             return self.constant(_converted(x.constant, dtype))
         (result,) = self.node("Cast", [x], [dtype], {"to": element_type(dtype)})
         result.dims = x.dims
+        result.is_nonnegative = dtype is DType.int64 and (x.is_nonnegative or x.dtype is DType.bool)
         return result
 
     def ints(self, items: Sequence[Any]) -> Var:
@@ -229,6 +237,21 @@ class Writer:
             table, at = self.ints([0]), self.cast(~self.var(condition), DType.int64)
             self.body.checks += self.node("Gather", [table, at], [DType.int64], {}, message)
 
+    def require_no_negative(self, indices: Var) -> Var:
+        """Return indices, which ONNX would count from the end where torch refuses them."""
+        is_known = indices.constant is not None and bool((indices.constant >= 0).all())
+        if not (is_known or indices.is_nonnegative):
+            least = self.op("ReduceMin", self.cast(indices, DType.int64), keepdims=0)
+            self.body.least_indices.append(least)
+        return indices
+
+    def check_indices(self) -> None:
+        """Finish the checks of the open body."""
+        if found := list(dict.fromkeys(self.body.least_indices)):
+            least = self.op("Min", *found) if found[1:] else found[0]
+            self.require(least >= 0, "an index is negative")
+            self.body.least_indices.clear()
+
     def checked(self) -> Var:
         """Return a zero that depends on all the checks of the open body."""
         first, *others = dict.fromkeys(self.body.checks) or [self.var(0)]
@@ -240,6 +263,7 @@ class Writer:
         self.body, self._shared = body, self._shared.new_child()
         try:
             yield body
+            self.check_indices()
         finally:
             self.body, self._shared = outer
 

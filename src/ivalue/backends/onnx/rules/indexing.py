@@ -12,33 +12,21 @@ from ivalue.backends.onnx.writer import Writer
 from ivalue.types.dtypes import DType
 
 _REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
-_MOVING = ("Reshape", "Squeeze", "Unsqueeze", "Expand", "Gather", "Slice", "Transpose", "Cast")
-
-
-def not_negative(g: Writer, positions: Var) -> Var:
-    """ONNX counts a negative index from the end. Where the caller gives one, torch refuses it."""
-    source: Any = positions
-    while (made := g.makers.get(source)) and made.kind in _MOVING:
-        source = made.inputs[0]
-    if source in g.main.inputs:
-        # Any view of the indices will do, and the model's own may be fused away.
-        g.require(g.op("ReduceMin", positions, keepdims=0) >= 0, "an index is negative")
-    return positions
 
 
 @rule("embedding", when=lambda weight, *_: weight.dtype not in PARTS)
 def embedding(g: Writer, weight: Var, positions: Var, *_: object) -> Var:
-    return g.op("Gather", weight, not_negative(g, positions))
+    return g.op("Gather", weight, g.require_no_negative(positions))
 
 
 @rule("index_select")
 def index_select(g: Writer, x: Var, dim: int, positions: Var) -> Var:
-    return g.op("Gather", x, not_negative(g, positions), axis=dim)
+    return g.op("Gather", x, g.require_no_negative(positions), axis=dim)
 
 
 @rule("gather")
 def gather(g: Writer, x: Var, dim: int, positions: Var, *_: object) -> Var:
-    return g.op("GatherElements", x, not_negative(g, positions), axis=dim)
+    return g.op("GatherElements", x, g.require_no_negative(positions), axis=dim)
 
 
 def _coordinates(g: Writer, indices: list[Var]) -> Var:
@@ -83,12 +71,12 @@ def _scattered(g: Writer, x: Var, dim: int, positions: Var, source: Var, how: st
 
 @rule("scatter.src")
 def scatter(g: Writer, x: Var, dim: int, positions: Var, source: Var) -> Var:
-    return g.op("ScatterElements", x, not_negative(g, positions), source, axis=dim)
+    return g.op("ScatterElements", x, g.require_no_negative(positions), source, axis=dim)
 
 
 @rule("scatter_reduce.two")
 def scatter_reduce(g: Writer, x: Var, dim: int, at: Var, source: Var, how: str, _: bool) -> Var:
-    result = _scattered(g, x, dim, not_negative(g, at), source, how)
+    result = _scattered(g, x, dim, g.require_no_negative(at), source, how)
     if how not in ("amax", "amin") or x.dtype.category != "float":
         return result
 

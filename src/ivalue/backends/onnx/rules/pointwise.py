@@ -12,7 +12,7 @@ import numpy as np
 from ivalue.backends.onnx.dtypes import computing_dtype, has_kernel
 from ivalue.backends.onnx.table import rule
 from ivalue.backends.onnx.values import Var
-from ivalue.backends.onnx.writer import Writer
+from ivalue.backends.onnx.writer import SMALL, Writer
 from ivalue.passes.builder.handles import Tensor, is_known
 from ivalue.types.dtypes import DType
 
@@ -120,7 +120,21 @@ def mul(g: Writer, x: Var, y: Var) -> Var:
 def where(g: Writer, condition: Var, x: Var, y: Var) -> Var:
     if x.dtype is DType.bool:
         return (condition & x) | (~condition & y)
-    return g.where(condition, x, y)
+    if x.dtype.category != "float" or _may_be_negative_zero(x) == _may_be_negative_zero(y):
+        return g.where(condition, x, y)
+    # ONNX Runtime keeps the sign of a zero only from the last operand, and swaps them for a Not.
+    chosen: Any = condition
+    while (made := g.makers.get(chosen)) and made.kind == "Not":
+        chosen, x, y = made.inputs[0], y, x
+    if _may_be_negative_zero(x):
+        chosen, x, y = g.op("Xor", chosen, True), y, x
+    return g.where(chosen, x, y)
+
+
+def _may_be_negative_zero(x: Var) -> bool:
+    if x.constant is None or x.constant.size > SMALL:
+        return True
+    return bool(np.signbit(x.constant[x.constant == 0]).any())
 
 
 @rule("remainder.Tensor")

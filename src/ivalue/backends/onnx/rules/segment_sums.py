@@ -6,7 +6,6 @@ its ScatterND loses terms on several threads. So each target's rows are gathered
 
 from __future__ import annotations
 
-from ivalue.backends.onnx.rules.indexing import not_negative
 from ivalue.backends.onnx.table import rule
 from ivalue.backends.onnx.values import Var
 from ivalue.backends.onnx.writer import Writer
@@ -31,7 +30,7 @@ def _scattered(g: Writer, x: Var, at: Var, values: Var) -> Var:
 @rule("index_add", when=_has_wide_rows)
 def index_add(g: Writer, x: Var, _: int, at: Var, source: Var, *rest: object) -> Var:
     """Each target has room for twice the mean number of rows. Any beyond that are scattered."""
-    at = not_negative(g, at)
+    at = g.require_no_negative(at)
     if g.has_one_thread:
         return g.op("ScatterND", x, g.op("Unsqueeze", at, [1]), source, reduction="add")
     targets, count = g.var(g.size(x, 0)), g.var(g.size(at, 0))

@@ -107,8 +107,11 @@ def div(x: Operand, y: Operand, mode: str | None = None) -> Tensor:
     if mode == "trunc":
         return cast(cast(x / y, dtype).trunc(), dtype)
     # The quotient of what is left after the remainder is whole but for its rounding.
-    quotient = ((x - x % y) / y).round()
-    return cast(where(quotient.isfinite(), quotient, (x / y).floor()).detach(), dtype)
+    left, plain = x.fmod(y), x / y
+    is_rounded_up = ((left < 0) & (y > 0)) | ((left > 0) & (y < 0))
+    quotient = ((x - left) / y).round() - cast(is_rounded_up, x.dtype)
+    signed = where(quotient.abs() > 0, quotient, plain * 0)
+    return cast(where(y.eq(0), plain, signed).detach(), dtype)
 
 
 def _sign_rule(name: str, x: Operand, y: Operand) -> Tensor:
