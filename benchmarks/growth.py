@@ -3,6 +3,7 @@
 A ratio of 0.1 is growth in exact proportion. IVALUE_HUGE_FILE=1 adds a file of 10 GB.
 """
 
+import gc
 import json
 import os
 import time
@@ -28,6 +29,7 @@ _COMMAND = "import sys; from ivalue.cli import main; assert not main(sys.argv[1:
 
 
 def _cpu_seconds(job):
+    gc.collect()  # or the job may pay for the garbage of those before it
     start = time.process_time()
     job()
     return time.process_time() - start

@@ -172,6 +172,8 @@ class _Generator:
             elif node.kind == "prim::Loop":
                 self._loop(node, level)
             else:
+                if held and held[0][0] <= schedule.end[node] and self._takes_over(node, held[0][2]):
+                    heapq.heappop(held)
                 self._statement(node, level)
             if self._notes_item_types:
                 may_empty = node in self._operations and self._operations[node].info.writes
@@ -183,6 +185,23 @@ class _Generator:
             if dead:
                 self._line(level, f"del {self._listed(dead)}")
         return [value for _, _, value in held]
+
+    def _takes_over(self, node: Node, dying: Value) -> bool:
+        """Give a result the variable of a value that ends here, which frees that without a `del`.
+
+        Python also takes longer for each variable the more of them a function has.
+        """
+        outputs = node.outputs
+        if len(outputs) != 1 or not outputs[0].use_count or self._notes_item_types:
+            return False
+        is_local = dying.node.kind != "prim::Param" and not self._templates[node].is_statement
+        if (
+            is_free := is_local
+            and _is_worth_freeing(outputs[0].type)
+            and node not in self._schedule.nested
+        ):
+            self._texts[outputs[0]] = self._texts[dying]
+        return is_free
 
     def _note_item_types(self, values: Sequence[Value], level: int) -> None:
         for value in values:
