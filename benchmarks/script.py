@@ -2,18 +2,24 @@
 
 import contextlib
 import copy
+import gc
 import io
 import math
 import warnings
 from functools import partial
+from statistics import geometric_mean
 
 import torch
+from threadpoolctl import threadpool_limits
 from torch import nn
 
 import ivalue
-from benchmarks.harness import compare, new_process
+from benchmarks.harness import Row, compare, new_process
+from benchmarks.models import output_discarded
 from ivalue import ir
+from ivalue.script import syntax
 from tests.corpus import entries
+from tests.models import architectures
 from tests.models.comparing import archive, as_arrays, make_argument
 
 WARM_UP_CALLS = 4
@@ -127,6 +133,46 @@ def whole_archives(name, data, arguments):
         yield compare(f"{name}, {job}", our_job, "torch JIT", their_job, **BRIEFLY)
 
 
+def typical_models():
+    """Yield the name of each, its archive, a method and its arguments."""
+    for entry in entries(lambda entry: entry.get("trained") and "run" in entry):
+        yield entry["path"].name, *from_corpus(entry)
+    image = torch.randn(1, 3, 224, 224)
+    mobilenet = architectures.with_trained_norms(architectures.mobilenet())
+    for name, network in ("resnet18", architectures.ResNet18().eval()), ("MobileNetV2", mobilenet):
+        yield f"{name} scripted", archive(network), "forward", [image]
+        yield f"{name} traced", archive(network, image), "forward", [image]
+    yield "A small nn.Transformer", *small_transformer()
+
+
+def forget_earlier_loads():
+    syntax._parse_short.cache_clear()  # a model is seldom loaded twice in one process
+    gc.collect()
+
+
+def first_result(name, data, method, arguments):
+    arrays = as_arrays(arguments)
+
+    def ours():
+        getattr(ivalue.load(data), method)(*arrays)
+
+    def theirs():
+        getattr(torch.jit.load(io.BytesIO(data), map_location="cpu"), method)(*arguments)
+
+    case = f"{name}, load and first call"
+    with torch.inference_mode(), threadpool_limits(1), output_discarded():
+        return compare(case, ours, "torch JIT", theirs, rounds=5, before=forget_earlier_loads)
+
+
+def first_results():
+    rows = [first_result(*model) for model in typical_models()]
+    ours, theirs = (geometric_mean(row[at] for row in rows) for at in (1, 3))
+    yield Row(
+        f"Load and first call, geometric mean of {len(rows)} models", ours, "torch JIT", theirs, 1
+    )
+    yield from rows
+
+
 def graph_tools():
     steps = (f"  if n > {n}:\n    x = (x * {n}.5).relu().view([n, -1])\n" for n in range(100))
     source = f"def f(x: Tensor, n: int):\n{''.join(steps)}  return x\n"
@@ -159,6 +205,7 @@ def run(scratch):
         theirs = new_process(FIRST_RESULT_TORCH, entry["path"])
         yield compare("Silero VAD, new process to first result", ours, "torch", theirs, 5, rounds=3)
         yield against_the_jit("Silero VAD, one chunk on NumPy", from_corpus(entry), "numpy", 2)
+    yield from first_results()
     yield from scalar_loops()
     for entry in entries(lambda entry: entry.get("trained") and "run" in entry):
         case = f"{entry['path'].name} on torch tensors"

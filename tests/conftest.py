@@ -83,11 +83,11 @@ def verified_programs(request, monkeypatch):
     from ivalue.passes import batch_norms
     from ivalue.runtime import variants
 
-    compile_consuming, fix_statistics = variants.compile_consuming, batch_norms.fix_statistics
+    variant, fix_statistics = variants.Variant, batch_norms.fix_statistics
 
-    def compile_verified(program, *rest):
-        program.verify()
-        return compile_consuming(program, *rest)
+    def verified_variant(made, *rest):
+        made.program.verify()
+        return variant(made, *rest)
 
     def fix_verified(notes, snapshot):
         if batch_norms.batch_norms(notes):
@@ -95,7 +95,7 @@ def verified_programs(request, monkeypatch):
             check_schemas(notes.graph)
         fix_statistics(notes, snapshot)
 
-    monkeypatch.setattr(variants, "compile_consuming", compile_verified)
+    monkeypatch.setattr(variants, "Variant", verified_variant)
     monkeypatch.setattr(batch_norms, "fix_statistics", fix_verified)
 
 

@@ -199,7 +199,7 @@ def test_an_empty_list_keeps_its_type_from_call_to_call():
 
 @pytest.mark.unsound_graph
 def test_the_specialiser_says_why_it_gave_up(monkeypatch, caplog):
-    monkeypatch.setattr(variants, "compile_consuming", lambda: None)
+    monkeypatch.setattr(variants, "compile_body", lambda: None)
     function = ir.compile(ir.parse("graph(%x : int):\n  return (%x)"))
     with caplog.at_level(logging.DEBUG, "ivalue.ir"):
         assert function(3) == 3

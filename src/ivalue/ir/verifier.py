@@ -112,22 +112,23 @@ def _in_scope_order(graph: Block) -> list[Node]:
     visible: set[Value] = set()
     order: list[Node] = []
 
-    def check(node: Node) -> None:
-        if not visible.issuperset(inputs := node.inputs):
-            offset, value = next(pair for pair in enumerate(inputs) if pair[1] not in visible)
-            name = f" (%{value.name})" if value.name else ""
-            raise fault(node, f"input {offset}{name} is not defined before this use")
+    def undefined(node: Node) -> GraphError:
+        offset, value = next(pair for pair in enumerate(node.inputs) if pair[1] not in visible)
+        name = f" (%{value.name})" if value.name else ""
+        return fault(node, f"input {offset}{name} is not defined before this use")
 
     def steps(block: Block) -> Iterator[Block]:
         defined = list(block.inputs)
         visible.update(defined)
         for node in block.nodes():
-            check(node)
+            if not visible.issuperset(node.inputs):
+                raise undefined(node)
             order.append(node)
             yield from node.blocks
             visible.update(outputs := node.outputs)
             defined += outputs
-        check(block.return_node)
+        if not visible.issuperset(block.outputs):
+            raise undefined(block.return_node)
         visible.difference_update(defined)
 
     descend(graph, steps)

@@ -9,19 +9,25 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from ivalue.backends.python.plain import PlainCode
-from ivalue.backends.python.programs import MISS, compile_consuming
+from ivalue.backends.python.programs import (
+    MISS,
+    compile_body,
+    compile_consuming,
+    compile_guards,
+    values_at,
+)
 from ivalue.ir.graph import Graph
-from ivalue.ir.guards import Path
 from ivalue.operators.kernel_table import Function
 from ivalue.operators.preparing import PREPARING
-from ivalue.passes.annotations import Derived
 from ivalue.passes.layouts import Layout, has_layout
 from ivalue.passes.specialize.assumptions import torch_modes
-from ivalue.passes.specialize.specializer import Specializer
+from ivalue.passes.specialize.specializer import Specialized, Specializer
 from ivalue.passes.specialize.terms import CannotSpecialize, LayoutsChange
+from ivalue.runtime.lazy import Lazy
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.values.collector import collector_paused
 
@@ -38,12 +44,30 @@ _MOST_SIGNATURES = 1024
 _MOST_BUILDS_WITHOUT_LAYOUTS = 24
 
 
-class Variant(NamedTuple):
-    function: Function
-    """Returns MISS, having changed nothing, for a call that it does not fit."""
-    knows_layouts: bool
-    weights: dict[Path, Any]
-    derived: Derived
+class Variant:
+    def __init__(self, made: Specialized, knows_layouts: bool, code: PlainCode) -> None:
+        self.knows_layouts, self.weights = knows_layouts, made.weights
+        self.derived, self._code = made.notes.derived, code
+        compile = compile_consuming if knows_layouts else compile_body
+        self.body = compile(made.program, made.notes, code)
+        self._signature = replace(made.program, graph=Graph())
+
+    @Lazy
+    def function(self) -> Function:
+        """Returns MISS, having changed nothing, for a call that it does not fit.
+
+        Guards are most of a model's code, and the first variant often serves no second call. So
+        its guards are compiled only now, and call its body.
+        """
+        if self.knows_layouts:
+            return self.body
+        return compile_guards(self._signature, self.body, self._code)
+
+    def run_first(self, arguments: Sequence[Any]) -> Any:
+        """Serve the call that it was made for."""
+        if self.knows_layouts:
+            return self.body(*arguments)
+        return self.body(*values_at(self._signature.inputs, arguments))
 
 
 class Variants:
@@ -54,7 +78,7 @@ class Variants:
         self.specializer = Specializer(graph, code, written)
         self.variants: tuple[Variant, ...] = ()
         self.shaped: tuple[Function, ...] = ()
-        self._general: tuple[Function, ...] = ()
+        self._general: tuple[Variant, ...] = ()
         self._misses: Counter[object] = Counter()
         # Both by whether a variant knows layouts.
         self._builds = {False: 0, True: 0}
@@ -77,14 +101,14 @@ class Variants:
             result = self._build_and_run(arguments, True, known)
             if result is not MISS:
                 return result
-        for function in self._general:
-            if (result := function(*arguments)) is not MISS:
+        for variant in self._general:
+            if (result := variant.function(*arguments)) is not MISS:
                 return result
         result = self._build_and_run(arguments, False, known)
         return self._code.callable(self._graph)(*arguments) if result is MISS else result
 
     def newest(self) -> Function:
-        return self.variants[0].function if self.variants else self._code.callable(self._graph)
+        return self.variants[0].body if self.variants else self._code.callable(self._graph)
 
     def _has_come_before(self, arguments: Sequence[Any]) -> bool:
         """The more variants have been built, the more often a call must come to get another."""
@@ -101,9 +125,10 @@ class Variants:
         while self._may_build[knows_layouts]:
             with PREPARING:
                 is_first = self.variants is known
-                if is_first:
-                    self._add_variant(arguments, knows_layouts)
+                made = self._add_variant(arguments, knows_layouts) if is_first else None
                 known = self.variants
+            if made is not None:
+                return made.run_first(arguments)
             # What another thread has built meanwhile may fit as well.
             for variant in known:
                 if (result := variant.function(*arguments)) is not MISS:
@@ -112,7 +137,7 @@ class Variants:
                 break
         return MISS
 
-    def _add_variant(self, arguments: Sequence[Any], knows_layouts: bool) -> None:
+    def _add_variant(self, arguments: Sequence[Any], knows_layouts: bool) -> Variant | None:
         is_rare = self.calls > _CALLS_BETWEEN_RARE_CHANGES or not self.variants
         self.calls = 0
         if is_rare:
@@ -125,7 +150,7 @@ class Variants:
             self._give_up(error, knows_layouts)
             self._may_build[True] = False
             self._may_build[False] &= knows_layouts or isinstance(error, LayoutsChange)
-            return
+            return None
         # A variant for weights that have been replaced would only keep them alive.
         current = [
             other
@@ -137,8 +162,9 @@ class Variants:
         self._may_build[False] &= self._builds[False] < _MOST_BUILDS_WITHOUT_LAYOUTS
         variants = (variant, *current[: _MOST_VARIANTS - 1])
         self.shaped = tuple(it.function for it in variants if it.knows_layouts)
-        self._general = tuple(it.function for it in variants if not it.knows_layouts)
+        self._general = tuple(it for it in variants if not it.knows_layouts)
         self.variants = variants
+        return variant
 
     def _give_up(self, error: Exception, knows_layouts: bool) -> None:
         import logging  # slow to import, and seldom needed
@@ -155,8 +181,7 @@ class Variants:
         if operators > _MANY_OPERATORS:
             is_heavy = made.tensor_bytes > operators * _HEAVY_OPERATOR_BYTES
             self._calls_needed = _CALLS_NEEDED_IF_HEAVY if is_heavy else _CALLS_NEEDED_IF_MANY
-        function = compile_consuming(made.program, made.notes, self._code)
-        return Variant(function, knows_layouts, made.weights, made.notes.derived)
+        return Variant(made, knows_layouts, self._code)
 
 
 # A graph can claim any type for a value. Plain code finds that out when it runs, and says where.

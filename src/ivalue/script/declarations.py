@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import textwrap
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from ivalue import limits
@@ -35,6 +35,8 @@ from ivalue.values.objects import EnumValue
 
 _CLASS = re.compile(r"class ([^\s(:.]++)(?:\((\w+)\))?:")
 _FUNCTION = re.compile(r"def ([^\s(:.]++)\(")
+_OWN_OBJECT = re.compile(r"def \w++\(self: __torch__[\w.]++(?=[,)])")
+_HEAD = re.compile(r"(?:\n  (?!def )[\w].*+)++(?=\n  def )")
 _PREAMBLE = re.compile(r"op_version_set = \d+|import [\w.]+")
 _RESULT = re.compile(r"(?: *+->(.+))?:")
 _DECLARATION = re.compile(r"(?P<name>[^\s:=]++) *+(?::(?P<type>[^=]++))?(?:=(?P<value>.+))?")
@@ -52,6 +54,9 @@ _PACKED_AS_TENSOR = re.compile(
     r"(?:Linear(?:ReLU|PackedParams)?|PackedParameter|LSTM|Conv(?:ReLU)?([23]d))"
 )
 _PACKED_ATTRIBUTES = ("_packed_params", "param", "_all_weight_values")
+
+_Signature = tuple[tuple[Parameter, ...], Type, dict[str, Line]]
+"""The parameters, the result and the defaults."""
 
 
 def of_sane_size(made: Type, line: Line) -> Type:
@@ -75,7 +80,15 @@ class SourceFunction(FunctionDefinition):
         self.qualified_name, self.name = name, name.rpartition(".")[2]
 
     @Lazy
-    def _signature(self) -> tuple[tuple[Parameter, ...], Type, dict[str, Line]]:
+    def _signature(self) -> _Signature:
+        found = _OWN_OBJECT.match(text := self.section.header.text)
+        if found is None or self.owner is None or self.table.is_defining:
+            return self._parsed_signature()
+        if (known := self.table.signatures.get(rest := text[found.end() :])) is None:
+            known = self.table.signatures[rest] = self._parsed_signature()
+        return (Parameter("self", self.owner), *known[0][1:]), known[1], known[2]
+
+    def _parsed_signature(self) -> _Signature:
         header = self.section.header
         items, end = header.bracketed(header.text.index("("))
         result = _RESULT.fullmatch(header.text, end)
@@ -127,6 +140,37 @@ class SourceFunction(FunctionDefinition):
         return decoded("\n".join(filter(None, [first, rest, textwrap.indent(body, "  ")])) + "\n")
 
 
+class _Fields:
+    """What a class declares beside its methods."""
+
+    def __init__(self, members: Iterable[Section]) -> None:
+        self.declared: dict[str, Line] = {}
+        self.assigned: dict[str, Line] = {}
+        self.final_types: dict[str, Type] = {}
+        for member in members:
+            self._add(member.header)
+        self.assigned.pop("__annotations__", None)
+        self.lists = list(map(self._names, _LISTS))
+
+    def _add(self, line: Line) -> None:
+        if found := _ODDLY_NAMED.fullmatch(line.text):
+            self.declared[decoded(found["name"])] = line.group(found, "type")
+        elif line.text.startswith("__annotations__["):  # torch writes it, and cannot read it
+            raise line.error("the name of an attribute has a double quote in it")
+        elif (found := _DECLARATION.fullmatch(line.text)) and found["value"]:
+            self.assigned[decoded(found["name"])] = line.group(found, "value")
+            if (found["type"] or "").strip() == "Final[float]":
+                self.final_types[decoded(found["name"])] = model.FLOAT
+        elif found and found["type"]:
+            self.declared[decoded(found["name"])] = line.group(found, "type")
+        elif line.text != "pass":
+            raise line.error("expected an attribute, a constant or a method")
+
+    def _names(self, list_name: str) -> tuple[str, ...]:
+        line = self.assigned.pop(list_name, None)
+        return () if line is None else tuple(map(decoded, _QUOTED.findall(line.text)))
+
+
 class SourceClass(ClassDefinition):
     """A module, class, named tuple, enum or interface: `base` says which."""
 
@@ -134,40 +178,26 @@ class SourceClass(ClassDefinition):
         self.table, self.name, self.base, self.section = table, name, base, section
         self.class_type = ClassType(name)
         self.methods: dict[str, SourceFunction] = {}
-        self._declared: dict[str, Line] = {}
-        self._assigned: dict[str, Line] = {}
-        self._final_types: dict[str, Type] = {}
-        for member in section.members():
-            self._add(member)
-        self._assigned.pop("__annotations__", None)
-        self.parameters, self.buffers, self.pre_hooks, self.hooks = map(self._names, _LISTS)
-
-    def _add(self, member: Section) -> None:
-        line = member.header
-        if found := _FUNCTION.match(line.text):
-            name = decoded(found[1])
-            qualified = f"{self.name}.{name}"
-            self.methods[name] = SourceFunction(self.table, qualified, member, self.class_type)
-        elif found := _ODDLY_NAMED.fullmatch(line.text):
-            self._declared[decoded(found["name"])] = line.group(found, "type")
-        elif line.text.startswith("__annotations__["):  # torch writes it, and cannot read it
-            raise line.error("the name of an attribute has a double quote in it")
-        elif (found := _DECLARATION.fullmatch(line.text)) and found["value"]:
-            self._assigned[decoded(found["name"])] = line.group(found, "value")
-            if (found["type"] or "").strip() == "Final[float]":
-                self._final_types[decoded(found["name"])] = model.FLOAT
-        elif found and found["type"]:
-            self._declared[decoded(found["name"])] = line.group(found, "type")
-        elif line.text != "pass":
-            raise line.error("expected an attribute, a constant or a method")
-
-    def _names(self, list_name: str) -> tuple[str, ...]:
-        line = self._assigned.pop(list_name, None)
-        return () if line is None else tuple(map(decoded, _QUOTED.findall(line.text)))
+        (file, _, _), start, end = section
+        head = _HEAD.match(file.text, start, end)
+        middle, others = head.end() if head else start, []
+        for member in sections(file, middle, end):
+            if found := _FUNCTION.match(member.header.text):
+                method = SourceFunction(
+                    table, f"{name}.{decoded(found[1])}", member, self.class_type
+                )
+                self.methods[method.name] = method
+            else:
+                others.append(member)
+        key = file.text[start : end if others else middle]
+        if key not in table.fields:
+            table.fields[key] = _Fields([*sections(file, start, middle), *others])
+        self._fields = table.fields[key]
+        self.parameters, self.buffers, self.pre_hooks, self.hooks = self._fields.lists
 
     @Lazy
     def attributes(self) -> dict[str, Type]:  # type: ignore[override]
-        declared = {name: self.table.type_at(line) for name, line in self._declared.items()}
+        declared = {name: self.table.type_at(line) for name, line in self._fields.declared.items()}
         if old := _PACKED_AS_TENSOR.fullmatch(self.name):
             layer = f"Conv{old[1]}" if old[1] else "Linear"
             packed = ClassType(f"{CUSTOM_CLASSES}quantized.{layer}PackedParamsBase")
@@ -181,9 +211,9 @@ class SourceClass(ClassDefinition):
         with self.table.defining(self.name + " constants", self.section.header):
             return {
                 name: _as_declared(
-                    literal(line, self.table), self._final_types.get(name, model.ANY)
+                    literal(line, self.table), self._fields.final_types.get(name, model.ANY)
                 )
-                for name, line in self._assigned.items()
+                for name, line in self._fields.assigned.items()
             }
 
     @Lazy
@@ -224,6 +254,9 @@ class SourceTable:
         """The values of `CONSTANTS.c0` and onwards."""
         self.inlined_nodes = 0
         """How many nodes `autocast` blocks have had copied, which one limit bounds for all."""
+        # A trace gives each submodule a class of its own, and most repeat the text of another.
+        self.fields: dict[str, _Fields] = {}
+        self.signatures: dict[str, _Signature] = {}
         self._outlines: dict[str, dict[str, Section]] = {}
         self._classes: dict[str, SourceClass] = {}
         self._functions: dict[str, SourceFunction] = {}
@@ -297,7 +330,7 @@ class SourceTable:
                 if error.source is not None:  # in a definition that this type names
                     raise
                 raise line.error(str(error).partition(" at column")[0]) from None
-            if not self._open.names:
+            if not self.is_defining:
                 self._types[line.text] = known
         return known
 
@@ -310,6 +343,11 @@ class SourceTable:
             found = ClassType(constant.name) if is_object else erase(infer(constant)[0])
             self._constant_types[id(constant)] = found, constant
         return self._constant_types[id(constant)][0]
+
+    @property
+    def is_defining(self) -> bool:
+        """While it is, a type may hold a placeholder for what is being defined."""
+        return bool(self._open.names)
 
     def defining(self, name: str, header: Line) -> _OpenDefinitions:
         """Return a context in which `name` is being defined, and so may not be needed."""

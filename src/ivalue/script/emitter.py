@@ -36,6 +36,7 @@ from ivalue.values.class_registry import find_by_name
 
 _POOLED = (type(None), bool, int)
 _DISPLAYS = ("prim::ListConstruct", "prim::TupleConstruct")
+_DEVICES = (model.DEVICE, model.OptionalType(model.DEVICE))
 _FLOATS = ListType(model.FLOAT)
 
 
@@ -213,13 +214,13 @@ class Emitter:
 
     def _follow_placement(self, node: Node) -> None:
         """Make tensors where the weights are, and not on the accelerator that a trace names."""
-        if any(isinstance(result.type, TensorType) for result in node.outputs):
-            for position, value in enumerate(node.inputs):
-                device = known_value(value)
-                if isinstance(device, Device) and device.type not in ("cpu", "meta"):
-                    placed = self.constant(self.table.device, model.DEVICE)
-                    placed.node.insert_before(node)
-                    node.replace_input(position, placed)
+        for position, value in enumerate(node.inputs):
+            device = known_value(value) if value.type in _DEVICES else None
+            is_elsewhere = isinstance(device, Device) and device.type not in ("cpu", "meta")
+            if is_elsewhere and any(isinstance(it.type, TensorType) for it in node.outputs):
+                placed = self.constant(self.table.device, model.DEVICE)
+                placed.node.insert_before(node)
+                node.replace_input(position, placed)
 
     def call_function(
         self, callee: SourceFunction, handle: Value, arguments: list[Value], at: ast.expr | None

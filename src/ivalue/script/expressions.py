@@ -105,7 +105,7 @@ class Expressions(Emitter):
                 return self._subscript(node, hint)
         return self.constant(scalar(self.line, node))
 
-    def _name(self, name: str, at: ast.expr) -> Value:
+    def _name(self, name: str, at: ast.expr | None) -> Value:
         if (value := self.names.get(name)) is not None:
             return value
         first, _, rest = name.partition(".")
@@ -117,12 +117,12 @@ class Expressions(Emitter):
             raise self.line.error(f"{name[:200]!r} is not defined", at)
         return self.function(name)
 
-    def attributes(self, value: Value, dotted: str, at: ast.expr) -> Value:
+    def attributes(self, value: Value, dotted: str, at: ast.expr | None) -> Value:
         for name in dotted.split("."):
             value = self._attribute(value, name, at)
         return value
 
-    def _attribute(self, value: Value, name: str, at: ast.expr) -> Value:
+    def _attribute(self, value: Value, name: str, at: ast.expr | None) -> Value:
         match value.type:
             case ClassType(class_name) if definition := self.table.find_class(class_name):
                 if (declared := definition.attributes.get(name)) is not None:
@@ -185,7 +185,7 @@ class Expressions(Emitter):
             return self.add("prim::ModuleContainerIndex", inputs, [hint], node).output
         return self.operator("aten::__getitem__", inputs, node)[0]
 
-    def _tuple_item(self, items: Value, index: Value, at: ast.expr) -> Value:
+    def _tuple_item(self, items: Value, index: Value, at: ast.expr | None) -> Value:
         types, position = items.type.parts, known_value(index)
         if type(position) is int and -len(types) <= position < len(types):
             types = (types[position],)

@@ -141,9 +141,6 @@ class Section(NamedTuple):
     start: int
     end: int
 
-    def members(self) -> Iterator[Section]:
-        return sections(self.header.file, self.start, self.end)
-
 
 @lru_cache(maxsize=16)
 def _line_at(indent: int) -> re.Pattern[str]:

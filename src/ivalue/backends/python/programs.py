@@ -8,16 +8,19 @@ means nothing to anyone else afterwards.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, reduce
 from typing import Any
 
 from ivalue.backends.python.codegen import generate
 from ivalue.backends.python.guards import mismatch
 from ivalue.backends.python.kernel_calls import choose_calls
+from ivalue.backends.python.node_templates import Callees
 from ivalue.backends.python.plain import PlainCode, TorchStrides
-from ivalue.backends.python.templates import Template, placeholders
+from ivalue.backends.python.templates import Template, call_of, placeholders
 from ivalue.errors import Attribute
+from ivalue.ir.graph import Graph
 from ivalue.ir.guards import Check, Guard, Path
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.primitives import tuple_class
@@ -39,17 +42,57 @@ def compile_functional(program: Program, code: PlainCode) -> Function:
 
 def compile_consuming(program: Program, notes: Annotations, code: PlainCode) -> Function:
     """Compile a program, whose graph is used up. The function returns MISS if a guard fails."""
-    templates = choose_calls(notes, code)
-    _Frame(program, templates).build()
-    return generate(program.graph, TorchStrides(code) if notes.keeps_strides else code, templates)
+    return compile_templates(program, choose_calls(notes, code), _callees(notes, code))
 
 
-def compile_templates(
-    program: Program, templates: dict[Node, Template], code: PlainCode
-) -> Function:
+def compile_body(program: Program, notes: Annotations, code: PlainCode) -> Function:
+    """As `compile_consuming`, but without guards: the function takes the values of `inputs`.
+
+    The program must not be flat.
+    """
+    templates = choose_calls(notes, code) | _direct_stores(program)
+    return generate(program.graph, _callees(notes, code), templates)
+
+
+def compile_guards(program: Program, body: Function, code: PlainCode) -> Function:
+    """Return what checks the guards of a program and calls its `body`. The graph is not read."""
+    graph = Graph()
+    call = graph.add(
+        "ivalue::template", [graph.add_input(OPAQUE) for _ in program.inputs], [OPAQUE]
+    )
+    graph.add_output(call.output)
+    templates = {call: call_of(body, len(program.inputs))}
+    return compile_templates(replace(program, graph=graph), templates, code)
+
+
+def values_at(paths: Iterable[Path], arguments: Sequence[Any]) -> list[Any]:
+    def step(holder: Any, key: Any) -> Any:
+        return (vars(holder) if type(key) is Attribute else holder)[key]
+
+    return [reduce(step, path, arguments) for path in paths]
+
+
+def compile_templates(program: Program, templates: dict[Node, Template], code: Callees) -> Function:
     """As `compile_consuming`, for a program whose nodes exist only as their templates."""
+    templates |= _direct_stores(program)
     _Frame(program, templates).build()
     return generate(program.graph, code, templates)
+
+
+def _callees(notes: Annotations, code: PlainCode) -> Callees:
+    return TorchStrides(code) if notes.keeps_strides else code
+
+
+def _direct_stores(program: Program) -> dict[Node, Template]:
+    """An object that has passed its guard needs no further check."""
+    objects = {it.path for it in program.guards if it.check is Check.OBJECT}
+    return {
+        user: Template("{0}.__dict__[{h[0]}] = {1}", (user.attribute("name"),), is_statement=True)
+        for path, owner in zip(program.inputs, program.graph.inputs, strict=False)
+        if path in objects
+        for user, offset in owner.uses
+        if user.kind == "prim::SetAttr" and offset == 0
+    }
 
 
 class _Frame:
@@ -70,10 +113,7 @@ class _Frame:
             self._values[at,] = graph.add_input(self._type_at((at,)))
         for guard in program.guards:
             self._check(guard)
-        objects = {it.path for it in program.guards if it.check is Check.OBJECT}
         for path, value in self._inputs.items():
-            if path in objects:
-                self._assign_directly(path, value)
             if value.use_count:
                 value.replace_all_uses_with(self._value_at(path))
         for state in program.state:
@@ -120,13 +160,6 @@ class _Frame:
             self._sizes = self._sizes or self._add(Template("{{}}"), [], OPAQUE).output
             operands.append(self._sizes)
         self._add(Template(_guard_text(text, len(helpers)), helpers, is_statement=True), operands)
-
-    def _assign_directly(self, path: Path, owner: Value) -> None:
-        """An object that has passed its guard needs no further check."""
-        for user, offset in owner.uses:
-            if user.kind == "prim::SetAttr" and offset == 0:
-                self._templates[user] = _store(user.attribute("name"))
-                user.replace_input(0, self._attributes_at(path))
 
     def _read(self, state: State) -> tuple[Value, ...]:
         operands = [self._value_at(state.path)]
