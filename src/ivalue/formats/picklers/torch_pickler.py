@@ -72,7 +72,11 @@ class TorchPickler(Pickler):
     finds_storages_by_key = True
 
     def __init__(
-        self, borrows: ExitStack, keep_foreign: bool, cast: FloatCast | None, adapt: bool
+        self,
+        borrows: ExitStack,
+        keep_foreign: bool,
+        cast: FloatCast | None = None,
+        adapt: bool = False,
     ) -> None:
         """With `adapt`, an integer too wide for safe mode is written as its digits."""
         super().__init__(borrows, keep_foreign, cast)

@@ -8,6 +8,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -75,10 +76,10 @@ def write_export(
     archive.add("byteorder", sys.byteorder.encode())
 
 
-def _nested(value: Any, dialect: Any, keep_foreign: bool) -> bytes:
+def _nested(value: Any, dialect: type[TorchPickler | LibtorchPickler], keep_foreign: bool) -> bytes:
     buffer = io.BytesIO()
-    with dialect(keep_foreign=keep_foreign) as pickler:
-        pickler.dump(value).write_archive(buffer)
+    with ExitStack() as borrows:
+        dialect(borrows, keep_foreign).dump(value).write_archive(buffer)
     return buffer.getvalue()
 
 
