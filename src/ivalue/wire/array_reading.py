@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, Literal, TypeAlias
+from itertools import count
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy import ndarray
@@ -29,6 +30,25 @@ _SLACK = POOL_ALIGNMENT - 1
 _TINY_POOL_BYTES = 4096
 _BYTE = np.dtype(np.uint8)
 _NO_NAME: Any = object()
+
+_Place: TypeAlias = tuple[tuple[int, ...], np.dtype[Any], int, _ToTorch | None]
+"""The shape, dtype and offset of an array in the pool, and what makes it a torch tensor."""
+
+
+class _Layout(NamedTuple):
+    """Where the arrays of a sound message lay, all of which were in its pool."""
+
+    entries: list[Any]
+    library: Library | None
+    places: list[_Place]
+
+
+_layouts: dict[int, _Layout] = {}
+"""By the size of the pool. A stream repeats a few layouts, which need checking only once."""
+_MOST_LAYOUTS, _MOST_PLACES = 8, 2000
+_READS_PER_LAYOUT = 7
+"""Only one new layout in so many is kept, so that those which never recur cost little."""
+_reads = count()
 
 
 def wrong_sizes(buffers: Sequence[Frame], sizes: list[Any]) -> WireError:
@@ -77,6 +97,13 @@ def read_arrays(
     pool_bytes, tensors = len(pool), []
     if pool_bytes < _TINY_POOL_BYTES:  # NumPy raises and catches an error for a read-only buffer
         pool = bytearray(pool)
+    known = _layouts.get(pool_bytes)
+    if known is not None and known.entries == entries and known.library == library and not blocks:
+        for shape, dtype, start, as_torch in known.places:
+            array = ndarray(shape, dtype, pool, start).copy()
+            tensors.append(array if as_torch is None else as_torch(array))
+        return tensors
+    places: list[_Place] | None = None if next(_reads) % _READS_PER_LAYOUT else []
     name = _NO_NAME
     for entry in entries:
         if entry[0] != name:  # neighbours mostly have one dtype
@@ -84,6 +111,8 @@ def read_arrays(
             dtype, as_torch = _element(name, library)
         if len(entry) == 2:
             array = ndarray(entry[1], dtype, pool, used)
+            if places is not None:
+                places.append((array.shape, dtype, used, as_torch))
             used += (array.nbytes + _SLACK) & ~_SLACK
             if used > pool_bytes:  # NumPy's own check can overflow
                 break
@@ -92,6 +121,10 @@ def read_arrays(
             tensors.append(blocks.view(entry, dtype, as_torch))
     if used != pool_bytes:
         raise WireError(f"expected {used} bytes of small tensors, got {pool_bytes}")
+    if places and blocks is None and len(places) <= _MOST_PLACES:
+        if len(_layouts) >= _MOST_LAYOUTS:
+            _layouts.clear()
+        _layouts[pool_bytes] = _Layout(entries, library, places)
     return tensors
 
 
