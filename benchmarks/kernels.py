@@ -16,6 +16,16 @@ def add_at(x, dim, picks, y):
     np.add.at(x.flatten(), (picks + np.arange(0, x.size, x.shape[1])[:, None]).ravel(), y.ravel())
 
 
+def cube(x, exponent):
+    result = np.square(x)
+    result *= x
+
+
+def gather_rows(table, tokens, *options):
+    for start in range(0, len(tokens), 128):
+        table.take(tokens[start : start + 128], 0)
+
+
 # Where torch is ahead, the bare call shows how much of the time is NumPy's own.
 BARE = {
     "add of a row": ("np.add", np.add),
@@ -32,6 +42,10 @@ BARE = {
     "index_select": ("np.take", lambda x, dim, lines: np.take(x, lines, dim)),
     "gather": ("np.take_along_axis", lambda x, dim, picks: np.take_along_axis(x, picks, dim)),
     "scatter_add": ("np.add.at", add_at),
+    "pow of 3": ("two products", cube),
+    "embedding_bag": ("np.take alone", gather_rows),
+    "lu_factor": ("np.linalg.det, which drops its factors", np.linalg.det),
+    "lu_solve": ("one np.linalg.solve of the two", lambda lu, pivots, b: np.linalg.solve(lu, b)),
 }
 
 
@@ -109,11 +123,12 @@ def run(scratch):
             arrays = as_numpy(arguments)
             ours = partial(overload(ivalue.ops, name), *arrays)
             peers = {"torch": partial(overload(torch.ops, name), *arguments)}
-            if size == "large" and case in BARE:
+            if case in BARE and (size == "large" or case.startswith("lu_")):
                 label, function = BARE[case]
                 peers[label] = partial(function, *arrays)
             with torch.inference_mode():
                 our_time, *times = harness.seconds(ours, *peers.values(), budget=0.08, rounds=41)
             target = 0.7 if case.startswith(("pow", "embedding_bag", "solve", "lu_")) else None
             for peer, their_time in zip(peers, times, strict=True):
-                yield harness.Row(f"{case}, {size}", our_time, peer, their_time, target)
+                wanted = target if peer == "torch" else None
+                yield harness.Row(f"{case}, {size}", our_time, peer, their_time, wanted)

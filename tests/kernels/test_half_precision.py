@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import ivalue
 from ivalue.kernels.support import half_precision
 
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
@@ -38,3 +39,11 @@ def test_floats_that_no_finite_half_holds(special):
     x = np.linspace(-3, 3, 100_000, dtype=np.float32)
     x[77_777] = special
     check(x, np.float16)
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "div"])
+def test_few_and_many_halves_give_one_result(name):
+    operator = getattr(ivalue.ops.aten, name)
+    a, b = HALVES, np.random.default_rng(0).permutation(HALVES)
+    pieces = list(map(operator, np.split(a, 64), np.split(b, 64)))
+    np.testing.assert_array_equal(np.concatenate(pieces), operator(a, b), strict=True)

@@ -44,6 +44,7 @@ General = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 TENSOR_DTYPES = {dtype.numpy for dtype in DType if hasattr(np, dtype.name)}
 """NumPy dtypes that are known to be torch's too. The rarer ones join as calls show them."""
 
+_USUAL_DTYPES = list(map(np.dtype, ("float32", "float64", "int64", "int32", "bool")))
 _MOST_BRANCHES = 16
 _MOST_ARGUMENTS = 30  # each may nest three blocks, and Python allows a hundred
 _NUMBERS = (bool, int, float, complex)
@@ -134,17 +135,16 @@ def _may_hold_tensors(declared: Type) -> bool:
     return declared is not model.SCALAR and declared.kind not in _TENSORLESS
 
 
-def _ufunc_for(plan: Plan, values: Sequence[Any]) -> np.ufunc | None:
-    """Return the ufunc that a kernel comes down to for arrays of this dtype and its defaults."""
-    shaped, arguments = plan.kernel.shaped, plan.schema.arguments
-    given = [value for value in values if value is not ABSENT]
-    if not (shaped and plan.kernel.takes_out and {*map(type, given)} == {np.ndarray}):
+def _ufunc_for(plan: Plan, count: int, dtype: np.dtype[Any]) -> np.ufunc | None:
+    """Return the ufunc that a kernel comes down to for `count` arrays and its other defaults."""
+    if plan.kernel.shaped is None or not plan.kernel.takes_out:
         return None
-    if any(value is ABSENT for value in values[: len(given)]):
+    if any(argument.type is not model.TENSOR for argument in plan.schema.arguments[:count]):
         return None
-    examples = [np.zeros(2, given[0].dtype) for _ in given]
+    examples = [np.zeros(2, dtype) for _ in range(count)]
+    defaults = [argument.default for argument in plan.schema.arguments[count:]]
     try:
-        call = shaped(*examples, *(each.default for each in arguments[len(given) :]))
+        call = plan.kernel.shaped(*examples, *defaults)
     except OperatorError:
         return None
     if call is None or not isinstance(call.function, np.ufunc):
@@ -368,17 +368,27 @@ class _Branch:
             self._open(f"for item in {name}:", f"  if not ({check}): break", "else:")
         return name if isinstance(value, list) else f"[*{name}]"
 
+    def _through_ufunc(self, passed: list[str], values: Sequence[Any]) -> str:
+        """Return `ufunc(...) if ... else `, where arrays of one dtype need no more than that."""
+        code, count = self._code, sum(value is not ABSENT for value in values)
+        if {*map(type, values[:count])} != {np.ndarray}:
+            return ""
+        ufuncs = {dtype: _ufunc_for(self._plan, count, dtype) for dtype in _USUAL_DTYPES}
+        if (ufunc := next(filter(None, ufuncs.values()), None)) is None:
+            return ""
+        dtypes = code.constant({dtype for dtype in ufuncs if ufuncs[dtype] is ufunc}, "dtypes")
+        arrays = passed[:count]
+        fits = " is ".join(f"{name}.dtype" for name in arrays) + f" in {dtypes}"
+        direct = f"silent_context().run({code.constant(ufunc, 'ufunc')}, {', '.join(arrays)})"
+        return f"{direct} if {fits} and {arrays[0]}.ndim else "
+
     def finish(self, passed: list[str], values: Sequence[Any]) -> None:
         plan, code = self._plan, self._code
         kernel, schema = code.constant(plan.kernel.run, "kernel"), code.constant(plan.schema)
         call = f"{kernel}({', '.join(passed)})"
         if plan.needs_silence:
             call = f"silent_context().run({', '.join([kernel, *passed])})"
-            if (ufunc := _ufunc_for(plan, values)) is not None:
-                arrays = passed[: ufunc.nin]
-                dtypes = [code.constant(values[0].dtype), *(f"{name}.dtype" for name in arrays)]
-                direct = f"silent_context().run({code.constant(ufunc)}, {', '.join(arrays)})"
-                call = f"{direct} if {' is '.join(dtypes)} and {arrays[0]}.ndim else {call}"
+            call = self._through_ufunc(passed, values) + call
         if self._borrow_indent is not None:
             call = f"results_of_reading({schema}, cells, {call})"
         if plan.is_user_kernel:

@@ -16,8 +16,9 @@ from ivalue.kernels.support.pieces import fill_in_pieces
 from ivalue.operators.promotion import FLOAT32, INT32, Dtype
 from ivalue.tensors.bridge import Array
 
-_FLOAT16 = np.dtype(np.float16)
-_WORTH_MANY_PASSES = 1 << 13
+FLOAT16 = np.dtype(np.float16)
+FEW_HALVES = 1 << 13
+"""For fewer elements than this, NumPy's own handling of float16 is the quicker."""
 _FIRST_INFINITE = 65520
 _EXPONENT = 0x7F800000
 _LEAST_NORMAL = 2.0**-14
@@ -28,7 +29,7 @@ _REBIAS = 2048
 
 def astype(x: Array, dtype: Dtype, order: Any = "K") -> Array:
     """Return `x.astype(dtype, order)`."""
-    if x.size < _WORTH_MANY_PASSES or not (x.flags.forc and order == "K" and _is_x86()):
+    if x.size < FEW_HALVES or not (x.flags.forc and order == "K" and _is_x86()):
         return x.astype(dtype, order)
     if (convert := _CONVERTERS.get((x.dtype, dtype))) is None:
         return x.astype(dtype)
@@ -42,7 +43,7 @@ def _is_x86() -> bool:
 
 @cache
 def _all_halves() -> Array:
-    return np.arange(1 << 16, dtype=np.uint16).view(_FLOAT16).astype(FLOAT32)
+    return np.arange(1 << 16, dtype=np.uint16).view(FLOAT16).astype(FLOAT32)
 
 
 def _widen(x: Array, out: Array) -> None:
@@ -68,4 +69,4 @@ def _narrow(x: Array, out: Array) -> None:
     out.view(np.int16)[...] = bits
 
 
-_CONVERTERS = {(_FLOAT16, FLOAT32): _widen, (FLOAT32, _FLOAT16): _narrow}
+_CONVERTERS = {(FLOAT16, FLOAT32): _widen, (FLOAT32, FLOAT16): _narrow}

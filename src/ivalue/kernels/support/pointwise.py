@@ -13,6 +13,7 @@ from numpy import ndarray
 
 from ivalue.kernels.support.casting import cast
 from ivalue.kernels.support.checks import require_kind
+from ivalue.kernels.support.half_precision import FEW_HALVES, FLOAT16
 from ivalue.kernels.support.pieces import PIECE, fill_in_pieces
 from ivalue.operators.kernel_table import Call, Function, Shaper, kernel
 from ivalue.operators.promotion import (
@@ -34,6 +35,8 @@ _AGREEING: dict[str, dict[Dtype, tuple[type, ...]]] = {
     "f": {np.dtype(np.float32): (float, int), np.dtype(np.float64): (float, int)},
     "c": {},
 }
+_EXACT_IN_HALF = (np.add, np.subtract, np.multiply, np.divide)
+"""These compute float16 in float32 and round once, as torch does."""
 _shapers: dict[Function, Shaper] = {}
 
 
@@ -120,6 +123,7 @@ def binary(
     """Like `nary`, for a ufunc of two operands, of which either may be a number."""
     general = nary(function, kinds, to_float=to_float, compares=compares)
     direct = _direct(kinds, to_float)
+    half = FLOAT16 if function in _EXACT_IN_HALF else None
 
     def run(a: Operand, b: Operand, out: Any = ...) -> Any:
         if compares:
@@ -134,6 +138,8 @@ def binary(
                 # Traced models keep their numbers in zero-dimensional tensors.
                 if type(b) is ndarray and a.ndim > b.ndim == 0 and type(b.item()) in direct[dtype]:
                     return function(a, b.item(), out=out)
+            elif type(b) is ndarray and dtype is half is b.dtype and a.size + b.size < FEW_HALVES:
+                return function(a, b, out=out) if a.ndim and b.ndim else general(a, b)
         except (OverflowError, ValueError):
             pass  # a number must wrap around, or the result is larger than `out`
         return general(a, b)
