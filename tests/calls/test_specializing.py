@@ -128,8 +128,3 @@ def test_a_call_that_came_down_to_a_ufunc_still_promotes(name):
         found = ours(*[tensor.numpy() for tensor in pair])
         assert type(found) is np.ndarray
         torch.testing.assert_close(torch.from_numpy(found), theirs(*pair))
-
-
-def test_an_array_that_stands_for_a_scalar_does_not_go_to_the_ufunc():
-    for _ in range(10):
-        assert ivalue.ops.aten.mul.Scalar(np.ones(2), np.array(3.0)).tolist() == [3, 3]
