@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,17 +14,19 @@ from ivalue.ir.constants import constant_value, is_constant, is_immutable
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.operations import Operation, named_operation
 from ivalue.ir.verifier import CASTS
+from ivalue.kernels.support.memory import LARGE
 from ivalue.operators.kernel_table import Call, Function
 from ivalue.passes.annotations import Annotations
 from ivalue.passes.batch_norms import RARELY_FALSE
 from ivalue.passes.dead_code import sweep
-from ivalue.passes.layouts import arrays_in, is_frozen
+from ivalue.passes.layouts import Prediction, arrays_in, is_frozen
 from ivalue.passes.node_effects import has_effects
 from ivalue.passes.specialize.terms import UNKNOWN
 from ivalue.types.model import ListType
 from ivalue.types.symbols import Symbol
 
 _ACTIVATIONS = ("aten::relu", "aten::elu", "aten::leaky_relu")
+_RESHAPES = ("aten::reshape", "aten::flatten.using_ints")
 _KEEP_ORDER = frozenset(
     f"aten::{name}" for name in ("view", "reshape", "slice", "expand", "expand_as")
 )
@@ -181,8 +184,8 @@ class _KernelCall:
 
     def template(self, dead: Value | None) -> Template | None:
         node, kernel, predicted = self._node, self._kernel, self._notes.predictions.get(self._node)
-        if predicted is not None and predicted.is_reshape:
-            return self._reshape()
+        if predicted is not None and (predicted.is_reshape or self._is_small_reshape(predicted)):
+            return self._reshape(predicted.is_reshape)
         call = None
         # What a kernel refuses here it refuses again in the run, which says where.
         try:
@@ -203,10 +206,15 @@ class _KernelCall:
             return Template(f"{{h[0]}}({arguments})", (kernel.run,))
         return None
 
-    def _reshape(self) -> Template:
+    def _is_small_reshape(self, predicted: Prediction) -> bool:
+        """The kernel then leaves all to NumPy, whatever the strides."""
+        is_reshape = predicted.is_checked and self._name in _RESHAPES
+        return is_reshape and math.prod(self._notes.layouts[self._node.output].shape) < LARGE
+
+    def _reshape(self, is_in_order: bool) -> Template:
         source = self._node.inputs[0]
         earlier = self._notes.predictions.get(source.node)
-        if earlier is not None and earlier.is_reshape and len(source.node.inputs) == 1:
+        if is_in_order and earlier and earlier.is_reshape and len(source.node.inputs) == 1:
             source = source.node.inputs[0]
         self._node.set_inputs([source])
         shape = self._notes.layouts[self._node.output].shape

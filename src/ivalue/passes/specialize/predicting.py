@@ -79,9 +79,7 @@ def _predict(operation: Operation, arguments: Sequence[Any], tensors: Backend) -
     if not any(layouts):
         return None
     if info.schema.name == "aten::broadcast_tensors":
-        pairs = zip(arguments[0], layouts[0], strict=True)
-        expanded = [views.strided(info.schema.name, source, (), it) for source, it in pairs]
-        return Prediction([expanded], views.SOURCE)
+        return views.broadcast(arguments[0], layouts[0])
     if not info.is_view:
         for at, layout in enumerate(layouts if tensors == "numpy" else ()):
             if type(layout) is Layout:

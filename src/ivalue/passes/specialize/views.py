@@ -24,7 +24,7 @@ _RESHAPING = _names(
     alias detach data prim::data"""
 )
 _MAY_COPY = _names("reshape reshape_as flatten")
-_EXPANDING = _names("expand expand_as broadcast_to broadcast_tensors")
+_EXPANDING = _names("expand expand_as broadcast_to")
 _SWAPPING = _names("transpose swapaxes swapdims")
 _CUTTING = _names(
     "narrow chunk unsafe_chunk split unsafe_split split_with_sizes unsafe_split_with_sizes"
@@ -36,10 +36,10 @@ def predict(name: str, source: Layout, options: Sequence[Any], result: Any) -> P
     if name == "aten::contiguous":
         return _contiguous(source, options[0], result)
     if type(result) is list:
-        return Prediction([[strided(name, source, options, it) for it in result]], SOURCE)
+        return Prediction([[_strided(name, source, options, it) for it in result]], SOURCE)
     if (is_valid := _is_valid(name, source, options, result)) is False:
         return None
-    result = strided(name, source, options, result)
+    result = _strided(name, source, options, result)
     if not is_valid or source.strides is None or not all(source.shape):
         return Prediction([result], SOURCE, is_checked=bool(is_valid))
     if name in _RESHAPING and result.strides is None:
@@ -49,7 +49,15 @@ def predict(name: str, source: Layout, options: Sequence[Any], result: Any) -> P
     return Prediction([result], SOURCE, is_checked=True, is_reshape=is_reshape)
 
 
-def strided(name: str, source: Layout, options: Sequence[Any], view: Layout) -> Layout:
+def broadcast(sources: list[Layout], results: list[Layout]) -> Prediction:
+    """As `predict`, for `broadcast_tensors`."""
+    pairs = list(zip(sources, results, strict=True))
+    is_valid = all(_is_valid("aten::expand_as", source, [it], it) for source, it in pairs)
+    expanded = [_strided("aten::expand", source, (), it) for source, it in pairs]
+    return Prediction([expanded], SOURCE, is_checked=is_valid)
+
+
+def _strided(name: str, source: Layout, options: Sequence[Any], view: Layout) -> Layout:
     """Give a view its strides, if they are known."""
     is_known = source.strides is not None and view.dtype == source.dtype and all(view.shape)
     found = _strides(name, source, options, view) if is_known else None
