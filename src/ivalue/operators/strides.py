@@ -34,8 +34,14 @@ def as_made(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[i
 
 
 def arrays_among(arguments: Sequence[Any]) -> list[Any]:
-    lists = (it if isinstance(it, list | tuple) else [it] for it in arguments)
-    return [it for items in lists for it in items if isinstance(it, np.ndarray)]
+    """Return the arrays or layouts among some arguments, and in the lists among them."""
+    lists = (it if type(it) in (list, tuple) else [it] for it in arguments)
+    return [
+        it
+        for items in lists
+        for it in items
+        if isinstance(it, np.ndarray) or hasattr(it, "is_array")
+    ]
 
 
 def _steps(array: Any, rank: int) -> list[int]:
@@ -114,11 +120,6 @@ def recurrent(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence
     return (1, 0, 2) if is_transposed else range(len(shape))
 
 
-def operands_among(arguments: Sequence[Any]) -> list[Any]:
-    lists = (it if type(it) is list else [it] for it in arguments)
-    return [it for items in lists for it in items if hasattr(it, "strides")]
-
-
 def _follows(operand: Any, order: Sequence[int]) -> bool:
     """Whether the strides of an operand are known to fall in `order`, and none is 0 or less."""
     if operand.strides is None:
@@ -134,13 +135,13 @@ def _order_of(operand: Any) -> Sequence[int]:
 
 def in_order(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int] | None:
     """Contiguous if all operands are in C order, with or without gaps."""
-    is_known = all(_follows(it, range(len(it.shape))) for it in operands_among(arguments))
+    is_known = all(_follows(it, range(len(it.shape))) for it in arrays_among(arguments))
     return range(len(shape)) if is_known else None
 
 
 def like_ufunc(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int] | None:
     """As the operands that have the result's shape lie, or in C order if any of them does."""
-    operands, usual = operands_among(arguments), range(len(shape))
+    operands, usual = arrays_among(arguments), range(len(shape))
     whole = [it for it in operands if it.shape == shape and it.strides is not None]
     if any(_follows(it, usual) for it in whole):
         return usual

@@ -3,41 +3,43 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
+from functools import partial
 
 from ivalue.ir.nodes import Node, Value
 from ivalue.passes.annotations import Annotations
-from ivalue.types.model import TensorType
+from ivalue.passes.layouts import Layout
+from ivalue.types.kinds import Kind
 
 _SHOW_EACH_ELEMENT_ONCE = ("aten::reshape", "aten::unsqueeze", "aten::squeeze", "aten::contiguous")
 
 
-def dead_operands(notes: Annotations) -> dict[Node, Value]:
+def dead_operands(notes: Annotations, is_typed: bool) -> dict[Node, Value]:
     """Return, for each operator that has one, an operand that it may overwrite with its result.
 
-    Only memory that a predicted call made is considered, and only while all that touches it or
-    its views is predicted too. So no argument, attribute or returned array is ever overwritten.
+    Only memory that an operator made is considered, and only while all that touches it or its views
+    is known. So no argument, attribute or returned array is ever overwritten. Predictions tell
+    that, or else records and types if the graph `is_typed`.
     """
-    if not notes.predictions:
+    if not (is_typed or notes.predictions):
         return {}
     buffers: dict[Value, frozenset[Value]] = {}
     last_users: dict[Value, Node] = {}
     exposed: set[Value] = set()
     for node in notes.graph.walk():
-        if node not in notes.predictions and buffers.keys().isdisjoint(node.inputs):
+        viewed = _viewed(notes, node, is_typed)
+        if viewed is None and buffers.keys().isdisjoint(node.inputs):
             continue
         # Other memory counts as a buffer too, or a list that mixes both would seem all the run's.
         used = [buffers.get(value, frozenset([value])) for value in node.inputs]
         exposed.update(value for value in node.inputs if value not in buffers)
         touched = frozenset[Value]().union(*used)
         last_users.update(dict.fromkeys(touched, node))
-        predicted = notes.predictions.get(node)
-        if predicted is not None:
-            viewed = frozenset[Value]().union(*(used[at] for at in predicted.viewed))
-            is_new = (
-                not predicted.viewed and len(node.outputs) == 1 and node.output in notes.layouts
-            )
+        if viewed is not None:
+            behind = frozenset[Value]().union(*(used[at] for at in viewed))
+            is_new = not viewed and [it.type.kind for it in node.outputs] == [Kind.TENSOR]
             buffers.update(
-                dict.fromkeys(node.outputs, frozenset(node.outputs) if is_new else viewed)
+                dict.fromkeys(node.outputs, frozenset(node.outputs) if is_new else behind)
             )
         elif node.kind in ("prim::ListConstruct", "prim::ListUnpack"):
             buffers.update(dict.fromkeys(node.outputs, touched))
@@ -48,71 +50,38 @@ def dead_operands(notes: Annotations) -> dict[Node, Value]:
             exposed |= behind
 
     dead: dict[Node, Value] = {}
+    fits = _has_type_of_result if is_typed else partial(_lies_like_result, notes.layouts)
     for buffer, node in last_users.items():
         if buffer in exposed or node.block is not buffer.node.block or len(node.outputs) != 1:
             continue
-        operands = {value for value in node.inputs if buffer in buffers.get(value, ())}
-        operand, layout = operands.pop(), notes.layouts.get(node.output)
-        if (
-            not operands
-            and layout
-            and operand in notes.layouts
-            and notes.layouts[operand].lies_like(layout)
-        ):
-            # A part of a buffer would keep all of it alive, and NumPy is slow on one element.
-            size = math.prod(layout.shape)
-            if 1 < size == math.prod(notes.layouts[buffer].shape) and len(buffers[operand]) == 1:
-                dead[node] = operand
+        operand, *others = {value for value in node.inputs if buffer in buffers.get(value, ())}
+        if not others and len(buffers[operand]) == 1 and fits(operand, buffer, node.output):
+            dead[node] = operand
     return dead
 
 
-def dead_typed_operands(notes: Annotations) -> dict[Node, Value]:
-    """As `dead_operands`, for a graph that writes to no tensor and has the types of them all."""
-    buffers: dict[Value, Value] = {}
-    """For each new tensor and each view of one, that tensor."""
-    whole: set[Value] = set()
-    last_users: dict[Value, Node] = {}
-    exposed = set[Value]()
-    for node in notes.graph.walk():
-        operation = notes.operations.get(node)
-        is_new = operation is not None and operation.info.gives_new_tensors
-        is_view = operation is not None and operation.info.is_view and len(node.outputs) == 1
-        for value in filter(buffers.__contains__, read_by(node)):
-            last_users[buffers[value]] = node
-        if is_view and node.input(0) in buffers and isinstance(node.output.type, TensorType):
-            buffers[node.output] = buffers[node.input(0)]
-            if node.input(0) in whole and node.kind in _SHOW_EACH_ELEMENT_ONCE:
-                whole.add(node.output)
-        elif not (is_new or notes.is_query(node) or _is_operand_list(notes, node)):
-            exposed.update(buffers[it] for it in node.inputs if it in buffers)
-        if is_new and len(node.outputs) == 1 and getattr(node.output.type, "shape", None):
-            buffers[node.output] = node.output
-            whole.add(node.output)
-    for value, buffer in buffers.items():
-        if any(user.kind == "prim::Return" for user, _ in value.uses):
-            exposed.add(buffer)
-
-    dead: dict[Node, Value] = {}
-    for buffer, node in last_users.items():
-        operands = {value for value in read_by(node) if buffers.get(value) is buffer}
-        if buffer in exposed or node.block is not buffer.node.block or len(operands) > 1:
-            continue
-        operand = operands.pop()
-        is_alike = [it.type for it in node.outputs] == [operand.type]
-        if is_alike and operand in whole and operand in node.inputs:
-            dead.setdefault(node, operand)
-    return dead
+def _viewed(notes: Annotations, node: Node, is_typed: bool) -> Collection[int] | None:
+    """Return the inputs that the results may view, or None if the node may do more than that."""
+    if node in notes.predictions:
+        return notes.predictions[node].viewed
+    info = notes.operations[node].info if is_typed and node in notes.operations else None
+    return info.aliases if info and (info.gives_new_tensors or info.is_view) else None
 
 
-def _is_operand_list(notes: Annotations, node: Node) -> bool:
-    """Whether a node makes a list that only operators with new results read."""
-    return node.kind == "prim::ListConstruct" and all(
-        user in notes.operations and notes.operations[user].info.gives_new_tensors
-        for user, _ in node.output.uses
+def _lies_like_result(
+    layouts: dict[Value, Layout], operand: Value, buffer: Value, result: Value
+) -> bool:
+    """A part of a buffer would keep all of it alive, and NumPy is slow on one element."""
+    return (
+        layouts.keys() >= {operand, buffer, result}
+        and layouts[operand].lies_like(layouts[result])
+        and 1 < math.prod(layouts[result].shape) == math.prod(layouts[buffer].shape)
     )
 
 
-def read_by(node: Node) -> list[Value]:
-    """Return the inputs of a node, and the items of the lists among them."""
-    lists = [it.node for it in node.inputs if it.node.kind == "prim::ListConstruct"]
-    return [*node.inputs, *(item for listed in lists for item in listed.inputs)]
+def _has_type_of_result(operand: Value, buffer: Value, result: Value) -> bool:
+    whole = operand
+    while whole.node.kind in _SHOW_EACH_ELEMENT_ONCE:
+        whole = whole.node.input(0)
+    has_dimensions = bool(getattr(buffer.type, "shape", None))
+    return whole is buffer and has_dimensions and operand.type == result.type

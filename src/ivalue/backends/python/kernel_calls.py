@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from ivalue.backends.python.buffer_reuse import dead_operands, dead_typed_operands, read_by
+from ivalue.backends.python.buffer_reuse import dead_operands
 from ivalue.backends.python.plain import PlainCode
 from ivalue.backends.python.subscripts import SUBSCRIPTS, merge_subscripts
 from ivalue.backends.python.templates import Template, call_of, placeholders
@@ -125,7 +125,7 @@ def _replace_operation(notes: Annotations, node: Node, overload: str) -> None:
 
 def _numpy_calls(notes: Annotations, code: PlainCode, is_typed: bool) -> dict[Node, Template]:
     _choose_views(notes)
-    dead = (dead_typed_operands if is_typed else dead_operands)(notes)
+    dead = dead_operands(notes, is_typed)
     templates = {} if code.meets_quantized else merge_subscripts(notes)
     rare = set[object]()
     for node in notes.graph.walk():
@@ -245,7 +245,8 @@ class _KernelCall:
         is_own = info.gives_new_tensors or (info.writes and notes.is_new_tensor(first))
         if is_own and not isinstance(first.type, ListType):
             return True
-        layouts = map(notes.layouts.get, read_by(self._node))
+        items = first.node.inputs if first.node.kind == "prim::ListConstruct" else ()
+        layouts = map(notes.layouts.get, (first, *items))
         return all(it is None or it.strides is not None for it in layouts)
 
     def _all_examples(self, values: Iterable[Value]) -> list[Any] | None:

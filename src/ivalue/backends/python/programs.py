@@ -180,7 +180,7 @@ class _Frame:
             self._add(Template("{0}[...] = {1}", is_statement=True), [target, next(outputs)])
         for state in program.state:
             self._add(
-                _store(_key(state.path)),
+                Template("{0}[{h[0]}] = {1}", (_key(state.path),), is_statement=True),
                 [self._holder(state.path), self._built(state.structure, outputs)],
             )
         end.set_inputs([returned])
@@ -219,10 +219,6 @@ def _grouping(type: Type, keys: tuple[Any, ...]) -> Template:
 def _key(path: Path) -> Any:
     """A dict finds a plain string sooner than one of a subclass."""
     return sys.intern(str(path[-1])) if type(path[-1]) is Attribute else path[-1]
-
-
-def _store(name: str) -> Template:
-    return Template("{0}[{h[0]}] = {1}", (name,), is_statement=True)
 
 
 @cache

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from ivalue.calls.registry import Backend
 from ivalue.ir.operations import Operation
 from ivalue.operators.binding import is_wrapped_number
 from ivalue.operators.op_info import OpInfo
-from ivalue.operators.strides import operands_among
+from ivalue.operators.strides import arrays_among
 from ivalue.passes.layouts import Layout, Prediction, has_layout
 from ivalue.passes.specialize import views
 from ivalue.passes.specialize.assumptions import torch_modes
@@ -104,6 +105,7 @@ def _is_dense_on_cpu(arguments: Sequence[Any], named: dict[str, Any]) -> bool:
     )
 
 
+@lru_cache(maxsize=1024)
 def _type_of(layout: Layout) -> TensorType | None:
     if not layout.is_array:
         return TensorType(from_torch_constant(layout.dtype), layout.shape)
@@ -141,7 +143,7 @@ def _laid_out(
         return result.dense()
     if info.kernel_strides is None or named.get("memory_format") not in (None, _PRESERVE):
         return result
-    involved = [result, *operands_among(arguments)]
+    involved = [result, *arrays_among(arguments)]
     if not all(it.dtype in _USUAL_DTYPES and all(it.shape) for it in involved):
         return result
     order = info.kernel_strides(arguments, result.shape, position)
