@@ -115,7 +115,7 @@ def problem_of(schema, operator, args, kwargs, symbolic):
             return None
         raise
     for at, (our, their) in enumerate(zip(ours, [*first, *(second or ())], strict=True)):
-        their, is_first = their.numpy(force=True), at < len(first)
+        their, is_first = their.to_dense().numpy(force=True), at < len(first)
         if (our.dtype, our.shape) != (their.dtype, their.shape):
             return f"type: {our.dtype}{our.shape} for {their.dtype}{their.shape}"
         scale = np.abs(their[np.isfinite(their)]).max(initial=1)

@@ -157,7 +157,7 @@ class ExportedSubject(Subject):
         symbols = [symbol for size in sizes for symbol in variables_of(size)]
         for size in range(2, _MOST_TRIED if symbols else 3):
             values = dict.fromkeys(symbols, size)
-            call = [_made_up(random, it, values) for it in self._varying]
+            call = [_random_input(random, it, values) for it in self._varying]
             with suppress(BindError):
                 return [self._call(self._nested(call))]
         raise UsageError("expected example calls, since the archive holds none")
@@ -207,7 +207,7 @@ def subject_of(
     return (ExportedSubject if is_exported else Subject)(method, examples, dynamic)
 
 
-def _made_up(random: np.random.Generator, wanted: Any, values: Mapping[Any, int]) -> Any:
+def _random_input(random: np.random.Generator, wanted: Any, values: Mapping[Any, int]) -> Any:
     if wanted.dtype is None:
         return evaluate(wanted.value, values)
     shape = [evaluate(size, values) for size in wanted.shape]

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 
 from ivalue.errors import UsageError, describe
-from ivalue.formats.audit.danger import danger_of, spelled_out
+from ivalue.formats.audit.danger import danger_of, expand_braces
 
 TORCH_NN = "torch.nn"
 
@@ -70,7 +70,7 @@ _LAZY_HOOKS = ("_infer_parameters", "_lazy_load_hook")
 @cache
 def torch_nn_names() -> frozenset[str]:
     """Return the names that pickles of the stock layers and their activation functions hold."""
-    layers = [f"torch.nn.modules.{name}" for name in spelled_out(_LAYERS)]
+    layers = [f"torch.nn.modules.{name}" for name in expand_braces(_LAYERS)]
     hooks = [f"{layer}.{hook}" for layer in layers if ".Lazy" in layer for hook in _LAZY_HOOKS]
     functions = [
         f"{home}.{name}{in_place}"
@@ -78,7 +78,7 @@ def torch_nn_names() -> frozenset[str]:
         for name in _ACTIVATIONS.split()
         for in_place in ("", "_")
     ]
-    return frozenset([*layers, *hooks, *functions, *spelled_out(_OTHERS)])
+    return frozenset([*layers, *hooks, *functions, *expand_braces(_OTHERS)])
 
 
 class Allowed:

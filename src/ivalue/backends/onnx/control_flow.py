@@ -81,7 +81,7 @@ class ControlFlow:
         def passed(pair: Sequence[Any], type: Type) -> None:
             other: Var | None = None
             # A side with nothing to give, or an empty list, takes its dtype from the other.
-            for at in sorted((0, 1), key=lambda at: _is_blank(pair[at])):
+            for at in sorted((0, 1), key=lambda at: _is_placeholder(pair[at])):
                 with self._g.inside(bodies[at]):
                     var = self._packed(pair[at], type, other)
                 if other is not None and var.dtype is not other.dtype:
@@ -151,7 +151,9 @@ class ControlFlow:
             with g.inside(body := g.loop_body(first)):
                 inner = body.inputs[2:]
                 for at, var in enumerate(inner):
-                    var.is_guessed = var.is_sequence and _is_blank(starts[at]) and at not in hints
+                    var.is_guessed = (
+                        var.is_sequence and _is_placeholder(starts[at]) and at not in hints
+                    )
                 for it, var in zip(changed, inner[len(carried) :], strict=True):
                     it.content = var
                 given = [_unpacked(it, var, it) for it, var in zip(carried, inner)]  # noqa: B905
@@ -173,7 +175,7 @@ class ControlFlow:
             odd = {at: it for at, it in enumerate(last) if it.dtype is not first[at].dtype}
             if not fresh and not odd:
                 break
-            if any(at in hints or not _is_blank(starts[at]) for at in odd):
+            if any(at in hints or not _is_placeholder(starts[at]) for at in odd):
                 raise Unsupported("a value changes its dtype in a loop")
             changed += fresh
             hints |= odd
@@ -201,7 +203,7 @@ def _is_unread(value: Any) -> bool:
     return isinstance(value, Opaque) and value.what is None
 
 
-def _is_blank(value: Any) -> bool:
+def _is_placeholder(value: Any) -> bool:
     value = value.content if isinstance(value, RunList) else value
     is_guessed = isinstance(value, Var) and value.is_guessed
     return _is_unread(value) or is_guessed or (isinstance(value, list) and not value)

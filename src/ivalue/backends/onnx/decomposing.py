@@ -13,7 +13,7 @@ from ivalue.backends.onnx import strided
 from ivalue.backends.onnx.dtypes import NEWEST_OPSET
 from ivalue.backends.onnx.library import schemas
 from ivalue.backends.onnx.size_checks import require_fitting_sizes
-from ivalue.backends.onnx.squeezing import Squeezing
+from ivalue.backends.onnx.squeezing import SqueezeDecomposer
 from ivalue.backends.onnx.table import find_rule, load_rules
 from ivalue.errors import UsageError, brief, describe
 from ivalue.ir.graph import Graph
@@ -26,14 +26,14 @@ from ivalue.passes.decompose import table
 from ivalue.passes.decompose.table import qualified
 from ivalue.passes.node_effects import info_of
 from ivalue.types.dtypes import DType
-from ivalue.types.model import BOOL, TensorType, Type
+from ivalue.types.model import BOOL, TensorType
 from ivalue.types.sizes import UndecidedError
 
 UserRules = Mapping[str, Callable[..., Any]]
 _AUTOGRAD_MARKS = ("aten::detach_", "aten::requires_grad_", "aten::retain_grad")
 
 
-class OnnxDecomposer(Squeezing):
+class OnnxDecomposer(SqueezeDecomposer):
     """Keeps a call whole if an ONNX rule takes it. The user's rules come before all others."""
 
     def __init__(self, source: Graph, rules: UserRules) -> None:
@@ -113,11 +113,5 @@ class OnnxDecomposer(Squeezing):
             raise UndecidedError("how to write it for such arguments")
         return self._by_rule(decomposition, schema, arguments)
 
-    def _whole(
-        self, schema: Schema, inputs: list[Handle], declared: list[Type], reason: str
-    ) -> list[Handle]:
-        before = len(self.steps)
-        results = self.add(schema, inputs, declared)
-        if len(self.steps) > before:  # it is in no normal form, so its usual rule will not do
-            self._reasons[next(reversed(self.steps))] = reason
-        return results
+    def needs_reason(self, schema: Schema) -> bool:
+        return True  # it is in no normal form, so its usual rule will not do

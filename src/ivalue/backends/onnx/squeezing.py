@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from ivalue.backends.onnx.expansions.expanding import Expanding
+from ivalue.backends.onnx.expansions.decomposer import ExpandingDecomposer
 from ivalue.ir.graph import Graph
 from ivalue.ir.nodes import Block, Node
 from ivalue.operators.dims import wrap_dims
@@ -21,7 +21,7 @@ _MOST_NESTED = 3
 _MESSAGE = "squeeze met a size of 1, for which the model raises or a result has another rank"
 
 
-class Squeezing(Expanding):
+class SqueezeDecomposer(ExpandingDecomposer):
     def __init__(self, source: Graph, keep: Collection[str]) -> None:
         super().__init__(source, keep)
         self._is_one: dict[Size, bool] = {}
@@ -75,7 +75,7 @@ class Squeezing(Expanding):
         is_larger = call("ne.int", size, 1)
         if self._depth == _MOST_NESTED or not isinstance(is_larger, Unknown):
             return False
-        inside = set(_with_inner(nodes))
+        inside = set(_with_nested_nodes(nodes))
         made = (value for node in nodes for value in node.outputs)
         passed = [it for it in made if any(user not in inside for user, _ in it.uses)]
         usual: list[Handle] = []
@@ -128,11 +128,11 @@ def _squeezed_sizes(node: Node, inputs: list[Handle]) -> dict[int, Size]:
     return {}
 
 
-def _with_inner(nodes: list[Node]) -> Iterator[Node]:
+def _with_nested_nodes(nodes: list[Node]) -> Iterator[Node]:
     for node in nodes:
         yield node
         for block in node.blocks:
-            yield from _with_inner(list(block.nodes()))
+            yield from _with_nested_nodes(list(block.nodes()))
             yield block.return_node
 
 
@@ -144,7 +144,7 @@ def _until_ranks_are_known(nodes: list[Node]) -> list[Node]:
     """Return the first nodes, up to the last that reads a tensor of unknown rank from them."""
     readers: set[Node] = set()
     for at, node in enumerate(nodes, 1):
-        readers.difference_update(_with_inner([node]))
+        readers.difference_update(_with_nested_nodes([node]))
         readers.update(user for it in node.outputs if _lacks_rank(it.type) for user, _ in it.uses)
         if not readers:
             return nodes[:at]

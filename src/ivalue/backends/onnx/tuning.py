@@ -17,7 +17,7 @@ from ivalue.types.dtypes import DType
 
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _ACTIVATIONS = ("Relu", "LeakyRelu", "Clip", "Tanh", "Sigmoid", "Gelu")
-_BY_HEAD = [0, 2, 1, 3]
+_HEADS_FIRST = [0, 2, 1, 3]
 _MANY_ELEMENTS, _LARGE_WEIGHT = 2048, 1 << 16
 SLOWER_FUSIONS = "SkipLayerNormFusion"
 """Its kernel takes several times as long as the two that it replaces."""
@@ -34,7 +34,7 @@ def _fixed(x: Var) -> list[int] | None:
     return sizes if x.dims is not None and len(sizes) == len(x.dims) else None
 
 
-def _awaits(node: OnnxNode) -> bool:
+def _depends_on_checks(node: OnnxNode) -> bool:
     """Whether it is a Reshape to computed sizes, which is how a result depends on the checks."""
     sizes = node.inputs[1] if node.kind == "Reshape" else None
     return sizes is not None and sizes.constant is None
@@ -82,7 +82,9 @@ class _Tuner:
     def _source(self, x: Var | None, *kinds: str) -> Any:
         """Return the first input of the node that made `x`, if it is of one of these kinds."""
         made = None if x is None else self.g.makers.get(x)
-        return made.inputs[0] if made and made.kind in kinds and not _awaits(made) else None
+        return (
+            made.inputs[0] if made and made.kind in kinds and not _depends_on_checks(made) else None
+        )
 
     def _reshaped(self, x: Var, sizes: list[int]) -> Var:
         while _fixed(x) != sizes and (source := self._source(x, *_RESHAPES)) is not None:
@@ -91,7 +93,7 @@ class _Tuner:
 
     def _reshape(self, node: OnnxNode, x: Var, *_: Var) -> Var | None:
         sizes = _fixed(node.outputs[0])
-        return None if sizes is None or _awaits(node) else self._reshaped(x, sizes)
+        return None if sizes is None or _depends_on_checks(node) else self._reshaped(x, sizes)
 
     def _transpose(self, node: OnnxNode, x: Var) -> Var | None:
         order, sizes = list(node.attributes["perm"]), _fixed(node.outputs[0])
@@ -145,7 +147,7 @@ class _Tuner:
         g, joined = self.g, []
         for x in inputs[:3]:
             source = self._source(x, "Transpose")
-            if source is None or list(g.makers[x].attributes["perm"]) != _BY_HEAD:
+            if source is None or list(g.makers[x].attributes["perm"]) != _HEADS_FIRST:
                 return None
             if x.dims is None or not all(isinstance(it, int) for it in x.dims[1::2]):
                 return None
@@ -155,7 +157,7 @@ class _Tuner:
         attributes = node.attributes | heads
         (result,) = g.node("Attention", [*operands, *inputs[3:]], [inputs[0].dtype], attributes)
         result = g.op("Reshape", result, [0, 0, heads["q_num_heads"], inputs[2].dims[3]])
-        return g.op("Transpose", result, perm=_BY_HEAD)
+        return g.op("Transpose", result, perm=_HEADS_FIRST)
 
     def _with_joined_heads(self, x: Var, *sizes: Any) -> Var:
         if all(isinstance(it, int) for it in sizes):

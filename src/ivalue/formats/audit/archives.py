@@ -19,7 +19,7 @@ from ivalue.storage.source import source_in_memory
 
 _LONGEST_DESCRIPTOR = 24  # the CRC and sizes that may trail a record
 _FILE_OPERATOR = re.compile(rb"\b(?:torch|ops\.aten)\.(save|from_file)\(.{0,200}")
-_DECISIVE = {"data.pkl", "constants.pkl", "attributes.pkl", "bytecode.pkl", "model.json"}
+_MAIN_RECORDS = {"data.pkl", "constants.pkl", "attributes.pkl", "bytecode.pkl", "model.json"}
 
 
 def read_script_as_data(archive: Archive, reading: Reading) -> Any:
@@ -78,7 +78,7 @@ def _could_be_read_instead(archive: ZipArchive, record: Record) -> bool:
         return False
     is_setting = path.lower() in (root.lower() + name for name in SETTINGS)
     is_miscased = is_setting and path.removeprefix(root) not in SETTINGS
-    return is_miscased or "\0" in path or path.lower().rpartition("/")[2] in _DECISIVE
+    return is_miscased or "\0" in path or path.lower().rpartition("/")[2] in _MAIN_RECORDS
 
 
 def _examine_member(

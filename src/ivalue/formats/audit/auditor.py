@@ -19,7 +19,7 @@ class Auditor(AuditLog):
         return pickles.auditing(source, start, builder, self)
 
     def check_stream(self, source: Source, format: str, reading: Reading) -> None:
-        from ivalue.formats.audit.streams import audit_stream
+        from ivalue.formats.audit.other_readers import audit_stream
 
         audit_stream(source, format, reading, self)
 
@@ -30,7 +30,7 @@ class Auditor(AuditLog):
         archives.audit_records(directory, reader, self)
 
     def check_tar(self, source: Source, end: int, reading: Reading) -> None:
-        from ivalue.formats.audit.streams import audit_tar_archive
+        from ivalue.formats.audit.other_readers import audit_tar_archive
 
         audit_tar_archive(source, end, reading, self)
 

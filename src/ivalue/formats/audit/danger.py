@@ -88,7 +88,7 @@ _PLAIN_DATA = """
 _MOST_STEPS = 6
 
 
-def spelled_out(text: str) -> list[str]:
+def expand_braces(text: str) -> list[str]:
     """Return the names in a table, where "a.{b c}" is short for "a.b a.c"."""
     names = []
     for group in text.split("}"):
@@ -99,8 +99,8 @@ def spelled_out(text: str) -> list[str]:
     return names
 
 
-_REASONS = {name: reason for reason, text in _DANGERS.items() for name in spelled_out(text)}
-_EXCEPTIONS = frozenset(spelled_out(_PLAIN_DATA))
+_REASONS = {name: reason for reason, text in _DANGERS.items() for name in expand_braces(text)}
+_EXCEPTIONS = frozenset(expand_braces(_PLAIN_DATA))
 _OLD_NAMES = {".".join(old): ".".join(new) for old, new in NAME_MAPPING.items()}
 
 

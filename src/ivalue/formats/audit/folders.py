@@ -42,9 +42,9 @@ def audit_folder(folder: OpenedFolder, audit: AuditLog) -> None:
             work = partial(_audit_entries, folder, audit)
             is_local = isinstance(folder.folder, LocalFolder)
             if audit.processes > 1 and is_local and len(names) >= _WORTH_PROCESSES:
-                from ivalue.formats.audit.workers import share
+                from ivalue.formats.audit.workers import run_in_processes
 
-                share(work, names, folder.reading, audit)
+                run_in_processes(work, names, folder.reading, audit)
             else:
                 work(names)
         except FAILURES as error:

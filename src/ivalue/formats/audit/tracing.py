@@ -228,7 +228,7 @@ def _shortened(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[:half]}...{name[-half:]}"
 
 
-_HOLDERS = frozenset((dict, list, tuple, bytes, bytearray))
+_CONTAINERS = frozenset((dict, list, tuple, bytes, bytearray))
 
 
 def _pairs(node: Any) -> Collection[tuple[Any, Any]]:
@@ -236,7 +236,7 @@ def _pairs(node: Any) -> Collection[tuple[Any, Any]]:
     return pairs.values() if type(pairs) is dict else ()
 
 
-def _worth_a_visit(pairs: Iterable[tuple[Any, Any]], wanted: Collection[int]) -> list[Any]:
+def _nonempty_children(pairs: Iterable[tuple[Any, Any]], wanted: Collection[int]) -> list[Any]:
     """Keep the pairs whose second part may lead to something. Most of a module is empty tables."""
     return [
         (key, part)
@@ -244,7 +244,7 @@ def _worth_a_visit(pairs: Iterable[tuple[Any, Any]], wanted: Collection[int]) ->
         if (
             part.arguments or part.state or part.entries or part.items or id(part) in wanted
             if (cls := type(part)) is Node
-            else cls in _HOLDERS and part
+            else cls in _CONTAINERS and part
         )
     ]
 
@@ -258,21 +258,21 @@ def _children(
     """
     found: list[tuple[tuple[Any, ...], Any]] = []
     if pairs := _pairs(node):
-        found += [((key,), child) for key, child in _worth_a_visit(pairs, wanted)]
-        found += _worth_a_visit([((), key) for key, _ in pairs if type(key) is not str], wanted)
+        found += [((key,), child) for key, child in _nonempty_children(pairs, wanted)]
+        found += _nonempty_children([((), key) for key, _ in pairs if type(key) is not str], wanted)
     items = node.items if type(node) is Node else node
     if items and type(items) in (list, tuple):
-        found += [((at,), child) for at, child in _worth_a_visit(enumerate(items), wanted)]
+        found += [((at,), child) for at, child in _nonempty_children(enumerate(items), wanted)]
     if type(node) is not Node:
         return found
     if node.arguments:
         found.append(((_ARGS,), node.arguments))
     if type(state := node.state) is dict and id(state) not in opened:
         opened.add(id(state))
-        for key, child in _worth_a_visit(state.values(), wanted):
+        for key, child in _nonempty_children(state.values(), wanted):
             if type(key) is str and key in MODULE_TABLES and id(child) not in opened:
                 opened.add(id(child))
-                for name, part in _worth_a_visit(_pairs(child), wanted):
+                for name, part in _nonempty_children(_pairs(child), wanted):
                     is_named = type(name) is str and name.isidentifier()
                     found.append(((Attribute(name) if is_named else name,), part))
             found.append(((Attribute(key) if type(key) is str else key,), child))

@@ -31,7 +31,7 @@ class _Result(NamedTuple):
     checked_bytes: int
 
 
-def share(work: Work, names: Sequence[str], reading: Reading, audit: AuditLog) -> None:
+def run_in_processes(work: Work, names: Sequence[str], reading: Reading, audit: AuditLog) -> None:
     """Do `work` on runs of the names, and take over what it finds, in the order of the names."""
     step = -(-len(names) // (audit.processes * _TASKS_PER_PROCESS))
     tasks = [names[at : at + step] for at in range(0, len(names), step)]

@@ -198,11 +198,11 @@ def _state(files: RankFiles, models: list[State], optimizers: list[State], is_3:
                 if not (isinstance(replica, TensorRef) and files.are_equal(buffer, replica)):
                     files.unequal.append(name)
                     break
-    hollow = _placeholders(module, whole) if is_3 else {}
-    if hollow:
-        names = some_of(list(map(brief, hollow)), 8)
+    placeholders = _placeholders(module, whole) if is_3 else {}
+    if placeholders:
+        names = some_of(list(map(brief, placeholders)), 8)
         files.reading.account.notes.append(f"the checkpoint has no data for {names}")
-    return {name: value for name, value in (module | whole).items() if name not in hollow}
+    return {name: value for name, value in (module | whole).items() if name not in placeholders}
 
 
 def _placeholders(module: State, whole: State) -> State:

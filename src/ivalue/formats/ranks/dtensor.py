@@ -11,7 +11,7 @@ import numpy as np
 
 from ivalue.errors import FormatError, brief
 from ivalue.formats.ranks.files import RankFiles, expect, fields, shape_from
-from ivalue.formats.ranks.placements import Runs, Split, indices_at, readings
+from ivalue.formats.ranks.placements import Runs, Split, indices_at, interpretations
 from ivalue.formats.reading import UnreadFormatError
 from ivalue.formats.unread import ViewRef
 from ivalue.tensors.bridge import Array
@@ -166,7 +166,7 @@ def _runs(
         if count:
             files.claim(count * _COST_OF_A_CHUNK)
 
-    for splits in readings(spec.splits[dim]):
+    for splits in interpretations(spec.splits[dim]):
         runs = {point: indices_at(spec.shape[dim], splits, point, spend) for point in shards}
         sizes = {point: sum(map(len, each)) for point, each in runs.items()}
         if sizes == held:

@@ -45,7 +45,7 @@ def indices_at(
     return runs
 
 
-def readings(splits: Sequence[Split]) -> Iterator[Sequence[Split]]:
+def interpretations(splits: Sequence[Split]) -> Iterator[Sequence[Split]]:
     """Yield what the splits may mean; the local shapes tell which.
 
     FSDP2 marks its split as strided to say that tensor parallelism came before it. With uneven

@@ -166,12 +166,16 @@ class Decomposer(Builder):
     def users_operator(self, node: Node, schema: Schema, inputs: list[Handle]) -> list[Handle]:
         return self.copy(node, inputs, None if self.is_kept(schema) else "the program supplies it")
 
+    def needs_reason(self, schema: Schema) -> bool:
+        """Whether a call for which the rule gave up counts as `left`."""
+        return not self.is_kept(schema)
+
     def _whole(
         self, schema: Schema, inputs: list[Handle], declared: list[Type], reason: str
     ) -> list[Handle]:
         before = len(self.steps)
         results = self.add(schema, inputs, declared)
-        if len(self.steps) > before and not self.is_kept(schema):
+        if len(self.steps) > before and self.needs_reason(schema):
             self._reasons[next(reversed(self.steps))] = reason
         return results
 

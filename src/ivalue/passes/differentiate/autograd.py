@@ -25,7 +25,7 @@ from ivalue.passes.differentiate.dependence import (
     may_have_gradient,
 )
 from ivalue.passes.differentiate.no_ops import returns_its_argument
-from ivalue.passes.differentiate.reverse import ModelsBody, Sweep, checked_like, no_derivative
+from ivalue.passes.differentiate.reverse import ModelLoopBody, Sweep, checked_like, no_derivative
 from ivalue.passes.differentiate.scopes import enclosing, pass_out_of_branches
 from ivalue.passes.differentiate.targets import (
     follows_from_constants,
@@ -186,7 +186,7 @@ class _Differentiation(Decomposer):
             return results
 
         types = [value.type for value in node.outputs]
-        return loop(count, condition, carried, ModelsBody(body), types)
+        return loop(count, condition, carried, ModelLoopBody(body), types)
 
     def _mark(self, node: Node, x: Handle, requires: Handle = False) -> None:
         value = node.input(0)

@@ -8,7 +8,7 @@ from ivalue.passes.node_effects import info_of
 from ivalue.types.model import TensorType
 
 # Each has nothing to do if its result has the dtype and rank of its argument.
-_IDLE_IF_ALIKE = frozenset(
+_NO_OP_IF_SAME_TYPE = frozenset(
     f"aten::{name}"
     for name in (
         *("to", "type_as", "cpu", "as_tensor", "flatten", "positive", "real", "resolve_conj"),
@@ -22,7 +22,7 @@ _VIEWS_IN_ORDER = frozenset(
 
 
 def returns_its_argument(node: Node) -> bool:
-    info = info_of(node) if node.kind in _IDLE_IF_ALIKE else None
+    info = info_of(node) if node.kind in _NO_OP_IF_SAME_TYPE else None
     if info is None:
         return False
     given, result = node.input(0).type, node.output.type

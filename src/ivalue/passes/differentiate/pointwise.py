@@ -101,20 +101,20 @@ _broadcasting(
 )
 
 
-def _unless_beaten(g: Tensor, loser: Tensor, winner: Tensor) -> Tensor:
+def _unless_smaller(g: Tensor, own: Tensor, other: Tensor) -> Tensor:
     """Equal operands share the gradient."""
-    return where(loser < winner, 0, where(loser.eq(winner), g * 0.5, g))
+    return where(own < other, 0, where(own.eq(other), g * 0.5, g))
 
 
 _broadcasting(
     "maximum",
-    lambda g, r, x, y: _unless_beaten(g, x, y),
-    lambda g, r, x, y: _unless_beaten(g, y, x),
+    lambda g, r, x, y: _unless_smaller(g, x, y),
+    lambda g, r, x, y: _unless_smaller(g, y, x),
 )
 _broadcasting(
     "minimum",
-    lambda g, r, x, y: _unless_beaten(g, y, x),
-    lambda g, r, x, y: _unless_beaten(g, x, y),
+    lambda g, r, x, y: _unless_smaller(g, y, x),
+    lambda g, r, x, y: _unless_smaller(g, x, y),
 )
 
 

@@ -47,7 +47,7 @@ def checked_like(builder: Builder, result: Unknown, like: Tensor) -> Tensor:
     return found
 
 
-class ModelsBody(partial[Sequence[Handle]]):
+class ModelLoopBody(partial[Sequence[Handle]]):
     """Marks the body of a loop that the model has, and that is not the inside of an operator.
 
     Only there can the number of turns decide whether a gradient exists.
@@ -216,7 +216,7 @@ class Sweep:
         first, body = builder.loops[node]
         places = [at for at in range(len(first)) if block.inputs[at + 1] in self._active]
         outputs = [self._tensor(node.outputs[at], node) for at in places]
-        if is_models := isinstance(body, ModelsBody):
+        if is_model_loop := isinstance(body, ModelLoopBody):
             ends = list(map(self._total_or_zeros, outputs))
         else:
             tensors, exists = self._of_results(outputs, with_zeros=True)
@@ -248,7 +248,7 @@ class Sweep:
             inner.run(nodes)
             found.update((it.tensor, None) for key, it in inner.cotangents.items() if key in outer)
             passed = list(map(inner._total_or_zeros, starts))
-            if is_models:
+            if is_model_loop:
                 certain.intersection_update(at for at, it in enumerate(passed) if it.exists is True)
             for x, (total, has_terms) in zip(captured, given[len(places) :], strict=True):
                 term = inner._total_or_zeros(x)
@@ -257,7 +257,7 @@ class Sweep:
 
         while True:  # an attempt shows which values from outside the body reads, and what exists
             assumed, sums = len(certain), [Gradient(zeros_like(x), False) for x in captured]
-            step = ModelsBody(turn_back) if is_models else turn_back
+            step = ModelLoopBody(turn_back) if is_model_loop else turn_back
             results = loop(turns, True, [*leaves([ends, sums])], step)
             if (len(found), len(certain)) == (len(captured), assumed):
                 break
@@ -265,7 +265,7 @@ class Sweep:
             captured[:] = found
         values = [*(node.input(at + 2) for at in places), *(it.value for it in captured)]
         for value, result in zip(values, _paired(results, certain), strict=True):
-            self.seed(value, result if is_models else Gradient(result.tensor, exists), node)
+            self.seed(value, result if is_model_loop else Gradient(result.tensor, exists), node)
 
     def _count_turns(self, node: Node) -> Size:
         builder, (block,) = self._builder, node.blocks

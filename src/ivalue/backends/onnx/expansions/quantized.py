@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ivalue.backends.onnx.expansions.rounded import Rounded, byte_dtype, of_channels, rounded
+from ivalue.backends.onnx.expansions.per_channel import Rounded, byte_dtype, of_channels, rounded
 from ivalue.backends.onnx.expansions.table import Record, add_size_queries, expansion
 from ivalue.kernels.quantized import derived_forms as forms
 from ivalue.kernels.quantized.dynamic import half_weight

@@ -134,7 +134,7 @@ def sigmoid(g: Writer, x: Complex) -> Complex:
     return Complex(half.real * 0.5 + 0.5, half.imag * 0.5)
 
 
-def _wave(first: str, second: str, sign: int, g: Writer, x: Complex) -> Complex:
+def _trigonometric(first: str, second: str, sign: int, g: Writer, x: Complex) -> Complex:
     """Each of sin, cos, sinh and cosh is two products of a function of each part."""
     even, odd = ("cos", "sin") if first.endswith("h") else ("cosh", "sinh")
     real = FUNCTIONS[first](g, x.real) * FUNCTIONS[even](g, x.imag)
@@ -142,7 +142,7 @@ def _wave(first: str, second: str, sign: int, g: Writer, x: Complex) -> Complex:
 
 
 for _name, _other in ("sin", "cos"), ("cos", "sin"), ("sinh", "cosh"), ("cosh", "sinh"):
-    on_complex(_name)(partial(_wave, _name, _other, -1 if _name == "cos" else 1))
+    on_complex(_name)(partial(_trigonometric, _name, _other, -1 if _name == "cos" else 1))
 on_complex("mul.Tensor")(lambda g, x, y: _times(x, y))
 on_complex("div.Tensor")(lambda g, x, y: _times(x, reciprocal(g, y)))
 on_complex("matmul")(lambda g, x, y: _product(Var.__matmul__, x, y))

@@ -25,7 +25,7 @@ def _is_short(size: Any) -> bool:
 
 
 @lru_cache(maxsize=8)
-def _waves(size: int, bins: int, division: int, dtype: DType, is_inverse: bool) -> list[Any]:
+def _dft_matrix(size: int, bins: int, division: int, dtype: DType, is_inverse: bool) -> list[Any]:
     """Return both parts of the forward transform's matrix, or of the one from half a spectrum."""
     roots = np.fft.fft(np.arange(size) == 1 % size) / size ** (division / 2)
     waves = roots[np.outer(np.arange(size), np.arange(bins)) % size]
@@ -43,7 +43,7 @@ def _product(g: Writer, x: Var, dim: int, matrix: Any) -> Var:
     return g.op("Transpose", g.op("Transpose", x, perm=order) @ matrix, perm=order)
 
 
-def _long(
+def _long_transform(
     g: Writer, parts: list[Var], like: Var, size: Any, dim: int, division: int, half: bool
 ) -> Complex:
     """Transform a real part, or both parts, with the rank and the dtype of `like`."""
@@ -75,9 +75,9 @@ def _in_two_steps(
     dtype, kept, size = parts[0].dtype, [0] * (rank - 1), rows * columns
     twiddles = np.exp(-2j * np.pi / size * np.outer(np.arange(columns), np.arange(rows)))
     x = turned([g.op("Reshape", it, [*kept, rows, columns]) for it in parts])
-    x = times(x, _waves(rows, rows, division, dtype, False), "MatMul")
+    x = times(x, _dft_matrix(rows, rows, division, dtype, False), "MatMul")
     x = times(x, [it.astype(dtype.numpy) for it in (twiddles.real, twiddles.imag)], "Mul")
-    x = times(turned(x), _waves(columns, columns, division, dtype, False), "MatMul")
+    x = times(turned(x), _dft_matrix(columns, columns, division, dtype, False), "MatMul")
     return [g.op("Reshape", it, [*kept, size]) for it in turned(x)]
 
 
@@ -96,8 +96,8 @@ def _by_runtime(g: Writer, pair: Var, size: Any, dim: int, division: int, *, hal
 def real_to_complex(g: Writer, x: Var, dims: list[int], division: int, is_half: bool) -> Complex:
     size = g.size(x, dim := dims[0])
     if not _is_short(size):
-        return _long(g, [x], x, size, dim, division, is_half)
-    waves = _waves(size, size // 2 + 1 if is_half else size, division, x.dtype, False)
+        return _long_transform(g, [x], x, size, dim, division, is_half)
+    waves = _dft_matrix(size, size // 2 + 1 if is_half else size, division, x.dtype, False)
     return Complex(*(_product(g, x, dim, it) for it in waves))
 
 
@@ -111,7 +111,7 @@ def complex_to_complex(
         a, b = (real_to_complex(g, it, dims, division, False) for it in (x.real, x.imag))
         x = Complex(a.real - b.imag, a.imag + b.real)
     else:
-        x = _long(g, [x.real, x.imag], x.real, size, dims[0], division, False)
+        x = _long_transform(g, [x.real, x.imag], x.real, size, dims[0], division, False)
     return x if is_forward else Complex(x.imag, x.real)
 
 
@@ -119,11 +119,11 @@ def complex_to_complex(
 def complex_to_real(g: Writer, x: Complex, dims: list[int], division: int, size: Any) -> Var:
     (dim,), dtype = dims, x.real.dtype
     if _is_short(size):
-        cosines, sines = _waves(size, size // 2 + 1, division, dtype, True)
+        cosines, sines = _dft_matrix(size, size // 2 + 1, division, dtype, True)
         return _product(g, x.real, dim, cosines) + _product(g, x.imag, dim, sines)
     at = g.op("Range", g.var(0), size, 1)
     mirrored = g.op("Min", at, size - at)
     signs = g.cast(g.op("Sign", at * 2 - size), dtype)
     signs = g.reshape(signs, [-1, *[1] * (x.real.rank - 1 - dim)])
     real, imag = (g.op("Gather", it, mirrored, axis=dim) for it in (x.real, x.imag))
-    return _long(g, [real, imag * signs], x.real, size, dim, division, False).real
+    return _long_transform(g, [real, imag * signs], x.real, size, dim, division, False).real

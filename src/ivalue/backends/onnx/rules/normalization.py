@@ -23,7 +23,7 @@ def _is_plain(x: Tensor, *rest: Any) -> bool:
     return is_alike and x.dtype in (DType.float32, DType.float16) and 0 not in x.shape
 
 
-def _or_all(g: Writer, given: Var | None, value: int, sizes: list[Any], like: Var) -> Var:
+def _given_or_filled(g: Writer, given: Var | None, value: int, sizes: list[Any], like: Var) -> Var:
     if given is not None:
         return given
     if any(isinstance(it, Var) for it in sizes):
@@ -33,7 +33,7 @@ def _or_all(g: Writer, given: Var | None, value: int, sizes: list[Any], like: Va
 
 @rule("layer_norm", when=_is_plain)
 def layer_norm(g: Writer, x: Var, sizes: list[int], weight: Any, bias: Any, *rest: Any) -> Var:
-    weight = _or_all(g, weight, 1, sizes, x)
+    weight = _given_or_filled(g, weight, 1, sizes, x)
     return g.op("LayerNormalization", x, weight, bias, axis=-len(sizes), epsilon=float(rest[0]))
 
 
@@ -41,12 +41,19 @@ def layer_norm(g: Writer, x: Var, sizes: list[int], weight: Any, bias: Any, *res
 def rms_norm(g: Writer, x: Var, sizes: list[int], weight: Var | None, eps: float | None) -> Var:
     eps = float(np.finfo(np.float32).eps if eps is None else eps)
     return g.op(
-        "RMSNormalization", x, _or_all(g, weight, 1, sizes, x), axis=-len(sizes), epsilon=eps
+        "RMSNormalization",
+        x,
+        _given_or_filled(g, weight, 1, sizes, x),
+        axis=-len(sizes),
+        epsilon=eps,
     )
 
 
 def _affine(g: Writer, x: Var, channels: Any, weight: Var | None, bias: Var | None) -> list[Var]:
-    return [_or_all(g, weight, 1, [channels], x), _or_all(g, bias, 0, [channels], x)]
+    return [
+        _given_or_filled(g, weight, 1, [channels], x),
+        _given_or_filled(g, bias, 0, [channels], x),
+    ]
 
 
 @rule("batch_norm", when=lambda x, *rest: _is_plain(x, *rest) and not rest[4])

@@ -14,11 +14,11 @@ from ivalue.backends.onnx.writer import Writer
 from ivalue.passes.builder.handles import Tensor, is_known
 from ivalue.types.dtypes import DType
 
-_SEEN_THROUGH = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
+_KEEP_QUANTIZATION = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
 
 
 def was_integers(g: Writer, x: Var | None) -> bool:
-    while (made := None if x is None else g.makers.get(x)) and made.kind in _SEEN_THROUGH:
+    while (made := None if x is None else g.makers.get(x)) and made.kind in _KEEP_QUANTIZATION:
         x = made.inputs[0]
     return made is not None and made.kind == "DequantizeLinear"
 

@@ -51,17 +51,17 @@ def arange(g: Writer, start: Any, end: Any, step: Any, code: int, *_: object) ->
     return g.cast(g.op("Range", 0, count, 1), first.dtype) * stride + first
 
 
-def _drawn(kind: str, g: Writer, sizes: Sizes, code: int, *_: object) -> Any:
+def _random_tensor(kind: str, g: Writer, sizes: Sizes, code: int, *_: object) -> Any:
     if (dtype := DType(code)) in PARTS:
-        parts = _drawn(kind, g, [*sizes, 2], PARTS[dtype].code)
+        parts = _random_tensor(kind, g, [*sizes, 2], PARTS[dtype].code)
         return Complex.of_pair(parts * math.sqrt(0.5) if "Normal" in kind else parts)
     inner = dtype if dtype is DType.float64 else DType.float32
     attributes = {"dtype": element_type(inner)}
     return g.cast(g.node(kind, [g.full(sizes, 0, inner)], [inner], attributes)[0], dtype)
 
 
-rule("rand")(lambda *it: _drawn("RandomUniformLike", *it))
-rule("randn")(lambda *it: _drawn("RandomNormalLike", *it))
+rule("rand")(lambda *it: _random_tensor("RandomUniformLike", *it))
+rule("randn")(lambda *it: _random_tensor("RandomNormalLike", *it))
 
 
 @rule("reshape")

@@ -77,7 +77,7 @@ def _is_max_pool(x: Tensor, *options: Any) -> bool:
     return all(pad < size for pad, size in pairs)
 
 
-def _mended(g: Writer, x: Var, result: Var, mend: Callable[[], Var]) -> Var:
+def _with_nan_restored(g: Writer, x: Var, result: Var, mend: Callable[[], Var]) -> Var:
     """The runtime's max pools pass over NaN and -inf. A sum shows whether `x` has any."""
     if x.dtype.category != "float" or was_integers(g, x):
         return result
@@ -97,7 +97,7 @@ def max_pool(g: Writer, x: Var, *options: Any) -> Var:
         return g.where(_any_in_window(g, g.op("IsNaN", x), *options), math.nan, numbers)
 
     maxima = g.op("MaxPool", x, **_max_pool_attributes(*options))
-    return _mended(g, x, maxima, mend)
+    return _with_nan_restored(g, x, maxima, mend)
 
 
 def max_pool_with_indices(g: Writer, x: Var, *options: Any) -> tuple[Var, Var]:
@@ -116,7 +116,7 @@ def max_pool_with_indices(g: Writer, x: Var, *options: Any) -> tuple[Var, Var]:
         return g.where(last_nan >= 0, last_nan, of_numbers)
 
     places = g.ops("MaxPool", 2, x, **attributes)[1] % math.prod(extents)
-    return max_pool(g, x, *options), _mended(g, x, places, mend)
+    return max_pool(g, x, *options), _with_nan_restored(g, x, places, mend)
 
 
 def avg_pool(g: Writer, x: Var, size: list[int], stride: list[int], *options: Any) -> Var:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -228,10 +229,18 @@ def embedding_bag(
     starts = full([count + 1], 0, INT64).index_add(0, offsets, full(offsets.shape, 1, INT64))
     # What is padding, or lies behind the last offset, goes to one more bag, which is dropped.
     bags = (starts[:count].cumsum(0) - 1).reshape([count])
-    if padding is not None and padding >= 0:
+    if padding is not None and not (isinstance(padding, int) and padding < 0):
         bags = where(positions.eq(padding), bag_count, bags)
-    rows = weight.index_select(0, positions)
+    rows = weight.embedding(positions, -1, scales_gradient)
     rows = rows if factors is None else rows * factors[:, None]
     empty = full([bag_count + 1, weight.shape[1]], 0, weight.dtype)
     result = index_reduce(empty, 0, bags, rows, ("sum", "mean", "amax")[mode], mode == 0)
     return result[:bag_count], *[full([0], 0, offsets.dtype)] * 3
+
+
+@decomposition("embedding_bag.padding_idx")
+def padded_embedding_bag(weight: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    """Only here does a negative padding count from the end. Elsewhere it stands for none."""
+    *rest, padding = options
+    is_from_end = isinstance(padding, int) and padding < 0
+    return embedding_bag(weight, *rest, padding + weight.shape[0] if is_from_end else padding)

@@ -1,4 +1,4 @@
-"""`Expanding`: a translation that tries the expansions first."""
+"""A decomposer that tries the expansions first."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from ivalue.tensors.sparse import SparseTensor
 from ivalue.types.model import Type
 
 
-class Expanding(Decomposer):
+class ExpandingDecomposer(Decomposer):
     def __init__(self, source: Graph, keep: Collection[str]) -> None:
         super().__init__(source, keep)
         self._records: dict[Value, Record] = {}
