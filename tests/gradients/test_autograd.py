@@ -247,6 +247,11 @@ PROGRAMS = {
         factor = x.requires_grad_().t() @ x + 9 * torch.eye(3)
         y = torch.cholesky_solve(x.t(), factor).sum() + torch.cholesky_inverse(factor, True)
         return self.gradient(y, factor)""",
+    "repeated indices and a padding from the end": """
+        at = torch.tensor([0, 2, 2, 1])
+        filled = x.requires_grad_().index_fill(1, at[:3], x.sum())
+        bags = torch.embedding_bag(x.t(), at, at[:2], False, 1, False, None, False, -1)[0]
+        return bags, self.gradient(filled.sin().sum() + bags.exp().sum(), x)""",
     "sizes that broadcast only sometimes": """
         rows = x.requires_grad_()[x[:, 0] >= x[:, 0].max() - 100 * (n % 2)]
         return self.gradient((rows * x).sin(), x)""",

@@ -114,12 +114,13 @@ def problem_of(schema, operator, args, kwargs, symbolic):
         if is_open or any(it in str(error) for it in FAIR_REASONS):
             return None
         raise
+    rtol = 1e-6 if all(it.dtype == torch.float64 for it in inputs) else 1e-4
     for at, (our, their) in enumerate(zip(ours, [*first, *(second or ())], strict=True)):
         their, is_first = their.to_dense().numpy(force=True), at < len(first)
         if (our.dtype, our.shape) != (their.dtype, their.shape):
             return f"type: {our.dtype}{our.shape} for {their.dtype}{their.shape}"
         scale = np.abs(their[np.isfinite(their)]).max(initial=1)
-        wrong = ~np.isclose(our, their, 1e-6, 1e-7 * scale, equal_nan=True)
+        wrong = ~np.isclose(our, their, rtol, rtol / 10 * scale, equal_nan=True)
         wrong &= is_first | np.isfinite(their)
         if wrong.any():
             return f"order {2 - is_first}: {our[wrong][:3]} for {their[wrong][:3]} by {at}"
@@ -132,6 +133,8 @@ def _problem_of_sample(schema, operator, args, kwargs, symbolic):
     if (
         is_random
         or schema.name in WITH_ANY_SIGNS
+        # On the CPU, torch divides some rows by the frequency of another.
+        or ("embedding_bag" in schema.name and bound(schema, args, kwargs)[3])
         or kwargs.get("driver") not in (None, "gelsy")
         or not has_derivative(schema)
         or not any(map(is_real, tree_leaves((args, kwargs))))

@@ -76,10 +76,19 @@ def index_add(x: Tensor, dim: int, positions: Tensor, source: Tensor, alpha: Num
 
 decomposition("index_add")(lambda x, dim, at, source, _: _put_along(x, dim, at, source, True))
 decomposition("index_copy")(_put_along)
-decomposition("index_fill")(lambda x, dim, at, value: _put_along(x, dim, at, cast(value, x.dtype)))
 decomposition("put")(
     lambda x, at, source, adds: _put_along(x.ravel(), 0, at, source.ravel(), adds).reshape(x.shape)
 )
+
+
+@decomposition("index_fill")
+def index_fill(x: Tensor, dim: int, at: Tensor, value: Operand) -> Tensor:
+    value = cast(value, x.dtype)
+    if value.constant is not None:
+        return _put_along(x, dim, at, value)
+    # By a mask, so that a repeated index counts once in the gradient of the value.
+    is_filled = _put_along(full(x.shape, False, DType.bool), dim, at, cast(True, DType.bool))
+    return where(is_filled, value, x)
 
 
 @decomposition("masked_scatter")
@@ -243,4 +252,5 @@ def padded_embedding_bag(weight: Tensor, *options: Any) -> tuple[Tensor, ...]:
     """Only here does a negative padding count from the end. Elsewhere it stands for none."""
     *rest, padding = options
     is_from_end = isinstance(padding, int) and padding < 0
-    return embedding_bag(weight, *rest, padding + weight.shape[0] if is_from_end else padding)
+    rest.append(padding + weight.shape[0] if is_from_end else padding)
+    return embedding_bag(weight, *rest)

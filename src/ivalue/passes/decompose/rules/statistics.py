@@ -16,13 +16,13 @@ from ivalue.passes.decompose.operands import (
     dim_of,
     floating,
     full,
-    is_complex,
+    real_only,
     where,
     widened,
 )
 from ivalue.passes.decompose.table import decomposition
 from ivalue.types.dtypes import DType
-from ivalue.types.sizes import Size, UndecidedError
+from ivalue.types.sizes import Size
 
 INT64 = DType.int64
 
@@ -86,12 +86,14 @@ def histc(x: Tensor, bins: int, least: Number, most: Number) -> Tensor:
 
 @decomposition("cov")
 def covariance(x: Tensor, correction: int, counts: Tensor | None, weights: Tensor | None) -> Tensor:
-    if counts is not None or weights is not None or is_complex(x):
-        raise UndecidedError("real observations of equal weight")
-    rows = floating(x).atleast_2d()
-    centred = rows - rows.mean([1], True)
-    freedom = cast(rows.shape[1] - correction, rows.dtype).clamp_min(0)
-    return (centred @ centred.t() / freedom).squeeze()
+    rows = floating(real_only(x)).atleast_2d()
+    shares = full([rows.shape[1]], 1, rows.dtype) if counts is None else cast(counts, rows.dtype)
+    shares = shares if weights is None else shares * cast(weights, rows.dtype)
+    total = shares.sum([0])
+    centred = rows - (rows * shares).sum([1], True) / total
+    lost = 1 if weights is None else (shares * cast(weights, rows.dtype)).sum([0]) / total
+    freedom = (total - lost * correction).clamp_min(0)
+    return (centred * shares @ centred.t() / freedom).squeeze()
 
 
 @decomposition("corrcoef")
