@@ -6,24 +6,19 @@ import torch
 
 import ivalue
 from ivalue import ir
-from ivalue.ir.program import Program
-from ivalue.ir.structures import Leaf
 from ivalue.passes.functionalize.rewriting import functionalize
 from ivalue.passes.node_effects import info_of
-from ivalue.types.dtypes import DType
+from ivalue.runtime.programs import program_of_graph
 from ivalue.types.model import TensorType
 from tests.ir import random_views
+from tests.ir.program_passes import compile_program
 
 
 def program_of(function, arguments):
-    graph = ir.parse(str(function.graph))
-    for value, argument in zip(graph.inputs, arguments, strict=True):
-        if isinstance(argument, torch.Tensor):
-            value.type = TensorType(DType.float32, tuple(argument.shape))
-    for node in graph.walk():
-        node.overload = info.schema.full_name if (info := info_of(node)) else None
-    paths = [(at,) for at in range(len(arguments))]
-    return Program(graph, ("x", "y", "n"), paths, result=Leaf(graph.outputs[0].type))
+    """The sizes are fixed, and `n` is an input."""
+    x, y, n = arguments
+    calls = [[x.numpy(), y.numpy(), it] for it in (n, n + 1)]
+    return program_of_graph(ir.parse(str(function.graph)), calls)
 
 
 def check(text, counts=(0, 1, 3), by_value=False):
@@ -39,18 +34,16 @@ def check(text, counts=(0, 1, 3), by_value=False):
     for node in program.graph.walk():
         writes = info.writes if (info := info_of(node)) else ()
         assert not any(isinstance(node.input(at).type, TensorType) for at in writes), node
-    run = ir.compile(program.graph, optimize=False)
+    run = compile_program(program)
     for n in counts:
         with torch.jit.optimized_execution(False):
             expected = function(*(written := arguments(n)))
         given = [it.numpy() for it in arguments(n)[:2]]
-        result = run(*given, n)
-        result, *updates = result if program.updated else (result,)
-        assert ivalue.diff(result, expected, rtol=1e-5) == [], text
-        assert ivalue.diff(given, list(arguments(n)[:2])) == []
-        for at, update in zip(program.updated, updates, strict=True):
-            given[at] = update
-        assert by_value or ivalue.diff(given, list(written[:2]), rtol=1e-5) == [], text
+        assert ivalue.diff(run(*given, n), expected, rtol=1e-5) == [], text
+        # Only the `updated` outputs, which the back end stores, can have changed an argument.
+        assert (
+            ivalue.diff(given, list((arguments(n) if by_value else written)[:2]), rtol=1e-5) == []
+        ), text
 
 
 def function_of(lines):
@@ -86,6 +79,7 @@ def function_of(lines):
         "a = x * 1; for i in range(n):;     for j in range(2):;         a[j] += i; return a",
         "kept = [y * 1]; h = x; for i in range(n):;     h = h * 2;     h.sub_(1);"
         "     kept.append(h); return torch.stack(kept)",
+        "a = x * 1; kept = [a, y]; a += 1; return kept[n % 2]",
         "s = [1, 2, 3]; a = x * 1; b = a.view(s); s.append(4); a += 1; return b",
         "m, v = x[0] * 1, y[0] + 1;"
         " a = torch.batch_norm(x, None, None, m, v, True, 0.1, 1e-5, False); return a, m, v",
@@ -105,7 +99,8 @@ def test_arguments_that_come_by_value_are_contiguous():
         "x.reshape(-1)[0] = 9.; return x",
         "a = (x * 1).t(); b = a.contiguous(); a += 1; return b",
         "a, b = x * 1, y * 1; c = a if n > 0 else b; c += 1; return a",
-        "a = x * 1; kept = [a, y]; a += 1; return kept[n]",
+        "a = x * 1; kept = [a]; for i in range(n):;     kept.append(y); a += 1; return kept[n]",
+        "a = x * 1; a.contiguous().unsqueeze_(0); return a",
         "a = x * 1; b = a; for i in range(n):;     b += 1;     b = b * 2; return a",
         "kept = [y * 1]; h = x * 1; for i in range(n):;     h += 1;     h = h * 2;"
         "     kept.append(h); return torch.stack(kept)",
@@ -117,7 +112,9 @@ def test_arguments_that_come_by_value_are_contiguous():
     ],
 )
 def test_aliasing_that_is_not_known_is_refused(lines):
-    with pytest.raises(ivalue.GraphError, match=r"cannot|shape"):
+    with pytest.raises(
+        (ivalue.GraphError, ivalue.ScriptError), match=r"cannot (tell|follow)|shape"
+    ):
         check(function_of(lines))
 
 

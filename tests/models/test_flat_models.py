@@ -1,5 +1,7 @@
 """Real models become flat programs: typed, with nothing left but operators, branches and loops."""
 
+from copy import deepcopy
+from dataclasses import replace
 from operator import attrgetter
 
 import torch
@@ -9,14 +11,26 @@ from ivalue.runtime.programs import arguments_of
 from ivalue.types.model import TensorType
 from tests.cases import each_case
 from tests.corpus import each_entry
-from tests.ir.program_passes import after_each_pass, compile_program, program_of
+from tests.ir.program_passes import after_each_pass, compile_program, copy_of, program_of
 from tests.models.comparing import as_arrays, assert_close, make_argument
 from tests.models.test_corpus_models import LATITUDE
+from tests.operators.type_rules import holds
 
 DISSOLVED = {
     *("prim::CallMethod", "prim::CallFunction", "prim::GetAttr", "prim::SetAttr", "prim::fork"),
     *("prim::TupleUnpack", "prim::TupleIndex", "prim::isinstance", "prim::dtype", "aten::dim"),
 }
+
+
+def check_types(program, arguments):
+    """Every tensor outside branches and loops has its type, with one size for each symbol."""
+    graph, sizes = (program := copy_of(program)).graph, {}
+    values = [*graph.inputs, *(it for node in graph.nodes() for it in node.outputs)]
+    tensors = [it for it in values if isinstance(it.type, TensorType)]
+    graph.return_node.set_inputs(tensors * 2)  # a single output would not come as a tuple
+    results = compile_program(replace(program, result=None))(*arguments) or ()
+    for value, actual in zip(tensors * 2, results, strict=True):
+        assert actual is None or holds(value.type, actual, sizes), value.node
 
 
 def check(path, name, calls, tolerance=1e-4, compared=lambda result: result):
@@ -28,6 +42,10 @@ def check(path, name, calls, tolerance=1e-4, compared=lambda result: result):
         # One model stacks values of which only the run knows whether their ranks agree.
         if isinstance(value.type, TensorType) and path.name != "metrics_correlation.pt":
             assert value.type.dtype is not None and value.type.shape is not None, value.node
+    if path.name != "metrics_correlation.pt":
+        check_types(
+            program, arguments_of(method.owner.fork().get_method(method.name), deepcopy(calls[0]))
+        )
     *_, (_, program) = after_each_pass(program, ["decompose"])  # the tests of export cover that
     run = compile_program(program)
     for call in calls:

@@ -13,10 +13,8 @@ from ivalue.ir.nodes import Node, Value
 from ivalue.passes.alias_sets import may_hold
 from ivalue.passes.builder.handles import Handle, Tensor, size_product
 from ivalue.passes.decompose.operands import along, arange, cast
-from ivalue.passes.functionalize.emitter import Emitter
 from ivalue.passes.functionalize.views import gives_contiguous
 from ivalue.passes.node_effects import info_of
-from ivalue.passes.type_inference import infer_types
 from ivalue.types.dtypes import DType
 from ivalue.types.model import TENSOR
 from ivalue.types.sizes import Size, maximum
@@ -33,12 +31,12 @@ class Layout(NamedTuple):
 
 class Layouts:
     def __init__(self, source: Graph, handles: Mapping[Value, Handle]) -> None:
-        self._types, self._handles = Emitter(infer_types(source)), handles
+        self._handles = handles
         self._contiguous = set(source.inputs)
         for node in source.walk():
             if (info := info_of(node)) is not None and len(node.outputs) == 1:
                 operands = {it for it in node.inputs if may_hold(it.type, TENSOR)}
-                if gives_contiguous(self._types, node, info, operands <= self._contiguous):
+                if gives_contiguous(node, info, operands <= self._contiguous):
                     self._contiguous.add(node.output)
 
     def _layout(self, value: Value) -> Layout | None:

@@ -15,7 +15,6 @@ from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS, refusal
 from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.op_info import op_info
 from ivalue.operators.schemas import Schema
-from ivalue.passes.abstract_join import symbols_in
 from ivalue.passes.builder.control_flow import as_unknown, branch, loop
 from ivalue.passes.builder.graph_builder import Builder
 from ivalue.passes.builder.handles import (
@@ -40,7 +39,7 @@ from ivalue.passes.node_effects import declared_writes, info_of, is_only_read
 from ivalue.types import model
 from ivalue.types.model import ListType, OptionalType, TensorType, Type
 from ivalue.types.relations import erase
-from ivalue.types.sizes import UndecidedError
+from ivalue.types.sizes import UndecidedError, symbols_of
 from ivalue.values.collector import collector_paused
 
 _NUMBERS = (model.FLOAT, model.BOOL, model.COMPLEX, model.SCALAR)
@@ -73,7 +72,7 @@ class Decomposer(Builder):
         self._reasons: dict[Node, str] = {}
         self._changed_lists = _changed_lists(source)
         for value in source.inputs:
-            self.sizes.taken |= symbols_in(value.type)
+            self.sizes.taken |= _symbols_in(value.type)
 
     def run(self) -> Decomposed:
         with self.active():
@@ -281,3 +280,9 @@ def _changed_lists(graph: Graph) -> set[Type]:
                 if not info or at in declared_writes(info)
             }
     return found
+
+
+def _symbols_in(type: Type) -> set[str]:
+    if isinstance(type, TensorType):
+        return set().union(*map(symbols_of, type.shape or ()))
+    return set().union(*map(_symbols_in, type.parts))

@@ -19,6 +19,8 @@ from ivalue.types.model import Type
 Body = Callable[[], Sequence[Term]]
 LoopBody = Callable[[list[Term]], Sequence[Term]]
 Leaves = Callable[[Type], Value]
+# Each try builds the inner loops again, so the work doubles with each level of nesting.
+_STEPS_PER_RETRY = 300
 
 
 class Outcome(NamedTuple):
@@ -199,6 +201,7 @@ class ControlFlow:
                 return carried(node.add_output)
             form_sets, cells = wider, cells + more
             residual.abandon(node, effects)
+            residual.spend(_STEPS_PER_RETRY)
 
     def _turn(
         self, block: Block, carried: Callable[[Leaves], list[Term]], body: LoopBody

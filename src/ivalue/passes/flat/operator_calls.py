@@ -219,15 +219,24 @@ class TypedOperators(Operators):
         if (
             may_be_another
             or old.node.block is not residual.block
-            or any(map(self._hands_on, users))
+            or any(self._hands_on(user, old.type) for user in users)
         ):
-            raise residual.refusal("the shape of a tensor that has an alias is changed in place")
+            problem = "the shape of an argument, or of a tensor with an alias, is changed in place"
+            raise residual.refusal(problem)
         target.value, target.type = new, new.type
         return target
 
-    def _hands_on(self, user: Node) -> bool:
-        operation = self.residual.operations.get(user)
-        return operation is None or (bool(operation.info.aliases) and not operation.info.writes)
+    def _hands_on(self, user: Node, tensor: TensorType) -> bool:
+        """Whether a node may keep or return a tensor itself. A view of another rank is not it."""
+        if (operation := self.residual.operations.get(user)) is None:
+            return True
+        shapes: list[Any] = [
+            getattr(it, "shape", None) for it in (tensor, *(it.type for it in user.outputs))
+        ]
+        is_other = (
+            operation.info.is_view and None not in shapes and len(shapes[0]) != len(shapes[1])
+        )
+        return bool(operation.info.aliases) and not (operation.info.writes or is_other)
 
     def _refined(self, term: Term, found: Abstract) -> Term:
         """Return the term of a new value, given what a rule says of it."""

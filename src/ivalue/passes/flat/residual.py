@@ -14,7 +14,6 @@ from ivalue.ir.nodes import Node, Value
 from ivalue.ir.overloads import add_call
 from ivalue.ir.structures import placeholder
 from ivalue.operators.abstract import Abstract, NumberTensor, abstract_of
-from ivalue.passes.abstract_join import keeping_sizes
 from ivalue.passes.flat.store import Choice, Container, Store
 from ivalue.passes.layouts import Layout
 from ivalue.passes.specialize.residual import STEPS, Residual
@@ -22,7 +21,7 @@ from ivalue.passes.specialize.terms import UNKNOWN, CannotSpecialize, Content, E
 from ivalue.tensors.basics import is_tensor
 from ivalue.types import model
 from ivalue.types.model import ClassType, DictType, ListType, TensorType, TupleType, Type
-from ivalue.types.relations import erase, unify, union
+from ivalue.types.relations import erase, unify, union, with_parts
 from ivalue.types.sizes import SymInt, symbol, symbols_of
 from ivalue.values.leaves import ATOM_TYPES
 from ivalue.values.objects import Object
@@ -256,5 +255,9 @@ def common_type(types: Iterable[Type | None]) -> Type | None:
 
 def with_sizes_of(symbols: set[str], type: Type) -> Type:
     """Return a type without the sizes that depend on other symbols."""
-    kept: Type = keeping_sizes(type, lambda size: symbols_of(size) <= symbols)
-    return kept
+    if isinstance(type, TensorType):
+        shape = type.shape and tuple(it if symbols_of(it) <= symbols else None for it in type.shape)
+        return type if shape is None else TensorType(type.dtype, shape)
+    return (
+        with_parts(type, [with_sizes_of(symbols, it) for it in type.parts]) if type.parts else type
+    )

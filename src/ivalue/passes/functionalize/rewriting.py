@@ -18,7 +18,7 @@ from ivalue.passes.alias_sets import may_hold
 from ivalue.passes.dead_code import remove_dead_code
 from ivalue.passes.functionalize.aliasing import Memory, Tensor, View
 from ivalue.passes.functionalize.control_flow import BlockRewriter, Handle, origins_of
-from ivalue.passes.functionalize.emitter import Emitter
+from ivalue.passes.functionalize.emitter import Emitter, known, tensor_type
 from ivalue.passes.functionalize.views import (
     Sharing,
     by_positions,
@@ -29,7 +29,6 @@ from ivalue.passes.functionalize.views import (
 )
 from ivalue.passes.functionalize.writes import stored_values, training_batch_norm
 from ivalue.passes.node_effects import CALLS, declared_writes, has_effects, info_of, is_only_read
-from ivalue.passes.type_inference import infer_types
 from ivalue.types import model
 from ivalue.types.model import ListType, TensorType
 from ivalue.values.collector import collector_paused
@@ -59,9 +58,7 @@ def functionalize(program: Program, *, by_value: bool = False, contiguous: bool 
         program.updated = ()
     nodes = list(program.graph.walk())
     if any(_written_tensors(node, info_of(node)) for node in nodes):
-        _Rewriter(Emitter(infer_types(program.graph)), len(nodes)).rewrite(
-            program, by_value, by_value or contiguous
-        )
+        _Rewriter(Emitter(), len(nodes)).rewrite(program, by_value, by_value or contiguous)
 
 
 def _written_tensors(node: Node, info: OpInfo | None) -> list[int]:
@@ -148,17 +145,15 @@ class _Rewriter(BlockRewriter):
         self, node: Node, info: OpInfo, inputs: list[Handle], values: Sequence[Value]
     ) -> list[Handle]:
         operands = [it for it in inputs if isinstance(it, Tensor)]
-        is_new = sharing_of(self.out, node, info, inputs[0] if inputs else None) is Sharing.NEW
+        is_new = sharing_of(node, info, inputs[0] if inputs else None) is Sharing.NEW
         origins = set() if is_new else origins_of(inputs[at] for at in info.aliases)
         are_contiguous = all(it.is_contiguous for it in operands)
         results = [self.handle(*it, origins) for it in zip(node.outputs, values, strict=True)]
         for site, result in zip(node.outputs, results, strict=True):
             if isinstance(result, Tensor) and isinstance(site.type, TensorType):
-                shape = self.out.tensor_type(site).shape
+                shape = tensor_type(site).shape
                 is_flat = is_new and shape is not None and len(shape) < 2
-                result.is_contiguous = is_flat or gives_contiguous(
-                    self.out, node, info, are_contiguous
-                )
+                result.is_contiguous = is_flat or gives_contiguous(node, info, are_contiguous)
         return results
 
     def _is_item_of_new_list(self, node: Node) -> bool:
@@ -171,7 +166,7 @@ class _Rewriter(BlockRewriter):
             return False
         if any(it.kind not in _TAKE_ITEMS or it.block is not listed.node.block for it in users):
             return False
-        places = [self.out.known[it.inputs[-1]] for it in users]
+        places = [known(it.inputs[-1]) for it in users]
         is_each_once = all(type(it) is int and it >= 0 for it in places)
         return len(users) == 1 or (is_each_once and len(set(places)) == len(places))
 
@@ -195,7 +190,7 @@ class _Rewriter(BlockRewriter):
             ]
         if info is None or not _is_on_tensors(info):
             return ()
-        sharing = sharing_of(out, node, info, first)
+        sharing = sharing_of(node, info, first)
         if sharing is Sharing.SAME:
             return [first]
         if sharing is not Sharing.VIEW:
@@ -224,9 +219,9 @@ class _Rewriter(BlockRewriter):
         view = View(
             base.elements, take, None if is_list else inverse_of(out, node, info, options, take)
         )
-        is_contiguous = not is_list and gives_contiguous(out, node, info, base.is_contiguous)
+        is_contiguous = not is_list and gives_contiguous(node, info, base.is_contiguous)
         result = self.tracker.view(view, take(self.read(base, None)), is_contiguous)
-        result.is_strided = gives_strided(out, node, info, base.is_contiguous)
+        result.is_strided = gives_strided(node, info, base.is_contiguous)
         return result
 
     def _write(
@@ -255,8 +250,10 @@ class _Rewriter(BlockRewriter):
 
     def _require_room(self, node: Node, info: OpInfo, target: Tensor, at: int) -> None:
         """An `out` of another shape is resized, after which its views show other elements."""
-        shape = self.out.tensor_type(node.input(at)).shape
-        if target.memory.has_views and (shape is None or None in shape):
-            raise refusal(f"{info.schema.full_name} may resize a tensor that has views", node)
+        type = tensor_type(node.input(at))
+        is_kept = type.shape is not None and [it.type for it in node.outputs] == [type]
+        if info.resizes or not is_kept:
+            if target.memory.has_views:
+                raise refusal(f"{info.schema.full_name} may resize a tensor that has views", node)
+            target.is_contiguous = False
         target.is_strided = False
-        target.is_contiguous &= shape is not None and None not in shape

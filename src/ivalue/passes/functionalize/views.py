@@ -12,7 +12,7 @@ from ivalue.operators.facts import Aliasing
 from ivalue.operators.functional_forms import functional_name
 from ivalue.operators.op_info import OpInfo
 from ivalue.passes.functionalize.aliasing import Tensor
-from ivalue.passes.functionalize.emitter import Emitter
+from ivalue.passes.functionalize.emitter import Emitter, known, tensor_type
 from ivalue.types import model
 from ivalue.types.dtypes import MemoryFormat
 from ivalue.types.model import ListType, OptionalType
@@ -47,28 +47,28 @@ def short_name(info: OpInfo) -> str:
     return functional_name(info.schema).partition("::")[2]
 
 
-def _option(out: Emitter, node: Node, info: OpInfo, name: str) -> object:
+def _option(node: Node, info: OpInfo, name: str) -> object:
     """Return what is known of an argument, or None if the operator has none of that name."""
     pairs = zip(info.schema.arguments, node.inputs, strict=False)
-    return next((out.known[value] for argument, value in pairs if argument.name == name), None)
+    return next((known(value) for argument, value in pairs if argument.name == name), None)
 
 
-def sharing_of(out: Emitter, node: Node, info: OpInfo, first: object) -> Sharing:
+def sharing_of(node: Node, info: OpInfo, first: object) -> Sharing:
     """`first` is the handle of the first argument."""
     if not info.aliases:
         return Sharing.NEW
-    name, memory_format = short_name(info), _option(out, node, info, "memory_format")
+    name, memory_format = short_name(info), _option(node, info, "memory_format")
     if name.endswith("dropout") and len(node.outputs) == 1:
-        return Sharing.SAME if _option(out, node, info, "train") is False else Sharing.UNKNOWN
+        return Sharing.SAME if _option(node, info, "train") is False else Sharing.UNKNOWN
     if name == "einsum":
-        operands = out.known[node.input(1)]
+        operands = known(node.input(1))
         return Sharing.NEW if isinstance(operands, list) and operands[1:] else Sharing.UNKNOWN
     if info.aliasing is not Aliasing.VIEW or info.reads_storage:
         return Sharing.UNKNOWN
-    before, after = out.tensor_type(node.input(0)).dtype, out.tensor_type(node.output).dtype
+    before, after = tensor_type(node.input(0)).dtype, tensor_type(node.output).dtype
     is_dtype_kept = before is after and before is not None
     if name in _CONVERSIONS:
-        copies = _option(out, node, info, "copy") or False
+        copies = _option(node, info, "copy") or False
         if copies is True or not (is_dtype_kept or None in (before, after)):
             return Sharing.NEW
         is_same = is_dtype_kept and copies is False and memory_format is None
@@ -88,16 +88,16 @@ def sharing_of(out: Emitter, node: Node, info: OpInfo, first: object) -> Sharing
     return Sharing.VIEW if is_sure else Sharing.UNKNOWN
 
 
-def gives_contiguous(out: Emitter, node: Node, info: OpInfo, operands: bool) -> bool:
+def gives_contiguous(node: Node, info: OpInfo, operands: bool) -> bool:
     """Whether torch lays the result out contiguously. `operands` says that all of them are so."""
     name, names = short_name(info), [argument.name for argument in info.schema.arguments]
-    memory_format = _option(out, node, info, "memory_format")
+    memory_format = _option(node, info, "memory_format")
     if memory_format is not None:
         is_preserved = memory_format == MemoryFormat.preserve_format.code and operands
         return is_preserved or memory_format == MemoryFormat.contiguous_format.code
     if info.aliasing is Aliasing.VIEW:
-        is_outermost = name in ("select", "slice", "narrow") and out.known[node.input(1)] == 0
-        is_block = is_outermost and _option(out, node, info, "step") in (None, 1)
+        is_outermost = name in ("select", "slice", "narrow") and known(node.input(1)) == 0
+        is_block = is_outermost and _option(node, info, "step") in (None, 1)
         return operands and (is_block or name in _WHOLE | _RESHAPES | _CONVERSIONS)
     if "memory_format" in names or info.strides not in (strides.contiguous, *_REORDERING_RULES):
         return operands
@@ -105,18 +105,18 @@ def gives_contiguous(out: Emitter, node: Node, info: OpInfo, operands: bool) -> 
     return info.gives_new_tensors and (is_factory or info.strides is strides.contiguous)
 
 
-def gives_strided(out: Emitter, node: Node, info: OpInfo, is_contiguous: bool) -> bool:
+def gives_strided(node: Node, info: OpInfo, is_contiguous: bool) -> bool:
     """Whether a view is sure not to be contiguous. `is_contiguous` says that its base is so."""
     if (name := short_name(info)) not in ("t", "transpose", "permute", "expand", "expand_as"):
         return False
-    before, after = out.tensor_type(node.input(0)).shape, out.tensor_type(node.output).shape
+    before, after = tensor_type(node.input(0)).shape, tensor_type(node.output).shape
     if not before or not after:
         return False
     is_long = [isinstance(size, int) and size > 1 for size in after]
     if name.startswith("expand"):
         sizes = (1,) * (len(after) - len(before)) + before
         return any(size == 1 for size in compress(sizes, is_long))
-    options = [out.known[value] for value in node.inputs[1:]]
+    options = [known(value) for value in node.inputs[1:]]
     dims = options[0] if name == "permute" else options or [0, -1]
     if not is_contiguous or not isinstance(dims, list) or not all(type(it) is int for it in dims):
         return False
@@ -131,7 +131,7 @@ def gives_strided(out: Emitter, node: Node, info: OpInfo, is_contiguous: bool) -
 def inverse_of(out: Emitter, node: Node, info: OpInfo, options: Sequence[Value], take: Take) -> Put:
     """Return the function that puts a value in the place of the view that `node` takes."""
     name = short_name(info)
-    order = out.known[node.input(1)] if name == "permute" else None
+    order = known(node.input(1)) if name == "permute" else None
     if name in _WHOLE:
         return lambda base, view: view
     if name in _RESHAPES:

@@ -9,7 +9,7 @@ from ivalue.ir.nodes import Node, Value
 from ivalue.ir.verifier import refusal
 from ivalue.operators.functional_forms import functional_forms
 from ivalue.operators.op_info import OpInfo
-from ivalue.passes.functionalize.emitter import Emitter
+from ivalue.passes.functionalize.emitter import Emitter, known, tensor_type
 from ivalue.types.model import INT
 
 
@@ -18,9 +18,9 @@ def stored_values(out: Emitter, node: Node, info: OpInfo, inputs: Sequence[Value
     schema, targets = info.schema, [inputs[at] for at in info.writes]
     if schema.name in ("aten::_no_grad_fill_", "aten::_no_grad_zero_"):
         return [out.call(schema.name.removeprefix("aten::_no_grad_").rstrip("_"), *inputs)]
-    if schema.name == "aten::fill_diagonal_" and out.known[node.input(2)] is False:
+    if schema.name == "aten::fill_diagonal_" and known(node.input(2)) is False:
         matrix, value, _ = inputs
-        if len(out.tensor_type(node.input(0)).shape or ()) == 2:
+        if len(tensor_type(node.input(0)).shape or ()) == 2:
             filled = out.call("fill", out.call("diagonal", matrix), value)
             return [out.call("diagonal_scatter", matrix, filled)]
     functional = next(iter(functional_forms(schema)), None)
@@ -38,13 +38,13 @@ def stored_values(out: Emitter, node: Node, info: OpInfo, inputs: Sequence[Value
     types = [it.type for it in functional.returns]
     results = out.add(functional.name, arguments, types, functional.full_name).outputs
     return [
-        result if _is_quantized(out, node.input(at)) else out.call("type_as", result, inputs[at])
+        result if _is_quantized(node.input(at)) else out.call("type_as", result, inputs[at])
         for at, result in zip(info.writes, results, strict=True)
     ]
 
 
-def _is_quantized(out: Emitter, tensor: Value) -> bool:
-    dtype = out.tensor_type(tensor).dtype
+def _is_quantized(tensor: Value) -> bool:
+    dtype = tensor_type(tensor).dtype
     return dtype is not None and dtype.category == "quantized"
 
 
@@ -52,8 +52,8 @@ def training_batch_norm(
     out: Emitter, node: Node, info: OpInfo, inputs: Sequence[Value]
 ) -> tuple[Value, list[Value]]:
     """Return the result of a batch norm that trains, and its next running mean and variance."""
-    shape = out.tensor_type(node.input(0)).shape
-    if info.schema.name != "aten::batch_norm" or not shape or out.known[node.input(5)] is not True:
+    shape = tensor_type(node.input(0)).shape
+    if info.schema.name != "aten::batch_norm" or not shape or known(node.input(5)) is not True:
         raise refusal(f"{info.schema.name} may update its running statistics; call eval()", node)
     x, weight, bias, mean, variance, *options = inputs
     dims = [0, *range(2, len(shape))]

@@ -52,7 +52,7 @@ class Residual(Annotations):
     def spend(self, steps: int) -> None:
         self.steps_left -= steps
         if self.steps_left < 0:
-            raise TooLarge
+            raise TooLarge("inlining its calls and following its loops takes too many steps")
 
     def add(self, kind: str, inputs: Iterable[Value], types: Iterable[Type] = ()) -> Node:
         return self.block.add(kind, inputs, types, location=self.location)
