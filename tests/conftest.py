@@ -76,27 +76,38 @@ def specializer_errors(request):
 
 @pytest.fixture(autouse=True)
 def verified_programs(request, monkeypatch):
-    """Verify every program that the runtime makes, and before batch norms are folded its graph."""
+    """Run the verifier after every pass that builds a graph, in whichever test reaches it."""
     if request.node.get_closest_marker("unsound_graph"):
         return
     from ivalue.ir.overloads import check_schemas
     from ivalue.passes import batch_norms
-    from ivalue.runtime import variants
+    from ivalue.passes.decompose.rewriting import Decomposer
+    from ivalue.passes.flat.flattening import _Attempt
+    from ivalue.passes.functionalize.rewriting import _Rewriter
+    from ivalue.passes.specialize.specializer import Specializer
 
-    variant, fix_statistics = variants.Variant, batch_norms.fix_statistics
+    def check_graph(graph):
+        graph.verify()
+        check_schemas(graph)
 
-    def verified_variant(made, *rest):
-        made.program.verify()
-        return variant(made, *rest)
+    def after(owner, name, check):
+        def checked(*arguments):
+            check(result := original(*arguments), *arguments)
+            return result
 
-    def fix_verified(notes, snapshot):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, checked)
+
+    def check_before_folding(_, notes, snapshot):
         if batch_norms.batch_norms(notes):
-            notes.graph.verify()
-            check_schemas(notes.graph)
-        fix_statistics(notes, snapshot)
+            check_graph(notes.graph)
 
-    monkeypatch.setattr(variants, "Variant", verified_variant)
-    monkeypatch.setattr(batch_norms, "fix_statistics", fix_verified)
+    after(batch_norms, "fix_statistics", check_before_folding)
+    after(Specializer, "run", lambda made, *_: made.program.verify())
+    after(_Attempt, "program", lambda program, _: program.verify())
+    after(_Rewriter, "rewrite", lambda _, rewriter, program, *options: program.verify())
+    # Its subclasses differentiate, transpose rows and prepare for ONNX.
+    after(Decomposer, "run", lambda made, _: check_graph(made.graph))
 
 
 @pytest.fixture(autouse=True)

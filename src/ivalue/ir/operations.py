@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ivalue.calls.numpy_fallbacks import fallback_kernel
@@ -98,6 +99,17 @@ def named_operation(name: str, tensors: Backend = "numpy") -> Operation:
     schema = find_schema(name)
     assert schema is not None
     return operation_of(schema, tensors)
+
+
+@contextmanager
+def restoring_grad_mode(tensors: Backend = "numpy") -> Iterator[Callable[[bool], None]]:
+    """Give what sets the mode of gradients, and afterwards put back the mode that there was."""
+    was_enabled = named_operation("aten::is_grad_enabled", tensors).kernel.run()
+    enable = named_operation("aten::set_grad_enabled", tensors).kernel.run
+    try:
+        yield enable
+    finally:
+        enable(was_enabled)
 
 
 def is_cheap(operation: Operation, arguments: Sequence[Any], most: int = 4096) -> bool:

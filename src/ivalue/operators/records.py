@@ -77,7 +77,7 @@ LIST_OPERATORS = frozenset(
         *("len", "__getitem__", "select", "slice", "add", "add_", "list", "copy", "append"),
         *("insert", "extend", "pop", "reverse", "clear", "_set_item", "Delete"),
     )
-) | {"aten::len.any"}
+) | {"aten::len.any", "aten::mul.left_t"}
 
 # Queries
 _record(

@@ -14,7 +14,7 @@ from ivalue.calls.registry import Backend
 from ivalue.errors import UsageError, brief
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Linker
-from ivalue.ir.operations import named_operation
+from ivalue.ir.operations import restoring_grad_mode
 from ivalue.ir.primitives import KERNEL_STATE
 from ivalue.operators.kernel_table import Function
 from ivalue.runtime.variants import Variants
@@ -54,15 +54,8 @@ class Executor:
         if self._metered is None:
             plain = self._plain
             self._metered = MeteredCode(plain.linker, plain.tensors, Budget(stored_bytes))
-        is_enabled, enable = (
-            named_operation(f"aten::{verb}_grad_enabled", self._plain.tensors).kernel.run
-            for verb in ("is", "set")
-        )
-        was_enabled = is_enabled()
-        try:
+        with restoring_grad_mode(self._plain.tensors):
             return _entry(Variants(graph, self._metered, set(), optimize=False))(*arguments)
-        finally:
-            enable(was_enabled)
 
 
 def _entry(variants: Variants) -> Function:

@@ -20,16 +20,15 @@ _MOST_ELEMENTS = 4096
 
 def folded(schema: Schema, arguments: list[Handle]) -> Any:
     """Return the list of results, or NOT_FOLDED."""
-    moves_items = not schema.is_mutable and schema.full_name in (
-        *LIST_OPERATORS,
-        "aten::mul.left_t",
-    )
+    moves_items = not schema.is_mutable and schema.full_name in LIST_OPERATORS
     fixed = [it for it in arguments if not isinstance(it, list)] if moves_items else arguments
     if not all(map(_is_small_constant, leaves(fixed))):
         return NOT_FOLDED
     try:
         operation = operation_of(schema, "numpy")
         if moves_items:
+            if schema.name == "aten::mul" and len(arguments[0]) * arguments[1] > _MOST_ELEMENTS:
+                return NOT_FOLDED
             return [operation.kernel.run(*arguments)]
         results = run_if_cheap(operation, list(map(_payload, arguments)))
     except Exception:  # the run raises it, if it gets there

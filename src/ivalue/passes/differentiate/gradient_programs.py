@@ -12,7 +12,7 @@ from ivalue.ir.graph import Graph
 from ivalue.ir.guards import Check
 from ivalue.ir.linking import AUTOGRAD_CALLS
 from ivalue.ir.nodes import Value
-from ivalue.ir.operations import named_operation
+from ivalue.ir.operations import restoring_grad_mode
 from ivalue.ir.overloads import add_call
 from ivalue.ir.program import Program
 from ivalue.ir.verifier import refusal
@@ -36,16 +36,10 @@ def _recording_program(
     graph: Graph, known: KnownGraphs, sizes: Sizes, assumed: Assumptions
 ) -> Program:
     """Return the flat program of a call that starts with gradients on, as one in torch does."""
-    is_enabled, enable = (
-        named_operation(f"aten::{verb}_grad_enabled").kernel.run for verb in ("is", "set")
-    )
-    was_enabled = is_enabled()
-    enable(True)
-    try:
+    with restoring_grad_mode() as enable:
+        enable(True)
         evaluator = partial(AssumingEvaluator, assumed)
         program = flat_program(graph, known, assumed.calls, sizes, evaluator)
-    finally:
-        enable(was_enabled)
     program.guards = [it for it in program.guards if it.check is not Check.MODE]
     return program
 

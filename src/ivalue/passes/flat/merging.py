@@ -84,7 +84,7 @@ def joined(residual: TypedResidual, first: FormSet, second: FormSet) -> FormSet:
         one, other = first.get(kind), second.get(kind)
         if one is None or other is None:
             form_set[kind] = _alternative(residual, one or second[kind])
-        elif _is_same(one.term, other.term):
+        elif one.term and other.term and one.term.is_same_as(other.term):
             form_set[kind] = one._replace(flag=TRUE)
         else:
             pairs = zip(one.parts or (), other.parts or (), strict=True)
@@ -93,13 +93,6 @@ def joined(residual: TypedResidual, first: FormSet, second: FormSet) -> FormSet:
                 common_type([one.type, other.type]) or one.type, None, one.keys, parts
             )
     return _bounded(form_set) if len(form_set) > 1 else form_set
-
-
-def _is_same(first: Term | None, second: Term | None) -> bool:
-    if first is None or second is None:
-        return False
-    are_constants = first.value is None and second.value is None
-    return first is second or (are_constants and key_of(first.constant) == key_of(second.constant))
 
 
 def opened(form_set: FormSet, keeps_sizes: bool = False) -> FormSet:

@@ -18,8 +18,7 @@ from ivalue.passes.flat.residual import CopyChanged, TypedResidual, common_type,
 from ivalue.passes.flat.store import Container
 from ivalue.passes.node_effects import info_of
 from ivalue.passes.specialize.operator_calls import Operators
-from ivalue.passes.specialize.residual import LONGEST_LIST
-from ivalue.passes.specialize.terms import UNKNOWN, Term
+from ivalue.passes.specialize.terms import Term
 from ivalue.types import model
 from ivalue.types.dtypes import DType
 from ivalue.types.model import DictType, ListType, TensorType, TupleType, Type
@@ -50,7 +49,7 @@ def moves_items(node: Node, operation: Operation) -> bool:
     """Whether an operator only moves the items of a container about, and never looks at one."""
     is_on_dict = bool(node.inputs) and isinstance(node.input(0).type, DictType)
     name = operation.schema.full_name
-    return node.kind in _ON_DICTS if is_on_dict else name in (*LIST_OPERATORS, "aten::mul.left_t")
+    return node.kind in _ON_DICTS if is_on_dict else name in LIST_OPERATORS
 
 
 class TypedOperators(Operators):
@@ -97,53 +96,22 @@ class TypedOperators(Operators):
         met = (kind for kind in self.attributes.kinds_met if kind not in _ALIKE_UNTIL)
         return word is not None and any(word in it for it in met)
 
-    def _move_items(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
-        residual, target = self.residual, terms[0]
-        arguments: list[Any] = [
-            term if isinstance(argument.type, model.TypeVariable) else _plain(term)
-            for term, argument in zip(terms, operation.schema.arguments, strict=True)
-        ]
-        if not isinstance(target, Container) or any(it is UNKNOWN for it in arguments):
-            return None
-        try:
-            result = operation.kernel.run(*arguments)
-        except Exception:
-            return None
-        changed = arguments[0]
-        if isinstance(result, list) and len(result) > max(LONGEST_LIST, len(changed)):
-            return None
-        if operation.info.writes:
-            self._check_not_copied(target)
-            # The run makes the change only if it turns out to need the container.
-            added = [
-                self._wrapped(it, term.type) if isinstance(it, list | dict) else term
-                for term, it in zip(terms[1:], arguments[1:], strict=True)
-            ]
-            write = residual.add_operator(node, operation, map(residual.held, [target, *added]))
-            target.content.writes.append(write)
-            target.content.held += added
-            entries = changed if isinstance(changed, dict) else dict(enumerate(changed))
-            target.fill(entries)
-            residual.note_items(target, map(residual.type_of, entries.values()))
-        if not node.outputs:
-            return []
-        return [target if result is changed else self._wrapped(result, node.output.type)]
+    def _follows_changes(self, target: Term) -> bool:
+        self._check_not_copied(target)
+        return isinstance(target, Container)
+
+    def _refill(self, target: Any, changed: Any) -> None:
+        entries = changed if isinstance(changed, dict) else dict(enumerate(changed))
+        target.fill(entries)
+        self.residual.note_items(target, map(self.residual.type_of, entries.values()))
 
     def _check_not_copied(self, target: Term) -> None:
         if isinstance(target, Container) and target.is_copied:
             raise CopyChanged
 
     def _wrapped(self, result: Any, type: Type) -> Term:
-        residual = self.residual
-        if isinstance(result, Term):
-            return result
-        if isinstance(result, dict):
-            return residual.new_dict(type, result)
-        if isinstance(result, list):
-            return residual.new_list(type, [self._wrapped(it, type.parts[0]) for it in result])
-        if isinstance(result, tuple):
-            return residual.new_tuple(type, list(map(self._wrapped, result, type.parts)))
-        return residual.from_payload(result, type)
+        is_dict = isinstance(result, dict)
+        return self.residual.new_dict(type, result) if is_dict else super()._wrapped(result, type)
 
     def call_out(
         self,
@@ -264,14 +232,6 @@ class TypedOperators(Operators):
 def _makes_list(operation: Operation) -> bool:
     is_copy = operation.schema.full_name in _KEEP_ITEM_TYPES and not operation.info.writes
     return is_copy or not operation.kernel.is_builtin
-
-
-def _plain(term: Term) -> Any:
-    """Return a new list or dict of terms for a container, and else the constant."""
-    if not isinstance(term, Container):
-        return term.constant
-    held = term.entries if isinstance(term.type, DictType) else term.items
-    return UNKNOWN if held is None else held
 
 
 def _copy_of(residual: TypedResidual, term: Term) -> Term:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.nodes import Value
-from ivalue.passes.specialize.terms import Content, Term
+from ivalue.passes.specialize.terms import UNKNOWN, Content, Term
 from ivalue.types.model import ANY, ListType, Type
 
 Cell = tuple[Term, Any]
@@ -93,6 +93,10 @@ class Container(Term):
     def items(self) -> list[Term] | None:
         entries = self.entries if isinstance(self.type, ListType) else None
         return None if entries is None else list(entries.values())
+
+    def stand_in(self) -> Any:
+        held = self.items if isinstance(self.type, ListType) else self.entries
+        return UNKNOWN if held is None else held
 
     def fill(self, entries: Mapping[Any, Term]) -> None:
         known = self._store.terms.get((self, KEYS))

@@ -15,7 +15,7 @@ from ivalue.ir.locations import Location, inlined
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS, may_fit
 from ivalue.passes.graph_cache import KnownGraphs
-from ivalue.passes.layouts import common_layout, key_of
+from ivalue.passes.layouts import common_layout
 from ivalue.passes.node_effects import has_effects
 from ivalue.passes.specialize.operator_calls import Operators
 from ivalue.passes.specialize.residual import LONGEST_LIST, STEPS
@@ -170,10 +170,7 @@ class Evaluator:
         return [self._merge(branch, value.type, one, other) for value, one, other in pairs]
 
     def _merge(self, branch: Node, type: Type, first: Term, second: Term) -> Term:
-        is_shared_pair = first.value is None and second.value is None
-        if first is second or (
-            is_shared_pair and key_of(first.constant) == key_of(second.constant)
-        ):
+        if first.is_same_as(second):
             return first
         for block, term in zip(branch.blocks, (first, second), strict=True):
             block.add_output(self._residual.escaped(term))

@@ -20,7 +20,7 @@ from ivalue.passes.specialize.residual import LONGEST_LIST, Residual
 from ivalue.passes.specialize.slots import Attributes
 from ivalue.passes.specialize.terms import UNKNOWN, CannotSpecialize, LayoutsChange, Term
 from ivalue.types import model
-from ivalue.types.model import ListType, TensorType
+from ivalue.types.model import TensorType
 from ivalue.types.relations import alternatives
 
 _DROPOUTS = frozenset(
@@ -83,7 +83,7 @@ class Operators:
     def _simplify(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
         name, residual = operation.schema.full_name, self.residual
         if name in LIST_OPERATORS:
-            return self._rearrange(node, operation, terms)
+            return self._move_items(node, operation, terms)
         if name in _IS and (is_same := self._is_same(*terms)) is not None:
             return [residual.from_payload(is_same == (name == "aten::__is__"), model.BOOL)]
         if name in _MODES and not self._changes_modes and not residual.is_in_loop():
@@ -153,40 +153,56 @@ class Operators:
             return residual.unknown(number)
         return None
 
-    def _rearrange(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
-        residual, content, items = self.residual, terms[0].content, terms[0].items
-        writes = bool(operation.info.writes)
-        if content is None or items is None or (writes and content.block is not residual.block):
+    def _move_items(self, node: Node, operation: Operation, terms: list[Term]) -> list[Term] | None:
+        """Run the kernel of an operator that only moves items on the terms of those items."""
+        residual, target, content = self.residual, terms[0], terms[0].content
+        arguments: list[Any] = [
+            term if isinstance(argument.type, model.TypeVariable) else term.stand_in()
+            for term, argument in zip(terms, operation.schema.arguments, strict=True)
+        ]
+        changed = arguments[0]
+        if content is None or any(it is UNKNOWN for it in arguments):
             return None
-        copy, arguments = list(items), []
-        for term, argument in zip(terms[1:], operation.schema.arguments[1:], strict=True):
-            if isinstance(argument.type, ListType):
-                arguments.append(UNKNOWN if term.items is None else list(term.items))
-            else:
-                is_item = isinstance(argument.type, model.TypeVariable)
-                arguments.append(term if is_item else term.constant)
-        if any(argument is UNKNOWN for argument in arguments):
+        if operation.info.writes and not self._follows_changes(target):
             return None
         try:
-            result = operation.kernel.run(copy, *arguments)
+            if node.kind == "aten::mul" and len(changed) * arguments[1] > LONGEST_LIST:
+                return None
+            result = operation.kernel.run(*arguments)
         except Exception:
             return None
-        if max(len(copy), len(result) if isinstance(result, list) else 0) > LONGEST_LIST:
+        if isinstance(result, list) and len(result) > max(LONGEST_LIST, len(changed)):
             return None
-        if writes:
+        if operation.info.writes:
+            # The run makes the change only if it turns out to need the container.
             added = [
-                residual.new_list(term.type, argument) if isinstance(argument, list) else term
-                for term, argument in zip(terms[1:], arguments, strict=True)
+                self._wrapped(it, term.type) if isinstance(it, list | dict) else term
+                for term, it in zip(terms[1:], arguments[1:], strict=True)
             ]
-            inputs = map(residual.held, [terms[0], *added])
+            inputs = map(residual.held, [target, *added])
             content.writes.append(residual.add_operator(node, operation, inputs))
             content.held += added
-            items[:] = copy
+            self._refill(target, changed)
         if not node.outputs:
             return []
+        return [target if result is changed else self._wrapped(result, node.output.type)]
+
+    def _follows_changes(self, target: Term) -> bool:
+        """Another block may or may not run, and nothing here takes its changes back."""
+        is_own = target.content is not None and target.content.block is self.residual.block
+        return is_own and len(target.items or ()) < LONGEST_LIST
+
+    def _refill(self, target: Term, changed: Any) -> None:
+        assert target.items is not None
+        target.items[:] = changed
+
+    def _wrapped(self, result: Any, type: model.Type) -> Term:
+        residual = self.residual
         if isinstance(result, list):
-            return [terms[0] if result is copy else residual.new_list(node.output.type, result)]
-        return [result if isinstance(result, Term) else residual.from_payload(result, model.INT)]
+            return residual.new_list(type, [self._wrapped(it, type.parts[0]) for it in result])
+        if isinstance(result, tuple):
+            return residual.new_tuple(type, list(map(self._wrapped, result, type.parts)))
+        return result if isinstance(result, Term) else residual.from_payload(result, type)
 
     def _leave(
         self, node: Node, operation: Operation, terms: list[Term], is_pure: bool

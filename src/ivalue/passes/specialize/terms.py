@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ivalue.ir.guards import Path
 from ivalue.ir.nodes import Block, Node, Value
-from ivalue.passes.layouts import Layout
+from ivalue.passes.layouts import Layout, key_of
 from ivalue.types.model import Type
 
 UNKNOWN: Any = object()
@@ -96,3 +96,12 @@ class Term:
     def items(self) -> list[Term] | None:
         """The items of a tuple or future, or of a list of known content."""
         return self._items if self.content is None or self.content.is_known else None
+
+    def stand_in(self) -> Any:
+        """Return what a kernel that only moves items takes: a new list of terms, or a constant."""
+        items = None if self.content is None else self.items
+        return self.constant if items is None else list(items)
+
+    def is_same_as(self, other: Term) -> bool:
+        are_constants = self.value is None and other.value is None
+        return self is other or (are_constants and key_of(self.constant) == key_of(other.constant))
