@@ -31,7 +31,7 @@ def test_whole_powers(dtype):
 
 
 def test_a_large_power_may_overwrite_its_base():
-    x = torch.randn(3, 50_000)
+    x = torch.randn(3, 1_500_000)
     for exponent in 3, -5:
         check("pow", x, exponent)
         in_place = x.numpy().copy()

@@ -376,9 +376,10 @@ class _Branch:
         ufuncs = {dtype: _ufunc_for(self._plan, count, dtype) for dtype in _USUAL_DTYPES}
         if (ufunc := next(filter(None, ufuncs.values()), None)) is None:
             return ""
-        dtypes = code.constant({dtype for dtype in ufuncs if ufuncs[dtype] is ufunc}, "dtypes")
-        arrays = passed[:count]
-        fits = " is ".join(f"{name}.dtype" for name in arrays) + f" in {dtypes}"
+        dtypes = [dtype for dtype in ufuncs if ufuncs[dtype] is ufunc]
+        arrays, first, rest = passed[:count], code.constant(dtypes[0]), code.constant(set(dtypes))
+        fits = " is ".join(f"{name}.dtype" for name in arrays)
+        fits = f"({fits} is {first} or {fits} in {rest})"  # a dtype is slow to hash
         direct = f"silent_context().run({code.constant(ufunc, 'ufunc')}, {', '.join(arrays)})"
         return f"{direct} if {fits} and {arrays[0]}.ndim else "
 

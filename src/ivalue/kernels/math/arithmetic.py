@@ -152,22 +152,30 @@ def _reciprocal_root(x: Array, out: Any = ...) -> Any:
     return np.divide(1, root, out=root)
 
 
+def _squared(power: Array, _base: Array, out: Any) -> Any:
+    return np.square(power, out=out)
+
+
+def _times(power: Array, base: Array, out: Any) -> Any:
+    return np.multiply(power, base, out=out)
+
+
 def _by_squaring(exponent: int) -> Function:
     """Return what raises to a whole power beyond 1 or -1, many times faster than `np.power`."""
     bits = f"{abs(exponent):b}"[1:]
-    *steps, last = [step for bit in bits for step in ("square", "times x")[: 1 + int(bit)]]
+    *steps, last = [step for bit in bits for step in (_squared, _times)[: 1 + int(bit)]]
 
     def run(x: Array, out: Any = ...) -> Any:
         # The steps read `x` again, so only the last may overwrite it.
         held: Any = ... if out is ... or np.may_share_memory(x, out) else out
         result = x
         for step in steps:
-            held = result = np.multiply(result, result if step == "square" else x, out=held)
+            held = result = step(result, x, held)
         final = held if out is ... else out
-        result = np.multiply(result, result if last == "square" else x, out=final)
+        result = last(result, x, final)
         return result if exponent > 0 else np.divide(1, result, out=result)
 
-    return unary(blockwise(run))
+    return unary(blockwise(run, 1 << 22))  # so few passes gain only beyond the shared cache
 
 
 _power = register("pow.Tensor_Tensor pow.Scalar", nary(_raised, "ifc", compares=True))

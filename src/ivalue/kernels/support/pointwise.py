@@ -148,11 +148,11 @@ def binary(
     return run
 
 
-def blockwise(function: Function) -> Function:
+def blockwise(function: Function, most_at_once: int = PIECE) -> Function:
     """Run `function(x, out=)`, which makes many passes over its data, on cache-sized pieces."""
 
     def run(x: Array, out: Any = ...) -> Any:
-        if x.size <= PIECE or not x.flags.forc:
+        if x.size <= most_at_once or not x.flags.forc:
             return function(x, out=out)
         result = x if out is x else np.empty_like(x)
         return fill_in_pieces(lambda source, target: function(source, out=target), x, result)
