@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from ivalue import LimitError
 from ivalue.tensors.bridge import to_numpy
-from ivalue.tensors.packing import contiguous_strides, entangled, pack
+from ivalue.tensors.packing import contiguous_strides, intersecting, pack
 from ivalue.tensors.storage import address_of
 from ivalue.tensors.views import strided_view
 
@@ -72,10 +72,12 @@ def test_values_and_overlap_are_kept_and_no_other_byte_is_written(arrays):
 
 
 @given(views_of_one_root())
-def test_entangled_finds_exactly_the_ranges_that_meet(arrays):
+def test_intersecting_finds_exactly_the_ranges_that_meet(arrays):
     spans = [set(range(min(a), max(a) + 1)) if a else set() for a in map(addresses, arrays)]
     pairs = itertools.permutations(range(len(arrays)), 2)
-    assert set(entangled(arrays)) == {left for left, right in pairs if spans[left] & spans[right]}
+    assert set(intersecting(arrays)) == {
+        left for left, right in pairs if spans[left] & spans[right]
+    }
 
 
 @given(views_of_one_root(), st.data())
@@ -119,7 +121,7 @@ def test_an_array_without_gaps_is_not_copied(array):
 def test_torch_views_are_told_apart_by_address():
     base = torch.arange(12.0)
     arrays = [to_numpy(tensor) for tensor in (base[:6], base[8:], base[4:7], torch.ones(2))]
-    assert entangled(arrays) == {0, 2}
+    assert intersecting(arrays) == {0, 2}
     assert [view.region for view in pack(arrays)[1]] == [0, 1, 0, 2]
 
 

@@ -67,7 +67,7 @@ def dtype_of(tensor: Any) -> DType:
     return dtype if isinstance(tensor, TensorRecord) else from_torch_constant(dtype)
 
 
-def is_hollow(tensor: Any) -> bool:
+def lacks_data(tensor: Any) -> bool:
     """Whether this is a subclass of torch's tensor that only pretends to hold elements."""
     cls, torch = type(tensor), loaded_torch()
     if torch is None or cls is torch.Tensor or not is_torch_tensor(tensor):
@@ -77,8 +77,8 @@ def is_hollow(tensor: Any) -> bool:
 
 
 def require_data(tensor: Any) -> None:
-    """Refuse to save a hollow tensor, such as a DTensor or a lazy parameter."""
-    if is_hollow(tensor):
+    """Refuse to save a tensor with no data, such as a DTensor or a lazy parameter."""
+    if lacks_data(tensor):
         raise UnsupportedValueError(
             f"a {type(tensor).__name__} holds no elements of its own; "
             "save a plain tensor in its place"

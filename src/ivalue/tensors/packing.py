@@ -90,7 +90,7 @@ def kept_strides(array: Array) -> tuple[int, ...]:
     return _in_elements(array.strides, array.itemsize)
 
 
-def entangled(arrays: Sequence[Array], sources: Sequence[Any] = ()) -> Collection[int]:
+def intersecting(arrays: Sequence[Array], sources: Sequence[Any] = ()) -> Collection[int]:
     """Return the positions of the arrays whose range of addresses meets that of another.
 
     Each of the rest shares no memory, so if it is contiguous it can be written as it is.
@@ -107,7 +107,7 @@ def entangled(arrays: Sequence[Array], sources: Sequence[Any] = ()) -> Collectio
         owners[id(owner)] = owner
     if len(owners) == len(arrays) or len(arrays) == 1:
         return ()
-    return meeting(address_ranges(enumerate(arrays), sources))
+    return intersecting_ranges(address_ranges(enumerate(arrays), sources))
 
 
 def address_ranges(
@@ -127,7 +127,7 @@ def address_ranges(
     return spans
 
 
-def meeting(spans: list[tuple[int, int, int]]) -> set[int]:
+def intersecting_ranges(spans: list[tuple[int, int, int]]) -> set[int]:
     """Sort ranges of addresses, and return the positions of those that meet another."""
     spans.sort()
     found: set[int] = set()
@@ -149,7 +149,7 @@ def pack(arrays: Sequence[Array]) -> tuple[list[Region], list[View]]:
     # Arrays that view the same elements in the same way are placed once, as the first of them.
     firsts: dict[object, _Placed] = {}
     stand_ins = list(arrays)
-    for at in sorted(entangled(arrays)):
+    for at in sorted(intersecting(arrays)):
         if has_torch_layout(array := arrays[at]):
             placed = _Placed(array, address_of(array), array.strides)
             key = placed.start, array.shape, array.strides, array.dtype

@@ -20,7 +20,13 @@ from ivalue.tensors.bridge import Array, from_torch_constant, to_numpy
 from ivalue.tensors.dlpack import checked_address, transient_array
 from ivalue.tensors.exported_buffers import LARGE_BYTES, lasting_buffers
 from ivalue.tensors.info import HAVE_INFO
-from ivalue.tensors.packing import address_ranges, entangled, kept_strides, meeting, pack
+from ivalue.tensors.packing import (
+    address_ranges,
+    intersecting,
+    intersecting_ranges,
+    kept_strides,
+    pack,
+)
 from ivalue.types.dtypes import find_dtype
 from ivalue.wire.checksums import marks_of
 from ivalue.wire.header import POOL_ALIGNMENT, Frame, write_header
@@ -112,9 +118,9 @@ class ArrayTable:
         if spans := self._spans:
             if self._arrays:
                 spans += address_ranges(self._arrays.items(), self.owners)
-            shared = meeting(spans)
+            shared = intersecting_ranges(spans)
         elif self._owning < len(self.owners):
-            shared = entangled([*self._arrays.values()], self.owners)
+            shared = intersecting([*self._arrays.values()], self.owners)
         if not (self._unpooled or shared):
             pool = b"".join(self._pieces)
             header = write_header(((len(pool),) if pool else (), (), (), self._entries, records))

@@ -13,7 +13,7 @@ from ivalue.api.conversion.left_out import Omission, Path
 from ivalue.errors import UnsupportedValueError, brief, some_of
 from ivalue.formats.safetensors.writer import dense_dtype, writable_dtype
 from ivalue.tensors.nested import NestedTensor
-from ivalue.tensors.packing import entangled, pack
+from ivalue.tensors.packing import intersecting, pack
 from ivalue.tensors.quantized import QuantizedTensor
 from ivalue.tensors.refs import TensorRef, read_tensor
 from ivalue.tensors.sparse import SparseTensor
@@ -70,7 +70,7 @@ def tied_names(tensors: Mapping[str, Any]) -> dict[str, str]:
 def shared_memory_notes(tensors: Mapping[str, Any]) -> list[str]:
     arrays = {name: t for name, t in tensors.items() if isinstance(t, np.ndarray) and t.size}
     groups: dict[Hashable, list[str]] = {}
-    if entangled(list(arrays.values())):
+    if intersecting(list(arrays.values())):
         for name, view in zip(arrays, pack(list(arrays.values()))[1], strict=True):
             groups.setdefault(view.region, []).append(name)
     for name, tensor in tensors.items():

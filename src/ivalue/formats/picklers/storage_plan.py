@@ -14,7 +14,7 @@ from ivalue.tensors.blocks import ExpansionBudget
 from ivalue.tensors.bridge import Array
 from ivalue.tensors.devices import Device
 from ivalue.tensors.dlpack import transient_arrays
-from ivalue.tensors.packing import Region, View, contiguous_strides, entangled, pack
+from ivalue.tensors.packing import Region, View, contiguous_strides, intersecting, pack
 from ivalue.tensors.refs import TensorRef
 from ivalue.types.dtypes import DType
 
@@ -127,7 +127,7 @@ def _stored_view(shape: tuple[int, ...], order: tuple[int, ...]) -> View:
 def _place_loaded(uses: Sequence[Use], mix_dtypes: bool) -> Placements:
     tensors = [use.data for use in uses]
     arrays = transient_arrays(tensors)
-    sharing = entangled(arrays, tensors)
+    sharing = intersecting(arrays, tensors)
     records: list[Any] = [None] * len(uses)
     views: list[Any] = [None] * len(uses)
     groups: dict[object, list[int]] = {}

@@ -31,7 +31,7 @@ from ivalue.tensors.devices import Device, Size
 from ivalue.tensors.dlpack import transient_arrays
 from ivalue.tensors.exported_buffers import lasting_buffers
 from ivalue.tensors.info import PLAIN, full_info
-from ivalue.tensors.packing import entangled, pack
+from ivalue.tensors.packing import intersecting, pack
 from ivalue.tensors.saved_info import with_info
 from ivalue.tensors.storage import address_of
 from ivalue.tensors.tensor_record import UNDEFINED, TensorRecord
@@ -206,7 +206,7 @@ class Preparer(Rebuilder):
         arrays = [each for each, _, is_torch in dense if type(each) is np.ndarray and not is_torch]
         if not self._has_buffers or self._has_state or len(arrays) < len(dense):
             return dense
-        shared, rest = entangled(arrays), []
+        shared, rest = intersecting(arrays), []
         for at, (array, stand_in, _) in enumerate(dense):
             if array.flags.c_contiguous and array.dtype.isbuiltin == 1 and at not in shared:
                 stand_in.recipe = array.__reduce_ex__(5)

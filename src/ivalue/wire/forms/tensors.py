@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import Attribute, UnsupportedValueError, WireError, describe
-from ivalue.tensors.basics import is_hollow, is_tensor
+from ivalue.tensors.basics import is_tensor, lacks_data
 from ivalue.tensors.bridge import (
     CONSTANT_CLASSES,
     as_constant,
@@ -57,7 +57,7 @@ def _has_no_elements(tensor: Any) -> bool:
     if not is_torch_tensor(tensor):
         return False
     torch = require_torch()
-    if is_hollow(tensor):
+    if lacks_data(tensor):
         return True
     return tensor.layout is torch.strided and not torch._C._has_storage(tensor)
 
