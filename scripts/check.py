@@ -24,6 +24,7 @@ def run(program, *arguments):
     print("+", Path(program).name, *arguments, flush=True)
     # The tests run in parallel already; threads inside each would only compete.
     variables = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    variables.setdefault("PYTHONHASHSEED", "0")  # so that a failure can be repeated
     status = subprocess.call([program, *arguments], cwd=ROOT, env=variables)
     if status:
         sys.exit(status)
