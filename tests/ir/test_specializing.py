@@ -218,6 +218,20 @@ def test_what_is_known_ahead_is_gone_from_the_code():
     assert "reshape(" in steps[0] and "out=" in steps[2]
 
 
+@pytest.mark.parametrize("source", ["x.max(1)[0]", "x.sort(0)[0][0]", "torch.var_mean(x, 1)[1]"])
+def test_one_of_several_results_is_not_overwritten_through_a_list(source):
+    function = torch.jit.CompilationUnit(f"""
+def f(x: Tensor, y: Tensor):
+    kept = {source}
+    first, second = torch.broadcast_tensors(kept, y * 2)
+    total = second.sum()
+    return first + 1, kept, total
+""").f
+    compiled, inputs = ir.compile(ir.parse(str(function.graph))), (sample(3, 3), sample(3))
+    for _ in range(3):
+        assert_same(compiled(*(it.numpy() for it in inputs)), function(*inputs))
+
+
 def test_a_shape_that_changes_in_place_is_not_taken_as_known():
     def function(x):
         y = x + 1

@@ -35,12 +35,13 @@ def dead_operands(notes: Annotations, is_typed: bool) -> dict[Node, Value]:
         exposed.update(value for value in node.inputs if value not in buffers)
         touched = frozenset[Value]().union(*used)
         last_users.update(dict.fromkeys(touched, node))
-        if viewed is not None:
+        if viewed:
             behind = frozenset[Value]().union(*(used[at] for at in viewed))
-            is_new = not viewed and [it.type.kind for it in node.outputs] == [Kind.TENSOR]
-            buffers.update(
-                dict.fromkeys(node.outputs, frozenset(node.outputs) if is_new else behind)
-            )
+            buffers.update(dict.fromkeys(node.outputs, behind))
+        elif viewed is not None:
+            # Several results may share their memory, so they count as other memory.
+            if [it.type.kind for it in node.outputs] == [Kind.TENSOR]:
+                buffers[node.output] = frozenset(node.outputs)
         elif node.kind in ("prim::ListConstruct", "prim::ListUnpack"):
             buffers.update(dict.fromkeys(node.outputs, touched))
         else:
