@@ -11,7 +11,7 @@ import ivalue
 from ivalue.passes.differentiate import table
 from ivalue.runtime.programs import arguments_of
 from ivalue.tensors.tensor_record import UNDEFINED
-from tests.ir.program_passes import compile_program, program_of
+from tests.passes.program_passes import compile_program, program_of
 from tests.script.oracle import archive_of, assert_same, converted, torch_load
 
 START = """

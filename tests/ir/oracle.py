@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 import ivalue
+from ivalue import ir
+from ivalue.types.parsing import parse_type
 
 
 @cache
@@ -31,3 +33,11 @@ def assert_same(ours, theirs):
             assert_same(mine, other)
     else:
         assert ivalue.diff(ours, theirs) == []
+
+
+def typed_graph(source, *types):
+    function = torch.jit.CompilationUnit(source + "\n").f
+    graph = ir.parse(str(function.inlined_graph))
+    for value, type in zip(graph.inputs, types, strict=False):
+        value.type = parse_type(type)
+    return function, graph

@@ -2,6 +2,8 @@
 
 import random
 
+from tests.ir.programs import sample
+
 HEADER = """
 def f(x: Tensor, y: Tensor, n: int, flag: bool):
     a, b, c = x * 1, torch.ones(2, 2), y + 0
@@ -11,6 +13,7 @@ def f(x: Tensor, y: Tensor, n: int, flag: bool):
     more = counts
 """
 FOOTER = "    return a, b, c, i, j, k, items, others, counts, more\n"
+CALLS = [(sample(2, 2), sample(4)[:].view(2, 2), n, n > 2) for n in (3, 3, 3, 0, 1, 2, 4, 4, 4, 3)]
 
 
 def source(seed):

@@ -85,6 +85,17 @@ def choices(text):
     return [choice.strip() for line in text.strip().split("\n") for choice in line.split("|")]
 
 
+SUBJECTS = choices(ALIASING)
+
+
+def module_with(text):
+    holder = type("Program", (torch.nn.Module,), {})()
+    holder.register_buffer("state", first_state())
+    module = torch.jit.script(holder)
+    module.define(text)
+    return module
+
+
 def source(seed, statements=12, subject=None):
     """Return the text of a function `f(x, y, n)` of two matrices of three columns and an int.
 

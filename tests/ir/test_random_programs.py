@@ -15,11 +15,9 @@ from ivalue.operators.op_info import op_info
 from ivalue.types.model import TENSOR, ListType
 from tests.ir import random_views
 from tests.ir.oracle import assert_same, for_back_end
-from tests.ir.programs import sample
-from tests.ir.random_programs import source
+from tests.ir.random_programs import CALLS, source
+from tests.ir.random_views import SUBJECTS, module_with
 from tests.script.oracle import archive_of, torch_load
-
-CALLS = [(sample(2, 2), sample(4)[:].view(2, 2), n, n > 2) for n in (3, 3, 3, 0, 1, 2, 4, 4, 4, 3)]
 
 
 def check_seed(seed):
@@ -65,14 +63,6 @@ def test_random_views_match_torch_as_shapes_change(seed):
             assert ivalue.diff((run(*given), given), (expected, written)) == []
 
 
-def module_with(text):
-    holder = type("Program", (torch.nn.Module,), {})()
-    holder.register_buffer("state", random_views.first_state())
-    module = torch.jit.script(holder)
-    module.define(text)
-    return module
-
-
 # These have the cautious record, but need inputs, devices or modes that the programs do not have.
 UNUSED = {
     f"aten::{name}"
@@ -83,7 +73,6 @@ UNUSED = {
         *("_pack_padded_sequence", "_pad_packed_sequence", "__interpolate"),
     )
 } | {"prim::grad"}
-SUBJECTS = random_views.choices(random_views.ALIASING)
 
 
 @pytest.mark.parametrize("subject", SUBJECTS)

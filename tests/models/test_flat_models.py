@@ -11,10 +11,10 @@ from ivalue.runtime.programs import arguments_of
 from ivalue.types.model import TensorType
 from tests.cases import each_case
 from tests.corpus import each_entry
-from tests.ir.program_passes import after_each_pass, compile_program, copy_of, program_of
 from tests.models.comparing import as_arrays, assert_close, make_argument
 from tests.models.test_corpus_models import LATITUDE
 from tests.operators.type_rules import holds
+from tests.passes.program_passes import after_each_pass, compile_program, copy_of, program_of
 
 DISSOLVED = {
     *("prim::CallMethod", "prim::CallFunction", "prim::GetAttr", "prim::SetAttr", "prim::fork"),

@@ -10,16 +10,7 @@ from ivalue.ir.overloads import check_schemas
 from ivalue.operators.kernel_table import is_builtin
 from ivalue.passes.decompose.rewriting import decompose
 from ivalue.passes.decompose.table import CORE
-from ivalue.types.parsing import parse_type
-from tests.ir.oracle import assert_same
-
-
-def typed_graph(source, *types):
-    function = torch.jit.CompilationUnit(source + "\n").f
-    graph = ir.parse(str(function.inlined_graph))
-    for value, type in zip(graph.inputs, types, strict=False):
-        value.type = parse_type(type)
-    return function, graph
+from tests.ir.oracle import assert_same, typed_graph
 
 
 def operators(graph):

@@ -8,8 +8,8 @@ import pytest
 import ivalue
 from ivalue.passes import rows_last
 from ivalue.passes.decompose.rewriting import Decomposer
+from tests.ir.oracle import typed_graph
 from tests.passes.operator_calls import run
-from tests.passes.test_decompose import typed_graph
 
 SOURCE = """
 def f(x, y, w):

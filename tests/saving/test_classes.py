@@ -23,6 +23,7 @@ import pytest
 import torch
 
 import ivalue
+from tests.files.making import saved as by_torch
 from tests.saving.support import saved, through_ivalue
 
 WELL_KNOWN = [
@@ -72,12 +73,6 @@ def names_in(data):
 def unpickled(data):
     """Load a file that these tests wrote themselves as Python's own pickle does."""
     return torch.load(io.BytesIO(data), weights_only=False)
-
-
-def by_torch(value):
-    stream = io.BytesIO()
-    torch.save(value, stream)
-    return stream.getvalue()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -14,19 +14,8 @@ import safetensors.torch
 import torch
 
 import ivalue
+from tests.files.making import saved as by_torch, zipped
 from tests.saving.support import command, saved
-
-
-def by_torch(value, **options):
-    torch.save(value, stream := io.BytesIO(), **options)
-    return stream.getvalue()
-
-
-def zipped(members, compression=zipfile.ZIP_STORED):
-    with zipfile.ZipFile(stream := io.BytesIO(), "w", compression) as archive:
-        for name, data in members.items():
-            archive.writestr(name, data)
-    return stream.getvalue()
 
 
 def deflated(value):
@@ -38,7 +27,7 @@ def deflated(value):
 WRITERS = {
     "zip": by_torch,
     "ours": saved,
-    "legacy": partial(by_torch, _use_new_zipfile_serialization=False),
+    "legacy": partial(by_torch, legacy=True),
     "safetensors": safetensors.torch.save,
 }
 STATE = {f"w{n}": torch.arange(500.0) + 1000 * n for n in range(8)}

@@ -1,16 +1,14 @@
 """Archives written by hand, for what current torch never writes."""
 
-import io
 import pickle
 import textwrap
 import zipfile
 
+from tests.files import making
+
 
 def zipped(records, compression=zipfile.ZIP_STORED):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", compression) as archive:
-        for name, content in records.items():
-            archive.writestr(f"model/{name}", content)
-    return buffer.getvalue()
+    return making.zipped({f"model/{name}": it for name, it in records.items()}, compression)
 
 
 def instance(name, state):

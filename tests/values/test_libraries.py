@@ -14,6 +14,7 @@ from torch import nn
 import ivalue
 from ivalue import Foreign, diff, state_dict
 from ivalue.cli import main
+from tests.files.making import saved
 
 RIGHT = {
     "compiled_whole.pt": "compiled_whole",
@@ -27,11 +28,6 @@ RIGHT = {
 
 def command(*arguments):
     return main(list(map(str, arguments)))
-
-
-def saved(value, **options):
-    torch.save(value, buffer := io.BytesIO(), **options)
-    return buffer.getvalue()
 
 
 @pytest.mark.parametrize("name", RIGHT)
@@ -85,7 +81,7 @@ def test_a_layout_that_does_not_fit_keeps_its_bytes(leaf):
     assert list(state_dict(Foreign(name, (metadata, np.zeros(8, np.uint8)), form="call"))) == ["1"]
 
 
-WRITERS = [saved, lambda value: saved(value, _use_new_zipfile_serialization=False), pickle.dumps]
+WRITERS = [saved, lambda value: saved(value, legacy=True), pickle.dumps]
 
 
 @pytest.mark.parametrize("write", WRITERS)

@@ -11,7 +11,7 @@ from ivalue.passes.node_effects import info_of
 from ivalue.runtime.programs import program_of_graph
 from ivalue.types.model import TensorType
 from tests.ir import random_views
-from tests.ir.program_passes import compile_program
+from tests.passes.program_passes import compile_program
 
 
 def program_of(function, arguments):

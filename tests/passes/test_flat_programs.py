@@ -15,16 +15,17 @@ from ivalue import ir
 from ivalue.ir.guards import Check
 from ivalue.ir.structures import OneOf, leaves
 from tests.ir import random_programs, random_views
-from tests.ir.program_passes import (
+from tests.ir.programs import sample
+from tests.ir.random_programs import CALLS
+from tests.ir.random_views import SUBJECTS, module_with
+from tests.models.comparing import as_arrays
+from tests.passes.program_passes import (
     after_each_pass,
     check_passes,
     compile_program,
     copy_of,
     program_of,
 )
-from tests.ir.programs import sample
-from tests.ir.test_random_programs import CALLS, SUBJECTS, module_with
-from tests.models.comparing import as_arrays
 from tests.script.oracle import archive_of, torch_load
 from tests.script.random_programs import Host, methods
 
