@@ -100,7 +100,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 
-import_module("ivalue.operators.preparing")  # from here on, a fork waits for our lazy imports
+import_module("ivalue.operators.build_lock")  # from here on, a fork waits for our lazy imports
 
 
 def _summary_html(value: object) -> str:

@@ -18,7 +18,7 @@ from ivalue.operators.kernel_table import find_kernel
 from ivalue.operators.op_info import op_info
 from ivalue.passes.specialize.predicting import described, predict
 from ivalue.passes.torch_strides import laid_out
-from ivalue.passes.unsure_memory import is_unknown
+from ivalue.passes.unknown_aliasing import is_unknown
 from ivalue.tensors.bridge import from_torch_constant
 from ivalue.tensors.storage import storage_key
 from tests.kernels.mirror import copied, is_plain, is_tensor, run_torch, twins

@@ -12,7 +12,7 @@ from torch import nn
 
 import ivalue
 from ivalue import ir
-from ivalue.operators.preparing import PREPARING
+from ivalue.operators.build_lock import BUILD_LOCK
 from ivalue.runtime import variants
 from tests.script.oracle import archive_of, check
 
@@ -212,7 +212,7 @@ def test_a_fork_waits_for_a_model_that_another_thread_prepares():
     has_started, done = threading.Event(), []
 
     def prepare():
-        with PREPARING:
+        with BUILD_LOCK:
             has_started.set()
             threading.Event().wait(0.05)
             done.append(True)
@@ -220,6 +220,6 @@ def test_a_fork_waits_for_a_model_that_another_thread_prepares():
     (thread := threading.Thread(target=prepare)).start()
     has_started.wait()
     if not (child := os.fork()):
-        os._exit(0 if done and PREPARING.acquire(timeout=5) else 1)
+        os._exit(0 if done and BUILD_LOCK.acquire(timeout=5) else 1)
     thread.join()
     assert os.waitpid(child, 0)[1] == 0

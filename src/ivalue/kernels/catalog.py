@@ -9,6 +9,7 @@ import os
 from functools import cache, lru_cache
 from importlib import import_module
 
+from ivalue.operators.build_lock import import_package
 from ivalue.operators.kernel_table import Kernel, registered_kernel
 from ivalue.operators.schema_table import operator_name, table_schemas
 
@@ -25,10 +26,7 @@ def families() -> dict[str, str]:
 @cache
 def load_all() -> None:
     """Register every kernel."""
-    from pkgutil import walk_packages
-
-    for module in walk_packages([os.path.dirname(__file__)], "ivalue.kernels."):
-        import_module(module.name)
+    import_package("ivalue.kernels")
 
 
 @lru_cache(4096)

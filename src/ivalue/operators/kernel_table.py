@@ -18,7 +18,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from ivalue.errors import RegistrationError
-from ivalue.operators.preparing import PREPARING
+from ivalue.operators.build_lock import BUILD_LOCK
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -136,7 +136,7 @@ def all_kernels() -> dict[str, Kernel]:
 
 def find_kernel(name: str) -> Kernel | None:
     """Return the kernel of the overload `name`, if it has one or one can be derived."""
-    with PREPARING:
+    with BUILD_LOCK:
         found: Kernel | None = _catalog().load_kernel(name)
     return found
 
@@ -149,6 +149,6 @@ def is_builtin(name: str) -> bool:
 
 def find_quantized_kernel(name: str) -> Kernel | None:
     """Return the kernel that the overload `name` has for quantized tensors, if it has its own."""
-    with PREPARING:
+    with BUILD_LOCK:
         found: Kernel | None = _catalog().load_quantized_kernel(name)
     return found

@@ -8,10 +8,10 @@ from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from ivalue.operators import costs
+from ivalue.operators.build_lock import BUILD_LOCK
 from ivalue.operators.facts import Aliasing, Facts, Reads
 from ivalue.operators.functional_forms import functional_name
 from ivalue.operators.kernel_table import is_builtin
-from ivalue.operators.preparing import PREPARING
 from ivalue.operators.records import BUILTIN, BUILTIN_RECORDS, POINTWISE, RECORDS
 from ivalue.operators.schema_table import table_schemas, tags_of
 from ivalue.operators.schemas import Schema
@@ -82,7 +82,7 @@ class OpInfo(Facts):
 
 @cache
 def _rules() -> Any:
-    with PREPARING:
+    with BUILD_LOCK:
         from ivalue.operators.rules import lookup
 
     return lookup

@@ -12,6 +12,7 @@ from typing import Any
 
 from ivalue.operators import costs, strides
 from ivalue.operators.facts import Aliasing, Facts, Reads
+from ivalue.types.symbols import qualified
 
 RECORDS: dict[str, Facts] = {}
 BUILTIN_RECORDS: dict[str, Facts] = {}
@@ -19,13 +20,10 @@ BUILTIN_RECORDS: dict[str, Facts] = {}
 
 
 def _add(table: dict[str, Facts], base: Facts, names: str, **changes: Any) -> None:
-    facts, namespace = replace(base, **changes), "aten::"
-    for name in names.split():
-        if name.endswith("::"):  # the namespace of the names that follow
-            namespace = name
-        else:
-            assert namespace + name not in table, name
-            table[namespace + name] = facts
+    facts = replace(base, **changes)
+    for name in qualified(names):
+        assert name not in table, name
+        table[name] = facts
 
 
 def _record(base: Facts, names: str, **changes: Any) -> None:
@@ -72,12 +70,11 @@ _builtin("einsum prim:: VarConcat VarStack", cost=None, can_fail=True)
 
 # These only move items about, so a pass can run their kernels on lists of its own stand-ins.
 LIST_OPERATORS = frozenset(
-    f"aten::{name}.t"
-    for name in (
-        *("len", "__getitem__", "select", "slice", "add", "add_", "list", "copy", "append"),
-        *("insert", "extend", "pop", "reverse", "clear", "_set_item", "Delete"),
+    qualified(
+        """len.t len.any __getitem__.t select.t slice.t add.t add_.t mul.left_t list.t copy.t
+        append.t insert.t extend.t pop.t reverse.t clear.t _set_item.t Delete.t"""
     )
-) | {"aten::len.any", "aten::mul.left_t"}
+)
 
 # Queries
 _record(

@@ -17,6 +17,7 @@ from ivalue.ir.overloads import node_schema
 from ivalue.types import model
 from ivalue.types.dtypes import DType
 from ivalue.types.model import ClassType, OptionalType, TensorType, Type
+from ivalue.types.symbols import qualified
 
 _MANAGERS = frozenset(
     f"__torch__.torch.{package}autocast_mode.autocast"
@@ -34,7 +35,7 @@ class Rules(NamedTuple):
 
 
 def _aten(names: str) -> frozenset[str]:
-    return frozenset(f"aten::{name}" for name in names.split())
+    return frozenset(qualified(names))
 
 
 _PRODUCTS = _aten(

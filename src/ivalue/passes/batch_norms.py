@@ -14,12 +14,11 @@ from ivalue.passes.annotations import Annotations
 from ivalue.passes.layouts import is_frozen
 from ivalue.types.dtypes import DType
 from ivalue.types.model import BOOL, INT, TENSOR, TensorType
+from ivalue.types.symbols import qualified
 
 RARELY_FALSE = "rarely_false"
 """Marks a branch whose second block is not worth preparing."""
-_CONVOLUTIONS = frozenset(
-    f"aten::{name}" for name in ("conv1d", "conv2d", "conv3d", "_convolution", "convolution")
-)
+_CONVOLUTIONS = qualified("conv1d conv2d conv3d _convolution convolution")
 
 
 def batch_norms(notes: Annotations) -> list[Node]:

@@ -20,21 +20,20 @@ from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS
 from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.op_info import OpInfo, op_info
 from ivalue.types.relations import erase
+from ivalue.types.symbols import qualified
 
-CALLS = frozenset(
-    f"prim::{name}" for name in ("CallMethod", "CallFunction", "fork", "awaitable", "Enter", "Exit")
-)
+CALLS = frozenset(qualified("prim:: CallMethod CallFunction fork awaitable Enter Exit"))
 """They run code that is not in the graph."""
-_WITHOUT_EFFECTS = CASTS | {
-    *("prim::If", "prim::Loop", "prim::TupleConstruct", "prim::ListConstruct", "prim::Constant"),
-    *("prim::DictConstruct", "prim::TupleUnpack", "prim::TupleIndex", "prim::TupleSlice"),
-    *("prim::GetAttr", "prim::CreateObject", "prim::isinstance", "prim::Uninitialized"),
-    *("prim::tolist", "prim::ConstantChunk"),
-}
-WRITE_NO_TENSOR = _WITHOUT_EFFECTS | {
-    *("prim::SetAttr", "prim::RaiseException", "prim::Print", "prim::ListUnpack", "aten::warn"),
-    *("prim::ModuleContainerIndex", "ivalue::defer_exit", "ivalue::cancel_exit"),
-}
+_WITHOUT_EFFECTS = CASTS.union(
+    qualified(
+        """prim:: If Loop Constant TupleConstruct ListConstruct DictConstruct TupleUnpack TupleIndex
+        TupleSlice GetAttr CreateObject isinstance Uninitialized tolist ConstantChunk"""
+    )
+)
+WRITE_NO_TENSOR = _WITHOUT_EFFECTS.union(
+    qualified("warn prim:: SetAttr RaiseException Print ListUnpack ModuleContainerIndex"),
+    qualified("ivalue:: defer_exit cancel_exit"),
+)
 
 
 def info_of(node: Node) -> OpInfo | None:

@@ -12,7 +12,7 @@ from ivalue.errors import OperatorError
 from ivalue.ir.operations import Operation
 from ivalue.operators.kernel_table import Function, Kernel
 from ivalue.operators.strides import StrideRule, arrays_among, contiguous
-from ivalue.passes import unsure_memory as unsure
+from ivalue.passes import unknown_aliasing
 
 ALWAYS_VIEWS = ("aten::view", "aten::view_as", "aten::_unsafe_view")
 
@@ -31,8 +31,10 @@ def laid_out(
     order = rule and rule(arguments, result.shape, position)
     if order and not (ordered := result.transpose(order)).flags.c_contiguous:
         result = ordered.copy().transpose(np.argsort(order))
-    if order is None or (rule is not contiguous and any(map(unsure.is_unknown, operands))):
-        unsure.mark_unknown([result])
+    if order is None or (
+        rule is not contiguous and any(map(unknown_aliasing.is_unknown, operands))
+    ):
+        unknown_aliasing.mark_unknown([result])
     return result
 
 
@@ -55,25 +57,25 @@ def with_stride_rule(operation: Operation, run: Function) -> Function:
 
 
 def _write(run: Function, targets: Sequence[int], *arguments: Any) -> Any:
-    unsure.check_write(arrays_among([arguments[at] for at in targets]))
+    unknown_aliasing.check_write(arrays_among([arguments[at] for at in targets]))
     return run(*arguments)
 
 
 def _conjugate(run: Function, source: Any) -> Any:
     result = run(source)
     if isinstance(source, np.ndarray) and source.dtype.kind == "c":
-        unsure.link(source, result)
-        unsure.mark_unknown([result])
+        unknown_aliasing.link(source, result)
+        unknown_aliasing.mark_unknown([result])
     return result
 
 
 def _address(run: Function, *arguments: Any) -> Any:
-    unsure.check_addressed(arguments[0])
+    unknown_aliasing.check_addressed(arguments[0])
     return run(*arguments)
 
 
 def _reshape(run: Function, name: str, source: Any, *options: Any) -> Any:
-    if not unsure.is_unknown(source):
+    if not unknown_aliasing.is_unknown(source):
         return run(source, *options)
     if name in ALWAYS_VIEWS:
         try:
@@ -82,12 +84,12 @@ def _reshape(run: Function, name: str, source: Any, *options: Any) -> Any:
             result = run(source.copy(), *options)
     else:
         result = run(source, *options)
-        if name != "aten::contiguous" and unsure.only_splits(source.shape, result.shape):
+        if name != "aten::contiguous" and unknown_aliasing.only_splits(source.shape, result.shape):
             return result
         result = result.copy("K") if np.may_share_memory(result, source) else result
-    unsure.link(source, result)
+    unknown_aliasing.link(source, result)
     if name != "aten::contiguous":
-        unsure.mark_unknown([result])
+        unknown_aliasing.mark_unknown([result])
     return result
 
 

@@ -18,8 +18,8 @@ from ivalue.ir.guards import Check, Path
 from ivalue.ir.linking import AUTOGRAD_CALLS
 from ivalue.ir.program import Program
 from ivalue.ir.structures import Fixed
+from ivalue.operators.build_lock import BUILD_LOCK
 from ivalue.operators.kernel_table import Function
-from ivalue.operators.preparing import PREPARING
 from ivalue.passes.differentiate.assumptions import Assumptions, Branches, corrected
 from ivalue.passes.differentiate.autograd import FAILED
 from ivalue.passes.differentiate.gradient_programs import gradient_program
@@ -107,7 +107,7 @@ class GradientVariants:
     def _candidates(self, arguments: Sequence[Any], guesses: dict[int, int]) -> Iterator[_Variant]:
         yield from self.variants
         for _ in range(_MOST_BUILDS_FOR_A_CALL):
-            with PREPARING, collector_paused():
+            with BUILD_LOCK, collector_paused():
                 variant = self._build(arguments, dict(guesses))
                 # A variant for weights that have been replaced would only keep them alive.
                 current = [

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from ivalue.operators.preparing import PREPARING
+from ivalue.operators.build_lock import BUILD_LOCK
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ class _Lazy(Generic[T]):
     def __get__(self, instance: object, owner: type | None = None) -> T:
         if instance is None:
             return self  # type: ignore[return-value]
-        with PREPARING:
+        with BUILD_LOCK:
             value: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
         return value
 

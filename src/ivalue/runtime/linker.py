@@ -13,8 +13,8 @@ from ivalue.ir.graph import Graph
 from ivalue.ir.linking import AUTOGRAD_CALLS, Callee, Linker
 from ivalue.ir.nodes import Node
 from ivalue.ir.traversal import reached
+from ivalue.operators.build_lock import BUILD_LOCK
 from ivalue.operators.kernel_table import Function
-from ivalue.operators.preparing import PREPARING
 from ivalue.passes.effects import Effects, Slot, check_dispatch
 from ivalue.passes.node_effects import CALLS
 from ivalue.runtime import weights
@@ -61,7 +61,7 @@ class ModelLinker(Linker):
 
     def __init__(self, code: Definitions) -> None:
         self._code = code
-        self.lock = PREPARING
+        self.lock = BUILD_LOCK
         self.epoch = 0
         """Grows whenever more attributes turn out to be written, or compiled code is dropped."""
         self.written: set[Slot] = set()

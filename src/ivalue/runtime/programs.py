@@ -12,7 +12,7 @@ from ivalue.ir.primitives import quietly
 from ivalue.ir.program import Program
 from ivalue.passes.flat.flattening import flat_program
 from ivalue.passes.flat.inputs import Sizes
-from ivalue.passes.graph_cache import KnownGraphs
+from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.specialize.terms import CannotSpecialize
 from ivalue.runtime.methods import ScriptMethod
 from ivalue.values.collector import collector_paused

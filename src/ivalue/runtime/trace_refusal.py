@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ivalue.errors import UsageError, brief
-from ivalue.operators.preparing import PREPARING
+from ivalue.operators.build_lock import BUILD_LOCK
 from ivalue.runtime import weights
 from ivalue.tensors.bridge import require_torch
 from ivalue.values.objects import Object
@@ -60,7 +60,7 @@ def outside_of_tracing() -> Iterator[None]:
     """Keep a tracer's fake tensors out of the graphs and code that are being made."""
     torch = require_torch()
     no_modes = torch.utils._python_dispatch._disable_current_modes()
-    with PREPARING, no_modes, torch._C.DisableTorchFunction():
+    with BUILD_LOCK, no_modes, torch._C.DisableTorchFunction():
         yield
 
 

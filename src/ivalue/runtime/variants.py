@@ -21,8 +21,8 @@ from ivalue.backends.python.programs import (
     values_at,
 )
 from ivalue.ir.graph import Graph
+from ivalue.operators.build_lock import BUILD_LOCK
 from ivalue.operators.kernel_table import Function
-from ivalue.operators.preparing import PREPARING
 from ivalue.passes.layouts import Layout, has_layout
 from ivalue.passes.specialize.assumptions import torch_modes
 from ivalue.passes.specialize.specializer import Specialized, Specializer
@@ -123,7 +123,7 @@ class Variants:
         self, arguments: Sequence[Any], knows_layouts: bool, known: tuple[Variant, ...]
     ) -> Any:
         while self._may_build[knows_layouts]:
-            with PREPARING:
+            with BUILD_LOCK:
                 is_first = self.variants is known
                 made = self._add_variant(arguments, knows_layouts) if is_first else None
                 known = self.variants

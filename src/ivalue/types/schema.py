@@ -76,12 +76,6 @@ class Argument(NamedTuple):
         """Whether the operator writes to this value or to its items."""
         return any(info is not None and info.is_write for info in (self.alias, self.item_alias))
 
-    @property
-    def alias_sets(self) -> frozenset[str]:
-        """Every set that the value or its items are in, before or after the call."""
-        infos = [info for info in (self.alias, self.item_alias) if info is not None]
-        return frozenset().union(*(info.before | info.after for info in infos))
-
     def __str__(self) -> str:
         inner = without_optional(self.declared_type)
         text = inner.schema_str

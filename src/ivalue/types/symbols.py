@@ -45,3 +45,17 @@ class Symbol(str):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Symbol, (str(self),)
+
+
+def qualified(names: str) -> list[str]:
+    """Expand a list of operators: "add.Tensor prim::abs" gives "aten::add.Tensor", "prim::abs".
+
+    A word such as `quantized::` sets the namespace of the names after it.
+    """
+    found, namespace = [], "aten::"
+    for word in names.split():
+        if word.endswith("::"):
+            namespace = word
+        else:
+            found.append(word if "::" in word else namespace + word)
+    return found

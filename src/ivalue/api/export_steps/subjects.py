@@ -18,7 +18,7 @@ from ivalue.errors import BindError, UsageError, describe
 from ivalue.exported.expressions import Expression, Symbol, evaluate, solved, variables_of
 from ivalue.exported.module import ExportedModule
 from ivalue.ir.guards import Check, Path
-from ivalue.operators.preparing import PREPARING
+from ivalue.operators.build_lock import BUILD_LOCK
 from ivalue.passes.specialize.specializer import parameter_names
 from ivalue.runtime.methods import ScriptMethod
 from ivalue.runtime.programs import arguments_of, program_of_graph
@@ -46,7 +46,7 @@ class Subject:
         if examples is not None and not isinstance(examples, list | tuple):
             raise UsageError(f"expected a list of example calls, got {describe(examples)}")
         self.calls = list(map(self._call, examples)) if examples else self._own_calls()
-        with PREPARING:
+        with BUILD_LOCK:
             linker = method.owner._code.linker
             self._graph, calls = (
                 linker.graph(method._function),

@@ -23,11 +23,11 @@ from ivalue.operators.schemas import Schema
 from ivalue.passes.builder.control_flow import branch
 from ivalue.passes.builder.handles import Handle, Tensor, Unknown, leaves
 from ivalue.passes.decompose import table
-from ivalue.passes.decompose.table import qualified
 from ivalue.passes.node_effects import info_of
 from ivalue.types.dtypes import DType
 from ivalue.types.model import BOOL, TensorType
 from ivalue.types.sizes import UndecidedError
+from ivalue.types.symbols import qualified
 
 UserRules = Mapping[str, Callable[..., Any]]
 _AUTOGRAD_MARKS = ("aten::detach_", "aten::requires_grad_", "aten::retain_grad")

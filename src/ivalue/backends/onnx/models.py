@@ -77,24 +77,21 @@ class OnnxModel:
 def onnx_model(
     program: Program,
     *,
-    by_value: bool = True,
     rules: UserRules | None = None,
     add_checks: Callable[[Writer, Mapping[Path, Var]], None] | None = None,
 ) -> OnnxModel:
     """Return the model of a flat program, or raise ExportError with all that stands in the way.
 
-    The program is made functional in place. Without `by_value`, the new contents of the arguments
-    that it writes to are outputs too. `add_checks` gets the inputs by their paths.
+    The program is made functional in place. `add_checks` gets the inputs by their paths.
     """
     assert program.result is not None
     weights = {id(weight): name for name, weight in reversed(program.weights.items())}
-    functionalize(program, by_value=by_value)
+    functionalize(program, by_value=True)
     state = [name for name, _ in program.state_leaves()]
     # Only state has that prefix, also where an argument is called so.
     inputs = [re.sub(r"^state\.", "state_", program.name_of(it)) for it in program.inputs]
     inputs += [f"state.{it}" for it in state]
     outputs = [name for name, _ in leaves(program.result, "output")]
-    outputs += [f"updated.{inputs[at]}" for at in program.updated]
     outputs += [f"next_state.{it}" for it in state]
 
     def begin(g: Writer) -> None:

@@ -9,33 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
+from ivalue.operators.build_lock import import_package
 from ivalue.operators.kernel_table import is_builtin
-from ivalue.operators.preparing import PREPARING
 from ivalue.operators.schemas import Schema
-from ivalue.passes.decompose.table import qualified
+from ivalue.types.symbols import qualified
 
 R = TypeVar("R", bound=Callable[..., Any])
-
-_FAMILIES = [
-    "numbers",
-    "lists",
-    "pointwise",
-    "shapes",
-    "indexing",
-    "segment_sums",
-    "reductions",
-    "products",
-    "normalization",
-    "complex_numbers",
-    "windows",
-    "fourier",
-    "recurrent",
-    "quantized",
-    "vision",
-]
 
 
 class Rule(NamedTuple):
@@ -74,9 +55,7 @@ def rule(
 
 @cache
 def load_rules() -> None:
-    with PREPARING:
-        for family in _FAMILIES:
-            import_module(f"ivalue.backends.onnx.rules.{family}")
+    import_package("ivalue.backends.onnx.rules")
 
 
 def find_rule(schema: Schema, of: type | None = None) -> Rule | None:

@@ -17,12 +17,12 @@ from ivalue.ir.linking import Callee, Linker
 from ivalue.ir.nodes import Node
 from ivalue.ir.operations import Operation
 from ivalue.ir.primitives import attributes_of
+from ivalue.operators.build_lock import BUILD_LOCK
 from ivalue.operators.kernel_table import Function
 from ivalue.operators.op_info import makes_quantized
-from ivalue.operators.preparing import PREPARING
-from ivalue.passes.graph_cache import KnownGraphs
+from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.torch_strides import with_stride_rule
-from ivalue.passes.unsure_memory import mark_unknown
+from ivalue.passes.unknown_aliasing import mark_unknown
 from ivalue.types.model import ClassType, Type
 from ivalue.types.relations import may_hold_tensors
 from ivalue.values.tree.structure import contents
@@ -47,7 +47,7 @@ class PlainCode(KnownGraphs):
         if not isinstance(callee, Graph):
             return callee
         if callee not in self._functions:
-            with PREPARING:
+            with BUILD_LOCK:
                 self.checked_size(callee)
                 self._functions[callee] = self._generate(callee)
         return self._functions[callee]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from importlib import import_module
 
 from ivalue.operators.abstract import Abstract, NumberTensor
+from ivalue.operators.build_lock import import_package
 from ivalue.operators.functional_forms import functional_name
 from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.rules.call import Call
@@ -18,13 +18,10 @@ from ivalue.types.model import ListType, TensorType
 from ivalue.types.relations import has_variables
 from ivalue.types.sizes import Size, SymInt, is_nonnegative, maximum, unknown
 
-_FAMILIES = """creation fourier images indexing joins layers numbers pointwise products quantized
-    reductions sparse views"""
 Fresh = Callable[[bool], SymInt]
 """Makes a symbol that is not in use yet, which is signed if the argument is true."""
 
-for _family in _FAMILIES.split():
-    import_module(f"ivalue.operators.rules.{_family}")
+import_package("ivalue.operators.rules")
 
 
 @lru_cache(maxsize=4096)

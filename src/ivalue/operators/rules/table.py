@@ -16,6 +16,7 @@ from ivalue.operators.rules.call import Call, Key, Shape, Tensor, number_class
 from ivalue.types.dtypes import DType, dtype_from_code, find_dtype
 from ivalue.types.model import ListType, TensorType
 from ivalue.types.sizes import Size, UndecidedError, broadcast
+from ivalue.types.symbols import qualified
 
 T = TypeVar("T")
 Rule = Callable[[Call], Abstract]
@@ -33,14 +34,10 @@ _MOST_UNRANKED = 4
 
 
 def rule(names: str, function: Rule, table: dict[str, Rule] = RULES) -> None:
-    """Register a rule. As in records.py, a word such as `prim::` qualifies the names after it."""
-    namespace = "aten::"
-    for name in names.split():
-        if name.endswith("::"):
-            namespace = name
-        else:
-            assert namespace + name not in table, name
-            table[namespace + name] = function
+    """Register a rule for some operators or overloads."""
+    for name in qualified(names):
+        assert name not in table, name
+        table[name] = function
 
 
 def attempt(function: Callable[[Call], T], call: Call) -> T | None:

@@ -8,19 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
 from typing import Any, TypeVar
 
+from ivalue.operators.build_lock import import_package
 from ivalue.operators.kernel_table import is_builtin
-from ivalue.operators.preparing import PREPARING
 from ivalue.operators.schemas import Schema
+from ivalue.types.symbols import qualified
 
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
-
-
-def qualified(names: str) -> list[str]:
-    return [name if "::" in name else f"aten::{name}" for name in names.split()]
 
 
 CORE = frozenset(
@@ -50,12 +46,6 @@ some Nones, or several at the front, as `index_put` has. Pads are not negative.
 
 NORMAL_FORMS: dict[str, Rule] = {}
 DECOMPOSITIONS: dict[str, Rule] = {}
-_FAMILIES = (
-    *("arithmetic", "pointwise", "creation", "shapes", "indexing", "scattering", "reductions"),
-    *("products", "linalg", "layers", "windows", "attention", "losses"),
-    *("pooling", "interpolation", "fourier", "sequences", "factorizations", "quantization"),
-    *("sampling", "special", "statistics", "aliases"),
-)
 
 
 def registering(table: dict[str, Rule]) -> Callable[[str], Callable[[R], R]]:
@@ -79,9 +69,7 @@ decomposition = registering(DECOMPOSITIONS)
 
 @cache
 def load_rules() -> None:
-    with PREPARING:
-        for family in _FAMILIES:
-            import_module(f"ivalue.passes.decompose.rules.{family}")
+    import_package("ivalue.passes.decompose.rules")
 
 
 def find_rule(table: dict[str, Rule], schema: Schema) -> Rule | None:

@@ -24,7 +24,7 @@ from ivalue.passes.flat.examples import shapes_of
 from ivalue.passes.flat.inputs import CallStart
 from ivalue.passes.flat.operator_calls import TypedOperators
 from ivalue.passes.flat.residual import TypedResidual
-from ivalue.passes.graph_cache import KnownGraphs
+from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.specialize.terms import UNKNOWN, Term
 from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types import model

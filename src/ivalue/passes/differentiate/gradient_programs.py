@@ -25,7 +25,7 @@ from ivalue.passes.flat.examples import shapes_of, shared_symbols
 from ivalue.passes.flat.flattening import flat_program
 from ivalue.passes.flat.inputs import Sizes
 from ivalue.passes.functionalize.rewriting import functionalize
-from ivalue.passes.graph_cache import KnownGraphs
+from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.node_effects import info_of
 from ivalue.passes.specialize.specializer import parameter_names
 from ivalue.passes.specialize.terms import CannotSpecialize

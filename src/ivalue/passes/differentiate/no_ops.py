@@ -6,19 +6,14 @@ from ivalue.ir.constants import constant_value
 from ivalue.ir.nodes import Node, Value
 from ivalue.passes.node_effects import info_of
 from ivalue.types.model import TensorType
+from ivalue.types.symbols import qualified
 
 # Each has nothing to do if its result has the dtype and rank of its argument.
-_NO_OP_IF_SAME_TYPE = frozenset(
-    f"aten::{name}"
-    for name in (
-        *("to", "type_as", "cpu", "as_tensor", "flatten", "positive", "real", "resolve_conj"),
-        *("resolve_neg", "atleast_1d", "atleast_2d", "atleast_3d", "contiguous", "dropout"),
-    )
+_NO_OP_IF_SAME_TYPE = qualified(
+    """to type_as cpu as_tensor flatten positive real resolve_conj resolve_neg atleast_1d atleast_2d
+    atleast_3d contiguous dropout"""
 )
-_VIEWS_IN_ORDER = frozenset(
-    f"aten::{name}"
-    for name in ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "detach", "to")
-)
+_VIEWS_IN_ORDER = qualified("view reshape flatten unflatten squeeze unsqueeze detach to")
 
 
 def returns_its_argument(node: Node) -> bool:

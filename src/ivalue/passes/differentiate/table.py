@@ -15,7 +15,7 @@ from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 from ivalue.errors import RegistrationError, describe
-from ivalue.operators.preparing import PREPARING
+from ivalue.operators.build_lock import BUILD_LOCK
 from ivalue.operators.schemas import Schema
 
 Rule = Callable[..., Any]
@@ -79,7 +79,7 @@ def derivative(name: str, *, result: Rule | None = None) -> Callable[[R], R]:
 
 @cache
 def load_rules() -> None:
-    with PREPARING:
+    with BUILD_LOCK:
         for family in "pointwise", "tensors", "linalg", "fourier":
             import_module(f"ivalue.passes.differentiate.{family}")
 

@@ -17,7 +17,7 @@ from ivalue.passes.flat.control_flow import ControlFlow
 from ivalue.passes.flat.operator_calls import TypedOperators, moves_items
 from ivalue.passes.flat.residual import PADDED, TypedResidual, common_type
 from ivalue.passes.flat.store import Choice, Container
-from ivalue.passes.graph_cache import KnownGraphs
+from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.specialize.evaluator import HANDLERS, Evaluator
 from ivalue.passes.specialize.residual import LONGEST_LIST
 from ivalue.passes.specialize.terms import UNKNOWN, Term

@@ -24,7 +24,7 @@ from ivalue.passes.flat.inputs import CallStart, Loaded, Sizes
 from ivalue.passes.flat.merging import FormSet
 from ivalue.passes.flat.operator_calls import TypedOperators
 from ivalue.passes.flat.residual import CopyChanged, TypedResidual
-from ivalue.passes.graph_cache import KnownGraphs
+from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.node_effects import flows
 from ivalue.passes.specialize.specializer import parameter_names
 from ivalue.passes.specialize.terms import CannotSpecialize, Raised, Term

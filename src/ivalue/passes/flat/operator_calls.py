@@ -23,13 +23,11 @@ from ivalue.types import model
 from ivalue.types.dtypes import DType
 from ivalue.types.model import DictType, ListType, TensorType, TupleType, Type
 from ivalue.types.sizes import SymInt
+from ivalue.types.symbols import qualified
 
-_ON_DICTS = frozenset(
-    f"aten::{name}"
-    for name in (
-        *("__getitem__", "_set_item", "__contains__", "len", "keys", "values", "items", "get"),
-        *("pop", "popitem", "Delete", "update", "copy", "dict", "setdefault", "clear"),
-    )
+_ON_DICTS = qualified(
+    """__getitem__ _set_item __contains__ len keys values items get pop popitem Delete update copy
+    dict setdefault clear"""
 )
 # Each has the same answer for all tensors, until the model uses an operator with such a name.
 _ALIKE_UNTIL = {
@@ -39,9 +37,7 @@ _ALIKE_UNTIL = {
     "aten::get_device": None,
     "prim::requires_grad": "requires_grad",
 }
-_KEEP_ITEM_TYPES = frozenset(
-    f"aten::{name}" for name in ("add.t", "mul.left_t", "slice.t", "list.t", "copy.t", "pop.t")
-)
+_KEEP_ITEM_TYPES = qualified("add.t mul.left_t slice.t list.t copy.t pop.t")
 _MODES = ("aten::is_autocast_enabled", "aten::is_autocast_cpu_enabled", "aten::get_autocast_dtype")
 
 

@@ -14,7 +14,7 @@ from ivalue.ir.literals import Elided
 from ivalue.ir.locations import Location, inlined
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS, may_fit
-from ivalue.passes.graph_cache import KnownGraphs
+from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.layouts import common_layout
 from ivalue.passes.node_effects import has_effects
 from ivalue.passes.specialize.operator_calls import Operators

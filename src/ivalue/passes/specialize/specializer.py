@@ -10,7 +10,7 @@ from ivalue.ir.guards import Path
 from ivalue.ir.program import Program
 from ivalue.passes import batch_norms
 from ivalue.passes.annotations import Annotations, Derived
-from ivalue.passes.graph_cache import KnownGraphs
+from ivalue.passes.known_graphs import KnownGraphs
 from ivalue.passes.specialize.assumptions import Assumptions, History
 from ivalue.passes.specialize.evaluator import Evaluator
 from ivalue.passes.specialize.operator_calls import Operators

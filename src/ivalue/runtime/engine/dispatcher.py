@@ -23,8 +23,8 @@ from ivalue.ir.guards import Path
 from ivalue.ir.linking import Linker
 from ivalue.ir.primitives import quietly
 from ivalue.ir.program import Program
+from ivalue.operators.build_lock import BUILD_LOCK
 from ivalue.operators.kernel_table import Function
-from ivalue.operators.preparing import PREPARING
 from ivalue.passes.differentiate.assumptions import (
     AssumingEvaluator,
     Assumptions,
@@ -90,7 +90,7 @@ class Dispatcher:
             self._raise_models_error(arguments)
         if isinstance(failure, BindError):
             raise failure
-        with PREPARING:
+        with BUILD_LOCK:
             if self._order is order:
                 return self._build_and_run(arguments, [] if failure is None else [failure])
         return self.run(*arguments)  # another thread has built one meanwhile
@@ -104,7 +104,7 @@ class Dispatcher:
         ]
         self._samples[key := tuple([getattr(it, "shape", it) for it in found])] += 1
         if self._samples[key] >= _SAMPLES_TO_EARN << max(0, self._earned - 3):
-            with PREPARING, suppress(Exception):  # the call has succeeded without it
+            with BUILD_LOCK, suppress(Exception):  # the call has succeeded without it
                 self._earned, self._samples[key] = self._earned + 1, 0
                 self._keep(self._fixed(arguments, self._history.lifted))
 
@@ -136,7 +136,7 @@ class Dispatcher:
     def _raise_models_error(self, arguments: Sequence[Any]) -> None:
         """Return, having changed nothing, if the call succeeds on NumPy."""
         owner, *others = arguments
-        with PREPARING:
+        with BUILD_LOCK:
             on_numpy = Executor(self._linker, optimize=False).function(self._graph)
             copies = fork(owner), *deep_copy(others)
         try:

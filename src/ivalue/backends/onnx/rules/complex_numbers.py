@@ -11,8 +11,8 @@ from ivalue.backends.onnx.rules.pointwise import FUNCTIONS
 from ivalue.backends.onnx.table import RULES, rule
 from ivalue.backends.onnx.values import PARTS, Complex, Unsupported, Var
 from ivalue.backends.onnx.writer import Writer
-from ivalue.passes.decompose.table import qualified
 from ivalue.types.dtypes import DType
+from ivalue.types.symbols import qualified
 
 on_complex = partial(rule, of=Complex)
 _LINEAR = """clone neg add.Tensor sub.Tensor where.self reshape unsqueeze squeeze.dims permute

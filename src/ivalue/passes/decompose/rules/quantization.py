@@ -25,7 +25,7 @@ FLOAT32 = DType.float32
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:
-    return decomposition(" ".join(f"quantized_decomposed::{it}" for it in names.split()))
+    return decomposition(f"quantized_decomposed:: {names}")
 
 
 def _wide(x: Tensor) -> Tensor:

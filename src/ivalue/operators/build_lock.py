@@ -11,12 +11,21 @@ import os
 import sys
 import threading
 import time
-from importlib import _bootstrap
+from importlib import _bootstrap, import_module
 
-PREPARING = threading.RLock()
+BUILD_LOCK = threading.RLock()
 
 _IMPORTED_LATE = {"ivalue", "numpy", "ml_dtypes", *sys.stdlib_module_names}
 _LONGEST_WAIT = 10
+
+
+def import_package(name: str) -> None:
+    """Import every module below a package, so that each registers its kernels or rules."""
+    from pkgutil import walk_packages
+
+    with BUILD_LOCK:
+        for module in walk_packages(import_module(name).__path__, f"{name}."):
+            import_module(module.name)
 
 
 def _is_importing_elsewhere() -> bool:
@@ -31,7 +40,7 @@ def _is_importing_elsewhere() -> bool:
 def _before_fork() -> None:
     deadline = time.monotonic() + _LONGEST_WAIT
     while True:
-        PREPARING.acquire()
+        BUILD_LOCK.acquire()
         _imp.acquire_lock()  # no further import can start
         if not _is_importing_elsewhere() or time.monotonic() > deadline:
             return
@@ -41,7 +50,7 @@ def _before_fork() -> None:
 
 def _after_fork() -> None:
     _imp.release_lock()
-    PREPARING.release()
+    BUILD_LOCK.release()
 
 
 if hasattr(os, "register_at_fork"):
