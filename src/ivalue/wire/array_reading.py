@@ -36,9 +36,10 @@ _Place: TypeAlias = tuple[tuple[int, ...], np.dtype[Any], int, _ToTorch | None]
 
 
 class _Layout(NamedTuple):
-    """Where the arrays of a sound message lay, all of which were in its pool."""
+    """Where the small arrays of a valid message lay in its pool."""
 
     entries: list[Any]
+    start: int
     library: Library | None
     places: list[_Place]
 
@@ -87,44 +88,49 @@ def read_arrays(
     writable: bool,
 ) -> list[Any]:
     """Return the tensors of the array table. `writable` copies read-only buffers."""
-    blocks: Any = None
-    used = 0
-    if block_sizes:
-        roots, buffers, used = _read_blocks(buffers, block_sizes)
-        blocks = _Blocks(roots, entries, library, writable)
+    if not block_sizes:
+        return _read_pool(buffers, 0, entries, library)
+    roots, buffers, used = _read_blocks(buffers, block_sizes)
+    views = [entry for entry in entries if len(entry) != 2]
+    viewed = map(_Blocks(roots, views, library, writable).view, views)
+    small = [entry for entry in entries if len(entry) == 2]
+    pooled = iter(_read_pool(buffers, used, small, library))
+    return [next(pooled if len(entry) == 2 else viewed) for entry in entries]
+
+
+def _read_pool(
+    buffers: Sequence[Frame], start: int, entries: list[Any], library: Library | None
+) -> list[Any]:
+    """Copy out the arrays that fill the one buffer left, if there is one, from byte `start`."""
     pool: Any
     (pool,) = buffers or (b"",)
     pool_bytes, tensors = len(pool), []
     if pool_bytes < _TINY_POOL_BYTES:  # NumPy raises and catches an error for a read-only buffer
         pool = bytearray(pool)
     known = _layouts.get(pool_bytes)
-    if known is not None and known.entries == entries and known.library == library and not blocks:
-        for shape, dtype, start, as_torch in known.places:
-            array = ndarray(shape, dtype, pool, start).copy()
+    if known and known.entries == entries and known.start == start and known.library == library:
+        for shape, dtype, offset, as_torch in known.places:
+            array = ndarray(shape, dtype, pool, offset).copy()
             tensors.append(array if as_torch is None else as_torch(array))
         return tensors
     places: list[_Place] | None = None if next(_reads) % _READS_PER_LAYOUT else []
-    name = _NO_NAME
-    for entry in entries:
-        if entry[0] != name:  # neighbours mostly have one dtype
-            name = entry[0]
-            dtype, as_torch = _element(name, library)
-        if len(entry) == 2:
-            array = ndarray(entry[1], dtype, pool, used)
-            if places is not None:
-                places.append((array.shape, dtype, used, as_torch))
-            used += (array.nbytes + _SLACK) & ~_SLACK
-            if used > pool_bytes:  # NumPy's own check can overflow
-                break
-            tensors.append(array.copy() if as_torch is None else as_torch(array.copy()))
-        else:
-            tensors.append(blocks.view(entry, dtype, as_torch))
+    used, last_name = start, _NO_NAME
+    for name, shape in entries:
+        if name != last_name:  # neighbours mostly have one dtype
+            dtype, as_torch = _element(last_name := name, library)
+        array = ndarray(shape, dtype, pool, used)
+        if places is not None:
+            places.append((array.shape, dtype, used, as_torch))
+        used += (array.nbytes + _SLACK) & ~_SLACK
+        if used > pool_bytes:  # NumPy's own check can overflow
+            break
+        tensors.append(array.copy() if as_torch is None else as_torch(array.copy()))
     if used != pool_bytes:
         raise WireError(f"expected {used} bytes of small tensors, got {pool_bytes}")
-    if places and blocks is None and len(places) <= _MOST_PLACES:
+    if places and len(places) <= _MOST_PLACES:
         if len(_layouts) >= _MOST_LAYOUTS:
             _layouts.clear()
-        _layouts[pool_bytes] = _Layout(entries, library, places)
+        _layouts[pool_bytes] = _Layout(entries, start, library, places)
     return tensors
 
 
@@ -157,22 +163,23 @@ class _Blocks:
     ) -> None:
         """Copy each block that its tensors cannot use where it lies: whole, so they overlap."""
         self._roots, self._stored = roots, sum(map(len, roots))
+        self._library = library
         self._users = [0] * len(roots)
         self._torch_roots: dict[int, Any] = {}
-        for entry in entries:
-            if len(entry) > 2:
-                self._users[entry[2]] += 1
-                if (root := roots[entry[2]]).base is None:  # it is a copy already
-                    continue
-                dtype, as_torch = _element(entry[0], library)
-                # Torch has no read-only tensors, and aligns a complex number to its whole size.
-                must_write = writable or as_torch is not None
-                alignment = dtype.alignment if as_torch is None else dtype.itemsize
-                if (must_write and not root.flags.writeable) or address_of(root) % alignment:
-                    roots[entry[2]] = root.copy()
+        for name, _, block, _, _ in entries:
+            self._users[block] += 1
+            if (root := roots[block]).base is None:  # it is a copy already
+                continue
+            dtype, as_torch = _element(name, library)
+            # Torch has no read-only tensors, and aligns a complex number to its whole size.
+            must_write = writable or as_torch is not None
+            alignment = dtype.alignment if as_torch is None else dtype.itemsize
+            if (must_write and not root.flags.writeable) or address_of(root) % alignment:
+                roots[block] = root.copy()
 
-    def view(self, entry: list[Any], dtype: np.dtype[Any], as_torch: _ToTorch | None) -> Any:
-        _, shape, block, offset, strides = entry
+    def view(self, entry: list[Any]) -> Any:
+        name, shape, block, offset, strides = entry
+        dtype, as_torch = _element(name, self._library)
         steps = list(map(abs, strides))
         array = strided_view(self._roots[block], dtype, offset, shape, steps)
         if steps != strides:

@@ -358,7 +358,7 @@ def is_short(item: Any) -> bool:
 
 
 def _are_short_unicode(texts: list[str]) -> bool:
-    return max(map(len, texts)) <= LONGEST_REPEATED and _is_unicode("".join(texts))
+    return max({*map(len, texts)}) <= LONGEST_REPEATED and _is_unicode("".join(texts))
 
 
 def _are_plain_keys(keys: Collection[str]) -> bool:
