@@ -89,14 +89,15 @@ def test_a_change_to_a_shared_tensor_is_not_taken_for_a_swap():
     assert ivalue.decode(frames)[0][0] == 5
 
 
-def test_a_layout_that_was_read_before_changes_no_result():
+@pytest.mark.parametrize("views", [[], [np.eye(2, 3).T]])
+def test_a_layout_that_was_read_before_changes_no_result(views):
     def outcome(frames, **options):
         try:
             return repr(ivalue.decode(frames, **options))
         except ivalue.Error as error:
             return str(error)
 
-    header, pool = ivalue.encode([np.ones(3), np.ones((2, 2), np.int8), 2])
+    header, pool = ivalue.encode([np.ones(3), np.ones((2, 2), np.int8), 2, *views])
     cases = [([header, pool], "torch"), ([header, pool[::-1]], None), ([header, pool[:-1]], None)]
     for at, bit in itertools.product(range(16, len(header)), (1, 128)):
         cases.append(([header[:at] + bytes([header[at] ^ bit]) + header[at + 1 :], pool], None))
@@ -104,7 +105,7 @@ def test_a_layout_that_was_read_before_changes_no_result():
         array_reading._layouts.clear()
         expected = outcome(frames, tensors=library)
         for _ in range(array_reading._READS_PER_LAYOUT):
-            first, _, _ = ivalue.decode([header, pool])
+            first, *_ = ivalue.decode([header, pool])
         assert array_reading._layouts and first.flags.owndata
         assert outcome(frames, tensors=library) == expected
 

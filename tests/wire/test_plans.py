@@ -3,6 +3,8 @@
 import random
 import weakref
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -115,6 +117,59 @@ def test_a_value_is_written_alike_whatever_came_before(seed):
 def test_every_sort_of_value_is_written_as_usual():
     for value in samples().values():
         assert written(value, trained(value)) == written(value)
+
+
+def test_the_plan_of_one_sample_writes_any_other_as_usual():
+    values = [[value] for value in samples().values()]
+    expected = list(map(written, values))
+    for value in values:
+        known = trained(value)
+        for other, frames in zip(values, expected, strict=True):
+            if known.match(other):
+                assert written(other, known) == frames
+
+
+CHANGES = [
+    lambda v: v["t"].add_(1),
+    lambda v: v["t"].t_(),
+    lambda v: v["t"].resize_(3, 5).fill_(2),
+    lambda v: v["t"].set_(v["u"]),
+    lambda v: v["u"].requires_grad_(not v["u"].requires_grad),
+    lambda v: setattr(v["t"], "data", v["t"].double()),
+    lambda v: with_attribute(v["t"]),
+    lambda v: with_info(v["a"]),
+    lambda v: v.update(a=v["a"].view(v["a"].dtype.newbyteorder())),
+    lambda v: v.update(a=v["a"][::-1]),
+    lambda v: v.update(u=torch.nn.Parameter(v["u"].detach())),
+    lambda v: v["items"].insert(0, True),
+    lambda v: v["items"].append(v["t"]),
+    lambda v: v.update(items=v.pop("items")),
+    lambda v: v["state"].update(step=v["items"]),
+    lambda v: setattr(v["state"], "_metadata", {"version": 1}),
+]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_value_that_changes_between_messages_is_written_as_it_is_now(seed):
+    chance = random.Random(seed)
+    for _ in range(25):
+        value = {"items": [1], "t": torch.eye(2, 3), "u": torch.ones(2, 2), "a": np.arange(3)}
+        value["state"] = OrderedDict(step=1)
+        known = trained(value)
+        assert known.match(value)
+        for change in chance.sample(CHANGES, 3):
+            with torch.no_grad(), suppress(RuntimeError):  # torch refuses some in some orders
+                change(value)
+            assert written(value, known) == written(value)
+
+
+def test_threads_share_plans_and_layouts():
+    def count_wrong(number):
+        values = [(np.full(n % 3 + number, n), {str(number % 6): n}) for n in range(300)]
+        return sum(repr(ivalue.loads(ivalue.dumps(value))) != repr(value) for value in values)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert not any(pool.map(count_wrong, range(8)))
 
 
 def test_a_tensor_may_change_its_size():

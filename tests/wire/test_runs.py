@@ -1,6 +1,7 @@
 """A wide level is checked in runs, and its value still arrives exactly."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -74,6 +75,22 @@ def test_one_more_holder_is_noticed_at_any_depth(make):
     rows.append(rows[0])
     rows = sent(rows)
     assert rows[0] is rows[-1] and len(set(map(id, rows))) == len(ROWS)
+
+
+@pytest.mark.parametrize("depth", range(4))
+@pytest.mark.parametrize(
+    "make",
+    [lambda n: [n], lambda n: {"a": n}, lambda n: (n, n), lambda n: torch.ones(n).requires_grad_()],
+)
+def test_an_object_and_its_own_dict_share_their_items(make, depth):
+    holder = nested = SimpleNamespace(**{f"a{n}": make(n) for n in ROWS})
+    for _ in range(depth):
+        nested = [nested]
+    items, _, arrived = sent([vars(holder), {"another": "dict"}, nested])
+    for _ in range(depth):
+        (arrived,) = arrived
+    assert all(item is getattr(arrived, name) for name, item in items.items())
+    assert repr(items) == repr(vars(holder))
 
 
 def test_rows_that_nothing_else_holds_need_no_table_of_ids():

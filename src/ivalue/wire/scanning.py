@@ -62,6 +62,8 @@ class Scan:
     is_wide = False
     """Whether some level had so many items that it was taken in runs."""
     _pause: ExitStack | None = None
+    _must_index = False
+    """Whether an object was taken apart after a run was left out of `references`."""
     _outer = 0
     """Only so many of the objects that were met first can hold a hidden one."""
 
@@ -77,6 +79,7 @@ class Scan:
         """What hides an object from MessagePack, by the id of the object."""
         self._met: list[Any] = []  # all but plain tensors, outer first; so no id is used again
         self._apart: dict[int, None] = {}  # the ids of plain objects that need a record
+        self._unindexed: list[list[Any]] = []  # runs whose ids are not in `references`
         self._runs: list[_Run] = []  # of the next level
         self._below: list[Any] = []  # the other items of the next level
         self._on_devices: list[tuple[Any, Elements]] = []
@@ -127,6 +130,8 @@ class Scan:
                     below += self._add(item, self.parts_of(item))
             if tensors:
                 self._add_tensors(tensors)
+            if self._must_index:
+                self._index_runs()
             if not (below or self._runs or has_numbers):
                 break
             if depth > deepest:
@@ -181,7 +186,9 @@ class Scan:
         repeated: set[int] = set()
         is_native = type(items[0]) in _NATIVE
         # What nothing else refers to cannot occur twice, which spares a table of all the ids.
-        if sum(map(sys.getrefcount, items)) != _HELD_ONCE * len(items):
+        if sum(map(sys.getrefcount, items)) == _HELD_ONCE * len(items):
+            self._unindexed.append(items)
+        else:
             new = dict(zip(map(id, items), items, strict=True))
             repeated = new.keys() & self.references.keys()
             for identity in repeated:
@@ -196,6 +203,16 @@ class Scan:
             if repeated:
                 self._set_apart(repeated)
         return items
+
+    def _index_runs(self) -> None:
+        """Enter the ids that `_first_met` left out.
+
+        An object may give the items of a container that was met already, such as its `__dict__`.
+        Those occur twice, though only that container holds them.
+        """
+        identities = map(id, chain.from_iterable(self._unindexed))
+        self.references.update(dict.fromkeys({*identities}.difference(self.references)))
+        self._unindexed, self._must_index = [], False
 
     def _add_tensors(self, tensors: list[Any]) -> None:
         """Give a place among the arrays, or else a record, to new tensors of `plain_classes`."""
@@ -283,6 +300,7 @@ class Scan:
 
         Elements come with their array, unless they are on an accelerator.
         """
+        self._must_index = bool(self._unindexed)
         if isinstance(item, Cell):
             return self._borrow(item)
         parts = take_apart(item)
