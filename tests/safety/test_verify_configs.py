@@ -1,6 +1,9 @@
 """`verify` on the JSON files with which a model's folder names code."""
 
+import base64
 import json
+import pickle
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -98,3 +101,18 @@ def test_an_ordinary_configuration_is_passed_over(name, content, tmp_path):
 
 def test_a_configuration_that_cannot_be_parsed_here_is_not_clean(tmp_path):
     assert verdict_on(tmp_path, "config.json", "[" * 200_000).status == "unreadable"
+
+
+@pytest.mark.parametrize("protocol", [0, 5])
+@pytest.mark.parametrize("start", ["", " " * 1000])
+def test_the_pickles_of_a_stable_baselines_agent(protocol, start, tmp_path):
+    def settings(value):
+        text = base64.encodebytes(pickle.dumps(value, protocol)).decode()
+        return start + json.dumps({"gamma": 0.9, "policy": {":type:": "x", ":serialized:": text}})
+
+    (finding,) = verdict_on(tmp_path, "data", settings(Namespace(f=eval))).findings
+    assert (finding.kind, finding.name) == ("dangerous", "builtins.eval")
+    assert finding.path == "['policy'].f"
+    verdict = verdict_on(tmp_path, "data", settings([1, 2]))
+    assert verdict.status == "clean" and not verdict.passed_over
+    assert verdict_on(tmp_path, "data", {"gamma": 0.9}).passed_over[0].name == "data"

@@ -123,9 +123,14 @@ def test_a_checkpoint_inside_a_tensor_does_not_end_its_record():
 
 
 def test_salvaging_keeps_the_damaged_file(tmp_path):
-    (path := tmp_path / "cut.pt").write_bytes(by_torch(STATE)[:9000])
+    (path := tmp_path / "cut.pt").write_bytes(data := by_torch(STATE)[:9000])
+    for source in path, tmp_path, data:
+        with pytest.raises(ivalue.UsageError, match="another name"):
+            ivalue.convert(source, path, salvage=True, force=True)
+    shard = path.rename(tmp_path / "cut-00001-of-00001.pt")
     with pytest.raises(ivalue.UsageError, match="another name"):
-        ivalue.convert(path, path, salvage=True, force=True)
+        ivalue.convert(shard, path, salvage=True, force=True, max_shard_size="1GB")
+    assert shard.read_bytes() == data
 
 
 @pytest.mark.parametrize("name", ["out.pt", "out.safetensors"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any, BinaryIO
 
 from ivalue.api.conversion.draft import Draft
@@ -57,14 +57,15 @@ def convert(
     but for the scales and packed bits of a quantization. With `salvage`, the tensors that are
     whole in a cut-off or damaged file are written, and the others are left out.
 
-    A file that exists is replaced only with `force`, and only once all new files are complete.
+    A file that exists is replaced only with `force`, never with `salvage`, and only once all new
+    files are complete.
     """
     path = os.fsdecode(dst) if isinstance(dst, str | os.PathLike) else None
     if format is None and path is not None and path.lower().endswith(".pt2"):
         changes = select, drop, strip_prefix, rename, dtype, tied_once, max_shard_size, salvage
         if any(changes) or left_out_json:
             raise UsageError("a .pt2 program is written whole, since its graph needs each weight")
-        _check_destination(path, force, None)
+        _check_destination(path, force)
         account = upgrade_program(src, path, force, member=member, storage_options=storage_options)
         left_out = LeftOut(_unused(account), account.notes)
         left_out.files = {path: os.path.getsize(path)}
@@ -76,7 +77,9 @@ def convert(
     renames = rules(listed("strip_prefix", strip_prefix), rename)
     is_flat = format == "safetensors" or largest is not None
     if path is not None:
-        _check_destination(path, force, src if salvage else None)
+        if salvage:
+            _refuse_to_replace([path, *earlier_shards(path)] if largest else [path])
+        _check_destination(path, force)
     reading = Reading(Access.SKIPPED)
     reading.salvages, reading.checks_all = salvage, True
     with closing(reading.files):
@@ -120,15 +123,18 @@ def convert(
     return left_out
 
 
-def _check_destination(path: str, force: bool, salvaged: object) -> None:
+def _check_destination(path: str, force: bool) -> None:
     """Refuse before the input is read, which may take long."""
     if os.path.isdir(path) or not os.path.basename(path):
         raise UsageError(f"{path} is a folder; name the file to write")
     if not force:
         refuse_existing([path])
-    with suppress(OSError):
-        if isinstance(salvaged, str | os.PathLike) and os.path.samefile(salvaged, path):
-            raise UsageError(f"salvage {path} to another name: it is all there is of the rest")
+
+
+def _refuse_to_replace(paths: Iterable[str]) -> None:
+    """A damaged file is all there is of the rest, and it may come by a folder, a URL or a pipe."""
+    for path in filter(os.path.isfile, paths):
+        raise UsageError(f"{path} exists, and salvaging replaces no file; take another name")
 
 
 def _unused(account: Account) -> list[Omission]:

@@ -16,7 +16,7 @@ import numpy as np
 from ivalue.errors import Error, ForeignError, UsageError, brief, describe, printable, some_of
 from ivalue.formats.account import Account
 from ivalue.formats.checkpoint import ScriptReader
-from ivalue.formats.file_kinds import CHECKPOINT_SUFFIXES, HEAD_BYTES, format_of
+from ivalue.formats.file_kinds import HEAD_BYTES, format_of, is_named_as_weights
 from ivalue.formats.opening import read_input
 from ivalue.formats.reading import Access, Reading, move_storage
 from ivalue.formats.zip.archive import Archive
@@ -183,9 +183,8 @@ def _log_unused(reading: Reading, member: str | None) -> None:
     """Name what looks like weights and is not in the value, unless the caller chose a member."""
     if not reading.account.parts:
         return
-    suffixes, account = (*CHECKPOINT_SUFFIXES, ".bin"), reading.account
-    names = [part.name for part in account.unused if part.name.endswith(suffixes)]
-    notes = list(account.notes)
+    names = [part.name for part in reading.account.unused if is_named_as_weights(part.name)]
+    notes = list(reading.account.notes)
     if names and member is None:
         notes.append(f"not loaded: {some_of(names, 5)}; member= picks one")
     for note in notes:

@@ -14,6 +14,16 @@ from ivalue.storage.source import Source, SourceFile
 HEAD_BYTES = 512
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".pkl", ".pickle", ".jit", ".pt2")
 """A file with such a name is never passed over in silence. Names decide nothing else."""
+CHUNKS_SUFFIX = ".distcp"
+"""Of the data files of a distributed checkpoint, which only its metadata makes sense of."""
+_PACKED = (
+    *(".nemo", ".7z", ".rar", ".tar.zst"),
+    *(
+        inner + outer
+        for inner in (*CHECKPOINT_SUFFIXES, ".bin")
+        for outer in (".gz", ".bz2", ".xz", ".zst", ".lz4", ".tar", ".zip")
+    ),
+)
 
 
 class NoCheckpointError(FormatError):
@@ -61,6 +71,7 @@ _OTHERS = (
     _Other(rb"\x1f\x8b", "gzip", "compressed with gzip"),
     _Other(rb"BZh[1-9]", "bzip2", "compressed with bzip2"),
     _Other(rb"\xfd7zXZ", "xz", "compressed with xz"),
+    _Other(rb"(?s)\]\0\0..(\xff{8}|.{5}\0{3})\0", "lzma", "compressed with LZMA"),
     _Other(
         rb"x[\x01^\x9c\xda]",
         "zlib",
@@ -70,6 +81,7 @@ _OTHERS = (
     _Other(rb"\x04\x22\x4d\x18", "lz4", "compressed with LZ4" + _UNPACK),
     _Other(rb"7z\xbc\xaf", "7z", "a 7-Zip archive" + _UNPACK),
     _Other(rb"Rar!\x1a", "rar", "a RAR archive" + _UNPACK),
+    _Other(rb"PK\x07\x08PK", "split zip", "the first part of a split zip archive" + _UNPACK),
     _Other(rb"PK\x05\x06", "empty zip", "an empty zip archive"),
     _Other(rb"\Z", "empty", "empty", True),
     _Other(rb"P?K?\x03?\Z", "binary", "cut off after its first bytes", True),
@@ -92,10 +104,10 @@ _OTHERS = (
         "JSON, such as a configuration or the error of a failed download",
     ),
 )
-COMPRESSIONS = ("gzip", "bzip2", "xz")
+COMPRESSIONS = ("gzip", "bzip2", "xz", "lzma")
 READ_KINDS = ("zip", "safetensors", "legacy", "tar", "pickle", *COMPRESSIONS)
 """The kinds of file that are a checkpoint, or may have one inside."""
-SEALED_KINDS = ("zlib", "zstd", "lz4", "7z", "rar")
+SEALED_KINDS = ("zlib", "zstd", "lz4", "7z", "rar", "split zip")
 """The kinds that may have one inside, and cannot be opened."""
 _CALLS = ("REDUCE", "INST", "OBJ", "NEWOBJ", "NEWOBJ_EX", "BUILD")
 _MAKE_ARGUMENTS = ("MARK", "EMPTY_TUPLE", "TUPLE1", "TUPLE2", "TUPLE3", "EMPTY_DICT", "EMPTY_LIST")
@@ -112,7 +124,21 @@ def format_of(head: bytes) -> str | None:
         return "legacy"
     if head[257:262] == b"ustar":
         return "tar"
-    return "pickle" if head[:1] == b"\x80" and b"\x02" <= head[1:2] <= b"\x05" else None
+    if head[:1] == b"\x80" and b"\x02" <= head[1:2] <= b"\x05":
+        return "pickle"
+    return "tar" if is_tar_header(head) else None
+
+
+def is_tar_header(head: bytes) -> bool:
+    """The oldest tar format has no signature, and Python goes by the checksum alone."""
+    if len(head) != HEAD_BYTES or not any(head[148:156]):
+        return False
+    import tarfile
+
+    try:
+        return bool(tarfile.TarInfo.frombuf(head, "utf-8", "replace"))
+    except tarfile.HeaderError:
+        return False
 
 
 def _other(head: bytes) -> _Other | None:
@@ -142,8 +168,18 @@ def _instructions() -> dict[bytes, Any]:
     return {each.code.encode("latin-1"): each for each in pickletools.opcodes}
 
 
+def is_from_macos(name: str) -> bool:
+    """Whether this is the name of what macOS adds beside each file, in archives and on drives."""
+    return name.startswith("._")
+
+
+def is_named_as_weights(path: str) -> bool:
+    name = path.rpartition("/")[2].lower()
+    return name.endswith((*CHECKPOINT_SUFFIXES, ".bin", *_PACKED)) and not is_from_macos(name)
+
+
 def should_be_checkpoint(name: str, head: bytes) -> bool:
-    if (name := name.lower()).startswith("._"):  # what macOS adds beside each file
+    if is_from_macos(name := name.lower()):
         return False
     return name.removesuffix(".gz").endswith(CHECKPOINT_SUFFIXES) or (
         name.endswith((".bin", ".zip", ".tar", ".nemo")) and is_failed_download(head)

@@ -14,8 +14,8 @@ from typing import Any
 from ivalue import limits
 from ivalue.errors import Error, FormatError, brief
 from ivalue.formats.checkpoint import read_source
-from ivalue.formats.file_kinds import HEAD_BYTES, kind_of
-from ivalue.formats.reading import Access, Reading
+from ivalue.formats.file_kinds import HEAD_BYTES, is_from_macos, kind_of
+from ivalue.formats.reading import Access, Reading, UnreadFormatError
 from ivalue.storage.archives import ArchiveFolder
 from ivalue.storage.folders import Entry, Folder, LocalFolder, steps_of
 from ivalue.storage.media import version_of
@@ -44,7 +44,7 @@ class _LocalFiles:
         if real.parent not in self.linked and not any(
             map(real.is_relative_to, (self._root, *self._stores))
         ):
-            raise FormatError(
+            raise UnreadFormatError(
                 f"{brief(name)} is a link that leads out of the folder; name what it leads to"
             )
 
@@ -90,8 +90,9 @@ class OpenedFolder:
 
     @cached_property
     def files(self) -> list[str]:
-        """The names of all but the folders. Opening a link to nothing says what is wrong."""
-        return [name for name, entry in self.entries.items() if entry.kind != "folder"]
+        """The names that a layout may go by. Opening a link to nothing says what is wrong."""
+        found = self.entries.items()
+        return [name for name, e in found if e.kind != "folder" and not is_from_macos(name)]
 
     @cached_property
     def folders(self) -> Collection[str]:

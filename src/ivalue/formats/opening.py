@@ -11,6 +11,7 @@ from typing import Any
 from ivalue.errors import Error, FormatError, UsageError, brief
 from ivalue.formats.checkpoint import read_source
 from ivalue.formats.file_kinds import (
+    CHUNKS_SUFFIX,
     COMPRESSIONS,
     HEAD_BYTES,
     READ_KINDS,
@@ -19,7 +20,7 @@ from ivalue.formats.file_kinds import (
     is_unmarked_pickle,
     kind_of,
 )
-from ivalue.formats.reading import Access, Reading
+from ivalue.formats.reading import Access, Reading, UnreadFormatError
 from ivalue.formats.zip.archive import ZipArchive
 from ivalue.storage.folders import Folder
 from ivalue.storage.source import Source
@@ -57,10 +58,17 @@ def read_file(
         value = read_source(source, reading, prefix)
     except OtherArchiveError:
         pass
+    except FormatError:
+        if source.name.endswith(CHUNKS_SUFFIX):
+            raise UnreadFormatError(
+                "the file is one rank's part of a distributed checkpoint, and cannot be read "
+                "alone; name its folder"
+            ) from None
+        raise
     else:
         if member is not None:
             raise UsageError(f"this is one checkpoint, so it has no member {brief(member)}")
-        if _may_be_of_ranks(value, reading):
+        if source.name.endswith(CHUNKS_SUFFIX) or _may_be_of_ranks(value, reading):
             from ivalue.formats.ranks.partial_files import note_if_part
 
             note_if_part(value, source.name, reading)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import posixpath
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from importlib import import_module
 from typing import Any
 
 from ivalue.errors import Error, FormatError, MissingFileError, brief
 from ivalue.storage.folders import Entry, Folder, steps_of
+from ivalue.storage.scratch import spooled_source
 from ivalue.storage.source import Source, SourceFile, joined_archives
 
 Expand = Callable[[int, str], object]
@@ -17,11 +18,11 @@ Expand = Callable[[int, str], object]
 
 _STEP = 1 << 20
 LONGEST_NAME, _MOST_STEPS, MOST_LINKS = 4096, 64, 8
-_DECOMPRESSORS = {"gzip": "isal.igzip", "bzip2": "bz2", "xz": "lzma"}
+_DECOMPRESSORS = {"gzip": "isal.igzip", "bzip2": "bz2", "xz": "lzma", "lzma": "lzma"}
 
 
 def decompressed(source: Source, kind: str) -> Generator[bytes]:
-    """Yield the content of a gzip, bzip2 or xz file in pieces."""
+    """Yield the content of a gzip, bzip2, xz or LZMA file in pieces."""
     module = import_module(_DECOMPRESSORS[kind])
     with source.sequential(0, source.size) as ordered, module.open(SourceFile(ordered)) as file:
         while True:
@@ -75,7 +76,9 @@ class ArchiveFolder(Folder):
 
     def _member(self, name: str) -> Any:
         if type(held := self._find(name)) is dict or held[0] is None:
-            raise FormatError(f"{brief(name)} is not a regular file")
+            is_link = type(held) is not dict and held[1] is None
+            why = ", but a link to one that the archive lacks" * is_link
+            raise FormatError(f"{brief(name)} is not a regular file{why}")
         return held[1]
 
     def child(self, name: str) -> Folder:
@@ -110,18 +113,40 @@ class TarFolder(ArchiveFolder):
         for header in headers:
             if not header.isdir():
                 target = _link_target(header, by_path)
-                is_file = target is not None and target.isreg() and not target.issparse()
+                is_file = target is not None and target.isreg()
                 self.add(header.name, target.size if is_file else None, target)
         self._opened: set[int] = set()
 
     def open_member(self, member: Any) -> Source:
-        if member.offset in self._opened:  # through links, few bytes could stand for many files
+        # Through links and holes, few bytes could stand for many.
+        if member.offset in self._opened or member.issparse():
             self._expand(member.size, "the content of the archive")
         self._opened.add(member.offset)
+        if member.issparse():
+            return spooled_source(self._with_holes(member), "")
         return self._source.part(member.offset_data, member.size)
 
     def head_of_member(self, member: Any, count: int) -> bytes:
-        return self._source.read(member.offset_data, min(count, member.size))
+        if not member.issparse():
+            return self._source.read(member.offset_data, min(count, member.size))
+        head = b""
+        for piece in self._with_holes(member):
+            if len(head := head + piece[:count]) >= count:
+                break
+        return head[:count]
+
+    def _with_holes(self, member: Any) -> Iterator[bytes]:
+        """Yield the content of a sparse file, whose runs of zeros `tar -S` and bsdtar leave out."""
+        at, filled = member.offset_data, 0
+        runs = [run for run in member.sparse if run[1]]
+        for start, size in [*runs, (member.size, 0)]:
+            if not filled <= start <= start + size <= member.size:
+                raise FormatError(f"the map of the sparse file {brief(member.name)} is damaged")
+            for offset in range(filled, start, _STEP):
+                yield bytes(min(_STEP, start - offset))
+            for offset in range(0, size, _STEP):
+                yield self._source.read(at + offset, min(_STEP, size - offset))
+            at, filled = at + size, start + size
 
 
 def _link_target(header: Any, by_path: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from ivalue.errors import FormatError
 from ivalue.formats.audit.findings import AuditLog
 from ivalue.formats.audit.pickles import look_for_danger
 from ivalue.formats.pickle.pickles import unpickle
-from ivalue.formats.reading import Reading
+from ivalue.formats.reading import Reading, UnreadFormatError
 from ivalue.formats.zip.archive import SETTINGS, Archive, ZipArchive
 from ivalue.formats.zip.directory import Directory, Record
 from ivalue.formats.zip.record_data import RecordReader
@@ -58,7 +58,11 @@ def audit_records(
     gaps = directory.spare_bytes + (records[0].offset if records else 0)
     offsets = reader.data_offsets(records)
     for record, fault in reader.faults(records, offsets=offsets).items():
-        audit.damaged.append((str(fault), storages.get(record)))
+        if isinstance(fault, UnreadFormatError):
+            audit.unread.append(str(fault))
+            audit.checked_records -= record.crc != 0
+        else:
+            audit.damaged.append((str(fault), storages.get(record)))
     for record, offset in zip(records, offsets, strict=True):
         audit.checked_records += record.crc != 0
         audit.unchecked_records += record.crc == 0 and record.size > 0

@@ -1,19 +1,22 @@
-"""Find the code that a JSON configuration makes a Hugging Face library fetch or import.
+"""Find the code that a JSON configuration makes a library fetch, import or unpickle.
 
 The weights beside it may be plain safetensors, and the code in a repository that was never read.
 """
 
 from __future__ import annotations
 
+import base64
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from ivalue import limits
-from ivalue.errors import brief
+from ivalue.errors import brief, format_path
 from ivalue.formats.audit.danger import danger_of
 from ivalue.formats.audit.findings import AuditLog
+from ivalue.formats.file_kinds import HEAD_BYTES
 from ivalue.formats.reading import Reading, UnreadFormatError
 from ivalue.storage.source import Source
 
@@ -46,8 +49,6 @@ def audit_config(source: Source, name: str, reading: Reading, audit: AuditLog) -
     """Note the code and the classes that a configuration names. Return whether it names any."""
     if not _CONFIG_NAME.search(name):
         return False
-    limits.current().check("header_bytes", source.size, "the size of the configuration")
-    reading.nesting.parse(source.size, "the JSON")
     code: list[str] = []
     classes: dict[str, None] = {}
 
@@ -56,15 +57,36 @@ def audit_config(source: Source, name: str, reading: Reading, audit: AuditLog) -
         classes.update((each, None) for each in _classes_in(entries) if not _is_stock(each))
         return entries
 
-    try:
-        json.loads(source.read(0, source.size), object_hook=visit)
-    except RecursionError:
-        raise UnreadFormatError("the configuration is nested too deeply") from None
-    except ValueError:  # the libraries use this parser too
-        pass
+    _parse(source, reading, visit)
     audit.model_code += code
     reading.foreign_names |= classes
     return bool(code or classes)
+
+
+def audit_agent(source: Source, name: str, reading: Reading, audit: AuditLog) -> bool:
+    """Look into the pickles that Stable-Baselines3 keeps in JSON. Return whether there are any."""
+    if name != "data" or source.peek(0, HEAD_BYTES).lstrip()[:1] not in b"{":
+        return False
+    settings, has_pickles = _parse(source, reading), False
+    for key, value in settings.items() if type(settings) is dict else ():
+        if type(value) is dict and type(text := value.get(":serialized:")) is str:
+            has_pickles, data = True, b""
+            with suppress(ValueError):
+                data = base64.b64decode(text.encode())
+            audit.examine_bytes(data, format_path((key,)), reading)
+    return has_pickles
+
+
+def _parse(source: Source, reading: Reading, visit: Callable[[Any], Any] | None = None) -> Any:
+    limits.current().check("header_bytes", source.size, "the size of the configuration")
+    reading.nesting.parse(source.size, "the JSON")
+    data = source.read(0, source.size)
+    try:
+        return json.loads(data, object_hook=visit)
+    except RecursionError:
+        raise UnreadFormatError("the configuration is nested too deeply") from None
+    except ValueError:  # the libraries use this parser too
+        return None
 
 
 def _texts(value: Any) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import Error, FormatError, UsageError
-from ivalue.formats.audit.configs import audit_config
+from ivalue.formats.audit.configs import audit_agent, audit_config
 from ivalue.formats.audit.findings import AuditLog
 from ivalue.formats.audit.pickles import START_BYTES, look_for_danger
 from ivalue.formats.audit.unreadable import search_zip
@@ -23,6 +23,7 @@ from ivalue.formats.file_kinds import (
     describe_unknown,
     format_of,
     is_failed_download,
+    is_from_macos,
     is_unmarked_pickle,
     kind_of,
     recognise,
@@ -49,6 +50,7 @@ _CODE = {
 }
 _GIT_OBJECT = re.compile(rb"(blob|tree|commit|tag) \d+\0")
 _END_OF_ZIP = re.compile(rb"PK\x05\x06\0{4}")
+_ZIP_TAIL = 22 + (1 << 16)  # the end record and its longest comment: `zipfile` searches as far
 
 
 def examine(
@@ -132,21 +134,23 @@ def _examine_other(
         kind = "git object" if _GIT_OBJECT.match(start) else kind
     before = len(audit.findings)
     look_for_danger(source_in_memory(start), audit)
-    is_model = name.endswith(_MODEL_SUFFIXES) and not name.startswith("._")  # macOS adds those
+    is_model = name.endswith(_MODEL_SUFFIXES) and not is_from_macos(name)
     is_lost = is_model and is_failed_download(head)
     found = (what for what, signature in _CODE.items() if re.match(signature, head, re.DOTALL))
     if code := next(found, "a Python file or library" * name.endswith(_CODE_SUFFIXES)):
         audit.model_code.append(code)
     elif kind in SEALED_KINDS or kind in _OTHER_MODELS:
         raise UnreadFormatError(recognise(head))
-    elif _END_OF_ZIP.search(source.peek(max(source.size - 1024, 0), 1024)):
+    elif _END_OF_ZIP.search(source.peek(max(source.size - _ZIP_TAIL, 0), _ZIP_TAIL)):
         search_zip(source, reading, audit)
         raise FormatError("the file ends as a zip archive, but does not start as one")
     elif is_expected or should_be_checkpoint(name, head) or is_lost:
         raise NoCheckpointError(recognise(head) or describe_unknown(head))
     elif kind == "binary" and is_model:
         raise UnreadFormatError("the file has the name of a model, and an unknown format")
-    elif not audit_config(source, name, reading, audit) and len(audit.findings) == before:
+    elif audit_config(source, name, reading, audit) or audit_agent(source, name, reading, audit):
+        return
+    elif len(audit.findings) == before:
         what = "a script that no loader runs" if head[:2] == b"#!" else "no checkpoint and no code"
         reading.account.add(audit.part or name, kind, source.size, what)
 
@@ -157,7 +161,7 @@ def look_into_bytes(data: bytes, path: str | None, outer: Reading, audit: AuditL
     reading.nesting, reading.read_script = outer.nesting, outer.read_script
     reading.read_exported = outer.read_exported
     kept = audit.path, audit.safe_mode_refusal
-    audit.path += path or ""
+    audit.path = audit.path_to(path)
     try:
         with audit.of_part(audit.part, reading), reading.nesting.deeper():
             before = len(audit.findings)

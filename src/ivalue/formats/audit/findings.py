@@ -74,9 +74,14 @@ class AuditLog(Audit):
     def examine_bytes(self, data: bytes, path: str | None, reading: Reading) -> None:
         """Look into bytes that the value keeps at `path`."""
 
+    def path_to(self, inner: str | None) -> str:
+        """Return the whole path of a place in the bytes that are being looked into."""
+        needs_dot = self.path and inner and not inner.startswith(("[", "."))
+        return self.path + "." * bool(needs_dot) + (inner or "")
+
     def note_name(self, name: str, path: str | None = None, arguments: str | None = None) -> None:
         """Note a class or function that a file names, unless it is allowed."""
-        path = self.path + (path or "") if self.path else path
+        path = self.path_to(path) if self.path else path
         if self.is_allowed(name) or (key := (self.part, name, path, arguments)) in self._seen:
             return
         self._seen.add(key)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import tarfile
 
 from ivalue.errors import Error, RemoteError
 from ivalue.formats.audit.findings import AuditLog
-from ivalue.formats.file_kinds import is_unmarked_pickle
+from ivalue.formats.file_kinds import HEAD_BYTES, is_tar_header, is_unmarked_pickle
 from ivalue.formats.pickle.pickles import pickles_in
 from ivalue.formats.reading import Reading
 from ivalue.storage.source import Source
@@ -28,12 +27,8 @@ def audit_stream(source: Source, format: str, reading: Reading, audit: AuditLog)
     """Note what `torch.load` and `pickle` would find, where one file is two formats at once."""
     if format in ("safetensors", "tar"):
         _run_as_pickle(source, reading)
-    if format != "tar":
-        with contextlib.suppress(tarfile.HeaderError):
-            tarfile.TarInfo.frombuf(source.peek(0, tarfile.BLOCKSIZE), "utf-8", "replace")
-            audit.damaged.append(
-                ("the file is also a tar file, which torch would read instead", None)
-            )
+    if format != "tar" and is_tar_header(source.peek(0, HEAD_BYTES)):
+        audit.damaged.append(("the file is also a tar file, which torch would read instead", None))
     if audit.asks_safe_mode:
         from ivalue.formats.zip.safe_mode import refusal_of_stream
 

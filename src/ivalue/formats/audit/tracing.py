@@ -313,7 +313,8 @@ def _text(value: Any, levels: int) -> str:
         pairs = [_listed(pair, levels, ": ") for pair in islice(value.values(), _MOST_SHOWN)]
         return "{" + ", ".join(pairs + ["..."] * (len(value) > _MOST_SHOWN)) + "}"
     if type(value) in (list, tuple):
-        return ("[{}]" if type(value) is list else "({})").format(_listed(value, levels))
+        form = "[{}]" if type(value) is list else "({},)" if len(value) == 1 else "({})"
+        return form.format(_listed(value, levels))
     if type(value) in (str, bytes):
         return printable(repr(value[:_LONGEST_TEXT])) + "..." * (len(value) > _LONGEST_TEXT)
     return brief(value)

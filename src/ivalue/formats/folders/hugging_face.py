@@ -57,10 +57,13 @@ def _configured(folder: OpenedFolder) -> str | None:
     """Return the file that the configuration names in place of the usual ones."""
     if _CONFIG not in folder.files:
         return None
-    config = None
-    with suppress(FormatError), folder.borrow(_CONFIG) as source:  # it may be another program's
-        if _CHOICE.encode() in source.peek(0, 16 << 20):
-            config = parse_json(source, folder.reading)
+    text = b""
+    with suppress(FormatError), folder.borrow(_CONFIG) as source:
+        text = source.peek(0, 16 << 20)
+    if _CHOICE.encode() not in text:  # it may be another program's, and need not be sound
+        return None
+    with folder.borrow(_CONFIG) as source:
+        config = parse_json(source, folder.reading)
     chosen = config.get(_CHOICE) if isinstance(config, dict) else None
     return None if chosen is None else folder.normal_name(chosen)
 

@@ -102,9 +102,11 @@ class FolderReader:
             folder.why_not_used = "it is no part of the weights of the pipeline's components"
         for name in folder.entries:
             # In the Hugging Face cache, the snapshots link to the blobs and give them their names.
-            if _is_hidden(name) or (name == "blobs" and "snapshots" in folder.folders):
+            if name == "blobs" and name in folder.folders and "snapshots" in folder.folders:
+                folder.child(name).why_not_used = "blobs are read through the links of snapshots"
+            elif _is_hidden(name):
                 continue
-            if name in folder.folders:
+            elif name in folder.folders:
                 below = self._checkpoints(folder.child(name))
                 found |= {f"{name}/{path}".rstrip("/"): value for path, value in below.items()}
             elif is_pipeline and folder.entries[name].kind == "folder":

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from ivalue.errors import Error
+from ivalue.formats.file_kinds import CHUNKS_SUFFIX
 from ivalue.formats.ranks.names import SHARD_FILE, ZERO_FILE
 from ivalue.formats.reading import Reading
 from ivalue.values.foreign import Foreign
@@ -27,7 +28,9 @@ def note_if_part(value: Any, name: str, reading: Reading) -> None:
     """Mark the reading if `value`, from the file called `name`, lacks what other ranks hold."""
     if reading.account.part_of_ranks is not None:
         return
-    if SHARDING_INFO in reading.metadata:
+    if name.endswith(CHUNKS_SUFFIX):
+        is_part = True
+    elif SHARDING_INFO in reading.metadata:
         is_part = bool(SHARD_FILE.fullmatch(os.path.basename(name))) or _has_offsets(reading)
     else:
         is_part = _is_of_zero(value, name) or any(map(_is_incomplete, reachable(value)))

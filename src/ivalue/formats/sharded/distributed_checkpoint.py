@@ -6,6 +6,7 @@ from typing import Any
 
 from ivalue.errors import Error, FormatError, brief, describe
 from ivalue.formats.checkpoint import read_source
+from ivalue.formats.file_kinds import CHUNKS_SUFFIX
 from ivalue.formats.opened_folder import OpenedFolder
 from ivalue.formats.reading import Access, Reading
 from ivalue.formats.sharded.distributed_metadata import (
@@ -36,7 +37,7 @@ _SIDE_FILES = ("common.pt", "meta.pt")  # of Megatron and Lightning: all that is
 
 
 def is_distributed(folder: OpenedFolder) -> bool:
-    has_data = any(name.endswith(".distcp") for name in folder.files)
+    has_data = any(name.endswith(CHUNKS_SUFFIX) for name in folder.files)
     return has_data or (_METADATA in folder.files and folder.head(_METADATA)[:1] == b"\x80")
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ivalue import limits
 from ivalue.errors import FormatError, brief
+from ivalue.formats.reading import UnreadFormatError
 from ivalue.formats.zip.headers import (
     END,
     END64,
@@ -61,6 +62,10 @@ class Record:
 
     def damaged(self, problem: str) -> FormatError:
         return FormatError(f"the record {brief(self.name.decode(errors='replace'))} {problem}")
+
+    def unread(self, problem: str) -> FormatError:
+        """Like `damaged`, for a record that may be sound."""
+        return UnreadFormatError(*self.damaged(problem).args)
 
 
 class Directory(NamedTuple):
@@ -148,7 +153,7 @@ def _parse_entries(data: bytes) -> tuple[list[Record], int, set[Record]]:
             if mode and stat.S_ISLNK(mode):
                 links.add(record)
             if flags & _ENCRYPTED:
-                raise record.damaged("is encrypted")
+                raise record.unread("is encrypted")
             if record.size != record.stored_size and record.method == STORED:
                 raise record.damaged("is damaged: it has two different sizes")
             records.append(record)

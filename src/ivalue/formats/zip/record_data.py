@@ -220,7 +220,7 @@ class RecordReader:
 
 def _unknown_method(record: Record) -> FormatError:
     method = _OTHER_METHODS.get(record.method, f"method {record.method}")
-    return record.damaged(f"is compressed with {method}, not with deflate; unpack it first")
+    return record.unread(f"is compressed with {method}, not with deflate; unpack it first")
 
 
 def _pieces(source: Source, offset: int, size: int) -> Iterator[bytes]:
