@@ -8,9 +8,9 @@ from functools import partial
 import ivalue
 from ivalue.backends.onnx.models import graph_model
 from ivalue.backends.onnx.sessions import Session, session_options
+from ivalue.calls.quiet import quietly
 from ivalue.calls.registry import find_schema
 from ivalue.errors import ExportError
-from ivalue.ir.primitives import quietly
 from ivalue.operators.kernel_table import find_kernel
 from ivalue.operators.op_info import op_info
 from tests.passes.operator_calls import bound, graph_of

@@ -7,8 +7,8 @@ import ivalue
 from ivalue.backends.python.failures import explained
 from ivalue.backends.python.plain import PlainCode
 from ivalue.backends.python.programs import MISS, compile_consuming
+from ivalue.calls.quiet import quietly
 from ivalue.ir import Graph, Linker
-from ivalue.ir.primitives import quietly
 from ivalue.ir.program import Program
 from ivalue.passes.annotations import Annotations
 from ivalue.passes.batch_norms import fold_some
@@ -32,7 +32,7 @@ def copy_of(program):
 
 def _compiled(program, linker=None):
     code, program = PlainCode(linker or Linker(), "numpy"), copy_of(program)
-    code.take_note(list(program.graph.walk()))
+    code.note_nodes(list(program.graph.walk()))
     notes = Annotations.of(program.graph)
     if can_tell_strides(program, notes, assigns=True):
         notes = Annotations.of(program.graph, keeps_strides=True)

@@ -13,8 +13,8 @@ import pytest
 pytest.importorskip("expecttest")
 
 import ivalue
+from ivalue.calls.quiet import quietly
 from ivalue.ir.overloads import check_schemas
-from ivalue.ir.primitives import quietly
 from ivalue.ir.verifier import verify
 from ivalue.operators.kernel_table import find_kernel
 from ivalue.operators.op_info import op_info

@@ -9,7 +9,8 @@ from ivalue.ir.attributes import AttributeKind
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.tensors.devices import Device
 from ivalue.types import model
-from ivalue.types.model import OptionalType, Type
+from ivalue.types.model import Type
+from ivalue.types.schema import without_optional
 from ivalue.values.box import IValue
 from ivalue.values.inference import infer
 from ivalue.values.objects import Box
@@ -22,7 +23,7 @@ def constant_node(value: Any, type: Type | None = None) -> Node:
     node = Node("prim::Constant", (), (type,))
     if value is None:
         return node
-    plain = type.item if isinstance(type, OptionalType) else type
+    plain = without_optional(type)
     if plain is model.DEVICE:
         return node.set_attribute("value", str(value))
     is_bool_alone = isinstance(value, bool) and plain is not model.BOOL
@@ -55,7 +56,7 @@ def constant_value(value: Value) -> Any:
     held = node.attribute("value")
     if isinstance(held, Box):
         return held._payload
-    plain = type.item if isinstance(type, OptionalType) else type
+    plain = without_optional(type)
     if plain is model.BOOL and isinstance(held, int):
         return bool(held)
     if plain is model.FLOAT and isinstance(held, int):

@@ -56,7 +56,7 @@ _Conversion = Callable[[_Site, Value], Value]
 
 
 class _Match(NamedTuple):
-    schema: FunctionSchema
+    schema: Schema
     recipes: list[_Recipe]
     results: list[Type]
 
@@ -73,9 +73,7 @@ def add_call(
     Raises MissingOperatorError if there is no such operator, and BindError if no overload fits.
     """
     keywords, values = tuple(kwargs or ()), [*args, *(kwargs or {}).values()]
-    match = _best_match(name, tuple([erase(value.type) for value in values]), keywords, revision())
-    if not isinstance(match, _Match):
-        raise type(match)(*match.args)
+    match = _required_match(name, tuple([erase(value.type) for value in values]), keywords)
     site = _Site(block, values, location)
     inputs = [recipe(site) for recipe in match.recipes]
     overload = match.schema.full_name
@@ -84,11 +82,14 @@ def add_call(
 
 def matching_schema(name: str, types: tuple[Type, ...], keywords: tuple[str, ...]) -> Schema:
     """Return the overload that `add_call` would call. The last of `types` go with `keywords`."""
+    return _required_match(name, types, keywords).schema
+
+
+def _required_match(name: str, types: tuple[Type, ...], keywords: tuple[str, ...]) -> _Match:
     match = _best_match(name, types, keywords, revision())
     if not isinstance(match, _Match):
         raise type(match)(*match.args)
-    assert isinstance(match.schema, Schema)
-    return match.schema
+    return match
 
 
 def node_schema(node: Node) -> Schema:
@@ -132,7 +133,7 @@ def check_schemas(graph: Block) -> None:
         bound: dict[str, Type] = {}
         for value, argument in zip(node.inputs, schema.arguments, strict=False):
             if value.type is model.BOOL and without_optional(argument.type) is model.SCALAR:
-                continue  # no overload is chosen so, but a Scalar holds a bool, as in `full`
+                continue  # torch's compiler would convert it, but `full` takes a bool as it is
             if _conversion(erase(value.type), argument, bound, converts=False) is not _unchanged:
                 raise fault(node, f"expected {argument.type} for {argument.name}, got {value.type}")
         for value, result in zip(node.outputs, schema.returns, strict=False):
@@ -177,7 +178,7 @@ def _no_match(
 
 
 def _match(
-    schema: FunctionSchema, types: Sequence[Type], keywords: Sequence[str], converts: bool
+    schema: Schema, types: Sequence[Type], keywords: Sequence[str], converts: bool
 ) -> _Match | None:
     positional = len(types) - len(keywords)
     named = {keyword: positional + at for at, keyword in enumerate(keywords)}

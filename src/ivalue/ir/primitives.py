@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import itertools
 import operator
 import warnings
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from ivalue.calls.quiet import ERROR_STATE, SILENT
 from ivalue.errors import OperatorError, ScriptError, brief, describe, printable
 from ivalue.ir.linking import Linker
 from ivalue.ir.literals import Elided
@@ -36,33 +34,11 @@ Entered = list[tuple[Callable[..., Any], Any]]
 _LIST_CATEGORIES: dict[Type, str] = {model.INT: "int", model.FLOAT: "float", model.BOOL: "bool"}
 
 
-# Ufuncs buffer broadcast and strided operands in pieces of this size, which fit the first cache.
-_BUFFER_ELEMENTS = 512
-
-
-def _kernel_state() -> Any:
-    ERROR_STATE.set(SILENT)
-    np.setbufsize(_BUFFER_ELEMENTS)
-    return ERROR_STATE.get()
-
-
-KERNEL_STATE = contextvars.Context().run(_kernel_state)
-"""NumPy's error state and buffer size while a graph runs."""
-
-
 def attributes_of(instance: Any) -> dict[str, Any]:
     """Like `vars`, but refuses all except an Object, whatever type a graph claims for it."""
     if not isinstance(instance, Object):
         raise TypeError(f"expected an object, got {describe(instance)}")
     return instance.__dict__
-
-
-def quietly(function: Callable[..., Any], *arguments: Any) -> Any:
-    token = ERROR_STATE.set(KERNEL_STATE)
-    try:
-        return function(*arguments)
-    finally:
-        ERROR_STATE.reset(token)
 
 
 def adapted_tensors(value: Any, type: Type, tensors: str) -> Any:

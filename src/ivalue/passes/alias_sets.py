@@ -1,6 +1,7 @@
 """Which values of a graph may be, or hold, one and the same list or tensor.
 
-The groups have no direction, which is enough for a pass that must only forget what it knows of one.
+A group does not say which value came from which. That is enough for a pass that, at a write, only
+drops what it knows of every value in the group.
 """
 
 from __future__ import annotations
@@ -19,7 +20,10 @@ _OPEN_TYPES = (model.ANY, model.ANY_LIST, model.ANY_TUPLE, model.ANY_CLASS, mode
 
 @lru_cache(maxsize=4096)
 def may_hold(declared: Type, held: Type) -> bool:
-    """Whether a value of one type may be or hold a value of the other, which is erased."""
+    """Whether a `declared` value may be or hold one of the erased type `held`.
+
+    Unlike `may_hold_tensors`, this counts the attributes of objects.
+    """
     is_open = declared in _OPEN_TYPES or isinstance(declared, ClassType | InterfaceType)
     return is_open or erase(declared) is held or any(may_hold(it, held) for it in declared.parts)
 
@@ -43,8 +47,8 @@ def _connected_values(graph: Block, skipped: Collection[Node]) -> Iterator[Seque
 def sharing(graph: Block, held: Type, skipped: Collection[Node] = ()) -> dict[Value, list[Value]]:
     """Return for each value those that may share with it an object of the type `held`."""
     groups: dict[Value, list[Value]] = {}
-    for meeting in _connected_values(graph, skipped):
-        holders = [groups.setdefault(it, [it]) for it in meeting if may_hold(it.type, held)]
+    for connected in _connected_values(graph, skipped):
+        holders = [groups.setdefault(it, [it]) for it in connected if may_hold(it.type, held)]
         largest = max(holders, key=len, default=[])
         for group in holders:
             if groups[group[0]] is not largest:

@@ -1,4 +1,7 @@
-"""What is known of a graph's nodes beyond what they mean, for the passes that make it quicker."""
+"""Side tables of a graph: the kernel of each node, the layout of each value, computed constants.
+
+They serve to make the graph quicker. It means the same without them.
+"""
 
 from __future__ import annotations
 
@@ -16,15 +19,16 @@ from ivalue.ir.verifier import STRUCTURAL_KINDS
 from ivalue.passes.layouts import Layout, Prediction, key_of
 from ivalue.passes.node_effects import WRITE_NO_TENSOR, written
 from ivalue.passes.torch_strides import with_torch_strides
-from ivalue.types.model import OptionalType, Type
+from ivalue.types.model import Type
+from ivalue.types.schema import without_optional
 from ivalue.values.leaves import ATOM_TYPES
 
 T = TypeVar("T")
 Derived = dict[object, tuple[Any, Any]]
-"""What was worked out from constants, each with the constants that its key refers to."""
+"""A cache of results computed from constants. Each entry keeps alive those whose id is its key."""
 
 _LONGEST_CHAIN = 32
-# Kernels here may lay a result out otherwise than torch's, so that only a copy has the shape.
+# Our kernels may give other strides than torch's, so a view that torch allows may need a copy.
 _AS_RESHAPE = {
     "aten::view": "aten::reshape",
     "aten::_unsafe_view": "aten::reshape",
@@ -33,7 +37,7 @@ _AS_RESHAPE = {
 
 
 class Annotations:
-    """The graph means the same without them. `earlier` is what sibling graphs have derived."""
+    """`earlier` has what other variants of the same method have computed from constants."""
 
     def __init__(
         self, graph: Graph, tensors: Backend, keeps_strides: bool, earlier: Sequence[Derived] = ()
@@ -84,7 +88,7 @@ class Annotations:
         atom = ATOM_TYPES.get(payload.__class__)
         key = key_of(payload) if atom else id(payload)
         if key not in self._constants:
-            type = atom or (type.item if isinstance(type, OptionalType) else type)
+            type = atom or without_optional(type)
             self._constants[key] = self.graph.prepend(shared_constant_node(payload, type)).output
         return self._constants[key]
 

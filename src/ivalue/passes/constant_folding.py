@@ -7,15 +7,15 @@ computes from weights, which holds only behind guards and needs a budget of memo
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
+from ivalue.calls.quiet import quietly
 from ivalue.ir.constants import constant_node, constant_value, is_constant, is_immutable
 from ivalue.ir.graph import Graph
 from ivalue.ir.literals import Elided
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.operations import Operation, find_operation, is_cheap
-from ivalue.ir.primitives import quietly
 from ivalue.ir.verifier import CASTS, STRUCTURAL_KINDS, verify
 from ivalue.types import model
 
@@ -27,18 +27,12 @@ def fold_constants(graph: Graph) -> Graph:
     An operator that fails, or whose result would be large, is left for the run.
     """
     verify(graph)
-    for block in _blocks_in_order(graph):
-        for node in block.nodes():
-            _fold(node)
-    return graph
-
-
-def _blocks_in_order(graph: Graph) -> Iterator[Block]:
-    """Yield each block after the one that holds it has been folded."""
     pending: list[Block] = [graph]
     for block in pending:
-        yield block
+        for node in block.nodes():
+            _fold(node)
         pending += [inner for node in block.nodes() for inner in node.blocks]
+    return graph
 
 
 def _known(value: Value) -> bool:
@@ -47,7 +41,7 @@ def _known(value: Value) -> bool:
 
 def _fold(node: Node) -> None:
     inputs = node.inputs
-    replacements: list[Value] | tuple[Value, ...] | None = None
+    replacements: Sequence[Value] | None = None
     if node.kind == "prim::If" and _known(inputs[0]):
         taken = node.blocks[0 if constant_value(inputs[0]) else 1]
         # Behind the branch, so that the caller's iteration meets them next.

@@ -10,7 +10,7 @@ from ivalue.ir.verifier import verify
 from ivalue.passes.node_effects import has_effects
 from ivalue.values.collector import collector_paused
 
-_PASS_VALUES_ON = frozenset({"prim::If", "prim::Loop", "prim::Param"})
+_FORWARDING = frozenset({"prim::If", "prim::Loop", "prim::Param"})
 
 
 @collector_paused()
@@ -53,7 +53,7 @@ def reached(needed: Iterable[Node], used: Iterable[Value]) -> tuple[set[Node], s
             if value not in live:
                 live.add(value)
                 nodes.append(node := value.node)
-                if node.kind in _PASS_VALUES_ON:
+                if node.kind in _FORWARDING:
                     values += _sources_of(value)
         values = []
         for node in nodes:

@@ -10,6 +10,7 @@ knows attributes only by their classes. Passes over one inlined graph use `node_
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -33,6 +34,13 @@ _UNKNOWN: Any = object()
 _IN_SOME_CONTAINER = "anything that was put into a list or dict"
 _MOST_VARIANTS = 16
 _COST_OF_A_PAIR = 5
+_ON_FLAGS: dict[str, Callable[..., bool]] = {
+    "aten::__is__": operator.eq,
+    "aten::eq": operator.eq,
+    "aten::__isnot__": operator.ne,
+    "aten::ne": operator.ne,
+    "aten::__not__": operator.not_,
+}
 
 
 def check_dispatch(pairs: int) -> None:
@@ -60,7 +68,10 @@ def _is_resized(argument: Argument) -> bool:
 
 
 class _Frame:
-    """One graph, as called with certain flags. Comparing those needs no kernel to be loaded."""
+    """One graph, as called with certain flags.
+
+    It compares flags itself, since constant folding would have to import the kernels.
+    """
 
     def __init__(self, graph: Graph, flags: Sequence[Any]) -> None:
         self.graph = graph
@@ -76,20 +87,10 @@ class _Frame:
         return self.known.get(value, _UNKNOWN)
 
     def evaluate(self, node: Node) -> None:
-        flags = [self.flag(value) for value in node.inputs]
-        if all(flag is not _UNKNOWN for flag in flags) and len(node.outputs) == 1:
-            if node.kind == "aten::__not__":
-                self.known[node.output] = not flags[0]
-            elif node.kind in _COMPARISONS:
-                self.known[node.output] = (flags[0] == flags[1]) is _COMPARISONS[node.kind]
-
-
-_COMPARISONS: dict[str, bool] = {
-    "aten::__is__": True,
-    "aten::eq": True,
-    "aten::__isnot__": False,
-    "aten::ne": False,
-}
+        if node.kind in _ON_FLAGS and len(node.outputs) == 1:
+            flags = [self.flag(value) for value in node.inputs]
+            if _UNKNOWN not in flags:
+                self.known[node.output] = _ON_FLAGS[node.kind](*flags)
 
 
 class Effects:
@@ -130,7 +131,7 @@ class Effects:
         return {place for place in places if type(place) is Slot}, constants
 
     def writes_arguments(self, graph: Graph) -> bool:
-        """Whether a graph that was added may write, or keep to write, a tensor that it is given."""
+        """Whether a graph that was added may write to an argument, then or in a later call."""
         frame = self._frames[graph].get((_UNKNOWN,) * len(graph.inputs))
         return not {(frame, value) for value in graph.inputs}.isdisjoint(
             self._reached(self._writes)
@@ -199,9 +200,8 @@ class Effects:
     def _mix(self, frame: _Frame, outputs: Sequence[Value], inputs: Sequence[Value]) -> None:
         """Say that the outputs may be, hold or be part of any of the inputs."""
         sources: list[Hashable] = [(frame, value) for value in inputs if is_mutable(value.type)]
-        if any(value.type.parts or value.type is model.ANY for value in inputs):
-            takes_apart = [value for value in inputs if _contains_tensors(value.type)]
-            sources += [_IN_SOME_CONTAINER] * bool(takes_apart)
+        if any(_contains_tensors(value.type) for value in inputs):
+            sources.append(_IN_SOME_CONTAINER)
         if sources and outputs:
             for output in outputs[1:]:
                 self._sources[frame, output].append((frame, outputs[0]))
@@ -209,8 +209,7 @@ class Effects:
 
     def _operator(self, frame: _Frame, node: Node, overload: str) -> None:
         self.overloads.setdefault(overload, node)
-        if node.kind in _COMPARISONS or node.kind == "aten::__not__":
-            frame.evaluate(node)
+        frame.evaluate(node)
         info, inputs = _info_of(overload), node.inputs
         if info is None:
             self._mix(frame, node.outputs, inputs)

@@ -1,4 +1,4 @@
-"""The graphs that one linker gives, each verified and looked through once."""
+"""What is known of all the graphs of one model. Each is verified and scanned once."""
 
 from __future__ import annotations
 
@@ -17,25 +17,26 @@ class KnownGraphs:
         self._sizes: dict[Graph, int] = {}
         self.assigned: set[tuple[Type, str]] = set()
         """The attributes that the graphs met so far may assign, by class and name."""
-        self.has_loose_state = False
+        self.stores_own_strides = False
         """Specialised code may have stored tensors whose strides are not torch's."""
         self.tracks_all_writes = False
-        """Two attributes may be one memory in torch and two here, so only plain code may run."""
+        """Two attributes may share memory in torch and not here, so only plain code may run."""
         self.on_tracking: list[Callable[[], None]] = []
+        """What drops specialised code, once `tracks_all_writes` is set."""
 
     def track_all_writes(self) -> None:
         self.tracks_all_writes = True
-        for drop_specialised_code in self.on_tracking:
-            drop_specialised_code()
+        for drop in self.on_tracking:
+            drop()
 
     def checked_size(self, graph: Graph) -> int:
         """Verify a graph, once, and return how many nodes it has."""
         if graph not in self._sizes:
             graph.verify()
-            self.take_note(nodes := list(graph.walk()))
+            self.note_nodes(nodes := list(graph.walk()))
             self._sizes[graph] = len(nodes)
         return self._sizes[graph]
 
-    def take_note(self, nodes: list[Node]) -> None:
+    def note_nodes(self, nodes: list[Node]) -> None:
         stores = [node for node in nodes if node.kind == "prim::SetAttr"]
         self.assigned.update((it.input(0).type, it.attribute("name")) for it in stores)

@@ -69,14 +69,14 @@ def written(node: Node, operation: Operation | None) -> list[Value]:
 
 
 def declared_writes(info: OpInfo) -> tuple[int, ...]:
-    """Return the arguments that it writes. One without a record is taken at its schema's word."""
+    """Return the arguments that an operator writes: by its record, or else by its schema."""
     if info.has_record:
         return info.writes
     return tuple(at for at, it in enumerate(info.schema.arguments) if it.is_mutable)
 
 
 def is_only_read(listed: Value) -> bool:
-    """Whether a list reaches nothing that may change it, keep it or hand it on."""
+    """Whether a list reaches nothing that may change, store or return it."""
 
     def only_reads(user: Node, at: int) -> bool:
         if (info := info_of(user)) is None:

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from ivalue.ir.constants import constant_value, is_constant, is_immutable
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.program import Program
+from ivalue.ir.traversal import reached
 from ivalue.operators.strides import as_made
 from ivalue.passes.annotations import Annotations
 from ivalue.passes.node_effects import flows
@@ -39,23 +40,23 @@ def can_tell_strides(program: Program, notes: Annotations, assigns: bool) -> boo
 
 
 def needs_tracking(program: Program, notes: Annotations) -> bool:
-    """Whether it matters if some result is a view or a copy, which may be in doubt until it runs.
+    """Whether a write could show if a result is a view or a copy, where only the run can tell.
 
-    Any state may have come from another method, with strides that are not known here.
+    State may have been stored by another method, so its strides count as unknown.
     """
-    return _is_any_observed(_doubtful(program, notes), program, notes, assigns=True)
+    return _is_any_observed(_views_or_copies(program, notes), program, notes, assigns=True)
 
 
 def keeps_both_sides(program: Program, notes: Annotations) -> bool:
-    """Whether such a result and its source may both stay in attributes, for any method to write."""
+    """Whether a view-or-copy and its source may both be stored, for a later call to write to."""
     kept = {*_stored(program, notes)}
-    if not kept or not (doubtful := _doubtful(program, notes)):
+    if not kept or not (nodes := _views_or_copies(program, notes)):
         return False
-    aliases = _Aliases(notes, list(program.graph.walk()), [], _held(program), True)
-    return any(aliases.are_both_kept(node, kept) for node in doubtful)
+    aliases = _Aliases(notes, list(program.graph.walk()), [], _attribute_inputs(program), True)
+    return any(aliases.are_both_kept(node, kept) for node in nodes)
 
 
-def _doubtful(program: Program, notes: Annotations) -> list[Node]:
+def _views_or_copies(program: Program, notes: Annotations) -> list[Node]:
     return [
         node
         for node in program.graph.walk()
@@ -65,7 +66,7 @@ def _doubtful(program: Program, notes: Annotations) -> list[Node]:
 
 
 def stores_computed(program: Program, notes: Annotations) -> bool:
-    """Whether a program may keep a tensor that it has laid out in its own way."""
+    """Whether a program may store a tensor whose strides are our kernel's and not torch's."""
     return not all(_is_from_factory(value.node, notes) for value in _stored(program, notes))
 
 
@@ -84,7 +85,7 @@ def _is_new_container(value: Value) -> bool:
     return value.node.kind in ("prim::ListConstruct", "prim::DictConstruct")
 
 
-def _held(program: Program) -> set[Value]:
+def _attribute_inputs(program: Program) -> set[Value]:
     loaded = zip(program.graph.inputs, program.inputs, strict=False)
     return {*program.state_inputs, *(value for value, path in loaded if len(path) > 1)}
 
@@ -101,11 +102,16 @@ def _is_any_observed(
     writes = [(node, it) for node in nodes for it in notes.written(node)] if reshapes else []
     if not writes:
         return False
-    return any(map(_Aliases(notes, nodes, writes, _held(program), assigns).is_observed, reshapes))
+    return any(
+        map(
+            _Aliases(notes, nodes, writes, _attribute_inputs(program), assigns).is_observed,
+            reshapes,
+        )
+    )
 
 
 def _fills_storage_in_order(notes: Annotations, value: Value) -> bool:
-    """The contiguous form of a new tensor lies as it does in torch, whichever of them copied it."""
+    """Whether it is `contiguous` of a new tensor, whose storage is then the same as in torch."""
     if value.node.kind != "aten::contiguous":
         return False
     source, memory_format = value.node.inputs
@@ -174,13 +180,10 @@ class _Aliases:
         return operation is not None and not (operation.info.is_view or operation.info.writes)
 
     def _closure(self, starts: Iterable[Value], edges: _Edges, barred: Value | None) -> set[Value]:
-        pending = list(starts)
-        found = set(pending)
-        for value in pending:
-            fresh = [it for it in edges.get(value, ()) if it not in found and it is not barred]
-            found.update(fresh)
-            pending += fresh
-        self._steps_left -= len(pending)
+        found = set(
+            reached(starts, lambda value: (it for it in edges.get(value, ()) if it is not barred))
+        )
+        self._steps_left -= len(found)
         return found
 
     def _is_read_after_write(

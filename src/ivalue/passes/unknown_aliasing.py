@@ -1,4 +1,4 @@
-"""Keep track of the arrays of which we cannot tell what memory torch would let them share.
+"""Track, during a run, the arrays that may or may not share memory in torch.
 
 Where an operator has no rule for its strides, a later `reshape` may be a view in torch or a copy.
 We copy, and refuse a write to either side for as long as the other is alive. The same goes for

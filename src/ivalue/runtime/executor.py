@@ -9,13 +9,12 @@ from ivalue.backends.python.budget import Budget
 from ivalue.backends.python.failures import explained
 from ivalue.backends.python.plain import MeteredCode, PlainCode
 from ivalue.backends.python.programs import MISS
-from ivalue.calls.quiet import ERROR_STATE
+from ivalue.calls.quiet import ERROR_STATE, KERNEL_STATE
 from ivalue.calls.registry import Backend
 from ivalue.errors import UsageError, brief
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Linker
 from ivalue.ir.operations import restoring_grad_mode
-from ivalue.ir.primitives import KERNEL_STATE
 from ivalue.operators.kernel_table import Function
 from ivalue.runtime.variants import Variants
 

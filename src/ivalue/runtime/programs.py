@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ivalue.calls.quiet import quietly
 from ivalue.errors import ScriptError, UsageError
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Linker
-from ivalue.ir.primitives import quietly
 from ivalue.ir.program import Program
 from ivalue.passes.flat.flattening import flat_program
 from ivalue.passes.flat.inputs import Sizes

@@ -38,8 +38,8 @@ class PlainCode(KnownGraphs):
         """Ordinary operators may get quantized tensors, which takes them time to test for."""
         self.notes_item_types = linker.tests_item_types()
 
-    def take_note(self, nodes: list[Node]) -> None:
-        super().take_note(nodes)
+    def note_nodes(self, nodes: list[Node]) -> None:
+        super().note_nodes(nodes)
         self.meets_quantized |= any(map(makes_quantized, {node.kind for node in nodes}))
         self.notes_item_types |= any(map(tests_item_types, nodes))
 
@@ -65,7 +65,7 @@ class PlainCode(KnownGraphs):
 
     def _read(self, owner: Any, slot: tuple[Type, str]) -> Any:
         held = attributes_of(owner)[slot[1]]
-        if self.has_loose_state and (slot in self.assigned or isinstance(held, list | dict)):
+        if self.stores_own_strides and (slot in self.assigned or isinstance(held, list | dict)):
             arrays = (it for it in contents(held) if isinstance(it, np.ndarray))
             mark_unknown(it for it in arrays if it.flags.writeable)
         return held

@@ -36,7 +36,7 @@ MISS: Any = object()
 
 def compile_functional(program: Program, code: PlainCode) -> Function:
     """As `compile_consuming`, for a typed program that writes to no tensor."""
-    code.take_note(list(program.graph.walk()))
+    code.note_nodes(list(program.graph.walk()))
     return compile_templates(program, choose_calls(Annotations.of(program.graph), code, True), code)
 
 

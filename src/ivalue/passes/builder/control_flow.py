@@ -75,7 +75,7 @@ def loop(
 ) -> list[Handle]:
     """Repeat `condition, *carried = body(index, *carried)` while it holds, `count` times at most.
 
-    The body is built again until it leaves true what it took to be true of the carried values.
+    The body is built again, with wider types for the carried values, until those stay the same.
     """
     builder: Builder = BUILDER.get()
     location, wanted = builder.location, declared or [None] * len(carried)

@@ -11,7 +11,7 @@ from ivalue.ir.nodes import Block, Node, Value
 from ivalue.passes.flat import merging
 from ivalue.passes.flat.merging import FALSE, FormSet
 from ivalue.passes.flat.residual import TypedResidual
-from ivalue.passes.flat.store import KEYS, Cell, literal
+from ivalue.passes.flat.store import KEYS, Cell, without_negations
 from ivalue.passes.specialize.terms import Raised, Term
 from ivalue.types import model
 from ivalue.types.model import Type
@@ -36,7 +36,7 @@ class ControlFlow:
     def __init__(self, residual: TypedResidual) -> None:
         self._residual, self._store = residual, residual.store
         self.cases: dict[Term, list[tuple[Term, object]]] = {}
-        """For some numbers, flags of choices, each with what the number is if that flag is true."""
+        """For a number computed from a Choice: each option's flag, and the number in that case."""
 
     def inside(self, block: Block, body: Body, facts: Mapping[Value, bool]) -> Outcome | None:
         """Fill a block that may or may not run. Return None if it always raises."""
@@ -99,7 +99,7 @@ class ControlFlow:
 
         def leaf(type: Type) -> Value:
             pair = next(pairs)
-            key = tuple(map(literal, pair)) if type is model.BOOL else ()
+            key = tuple(map(without_negations, pair)) if type is model.BOOL else ()
             if opposite := bools.get(tuple((base, not is_same) for base, is_same in key)):
                 return residual.held(residual.call("aten::__not__", residual.unknown(opposite)))
             if key in bools:
@@ -115,13 +115,13 @@ class ControlFlow:
         ruled_out = [(flag, False) for flag, it in self.cases.get(condition, ()) if it is not truth]
         facts = {}
         for term, known in (condition, truth), *ruled_out:
-            base, is_same = literal(self._residual.held(term))
+            base, is_same = without_negations(self._residual.held(term))
             if base is not None:
                 facts[base] = known is is_same
         return facts
 
     def _changed_cells(self, ends: Iterable[Outcome], serial: int) -> list[Cell]:
-        """Return those that outlast some blocks. A container whose keys change escapes."""
+        """Return the changed cells that outlive the blocks. A container whose keys vary escapes."""
         terms, ends = self._store.terms, list(ends)
         changed = {cell: None for end in ends for cell in end.changes}
         cells = []
@@ -174,7 +174,7 @@ class ControlFlow:
         return terms[:count]
 
     def loop(self, limits: Sequence[Term], first: Sequence[Term], body: LoopBody) -> list[Term]:
-        """Build a loop, again and again until its body keeps true all that it took to be true."""
+        """Build a loop, and widen the forms of what it carries until its body leaves them so."""
         residual, cells = self._residual, list[Cell]()
         serial, oldest = residual.next_serial(), residual.oldest_forgotten
         before = Outcome(residual.block, first, {}, {})
@@ -206,7 +206,6 @@ class ControlFlow:
     def _turn(
         self, block: Block, carried: Callable[[Leaves], list[Term]], body: LoopBody
     ) -> Sequence[Term]:
-        self._residual.numbers[counter := block.add_input(model.INT)] = (
-            self._residual.fresh_symbol()
-        )
+        counter = block.add_input(model.INT)
+        self._residual.numbers[counter] = self._residual.fresh_symbol()
         return body([self._residual.unknown(counter), *carried(block.add_input)])

@@ -20,17 +20,19 @@ _LARGEST_SMALL_SIZE = 4
 _MOST_FORMS, _MOST_CALLS = 64, 32
 
 
-def leaves_of(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Yield all in some arguments that is no list, tuple or dict."""
+def leaves_with_paths(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yield each value inside lists, tuples and dicts, with its path."""
     if isinstance(value, list | tuple | dict):
         for key in keys_of(value):
-            yield from leaves_of(value[key], (*path, key))
+            yield from leaves_with_paths(value[key], (*path, key))
     else:
         yield path, value
 
 
 def shapes_of(arguments: Sequence[Any]) -> Shapes:
-    return {path: it.shape for path, it in leaves_of(arguments) if isinstance(it, np.ndarray)}
+    return {
+        path: it.shape for path, it in leaves_with_paths(arguments) if isinstance(it, np.ndarray)
+    }
 
 
 class Example(NamedTuple):
@@ -42,7 +44,7 @@ class Example(NamedTuple):
 
     @classmethod
     def of(cls, arguments: Sequence[Any]) -> Example:
-        leaves = dict(leaves_of(arguments))
+        leaves = dict(leaves_with_paths(arguments))
         form = tuple(
             (path, (it.dtype, it.ndim) if isinstance(it, np.ndarray) else type(it))
             for path, it in leaves.items()
@@ -71,10 +73,10 @@ class Examples:
 def varied_calls(
     arguments: Sequence[Any], seen: Sequence[Example], most_fixed_ints: int = 1
 ) -> list[Sequence[Any]]:
-    """Return a call, and another that differs in the numbers that are to become inputs.
+    """Return a call, and a second that differs from it in the numbers that are to become inputs.
 
-    `seen` starts with this call. Those are the floats that have had a second value, and the ints
-    that have had more than `most_fixed_ints`.
+    Those numbers are the floats that have had a second value, and the ints that have had more than
+    `most_fixed_ints` values. `seen` starts with this call.
     """
     others = {}
     for path, number in seen[0].numbers.items():
@@ -97,7 +99,7 @@ def likely_to_change(arguments: Sequence[Any]) -> set[tuple[Path, int]]:
     """Return the dimensions that may count atoms or edges: all but small ones and features."""
     return {
         (path, dim)
-        for path, array in leaves_of(arguments)
+        for path, array in leaves_with_paths(arguments)
         if isinstance(array, np.ndarray)
         for dim, size in enumerate(array.shape)
         if not 0 < size <= _LARGEST_SMALL_SIZE

@@ -1,7 +1,11 @@
-"""Find the one way to pass on, as single values, any of several terms.
+"""Merge the terms that meet after a branch, in a loop, or in the state between two calls.
 
-A `FormSet` lists the forms that a value may have. `forms_of` takes that of a term, `joined` covers
-two, `leaves_of` gives the values that pass a term on in one, and `term_of` takes them back.
+A graph can pass on only single tensors and numbers, the *leaves*. The *form* of a value says how it
+comes apart into leaves: None, a tensor of some dtype and rank, a list of two such tensors, and so
+on. A value that may have several forms also passes on flags that tell which one it has.
+
+`forms_of` gives the forms of a term, and `joined` those that cover two terms. `leaves_of` takes a
+term apart by such a set of forms, and `term_of` puts it together again.
 """
 
 from __future__ import annotations
@@ -37,7 +41,7 @@ class Form(NamedTuple):
 
 
 FormSet = dict[Any, Form]
-"""Each form under what sets it apart. A value that is never read has none."""
+"""Forms by a key that tells them apart, such as dtype and rank. A value never read has none."""
 
 
 def forms_of(residual: TypedResidual, term: Term | None) -> FormSet:
@@ -119,7 +123,7 @@ def _alternative(residual: TypedResidual, form: Form) -> Form:
 
 
 def _bounded(form_set: FormSet) -> FormSet:
-    """Give up the forms of a type that has too many, or one of which nothing more is known."""
+    """Collapse the forms of a type into one, if there are too many or one is the bare type."""
     by_type: dict[Type, list[Any]] = defaultdict(list)
     for kind, form in form_set.items():
         if not (form.term and form.term.entry):
@@ -221,7 +225,7 @@ def mark_copies(residual: TypedResidual, form_set: FormSet, found: FormSet, seri
 
 
 def structure_of(residual: TypedResidual, form_set: FormSet) -> structures.Structure:
-    """Return `opened` forms as a signature has them."""
+    """Return `opened` forms as the `Structure` of a program's result or state."""
     forms: list[structures.Structure] = []
     for type, term, keys, parts, _ in form_set.values():
         if erase(type) is PADDED:

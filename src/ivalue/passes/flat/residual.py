@@ -22,6 +22,7 @@ from ivalue.tensors.basics import is_tensor
 from ivalue.types import model
 from ivalue.types.model import ClassType, DictType, ListType, TensorType, TupleType, Type
 from ivalue.types.relations import erase, unify, union, with_parts
+from ivalue.types.schema import without_optional
 from ivalue.types.sizes import SymInt, symbol, symbols_of
 from ivalue.values.leaves import ATOM_TYPES
 from ivalue.values.objects import Object
@@ -163,15 +164,14 @@ class TypedResidual(Residual):
         return super().from_payload(payload, type)
 
     def type_of(self, term: Term) -> Type:
-        """Return the most that a type can say of a term."""
+        """Return the most precise type that is known for a term."""
         if term.value is not None:
             is_tensors = erase(term.value.type) is _TENSORS
             return ListType(self._item_type(term)) if is_tensors else term.value.type
         found = abstract_of(term.constant)
         if isinstance(found, TensorType):
             return found
-        plain = term.type.item if isinstance(term.type, model.OptionalType) else term.type
-        return ATOM_TYPES.get(term.constant.__class__, plain)
+        return ATOM_TYPES.get(term.constant.__class__, without_optional(term.type))
 
     def abstract(self, term: Term) -> Abstract:
         """Return what is known of a term, as the rules of operators take it."""
@@ -183,14 +183,14 @@ class TypedResidual(Residual):
         return self.type_of(term) if number is None else number
 
     def _item_type(self, term: Term) -> Type:
-        """Two containers are never one list, but any other term may be any list."""
+        """Each Container is a list of its own. Any other term may be an alias of any list."""
         if not isinstance(term, Container):
             return common_type([self.held(term).type.parts[0], self._put_anywhere]) or model.TENSOR
         aliased = None if term.content.is_known else self._put_through_alias
         return common_type([term.item_type, aliased]) or model.TENSOR
 
     def note_items(self, listed: Term, types: Iterable[Type]) -> None:
-        """Allow for tensors of some types being put into a list."""
+        """Widen the item type of a list of tensors, and of its possible aliases, by `types`."""
         if erase(listed.type) is not _TENSORS:
             return
         added = common_type(with_sizes_of(self.symbols, it) for it in types)
@@ -208,7 +208,7 @@ class TypedResidual(Residual):
             self.revise(BEFORE_THE_CALL)
 
     def revise(self, serial: int) -> None:
-        """Take back something that was known since `serial`, which later loops have relied on."""
+        """Note that a fact from `serial` no longer holds, so loops begun since are built again."""
         self.oldest_forgotten = min(self.oldest_forgotten, serial)
 
     def forget_number_tensors(self) -> None:

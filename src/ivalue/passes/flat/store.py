@@ -17,8 +17,11 @@ KEYS = object()
 """The key of the cell that holds a container's keys."""
 
 
-def literal(condition: Value) -> tuple[Value | None, bool]:
-    """Return the bool that a condition is or negates, and whether it is that. None is True."""
+def without_negations(condition: Value) -> tuple[Value | None, bool]:
+    """Return the bool under any `not`s, and whether the condition equals it or is its opposite.
+
+    For a constant condition, return None and its value.
+    """
     is_same = True
     while condition.node.kind == "aten::__not__":
         condition, is_same = condition.node.input(0), not is_same
@@ -55,7 +58,7 @@ class Store:
         """Return what a condition is known to be here."""
         if condition.value is None:
             return bool(condition.constant)
-        base, is_same = literal(condition.value)
+        base, is_same = without_negations(condition.value)
         known = True if base is None else self.facts.get(base)
         return None if known is None else known is is_same
 

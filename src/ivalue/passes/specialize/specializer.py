@@ -80,7 +80,7 @@ class Specializer:
                 self._known.track_all_writes()
             if self._known.tracks_all_writes or needs_tracking(program, residual):
                 raise CannotSpecialize("a write shows whether some result is a view or a copy")
-            self._known.has_loose_state = self._known.has_loose_state or stores_computed(
+            self._known.stores_own_strides = self._known.stores_own_strides or stores_computed(
                 program, residual
             )
             assigns = bool(self._known.assigned)

@@ -17,11 +17,11 @@ import numpy as np
 
 from ivalue.backends.python.plain import PlainCode
 from ivalue.backends.python.programs import MISS
+from ivalue.calls.quiet import quietly
 from ivalue.errors import BindError, ExportError, GraphError, ScriptError, UsageError
 from ivalue.ir.graph import Graph
 from ivalue.ir.guards import Path
 from ivalue.ir.linking import Linker
-from ivalue.ir.primitives import quietly
 from ivalue.ir.program import Program
 from ivalue.operators.build_lock import BUILD_LOCK
 from ivalue.operators.kernel_table import Function
@@ -31,7 +31,7 @@ from ivalue.passes.differentiate.assumptions import (
     Branches,
 )
 from ivalue.passes.differentiate.autograd import FAILED
-from ivalue.passes.flat.examples import Example, leaves_of
+from ivalue.passes.flat.examples import Example, leaves_with_paths
 from ivalue.passes.flat.flattening import flat_program
 from ivalue.passes.flat.inputs import Sizes
 from ivalue.passes.specialize.specializer import parameter_names
@@ -100,7 +100,9 @@ class Dispatcher:
         if len(self._samples) > _MOST_SAMPLED:
             self._samples = Counter()
         found = [
-            it for _, it in leaves_of(arguments[1:]) if isinstance(it, np.ndarray | int | float)
+            it
+            for _, it in leaves_with_paths(arguments[1:])
+            if isinstance(it, np.ndarray | int | float)
         ]
         self._samples[key := tuple([getattr(it, "shape", it) for it in found])] += 1
         if self._samples[key] >= _SAMPLES_TO_EARN << max(0, self._earned - 3):

@@ -22,7 +22,7 @@ from ivalue.ir.structures import flatten, is_same_constant
 from ivalue.passes.flat.examples import (
     Example,
     Examples,
-    leaves_of,
+    leaves_with_paths,
     likely_to_change,
     shared_symbols,
     varied_calls,
@@ -93,7 +93,7 @@ class History:
 
     def _lift(self, owner: Any, paths: Collection[Path]) -> None:
         for path in map(_attribute_of, paths):
-            leaves = [it for _, it in leaves_of(value_at(owner, path))]
+            leaves = [it for _, it in leaves_with_paths(value_at(owner, path))]
             is_data = all(isinstance(it, np.ndarray | int | float | None) for it in leaves)
             if is_data and path not in self.lifted:
                 self.lifted += (path,)
