@@ -110,6 +110,17 @@ def test_a_layout_that_was_read_before_changes_no_result(views):
         assert outcome(frames, tensors=library) == expected
 
 
+@pytest.mark.parametrize("field", [1, 4])
+def test_floats_in_a_damaged_view_do_not_spoil_later_messages(field):
+    view = np.eye(3, 41 + field).T
+    header, pool = ivalue.encode(view)
+    tables = ormsgpack.unpackb(header[16:])
+    tables[3][0][field] = [*map(float, tables[3][0][field])]
+    with pytest.raises(ivalue.Error, match="float"):
+        ivalue.decode([write_header(tables), pool])
+    assert np.array_equal(ivalue.decode([header, pool]), view)
+
+
 def test_bytes_of_the_wrong_length():
     data = ivalue.dumps(np.ones(2))
     with pytest.raises(WireError, match="cut short"):

@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -31,9 +32,10 @@ def byte_layout(
     shape: tuple[int, ...], strides: tuple[int, ...], size: int
 ) -> tuple[int, tuple[int, ...]]:
     """Return how many bytes a view spans, and its strides in bytes. A file has few layouts."""
-    # Python's integers cannot overflow, which NumPy's own check of the bounds can.
+    # Python's integers cannot overflow, which NumPy's own check of the bounds can. A float must
+    # be refused, or its result would be cached for the equal integer.
     last, steps = 0, list[int]()
-    for length, stride in zip(shape, strides, strict=True):
+    for length, stride in zip(map(index, shape), map(index, strides), strict=True):
         if length < 0 or stride < 0 or len(steps) == 64:
             raise ValueError("a size or stride is negative, or there are more than 64")
         last += (length - 1) * stride
@@ -83,7 +85,7 @@ def check_view(
             raise ValueError(f"it would end at byte {brief(offset * size + reach)}")
         if max((math.prod(filter(None, shape)) * size, *steps)) > sys.maxsize:
             raise ValueError("no array can be so large")
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise _view_error(nbytes, offset, shape, strides, error) from None
 
 
