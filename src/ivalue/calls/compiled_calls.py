@@ -136,7 +136,7 @@ def _may_hold_tensors(declared: Type) -> bool:
 
 
 def _ufunc_for(plan: Plan, count: int, dtype: np.dtype[Any]) -> np.ufunc | None:
-    """Return the ufunc that a kernel comes down to for `count` arrays and its other defaults."""
+    """Return the ufunc that a kernel calls for `count` arrays of `dtype` and default options."""
     if plan.kernel.shaped is None or not plan.kernel.takes_out:
         return None
     if any(argument.type is not model.TENSOR for argument in plan.schema.arguments[:count]):
@@ -184,7 +184,7 @@ class CompiledShapes(NamedTuple):
         choice: Backend | None,
         follows_others: bool,
     ) -> CompiledShapes | None:
-        """Add a branch for calls shaped like this one; None if its shape says too little.
+        """Add a branch for calls shaped like this one; None if the shape does not decide the call.
 
         `follows_others` tells that earlier overloads were ruled out by the shape. A full function
         starts afresh, so that it follows a program whose calls change.
@@ -369,7 +369,7 @@ class _Branch:
         return name if isinstance(value, list) else f"[*{name}]"
 
     def _through_ufunc(self, passed: list[str], values: Sequence[Any]) -> str:
-        """Return `ufunc(...) if ... else `, where arrays of one dtype need no more than that."""
+        """Emit `ufunc(...) if ... else `, which skips the kernel for arrays of one usual dtype."""
         code, count = self._code, sum(value is not ABSENT for value in values)
         if {*map(type, values[:count])} != {np.ndarray}:
             return ""

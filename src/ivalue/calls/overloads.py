@@ -73,7 +73,7 @@ class _Dispatcher:
         return _run(plan, values, args, kwargs)
 
     def _is_worth_compiling(self, shape: Shape) -> bool:
-        """Say yes to a shape's second general call, and then ever more rarely.
+        """Return True for a shape's 2nd, 4th, 8th and so on general call.
 
         A compiled shape comes here again only with what its function does not cover.
         """

@@ -85,7 +85,7 @@ def to_torch_constant(constant: TorchConstant) -> Any:
 
 
 @cache
-def _carrier(dtype: DType) -> DType:
+def carrier_dtype(dtype: DType) -> DType:
     """Return a dtype of the same size that both libraries share memory in."""
     if dtype.category != "quantized" and hasattr(np, dtype.name):
         return dtype
@@ -124,7 +124,7 @@ def to_numpy(tensor: Any) -> Array:
     if isinstance(tensor, np.ndarray):
         return tensor
     dtype = from_torch_constant(tensor.dtype)
-    carrier, tensor = _carrier(dtype), resolve_bits(tensor)
+    carrier, tensor = carrier_dtype(dtype), resolve_bits(tensor)
     if carrier is not dtype:
         tensor = tensor.detach().view(to_torch_constant(carrier))
     array: Array = tensor.numpy(force=True)
@@ -143,7 +143,7 @@ def to_torch(array: Array) -> Any:
 def torch_sharer(dtype: DType) -> Callable[[Array], Any]:
     """Return what views a writable array of `dtype`, laid out as torch could, as a tensor."""
     from_numpy: Callable[[Array], Any] = require_torch().from_numpy
-    if (carrier := _carrier(dtype)) is dtype:
+    if (carrier := carrier_dtype(dtype)) is dtype:
         return from_numpy
     carried, wanted = carrier.numpy, to_torch_constant(dtype)
     return lambda array: from_numpy(array.view(carried)).view(wanted)

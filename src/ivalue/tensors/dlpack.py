@@ -1,4 +1,4 @@
-"""Read torch tensors as arrays without leaving a mark on them.
+"""Read torch tensors as arrays, and leave their storages resizable.
 
 `Tensor.numpy()` forbids resizing the storage for good, which breaks quantization observers and
 sharded training that go on after a save. DLPack does not, so these arrays must not be kept.
@@ -16,10 +16,11 @@ import numpy as np
 from ivalue.errors import UnsupportedValueError
 from ivalue.tensors.bridge import (
     Array,
+    carrier_dtype,
     from_torch_constant,
     host_arrays,
-    loaded_torch,
     resolve_bits,
+    to_torch_constant,
 )
 from ivalue.tensors.views import span_of
 
@@ -35,12 +36,10 @@ class _Exporter:
 
 
 @cache
-def _disguise(torch_dtype: Any) -> tuple[Any, np.dtype[Any]] | None:
-    """Return the integers as which a dtype that NumPy lacks is passed, and its dtype here."""
-    dtype = from_torch_constant(torch_dtype)
-    if hasattr(np, dtype.name):
-        return None
-    return getattr(loaded_torch(), f"uint{dtype.itemsize * 8}"), dtype.numpy
+def _carried(torch_dtype: Any) -> tuple[Any, np.dtype[Any]] | None:
+    """For a dtype that NumPy lacks, return torch's `carrier_dtype` and the dtype of the array."""
+    carrier = carrier_dtype(dtype := from_torch_constant(torch_dtype))
+    return None if carrier is dtype else (to_torch_constant(carrier), dtype.numpy)
 
 
 def transient_array(tensor: Any) -> Array:
@@ -50,14 +49,14 @@ def transient_array(tensor: Any) -> Array:
     if not tensor.is_cpu:
         _require_device_memory(tensor)
         tensor = tensor.detach().cpu()
-    source, disguise = resolve_bits(tensor), _disguise(tensor.dtype)
+    source, carried = resolve_bits(tensor), _carried(tensor.dtype)
     exporter: Any = _Exporter()
-    exporter.tensor = source if disguise is None else source.detach().view(disguise[0])
+    exporter.tensor = source if carried is None else source.detach().view(carried[0])
     array: Array = np.from_dlpack(exporter)
     reach = array.nbytes if array.flags.c_contiguous else span_of(array)
     if reach and not checked_address(source, reach):
         raise _no_memory(tensor)
-    return array if disguise is None else array.view(disguise[1])
+    return array if carried is None else array.view(carried[1])
 
 
 def checked_address(tensor: Any, reach: int) -> int:

@@ -17,7 +17,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from ivalue import limits
 from ivalue.tensors.bridge import Array, has_torch_layout, loaded_torch
-from ivalue.tensors.storage import address_of
+from ivalue.tensors.storage import address_of, memory_owner
 
 
 class View(NamedTuple):
@@ -97,14 +97,11 @@ def intersecting(arrays: Sequence[Array], sources: Sequence[Any] = ()) -> Collec
     `sources` may give the torch tensor that each array was made from, which knows its address.
     """
     # Asking for an address is slow, and needless if each array has a different owner.
-    owners = {}
+    owners = set()
     for array in arrays:
-        owner = array.base
-        if owner is None:
-            owner = array
-        elif type(owner) is not np.ndarray or owner.base is not None:
+        if (owner := memory_owner(array)) is None:
             break
-        owners[id(owner)] = owner
+        owners.add(id(owner))
     if len(owners) == len(arrays) or len(arrays) == 1:
         return ()
     return intersecting_ranges(address_ranges(enumerate(arrays), sources))

@@ -54,11 +54,11 @@ def marks_of(buffers: Sequence[Frame]) -> list[Mark]:
             pending.append((members, number + 1))
             continue
         groups = _split(buffers, members, number)
-        # If all the others are in place, so is the largest group. Sparing it keeps marks short.
-        spared = max(groups, key=lambda crc: (len(groups[crc]), crc)) if number else None
+        # If all the others are in place, so is the largest group, which thus needs no mark.
+        unmarked = max(groups, key=lambda crc: (len(groups[crc]), crc)) if number else None
         for crc, group in groups.items():
             pending.append((group, number + 1))
-            for at in group if crc != spared else ():
+            for at in group if crc != unmarked else ():
                 marks[at].append((number, crc))
     return marks
 

@@ -99,11 +99,11 @@ class _Depths:
 
     def add(self, value: Any, record: list[Any], refers_to_records: bool) -> None:
         """Measure the record that gave `value`, and raise LimitError if it is too deep."""
-        deepest = reached = int(record[0] != "value")  # which is no level of its own
+        deepest = reached = int(record[0] != "value")  # a "value" record adds no level
         level = record
         while True:
-            # The collector lists the items of many lists and dicts far faster than a loop can. It
-            # would also go into torch's tensors, and into values that are measured already.
+            # `get_referents` lists the items of many lists and dicts far faster than a loop. Torch
+            # tensors and values that are measured already must be kept from it.
             if refers_to_records:
                 nested, level = [item for item in level if type(item) not in _FLAT], []
                 if self._batches and tuple in map(type, nested):

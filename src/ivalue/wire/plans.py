@@ -26,12 +26,12 @@ _MOST_PARTS, _DEEPEST = 500, 32
 """These bound the source of a plan, which Python compiles recursively."""
 _MOST_KEPT = 4
 _MOST_MISSES, _MISSES_PER_MATCH = 64, 4
-"""Trying the plans costs time. A match makes up for a few misses, and too many drop the plans."""
+"""Trying the plans costs time, so they are dropped after many misses. A match cancels a few."""
 _FIRST_WAIT, _LONGEST_WAIT = 8, 1021
-"""A plan costs dozens of scans to make, so ever more scans must lie between two.
+"""How many scans pass before the next plan is made. The wait doubles, as a plan costs dozens.
 
-The value that ends a wait gets the plan, and is most likely of the structure that is scanned most.
-A prime does not fall in step with values that take turns.
+The value scanned when a wait ends gets the plan, so common structures are the likeliest to get one.
+The longest wait is a prime, so that it does not always end on the same one of several structures.
 """
 
 
@@ -47,7 +47,7 @@ class Plans:
         for plan in self._plans:
             try:
                 found = plan(value)
-            except Exception:  # the scan meets it again, and says what and where it is
+            except Exception:  # a miss; if the value is at fault, the scan reports it
                 continue
             if found is not None:
                 if self._misses > 0:
@@ -76,7 +76,7 @@ PLANS = Plans()
 
 
 class _NoPlanError(Exception):
-    """The value holds something that needs a scan each time."""
+    """The value is too large for a plan, or holds something that guards cannot check."""
 
 
 class _Planner:
@@ -97,9 +97,9 @@ class _Planner:
         self._tensor_ids = dict.fromkeys(map(id, scan.table.owners))
         self._parts = 0
         self._variables: dict[int, str] = {}
-        """By id, for each object that must arrive as one if it occurs twice."""
+        """The variable of each container, tensor and object, by id, to guard its sharing."""
         self._by_class: dict[type, list[str]] = {}
-        """The same variables, no two of which may be one object."""
+        """The same variables by class. A guard checks that they are different objects."""
         self._records: dict[bytes, str] = {}
         """The expression of each record, by its packed reference, which sorts as its number."""
 
@@ -108,7 +108,7 @@ class _Planner:
         expression = self._visit(root, "value", 0)
         if id(root) not in scan.records:
             self._records[packb(scan.references[0])] = f"['value', {expression}]"
-        if len(self._records) != len(scan.records):  # as when a wide integer has one
+        if len(self._records) != len(scan.records):  # an integer over 64 bits has one too
             raise _NoPlanError
         self._require(f"current_limits().depth >= {limits.current().depth:d}")
         for variables in self._by_class.values():
@@ -130,7 +130,7 @@ class _Planner:
         cls, constant = type(item), self._function.constant
         if depth > _DEEPEST or cls is Elements:
             raise _NoPlanError
-        # MessagePack refuses a wide integer and a lone surrogate, which is a mismatch too.
+        # `packb` raises for an integer over 64 bits or a lone surrogate, so they need no guard.
         if cls in NUMBERS:
             self._require(f"type({variable}) in NUMBERS")
             return variable
@@ -163,7 +163,7 @@ class _Planner:
         """Like `_visit`, for a dict, a list or a long string."""
         constant = self._function.constant
         if type(item) is dict:
-            # As in the scan, the collector tells whether each key is exactly a str.
+            # `get_referents` lists only the values if each key is exactly a str.
             self._require(f"len({variable}) == {len(item)} == len(get_referents({variable}))")
             self._require(f"[*{variable}] == {constant([*item])}")
             values = self._unpack(item.values(), f"{variable}.values()", depth)

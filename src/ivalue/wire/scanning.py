@@ -42,16 +42,16 @@ LONGEST_REPEATED = 1024
 """A longer string is sent once however often it occurs."""
 _LEVELS_PER_RECORD = 200
 _MANY, _VERY_MANY = 32, 160
-"""It takes so many containers of one class, and so many items of any, to make a run pay."""
+"""The least sizes of a run that is quicker than a loop: of containers, and of any items."""
 _SAMPLING_STEP = 17
-"""A prime, so that the sample of a level meets each field of its rows."""
+"""A prime, so that a sample of a level does not always hit the same field of its rows."""
 _MOST_KEYS_KEPT = 512
 _plain_keys: set[str] = set()
-"""Some keys that were found fit to be written in place. Most dicts repeat those of others."""
+"""A cache of keys that passed `_are_plain_keys`. Most dicts repeat the keys of others."""
 _HELD_ONCE = sum(map(sys.getrefcount, [[]])) + 1
 """The reference count of an item of a run, if besides the run only one container holds it."""
 _Run: TypeAlias = tuple[list[Any], list[Any] | None]
-"""Many items of one level, in a list of the scan's own; and the value's list of them, if any."""
+"""Many items of one level, in a list that the scan may change; and the list that it copies."""
 
 
 class Scan:
@@ -65,7 +65,7 @@ class Scan:
     _must_index = False
     """Whether an object was taken apart after a run was left out of `references`."""
     _outer = 0
-    """Only so many of the objects that were met first can hold a hidden one."""
+    """How many objects at the start of `_met` may hold one that has a stand-in."""
 
     def __init__(self, may_batch: bool) -> None:
         self.records: dict[int, list[Any]] = {}
@@ -121,7 +121,7 @@ class Scan:
                     self.records[identity] = ["tuple", *item]
                     below += item
                 elif cls is dict and (
-                    # The collector lists a dict's keys as well, unless each is exactly a str.
+                    # `get_referents` lists only the values if each key is exactly a str.
                     len(values := get_referents(item)) == len(item)
                     and (_plain_keys.issuperset(item) or _are_plain_keys(item))
                 ):
@@ -157,7 +157,7 @@ class Scan:
             self._substitute(self._apart.keys() - self.stand_ins.keys())
 
     def _take_runs(self) -> list[Any]:
-        """Deal with the runs of this level, and return the items that need a look one by one."""
+        """Deal with the runs of this level, and return the items to scan one by one."""
         runs, self._runs, self.is_wide = self._runs, [], True
         if self._pause is None and len(runs[0][0]) > _VERY_MANY:
             self._pause = ExitStack()
@@ -166,7 +166,7 @@ class Scan:
         for run, whole in runs:
             groups = _grouped(type, run)
             if len(groups) > 1:
-                run.clear()  # or it would count as one more holder of each item
+                run.clear()  # or it would raise the reference count of each item
             for cls, items in groups.items():
                 if cls in NUMBERS or (cls is str and _are_short_unicode(items)):
                     continue
@@ -185,7 +185,7 @@ class Scan:
         """Note a run of containers or tensors as met, and return it without those met before."""
         repeated: set[int] = set()
         is_native = type(items[0]) in _NATIVE
-        # What nothing else refers to cannot occur twice, which spares a table of all the ids.
+        # An item with one holder cannot occur twice, so its id need not be recorded.
         if sum(map(sys.getrefcount, items)) == _HELD_ONCE * len(items):
             self._unindexed.append(items)
         else:
@@ -250,7 +250,7 @@ class Scan:
     def _add_columns(self, items: list[Any], rows: int) -> None:
         """Add the items of so many `rows` to the next level, by column if that is possible.
 
-        A column mostly has one class. Any other cut would give the same result, but later.
+        A column mostly has one class, which is quickest to check. The result is the same anyway.
         """
         if len(items) <= _VERY_MANY:
             self._below += items
@@ -268,7 +268,7 @@ class Scan:
             if len(members) <= _MANY:
                 others += members
                 continue
-            # Tuples of one item, nested, would be more objects than a reader allows for the bytes.
+            # Nested lists of 1-tuples would exceed the reader's budget of objects per byte.
             is_whole = whole is not None and len(members) == len(whole) and length > 1
             holder = whole if is_whole else tuple(members)
             items: list[Any] = reduce(iadd, members, [])
@@ -279,7 +279,7 @@ class Scan:
         return others
 
     def end(self) -> None:
-        """Let the collector run again, once it has nothing of the scan's left to go through."""
+        """Resume garbage collection, after freeing the containers that it would have to visit."""
         if self._pause is not None:
             self.table = ArrayTable()
             self.records.clear()
@@ -287,7 +287,7 @@ class Scan:
 
     def record_of(self, item: Any) -> int:
         """Return the key in `records` that gives `item` its reference."""
-        if type(item) is int:  # numbers get no look, so wide integers first come up here
+        if type(item) is int:  # the scan skips numbers, so one over 64 bits is first seen here
             self.records[id(item)] = take_int(item).record()
         return self._batch_of.get(id(item), id(item)) if type(item) is tuple else id(item)
 
@@ -325,7 +325,7 @@ class Scan:
                 self._on_devices.append((item, parts[0]))
             return []
         if parts.tag == "ivalue":
-            # A reader checks its type on a budget by the byte, which batches leave too small.
+            # The reader's budget for checking a box's type is per byte, and batches have too few.
             if self.batches:
                 raise UnsupportedValueError("a box cannot be sent beside batches of tuples")
             self._may_batch = False

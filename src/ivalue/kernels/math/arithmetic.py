@@ -161,7 +161,7 @@ def _times(power: Array, base: Array, out: Any) -> Any:
 
 
 def _by_squaring(exponent: int) -> Function:
-    """Return what raises to a whole power beyond 1 or -1, many times faster than `np.power`."""
+    """Return a kernel for a whole exponent other than -1, 0 or 1. `np.power` is far slower."""
     bits = f"{abs(exponent):b}"[1:]
     *steps, last = [step for bit in bits for step in (_squared, _times)[: 1 + int(bit)]]
 
@@ -175,7 +175,7 @@ def _by_squaring(exponent: int) -> Function:
         result = last(result, x, final)
         return result if exponent > 0 else np.divide(1, result, out=result)
 
-    return unary(blockwise(run, 1 << 22))  # so few passes gain only beyond the shared cache
+    return unary(blockwise(run, 1 << 22))  # pieces help only if x exceeds the last cache
 
 
 _power = register("pow.Tensor_Tensor pow.Scalar", nary(_raised, "ifc", compares=True))

@@ -26,7 +26,7 @@ _GATHERED = 1 << 17
 
 
 class Bags(NamedTuple):
-    """How indices divide into bags. The arrays may be cached, so they are never handed on."""
+    """How indices divide into bags. The arrays may be cached, so a kernel returns copies."""
 
     bounds: Array
     """Where each bag starts, and then where the last one ends."""

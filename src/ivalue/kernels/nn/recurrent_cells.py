@@ -116,8 +116,8 @@ def _lstm_steps(weights: CellWeights, from_hidden: Layer) -> Steps:
             scattered = sums.reshape(batch, 4, size).swapaxes(0, 1)
             gates = np.ascontiguousarray(scattered)
         must_move = is_by_row and batch > 1
-        admit_and_forget, proposal, emit = gates[:2], gates[2], gates[3]
-        divisors = (admit_and_forget, emit) if proposal.size > _FEW_UNITS else (gates,)
+        input_and_forget, proposal, output = gates[:2], gates[2], gates[3]
+        divisors = (input_and_forget, output) if proposal.size > _FEW_UNITS else (gates,)
         # The negated candidate and the memory lie side by side, as their two gates do.
         both = np.empty((2, batch, size), one.dtype)
         candidate, memory = both[0], both[1]
@@ -129,13 +129,13 @@ def _lstm_steps(weights: CellWeights, from_hidden: Layer) -> Steps:
             tanh(proposal, candidate)
             for part in divisors:
                 add(exp(part, part), one, part)
-            divide(both, admit_and_forget, both)
+            divide(both, input_and_forget, both)
             subtract(memory, candidate, memory)
             tanh(memory, candidate)
             if projection is None:
-                hidden = divide(candidate, emit, out)
+                hidden = divide(candidate, output, out)
             else:
-                hidden = np.matmul(candidate / emit, projection, out)
+                hidden = np.matmul(candidate / output, projection, out)
         return [hidden, memory.copy()]
 
     return steps
