@@ -23,7 +23,7 @@ class Check(Enum):
     """Any value other than None."""
     CLASS = auto()
     OBJECT = auto()
-    """An object. `expected` is the Python class and the ClassType."""
+    """An object. `expected` is the Python class, and the ClassType unless that is declared."""
     LENGTH = auto()
     """A list or tuple. `expected` is the Python class and the length."""
     KEYS = auto()

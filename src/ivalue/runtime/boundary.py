@@ -8,6 +8,7 @@ from operator import call
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from ivalue.errors import BindError, ConversionError
 from ivalue.operators.binding import ABSENT
@@ -95,6 +96,7 @@ def _crossing(declared: Type, adapt: Step, leaves: tuple[Type, ...]) -> Step:
 
 _PLAIN_CLASSES: dict[Type, type] = {model.FLOAT: float, model.BOOL: bool, model.STR: str}
 _PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhilqefdFD"))
+_ONLY_STR = frozenset([str])
 
 
 def _entering(declared: Type, adapt: Step) -> Step:
@@ -121,6 +123,12 @@ def _entering(declared: Type, adapt: Step) -> Step:
                 if type(items) is list and len(items) <= FEW
                 else other(items)
             )
+        case DictType() if declared.parts[0] is model.STR:
+            return lambda entries: (
+                dict(zip(entries, map(steps[1], entries.values()), strict=True))
+                if type(entries) is dict and _ONLY_STR.issuperset(map(type, entries))
+                else other(entries)
+            )
         case TupleType(name=None, fields=None):
             return lambda items: (
                 tuple(map(call, steps, items))
@@ -142,11 +150,19 @@ class Boundary:
         self._inward = inward
         self.writing_back = partial(writing_back, tensors)
         self._steps = [_entering(parameter.type, inward) for parameter in parameters]
+        takes_arrays = not is_torch and all(it.type is model.TENSOR for it in parameters)
+        self._array_count = len(parameters) if takes_arrays else None
         self._defaults = [defaults.get(parameter.name) for parameter in parameters]
         self.result = _crossing(schema.returns[0].type, outward, (model.DEVICE,))
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return the arguments of a call in order, as compiled code takes them."""
+        if len(args) == self._array_count and not kwargs:
+            for array in args:
+                if type(array) is not ndarray or array.dtype not in _PLAIN_DTYPES:
+                    break
+            else:
+                return args
         values: Any = args
         if kwargs or len(args) != len(self._steps):
             pairs = zip(self._binder.arrange(args, kwargs), self._defaults, strict=True)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ivalue.errors import Error, ScriptError
 from ivalue.runtime import restoring, trace_refusal, weights
 from ivalue.runtime.instances import Instance, methods_in
+from ivalue.runtime.write_back import are_writable_arrays
 from ivalue.values.class_registry import find_by_name
 from ivalue.values.identity_dict import CONTAINERS
 from ivalue.values.tree.structure import contents
@@ -62,6 +63,12 @@ def _as_given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
 
 def _run_writer(boundary: Boundary, run: Function, owner: Member, *given: Any) -> Any:
     """Run a method that may write to its arguments."""
+    if owner._code.tensors == "numpy":
+        if are_writable_arrays(given):
+            values = boundary.arguments(*given)
+            if are_writable_arrays(values):  # a default may be read-only
+                return run(owner, *values)
+        run = partial(_run_on_writable, run)
     return boundary.writing_back(lambda *it: run(owner, *boundary.arguments(*it)), given)
 
 
@@ -122,7 +129,6 @@ class Tree:
             if is_torch:
                 run = trace_refusal.traceable(run, partial(linker.plain_entry, method))
             if linker.effects.writes_arguments(linker.graph(method)):
-                run = partial(_run_on_writable, run) if member._code.tensors == "numpy" else run
                 arguments, run = _as_given, partial(_run_writer, boundary, run)
             entry = arguments, run, boundary.result
             if not (linker.absent or self.awaited or self.obstacle):

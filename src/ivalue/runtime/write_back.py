@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from ivalue.tensors.bridge import (
     to_torch,
 )
 from ivalue.values.tree.structure import Substitution, contents
+from ivalue.values.tree.walker import ATOMS
 
 
 def writing_back(tensors: str, run: Function, arguments: Sequence[Any]) -> Any:
@@ -47,6 +48,19 @@ def writing_back(tensors: str, run: Function, arguments: Sequence[Any]) -> Any:
                 original[...] = copy
             else:
                 original.copy_(to_torch(copy))
+
+
+def are_writable_arrays(values: Iterable[Any], depth: int = 3) -> bool:
+    """Whether each tensor in some arguments is plainly an array that kernels can write to."""
+    for value in values:
+        if (cls := type(value)) is np.ndarray:
+            if not (value.flags.writeable and value.dtype.isnative):
+                return False
+        elif cls not in ATOMS:
+            items = value.values() if cls is dict else value if cls in (list, tuple) else None
+            if items is None or not depth or not are_writable_arrays(items, depth - 1):
+                return False
+    return True
 
 
 def overlap(first: Any, second: Any) -> bool:

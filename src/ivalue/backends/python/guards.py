@@ -26,6 +26,8 @@ def mismatch(guard: Guard, tensors: Backend) -> tuple[str, tuple[Any, ...]]:
     match check:
         case Check.WEIGHT:
             return "{0} is not {h[0]} or {0}.flags.writeable", (expected,)
+        case Check.OBJECT if expected[1] is None:
+            return _OTHER_CLASS, expected[:1]
         case Check.OBJECT:
             return _OTHER_CLASS + " or {0}._class_type is not {h[1]}", expected
         case Check.IS:

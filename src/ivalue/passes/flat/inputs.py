@@ -128,7 +128,7 @@ class CallStart(Attributes):
             name = dotted_name(self._parameters, path)
             raise UsageError(f"the examples differ in {name}: {describe(payload)}, {describe(odd)}")
         if isinstance(payload, Object):
-            residual.guard(Check.OBJECT, path, (payload.__class__, payload._class_type))
+            residual.guard_object(payload, type, path)
             if id(payload) not in self._objects:
                 self._objects[id(payload)] = residual.new_object(payload._class_type, payload, path)
             return self._objects[id(payload)]

@@ -153,7 +153,7 @@ class Assumptions:
         class_type = instance._class_type
         if not self._history.admits(path, "class", class_type):
             return self._unknown(path, declared)
-        self._residual.guard(Check.OBJECT, path, (type(instance), class_type))
+        self._residual.guard_object(instance, declared, path)
         return Term(class_type, self._residual.load(path, class_type), entry=Entry(instance, path))
 
     def _array(self, array: Any, type: Type, path: Path, is_attribute: bool) -> Term:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.calls.registry import Backend
+from ivalue.errors import Attribute
 from ivalue.ir.constants import constant_value
 from ivalue.ir.graph import Graph
 from ivalue.ir.guards import Check, Guard, Path
@@ -23,6 +24,7 @@ from ivalue.passes.specialize.terms import UNKNOWN, CannotSpecialize, Content, T
 from ivalue.types import model
 from ivalue.types.model import ListType, TupleType, Type
 from ivalue.types.relations import alternatives
+from ivalue.values.objects import Object
 
 LONGEST_LIST = 256
 STEPS = 150_000
@@ -78,6 +80,12 @@ class Residual(Annotations):
 
     def guard(self, check: Check, path: Path, expected: Any = None) -> None:
         self.guards.append(Guard(check, path, expected))
+
+    def guard_object(self, instance: Object, declared: Type, path: Path) -> None:
+        """An attribute has the class that it was declared with, as plain code takes on trust."""
+        is_declared = declared is instance._class_type and type(path[-1]) is Attribute
+        expected = None if is_declared else instance._class_type
+        self.guard(Check.OBJECT, path, (type(instance), expected))
 
     def is_in_loop(self) -> bool:
         block: Block | None = self.block
