@@ -263,6 +263,35 @@ def test_results_are_the_callers_own():
             result[:] = 0
 
 
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+def test_small_results_outlive_later_calls_and_other_threads(shape):
+    class Several(nn.Module):
+        def forward(self, x):
+            doubled = x * 2 if bool(x.sum() > 20) else x - 1
+            return doubled, x > 9, x.long(), x.clone(), torch.ones(2)
+
+    ours, theirs = both(Several())
+    inputs = [np.full(shape[::-1], n, np.float32).T for n in range(200)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(list(pool.map(ours, inputs)), list(map(theirs, inputs)), 0)
+
+
+def test_the_forms_that_are_tuned_for_speed_give_the_same_results():
+    class Tuned(nn.Module):
+        def forward(self, x, at):
+            column = x.sum(-1, keepdim=True)
+            picked = x.flatten(0, 1).gather(0, at[:, None].expand(-1, 16))
+            scaled = torch.where(column > 0.5, 2.0, column * 3 + 1)
+            return scaled, scaled / column.max(), x.index_select(2, at), picked
+
+    ours, theirs = both(Tuned())
+    for count in 300, 300, 5, 0, 7:
+        call = floats(4, 5, 16), np.arange(count) % 16
+        assert_close(ours(*call), theirs(*call), 1e-5)
+        with pytest.raises(ivalue.ScriptError):
+            ours(call[0], np.full(count or 1, -1))
+
+
 def test_a_pickle_keeps_the_engine_and_the_state(sessions):
     ours = on_engine(archive(Stream()), threads=1)
     ours(floats(2, 4))

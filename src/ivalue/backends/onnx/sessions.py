@@ -127,16 +127,19 @@ class Session:
         has_foreign = any(_is_foreign(getattr(it.type, "dtype", None)) for it in ports)
         # The wrapper of `_sess` checks what we know already, in as long as a small model takes.
         self.compute = self._run_values if has_foreign else self.runtime._sess.run
-        """Takes `names`, the inputs by name as `to_onnx` gives them, and None."""
+        """Takes `names`, the inputs by name as `to_onnx` gives them, and `run_options`."""
+        self.compute_bound = self.runtime._sess.run_with_iobinding
+        """Takes a binding of the inputs and outputs, and `run_options`."""
+        self.run_options = onnxruntime.RunOptions()  # or each run would make its own
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         """Take the values of the program's inputs, and return those of its outputs."""
         pairs = zip(self.inputs, arguments, strict=True)
         feed = {name: to_onnx(it, type) for (name, type), it in pairs}
-        results = self.compute(self.names, feed, None)
+        results = self.compute(self.names, feed, self.run_options)
         return [from_onnx(it, port.type) for it, port in zip(results, self.outputs, strict=True)]
 
-    def _run_values(self, names: list[str], feed: dict[str, Any], options: None) -> list[Any]:
+    def _run_values(self, names: list[str], feed: dict[str, Any], options: Any) -> list[Any]:
         values = {name: runtime_value(it) for name, it in feed.items()}
         results = self.runtime.run_with_ort_values(names, values, options)
         arrays = []

@@ -17,10 +17,27 @@ from ivalue.types.dtypes import DType
 
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _ACTIVATIONS = ("Relu", "LeakyRelu", "Clip", "Tanh", "Sigmoid", "Gelu")
+_BROADCASTING = (
+    *("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Where", "And", "Or"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+)
+_KEEP_SIZES = (*_ACTIVATIONS, "Abs", "Cast", "Cos", "Exp", "Log", "Neg", "Not", "Sin", "Sqrt")
 _HEADS_FIRST = [0, 2, 1, 3]
 _MANY_ELEMENTS, _LARGE_WEIGHT = 2048, 1 << 16
-SLOWER_FUSIONS = "SkipLayerNormFusion"
-"""Its kernel takes several times as long as the two that it replaces."""
+_FEWEST_TURNED_ROWS = 4
+
+
+def tune_options(options: Any, *, is_small: bool) -> None:
+    """Set the options of a session. Its graph `is_small` if every run needs little memory."""
+    # That kernel takes several times as long as the two that it replaces.
+    options.add_session_config_entry(
+        "optimization.disable_specified_optimizers", "SkipLayerNormFusion"
+    )
+    # The model's own order reads more results while they are still in the cache.
+    options.execution_order = type(options.execution_order).PRIORITY_BASED
+    # A plan of the memory saves time on each node, but is kept for each size, beside the memory of
+    # the run that it was made from.
+    options.enable_mem_pattern = options.enable_mem_reuse = is_small
 
 
 def tune(main: Body, *, has_one_thread: bool) -> None:
@@ -34,10 +51,26 @@ def _fixed(x: Var) -> list[int] | None:
     return sizes if x.dims is not None and len(sizes) == len(x.dims) else None
 
 
+def _is_never_emptied(source: Var, expanded: Var) -> bool:
+    if source.dims is None or expanded.dims is None or source.rank != expanded.rank:
+        return False
+    return all(
+        (isinstance(new, int) and new > 0) or (new == old and new is not None)
+        for old, new in zip(source.dims, expanded.dims, strict=True)
+    )
+
+
 def _depends_on_checks(node: OnnxNode) -> bool:
     """Whether it is a Reshape to computed sizes, which is how a result depends on the checks."""
     sizes = node.inputs[1] if node.kind == "Reshape" else None
     return sizes is not None and sizes.constant is None
+
+
+def _infer_sizes(node: OnnxNode) -> None:
+    """Give the sizes of its widest operand to an elementwise result that a rule made on its way."""
+    if node.kind in _BROADCASTING + _KEEP_SIZES and node.outputs[0].dims is None:
+        shapes = {it.dims for it in node.inputs if it is not None} - {()}
+        node.outputs[0].dims = shapes.pop() if len(shapes) == 1 else None
 
 
 class _Tuner:
@@ -48,12 +81,16 @@ class _Tuner:
         self._rewrites: dict[str, Callable[..., Var | None]] = {
             **dict.fromkeys(_RESHAPES, self._reshape),
             **dict.fromkeys([*_ACTIVATIONS, "BatchNormalization"], self._activation),
-            "Add": self._bias,
+            **dict.fromkeys(_BROADCASTING, self._with_scalars),
+            "Add": self._sum,
             "Attention": self._attention,
             "Conv": self._convolution,
             "Elu": self._elu,
+            "Gather": self._gather_columns,
             "GatherElements": self._gather,
+            "Not": self._negation,
             "PRelu": self._prelu,
+            "ReduceMin": self._least,
             "ScatterElements": self._scatter,
             "Transpose": self._transpose,
         }
@@ -71,6 +108,7 @@ class _Tuner:
 
     def _add(self, node: OnnxNode) -> None:
         g, rewrite = self.g, self._rewrites.get(node.kind) if len(node.outputs) == 1 else None
+        _infer_sizes(node)
         if (new := rewrite and rewrite(node, *node.inputs)) is None:
             g.body.nodes.append(node)
             g.makers.update(dict.fromkeys(node.outputs, node))
@@ -117,6 +155,38 @@ class _Tuner:
         result.dims, made = source.dims, self.g.makers[x]
         self._as_images |= {result} if is_image else set()
         return self.g.node(made.kind, [result, *made.inputs[1:]], [x.dtype], made.attributes)[0]
+
+    def _with_scalars(self, node: OnnxNode, *operands: Var) -> Var | None:
+        """Beside a scalar, a tensor whose last size is 1 is computed in runs of one element."""
+        g, dims = self.g, node.outputs[0].dims
+        if not dims or dims[-1] != 1 or all(it == 1 for it in dims):
+            return None
+        if not any(it.dims in ((), (1,)) for it in operands):
+            return None
+        ones = [1] * len(dims)
+        ranked = [g.reshape(it, ones) if it.dims in ((), (1,)) else it for it in operands]
+        return g.node(node.kind, ranked, [node.outputs[0].dtype], node.attributes)[0]
+
+    def _sum(self, node: OnnxNode, first: Var, second: Var) -> Var | None:
+        biased = self._bias(node, first, second)
+        return self._with_scalars(node, first, second) if biased is None else biased
+
+    def _negation(self, node: OnnxNode, x: Var) -> Var | None:
+        left = self._source(x, "GreaterOrEqual")
+        if left is None or left.dtype is not DType.int64 or self._uses[x] != 1:
+            return None
+        return self.g.op("Less", *self.g.makers[x].inputs)
+
+    def _least(self, node: OnnxNode, x: Var, *axes: Var | None) -> Var | None:
+        """Indices are checked by their least, which repeating or reshaping does not change."""
+        if any(it is not None for it in axes) or node.attributes != {"keepdims": 0}:
+            return None
+        given = x
+        while (source := self._source(x, "Expand", *_RESHAPES)) is not None:
+            if self.g.makers[x].kind == "Expand" and not _is_never_emptied(source, x):
+                break
+            x = source
+        return None if x is given else self.g.op("ReduceMin", x, keepdims=0)
 
     def _bias(self, node: OnnxNode, product: Var, bias: Var) -> Var | None:
         """The runtime would keep each reshaping around its Gemm, and a transposed copy besides."""
@@ -216,6 +286,18 @@ class _Tuner:
         if count is not None and count == rows.shape[0]:
             return column
         return g.op("Expand", column, [g.size(positions if rows in node.outputs else rows, 0), 1])
+
+    def _gather_columns(self, node: OnnxNode, table: Var, positions: Var) -> Var | None:
+        """Gather makes a call for each run of elements that it copies, so it should get rows."""
+        g, sizes, count = self.g, _fixed(table), _fixed(positions)
+        if not sizes or not count or node.attributes.get("axis", 0) not in (-1, len(sizes) - 1):
+            return None
+        rows, width, taken = math.prod(sizes[:-1]), sizes[-1], math.prod(count)
+        if rows < _FEWEST_TURNED_ROWS or 2 * taken < width or rows * taken < _MANY_ELEMENTS:
+            return None
+        columns = g.op("Transpose", self._reshaped(table, [rows, width]), perm=[1, 0])
+        picked = g.op("Gather", columns, self._reshaped(positions, [taken]), axis=0)
+        return g.reshape(g.op("Transpose", picked, perm=[1, 0]), [*sizes[:-1], *count])
 
     def _gather(self, node: OnnxNode, table: Var, positions: Var) -> Var | None:
         column = self._whole_rows(node, table, positions, node.outputs[0])

@@ -19,7 +19,7 @@ from ivalue.backends.onnx.sessions import (
     session_options,
     to_onnx,
 )
-from ivalue.backends.onnx.tuning import SLOWER_FUSIONS, tune
+from ivalue.backends.onnx.tuning import tune, tune_options
 from ivalue.backends.onnx.writer import Body, Writer
 from ivalue.backends.python.plain import PlainCode
 from ivalue.backends.python.programs import compile_templates
@@ -31,12 +31,14 @@ from ivalue.ir.nodes import Node, Value
 from ivalue.ir.program import Program
 from ivalue.operators.kernel_table import Function
 from ivalue.passes.functionalize.rewriting import functionalize
+from ivalue.runtime.engine.bound_arrays import BoundArrays, can_bind
 from ivalue.runtime.write_back import overlap
 from ivalue.types.dtypes import DType
 from ivalue.types.model import OPAQUE, ClassType, TensorType, Type
 
 _MOST_LIGHT_ELEMENTS = 150_000
 """Of all the tensors and weights in a graph."""
+_MOST_PLANNED_ELEMENTS = 1 << 23
 
 
 class VariantBuilder:
@@ -88,7 +90,8 @@ class VariantBuilder:
             source.param_node.remove_outputs(
                 [it.offset for it in source.inputs if not it.use_count]
             )
-            threads = 1 if _is_light(source) else threads
+            elements = _elements(source)
+            threads = 1 if elements <= _MOST_LIGHT_ELEMENTS and _is_sized(source) else threads
             inputs = [f"x{at}" for at in range(len(used))]
             outputs = [f"y{at}" for at in range(len(computed))]
             finish = (
@@ -96,7 +99,9 @@ class VariantBuilder:
             )
             begin = partial(_begin, has_one_thread=threads == 1)
             model = graph_model(source, inputs, outputs, self._weights, {}, begin, finish)
-            self._run(self._session(model, threads, providers), used, computed)
+            session = self._session(model, threads, providers, elements)
+            is_bound = is_on_cpu(providers) and can_bind(session)
+            (self._run_bound if is_bound else self._run)(session, used, computed)
         for target, new in self._writes:
             operands = given[target], self._values[new]
             self._values[new] = self._add("{h[0]}({0}, {1})", [_overwritten], operands, new.type)
@@ -104,12 +109,12 @@ class VariantBuilder:
         frame = replace(self._program, graph=self._graph, updated=())
         return compile_templates(frame, self._templates, code)
 
-    def _session(self, model: OnnxModel, threads: int | None, providers: Sequence[Any]) -> Session:
+    def _session(
+        self, model: OnnxModel, threads: int | None, providers: Sequence[Any], elements: float
+    ) -> Session:
         options = session_options(threads)
         if is_on_cpu(providers):
-            options.add_session_config_entry(
-                "optimization.disable_specified_optimizers", SLOWER_FUSIONS
-            )
+            tune_options(options, is_small=elements <= _MOST_PLANNED_ELEMENTS)
         try:
             session = Session(model, None, options, providers)
         except Error:
@@ -132,13 +137,24 @@ class VariantBuilder:
     def _run(self, session: Session, inputs: list[Value], outputs: list[Value]) -> None:
         given = [self._converted(to_onnx, self._values[it], it.type) for it in inputs]
         feed = ", ".join(f"'x{at}': {{{at}}}" for at in range(len(given)))
-        helpers = session.compute, session.names, session  # it holds the weights that are shared
-        results = self._add("{h[0]}({h[1]}, {{" + feed + "}}, None)", helpers, given, OPAQUE)
+        # The session holds the weights that are shared.
+        helpers = session.compute, session.names, session.run_options, session
+        results = self._add("{h[0]}({h[1]}, {{" + feed + "}}, {h[2]})", helpers, given, OPAQUE)
         for at, value in enumerate(outputs):
             result = self._add(f"{{0}}[{at}]", (), [results], value.type)
             if getattr(value.type, "dtype", None) is DType.int64:  # it comes as C's long long
                 result = self._add("{0}.view({h[0]})", [np.dtype(np.int64)], [result], value.type)
             self._values[value] = self._converted(from_onnx, result, value.type)
+
+    def _run_bound(self, session: Session, inputs: list[Value], outputs: list[Value]) -> None:
+        parts = self._add("{h[0]}.parts", [BoundArrays(session)], [], OPAQUE)
+        for at, value in enumerate(inputs):
+            store = self._graph.add("ivalue::template", [parts, self._values[value]])
+            self._templates[store] = Template(f"{{0}}[{at}][...] = {{1}}", is_statement=True)
+        helpers = session.compute_bound, session.run_options
+        self._add(f"{{h[0]}}({{0}}[{len(inputs + outputs)}], {{h[1]}})", helpers, [parts], OPAQUE)
+        for at, value in enumerate(outputs, len(inputs)):
+            self._values[value] = self._add(f"{{0}}[{at}].copy()", (), [parts], value.type)
 
     def _require_apart(self, used: list[Value]) -> None:
         """A functional program takes what it writes to share no memory with what it reads."""
@@ -150,19 +166,26 @@ class VariantBuilder:
             self._add(f"{{h[0]}}({len(written)}, {listed})", [_check_apart], arrays, OPAQUE)
 
 
-def _is_light(graph: Graph) -> bool:
-    """Whether every run is too short to gain from threads. One thread allows faster scatters."""
+def _elements(graph: Graph) -> float:
+    """Return about how many elements all the tensors of a run have: infinite for open sizes."""
     given = [size for it in graph.inputs for size in getattr(it.type, "shape", None) or ()]
-    if not all(isinstance(size, int) for size in given) or graph.find_all("prim::Loop"):
-        return False
+    if not all(isinstance(size, int) for size in given):
+        return math.inf
     # A size that the data decides, such as a count of edges, is mostly near one of the inputs'.
     guess, total = max(given, default=1), 0
     for value in (it for node in graph.walk() for it in node.outputs):
-        if isinstance(value.type, ClassType):  # packed weights, whose size no type tells
-            return False
         shape = getattr(value.type, "shape", None) or ()
         total += math.prod(size if isinstance(size, int) else guess for size in shape)
-    return total <= _MOST_LIGHT_ELEMENTS
+    return total
+
+
+def _is_sized(graph: Graph) -> bool:
+    """Whether the elements tell how long a run takes, as they do not for loops and packed weights.
+
+    A short one gains nothing from threads, and one thread allows faster scatters.
+    """
+    types = (it.type for node in graph.walk() for it in node.outputs)
+    return not (graph.find_all("prim::Loop") or any(isinstance(it, ClassType) for it in types))
 
 
 def _begin(g: Writer, has_one_thread: bool) -> None:
