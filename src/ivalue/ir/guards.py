@@ -5,11 +5,30 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from ivalue.errors import Attribute
+from ivalue.values.tree.tuples import tuple_like
+
 Path = tuple[Any, ...]
 """Where a value is when a call starts: the position of an argument, then the steps into it.
 
 A step is an `errors.Attribute`, or else the position or key of an item.
 """
+
+
+def follow(value: Any, steps: Path) -> Any:
+    """Return what some steps lead to. A whole path leads from the arguments of a call."""
+    for step in steps:
+        value = (vars(value) if type(step) is Attribute else value)[step]
+    return value
+
+
+def with_item(container: Any, steps: Path, item: Any) -> Any:
+    """Return a copy of nested lists, tuples and dicts that has `item` where the steps lead."""
+    if not steps:
+        return item
+    items = dict(container) if isinstance(container, dict) else list(container)
+    items[steps[0]] = with_item(items[steps[0]], steps[1:], item)
+    return tuple_like(container, items) if isinstance(container, tuple) else items
 
 
 class Check(Enum):

@@ -18,9 +18,9 @@ from ivalue.backends.python.programs import (
     compile_body,
     compile_consuming,
     compile_guards,
-    values_at,
 )
 from ivalue.ir.graph import Graph
+from ivalue.ir.guards import follow
 from ivalue.operators.build_lock import BUILD_LOCK
 from ivalue.operators.kernel_table import Function
 from ivalue.passes.layouts import Layout, has_layout
@@ -67,7 +67,7 @@ class Variant:
         """Serve the call that it was made for."""
         if self.knows_layouts:
             return self.body(*arguments)
-        return self.body(*values_at(self._signature.inputs, arguments))
+        return self.body(*[follow(arguments, path) for path in self._signature.inputs])
 
 
 class Variants:

@@ -25,7 +25,7 @@ from ivalue.types.model import (
     TupleType,
     Type,
 )
-from ivalue.types.relations import alternatives, unify, union
+from ivalue.types.relations import alternatives, only_alternative, unify, union
 
 _BUILTINS = {
     "int": "aten::Int",
@@ -90,7 +90,7 @@ class Expressions(Emitter):
                     return results[0]
                 return self._tuple(results, node) if results else self.constant(None)
             case ast.List(elts=items):
-                declared = self._choice(hint, ListType)
+                declared = hint and only_alternative(hint, ListType)
                 values = [self.value(item, declared and declared.parts[0]) for item in items]
                 made = declared or ListType(self.type_of_mix(values))
                 values = [self.as_declared(value, made.parts[0]) for value in values]
@@ -98,7 +98,7 @@ class Expressions(Emitter):
             case ast.Tuple(elts=items):
                 return self._tuple([self.value(item) for item in items], node)
             case ast.Dict():
-                return self._dict(node, self._choice(hint, DictType))
+                return self._dict(node, hint and only_alternative(hint, DictType))
             case ast.Attribute():
                 return self.attributes(self.value(node.value), self.line.attribute_of(node), node)
             case ast.Subscript():
@@ -137,11 +137,6 @@ class Expressions(Emitter):
                 result = model.STR if name == "name" else value_type
                 return self.add(f"prim::Enum{name.title()}", [value], [result], at).output
         return self.type_error(f"{value.type} has no attribute {name[:80]!r}", at)[0]
-
-    @staticmethod
-    def _choice(hint: Type | None, sort: type[Type]) -> Type | None:
-        fitting = [choice for choice in alternatives(hint or model.ANY) if isinstance(choice, sort)]
-        return fitting[0] if len(fitting) == 1 else None
 
     def type_of_mix(self, values: Sequence[Value], default: Type = model.TENSOR) -> Type:
         """Return the type of a mix of values, among which a float shows what the literals are."""

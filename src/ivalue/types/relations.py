@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import TypeVar
 
 from ivalue import limits
 from ivalue.errors import ConversionError
@@ -34,6 +35,8 @@ from ivalue.types.model import (
     UnionType,
     WrapperType,
 )
+
+T = TypeVar("T", bound=Type)
 
 # Torch prints the members of a union in the order of its own list of type kinds.
 _UNION_ORDER = {
@@ -79,6 +82,12 @@ def with_parts(declared: Type, parts: Sequence[Type]) -> Type:
 def alternatives(declared: Type) -> tuple[Type, ...]:
     """Return the members of a union or optional, and any other type alone."""
     return declared.members if isinstance(declared, ChoiceType) else (declared,)
+
+
+def only_alternative(declared: Type, sort: type[T]) -> T | None:
+    """Return the one list, tuple or dict type that `declared` admits, if there is just one."""
+    found = [member for member in alternatives(declared) if isinstance(member, sort)]
+    return found[0] if len(found) == 1 else None
 
 
 def optional(item: Type) -> Type:

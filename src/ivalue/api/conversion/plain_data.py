@@ -37,12 +37,12 @@ _ITEMS_PER_CONTAINER = 16  # each later walk spends that much longer on a list t
 _ITEMS_PER_BYTE = 5
 
 
-def clean(value: Any, base: Path = ()) -> tuple[Any, list[Omission]]:
+def clean(value: Any) -> tuple[Any, list[Omission]]:
     """Return `value` as plain data on the CPU, and what that lacks. No tensor is copied.
 
-    A module becomes its state dict. `base` is the path of `value` in the file.
+    A module becomes its state dict.
     """
-    cleaner = Cleaner(base)
+    cleaner = Cleaner(())
     return cleaner.run(value), cleaner.losses()
 
 

@@ -12,6 +12,7 @@ from ivalue.backends.onnx.models import OnnxModel, Port
 from ivalue.backends.onnx.sessions import Session
 from ivalue.backends.onnx.writer import MOVING
 from ivalue.errors import Error, ExportError, brief
+from ivalue.ir.guards import follow
 from ivalue.ir.structures import Structure, flatten, rebuild
 from ivalue.kernels.support.casting import widen
 from ivalue.types.dtypes import DType
@@ -141,7 +142,7 @@ class Checker:
         self._state = found[len(found) - len(self._state) :]
         assert program.result is not None
         parts = [(program.result, expected)]
-        parts += [(it.structure, _attribute(self._module, it.path)) for it in program.state]
+        parts += [(it.structure, follow(self._module, it.path[1:])) for it in program.state]
         results, ports = iter(found), iter(self._model.outputs)
         for structure, value in parts:
             if problem := self._problem(structure, value, results, ports):
@@ -201,9 +202,3 @@ class Checker:
             return f"differs by {error / step:.0f} steps of its quantization; {most} are allowed"
         self.largest_difference = max(self.largest_difference, share)
         return None
-
-
-def _attribute(module: Any, path: tuple[Any, ...]) -> Any:
-    for step in path[1:]:
-        module = module[step] if isinstance(module, list | tuple | dict) else vars(module)[step]
-    return module

@@ -17,7 +17,7 @@ from ivalue.backends.onnx.writer import Writer
 from ivalue.errors import BindError, UsageError, describe
 from ivalue.exported.expressions import Expression, Symbol, evaluate, solved, variables_of
 from ivalue.exported.module import ExportedModule
-from ivalue.ir.guards import Check, Path
+from ivalue.ir.guards import Check, Path, follow, with_item
 from ivalue.operators.build_lock import BUILD_LOCK
 from ivalue.passes.specialize.specializer import parameter_names
 from ivalue.runtime.methods import ScriptMethod
@@ -118,7 +118,7 @@ class Subject:
             for dim, size in enumerate(int(evaluate(it, sizes)) for it in shape):
                 if size != array.shape[dim]:
                     array = np.take(array, range(size), dim, mode="wrap")
-            call = _replaced(call, (path[0] - 1, *path[1:]), array)
+            call = with_item(call, (path[0] - 1, *path[1:]), array)
         return call
 
 
@@ -224,15 +224,4 @@ def other_sizes(size: int) -> Iterator[int]:
 
 
 def value_at(call: Call, path: Path) -> Any:
-    value = call[path[0] - 1]
-    for step in path[1:]:
-        value = value[step] if isinstance(value, list | tuple | dict) else getattr(value, step)
-    return value
-
-
-def _replaced(container: Any, steps: Sequence[Any], leaf: Any) -> Any:
-    if not steps:
-        return leaf
-    items = dict(container) if isinstance(container, dict) else list(container)
-    items[steps[0]] = _replaced(items[steps[0]], steps[1:], leaf)
-    return tuple.__new__(type(container), items) if isinstance(container, tuple) else items
+    return follow(call[path[0] - 1], path[1:])

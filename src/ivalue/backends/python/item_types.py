@@ -15,7 +15,7 @@ from ivalue.ir import primitives
 from ivalue.ir.linking import Linker
 from ivalue.ir.nodes import Node
 from ivalue.types.model import ANY, DictType, ListType, TupleType, Type
-from ivalue.types.relations import alternatives, erase, is_subtype
+from ivalue.types.relations import alternatives, erase, is_subtype, only_alternative
 from ivalue.values.identity_dict import DICTS
 
 _FEW = 16
@@ -72,9 +72,9 @@ def _may_be(value: Any, wanted: Type) -> bool:
 
 def is_instance(value: Any, types: Sequence[Type], linker: Linker, declared: Type) -> bool:
     """Answer `prim::isinstance` from the value, its declared type and what has been noted of it."""
-    if isinstance(value, (list, *DICTS)) and ANY not in (possible := alternatives(declared)):
+    if isinstance(value, (list, *DICTS)) and ANY not in alternatives(declared):
         family = ListType if isinstance(value, list) else DictType
-        if len(fitting := [it for it in possible if isinstance(it, family)]) == 1:
-            note_item_type(value, fitting[0])
+        if found := only_alternative(declared, family):
+            note_item_type(value, found)
     members = [member for type in types for member in alternatives(type)]
     return primitives.is_instance(value, [it for it in members if _may_be(value, it)], linker)

@@ -8,9 +8,9 @@ means nothing to anyone else afterwards.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache, reduce
+from functools import cache
 from typing import Any
 
 from ivalue.backends.python.codegen import generate
@@ -63,13 +63,6 @@ def compile_guards(program: Program, body: Function, code: PlainCode) -> Functio
     graph.add_output(call.output)
     templates = {call: call_of(body, len(program.inputs))}
     return compile_templates(replace(program, graph=graph), templates, code)
-
-
-def values_at(paths: Iterable[Path], arguments: Sequence[Any]) -> list[Any]:
-    def step(holder: Any, key: Any) -> Any:
-        return (vars(holder) if type(key) is Attribute else holder)[key]
-
-    return [reduce(step, path, arguments) for path in paths]
 
 
 def compile_templates(program: Program, templates: dict[Node, Template], code: Callees) -> Function:

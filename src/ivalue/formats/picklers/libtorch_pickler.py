@@ -36,7 +36,7 @@ from ivalue.tensors.torch_records import as_record
 from ivalue.types import model
 from ivalue.types.dtypes import DType, Layout
 from ivalue.types.model import ANY, ClassType, DictType, EnumType, ListType, TupleType, Type
-from ivalue.types.relations import alternatives, erase, with_parts
+from ivalue.types.relations import erase, only_alternative, with_parts
 from ivalue.values.cells import Cell
 from ivalue.values.class_registry import find_by_class
 from ivalue.values.foreign import Foreign
@@ -141,8 +141,8 @@ class LibtorchPickler(Pickler):
         elif isinstance(node, DICTS):
             yield from self._dict(node, self._type_of(node, DictType, declared))
         elif isinstance(node, tuple):
-            fits = [t for t in alternatives(declared) if isinstance(t, TupleType)]
-            types = fits[0].items if len(fits) == 1 and len(fits[0].items) == len(node) else None
+            found = only_alternative(declared, TupleType)
+            types = found.items if found and len(found.items) == len(node) else None
             yield from self._tuple(self._typed(enumerate(node), types or repeat(ANY)), len(node))
         else:
             yield from self._leaf(node)
@@ -150,8 +150,7 @@ class LibtorchPickler(Pickler):
         return self._store()
 
     def _type_of(self, node: Any, sort: type[Type], declared: Type) -> Any:
-        fits = [choice for choice in alternatives(declared) if isinstance(choice, sort)]
-        return fits[0] if len(fits) == 1 else self._inference.infer(node)[0]
+        return only_alternative(declared, sort) or self._inference.infer(node)[0]
 
     def _tag(self, declared: Type) -> bytes:
         tagged = declared if self._object_state else _without_definitions(declared)

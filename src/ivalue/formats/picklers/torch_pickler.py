@@ -54,6 +54,7 @@ from ivalue.values.foreign import Foreign
 from ivalue.values.identity_dict import DICTS
 from ivalue.values.leaves import is_device, python_number
 from ivalue.values.objects import Box, EnumValue, Object
+from ivalue.values.tree.node import attribute_entries
 from ivalue.values.tree.structure import children, is_namespace
 from ivalue.values.tree.walker import SAME_PLACE, Visit, at_once
 
@@ -303,7 +304,7 @@ class TorchPickler(Pickler):
 
     def _attributes(self, attributes: Any) -> Visit[Any]:
         self._emit(EMPTY_DICT)
-        return self._assign(_attribute_entries(attributes.items()))
+        return self._assign(attribute_entries(attributes.items()))
 
     def _rebuild(self, tensor: Any, info: TensorInfo, between: bytes = b"") -> Iterable[Any]:
         """Write the function that rebuilds `tensor`, then `between`, then its arguments."""
@@ -341,10 +342,6 @@ def _refuse_tensor_attributes(container: Any) -> None:
             raise UnsupportedValueError(
                 f"{describe(container)} is saved as its items, which would lose this tensor"
             ).at(Attribute(name))
-
-
-def _attribute_entries(pairs: Iterable[tuple[Any, Any]]) -> Iterable[tuple[Any, Any]]:
-    return ((Attribute(name) if type(name) is str else name, value) for name, value in pairs)
 
 
 def _script_object(name: str, state: Any) -> Recipe:

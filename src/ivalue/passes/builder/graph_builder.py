@@ -237,7 +237,7 @@ class Builder:
         return self._constants[key]
 
     def value_of(self, handle: Handle, wanted: Type | None = None) -> Value:
-        """Return a value that holds `handle`. `wanted` settles the type of a list."""
+        """Return a value that holds `handle`. `wanted` decides the type of a list."""
         if wanted is model.SCALAR and type_of(handle) is model.BOOL:  # a graph's Scalar is no bool
             return self.value_of(self.call("Int.bool", [handle], {}))
         if isinstance(handle, Tensor | Unknown):
@@ -249,10 +249,8 @@ class Builder:
             is_float = model.FLOAT in options and handle.__class__ is int
             return self.constant(float(handle) if is_float else handle)
         sort = ListType if isinstance(handle, list) else TupleType
-        fitting = [it for it in options if isinstance(it, sort)]
-        type = (
-            fitting[0] if fitting and not isinstance(handle, TypedTuple) else erase(type_of(handle))
-        )
+        found = [it for it in options if isinstance(it, sort)]
+        type = found[0] if found and not isinstance(handle, TypedTuple) else erase(type_of(handle))
         if sort is TupleType:
             items = list(map(self.value_of, handle, type.parts))
             return self.append(Node("prim::TupleConstruct", items, [type])).output

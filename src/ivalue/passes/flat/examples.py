@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ivalue.ir.guards import Path
+from ivalue.ir.guards import Path, with_item
 from ivalue.ir.program import dotted_name
 from ivalue.ir.structures import keys_of
 
@@ -78,21 +78,12 @@ def varied_calls(
     Those numbers are the floats that have had a second value, and the ints that have had more than
     `most_fixed_ints` values. `seen` starts with this call.
     """
-    others = {}
+    other = arguments
     for path, number in seen[0].numbers.items():
         values = {it.numbers[path] for it in seen} - {number}
         if len(values) >= (most_fixed_ints if type(number) is int else 1):
-            others[path] = values.pop()
-    return [arguments, _with_leaves(arguments, (), others)] if others else [arguments]
-
-
-def _with_leaves(value: Any, path: Path, leaves: dict[Path, Any]) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_leaves(it, (*path, key), leaves) for key, it in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_with_leaves(it, (*path, at), leaves) for at, it in enumerate(value)]
-        return items if isinstance(value, list) else tuple.__new__(type(value), items)
-    return leaves.get(path, value)
+            other = with_item(other, path, values.pop())
+    return [arguments] if other is arguments else [arguments, other]
 
 
 def likely_to_change(arguments: Sequence[Any]) -> set[tuple[Path, int]]:

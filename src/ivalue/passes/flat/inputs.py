@@ -24,7 +24,7 @@ from ivalue.tensors.basics import dtype_of, is_tensor
 from ivalue.tensors.devices import Device
 from ivalue.types import model
 from ivalue.types.model import DictType, ListType, TensorType, TupleType, Type
-from ivalue.types.relations import alternatives
+from ivalue.types.relations import only_alternative
 from ivalue.types.sizes import Size, symbol
 from ivalue.values.inference import infer
 from ivalue.values.leaves import ATOM_TYPES
@@ -187,8 +187,7 @@ class CallStart(Attributes):
     ) -> Term:
         residual, payload, keys = self._typed, examples[0], keys_of(examples[0])
         sort = {list: ListType, dict: DictType}.get(payload.__class__, TupleType)
-        types = [it for it in alternatives(declared) if isinstance(it, sort)]
-        type = types[0] if len(types) == 1 else infer(payload)[0]
+        type = only_alternative(declared, sort) or infer(payload)[0]
         if sort is DictType:
             residual.guard(Check.KEYS, path, keys)
         else:

@@ -22,7 +22,7 @@ from ivalue.tensors.basics import is_tensor
 from ivalue.tensors.bridge import require_torch
 from ivalue.tensors.tensor_record import UNDEFINED
 from ivalue.types.model import TENSOR, ListType, OptionalType, TupleType, Type
-from ivalue.types.relations import alternatives
+from ivalue.types.relations import only_alternative
 from ivalue.values.objects import Object
 
 _MOST_VALUES = 4
@@ -192,11 +192,10 @@ class Assumptions:
 
     def _sequence(self, payload: Any, declared: Type, path: Path, is_attribute: bool) -> Term:
         residual, is_list = self._residual, isinstance(payload, list)
-        sort = ListType if is_list else TupleType
-        types = [member for member in alternatives(declared) if isinstance(member, sort)]
-        parts = types[0].parts * (len(payload) if is_list else 1) if len(types) == 1 else None
+        found: Type | None = only_alternative(declared, ListType if is_list else TupleType)
+        parts = found.parts * (len(payload) if is_list else 1) if found else ()
         is_short = len(payload) <= (LONGEST_LIST if is_attribute else _LONGEST_ARGUMENT)
-        if parts is None or len(parts) != len(payload) or not is_short:
+        if found is None or len(parts) != len(payload) or not is_short:
             return self._unknown(path, declared)
         if not self._history.admits(path, "length", len(payload)):
             return self._unknown(path, declared)
@@ -206,4 +205,4 @@ class Assumptions:
             for at, (item, part) in enumerate(zip(payload, parts, strict=True))
         ]
         content = residual.outside_lists if is_list else None
-        return Term(types[0], residual.load(path, types[0]), items=items, content=content)
+        return Term(found, residual.load(path, found), items=items, content=content)

@@ -15,7 +15,7 @@ import numpy as np
 
 from ivalue.errors import Attribute
 from ivalue.ir.graph import Graph
-from ivalue.ir.guards import Check, Guard, Path
+from ivalue.ir.guards import Check, Guard, Path, follow
 from ivalue.ir.nodes import Node
 from ivalue.ir.program import State
 from ivalue.ir.structures import flatten, is_same_constant
@@ -102,11 +102,9 @@ class History:
 def value_at(owner: Any, path: Path) -> Any:
     """Return what is at a path that starts at the method's object."""
     try:
-        for step in path[1:]:
-            owner = vars(owner)[step] if type(step) is Attribute else owner[step]
+        return follow(owner, path[1:])
     except (LookupError, TypeError):
         return _ABSENT
-    return owner
 
 
 def with_lifted(graph: Graph, owner: Any, paths: Sequence[Path]) -> Graph:
