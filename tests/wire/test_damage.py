@@ -121,6 +121,14 @@ def test_floats_in_a_damaged_view_do_not_spoil_later_messages(field):
     assert np.array_equal(ivalue.decode([header, pool]), view)
 
 
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_messages_of_one_layout_share_no_memory(library):
+    messages = [ivalue.dumps([np.full(3, n), np.array(n), np.ones(0)]) for n in range(20)]
+    arrived = [ivalue.loads(data, tensors=library) for data in messages]
+    for n, tensors in enumerate(arrived):
+        assert [each.tolist() for each in tensors] == [[n] * 3, n, []]
+
+
 def test_bytes_of_the_wrong_length():
     data = ivalue.dumps(np.ones(2))
     with pytest.raises(WireError, match="cut short"):

@@ -165,8 +165,13 @@ def test_a_value_that_changes_between_messages_is_written_as_it_is_now(seed):
 
 def test_threads_share_plans_and_layouts():
     def count_wrong(number):
-        values = [(np.full(n % 3 + number, n), {str(number % 6): n}) for n in range(300)]
-        return sum(repr(ivalue.loads(ivalue.dumps(value))) != repr(value) for value in values)
+        wrong = 0
+        for n in range(100):
+            # NumPy lets other threads run while it copies so many elements.
+            rows = [np.full(4000 + n % 2, number * 100 + n) for _ in range(8)]
+            arrived, facts = ivalue.loads(ivalue.dumps((rows, {str(number % 6): n})))
+            wrong += not np.array_equal(arrived, rows) or facts != {str(number % 6): n}
+        return wrong
 
     with ThreadPoolExecutor(4) as pool:
         assert not any(pool.map(count_wrong, range(8)))

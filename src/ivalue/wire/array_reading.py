@@ -31,22 +31,19 @@ _TINY_POOL_BYTES = 4096
 _BYTE = np.dtype(np.uint8)
 _NO_NAME: Any = object()
 
-_Place: TypeAlias = tuple[tuple[int, ...], np.dtype[Any], int, _ToTorch | None]
-"""The shape, dtype and offset of an array in the pool, and what makes it a torch tensor."""
-
 
 class _Layout(NamedTuple):
-    """Where the small arrays of a valid message lay in its pool."""
+    """A copy of a valid message's pool, with its views. The next message is copied over it."""
 
-    entries: list[Any]
-    start: int
-    library: Library | None
-    places: list[_Place]
+    key: tuple[list[Any], int, Library | None]
+    """The entries, the offset of the first, and the library."""
+    pool: memoryview
+    views: list[tuple[Array, _ToTorch | None]]
 
 
 _layouts: dict[int, _Layout] = {}
 """By the size of the pool. A stream repeats a few layouts, which need checking only once."""
-_MOST_LAYOUTS, _MOST_PLACES = 8, 2000
+_MOST_LAYOUTS, _MOST_CACHED_ENTRIES, _MOST_CACHED_BYTES = 8, 2000, 1 << 21
 _READS_PER_LAYOUT = 7
 """Only one new layout in so many is kept, so that those which never recur cost little."""
 _reads = count()
@@ -104,33 +101,38 @@ def _read_pool(
     """Copy out the arrays that fill the one buffer left, if there is one, from byte `start`."""
     pool: Any
     (pool,) = buffers or (b"",)
-    pool_bytes, tensors = len(pool), []
-    if pool_bytes < _TINY_POOL_BYTES:  # NumPy raises and catches an error for a read-only buffer
+    pool_bytes, key, tensors = len(pool), (entries, start, library), []
+    # It is out of the cache while in use, so that no other thread writes to its pool.
+    if known := _layouts.pop(pool_bytes, None):
+        if known.key == key:
+            known.pool[:] = pool
+            for view, as_torch in known.views:
+                tensors.append(view.copy() if as_torch is None else as_torch(view.copy()))
+        _layouts[pool_bytes] = known
+        if tensors:
+            return tensors
+    is_small = pool_bytes <= _MOST_CACHED_BYTES and 0 < len(entries) <= _MOST_CACHED_ENTRIES
+    will_cache = is_small and not next(_reads) % _READS_PER_LAYOUT
+    # For each array of a read-only buffer, NumPy raises and catches an error.
+    if will_cache or pool_bytes < _TINY_POOL_BYTES:
         pool = bytearray(pool)
-    known = _layouts.get(pool_bytes)
-    if known and known.entries == entries and known.start == start and known.library == library:
-        for shape, dtype, offset, as_torch in known.places:
-            array = ndarray(shape, dtype, pool, offset).copy()
-            tensors.append(array if as_torch is None else as_torch(array))
-        return tensors
-    places: list[_Place] | None = None if next(_reads) % _READS_PER_LAYOUT else []
-    used, last_name = start, _NO_NAME
+    used, last_name, views = start, _NO_NAME, []
     for name, shape in entries:
         if name != last_name:  # neighbours mostly have one dtype
             dtype, as_torch = _element(last_name := name, library)
-        array = ndarray(shape, dtype, pool, used)
-        if places is not None:
-            places.append((array.shape, dtype, used, as_torch))
-        used += (array.nbytes + _SLACK) & ~_SLACK
+        view = ndarray(shape, dtype, pool, used)
+        used += (view.nbytes + _SLACK) & ~_SLACK
         if used > pool_bytes:  # NumPy's own check can overflow
             break
-        tensors.append(array.copy() if as_torch is None else as_torch(array.copy()))
+        tensors.append(view.copy() if as_torch is None else as_torch(view.copy()))
+        if will_cache:
+            views.append((view, as_torch))
     if used != pool_bytes:
         raise WireError(f"expected {used} bytes of small tensors, got {pool_bytes}")
-    if places and len(places) <= _MOST_PLACES:
+    if will_cache:
         if len(_layouts) >= _MOST_LAYOUTS:
             _layouts.clear()
-        _layouts[pool_bytes] = _Layout(entries, start, library, places)
+        _layouts[pool_bytes] = _Layout(key, memoryview(pool), views)
     return tensors
 
 
