@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 
 import ivalue
 from tests.files.making import saved, zipped
+from tests.saving.support import command
 
 STATE = {"zeros": torch.zeros(2000), "w": torch.arange(3.0)}
 DANGEROUS = pickle.dumps(eval, 2)
@@ -126,3 +127,42 @@ def test_one_file_of_a_distributed_checkpoint_points_to_its_folder(state, tmp_pa
     with pytest.raises(ivalue.Error, match=r"one rank's part.* its folder"):
         ivalue.convert(tmp_path / "__0_0.distcp", tmp_path / "out.pt")
     assert ivalue.verify(tmp_path / "__0_0.distcp").status != "damaged"
+
+
+@pytest.mark.parametrize("held", [["a"], ["unlisted"], ["c", "a"]])
+def test_a_shard_from_elsewhere_is_not_taken_for_one_without_its_tied_weights(held, tmp_path):
+    homes = {"a": "1.safetensors", "b": "2.safetensors", "c": "2.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    ivalue.save({"a": STATE["w"]}, tmp_path / "1.safetensors")
+    ivalue.save(dict.fromkeys(held, STATE["w"]), tmp_path / "2.safetensors")
+    with pytest.raises(ivalue.FormatError, match="lacks 'b' and holds other tensors"):
+        ivalue.load(tmp_path)
+    assert ivalue.verify(tmp_path).status == "damaged"
+    for kept in [], ["c"]:
+        ivalue.save(dict.fromkeys(kept, STATE["w"]), tmp_path / "2.safetensors")
+        assert list(ivalue.load(tmp_path)) == ["a", *kept]
+
+
+def test_a_component_whose_weights_were_not_downloaded_is_named(caplog):
+    configs = dict.fromkeys(["model_index.json", "vae/config.json", "unet/config.json"], b"{}")
+    found = ivalue.load(zipped(configs | {"unet/diffusion_pytorch_model.bin": saved(STATE)}))
+    assert list(found) == ["unet"] and caplog.messages == ["the component 'vae' has no weights"]
+
+
+def test_verify_takes_a_configuration_as_the_member():
+    files = {"config.json": b'{"auto_map": {"AutoModel": "a.B"}}', "notes.json": b"{}"}
+    assert ivalue.verify(zipped(files), member="config.json").status == "flagged"
+    assert ivalue.verify(zipped(files), member="notes.json").status == "clean"
+
+
+def test_folders_that_differ_only_beside_their_main_weights_do_not_agree(tmp_path, capsys):
+    for side, value in ("a", 1.0), ("b", 1.0), ("c", 1.5):
+        (tmp_path / side / "2_Dense").mkdir(parents=True)
+        ivalue.save(STATE, tmp_path / side / "model.safetensors")
+        ivalue.save({"w": torch.tensor([value])}, tmp_path / side / "2_Dense/model.safetensors")
+        torch.save({"output_dir": side}, tmp_path / side / "training_args.bin")
+    status, text = command(capsys, "diff", tmp_path / "a", tmp_path / "b")
+    assert status == 0 and "2_Dense" not in text and "training_args.bin" in text
+    status, text = command(capsys, "diff", tmp_path / "a", tmp_path / "c", "--depth", "1")
+    assert status == 1 and "['2_Dense/model.safetensors']: this file differs in 1 tensor" in text
+    assert command(capsys, "diff", tmp_path / "a", tmp_path / "c", "--atol", "1")[0] == 0

@@ -40,6 +40,7 @@ def test_samples_equal_their_librarys_merge(cases, name, tmp_path):
     for path in root.glob(f"{name}.*.safetensors"):
         right |= ivalue.load(path)
     require_joined(root / name, right, tmp_path)
+    assert ivalue.verify(root / name).findings == []
     require_joined(shutil.make_archive(tmp_path / "all", "gztar", root, name), right, tmp_path)
 
 

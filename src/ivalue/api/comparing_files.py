@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -15,8 +17,11 @@ from ivalue.api.input_facts import Progress, size_on_disk, unused_lines
 from ivalue.api.loading import read_any
 from ivalue.api.nested_files import with_nested
 from ivalue.api.opening import unread_value
-from ivalue.errors import UsageError, format_path, printable, some_of
-from ivalue.formats.reading import Access, Reading
+from ivalue.display.quantities import counted
+from ivalue.errors import MissingFileError, UsageError, format_path, printable, some_of
+from ivalue.formats.account import Account
+from ivalue.formats.file_kinds import CHECKPOINT_KINDS, NoCheckpointError
+from ivalue.formats.reading import Access, Reading, UnreadFormatError
 from ivalue.storage.source import Readable
 from ivalue.storage.urls import is_url
 from ivalue.tensors.refs import TensorRef
@@ -74,13 +79,7 @@ def compare_files(
     """`options` are those of `diff`."""
     with ExitStack() as files:
         (left, left_reading), (right, right_reading) = _read(a, files), _read(b, files)
-        notes = [
-            *unused_lines(left_reading.account, f"not compared in {a.name}"),
-            *unused_lines(right_reading.account, f"not compared in {b.name}"),
-        ]
         left_is_flat, right_is_flat = map(_is_safetensors, (left_reading, right_reading))
-        if left_is_flat and right_is_flat:
-            notes += _metadata_notes(left_reading.metadata, right_reading.metadata)
         # Where one side cannot hold what the other does, only their tensors can be compared.
         unlike = left_is_flat != right_is_flat or is_any_module(left) != is_any_module(right)
         not_tensors, outside_state = list[str](), list[str]()
@@ -90,7 +89,40 @@ def compare_files(
             not_tensors = [name for name in others if name not in left or name not in right]
         with progress(_nbytes(left)) as advance:
             differences = diff(left, right, progress=advance, **options)
+    if not differences and all(map(_is_whole_folder, (a, b))):
+        differences += _beside(a, b, left_reading.account, right_reading.account, progress, options)
+    notes = [
+        *unused_lines(left_reading.account, f"not compared in {a.name}"),
+        *unused_lines(right_reading.account, f"not compared in {b.name}"),
+    ]
+    if left_is_flat and right_is_flat:
+        notes += _metadata_notes(left_reading.metadata, right_reading.metadata)
     return Comparison(differences, not_tensors, outside_state, notes)
+
+
+def _is_whole_folder(side: Side) -> bool:
+    is_whole = side.member is None and side.part is None
+    return is_whole and isinstance(side.source, str) and os.path.isdir(side.source)
+
+
+def _beside(
+    a: Side, b: Side, left: Account, right: Account, progress: Progress, options: dict[str, Any]
+) -> Iterator[Difference]:
+    """Compare the tensors of the checkpoints that both folders hold beside their equal values.
+
+    A model may have more weights than its main file: a further layer, adapter or network.
+    """
+    theirs = {part.name for part in right.unused if part.kind in CHECKPOINT_KINDS}
+    for name in [p.name for p in left.unused if p.kind in CHECKPOINT_KINDS and p.name in theirs]:
+        sides = (side._replace(source=os.path.join(str(side.source), name)) for side in (a, b))
+        try:
+            found = compare_files(*sides, only_tensors=True, progress=progress, **options)
+        except (UsageError, NoCheckpointError, UnreadFormatError, MissingFileError):
+            continue  # it has no tensors to compare, and stays among the unused
+        del left.parts[name], right.parts[name]
+        if count := len(found.differences):
+            detail = f"this file differs in {counted(count, 'tensor')}; --member compares it"
+            yield Difference((name,), "changed", None, None, detail)
 
 
 def _read(side: Side, files: ExitStack) -> tuple[Any, Reading]:

@@ -20,13 +20,13 @@ from ivalue.api.shards import earlier_shards, shard_bytes
 from ivalue.errors import UnsupportedValueError, UsageError
 from ivalue.formats.account import Account
 from ivalue.formats.array_bytes import CastOverflowError
+from ivalue.formats.file_kinds import CHECKPOINT_KINDS
 from ivalue.formats.reading import Access, Reading
 from ivalue.storage.replacement import AnyPath
 from ivalue.storage.source import Readable
 from ivalue.tensors.casting import cast_target
 from ivalue.values.collector import collector_paused
 
-_CHECKPOINT_KINDS = ("zip", "legacy", "safetensors")
 _LAYOUT_METADATA = ("DCP_SHARDING_INFO", "DCP_VERSION")  # says which tensors one shard holds
 
 
@@ -140,7 +140,7 @@ def _refuse_to_replace(paths: Iterable[str]) -> None:
 def _unused(account: Account) -> list[Omission]:
     """Name the files and members that were not read. A checkpoint among them may hold tensors."""
     return [
-        Omission((part.name,), part.reason, None, has_tensors=part.kind in _CHECKPOINT_KINDS)
+        Omission((part.name,), part.reason, None, has_tensors=part.kind in CHECKPOINT_KINDS)
         for part in account.unused
     ]
 

@@ -21,6 +21,7 @@ from ivalue.formats.audit.findings import STATUSES
 from ivalue.formats.file_kinds import HEAD_BYTES, kind_of
 from ivalue.formats.opening import read_input
 from ivalue.formats.reading import Access, Reading
+from ivalue.formats.sharded import index
 from ivalue.storage.folders import Folder
 from ivalue.storage.locating import locate
 from ivalue.storage.source import Readable, Source
@@ -83,7 +84,7 @@ def verify(
 def _is_index(found: Source | Folder) -> bool:
     if isinstance(found, Folder) or kind_of(found.peek(0, HEAD_BYTES)) != "json":
         return False
-    return ".index." in os.path.basename(found.name) or b'"weight_map"' in found.peek(0, 1 << 20)
+    return index.is_index(found)
 
 
 def _read(

@@ -105,7 +105,9 @@ _OTHERS = (
     ),
 )
 COMPRESSIONS = ("gzip", "bzip2", "xz", "lzma")
-READ_KINDS = ("zip", "safetensors", "legacy", "tar", "pickle", *COMPRESSIONS)
+CHECKPOINT_KINDS = ("zip", "safetensors", "legacy")
+"""The kinds of file that are likely to hold tensors."""
+READ_KINDS = (*CHECKPOINT_KINDS, "tar", "pickle", *COMPRESSIONS)
 """The kinds of file that are a checkpoint, or may have one inside."""
 SEALED_KINDS = ("zlib", "zstd", "lz4", "7z", "rar", "split zip")
 """The kinds that may have one inside, and cannot be opened."""

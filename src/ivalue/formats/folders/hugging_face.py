@@ -26,7 +26,7 @@ _WEIGHTS = (
 """In the order in which they are tried. A variant, such as fp16, goes before the last suffix."""
 _INDEX = re.compile(r".+\.index(\.[\w-]+)?\.json")
 _SHARD = re.compile(r".*-\d{5,6}-of-\d{5,6}(\.\w+)*\.(safetensors|bin|pt|pth)")
-_CONFIG, _CHOICE = "config.json", "transformers_weights"
+CONFIG, _CHOICE = "config.json", "transformers_weights"
 PIPELINE_INDEX = "model_index.json"
 
 
@@ -42,9 +42,7 @@ def _candidates(folder: OpenedFolder) -> list[str]:
         if name in folder.files:
             return [name]
     variants: dict[str, str] = {}
-    for name in (
-        _WEIGHTS if _CONFIG in folder.files or "adapter_config.json" in folder.files else ()
-    ):
+    for name in _WEIGHTS if CONFIG in folder.files or "adapter_config.json" in folder.files else ():
         stem, _, suffix = name.rpartition(".")
         pattern = re.compile(rf"{re.escape(stem)}\.([\w-]+)\.{suffix}")
         for match in filter(None, map(pattern.fullmatch, folder.files)):
@@ -55,14 +53,14 @@ def _candidates(folder: OpenedFolder) -> list[str]:
 
 def _configured(folder: OpenedFolder) -> str | None:
     """Return the file that the configuration names in place of the usual ones."""
-    if _CONFIG not in folder.files:
+    if CONFIG not in folder.files:
         return None
     text = b""
-    with suppress(FormatError), folder.borrow(_CONFIG) as source:
+    with suppress(FormatError), folder.borrow(CONFIG) as source:
         text = source.peek(0, 16 << 20)
     if _CHOICE.encode() not in text:  # it may be another program's, and need not be sound
         return None
-    with folder.borrow(_CONFIG) as source:
+    with folder.borrow(CONFIG) as source:
         config = parse_json(source, folder.reading)
     chosen = config.get(_CHOICE) if isinstance(config, dict) else None
     return None if chosen is None else folder.normal_name(chosen)

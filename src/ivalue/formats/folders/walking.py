@@ -15,10 +15,10 @@ from ivalue.formats.file_kinds import (
     should_be_checkpoint,
 )
 from ivalue.formats.folders.folder_kinds import LAYOUTS, read_export
-from ivalue.formats.folders.hugging_face import PIPELINE_INDEX
+from ivalue.formats.folders.hugging_face import CONFIG, PIPELINE_INDEX
 from ivalue.formats.opened_folder import OpenedFolder
 from ivalue.formats.pt2.recognition import export_root
-from ivalue.formats.sharded.index import read_index
+from ivalue.formats.sharded.index import is_index, read_index
 from ivalue.storage.source import Source
 
 ReadFile = Callable[[Source, str, str | None], Any]
@@ -64,10 +64,14 @@ class FolderReader:
         if folder.entries[name].kind == "folder":
             child = folder.child(name)
             return self._member(child, rest) if rest else self._value(child)
+        audit = self._reading.audit
         if not rest and kind_of(folder.head(name)) == "json":
-            return read_index(folder.read_json(name), folder)
-        if not rest and self._reading.audit is not None:
-            self._reading.audit.examine_folder(folder, [name])
+            with folder.borrow(name) as source:
+                is_read_as_index = audit is None or is_index(source)
+            if is_read_as_index:
+                return read_index(folder.read_json(name), folder)
+        if not rest and audit is not None:
+            audit.examine_folder(folder, [name])
             return None
         return self._file(folder, name, rest or None)
 
@@ -108,6 +112,9 @@ class FolderReader:
                 continue
             elif name in folder.folders:
                 below = self._checkpoints(folder.child(name))
+                if is_pipeline and not below and CONFIG in folder.child(name).files:
+                    path = folder.prefix + name
+                    self._account.notes.append(f"the component {brief(path)} has no weights")
                 found |= {f"{name}/{path}".rstrip("/"): value for path, value in below.items()}
             elif is_pipeline and folder.entries[name].kind == "folder":
                 raise FormatError(f"the component {brief(name)} is a link; name what it leads to")

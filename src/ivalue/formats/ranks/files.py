@@ -39,7 +39,9 @@ _DESCRIPTIONS = frozenset(
         "torch._utils": "_rebuild_wrapper_subclass",
         "torch.distributed._mesh_layout": "_MeshLayout _FlatLayout",
         "torch.distributed._shard.metadata": "ShardMetadata",
-        "torch.distributed._shard.sharded_tensor.api": "ShardedTensor",
+        "torch.distributed._shard.sharded_tensor.api": (
+            "ShardedTensor ShardedTensor.ProcessGroupState"
+        ),
         "torch.distributed._shard.sharded_tensor.metadata": (
             "ShardedTensorMetadata TensorProperties MEM_FORMAT_ENCODING"
         ),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,12 @@ from ivalue.formats.reading import Access
 
 if TYPE_CHECKING:
     from ivalue.formats.opened_folder import OpenedFolder
+    from ivalue.storage.source import Source
+
+
+def is_index(source: Source) -> bool:
+    """Whether a JSON file is meant to be an index, be it sound or not."""
+    return ".index." in os.path.basename(source.name) or b'"weight_map"' in source.peek(0, 1 << 20)
 
 
 def read_index(index: Any, folder: OpenedFolder) -> dict[str, Any]:
@@ -39,7 +46,15 @@ def read_index(index: Any, folder: OpenedFolder) -> dict[str, Any]:
             if (home := homes.setdefault(name, file)) != file:
                 _require_equal(name, folder, {each: shards[each] for each in (home, file)}, copies)
     if absent := [name for name in absent if name not in homes]:
-        # The converter of safetensors drops tied tensors and keeps their names in the index.
+        # The converter of safetensors drops tied tensors and keeps their names in the index. But
+        # it puts nothing in their place, as a shard from another download or another save does.
+        for file, name in {files[name]: name for name in reversed(absent)}.items():
+            places = {files.get(held) for held in shards[file]}
+            if places - {file, None} or places == {None}:
+                raise FormatError(
+                    f"the shard {brief(file)} lacks {brief(name)} and holds other tensors, "
+                    "so it does not belong to this index"
+                )
         folder.reading.account.notes.append(
             f"the index lists {some_of(list(map(brief, absent)), 5)}, which no shard holds; "
             "that is usual for tied weights"
