@@ -1,5 +1,6 @@
 """The pattern for a tensor's instructions decodes just as the machine does."""
 
+import io
 import pickletools
 import random
 
@@ -23,6 +24,11 @@ def varied_tensors(count):
     return tensors | views | {"p": torch.nn.Parameter(long[:3]), "g": long[:2].requires_grad_()}
 
 
+def saved_by_us(value):
+    ivalue.save(value, file := io.BytesIO())
+    return file.getvalue()
+
+
 def outcome(data):
     try:
         return ivalue.load(data)
@@ -33,7 +39,7 @@ def outcome(data):
 @pytest.fixture
 def both_ways(monkeypatch):
     monkeypatch.setattr(machine, "WORTH_COMPILING", 0)
-    monkeypatch.setattr(tensor_pattern, "_WORTH_COLUMNS", 1)
+    monkeypatch.setattr(tensor_pattern, "_SHORTEST_RUN", 1)
 
     def load(data):
         decoded, real = [], machine.run_tensors
@@ -52,10 +58,11 @@ def both_ways(monkeypatch):
     return load
 
 
-def test_both_ways_give_the_same_tensors(both_ways):
-    fast, plain, decoded = both_ways(data := saved(varied_tensors(300)))
-    assert decoded > 0.75 * len(members_of(data)["archive/data.pkl"])
-    assert ivalue.diff(fast, plain) == []
+@pytest.mark.parametrize("save", [saved, saved_by_us])
+def test_both_ways_give_the_same_tensors(both_ways, save):
+    fast, plain, decoded = both_ways(data := save(tensors := varied_tensors(300)))
+    assert decoded > 0.9 * len(members_of(data)["archive/data.pkl"])
+    assert ivalue.diff(fast, plain) == ivalue.diff(fast, tensors) == []
     assert [each.strides for each in fast.values()] == [each.strides for each in plain.values()]
     assert fast["again"] is fast["long"]
 
@@ -78,9 +85,11 @@ def test_both_ways_give_the_same_tensors_without_names(both_ways, holder):
     assert np.shares_memory(fast[101], fast[119])
 
 
-@pytest.mark.parametrize("count", [3, 40])  # memo indices of one byte and of four
-def test_both_ways_agree_on_damaged_pickles(both_ways, count):
-    members = members_of(saved({f"r{n}": torch.rand(2, 3) for n in range(count)}))
+@pytest.mark.parametrize(  # memo indices of one byte and of four, and a memo with gaps
+    ("save", "count"), [(saved, 4), (saved, 40), (saved_by_us, 4)]
+)
+def test_both_ways_agree_on_damaged_pickles(both_ways, save, count):
+    members = members_of(save({f"r{n}": torch.rand((2, 3) * (n % 2)) for n in range(count)}))
     pickled, chance = members["archive/data.pkl"], random.Random(count)
     for at in range(len(pickled) - 110, len(pickled)):
         for byte in pickled[at] ^ 1, chance.randrange(256):
@@ -104,4 +113,12 @@ def test_a_run_needs_a_memo(both_ways):
     pickled = members["archive/data.pkl"]
     run = pickled[pickled.index(b"((h") :]
     fast, plain, _ = both_ways(zipped(members | {"archive/data.pkl": b"\x80\x02N" + run}))
+    assert fast == plain and plain[0] == "FormatError"
+
+
+def test_a_run_cannot_recall_a_gap_in_the_memo(both_ways):
+    members = members_of(saved_by_us({f"r{n}": torch.rand(2) for n in range(9)}))
+    before, marks, after = members["archive/data.pkl"].rpartition(b"((h")
+    pickled = before + marks + b"\x1f" + after[1:]  # in the place of "storage", which is not used
+    fast, plain, _ = both_ways(zipped(members | {"archive/data.pkl": pickled}))
     assert fast == plain and plain[0] == "FormatError"

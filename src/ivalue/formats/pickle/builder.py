@@ -28,6 +28,8 @@ Rule: TypeAlias = Callable[..., Any]
 """Is given the builder and the arguments of a call. Returns NotImplemented to leave it foreign."""
 RUN_RULES: dict[Rule, Rule] = {}
 """For some rules, the form that is given the builder and the arguments of each of many calls."""
+UNSET = object()
+"""An entry of the memo that the pickle has skipped."""
 
 _DICTS = (dict, OrderedDict, defaultdict, Counter)
 _CONTAINERS = (*_DICTS, list, tuple, set, frozenset, deque, IdentityDict, Foreign)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ivalue import limits
-from ivalue.formats.pickle.builder import Builder
+from ivalue.formats.pickle.builder import UNSET, Builder
 from ivalue.formats.pickle.opcode_arguments import (
     Cursor,
     checked_int,
@@ -28,7 +28,6 @@ _read_uint = struct.Struct("<xI").unpack_from
 _read_int = struct.Struct("<xi").unpack_from
 _read_double = struct.Struct(">xd").unpack_from
 
-_UNSET = object()
 _LONG_TEXT = 128
 _STRETCH = 1 << 16
 _LONGEST_FIXED = 9  # an instruction with an operand of fixed size
@@ -98,7 +97,7 @@ class Machine(Cursor):
                     stack.append(data[at + 1])
                     at += 2
                 elif code == 0x68:  # BINGET
-                    if (value := memo[data[at + 1]]) is _UNSET:
+                    if (value := memo[data[at + 1]]) is UNSET:
                         raise IndexError
                     stack.append(value)
                     at += 2
@@ -126,7 +125,6 @@ class Machine(Cursor):
                         and data[at + 1] == 0x28
                         and self._base + at >= self._next_run
                         and held > WORTH_COMPILING
-                        and not self._memo_has_gaps
                     ):
                         has_run, after = run_tensors(data, at, held, stack, builder)
                         self._next_run = self._base + after
@@ -168,7 +166,7 @@ class Machine(Cursor):
                     stack[-1] = (stack[-1],)
                     at += 1
                 elif code == 0x6A:  # LONG_BINGET
-                    if (value := memo[_read_uint(data, at)[0]]) is _UNSET:
+                    if (value := memo[_read_uint(data, at)[0]]) is UNSET:
                         raise IndexError
                     stack.append(value)
                     at += 5
@@ -228,11 +226,11 @@ class Machine(Cursor):
                 raise self._damaged(f"the memo index {index} is out of all proportion")
             self._memo_has_gaps = True
             self._builder.budget.spend(index - len(memo))
-            memo += [_UNSET] * (index - len(memo))
+            memo += [UNSET] * (index - len(memo))
         memo.append(value)
 
     def _get(self, index: int) -> None:
-        if index < 0 or self._memo[index] is _UNSET:
+        if index < 0 or self._memo[index] is UNSET:
             raise IndexError
         self._stack.append(self._memo[index])
 
