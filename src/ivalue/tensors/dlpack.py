@@ -31,7 +31,14 @@ class _Exporter:
     __slots__ = ("tensor",)
     tensor: Any
 
-    def __dlpack__(self, **options: object) -> Any:
+    def __dlpack__(  # naming NumPy's options spares a dict for each call
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: Any = None,
+    ) -> Any:
         return sys.modules["torch"].to_dlpack(self.tensor)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import chain, repeat
 from pickle import (
     BINFLOAT,
     BINGET,
@@ -91,24 +92,20 @@ class Memo:
     """Hands out the slots in which a pickle keeps what it refers to again."""
 
     def __init__(self, first: int, stop: int = 2**32) -> None:
-        self._count, self._stop = first, stop
+        long = range(max(first, len(_SHORT_SLOTS)), stop)
+        puts, gets = (map(_with_4, repeat(code), long) for code in (LONG_BINPUT, LONG_BINGET))
+        self._slots = chain(_SHORT_SLOTS[first:stop], zip(puts, gets, strict=True))
+        self.reserve = self._slots.__next__
+        """Returns the instructions that store the top of the stack in a new slot, and recall it."""
         self._texts = TextPool()
         self.known: dict[object, bytes] = {}
         """For each string or name written so far, the instruction that recalls it."""
 
-    def reserve(self) -> tuple[bytes, bytes]:
-        """Return the instructions that store the top of the stack in a new slot, and recall it."""
-        slot = self._count
-        self._count = slot + 1
-        if slot < 0x100:
-            return _SHORT_SLOTS[slot]
-        return _with_4(LONG_BINPUT, slot), _with_4(LONG_BINGET, slot)
-
     def define(self, key: object, encoded: bytes) -> bytes:
         """Return `encoded`, followed by what makes it `known` under `key` while slots last."""
-        if self._count >= self._stop:
+        if (slot := next(self._slots, None)) is None:
             return encoded
-        put, self.known[key] = self.reserve()
+        put, self.known[key] = slot
         return encoded + put
 
     def text(self, text: str) -> bytes:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import cache
+from operator import attrgetter
 from pickle import MARK, NONE, PROTO, REDUCE, SETITEMS, STOP, TUPLE, TUPLE2
 from typing import Any, ClassVar, NamedTuple
 
@@ -29,8 +31,7 @@ from ivalue.tensors.bridge import from_torch_constant, loaded_torch
 from ivalue.tensors.devices import CPU
 from ivalue.tensors.info import HAVE_INFO, TensorInfo, tensor_info
 from ivalue.tensors.quantized import QuantizedTensor
-from ivalue.tensors.torch_records import as_record
-from ivalue.types.dtypes import DType, find_dtype
+from ivalue.types.dtypes import DType, Layout, find_dtype
 from ivalue.values.cells import Cell
 from ivalue.values.collector import collector_paused
 from ivalue.values.foreign import Foreign
@@ -80,7 +81,7 @@ class Pickler(Walker[bytes]):
         self._emit = self._parts.append
         self._memo = Memo(RESERVED_SLOTS)
         self._gaps: dict[int, Use] = {}
-        self._tensor_classes = np.ndarray, getattr(loaded_torch(), "Tensor", None)
+        self._tensor_classes = {np.ndarray, getattr(loaded_torch(), "Tensor", None)}
         self._atoms: dict[type, Callable[[Any], bytes]] = {
             type(None): lambda _: NONE,
             bool: BOOLS.__getitem__,
@@ -156,10 +157,8 @@ class Pickler(Walker[bytes]):
             return False
         if cls is np.ndarray:
             dtype = find_dtype(tensor.dtype)
-        elif tensor.is_cpu and not (tensor.requires_grad or tensor.__dict__ or as_record(tensor)):
-            dtype = from_torch_constant(tensor.dtype)
         else:
-            return False
+            dtype = None if tensor.__dict__ else _bare_dtype(_traits(tensor))
         if dtype is None or self._cast is not None:
             return False
         self._leave_gap(Use("tensor", tensor, dtype, CPU, tensor.shape))
@@ -236,6 +235,18 @@ class Pickler(Walker[bytes]):
         for position, use, record, view in zip(self._gaps, uses, records, views, strict=True):
             self._parts[position] = calls.encode(use, record, view)
         return calls.records
+
+
+_traits = attrgetter("is_cpu", "requires_grad", "is_nested", "layout", "dtype")
+
+
+@cache
+def _bare_dtype(traits: tuple[Any, ...]) -> DType | None:
+    """Return the dtype of a torch tensor with these `_traits`, if it has nothing else to save."""
+    is_cpu, requires_grad, is_nested, layout, torch_dtype = traits
+    dtype: DType = from_torch_constant(torch_dtype)
+    is_dense = from_torch_constant(layout) is Layout.strided and dtype.category != "quantized"
+    return dtype if is_dense and is_cpu and not (requires_grad or is_nested) else None
 
 
 def entries_of(mapping: Any) -> Iterable[tuple[Any, Any]]:

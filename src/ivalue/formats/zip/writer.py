@@ -90,6 +90,7 @@ class ZipWriter:
         self._write = sink.write
         self._folder = folder + "/"
         self._offset = 0
+        self._trailer = b""  # of the last record, to be written in one call with what follows
         self._directory: list[bytes] = []
 
     def add(self, name: str, data: bytes) -> None:
@@ -104,7 +105,7 @@ class ZipWriter:
         write, offset, length = self._write, self._offset, len(path)
         is_wide = size >= FULL_32 or offset >= FULL_32
         fixed, extra = _local_header(length, offset % ALIGNMENT, is_wide)
-        write(header := fixed + path + extra)
+        write(b"".join((self._trailer, fixed, path, extra)))
         crc = 0
         for chunk in chunks:
             if len(chunk) < BYTES_PER_THREAD:
@@ -120,15 +121,15 @@ class ZipWriter:
         else:
             trailer = _pack_descriptor(crc, size, size)
             entry = _pack_entry(crc, size, size, length, 0, offset)
-        write(trailer)
-        self._offset = offset + len(header) + size + len(trailer)
+        self._offset = offset + len(fixed) + length + len(extra) + size + len(trailer)
+        self._trailer = trailer
         self._directory.append(entry + path)
 
     def finish(self) -> None:
         """Write the central directory."""
         directory, count, start = b"".join(self._directory), len(self._directory), self._offset
         size, short_count = len(directory), min(count, FULL_16)
-        self._write(directory)
+        self._write(self._trailer + directory)
         self._write(
             _pack_end64(count, count, size, start)
             + _pack_locator(start + size, 1)
