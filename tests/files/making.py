@@ -8,12 +8,18 @@ import zipfile
 import numpy as np
 import torch
 
+import ivalue
 from ivalue.tensors.bridge import to_numpy
 
 
 def saved(value, *, legacy=False, protocol=2):
     file = io.BytesIO()
     torch.save(value, file, pickle_protocol=protocol, _use_new_zipfile_serialization=not legacy)
+    return file.getvalue()
+
+
+def saved_by_us(value):
+    ivalue.save(value, file := io.BytesIO())
     return file.getvalue()
 
 

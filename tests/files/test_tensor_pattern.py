@@ -1,6 +1,5 @@
 """The pattern for a tensor's instructions decodes just as the machine does."""
 
-import io
 import pickletools
 import random
 
@@ -10,7 +9,7 @@ import torch
 
 import ivalue
 from ivalue.formats.pickle import machine, tensor_pattern
-from tests.files.making import members_of, saved, zipped
+from tests.files.making import members_of, saved, saved_by_us, zipped
 
 
 def varied_tensors(count):
@@ -22,11 +21,6 @@ def varied_tensors(count):
     long = torch.rand(70_000)
     views = {"long": long, "end": long[66_000:], "wide": long[300:].view(-1, 2), "again": long}
     return tensors | views | {"p": torch.nn.Parameter(long[:3]), "g": long[:2].requires_grad_()}
-
-
-def saved_by_us(value):
-    ivalue.save(value, file := io.BytesIO())
-    return file.getvalue()
 
 
 def outcome(data):

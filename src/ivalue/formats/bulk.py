@@ -33,6 +33,8 @@ _unfilled_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctype
 )
 
 BYTE = np.dtype(np.uint8)
+BARE_BUFFERS = frozenset((bytearray, memoryview))
+"""A storage's bytes may be left as one of these, since a tensor that fills it needs no root."""
 LONG_RUN = 32 << 10
 """From this size on, a run is worth its own system call and a place in `read_runs`."""
 BATCHED_BYTES = 4 << 20
@@ -69,6 +71,11 @@ def owned_array(shape: Any, dtype: np.dtype[Any], data: bytearray) -> Array:
     start = -_address(padded) % _CACHE_LINE
     padded[start : start + len(data)] = data
     return np.ndarray(shape, dtype, padded, start)
+
+
+def as_array(data: Any) -> Any:
+    """Return a bare buffer as an array of bytes, and anything else as it is."""
+    return np.ndarray(len(data), BYTE, data) if type(data) in BARE_BUFFERS else data
 
 
 def _is_fresh(memory: Array) -> bool:
@@ -150,10 +157,9 @@ def gathered(
 def unchecked_arrays(source: Source, wanted: Sequence[Placed], reading: Reading) -> list[Array]:
     """Return the arrays, each on a storage of its own. They are in order, and fit."""
     if reading.maps(source):
-        return [
-            np.ndarray(shape, dtype, source.mapped(start, end - start))
-            for start, end, dtype, shape in wanted
-        ]
+        source.require(0, wanted[-1][1] if wanted else 0)
+        mapping = source.mapping()
+        return [np.ndarray(shape, dtype, mapping, start) for start, _, dtype, shape in wanted]
     long_run = 0 if source.is_remote else LONG_RUN  # there, short and long ones share requests
     short, arrays = [each for each in wanted if each[1] - each[0] < long_run], []
     for group, data, base in gathered(source, short, map(start_and_end, short)):

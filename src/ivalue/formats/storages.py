@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ivalue.errors import FormatError, brief, describe
+from ivalue.formats.bulk import BARE_BUFFERS
 from ivalue.formats.reading import Access, Reading
 from ivalue.formats.unread import ViewRef, apply_bits, swap_bytes
 from ivalue.tensors.basics import dtype_of
@@ -74,7 +75,7 @@ def _not_whole(offset: Any, shape: Any, strides: Any) -> FormatError:
 class StoredData:
     """One storage while its pickle is read.
 
-    It is given an array of bytes, `UnreadBytes`, or a bytearray that nothing else holds.
+    It is given an array of bytes, `UnreadBytes`, or a bare buffer that nothing else holds.
     """
 
     __slots__ = (
@@ -97,7 +98,7 @@ class StoredData:
         byteorder: str = "little",
     ) -> None:
         self._owner, self.dtype, self.location = root, dtype, location
-        self._root = None if type(root) is bytearray else root
+        self._root = None if type(root) in BARE_BUFFERS else root
         self._placed = self._whole = self._bit_copies = self._window = None
         self._is_swapped = byteorder != sys.byteorder
         if reading.access is _SKIPPED:
@@ -109,7 +110,7 @@ class StoredData:
     def root(self) -> Any:
         """Its bytes, or `UnreadBytes`. Most small storages have one tensor, and never need this."""
         if self._root is None:
-            size = len(owner) if type(owner := self._owner) is bytearray else owner.nbytes
+            size = len(owner) if type(owner := self._owner) in BARE_BUFFERS else owner.nbytes
             self._root = self._owner = np.ndarray(size, np.uint8, owner)
         return self._root
 
@@ -140,7 +141,7 @@ class StoredData:
     def _as_torch(
         self, array: Array, reading: Reading, dtype: DType, offset: int, strides: tuple[int, ...]
     ) -> Any:
-        is_whole = array.nbytes == len(self.root) > 0 and array.flags.c_contiguous
+        is_whole = array.nbytes == len(self.root) > 0 and array.flags.carray
         if is_whole and self._whole is self._placed is None:  # it brings the storage with it
             self._whole = tensor = to_torch(array)
             if reading.place is None or self._torch_storage(reading, 1) is tensor.untyped_storage():
@@ -224,7 +225,7 @@ def tensors_of(
             if storage._is_swapped:  # an untyped storage learns the width of its elements only now
                 storage._swap(wanted)
             if (
-                (type(data := storage._owner) is bytearray or data is storage._root)
+                (type(data := storage._owner) in BARE_BUFFERS or data is storage._root)
                 and not offset
                 and (row_major_count(shape, steps) or -1) * size == len(data)
             ):  # it fills the storage, so it can be the root of any further view

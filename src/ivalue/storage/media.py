@@ -175,6 +175,8 @@ class Disk(Medium):
                 position = os.lseek(self._descriptor, 0, os.SEEK_CUR)
                 try:
                     self._mapping = mmap.mmap(self._descriptor, 0, **options)
+                except ValueError:  # it is empty now
+                    raise shrunk() from None
                 finally:
                     os.lseek(self._descriptor, position, os.SEEK_SET)
         return self._mapping

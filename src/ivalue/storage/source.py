@@ -22,8 +22,6 @@ R = TypeVar("R")
 
 Readable: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
-_BYTE = np.dtype(np.uint8)
-
 
 class Source:
     """A run of `size` bytes. Every access is checked against its end.
@@ -132,13 +130,20 @@ class Source:
             self._placed(spans), lambda medium, piece: work(self._through(medium), piece)
         )
 
-    def mapped(self, offset: int, count: int) -> Array:
-        """Return an array of its own over bytes of a mappable source. Writes never reach it."""
+    def mapping(self) -> memoryview:
+        """Return all the bytes of a mappable source, mapped. Writes never reach the file."""
         assert isinstance(self._medium, Disk)
+        if not self.size:  # an empty file cannot be mapped
+            return memoryview(bytearray())
+        mapping = memoryview(self._medium.mapping())[self._start : self._start + self.size]
+        if len(mapping) < self.size:
+            raise shrunk()
+        return mapping
+
+    def mapped(self, offset: int, count: int) -> Array:
+        """Return a part of the `mapping` as an array of its own."""
         self.require(offset, count)
-        if not self._medium.size:  # an empty file cannot be mapped
-            return np.empty(0, _BYTE)
-        return np.frombuffer(self._medium.mapping(), _BYTE, count, self._start + offset)
+        return np.frombuffer(self.mapping(), np.uint8, count, offset)
 
     def part(self, offset: int, count: int) -> Source:
         self.require(offset, count)

@@ -37,8 +37,8 @@ _MOST_PER_LEVEL = 8  # marks and waiting values that one level of nesting can ac
 class Machine(Cursor):
     """Runs the pickle that starts at `start`. Afterwards, `offset` is just past its end."""
 
-    def __init__(self, source: Source, start: int, builder: Builder) -> None:
-        super().__init__(source, start)
+    def __init__(self, source: Source, start: int, builder: Builder, window: bytes = b"") -> None:
+        super().__init__(source, start, window)
         self._builder, self._memo = builder, builder.memo
         self._memo_has_gaps, self._next_run = False, 0
         self._stack: list[Any] = []

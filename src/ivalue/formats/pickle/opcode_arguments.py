@@ -20,8 +20,9 @@ class Cursor:
     Only a window of the source is held. All positions count from the start of that window.
     """
 
-    def __init__(self, source: Source, start: int) -> None:
-        self._source, self._base, self._data = source, start, b""
+    def __init__(self, source: Source, start: int, window: bytes) -> None:
+        """`window` has the bytes from `start` on that the caller has read already."""
+        self._source, self._base, self._data = source, start, window
         self._start, self._last, self.position = 0, source.size - start, 0
         self._bound = min(self._last, limits.current().header_bytes)
         self._end = self._bound  # of the frame, while one is open

@@ -51,7 +51,7 @@ def unpickle(
     """Return the value of the pickle that `data` starts with, and where it ends."""
     reading.budget.allow_for(budgeted_size(data))
     builder = Builder(reading, partial(_meaning, reading, resolve), persistent)
-    machine = Machine(source := source_in_memory(data), 0, builder)
+    machine = Machine(source := source_in_memory(data), 0, builder, data)
     with audited(source, 0, builder):
         return finish(machine.run(), builder), machine.offset
 

@@ -109,7 +109,7 @@ def run_tensors(
     puts = _interleaved(put_columns)
     try:
         function = stack[-1]
-        if b"".join(puts) != _puts(len(memo), len(memo) + len(puts) - puts.count(b"")):
+        if not _puts(len(memo), len(memo) + len(puts)).startswith(b"".join(puts)):
             return False, _NEVER
         if b"".join(lengths) != bytes(map(len, texts)):
             return False, _NEVER

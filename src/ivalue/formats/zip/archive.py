@@ -238,7 +238,7 @@ class ZipArchive(Archive):
     def _roots(self, records: list[Record], reading: Reading) -> dict[Record, Any]:
         source, whole = self.source, reading.shared_mapping
         if whole is None or not reading.maps(source):
-            return storage_roots(source, self.reader, records, reading, self.reader.read_buffers)
+            return storage_roots(source, self.reader, records, reading)
         is_plain = all(r.method == STORED for r in records) and self.byteorder == sys.byteorder
         if not is_plain or len(whole) != source.size:
             raise UsageError("MAP_SHARED cannot map what is compressed, swapped or archived")
@@ -278,11 +278,7 @@ class ZipArchive(Archive):
 
 
 def storage_roots(
-    source: Source,
-    reader: RecordReader,
-    records: list[Record],
-    reading: Reading,
-    read: Callable[[list[Record]], dict[Record, Any]],
+    source: Source, reader: RecordReader, records: list[Record], reading: Reading
 ) -> dict[Record, Any]:
     """Return the bytes of records, given in the file's order: read, mapped or unread, as wanted."""
     reader.progress = reading.progress
@@ -290,14 +286,15 @@ def storage_roots(
         shared = UnreadRecords(source, reader, reading)
         return {record: UnreadRecord(record, shared) for record in records}
     if not reading.maps(source):
-        return read(records)
+        return reader.read_buffers(records)
     stored = [record for record in records if record.method == STORED]
     if reading.access is Access.MAPPED_CHECKED:
         reader.check(stored)
-    places = zip(stored, reader.data_offsets(stored), strict=True)
-    return reader.read([record for record in records if record.method != STORED]) | {
-        record: source.mapped(offset, record.size) for record, offset in places
-    }
+    mapping, places = source.mapping(), zip(stored, reader.data_offsets(stored), strict=True)
+    roots: dict[Record, Any] = {record: mapping[at : at + record.size] for record, at in places}
+    if len(stored) < len(records):
+        roots |= reader.read_buffers([record for record in records if record.method != STORED])
+    return roots
 
 
 def _directory(source: Source, reading: Reading) -> Directory:
@@ -331,9 +328,9 @@ def _by_name(
     records: list[Record], paths: list[bytes], root: bytes
 ) -> tuple[dict[str, Record], list[Record]]:
     """Return the records inside `root` by their names there, and all that are not in `data`."""
-    named, others, data = {}, [], root + b"data/"
+    named, others, first, past = {}, [], root + b"data/", root + b"data0"
     for path, record in zip(paths, records, strict=True):
-        if path.removeprefix(data) == path:  # faster than `startswith`
+        if not first <= path < past:  # faster than `startswith`
             others.append(record)
             if not path.startswith(root):
                 continue
@@ -356,7 +353,7 @@ def _refuse_twins(records: list[Record], paths: list[bytes], root: bytes) -> Non
 def _find_root(paths: list[bytes]) -> bytes:
     """Return the folder of the main record: the outermost, and of those the first."""
     wanted = _MAIN_RECORDS + _OTHER_FORMATS
-    marks = [path for path in paths if path.endswith(wanted)]
+    marks = [path for path in paths if path[-1:] > b"9" and path.endswith(wanted)]  # no storage
     for path in marks:
         steps = path.replace(b".data/", b"").split(b"/")
         if steps[-1] in _OTHER_FORMATS and len(steps) <= 2:

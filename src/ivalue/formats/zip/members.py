@@ -6,6 +6,7 @@ import posixpath
 from typing import Any
 
 from ivalue.errors import FormatError
+from ivalue.formats.bulk import as_array
 from ivalue.formats.file_kinds import HEAD_BYTES, format_of
 from ivalue.formats.reading import Reading
 from ivalue.formats.zip.archive import storage_roots
@@ -98,8 +99,9 @@ class ZipFolder(ArchiveFolder):
         for record in records:
             self._count(record)
         ordered = sorted(set(records), key=lambda record: record.offset)
-        roots = storage_roots(self._source, self._reader, ordered, self._reading, self._reader.read)
-        return [roots[record] for record in records]
+        roots = storage_roots(self._source, self._reader, ordered, self._reading)
+        arrays = {record: as_array(root) for record, root in roots.items()}
+        return [arrays[record] for record in records]
 
     def head_of_member(self, member: Record, count: int) -> bytes:
         return self._reader.head(member, count)

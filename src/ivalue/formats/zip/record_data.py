@@ -16,6 +16,7 @@ from ivalue.formats.bulk import (
     WORTH_ALIGNING,
     Run,
     aligned_bytes,
+    as_array,
     gathered,
     owned_array,
     read_runs,
@@ -107,10 +108,7 @@ class RecordReader:
 
     def read(self, records: Sequence[Record]) -> dict[Record, Array]:
         """Return the checked content of each record, in memory of its own."""
-        return {
-            record: np.ndarray(len(data), BYTE, data) if type(data) is bytearray else data
-            for record, data in self.read_buffers(records).items()
-        }
+        return {record: as_array(data) for record, data in self.read_buffers(records).items()}
 
     def read_buffers(self, records: Sequence[Record]) -> dict[Record, Any]:
         """Like `read`, but what is too short to be aligned may be left a bytearray."""
