@@ -14,6 +14,8 @@ from ivalue.values.objects import Object
 ABSENT = "absent"
 """The attribute that names the unknown operator which a node stands in for."""
 AUTOGRAD_CALLS = ("aten::grad", "aten::backward")
+AUTOGRAD_MARKS = ("aten::requires_grad_", "aten::detach_", "aten::retain_grad")
+"""These change what autograd records, and no element. The first two return their argument."""
 Callee = Graph | Callable[..., Any]
 """A graph, or a Python function of the same arguments that the program itself supplied."""
 

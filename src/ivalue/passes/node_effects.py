@@ -75,16 +75,22 @@ def declared_writes(info: OpInfo) -> tuple[int, ...]:
     return tuple(at for at, it in enumerate(info.schema.arguments) if it.is_mutable)
 
 
+def is_on_tensors(info: OpInfo) -> bool:
+    """Whether it is a known operator on tensors, and no built-in on numbers or containers."""
+    return info.has_record and not is_builtin(info.schema.full_name)
+
+
 def is_only_read(listed: Value) -> bool:
     """Whether a list reaches nothing that may change, store or return it."""
 
     def only_reads(user: Node, at: int) -> bool:
         if (info := info_of(user)) is None:
             return user.kind == "prim::ListUnpack"
-        is_on_tensors = info.has_record and not is_builtin(info.schema.full_name)
         hands_on = any(erase(it.type) is erase(listed.type) for it in user.outputs)
         may_keep = is_builtin(info.schema.full_name) and not info.is_pure
-        return at not in declared_writes(info) and (is_on_tensors or not (hands_on or may_keep))
+        return at not in declared_writes(info) and (
+            is_on_tensors(info) or not (hands_on or may_keep)
+        )
 
     return all(only_reads(*use) for use in listed.uses)
 

@@ -17,6 +17,7 @@ from ivalue.backends.onnx.squeezing import SqueezeDecomposer
 from ivalue.backends.onnx.table import find_rule, load_rules
 from ivalue.errors import UsageError, brief, describe
 from ivalue.ir.graph import Graph
+from ivalue.ir.linking import AUTOGRAD_MARKS
 from ivalue.ir.nodes import Node
 from ivalue.operators.kernel_table import is_builtin
 from ivalue.operators.schemas import Schema
@@ -30,7 +31,6 @@ from ivalue.types.sizes import UndecidedError
 from ivalue.types.symbols import qualified
 
 UserRules = Mapping[str, Callable[..., Any]]
-_AUTOGRAD_MARKS = ("aten::detach_", "aten::requires_grad_", "aten::retain_grad")
 
 
 class OnnxDecomposer(SqueezeDecomposer):
@@ -50,7 +50,7 @@ class OnnxDecomposer(SqueezeDecomposer):
     def node(self, node: Node, inputs: list[Handle]) -> list[Handle]:
         if node.kind in strided.KINDS and (found := self._layouts.results(node, inputs)):
             return found
-        if node.kind in _AUTOGRAD_MARKS:  # any gradient has been written out by now
+        if node.kind in AUTOGRAD_MARKS:  # any gradient has been written out by now
             return inputs[: len(node.outputs)]
         name = node.overload if node.overload in self._users_rules else node.kind
         if name not in self._users_rules:

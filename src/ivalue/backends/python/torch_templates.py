@@ -2,7 +2,7 @@
 
 On small tensors most of an operator's time goes into parsing its arguments. So defaults are left
 out, numbers become tensors ahead of time, and Tensor's own methods stand in for the dispatcher.
-Small real models, such as Silero VAD and small decoders, take 10% to 30% longer without this.
+Small real models take longer without this: Silero VAD about 15%.
 """
 
 from __future__ import annotations

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from ivalue.ir.graph import Graph
-from ivalue.ir.linking import AUTOGRAD_CALLS
+from ivalue.ir.linking import AUTOGRAD_CALLS, AUTOGRAD_MARKS
 from ivalue.ir.nodes import Block, Node, Value
 from ivalue.ir.program import Program
 from ivalue.ir.verifier import refusal
@@ -19,7 +19,6 @@ from ivalue.passes.decompose.rewriting import Decomposer
 from ivalue.passes.differentiate import table
 from ivalue.passes.differentiate.cotangents import Condition, Cotangent, Gradient
 from ivalue.passes.differentiate.dependence import (
-    MARKS,
     READING_ONLY_TYPES,
     Dependence,
     may_have_gradient,
@@ -72,7 +71,7 @@ class _Differentiation(Decomposer):
     def __init__(self, source: Graph) -> None:
         table.load_rules()
         for node in source.walk():
-            if node.outputs and (node.kind in MARKS or returns_its_argument(node)):
+            if node.outputs and (node.kind in AUTOGRAD_MARKS or returns_its_argument(node)):
                 node.output.replace_all_uses_with(node.input(0))
         super().__init__(source, table.DERIVATIVES)
         self.unused: set[tuple[int, int]] = set()
@@ -104,7 +103,7 @@ class _Differentiation(Decomposer):
                 return self._gradients(node, inputs)
             case "prim::grad":
                 return [self._stored_gradient(node)]
-            case kind if kind in MARKS:
+            case kind if kind in AUTOGRAD_MARKS:
                 self._mark(node, *inputs)
                 return inputs[: len(node.outputs)]
             case "prim::requires_grad":

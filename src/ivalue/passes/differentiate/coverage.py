@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from ivalue.ir.graph import Graph
-from ivalue.ir.linking import AUTOGRAD_CALLS
+from ivalue.ir.linking import AUTOGRAD_CALLS, AUTOGRAD_MARKS
 from ivalue.ir.nodes import Node
 from ivalue.operators.functional_forms import functional_forms
 from ivalue.operators.kernel_table import is_builtin
@@ -14,7 +14,7 @@ from ivalue.operators.schemas import Schema
 from ivalue.passes.alias_sets import sharing
 from ivalue.passes.decompose import table as decompositions
 from ivalue.passes.differentiate import table
-from ivalue.passes.differentiate.dependence import DETACHING, MARKS, Dependence, may_have_gradient
+from ivalue.passes.differentiate.dependence import DETACHING, Dependence, may_have_gradient
 from ivalue.passes.node_effects import info_of
 from ivalue.types import model
 
@@ -23,7 +23,9 @@ def has_derivative(schema: Schema) -> bool:
     """Whether an overload has a rule or a decomposition, or gives nothing that needs one."""
     table.load_rules()
     decompositions.load_rules()
-    if schema.name in (*AUTOGRAD_CALLS, *MARKS, "prim::grad") or is_builtin(schema.full_name):
+    if schema.name in (*AUTOGRAD_CALLS, *AUTOGRAD_MARKS, "prim::grad") or is_builtin(
+        schema.full_name
+    ):
         return True
     if table.find_derivative(schema) is not None:
         return True

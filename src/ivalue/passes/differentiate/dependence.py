@@ -15,8 +15,6 @@ from ivalue.types import model
 from ivalue.types.model import TensorType, Type
 from ivalue.types.relations import erase
 
-MARKS = ("aten::requires_grad_", "aten::detach_", "aten::retain_grad")
-"""These change what autograd records, and no element."""
 DETACHING = ("aten::detach", "aten::data", "prim::data")
 READING_ONLY_TYPES = frozenset(
     f"aten::{name}"

@@ -10,7 +10,7 @@ from ivalue.errors import GraphError
 from ivalue.ir.constants import constant_value, is_constant
 from ivalue.ir.graph import Graph
 from ivalue.ir.guards import Check
-from ivalue.ir.linking import AUTOGRAD_CALLS
+from ivalue.ir.linking import AUTOGRAD_CALLS, AUTOGRAD_MARKS
 from ivalue.ir.nodes import Value
 from ivalue.ir.operations import restoring_grad_mode
 from ivalue.ir.overloads import add_call
@@ -18,7 +18,7 @@ from ivalue.ir.program import Program
 from ivalue.ir.verifier import refusal
 from ivalue.passes.differentiate.assumptions import AssumingEvaluator, Assumptions, Branches
 from ivalue.passes.differentiate.autograd import differentiate
-from ivalue.passes.differentiate.dependence import DETACHING, MARKS, Dependence
+from ivalue.passes.differentiate.dependence import DETACHING, Dependence
 from ivalue.passes.differentiate.no_ops import returns_its_argument
 from ivalue.passes.differentiate.targets import targets_in
 from ivalue.passes.flat.examples import shapes_of, shared_symbols
@@ -84,7 +84,7 @@ def _share_stored_gradients(graph: Graph) -> None:
     for node in list(graph.nodes()):
         if node.kind == "prim::grad" and (uses := list(node.output.uses)):
             x = node.input(0)
-            while x.node.kind in MARKS or returns_its_argument(x.node):
+            while x.node.kind in AUTOGRAD_MARKS or returns_its_argument(x.node):
                 x = x.node.input(0)
             if x not in first:  # the copy is known to share no memory
                 copy = add_call(graph, "aten::clone", [node.output], location=node.location)
@@ -112,7 +112,7 @@ def _refuse_unrecorded_writes(graph: Graph) -> None:
             is_enabled = not is_constant(node.input(0)) or constant_value(node.input(0))
         elif not is_enabled and (info := info_of(node)) and info.gives_new_tensors:
             recorded -= set(node.outputs)
-        elif node.kind not in MARKS and (info := info_of(node)) and info.has_record:
+        elif node.kind not in AUTOGRAD_MARKS and (info := info_of(node)) and info.has_record:
             for value in map(node.input, info.writes):
                 is_seen = is_enabled
                 while (made := info_of(value.node)) is not None and made.is_view:

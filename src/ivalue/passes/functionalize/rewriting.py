@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ivalue.ir.constants import constant_value, is_constant
+from ivalue.ir.linking import AUTOGRAD_CALLS, AUTOGRAD_MARKS
 from ivalue.ir.nodes import Node, Value
 from ivalue.ir.program import Program
 from ivalue.ir.verifier import CASTS, refusal
@@ -28,14 +29,19 @@ from ivalue.passes.functionalize.views import (
     sharing_of,
 )
 from ivalue.passes.functionalize.writes import stored_values, training_batch_norm
-from ivalue.passes.node_effects import CALLS, declared_writes, has_effects, info_of, is_only_read
+from ivalue.passes.node_effects import (
+    CALLS,
+    declared_writes,
+    has_effects,
+    info_of,
+    is_on_tensors,
+    is_only_read,
+)
 from ivalue.types import model
 from ivalue.types.model import ListType, TensorType
 from ivalue.values.collector import collector_paused
 
-# These change what autograd records, and no element. The first two return their argument.
-_MARKS = ("aten::requires_grad_", "aten::detach_")
-_AUTOGRAD = frozenset({*_MARKS, "aten::retain_grad", "aten::grad", "aten::backward", "prim::grad"})
+_AUTOGRAD = (*AUTOGRAD_MARKS, *AUTOGRAD_CALLS, "prim::grad")
 _TAKE_ITEMS = ("prim::ListUnpack", "aten::__getitem__")
 _READ_NO_ELEMENT = ("aten::len", "aten::__is__", "aten::__isnot__")
 
@@ -68,10 +74,6 @@ def _written_tensors(node: Node, info: OpInfo | None) -> list[int]:
         info.statistics if info.statistics and has_effects(node) else ()
     )
     return [at for at in places if may_hold(node.input(at).type, model.TENSOR)]
-
-
-def _is_on_tensors(info: OpInfo) -> bool:
-    return info.has_record and not is_builtin(info.schema.full_name)
 
 
 def _is_made_contiguous(node: Node, inputs: list[Handle]) -> bool:
@@ -127,9 +129,9 @@ class _Rewriter(BlockRewriter):
         is_query = info is not None and info.reads is not Reads.DATA
         reader = None if is_query or node.kind in _READ_NO_ELEMENT else node
         copy = self.out.copy(node, [self.read(it, reader) for it in inputs])
-        if node.kind in _MARKS:
+        if node.kind in AUTOGRAD_MARKS:
             return inputs[: len(node.outputs)]
-        if info is not None and _is_on_tensors(info):
+        if info is not None and is_on_tensors(info):
             return self._results(node, info, inputs, copy.outputs)
         stores = node.kind == "prim::SetAttr" or (info and info.has_record and info.writes)
         if stores and isinstance(first, Tensor):
@@ -188,7 +190,7 @@ class _Rewriter(BlockRewriter):
                 tracker.view(self._piece(pieces, index[0] if index else at), value)
                 for at, value in enumerate(copy.outputs)
             ]
-        if info is None or not _is_on_tensors(info):
+        if info is None or not is_on_tensors(info):
             return ()
         sharing = sharing_of(node, info, first)
         if sharing is Sharing.SAME:
