@@ -66,7 +66,7 @@ def case_times(path, threads):
         ours(*call)
     our_time = alone(partial(ours, *arrays[-1]), 0.02)
     time.sleep(models.SPIN_SECONDS if threads > 1 else 0)
-    with torch.set_grad_enabled("forces" in path.name or "pinn" in path.name):
+    with torch.set_grad_enabled(models.needs_gradients(path)):
         for call in calls + calls[-1:] * JIT_CALLS:
             theirs(*call)
         return our_time, alone(partial(theirs, *calls[-1]), 0.02)

@@ -211,6 +211,11 @@ def takes_batches(model):
     return True
 
 
+def needs_gradients(path):
+    """Whether a model among the cases calls autograd."""
+    return "forces" in path.name or "pinn" in path.name
+
+
 def is_selected(case):
     return os.environ.get("IVALUE_BENCHMARK_ONLY", "") in case
 

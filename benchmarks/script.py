@@ -5,6 +5,8 @@ import copy
 import gc
 import io
 import math
+import pickle
+import tempfile
 import warnings
 from functools import partial
 from statistics import geometric_mean
@@ -15,9 +17,10 @@ from torch import nn
 
 import ivalue
 from benchmarks.harness import Row, compare, new_process
-from benchmarks.models import output_discarded
+from benchmarks.models import needs_gradients, output_discarded
 from ivalue import ir
 from ivalue.script import syntax
+from tests.cases import CASES
 from tests.corpus import entries
 from tests.models import architectures
 from tests.models.comparing import archive, as_arrays, make_argument
@@ -36,6 +39,23 @@ import sys, torch
 with torch.inference_mode():
     torch.jit.load(sys.argv[1])(torch.zeros(1, 512), 16000)
 """
+TIMED = """
+import pickle, sys, time, numpy
+arguments = pickle.load(open(sys.argv[2], "rb"))
+{}
+start = time.process_time()
+load(sys.argv[1])(*arguments)
+print(time.process_time() - start)
+"""
+FIRST_OF_PROCESS = (
+    TIMED.format("import ivalue; load = lambda path: ivalue.load(path)"),
+    TIMED.format("""
+import torch
+from torch.jit import load
+torch.set_num_threads(1), torch.set_grad_enabled(sys.argv[3] == "1")
+arguments = torch.utils._pytree.tree_map_only(numpy.ndarray, torch.from_numpy, arguments)
+"""),
+)
 
 
 def with_a_branch(count: int):
@@ -150,7 +170,7 @@ def forget_earlier_loads():
     gc.collect()
 
 
-def first_result(name, data, method, arguments):
+def first_result(name, data, method, arguments, has_gradients=False):
     arrays = as_arrays(arguments)
 
     def ours():
@@ -160,17 +180,44 @@ def first_result(name, data, method, arguments):
         getattr(torch.jit.load(io.BytesIO(data), map_location="cpu"), method)(*arguments)
 
     case = f"{name}, load and first call"
-    with torch.inference_mode(), threadpool_limits(1), output_discarded():
+    with torch.inference_mode(not has_gradients), threadpool_limits(1), output_discarded():
         return compare(case, ours, "torch JIT", theirs, rounds=5, before=forget_earlier_loads)
+
+
+def mean_row(case, rows):
+    ours, theirs = (geometric_mean(row[at] for row in rows) for at in (1, 3))
+    return Row(case, ours, "torch JIT", theirs, 1)
 
 
 def first_results():
     rows = [first_result(*model) for model in typical_models()]
-    ours, theirs = (geometric_mean(row[at] for row in rows) for at in (1, 3))
-    yield Row(
-        f"Load and first call, geometric mean of {len(rows)} models", ours, "torch JIT", theirs, 1
-    )
+    yield mean_row(f"Load and first call, geometric mean of {len(rows)} models", rows)
     yield from rows
+
+
+def case_first_results():
+    """Every one of the small models is loaded here, and some in a process that has loaded none."""
+    paths = sorted(CASES.glob("models/*.calls.pt")) if CASES else []
+    warm, cold = [], []
+    for at, calls in enumerate(paths):
+        path = calls.with_name(calls.name.replace(".calls", ""))
+        arguments, has_gradients = torch.load(calls, weights_only=True)[0], needs_gradients(path)
+        warm.append(first_result(path.name, path.read_bytes(), "forward", arguments, has_gradients))
+        if at % 6 == 3:
+            cold.append(first_of_process(path, arguments, has_gradients))
+    for case, rows in ("Load and first call", warm), ("The same as a process's first", cold):
+        if rows:
+            yield mean_row(f"{case}, geometric mean of {len(rows)} small models", rows)
+
+
+def first_of_process(path, arguments, has_gradients):
+    """The clock starts once the library is imported, so it counts what that loads on first use."""
+    with tempfile.NamedTemporaryFile() as given:
+        pickle.dump(as_arrays(arguments), given)
+        given.flush()
+        runs = [new_process(it, path, given.name, int(has_gradients)) for it in FIRST_OF_PROCESS]
+        ours, theirs = (min(float(run().split()[-1]) for _ in range(3)) for run in runs)
+    return Row(path.name, ours, "torch JIT", theirs)
 
 
 def graph_tools():
@@ -206,6 +253,7 @@ def run(scratch):
         yield compare("Silero VAD, new process to first result", ours, "torch", theirs, 5, rounds=3)
         yield against_the_jit("Silero VAD, one chunk on NumPy", from_corpus(entry), "numpy", 2)
     yield from first_results()
+    yield from case_first_results()
     yield from scalar_loops()
     for entry in entries(lambda entry: entry.get("trained") and "run" in entry):
         case = f"{entry['path'].name} on torch tensors"

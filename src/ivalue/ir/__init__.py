@@ -6,29 +6,31 @@ from typing import TYPE_CHECKING, Any
 from ivalue.ir import pickling  # noqa: F401  (it tells `pickle` about graphs)
 from ivalue.ir.attributes import AttributeKind
 from ivalue.ir.constants import add_constant, constant_value, is_constant
-from ivalue.ir.drawing import to_dot
 from ivalue.ir.graph import Graph
 from ivalue.ir.linking import Linker
 from ivalue.ir.locations import SourceLine
 from ivalue.ir.nodes import Block, Node, Use, Value
 from ivalue.ir.overloads import add_call, node_schema
-from ivalue.ir.parsing import parse
 from ivalue.ir.verifier import verify
 from ivalue.types.symbols import Symbol
 
 if TYPE_CHECKING:
+    from ivalue.ir.drawing import to_dot
+    from ivalue.ir.parsing import parse
     from ivalue.passes.constant_folding import fold_constants
     from ivalue.passes.dead_code import remove_dead_code
     from ivalue.passes.inlining import inline
     from ivalue.runtime.compiling import compile, source_of
 
-# These are built on this package, and load on first use.
-_BUILT_ON_IR = {
+# These load on first use: they are built on this package, or running a model does not need them.
+_ON_FIRST_USE = {
     "compile": "runtime.compiling",
     "fold_constants": "passes.constant_folding",
     "inline": "passes.inlining",
+    "parse": "ir.parsing",
     "remove_dead_code": "passes.dead_code",
     "source_of": "runtime.compiling",
+    "to_dot": "ir.drawing",
 }
 
 __all__ = [
@@ -58,9 +60,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _BUILT_ON_IR:
+    if name not in _ON_FIRST_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"ivalue.{_BUILT_ON_IR[name]}"), name)
+    value = globals()[name] = getattr(import_module(f"ivalue.{_ON_FIRST_USE[name]}"), name)
     return value
 
 

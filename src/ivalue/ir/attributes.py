@@ -54,7 +54,7 @@ _HOLDS: dict[AttributeKind, Callable[[Any], bool]] = {
     AttributeKind.GRAPH: lambda value: isinstance(value, GraphBase),
     AttributeKind.TENSOR: is_tensor,
 }
-_STRING = AttributeKind.STRING
+_USUAL_KINDS = {str: AttributeKind.STRING, int: AttributeKind.INT, float: AttributeKind.FLOAT}
 _LIST_OF: dict[AttributeKind, AttributeKind] = {
     kind: AttributeKind(kind + "s") for kind in _HOLDS if kind != AttributeKind.IVALUE
 }
@@ -105,8 +105,8 @@ class Attributed:
 
     def set_attribute(self, name: str, value: Any, kind: AttributeKind | None = None) -> Self:
         """Set an attribute. Its kind follows from `value` unless given."""
-        if kind is None and type(value) is str:  # most are the names in reads and calls
-            self._attributes[name] = _STRING, value
+        if kind is None and (usual := _USUAL_KINDS.get(type(value))) and _HOLDS[usual](value):
+            self._attributes[name] = usual, value
             return self
         held = list(value) if isinstance(value, (list, tuple)) else value
         self._attributes[name] = _kind_for(name, value, kind), held

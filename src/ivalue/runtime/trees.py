@@ -37,9 +37,10 @@ def call(
     owner: Member, method: FunctionDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Run a method on arguments from the caller."""
-    tree, linker = owner._tree or owner._own_tree(), owner._code.linker
-    ready = tree.ready.get(method) if tree.epoch == linker.epoch else None
-    arguments, run, result = ready or tree.entry(owner, method)
+    tree = owner._tree or owner._own_tree()
+    if (ready := tree.ready.get(method)) is None or tree.epoch != owner._code.linker.epoch:
+        ready = tree.entry(owner, method)
+    arguments, run, result = ready
     values = arguments(args, kwargs)
     try:
         return result(run(owner, *values))

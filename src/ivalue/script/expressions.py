@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Sequence
+from functools import lru_cache
 
 from ivalue.errors import ConversionError
 from ivalue.ir.graph import Graph
@@ -49,6 +50,7 @@ _DEFERRING: dict[str, tuple[str, type[FutureType | AwaitType]]] = {
 }
 
 
+@lru_cache(maxsize=1024)
 def _operator_name(spelled: str) -> str | None:
     match spelled.split("."):
         case ["torch", name] if name:

@@ -31,7 +31,7 @@ _WHILE = re.compile(r"while (.+):")
 _WITH = re.compile(r"with (.+?)(?: as (\w++))?:")
 _CLOSURE = re.compile(r"def (\w++)\(\):")
 _ASSIGNED = re.compile(r"([\w, ]++)(?::[^=]*+)?=")
-_READ = re.compile(r"([A-Za-z_]\w*+) = ([A-Za-z_][\w.]*+)", re.ASCII)
+_DEFINITION = re.compile(r"([A-Za-z_]\w*+) = (([A-Za-z_]\w*+)[\w.]*+$|.+)", re.ASCII)
 _FOREVER = 2**63 - 1
 _DEEPEST_CLOSURE = 32
 _WITH_FLOATS = (model.FLOAT, model.SCALAR, union(model.INT, model.FLOAT))
@@ -174,10 +174,12 @@ class _Lowering(Expressions, Walker[None]):
     def _simple(self) -> None:
         if self.line.text == "pass":
             return
-        # Half of all lines only read an attribute, which needs no parser.
-        if (found := _READ.fullmatch(self.line.text)) and found[2].partition(".")[0] in self.names:
-            self.line = self.line.group(found, 2)
-            self._bind(found[1], self._name(found[2], None))
+        if found := _DEFINITION.fullmatch(self.line.text):
+            line = self.line = self.line.group(found, 2)
+            # Half of all lines only read an attribute, which needs no parser.
+            is_read = found[3] in self.names
+            value = self._name(line.text, None) if is_read else self.value(line.expression())
+            self._bind(found[1], value)
             return
         match self.line.statement():
             case ast.Assign(targets=[ast.Tuple(elts=targets)], value=source):

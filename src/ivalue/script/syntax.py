@@ -66,22 +66,25 @@ class Line(NamedTuple):
 
     def statement(self) -> ast.stmt:
         """Parse the text as one simple statement."""
-        masked = _TOKEN.sub(_mask, self.text)
-        try:
-            body = (_parse_short if len(masked) < 200 else _parse)(masked)
-        except (SyntaxError, ValueError):
-            raise self.error("malformed statement") from None
-        except (RecursionError, MemoryError):
-            raise self.error("this line nests too deeply") from None
+        body: list[ast.stmt] = self._parsed("exec")
         if len(body) != 1 or body[0].end_lineno != 1:
             raise self.error("expected one statement")
         return body[0]
 
     def expression(self) -> ast.expr:
-        statement = self.statement()
-        if not isinstance(statement, ast.Expr):
-            raise self.error("expected an expression")
-        return statement.value
+        expression: ast.expr = self._parsed("eval")
+        if expression.end_lineno != 1:
+            raise self.error("expected one expression")
+        return expression
+
+    def _parsed(self, mode: str) -> Any:
+        masked = _TOKEN.sub(_mask, self.text)
+        try:
+            return (_parse_short if len(masked) < 200 else _parse)(masked, mode)
+        except (SyntaxError, ValueError):
+            raise self.error("malformed statement") from None
+        except (RecursionError, MemoryError):
+            raise self.error("this line nests too deeply") from None
 
     def source_of(self, node: ast.expr) -> str:
         """Return the text of `node`. A dotted name is one `ast.Name`."""
@@ -127,8 +130,9 @@ def _unescape(escape: re.Match[str]) -> str:
     return chr((64 * high + 8 * middle + low) % 256)
 
 
-def _parse(masked: str) -> list[ast.stmt]:
-    return ast.parse(masked).body
+def _parse(masked: str, mode: str) -> Any:
+    tree: Any = ast.parse(masked, mode=mode)
+    return tree.body
 
 
 _parse_short = lru_cache(maxsize=4096)(_parse)

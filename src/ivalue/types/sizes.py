@@ -74,6 +74,8 @@ class SymInt:
     def __mul__(self, other: Size) -> Size:
         if _computes_itself(other):
             return NotImplemented
+        if type(other) is int and other == 1:  # as in every count of elements
+            return self
         pairs = itertools.product(self.terms, _terms(other))
         return _sum((tuple(sorted(a + b, key=_text_of)), m * n) for (a, m), (b, n) in pairs)
 
@@ -251,6 +253,8 @@ def _exact_quotient(dividend: Size, divisor: Size) -> Size | None:
 def _by_number(dividend: Size, divisor: int) -> Size:
     if isinstance(dividend, int):
         return dividend // divisor
+    if divisor == 1:
+        return dividend
     if divisor < 0:
         return -dividend // -divisor
     for function in "min", "max":

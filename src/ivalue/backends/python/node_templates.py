@@ -16,7 +16,6 @@ import numpy as np
 from ivalue.backends.python.int_ranges import is_power_of_two
 from ivalue.backends.python.item_types import is_instance
 from ivalue.backends.python.templates import Template, call_of, placeholders
-from ivalue.backends.python.torch_templates import torch_template
 from ivalue.calls.registry import Backend
 from ivalue.errors import Error
 from ivalue.ir import primitives
@@ -114,6 +113,8 @@ def template_of(node: Node, callees: Callees) -> Template:
     if function is operation.kernel.run and not operation.is_users:
         template = _inline(node, operation) or _inline_access(node, operation, callees.tensors)
         if template is None and callees.tensors == "torch":
+            from ivalue.backends.python.torch_templates import torch_template
+
             template = torch_template(node, operation)
     return (template or call_of(function, count))._replace(operation=operation)
 
