@@ -16,8 +16,9 @@ _CLAMP = "Scalar? output_min=None, Scalar? output_max=None"
 _REGIONS = (
     "Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height, SymInt pooled_width"
 )
-# Archives call these, but they come with torchvision, or with builds of torch for phones.
+# Archives call these, but they come with other libraries, or with builds of torch for phones.
 OTHER_SCHEMAS = [
+    "transformers::grouped_mm_fallback(Tensor input, Tensor weight, Tensor offs) -> Tensor",
     "torchvision::nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor",
     f"torchvision::roi_align({_REGIONS}, int sampling_ratio, bool aligned) -> Tensor",
     f"torchvision::roi_pool({_REGIONS}) -> (Tensor, Tensor)",

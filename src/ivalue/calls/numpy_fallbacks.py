@@ -1,4 +1,4 @@
-"""Run torchvision's operators on torch tensors without torchvision, through their NumPy kernels."""
+"""Run a library's operators on torch tensors without that library, through their NumPy kernels."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ from ivalue.operators.kernel_table import Kernel
 from ivalue.operators.schemas import Schema
 from ivalue.tensors.bridge import is_torch_tensor, require_torch, to_numpy, to_torch
 
+_LIBRARIES = ("torchvision::", "transformers::", "quantized_decomposed::")
+
 
 def fallback_kernel(schema: Schema) -> Kernel | None:
     """Return a kernel for an overload that torch lacks. It yields to torch's, once there."""
     ours = find_implementation(schema, "numpy")
     if schema.name.startswith("prepacked::"):
         return ours  # these take torch tensors as they are
-    if ours is None or not schema.name.startswith(("torchvision::", "quantized_decomposed::")):
+    if ours is None or not schema.name.startswith(_LIBRARIES):
         return None
 
     def run(*arguments: Any) -> Any:

@@ -7,7 +7,7 @@ from ivalue.types.schema import FunctionSchema
 
 # Torch's other namespaces serve its compilers and its process groups.
 _COMPUTING_NAMESPACES = frozenset(
-    {"aten", "prim", "profiler", "torchvision", "prepacked", "mkldnn_prepacked"}
+    {"aten", "prim", "profiler", "torchvision", "transformers", "prepacked", "mkldnn_prepacked"}
     | {"quantized", "quantized_decomposed", "_quantized", "quantization", "sparse"}
 )
 _FILES = ("aten::save", "aten::from_file")

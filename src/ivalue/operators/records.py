@@ -244,10 +244,11 @@ _record(_IMAGE, "cat", cost=costs.linear, kernel_strides=strides.joined)
 _record(_USUAL, "stack", cost=costs.linear, kernel_strides=strides.contiguous)
 _record(_DENSE, "repeat tile", cost=costs.product)
 _record(_IMAGE, "concat concatenate hstack vstack row_stack dstack column_stack")
-_record(_IMAGE, "pixel_shuffle pixel_unshuffle channel_shuffle constant_pad_nd")
+_record(_IMAGE, "pixel_shuffle pixel_unshuffle channel_shuffle")
+_record(_DENSE, "pad constant_pad_nd", strides=strides.padded)
 _record(
     _USUAL,
-    """pad reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
+    """reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
     replication_pad3d roll""",
 )
 _record(_LIKE_INPUT, "fliplr flipud")
@@ -332,6 +333,7 @@ _record(
     margin_ranking_loss mse_loss multi_margin_loss multilabel_margin_loss nll_loss nll_loss2d
     nll_loss_nd poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss
     torchvision:: deform_conv2d nms ps_roi_align ps_roi_pool roi_align roi_pool
+    transformers:: grouped_mm_fallback
     prepacked:: conv2d_clamp_run conv2d_transpose_clamp_run linear_clamp_run""",
 )
 

@@ -109,6 +109,14 @@ def memory_format(arguments: Sequence[Any], shape: Shape, position: int) -> Sequ
     return _in_format(all(map(_is_channels_last, inputs)), shape)
 
 
+def padded(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int] | None:
+    """A constant is filled into a new tensor, unless there is nothing to add."""
+    _, pads, *options = arguments
+    is_constant = not isinstance(options[0], str) or options[0] == "constant"
+    rule = memory_format if is_constant and max(pads, default=0) > 0 else usual
+    return rule(arguments, shape, position)
+
+
 def convolution(arguments: Sequence[Any], shape: Shape, position: int) -> Sequence[int]:
     is_batched = arguments[0].ndim == arguments[1].ndim
     return _in_format(is_batched and any(map(_is_channels_last, arguments[:2])), shape)

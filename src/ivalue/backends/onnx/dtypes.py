@@ -12,7 +12,7 @@ from ivalue.backends.onnx.library import messages, schemas
 from ivalue.backends.onnx.values import Unsupported
 from ivalue.types.dtypes import DType
 
-OLDEST_OPSET, NEWEST_OPSET = 20, 23
+OLDEST_OPSET, NEWEST_OPSET = 20, 26
 """A file declares the oldest that has all its operators. Rules must hold in each."""
 
 _NAMES = {

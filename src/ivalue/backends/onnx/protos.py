@@ -17,7 +17,7 @@ from ivalue.tensors.basics import dtype_of
 from ivalue.types.dtypes import DType
 from ivalue.types.sizes import SymInt
 
-_IR_VERSIONS = {20: 9, 21: 10, 22: 10, 23: 11}
+_IR_VERSIONS = {20: 9, 21: 10, 22: 10, 23: 11, 24: 12, 25: 13, 26: 13}
 """The oldest version of the file format that has each opset."""
 _LONGEST_NAME = 400
 _STRING = messages.TensorProto.STRING

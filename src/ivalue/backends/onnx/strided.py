@@ -15,11 +15,14 @@ from ivalue.passes.builder.handles import Handle, Tensor, size_product
 from ivalue.passes.decompose.operands import along, arange, cast
 from ivalue.passes.functionalize.views import gives_contiguous
 from ivalue.passes.node_effects import info_of
+from ivalue.passes.specialize.views import reshaped
 from ivalue.types.dtypes import DType
 from ivalue.types.model import TENSOR
 from ivalue.types.sizes import Size, maximum
 
 KINDS = ("aten::stride", "aten::as_strided")
+_REORDER = ("aten::permute", "aten::transpose")
+_RESHAPE = ("aten::view", "aten::unsqueeze", "aten::squeeze", "aten::reshape", "aten::flatten")
 _KEEP_STORAGE = ("aten::view", "aten::unsqueeze", "aten::squeeze", "aten::expand")
 
 
@@ -27,6 +30,26 @@ class Layout(NamedTuple):
     storage: Tensor
     """A contiguous tensor whose first element is that of the tensor."""
     strides: list[Size] | None
+    is_exact: bool = True
+    """Whether the strides of dimensions of size 1 are torch's too."""
+
+
+def _dense(x: Tensor) -> Layout:
+    sizes = [maximum(it, 1) for it in x.shape]
+    return Layout(x, [size_product(sizes[dim + 1 :]) for dim in range(x.rank)])
+
+
+def _reshaped(kind: str, base: Layout, source: Tensor, result: Tensor) -> Layout | None:
+    """Only fixed sizes tell whether a reshape is a view or a copy."""
+    layout: list[Any] = [source.shape, base.strides, result.shape]
+    if base.strides is None or not all(type(it) is int and it for part in layout for it in part):
+        return Layout(base.storage, None) if kind in _KEEP_STORAGE else None
+    found = reshaped(*layout)
+    return (
+        _dense(result)
+        if found is None
+        else Layout(base.storage, list(found), 1 not in result.shape)
+    )
 
 
 class Layouts:
@@ -41,16 +64,22 @@ class Layouts:
 
     def _layout(self, value: Value) -> Layout | None:
         x, node = self._handles[value], value.node
-        if value in self._contiguous and isinstance(x, Tensor):
-            sizes = [maximum(it, 1) for it in x.shape]
-            return Layout(x, [size_product(sizes[dim + 1 :]) for dim in range(x.rank)])
-        is_reordered = node.kind in ("aten::permute", "aten::transpose")
-        base = self._layout(node.input(0)) if is_reordered or node.kind in _KEEP_STORAGE else None
-        if base is None or base.strides is None or not is_reordered:
-            return base and Layout(base.storage, None)
+        if not isinstance(x, Tensor):
+            return None
+        if value in self._contiguous:
+            return _dense(x)
+        is_followed = node.kind in (*_REORDER, *_RESHAPE, *_KEEP_STORAGE)
+        if not is_followed or node.overload == "aten::view.dtype":
+            return None
+        if (base := self._layout(node.input(0))) is None:
+            return None
+        if node.kind in _RESHAPE:
+            return _reshaped(node.kind, base, self._handles[node.input(0)], x)
+        if base.strides is None or node.kind not in _REORDER:
+            return Layout(base.storage, None)
         strides, (first, *second) = base.strides, [self._handles[it] for it in node.inputs[1:]]
         if not second:
-            return Layout(base.storage, [strides[dim] for dim in first])
+            return base._replace(strides=[strides[dim] for dim in first])
         strides[first], strides[second[0]] = strides[second[0]], strides[first]
         return base
 
@@ -59,7 +88,7 @@ class Layouts:
         if (layout := self._layout(node.input(0))) is None:
             return None
         if node.kind == "aten::stride":
-            strides = layout.strides
+            strides = layout.strides if layout.is_exact else None
             return None if strides is None else [strides[inputs[1]] if inputs[1:] else strides]
         _, sizes, steps, offset = inputs
         if not isinstance(sizes, list) or not isinstance(steps, list) or offset is not None:

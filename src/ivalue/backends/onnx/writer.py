@@ -94,6 +94,8 @@ class Writer:
                 self.cast(it, inner) if it is not None and name == found.main else it
                 for name, it in zip(names, operands, strict=True)
             ]
+        if kind == "Div" and (one := _needed_one(operands[0])) is not None:
+            operands = [self.constant(np.asarray(-one)), self.op("Neg", operands[1])]
         wanted = _repeated(found.outputs, count)
         dtypes = [inner if it == found.main and inner else bound.get(it, dtype) for it in wanted]
         results = self.node(kind, operands, dtypes, attributes)
@@ -342,6 +344,18 @@ def is_random(kind: str) -> bool:
 
 def _is_number(value: Any) -> bool:
     return type(value) in _NUMBERS
+
+
+def _needed_one(x: Var | None) -> np.ndarray[Any, Any] | None:
+    """Return the array of a dividend that ONNX Runtime would wrongly drop.
+
+    It turns `1 / y * z` into `z / y`, which rounds otherwise for ints, and loses dimensions.
+    """
+    array = None if x is None else x.constant
+    is_one = array is not None and array.size == 1 and array.item() == 1
+    return (
+        array if array is not None and is_one and (array.ndim or array.dtype.kind == "i") else None
+    )
 
 
 def _fixed(size: Any) -> int | None:

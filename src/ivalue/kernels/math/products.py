@@ -145,6 +145,9 @@ def grouped_mm(
     return result
 
 
+kernel("transformers::grouped_mm_fallback")(partial(grouped_mm, bias=None, code=None))
+
+
 @kernel("aten::mv")
 def mv(matrix: Array, vector: Array) -> Array:
     return _checked_product(matrix, vector, 2, 1)

@@ -82,7 +82,7 @@ def adopt_layout(array: Array, view: Array) -> Array:
         for at in range(array.ndim - 1, 0, -1):
             dense[at - 1] = dense[at] * array.shape[at]
         if array.size:
-            array.strides = tuple(dense) if array.flags.forc else (0,) * array.ndim
+            array.strides = tuple(dense) if is_dense(array) else (0,) * array.ndim
         array.shape = shape
         if array.size:
             array.strides = strides

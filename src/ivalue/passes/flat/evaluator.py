@@ -101,10 +101,12 @@ class FlatEvaluator(Evaluator):
         """So `if len(x) == 0` tells which form `x` has."""
         unknown = [term for term in inputs if term.constant is UNKNOWN]
         cases = self._flow.cases.get(unknown[0]) if len(unknown) == len(results) == 1 else None
-        operation = (
-            cases and results[0].value and self._residual.operations.get(results[0].value.node)
-        )
-        if not (cases and operation and operation.info.is_pure and operation.kernel.is_builtin):
+        made = results[0].value.node if cases and results[0].value else None
+        # A node that only hands its input on has a result that some other node made.
+        if not cases or made is None or made.kind != node.kind or results[0] in inputs:
+            return
+        operation = self._residual.operations.get(made)
+        if not (operation and operation.info.is_pure and operation.kernel.is_builtin):
             return
         with suppress(ArithmeticError, Error):
             self._flow.cases[results[0]] = [

@@ -99,6 +99,14 @@ def gives_contiguous(node: Node, info: OpInfo, operands: bool) -> bool:
         is_outermost = name in ("select", "slice", "narrow") and known(node.input(1)) == 0
         is_block = is_outermost and _option(node, info, "step") in (None, 1)
         return operands and (is_block or name in _WHOLE | _RESHAPES | _CONVERSIONS)
+    if info.strides is strides.padded and len(tensor_type(node.output).shape or range(4)) < 4:
+        pads, is_constant = known(node.input(1)), _option(node, info, "mode") in (None, "constant")
+        if (
+            is_constant
+            and isinstance(pads, list)
+            and any(type(it) is int and it > 0 for it in pads)
+        ):
+            return True
     if "memory_format" in names or info.strides not in (strides.contiguous, *_REORDERING_RULES):
         return operands
     is_factory = "pin_memory" in names and not {"stride", "physical_layout"} & set(names)

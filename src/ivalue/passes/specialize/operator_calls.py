@@ -27,6 +27,7 @@ _DROPOUTS = frozenset(
     f"aten::{name}dropout{suffix}" for name in ("", "alpha_", "feature_") for suffix in ("", "_")
 )
 _TO_INT = ("aten::Int.Tensor", "aten::IntImplicit", "aten::ScalarImplicit")
+_NEW_VIEWS = ("aten::transpose", "aten::permute", "aten::unsqueeze", "aten::view")
 _IS = ("aten::__is__", "aten::__isnot__")
 _MODES = ("aten::is_grad_enabled", "aten::is_autocast_enabled")
 _NUMBERS = (model.INT, model.FLOAT, model.BOOL)
@@ -117,14 +118,23 @@ class Operators:
         if are_known and common_layout(first.layout, second.layout) is None:
             self._measure([first, second])
             return False
-        if first.value and second.value and first.value is not second.value:
-            older = [value for value in (first.value, second.value) if not self._is_new(value)]
-            if len(older) < 2 and all(it.node is self.residual.graph.param_node for it in older):
-                return False
-        return None
+        origins = {self._origin(it.value) for it in (first, second) if it.value}
+        older = [value for value in origins if not self._is_new(value)]
+        are_arguments = all(it.node is self.residual.graph.param_node for it in older)
+        return False if len(origins) == 2 and len(older) < 2 and are_arguments else None
+
+    def _origin(self, value: Value) -> Value:
+        """Go back through the operators that may return their first argument itself."""
+        while not self._is_new(value) and (made := self.residual.operations.get(value.node)):
+            is_handed_on = made.info.is_view or tuple(made.info.writes) == (0,)
+            ends = *value.node.inputs[:1], value
+            if not is_handed_on or not all(isinstance(it.type, TensorType) for it in ends):
+                break
+            value = value.node.input(0)
+        return value
 
     def _is_new(self, value: Value) -> bool:
-        return value.node.overload == "aten::transpose.int" or self.residual.is_new_tensor(value)
+        return value.node.kind in _NEW_VIEWS or self.residual.is_new_tensor(value)
 
     def _assume_mode(self, operation: Operation) -> Term:
         name = operation.schema.full_name

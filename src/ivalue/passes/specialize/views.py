@@ -112,7 +112,7 @@ def _strides(name: str, source: Layout, options: Sequence[Any], view: Layout) ->
     assert source.strides is not None
     strides = list(source.strides)
     if name in _RESHAPING:
-        return _reshaped(source.shape, strides, view.shape)
+        return reshaped(source.shape, strides, view.shape)
     if name in _EXPANDING:
         own = [step * (size > 1) for size, step in zip(source.shape, strides, strict=True)]
         return [0] * (len(view.shape) - len(own)) + own
@@ -133,7 +133,7 @@ def _strides(name: str, source: Layout, options: Sequence[Any], view: Layout) ->
     return strides
 
 
-def _reshaped(old: Sequence[int], strides: Strides, new: Sequence[int]) -> Strides | None:
+def reshaped(old: Sequence[int], strides: Strides, new: Sequence[int]) -> Strides | None:
     """Return the strides that show the same elements in a new shape, or None if it takes a copy."""
     runs: list[tuple[int, int]] = []  # the length and stride of each evenly spaced stretch
     for size, stride in zip(old, strides, strict=True):

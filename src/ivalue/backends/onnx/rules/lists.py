@@ -171,6 +171,11 @@ def _count(g: Writer, flags: Var) -> Var:
     return g.op("ReduceSum", g.cast(flags, DType.int64), keepdims=0)
 
 
+def _sorted(g: Writer, items: Items, is_reversed: bool = False) -> Var:
+    var = _as_var(g, items)
+    return g.ops("TopK", 2, var, g.op("Shape", var), largest=int(bool(is_reversed)))[0]
+
+
 rule("ne.int_list")(lambda g, first, second: ~are_equal(g, first, second))
 rule("len.t len.any")(list_length)
 rule("list.t copy.t")(lambda g, items: items if isinstance(items, list) else RunList(items))
@@ -178,6 +183,11 @@ rule("Delete.t")(lambda g, target, at: target.write(_without(g, target.read(), a
 rule("clear.t")(lambda g, target: target.write([]))
 rule("sum.int sum.float")(lambda g, items: g.op("ReduceSum", _as_var(g, items), keepdims=0))
 rule("__contains__.int_list")(lambda g, items, it: _count(g, _as_var(g, items).eq(it)) > 0)
+rule("sum.bool")(lambda g, items: _count(g, _as_var(g, items)))
+rule("sorted.int")(lambda g, items: RunList(_sorted(g, items)))
+rule("sort.int")(
+    lambda g, target, is_reversed: target.write(_sorted(g, target.read(), is_reversed))
+)
 rule("any.bool")(lambda g, items: _count(g, _as_var(g, items)) > 0)
 rule("all.bool")(lambda g, items: _count(g, ~_as_var(g, items)).eq(0))
 rule("Size", of=Builtin)(lambda g, items: items if isinstance(items, list) else RunList(items))
@@ -198,15 +208,23 @@ rule("cat concat concatenate", of=AnyForm)(lambda *it: _concatenated(0, *it))
 rule("stack", of=AnyForm)(lambda *it: _concatenated(1, *it))
 
 
+def _item_rank(g: Writer) -> int:
+    if (shape := getattr(g.argument_types[0].parts[0], "shape", None)) is None:
+        raise Unsupported("the rank of the tensors is not known before the run")
+    return len(shape)
+
+
 def _stacked_along(g: Writer, items: Items, dim: int, rank: int) -> Var:
     """Join along `dim`, which tensors of a lower `rank` are given."""
-    shape = getattr(g.argument_types[0].parts[0], "shape", None)
-    if shape is None or len(shape) < rank - 1:
-        raise Unsupported("the rank of the tensors is not known before the run, or is too low")
-    return _concatenated(int(len(shape) < rank), g, items, dim)
+    if _item_rank(g) < rank - 1:
+        raise Unsupported(f"the tensors have fewer than {rank - 1} dimensions")
+    return _concatenated(int(_item_rank(g) < rank), g, items, dim)
 
 
 rule("vstack row_stack", of=AnyForm)(lambda g, items: _stacked_along(g, items, 0, 2))
+rule("hstack", of=AnyForm)(lambda g, items: _stacked_along(g, items, int(_item_rank(g) > 1), 1))
+rule("column_stack", of=AnyForm)(lambda g, items: _stacked_along(g, items, 1, 2))
+rule("dstack", of=AnyForm)(lambda g, items: _stacked_along(g, items, 2, 3))
 
 
 @rule("pad_sequence", of=AnyForm)

@@ -50,6 +50,15 @@ def _floor_divided(g: Writer, x: Var, y: Var) -> Var:
     return x // _divisor(g, y) if x.dtype is INT64 else g.op("Floor", x / y)
 
 
+def _remainder(g: Writer, x: Var, y: Var) -> Var:
+    return pointwise.remainder(g, x, _divisor(g, y))
+
+
+def _common_divisor(g: Writer, x: Var, y: Var) -> Var:
+    x, y = g.op("Abs", x), g.op("Abs", y)
+    return g.loop(None, y > 0, [x, y], lambda _, x, y: [x % y > 0, y, x % y])[0]
+
+
 def _logical(name: str, g: Writer, x: Var, y: Var) -> Var:
     return g.op(name if x.dtype is BOOL else f"Bitwise{name}", x, y)
 
@@ -81,7 +90,11 @@ _register("mul", lambda g, x, y: x * y)
 _register("div", lambda g, x, y: x / y, FLOAT64)
 _register("floordiv", _floor_divided)
 _register("__round_to_zero_floordiv", lambda g, x, y: x / _divisor(g, y))
-_register("remainder", lambda g, x, y: pointwise.remainder(g, x, _divisor(g, y)))
+_register("remainder", _remainder)
+_register("gcd", _common_divisor)
+rule("divmod.int", of=Builtin)(
+    lambda g, x, y: (_floor_divided(g, *_numbers(g, x, y)), _remainder(g, *_numbers(g, x, y)))
+)
 _register("fmod", lambda g, x, y: g.op("Mod", x, y, fmod=1), FLOAT64)
 _register("pow", lambda g, x, y: g.op("Pow", x, y), FLOAT64)
 _register(

@@ -84,7 +84,19 @@ FUNCTIONS = {
 }
 """Those that numbers have too."""
 for _name, _write in FUNCTIONS.items():
-    rule(_name)(_write)
+    if _name != "log":
+        rule(_name)(_write)
+
+
+@rule("log")
+def log(g: Writer, x: Var) -> Var:
+    """ONNX Runtime's float32 sigmoid is exact only beside 1, and gives 0 from -18 on."""
+    made = g.makers.get(x)
+    logit = made.inputs[0] if made and made.kind == "Sigmoid" else None
+    if logit is None or x.dtype is not DType.float32:
+        return g.op("Log", x)
+    return -softplus(g, -logit, 1, 20)
+
 
 for _kind in "Neg", "Abs", "Floor", "Ceil", "Round", "Reciprocal", "Sigmoid":
     rule(_kind.lower())(lambda g, x, kind=_kind: g.op(kind, x))

@@ -11,7 +11,7 @@ import numpy as np
 
 from ivalue.backends.onnx.table import rule
 from ivalue.backends.onnx.values import Composite, Dims, Unsupported, Var
-from ivalue.backends.onnx.writer import Writer
+from ivalue.backends.onnx.writer import MOVING, Writer
 from ivalue.kernels.quantized.dynamic import half_weight
 from ivalue.kernels.quantized.quantization import SMALLEST_SCALE
 from ivalue.kernels.support.packed import PackedConv, PackedLinear
@@ -57,6 +57,17 @@ def _mapping(g: Writer, scale: Any, zero_point: Any, dtype: DType) -> tuple[Var,
     return g.cast(scale, FLOAT32), g.cast(zero_point, dtype)
 
 
+def _rounded_with(g: Writer, x: Any) -> tuple[Var | None, ...] | None:
+    """Return the scale and zero point of the pair of conversions that has made `x`, if one has."""
+    for kind in "DequantizeLinear", "QuantizeLinear":
+        while (made := g.makers.get(x)) is not None and made.kind in MOVING:
+            x = made.inputs[0]
+        if made is None or made.kind != kind:
+            return None
+        x, *mapping = made.inputs
+    return tuple(mapping)
+
+
 def _is_to_bytes(x: Tensor, *options: Any) -> bool:
     return x.dtype is FLOAT32 and is_known(options) and DType(options[-1]) in _BYTES
 
@@ -64,7 +75,10 @@ def _is_to_bytes(x: Tensor, *options: Any) -> bool:
 @rule("quantized_decomposed::quantize_per_tensor", when=_is_to_bytes)
 def quantize_per_tensor(g: Writer, x: Var, scale: Any, zero_point: Any, *options: int) -> Var:
     low, high, dtype = options[0], options[1], DType(options[2])
-    (integers,) = g.node("QuantizeLinear", [x, *_mapping(g, scale, zero_point, dtype)], [dtype], {})
+    mapping = _mapping(g, scale, zero_point, dtype)
+    if _rounded_with(g, x) not in (None, mapping):
+        x = g.op("Max", x, -np.inf)  # or ONNX Runtime would round once in place of twice
+    (integers,) = g.node("QuantizeLinear", [x, *mapping], [dtype], {})
     limits = np.iinfo(dtype.numpy)
     return (
         integers if (low, high) == (limits.min, limits.max) else g.op("Clip", integers, low, high)

@@ -11,6 +11,7 @@ from ivalue.backends.onnx.table import rule
 from ivalue.backends.onnx.values import Var
 from ivalue.backends.onnx.writer import Writer
 from ivalue.passes.builder.handles import Tensor
+from ivalue.passes.decompose.operands import wide_dtype
 from ivalue.types.dtypes import DType
 from ivalue.types.sizes import is_nonnegative
 
@@ -34,6 +35,12 @@ def mean(g: Writer, x: Var, dims: list[int], keepdim: bool, _: object) -> Var:
     is_square = made is not None and made.kind == "Mul" and made.inputs[0] is made.inputs[1]
     # Runtimes know a normalization that is written by hand by its Pow.
     terms = g.op("Pow", made.inputs[0], 2) if made and is_square and x.dtype is DType.float32 else x
+    if (power := g.makers.get(terms)) and power.kind == "Pow":
+        exponent: Any = getattr(power.inputs[1], "constant", None)
+        if not (keepdim and np.array_equal(exponent, 2)):  # ONNX Runtime does not check these
+            count = math.prod(g.size(x, dim) for dim in dims)
+            summed = total(g, g.cast(x, wide_dtype(x.dtype)), dims, keepdim)
+            return g.cast(summed / g.cast(count, summed.dtype), x.dtype)
     result = _reduced(g, "ReduceMean", terms, dims, keepdim)
     # The runtime gives 0 for the mean of nothing, and torch NaN.
     sizes = [x.shape[dim] for dim in dims]

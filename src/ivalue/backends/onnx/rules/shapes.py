@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from functools import partial, reduce
 from typing import Any
+
+import numpy as np
 
 from ivalue.backends.onnx.dtypes import element_type
 from ivalue.backends.onnx.table import AnyForm, rule
@@ -34,6 +37,30 @@ def to(g: Writer, x: Var, code: int, *_: object) -> Var | Complex:
     if (dtype := DType(code)) not in PARTS:
         return g.cast(x, dtype)
     return Complex(g.cast(x, PARTS[dtype]), g.full(g.op("Shape", x), 0, PARTS[dtype]))
+
+
+@rule("view.dtype")
+def view_bits(g: Writer, x: Var, code: int) -> Var:
+    """Between sizes, the last dimension is split or joined as ints, with the low bytes first."""
+
+    def as_dtype(it: Var, dtype: DType) -> Var:
+        is_same = it.dtype is dtype
+        return it if is_same else g.op("BitCast", it, dtype=dtype, to=element_type(dtype))
+
+    old, new = x.dtype.itemsize, DType(code).itemsize
+    if old == new:
+        return as_dtype(x, DType(code))
+    (*outer, last), count = g.sizes(x), max(old, new) // min(old, new)
+    bits = g.cast(as_dtype(x, DType[f"uint{8 * old}"]), DType.uint64)
+    shifts = np.arange(count, dtype=np.uint64) * (8 * min(old, new))
+    if old > new:
+        parts = g.op("BitShift", g.op("Unsqueeze", bits, [-1]), shifts, direction="RIGHT")
+        bits = g.reshape(parts, [*outer, last * count])
+    else:
+        parts = g.reshape(bits, [*outer, last // count, count])
+        parts = g.op("BitShift", parts, shifts, direction="LEFT")
+        bits = reduce(partial(g.op, "BitwiseOr"), [g.select(parts, -1, at) for at in range(count)])
+    return as_dtype(g.cast(bits, DType[f"uint{8 * new}"]), DType(code))
 
 
 rule("clone")(lambda g, x, *_: x)

@@ -32,7 +32,7 @@ from ivalue.passes.decompose.operands import (
     where,
     wide_dtype,
 )
-from ivalue.passes.decompose.table import decomposition, normal_form
+from ivalue.passes.decompose.table import Rule, decomposition, normal_form
 from ivalue.tensors.devices import CPU
 from ivalue.types.dtypes import DType, dtype_from_code
 from ivalue.types.sizes import Size, UndecidedError, maximum
@@ -54,6 +54,8 @@ normal_form("to.dtype")(decomposition("to.prim_dtype")(to))
 decomposition("to.dtype_layout _to_copy")(lambda x, code, _, on, *rest: _on(on, to(x, code)))
 decomposition("to.device to.prim_Device")(lambda x, on, code, *_: _on(on, to(x, code)))
 decomposition("to.other type_as")(lambda x, other, *_: cast(x, other.dtype))
+for _dtype in list(DType)[: FLOAT64.code + 1]:  # old traces cast with these
+    decomposition(f"_cast_{_dtype.scalar_name}")(lambda x, _, dtype=_dtype: cast(x, dtype))
 decomposition("copy")(lambda x, source, *_: _fitted(source, x))
 decomposition("fill")(lambda x, value: full(x.shape, value, x.dtype))
 decomposition("zero")(lambda x: full(x.shape, 0, x.dtype))
@@ -182,6 +184,16 @@ decomposition("arange.start")(lambda start, end, *options: number_range(start, e
 decomposition("_dim_arange")(lambda x, dim: arange(x.shape[wrap_dim(dim, x.rank)]))
 
 
+@decomposition("range.step")
+def closed_range(start: Number, end: Number, step: Number, code: int | None, *_: object) -> Tensor:
+    start, end, step = (cast(it, FLOAT64) for it in (start, end, step))
+    count = call("Int.Tensor", (end - start) / step + 1)
+    return cast(start + arange(count, FLOAT64) * step, dtype_or(code, FLOAT32))
+
+
+decomposition("range.")(lambda start, end, *options: closed_range(start, end, 1, *options))
+
+
 @decomposition("linspace")
 def linspace(start: Operand, end: Operand, steps: Size, code: int | None, *_: object) -> Tensor:
     if common_dtype(start, end).category == "complex":
@@ -216,23 +228,38 @@ decomposition("triu_indices")(
 )
 
 
-def _cosine_window(length: Size, is_periodic: bool, code: int | None, *weights: float) -> Tensor:
-    angle = arange(length, FLOAT64) * (2 * math.pi) / maximum(length - (not is_periodic), 1)
-    window = sum((angle * n).cos() * ((-1) ** n * weight) for n, weight in enumerate(weights))
-    return cast(where(cast(length, INT64).eq(1), 1, window), dtype_or(code, FLOAT32))
+def _window(name: str, shape: Rule, *defaults: float) -> None:
+    """Register a function of the position, from 0 to 1, and of the window's parameters."""
 
-
-for _name, _weights in {
-    "hann_window": (0.5, 0.5),
-    "hamming_window": (0.54, 0.46),
-    "blackman_window": (0.42, 0.5, 0.08),
-}.items():
-    # Four options end each overload. Before them stand `periodic` and the weights, if any.
-    decomposition(_name)(
-        lambda length, *rest, weights=_weights: _cosine_window(
-            length, all(rest[:-4][:1]), rest[-4], *rest[1:-4], *weights[len(rest[1:-4]) :]
+    @decomposition(name)
+    def window(length: Size, *rest: Any) -> Tensor:
+        given = rest[:-4]  # four options end each overload
+        is_periodic, *parameters = given + (True, *defaults)[len(given) :]
+        heights = shape(
+            arange(length, FLOAT64) / maximum(length - (not is_periodic), 1), *parameters
         )
-    )
+        return cast(where(cast(length, INT64).eq(1), 1, heights), dtype_or(rest[-4], FLOAT32))
+
+
+def _cosines(at: Tensor, *weights: float) -> Any:
+    return sum((at * (2 * math.pi * n)).cos() * ((-1) ** n * it) for n, it in enumerate(weights))
+
+
+def _kaiser(at: Tensor, beta: float) -> Tensor:
+    """Sum the series of Bessel's I0, whose terms are negligible from a little past `beta` on."""
+    steps = arange(int(abs(beta)) + 20, FLOAT64) + 1
+
+    def bessel(square: Tensor) -> Tensor:
+        return (square[..., None] / (steps * steps * 4)).cumprod(-1).sum([-1]) + 1
+
+    return bessel(at * (1 - at) * (4 * beta**2)) / bessel(cast(beta**2, FLOAT64))
+
+
+_window("hann_window", _cosines, 0.5, 0.5)
+_window("hamming_window", _cosines, 0.54, 0.46)
+_window("blackman_window", _cosines, 0.42, 0.5, 0.08)
+_window("bartlett_window", lambda at: 1 - (at * 2 - 1).abs())
+_window("kaiser_window", _kaiser, 12.0)
 
 
 @decomposition("fft_fftfreq")

@@ -164,10 +164,27 @@ def inference_batch_norm(x: Tensor, *rest: Operand) -> tuple[Tensor, Tensor, Ten
 
 
 @decomposition("native_batch_norm")
-def native_batch_norm(x: Tensor, *rest: Operand) -> tuple[Tensor, Tensor, Tensor]:
-    if rest[4]:
-        raise UndecidedError("how to update running statistics")
-    return inference_batch_norm(x, *rest)
+def native_batch_norm(x: Tensor, *rest: Operand) -> tuple[Tensor, ...]:
+    if not rest[4]:
+        return inference_batch_norm(x, *rest)
+    statistics = widened(_statistics)(x, [0, *range(2, x.rank)], rest[-1])
+    return x.batch_norm(*rest, False), *(it.ravel() for it in statistics)
+
+
+decomposition("_native_batch_norm_legit.no_stats")(
+    lambda x, weight, bias, *options: native_batch_norm(x, weight, bias, None, None, *options)
+)
+
+
+@decomposition("_native_batch_norm_legit_functional")
+def functional_batch_norm(x: Tensor, *rest: Operand) -> tuple[Tensor, ...]:
+    """Its last results are the next running mean and variance."""
+    weight, bias, mean, variance, is_training, momentum, eps = rest
+    if not is_training:
+        return *inference_batch_norm(x, *rest), mean, variance
+    data, dims = cast(x, mean.dtype).detach(), [0, *range(2, x.rank)]
+    running = mean.lerp(data.mean(dims), momentum), variance.lerp(data.var(dims, True), momentum)
+    return *native_batch_norm(x, weight, bias, None, None, True, momentum, eps), *running
 
 
 def _dropout(kept_dims: int | None, x: Tensor, rate: float, is_training: bool) -> Tensor:
@@ -180,6 +197,12 @@ def _dropout(kept_dims: int | None, x: Tensor, rate: float, is_training: bool) -
 
 decomposition("dropout")(partial(_dropout, None))
 decomposition("feature_dropout")(partial(_dropout, 2))
+
+
+@decomposition("native_dropout")
+def native_dropout(x: Tensor, rate: float, is_training: bool | None) -> tuple[Tensor, Tensor]:
+    scales = _dropout(None, full(x.shape, 1, x.dtype), rate, is_training is not False)
+    return x * scales, scales.ne(0)
 
 
 @decomposition("alpha_dropout feature_alpha_dropout")

@@ -92,6 +92,12 @@ def _status(lu: Tensor, checks: bool) -> Tensor:
     return cast(is_zero.constant_pad_nd([1, 0]).argmax(-1), DType.int32)
 
 
+@decomposition("_linalg_check_errors")
+def require_solved(status: Tensor, *_: object) -> None:
+    is_solved = call("Bool.Tensor", ~status.any())
+    emit("_assert_scalar.", is_solved, "the matrix is singular, or not positive definite")
+
+
 @decomposition("linalg_lu_factor_ex")
 def lu_factor(a: Tensor, pivots: bool, checks: bool = True) -> tuple[Tensor, Tensor, Tensor]:
     lu, chosen = _factor(a)

@@ -60,6 +60,16 @@ def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     return product if bias is None else product + bias
 
 
+@decomposition("_trilinear")
+def trilinear(x: Tensor, y: Tensor, z: Tensor, *dims: list[int]) -> Tensor:
+    """Each factor lacks some dimensions of the product, and the result lacks the summed ones."""
+    rank = x.rank + len(dims[0])
+    labels: list[list[Label]] = [
+        [dim for dim in range(rank) if dim not in wrap_dims(absent, rank)] for absent in dims[:4]
+    ]
+    return contract(list(zip((x, y, z), labels[:3], strict=True)), labels[3])
+
+
 decomposition("addmm addmv baddbmm")(lambda x, a, b, *scales: _blend(x, matmul(a, b), *scales))
 decomposition("addbmm")(lambda x, a, b, *scales: _blend(x, a.tensordot(b, [0, 2], [0, 1]), *scales))
 decomposition("addr")(lambda x, a, b, *scales: _blend(x, a.outer(b), *scales))

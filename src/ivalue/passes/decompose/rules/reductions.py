@@ -129,6 +129,11 @@ decomposition("any")(partial(_truth, False))
 decomposition("all")(partial(_truth, True))
 decomposition("count_nonzero")(lambda x, dims: total(cast(x, DType.bool), dims))
 decomposition("aminmax")(lambda *it: (_extreme("amin", *it), _extreme("amax", *it)))
+decomposition("_aminmax")(
+    lambda x, dim=None, keeps=False: call("aminmax.", x, dim=dim, keepdim=keeps)
+)
+decomposition("_is_all_true")(lambda x: x.all())
+decomposition("_is_any_true")(lambda x: x.any())
 decomposition("nansum")(lambda x, *it: total(where(x.isnan(), full([], 0, x.dtype), x), *it))
 decomposition("nanmean")(
     lambda x, dims, keep, code: x.nansum(dims, keep, dtype=code) / total(~x.isnan(), dims, keep)
@@ -245,7 +250,7 @@ decomposition("cdist _cdist_forward")(
 )
 
 
-@decomposition("pdist")
+@decomposition("pdist _pdist_forward")
 def pdist(x: Tensor, order: float) -> Tensor:
     pairs = call("triu_indices.", x.shape[0], x.shape[0], 1)
     return vector_norm(x.index_select(0, pairs[0]) - x.index_select(0, pairs[1]), order, -1)

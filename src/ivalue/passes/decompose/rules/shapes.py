@@ -212,7 +212,7 @@ def chunk(x: Tensor, count: int, dim: int) -> list[Tensor]:
 @decomposition("tensor_split.sections tensor_split.indices")
 def tensor_split(x: Tensor, at: int | Shape, dim: int) -> list[Tensor]:
     if not isinstance(at, list):
-        size = x.shape[dim]
+        size, at = x.shape[dim], fixed(at)
         at = [size // at * n + minimum(size % at, n) for n in range(1, at)]
     return [sliced(x, dim, *span, 1) for span in pairwise([0, *at, None])]
 

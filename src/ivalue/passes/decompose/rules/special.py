@@ -1,4 +1,4 @@
-"""The gamma functions and the inverse of erf, which distributions use. They compute in float64."""
+"""The gamma functions and the kin of erf, which distributions use. They compute in float64."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _SHIFT = 10
 """From here on, the series in Bernoulli's numbers B2, B4, ... reach the precision of float64."""
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730)
 _WINITZKI = 0.147
+_ERF_TAIL, _FRACTION_DEPTH = 2.5, 40
+"""From there on, a continued fraction of that depth reaches the precision of float64."""
 
 
 def _in_float64(names: str, rule: Callable[..., Tensor]) -> None:
@@ -65,6 +67,24 @@ def _erfinv(x: Tensor) -> Tensor:
     return where(x.abs().eq(1), x * math.inf, y)
 
 
+def _erfcx(x: Tensor) -> Tensor:
+    """In the tail, where 1 - erf cancels, by Laplace's continued fraction."""
+    is_far = x > _ERF_TAIL
+    near, far = where(is_far, 0, x), where(is_far, x, _ERF_TAIL)
+    fraction = reduce(lambda rest, n: far + n / 2 / rest, range(_FRACTION_DEPTH, 0, -1), far)
+    return where(is_far, 1 / math.sqrt(math.pi) / fraction, (near * near).exp() * near.erfc())
+
+
+def _log_ndtr(x: Tensor) -> Tensor:
+    """Both sides follow from the mass of the smaller tail."""
+    is_left = x < 0
+    t = where(is_left, -x, x) * math.sqrt(0.5)
+    tail = (_erfcx(t) / 2).log() - t * t
+    return where(is_left, tail, (-tail.exp()).log1p())
+
+
+_in_float64("special_erfcx", _erfcx)
+_in_float64("special_log_ndtr", _log_ndtr)
 _in_float64("lgamma special_gammaln", _lgamma)
 _in_float64("digamma special_digamma special_psi", _digamma)
 _in_float64("erfinv special_erfinv", _erfinv)

@@ -1,8 +1,9 @@
-"""Running extremes, quantiles, histograms, covariances and sums under a curve."""
+"""Running extremes, modes, quantiles, histograms, covariances, and a curve's slopes and area."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -13,7 +14,10 @@ from ivalue.passes.decompose.operands import (
     along,
     arange,
     cast,
+    cat,
+    common_dtype,
     dim_of,
+    float_dtype,
     floating,
     full,
     real_only,
@@ -47,6 +51,34 @@ def _running_extreme(is_max: bool, x: Tensor, dim: int) -> tuple[Tensor, Tensor]
 
 decomposition("cummax")(partial(_running_extreme, True))
 decomposition("cummin")(partial(_running_extreme, False))
+
+
+def _pick(choose: Callable[[Tensor], Tensor], x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    """Return the element at the place that `choose` finds in each sorted row, and its index."""
+    if not x.rank:
+        return [x, full([], 0, INT64)]
+    rows = x.movedim(dim, -1)
+    ordered = call("sort.stable", rows.detach(), stable=True)
+    index = ordered[1].gather(-1, choose(ordered[0]))
+    found = [rows.gather(-1, index), index]
+    return [it.movedim(-1, dim) if keepdim else it[..., 0] for it in found]
+
+
+def _middle_number(rows: Tensor) -> Tensor:
+    count = (~rows.isnan()).sum([-1], True)
+    return (where(count > 0, count, rows.shape[-1]) - 1) // 2
+
+
+def _end_of_longest_run(rows: Tensor) -> Tensor:
+    places = arange(rows.shape[-1])
+    starts = call("cummax.", where(rows.eq(rows.roll([1], [-1])), 0, places), -1)[0]
+    lengths: Tensor = places - starts
+    return lengths.argmax(-1, True)
+
+
+decomposition("mode")(partial(_pick, _end_of_longest_run))
+decomposition("nanmedian.dim")(partial(_pick, _middle_number))
+decomposition("nanmedian.")(lambda x: _pick(_middle_number, x.ravel(), 0, False)[0])
 
 
 def _quantile(
@@ -114,6 +146,30 @@ def _strips(y: Tensor, spacing: Operand, dim: int) -> Tensor:
     return strips
 
 
+def _slope(y: Tensor, spacing: Operand, dim: int, edge_order: int) -> Tensor:
+    """That of the parabola through each point and its neighbours, which may be unevenly spaced."""
+    y = cast(y, float_dtype(common_dtype(y, spacing))).movedim(dim, -1)
+    is_uneven = isinstance(spacing, Tensor) and spacing.rank
+    steps = (
+        cast(spacing.diff(), y.dtype) if is_uneven else full([y.shape[-1] - 1], spacing, y.dtype)
+    )
+    chords = y.diff() / steps
+    bends = chords.diff() / (steps[:-1] + steps[1:])
+    first, last = chords[..., :1], chords[..., -1:]
+    if edge_order == 2:
+        first, last = first - bends[..., :1] * steps[0], last + bends[..., -1:] * steps[-1]
+    return cat([first, chords[..., :-1] + bends * steps[:-1], last], -1).movedim(-1, dim)
+
+
+@decomposition("gradient")
+def gradient(y: Tensor, spacing: Any, dims: Any, edge_order: int) -> list[Tensor]:
+    dims = range(y.rank) if dims is None else [dims] if isinstance(dims, int) else dims
+    if not isinstance(spacing, list):
+        spacing = [1 if spacing is None else spacing] * len(dims)
+    return [_slope(y, *it, edge_order) for it in zip(spacing, dims, strict=True)]
+
+
+decomposition("gradient.array")(lambda y, *options: gradient(y, None, *options))
 decomposition("trapezoid trapz")(lambda y, spacing, dim: _strips(y, spacing, dim).sum([dim]))
 decomposition("cumulative_trapezoid")(lambda y, spacing, dim: _strips(y, spacing, dim).cumsum(dim))
 

@@ -56,8 +56,10 @@ def has_no_gaps(_: Tensor, mask: Tensor) -> Any:
     return call("Bool.Tensor", ~(mask[:, 1:] & ~mask[:, :-1]).any())
 
 
-@decomposition("_grouped_mm")
-def grouped_product(x: Tensor, weights: Tensor, ends: Tensor | None, bias: Any, _: Any) -> Any:
+@decomposition("_grouped_mm transformers::grouped_mm_fallback")
+def grouped_product(
+    x: Tensor, weights: Tensor, ends: Tensor | None, bias: Any = None, *_: Any
+) -> Any:
     """Each run of rows goes through its own matrix, as in a mixture of experts."""
     if ends is None or bias is not None or (x.rank, weights.rank) != (2, 3):
         raise UndecidedError("how to group anything but the rows of a matrix")
