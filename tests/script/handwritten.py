@@ -1,14 +1,16 @@
-"""Archives written by hand, for what current torch never writes."""
+"""Archives written by hand, for what current torch never writes. Tests without torch use them."""
 
+import io
 import pickle
 import textwrap
 import zipfile
 
-from tests.files import making
-
 
 def zipped(records, compression=zipfile.ZIP_STORED):
-    return making.zipped({f"model/{name}": it for name, it in records.items()}, compression)
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", compression) as archive:
+        for name, content in records.items():
+            archive.writestr(f"model/{name}", content)
+    return buffer.getvalue()
 
 
 def instance(name, state):

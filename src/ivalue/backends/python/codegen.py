@@ -153,11 +153,12 @@ class _Generator:
         """Write a block's nodes. Return its variables that are still held at its end."""
         schedule = self._schedule
         held: list[tuple[int, int, Value]] = []
+        order = count()  # so that the same graph always gives the same text
 
         def hold(values: Sequence[Value]) -> None:
             for value in values:
                 if value in self._variables and _is_worth_freeing(value.type):
-                    heapq.heappush(held, (schedule.last_use.get(value, -1), id(value), value))
+                    heapq.heappush(held, (schedule.last_use.get(value, -1), next(order), value))
 
         if self._meter is not None:
             size = sum(1 + len(node.inputs) // 4 for node in block.nodes())

@@ -67,7 +67,7 @@ class StorageRecord:
 
     def chunks(self) -> Iterable[Array | bytes]:
         region = self._region
-        if type(region) is Region:
+        if isinstance(region, Region):
             data = region.data()
         elif self.nbytes > _WORTH_BLOCKS and _is_row_major(region):
             data = np.frombuffer(region, _BYTE)
