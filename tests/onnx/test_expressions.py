@@ -10,10 +10,11 @@ from torch import nn
 from torch.nn import functional
 
 import ivalue
+from ivalue.calls.registry import find_schema
 from tests.models.comparing import as_arrays, assert_close
 from tests.onnx.exporting import assert_file_gives
 from tests.onnx.layer_checks import Calling
-from tests.onnx.rule_checks import check_call
+from tests.onnx.rule_checks import check_call, problem_of
 
 # ONNX Runtime would take each of these for a pattern that computes something else.
 LOOKALIKES = [
@@ -38,7 +39,7 @@ OTHERS = [
     "torch.native_dropout(x, 0.5, False)[0]",
     "torch.stack(torch._aminmax(x, 1)) + torch._aminmax(x)[1]",
     "torch.special.log_ndtr(x.double() * 20) * torch.special.erfcx(x.double() * 3).log()",
-    "torch.pad(x.t(), [1, 0]).as_strided([2, 3], [1, 2])",
+    "torch.constant_pad_nd(x.t(), [1, 0]).as_strided([2, 3], [1, 2])",
 ]
 SOURCE = """
 def f(x, i):
@@ -56,7 +57,7 @@ def calls_of(*counts):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("expression", LOOKALIKES + OTHERS)
 def test_a_script(expression, path):
-    model = torch.jit.CompilationUnit(SOURCE.format(expression), _frames_up=1).f
+    model = torch.jit.CompilationUnit(SOURCE.format(expression)).f
     calls = calls_of(2, 3, 1, 9)
     ivalue.export(ivalue.load(model.save_to_buffer()), path, as_arrays(calls[:2]))
     with torch.jit.optimized_execution(False):
@@ -107,7 +108,7 @@ def test_the_grouped_product_of_transformers():
     random, name = np.random.default_rng(0), "transformers::grouped_mm_fallback"
     x, weights = random.standard_normal((5, 3), "float32"), random.standard_normal((3, 3, 2), "f")
     ends = np.array([2, 2, 5], "int32")
-    check_call(name, x, weights, ends)
+    assert problem_of(find_schema(name), [x, weights, ends], symbolic=False) is None
     expected = np.concatenate([x[:2] @ weights[0], x[2:] @ weights[2]])
     assert_close(ivalue.call(name, x, weights, ends), expected, 1e-6)
 

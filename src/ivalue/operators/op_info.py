@@ -110,7 +110,8 @@ def op_info(schema: Schema) -> OpInfo:
     is_quiet = not (writes or facts.has_effects) and bool(schema.returns)
     is_quiet &= not any(result.type is model.NONE for result in schema.returns)
     is_random = "nondeterministic_seeded" in tags_of(schema.full_name) or "generator" in names
-    statistics = tuple(at for at, name in enumerate(names) if name in _STATISTICS)
+    updated = () if schema.name.endswith("_functional") else _STATISTICS
+    statistics = tuple(at for at, name in enumerate(names) if name in updated)
     flags = [at for at, name in enumerate(names) if name in _TRAINING_FLAGS]
     flag = flags[0] if flags and (is_random or statistics) else None
     if is_random and writes:  # running it on examples would advance the generator

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ivalue.backends.onnx.lists import list_var
-from ivalue.backends.onnx.values import Composite, Opaque, RunList, Unsupported, Var
+from ivalue.backends.onnx.values import Composite, Opaque, Raised, RunList, Unsupported, Var
 from ivalue.backends.onnx.writer import Body, Writer
 from ivalue.ir.nodes import Block, Node
 from ivalue.types import model
@@ -17,10 +17,6 @@ from ivalue.types.model import TensorType, Type
 
 _NO_LIMIT = (1 << 63) - 1
 Contents = dict[RunList, Any]
-
-
-class Raised(Exception):
-    """The block that is being written always raises. The text is the model's message."""
 
 
 class ControlFlow:

@@ -10,13 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ivalue.backends.onnx.control_flow import Raised
 from ivalue.backends.onnx.decomposing import OnnxDecomposer, UserRules
 from ivalue.backends.onnx.library import messages
 from ivalue.backends.onnx.lists import NUMBER_DTYPES, list_var
 from ivalue.backends.onnx.protos import ModelWriter, Names, all_nodes, sources_of
 from ivalue.backends.onnx.translation import Refusal, Translator
-from ivalue.backends.onnx.values import PARTS, Complex, Composite, Opaque, RunList, Unsupported, Var
+from ivalue.backends.onnx.values import (
+    PARTS,
+    Complex,
+    Composite,
+    Opaque,
+    Raised,
+    RunList,
+    Unsupported,
+    Var,
+)
 from ivalue.backends.onnx.writer import MOVING, Body, Writer, is_random
 from ivalue.errors import ExportError
 from ivalue.ir.graph import Graph

@@ -7,10 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ivalue.backends.onnx.control_flow import ControlFlow, Raised
+from ivalue.backends.onnx.control_flow import ControlFlow
 from ivalue.backends.onnx.lists import NUMBER_DTYPES, item_at, list_length, list_var
 from ivalue.backends.onnx.table import AnyForm, Rule, find_rule
-from ivalue.backends.onnx.values import Complex, Composite, Opaque, RunList, Unsupported, Var
+from ivalue.backends.onnx.values import (
+    Complex,
+    Composite,
+    Opaque,
+    Raised,
+    RunList,
+    Unsupported,
+    Var,
+)
 from ivalue.backends.onnx.writer import Writer
 from ivalue.errors import Error
 from ivalue.ir.constants import constant_value

@@ -31,6 +31,10 @@ class Unsupported(Exception):
     """A call cannot be written in ONNX. The text says why."""
 
 
+class Raised(Exception):
+    """The block that is being written always raises. The text is the model's message."""
+
+
 class _Writer(Protocol):
     def op(self, kind: str, /, *inputs: Any) -> Var: ...
 

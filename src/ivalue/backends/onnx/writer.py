@@ -6,13 +6,13 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ivalue.backends.onnx.dtypes import computing_dtype, element_type, signature
-from ivalue.backends.onnx.values import Unsupported, Var
+from ivalue.backends.onnx.values import Raised, Unsupported, Var
 from ivalue.tensors.basics import dtype_of
 from ivalue.types.dtypes import DType
 from ivalue.types.model import Type
@@ -23,6 +23,8 @@ MOVING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Gather", "Sli
 """The operators whose result has only elements of their first input."""
 _KEEPS_SIGN = {*MOVING, "GatherElements", "GatherND", "Tile", "Concat", "Where", "Range", "CumSum"}
 _KEEPS_SIGN |= {"Add", "Mul", "Div", "Mod", "Min", "Max", "ReduceSum"}
+_BROADCASTS = {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Where", "And", "Or", "Xor"}
+_BROADCASTS |= {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _GIVES_POSITIONS = ("ArgMax", "ArgMin", "NonZero", "TopK")
 _NUMBERS = {bool: DType.bool, int: DType.int64, float: DType.float64}
 
@@ -87,6 +89,8 @@ class Writer:
             operands.append(None if it is None else self.var(it, bound.get(name)))
             if (last := operands[-1]) is not None:
                 bound.setdefault(name, last.dtype)
+        if kind in _BROADCASTS:
+            _require_broadcast(operands)
         own = inner = bound.get(found.main)
         if own is not None and not any(it is not None and it.is_sequence for it in operands):
             inner = computing_dtype(kind, own)
@@ -344,6 +348,13 @@ def is_random(kind: str) -> bool:
 
 def _is_number(value: Any) -> bool:
     return type(value) in _NUMBERS
+
+
+def _require_broadcast(operands: Sequence[Var | None]) -> None:
+    """Runtimes refuse a whole file for sizes that clash, even on a side that no run takes."""
+    for sizes in zip_longest(*[it.dims[::-1] for it in operands if it is not None and it.dims]):
+        if len(fixed := {it for it in sizes if type(it) is int and it != 1}) > 1:
+            raise Raised(f"the sizes {min(fixed)} and {max(fixed)} do not broadcast")
 
 
 def _needed_one(x: Var | None) -> np.ndarray[Any, Any] | None:
