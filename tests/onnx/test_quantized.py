@@ -14,6 +14,7 @@ from ivalue.backends.onnx.sessions import Session
 from tests.models.architectures import in_int8
 from tests.onnx.layer_checks import Calling, exported, operators_of
 from tests.onnx.rule_checks import check_call
+from tests.torch_build import IS_REFERENCE_RELEASE
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 OPS = torch.ops.quantized
@@ -181,13 +182,15 @@ def test_scales_by_channel_and_scales_that_a_run_chooses(tmp_path):
     exported(Calling(applied), images(), tmp_path, 1e-6)
 
 
-def test_a_model_trained_for_quantization_and_not_converted(tmp_path):
+@pytest.mark.parametrize("is_scripted", [False, True])
+def test_a_model_trained_for_quantization_and_not_converted(is_scripted, tmp_path):
+    if is_scripted and not IS_REFERENCE_RELEASE:
+        pytest.skip("torch 2.14 cannot script its own fused convolution and batch norm")
     calls, mapping = images(), quantization.get_default_qat_qconfig_mapping()
     model = quantize_fx.prepare_qat_fx(Residual(), mapping, calls[0])
     model(*calls[0])
     model.apply(quantization.disable_observer)
-    for is_scripted in False, True:
-        exported(model, calls, tmp_path, ONE_STEP, is_scripted=is_scripted)
+    exported(model, calls, tmp_path, ONE_STEP, is_scripted=is_scripted)
 
 
 class Branching(nn.Module):

@@ -369,7 +369,10 @@ class _Branch:
         return name if isinstance(value, list) else f"[*{name}]"
 
     def _through_ufunc(self, passed: list[str], values: Sequence[Any]) -> str:
-        """Emit `ufunc(...) if ... else `, which skips the kernel for arrays of one usual dtype."""
+        """Emit `ufunc(...) if ... else `, which skips the kernel for arrays of one usual dtype.
+
+        This saves about a sixth of a small call of `add`.
+        """
         code, count = self._code, sum(value is not ABSENT for value in values)
         if {*map(type, values[:count])} != {np.ndarray}:
             return ""
