@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import itertools
 import json
 import lzma
 import os
@@ -176,6 +177,43 @@ def test_damage_to_an_archive_is_an_error():
     for message, data in (cases | {"joined": two * 2}).items():
         with pytest.raises(ivalue.FormatError, match=message):
             ivalue.load(data)
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"model.safetensors": st(1), "pytorch_model.bin": pt(2), "config.json": b"{}"},
+        {"policy.pth": pt(1), "notes.txt": b"text", "optimizer.pth": pt(2)},
+        {"m/data.pkl": pickle.dumps(1), "m/constants.pkl": pickle.dumps(()), "m/version": b"3"},
+    ],
+    ids=["layout", "several", "script"],
+)
+def test_a_flipped_bit_in_a_name_gives_no_other_value(members):
+    data = zipped(members)
+    start = data.rindex(name := next(iter(members)).encode())
+    for at, bit in itertools.product(range(start, start + len(name)), range(8)):
+        with pytest.raises(ivalue.FormatError):
+            ivalue.load(data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :])
+
+
+@pytest.mark.parametrize("other", ["constants.pkl", "attributes.pkl"])
+def test_what_is_left_of_a_script_archive_is_no_value(other, tmp_path):
+    data = zipped({f"m/{other}": pickle.dumps((), 2), "m/version": b"1"})
+    zipfile.ZipFile(io.BytesIO(data)).extractall(tmp_path)
+    for source in data, tmp_path:
+        with pytest.raises(ivalue.FormatError, match=r"no 'data\.pkl'"):
+            ivalue.load(source)
+        assert ivalue.verify(source).status == "damaged"
+    (tmp_path / "m" / other).write_bytes(pickle.dumps(os.system, 2))
+    assert ivalue.verify(tmp_path).status == "dangerous"
+
+
+def test_a_member_that_does_not_inflate_is_not_passed_over():
+    data = bytearray(zipped({"first": pt(1), "second": pt(2)}, zipfile.ZIP_DEFLATED))
+    data[data.index(b"first") + len("first")] |= 0b110  # no block has this type
+    with pytest.raises(ivalue.FormatError, match="'first' is damaged"):
+        ivalue.load(bytes(data))
+    assert ivalue.load(bytes(data), member="second")["w"][0, 0] == 2
 
 
 def test_limits_are_summed_over_all_levels():

@@ -95,6 +95,9 @@ class ArchiveFolder(Folder):
         """Return the first bytes of a file, without unpacking the rest."""
         return self.head_of_member(self._member(name), count)
 
+    def check_names(self) -> None:
+        """Raise if a name in the whole archive is damaged, unless listing it has shown that."""
+
     def open_member(self, member: Any) -> Source:
         raise NotImplementedError
 

@@ -72,6 +72,7 @@ LAYOUTS = (
     Layout(export_root, read_export),
     _refused(_is_package, "this is a torch.package of Python code" + _NOT_READ),
     Layout(unzipped.is_unzipped, unzipped.read_unzipped),
+    _refused(unzipped.is_remnant, "the checkpoint is damaged: it has no 'data.pkl'", FormatError),
     Layout(distributed_checkpoint.is_distributed, distributed_checkpoint.read_distributed),
     _of_ranks(ranks.has_shard_files, "safetensors_shards", "read_shards"),
     Layout(hugging_face.has_weights, hugging_face.read_weights),

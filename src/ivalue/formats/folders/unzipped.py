@@ -16,6 +16,12 @@ def is_unzipped(folder: OpenedFolder) -> bool:
     return is_archive_root(folder.entries)
 
 
+def is_remnant(folder: OpenedFolder) -> bool:
+    """Whether it has what torch keeps beside the main record, which is no value by itself."""
+    others = "constants.pkl", "attributes.pkl", "byteorder"
+    return "version" in folder.files and any(name in folder.files for name in others)
+
+
 def read_unzipped(folder: OpenedFolder) -> Any:
     archive = _UnzippedArchive(folder)
     folder.reading.budget.allow_for(archive.stored_bytes // DATA_PER_STEP)

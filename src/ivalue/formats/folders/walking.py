@@ -19,6 +19,7 @@ from ivalue.formats.folders.hugging_face import CONFIG, PIPELINE_INDEX
 from ivalue.formats.opened_folder import OpenedFolder
 from ivalue.formats.pt2.recognition import export_root
 from ivalue.formats.sharded.index import is_index, read_index
+from ivalue.storage.archives import ArchiveFolder
 from ivalue.storage.source import Source
 
 ReadFile = Callable[[Source, str, str | None], Any]
@@ -83,6 +84,8 @@ class FolderReader:
         if self._reading.audit is not None:
             self._reading.audit.examine_folder(folder)
             return None
+        if isinstance(folder.folder, ArchiveFolder):  # the names decide what the value is
+            folder.folder.check_names()
         try:
             found = self._checkpoints(folder)
         except NoCheckpointError as error:
@@ -126,9 +129,11 @@ class FolderReader:
         try:
             head = folder.head(name)
         except (Error, OSError) as error:
-            if isinstance(error, RemoteError) or should_be_checkpoint(name, b""):
+            is_file = folder.entries[name].kind == "file"
+            is_damaged = is_file and type(error) is FormatError  # so it may have held anything
+            if is_damaged or isinstance(error, RemoteError) or should_be_checkpoint(name, b""):
                 raise
-            if folder.entries[name].kind == "file" and not self._account.complete:
+            if is_file and not self._account.complete:
                 self._account.notes.append(f"not loaded: {folder.prefix}{name}: {_cause(error)}")
             return
         is_expected = should_be_checkpoint(name, head)

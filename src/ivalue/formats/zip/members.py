@@ -40,6 +40,7 @@ class ZipFolder(ArchiveFolder):
         self._source, self._reading, self._reader = source, reading, RecordReader(source)
         directory = read_directory(source)
         reading.nesting.count_members(len(directory.records))
+        self._records = directory.records
         self._counted: set[Record] = set()
         self._opened: set[Record] = set()
         files = [r for r in directory.records if r.size or not r.name.endswith((b"/", b"\\"))]
@@ -81,6 +82,10 @@ class ZipFolder(ArchiveFolder):
         if record.method != STORED and record not in self._counted:
             self._counted.add(record)
             self._reading.nesting.expand(record.size, "the content of the archive")
+
+    def check_names(self) -> None:
+        """No CRC covers a name, but each record's own header repeats it."""
+        self._reader.data_offsets(sorted(self._records, key=lambda record: record.offset))
 
     def open_member(self, member: Record) -> Source:
         self._count(member)
