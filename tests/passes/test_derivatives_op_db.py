@@ -14,6 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import ivalue
+from ivalue.calls.registry import find_schema
 from ivalue.ir.program import Program
 from ivalue.operators.schema_table import tags_of
 from ivalue.passes.differentiate.autograd import differentiate
@@ -114,13 +115,13 @@ def problem_of(schema, operator, args, kwargs, symbolic):
         if is_open or any(it in str(error) for it in FAIR_REASONS):
             return None
         raise
-    rtol = 1e-6 if all(it.dtype == torch.float64 for it in inputs) else 1e-4
+    rtol, atol = (1e-6, 1e-7) if all(it.dtype == torch.float64 for it in inputs) else (1e-4, 1e-4)
     for at, (our, their) in enumerate(zip(ours, [*first, *(second or ())], strict=True)):
         their, is_first = their.to_dense().numpy(force=True), at < len(first)
         if (our.dtype, our.shape) != (their.dtype, their.shape):
             return f"type: {our.dtype}{our.shape} for {their.dtype}{their.shape}"
         scale = np.abs(their[np.isfinite(their)]).max(initial=1)
-        wrong = ~np.isclose(our, their, rtol, rtol / 10 * scale, equal_nan=True)
+        wrong = ~np.isclose(our, their, rtol, atol * scale, equal_nan=True)
         wrong &= is_first | np.isfinite(their)
         if wrong.any():
             return f"order {2 - is_first}: {our[wrong][:3]} for {their[wrong][:3]} by {at}"
@@ -135,6 +136,8 @@ def _problem_of_sample(schema, operator, args, kwargs, symbolic):
         or schema.name in WITH_ANY_SIGNS
         # On the CPU, torch divides some rows by the frequency of another.
         or ("embedding_bag" in schema.name and bound(schema, args, kwargs)[3])
+        # By a factor that is NaN, torch gives NaN or not as the tensor has no 0 or some.
+        or (schema.name == "aten::prod" and args[0].isnan().any())
         or kwargs.get("driver") not in (None, "gelsy")
         or not has_derivative(schema)
         or not any(map(is_real, tree_leaves((args, kwargs))))
@@ -154,6 +157,18 @@ def test_derivatives_are_those_of_torch(shard):
     outcomes = [it for op in entries for it in check(op, ["float64"], samples)]
     assert len(outcomes) > 150
     assert not [it for it in outcomes if it[1]][:10]
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "order"),
+    [
+        ("linalg_norm", torch.zeros(3, 3), 2),
+        ("linalg_vector_norm", torch.tensor([np.nan, 2]), np.inf),
+    ],
+)
+def test_a_norm_without_a_derivative_gets_the_one_of_torch(name, x, order):
+    operator, schema = getattr(torch.ops.aten, name).default, find_schema(f"aten::{name}")
+    assert problem_of(schema, operator, (x.double(), order), {}, symbolic=False) is None
 
 
 if __name__ == "__main__":

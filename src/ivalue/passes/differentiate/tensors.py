@@ -179,7 +179,7 @@ def _norm(g: Tensor, r: Tensor, x: Tensor, order: Number, dims: list[int], *_: o
     if is_complex(x):
         return _norm(g, r, x.abs(), order, dims) * x.sgn().conj()
     if math.isinf(order):
-        return _extreme(g, r, x.abs(), dims, True) * x.sign()
+        return where(_kept(r, x, dims).isnan(), 0, _extreme(g, r, x.abs(), dims, True) * x.sign())
     g, r = _kept(g, x, dims), _kept(r, x, dims)
     if order == 1:
         return g * x.sign()

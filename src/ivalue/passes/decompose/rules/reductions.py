@@ -218,8 +218,10 @@ def matrix_norm(x: Tensor, order: Any, dims: list[int], keepdim: bool, code: int
         values = to(x, code).movedim(dims, [-2, -1]).linalg_svdvals()
         if order == "nuc":
             norms = total(values, -1, False)
-        else:  # that of an empty matrix is 0
-            norms = values.constant_pad_nd([0, 1]).amax([-1]) if order > 0 else values.amin([-1])
+        elif order < 0:
+            norms = values.amin([-1])
+        else:  # that of an empty matrix is 0, but a pad of 0 could take a share of the gradient
+            norms = values.constant_pad_nd([0, 1], -1).amax([-1]).clamp_min(0)
         axes = axes_of(x, dims)
         kept = [1 if at in axes else size for at, size in enumerate(x.shape)]
         return norms.reshape(kept) if keepdim else norms
