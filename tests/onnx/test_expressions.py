@@ -26,6 +26,18 @@ LOOKALIKES = [
     "torch.fake_quantize_per_tensor_affine(rounded, 0.1, 9, 0, 255)",
     "(x - 20).sigmoid().log()",
 ]
+# ONNX Runtime crashes on a product with a cast of a tensor whose first dimension was moved.
+MOVED = [
+    "cube.transpose(0, 1).double() @ square.double()",
+    "square.double() @ cube.permute(1, 2, 0).double()",
+    "cube.transpose(0, 1).half() @ torch.eye(4).half()",
+    "torch._C._nn.linear(cube.half().transpose(0, 1), torch.eye(4).half(), scale.half())",
+    "torch.eye(4).half() @ cube.half().transpose(0, 1).transpose(1, 2)",
+    "cube.half().transpose(0, 1).float() @ square",
+    "cube.transpose(0, 1).relu().double() @ square.double()",
+    "cube.transpose(0, 2).double().transpose(1, 2) @ square.double()",
+    "torch.linalg.matrix_norm(cube, 'nuc', [-1, 0])",
+]
 OTHERS = [
     "x * divmod(x.size(0), -3)[0] + divmod(x.size(0), -3)[1]",
     "x * math.gcd(x.size(0), -6) + math.gcd(x.size(0), 0)",
@@ -45,6 +57,7 @@ SOURCE = """
 def f(x, i):
     scale, square = torch.arange(4.0), x[:1] + torch.eye(4)
     centred, rounded = x - x.mean(-1, True), torch.fake_quantize_per_tensor_affine(x, .5, 3, 0, 255)
+    cube = x[:, None] * square
     return {}
 """
 
@@ -55,7 +68,7 @@ def calls_of(*counts):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("expression", LOOKALIKES + OTHERS)
+@pytest.mark.parametrize("expression", LOOKALIKES + MOVED + OTHERS)
 def test_a_script(expression, path):
     model = torch.jit.CompilationUnit(SOURCE.format(expression)).f
     calls = calls_of(2, 3, 1, 9)

@@ -164,7 +164,13 @@ class Writer:
             return x
         if x.constant is not None and x.constant.size <= SMALL:
             return self.constant(_converted(x.constant, dtype))
-        (result,) = self.node("Cast", [x], [dtype], {"to": element_type(dtype)})
+        made = self.makers.get(x)
+        order = made.attributes["perm"] if made and made.kind == "Transpose" else ()
+        if made and len(order) > 2 and dtype in (DType.float16, DType.float32, DType.float64):
+            # ONNX Runtime would swap the two before a MatMul, and can crash when it has.
+            result = self.op("Transpose", self.cast(made.inputs[0], dtype), perm=order)
+        else:
+            (result,) = self.node("Cast", [x], [dtype], {"to": element_type(dtype)})
         result.dims = x.dims
         result.is_nonnegative = dtype is DType.int64 and (x.is_nonnegative or x.dtype is DType.bool)
         return result

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,19 @@ def _unrounded(g: Writer, x: Var, y: Var) -> tuple[Var, Var]:
     return kept_in_floats(g, x, y), kept_in_floats(g, y, x)
 
 
-rule("matmul")(lambda g, x, y: operator.matmul(*_unrounded(g, x, y)))
+def _has_moved_batches(g: Writer, x: Var | None) -> bool:
+    made = None if x is None else g.makers.get(x)
+    if made is None or made.kind != "Transpose" or len(order := made.attributes["perm"]) < 3:
+        return False
+    return order[0] != 0 or _has_moved_batches(g, made.inputs[0])
+
+
+@rule("matmul")
+def matmul(g: Writer, x: Var, y: Var) -> Var:
+    if x.dtype is DType.float16 and (_has_moved_batches(g, x) or _has_moved_batches(g, y)):
+        # ONNX Runtime would add these casts itself, in the place that `Writer.cast` avoids.
+        return g.cast(matmul(g, g.cast(x, DType.float32), g.cast(y, DType.float32)), x.dtype)
+    return g.op("MatMul", *_unrounded(g, x, y))
 
 
 def _is_matrix_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
