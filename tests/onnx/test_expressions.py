@@ -25,6 +25,8 @@ LOOKALIKES = [
     "square * (square.pow(2).mean(-1) + 0.1).rsqrt() * scale",
     "torch.fake_quantize_per_tensor_affine(rounded, 0.1, 9, 0, 255)",
     "(x - 20).sigmoid().log()",
+    "torch.cat([scale[None].sin().expand(0, 4), x]) + x[:, :1].expand(-1, 0).sum()",
+    "torch.cat([x.sum(0).tile([0]), scale])",
 ]
 # ONNX Runtime crashes on a product with a cast of a tensor whose first dimension was moved.
 MOVED = [
@@ -45,6 +47,12 @@ OTHERS = [
     "torch.hstack([it for it in x]) + torch.hstack([it[None] for it in x])",
     "torch.column_stack([it for it in x]) + torch.dstack([it[None] for it in x])",
     "torch.range(1, x.size(0))",
+    "torch.range(0.5, x.size(0) + 2.7, 1.5, dtype=torch.int32)",
+    "torch.arange(-2.5, x.size(0) + 0.5, 1.5, dtype=torch.int64)",
+    "torch.arange(-2.5, x.size(0) + 0.5, 1.5, dtype=torch.int32)",
+    "torch.logspace(1.5, 2.7, x.size(0), dtype=torch.int64)",
+    "torch.cov(square.half(), aweights=scale + 1)",
+    "torch.cat(torch._unique2(i, True, False, True))",
     "torch.kaiser_window(x.size(0) + 9) + torch.bartlett_window(x.size(0) + 9, False)",
     "torch.kaiser_window(x.size(0), False, 40.0)",
     "torch._cast_Long(x * 9)",

@@ -78,3 +78,8 @@ def test_repeated_indices_all_add():
     rows = np.arange(40000) % 3
     values = np.ones((40000, 2), np.float32)
     check_call("index_put", np.zeros((3, 4, 2), np.float32), [rows, rows - 2], values, True)
+
+
+def test_complex_numbers_of_halves_are_refused():
+    with pytest.raises(AssertionError, match=r"(?s)refused.*two float16"):
+        check_call("view_as_complex", np.ones((3, 2), np.float16))

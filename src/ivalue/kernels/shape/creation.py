@@ -188,7 +188,7 @@ def _spaced(start: Any, end: Any, count: int, options: Sequence[Any], base: floa
     dtype = chosen_dtype(inferred, *options)
     require_kind(dtype, "c" if kind_of(inferred) == "c" else "ifc" if count > 1 else "bifc")
     wide = COMPLEX128 if kind_of(dtype) == "c" else FLOAT64
-    if base is None or kind_of(dtype) == "i":
+    if base is None or (kind_of(dtype) == "i" and count > 1):
         start, end = (cast(checked_number(bound, dtype), wide) for bound in (start, end))
     step, at = (end - start) / max(count - 1, 1), np.arange(count, dtype=wide)
     # Each half is measured from its own end, so that both ends are exact.

@@ -44,7 +44,9 @@ on_complex("eq.Tensor")(lambda g, x, y: x.real.eq(y.real) & x.imag.eq(y.imag))
 
 @rule("view_as_complex")
 def view_as_complex(g: Writer, pair: Var) -> Complex:
-    return Complex.of_pair(pair if pair.dtype is DType.float64 else g.cast(pair, DType.float32))
+    if pair.dtype not in PARTS.values():
+        raise Unsupported(f"ONNX has no form for complex numbers of two {pair.dtype.name}")
+    return Complex.of_pair(pair)
 
 
 @on_complex("scatter_reduce.two")

@@ -106,6 +106,8 @@ def _are_equal(first: Any, second: Any) -> bool:
 
 @rule("expand")
 def expand(g: Writer, x: Var, sizes: Sizes, *_: object) -> Var:
+    if 0 in result_dims(g):  # ONNX Runtime would drop an Expand from 1 to 0, as it adds nothing
+        return g.full(sizes, 0, x.dtype)
     own = [*[None] * (len(sizes) - x.rank), *x.shape]
     triples = zip(sizes, own, result_dims(g), strict=True)
     return g.op("Expand", x, [1 if _are_equal(old, new) else it for it, old, new in triples])

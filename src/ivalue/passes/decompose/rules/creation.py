@@ -174,6 +174,13 @@ def from_numbers(data: Handle, code: int | None, *_: object) -> Tensor:
 def number_range(start: Number, end: Number, step: Number, code: int | None, *_: object) -> Tensor:
     own = common_dtype(start, end, step)
     dtype = dtype_or(code, own)
+    if own.category == "float" and dtype.category == "int":
+        # Torch cuts the fractions off, and counts first unless the dtype is int64.
+        first, last, stride = (call("Int.Tensor", cast(it, FLOAT64)) for it in (start, end, step))
+        if dtype is INT64:
+            return number_range(first, last, stride, code)
+        count = number_range(start, end, step, FLOAT64.code).shape[0]
+        return cast(arange(count) * stride + first, dtype)
     # Torch counts in int64 or float64, whatever the dtype.
     inner = FLOAT64 if own.category == "float" else INT64
     return cast(emit("arange.start_step", start, end, step, dtype=inner), dtype)
@@ -186,9 +193,10 @@ decomposition("_dim_arange")(lambda x, dim: arange(x.shape[wrap_dim(dim, x.rank)
 
 @decomposition("range.step")
 def closed_range(start: Number, end: Number, step: Number, code: int | None, *_: object) -> Tensor:
-    start, end, step = (cast(it, FLOAT64) for it in (start, end, step))
-    count = call("Int.Tensor", (end - start) / step + 1)
-    return cast(start + arange(count, FLOAT64) * step, dtype_or(code, FLOAT32))
+    dtype, bounds = dtype_or(code, FLOAT32), [cast(it, FLOAT64) for it in (start, end, step)]
+    first, last, stride = (it.trunc() if dtype.category == "int" else it for it in bounds)
+    count = call("Int.Tensor", (last - first) / stride + 1)
+    return cast(first + arange(count, FLOAT64) * stride, dtype)
 
 
 decomposition("range.")(lambda start, end, *options: closed_range(start, end, 1, *options))
@@ -210,7 +218,11 @@ def linspace(start: Operand, end: Operand, steps: Size, code: int | None, *_: ob
 def logspace(
     start: Operand, end: Operand, steps: Size, base: float, code: int | None, *_: object
 ) -> Tensor:
-    return cast(base ** linspace(start, end, steps, FLOAT64.code), dtype_or(code, FLOAT32))
+    dtype = dtype_or(code, FLOAT32)
+    if dtype.category == "int":  # torch cuts the fractions off, but not that of a single point
+        start, end = cast(start, FLOAT64), cast(end, INT64)
+        start = where(cast(steps, INT64) > 1, start.trunc(), start)
+    return cast(base ** linspace(start, end, steps, FLOAT64.code), dtype)
 
 
 def offsets(rows: Size, columns: Size) -> Tensor:

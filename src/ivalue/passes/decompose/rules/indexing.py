@@ -226,10 +226,8 @@ def unique_consecutive(
 @decomposition("_unique2")
 def unique(x: Tensor, _: bool, has_inverse: bool, has_counts: bool) -> tuple[Tensor, ...]:
     ordered, order = call("sort.", x.ravel())
-    values, inverse, counts = unique_consecutive(
-        ordered, has_inverse or has_counts, has_counts, None
-    )
-    if has_inverse or has_counts:
+    values, inverse, counts = unique_consecutive(ordered, has_inverse, has_counts, None)
+    if has_inverse:
         inverse = inverse.scatter(0, order, inverse).reshape(x.shape)
     return values, inverse, counts
 

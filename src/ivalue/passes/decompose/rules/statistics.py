@@ -118,7 +118,8 @@ def histc(x: Tensor, bins: int, least: Number, most: Number) -> Tensor:
 
 @decomposition("cov")
 def covariance(x: Tensor, correction: int, counts: Tensor | None, weights: Tensor | None) -> Tensor:
-    rows = floating(real_only(x)).atleast_2d()
+    rows = real_only(x).atleast_2d()
+    rows = floating(rows) if weights is None else cast(rows, common_dtype(rows, weights))
     shares = full([rows.shape[1]], 1, rows.dtype) if counts is None else cast(counts, rows.dtype)
     shares = shares if weights is None else shares * cast(weights, rows.dtype)
     total = shares.sum([0])
