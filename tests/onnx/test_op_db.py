@@ -8,6 +8,7 @@ import pytest
 
 pytest.importorskip("expecttest")
 
+import ivalue
 from ivalue.calls.registry import find_schema
 from tests.kernels import op_db
 from tests.onnx.rule_checks import check, check_call, run_graph
@@ -80,6 +81,23 @@ def test_repeated_indices_all_add():
     check_call("index_put", np.zeros((3, 4, 2), np.float32), [rows, rows - 2], values, True)
 
 
-def test_complex_numbers_of_halves_are_refused():
-    with pytest.raises(AssertionError, match=r"(?s)refused.*two float16"):
-        check_call("view_as_complex", np.ones((3, 2), np.float16))
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("view_as_complex", "float16"), ("unbind.int", "uint8"), ("nonzero_numpy", "bfloat16")],
+)
+def test_a_dtype_that_the_runtime_lacks_is_refused(name, dtype):
+    with pytest.raises(AssertionError, match="refused"):
+        check_call(name, np.ones((3, 2), ivalue.DType[dtype].numpy))
+
+
+def test_a_tie_between_reflected_points_goes_where_it_does_in_torch():
+    image = np.arange(16, dtype=np.float32).reshape(1, 1, 4, 4)
+    grid = np.stack(np.meshgrid(*[np.arange(-3, 3, 0.25, dtype=np.float32)] * 2), -1)[None]
+    for padding in range(3):
+        check_call("grid_sampler", image, grid, 1, padding, False)
+
+
+def test_rare_arguments():
+    check_call("histc", np.zeros((5, 0), np.float32))
+    check_call("mean", np.ones(3, ivalue.DType.bfloat16.numpy))
+    check_call("unique_consecutive", np.array([1, 1, 2]), False, False, 0)

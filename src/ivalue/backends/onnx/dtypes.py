@@ -41,7 +41,7 @@ _KERNELS = {
     f"{_FLOAT} float64 int32 int64 bool": "Equal SplitToSequence",
     f"{_FLOAT} float64 int32 int64 uint8": "Where",
     f"{_FLOAT} float64 int32 int64 uint8 int8": "Clip",
-    f"{_FLOAT} float64 int32 int64 uint8 int8 bool": "Pad Tile Expand",
+    f"{_FLOAT} float64 int32 int64 uint8 int8 bool": "Pad Tile Expand Size",
     f"{_FLOAT} float64 uint8 int8": "MaxPool",
     f"{_FLOAT} int32 uint8 int8": "Resize",
     "float32 float64 int64 int8": "Unique",

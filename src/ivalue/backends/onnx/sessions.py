@@ -12,7 +12,7 @@ import numpy as np
 from ivalue.backends.onnx.dtypes import element_type
 from ivalue.backends.onnx.lists import NUMBER_DTYPES
 from ivalue.backends.onnx.models import OnnxModel
-from ivalue.errors import UsageError, brief
+from ivalue.errors import ExportError, UsageError, brief
 from ivalue.tensors.basics import dtype_of
 from ivalue.types.dtypes import DType
 from ivalue.types.model import ListType, TensorType, Type
@@ -50,6 +50,10 @@ def _is_foreign(dtype: DType | None) -> bool:
     return dtype is not None and dtype.numpy.isbuiltin != 1
 
 
+def _is_sequence(type: Type) -> bool:
+    return isinstance(type, ListType) and isinstance(type.item, TensorType)
+
+
 def runtime_value(array: np.ndarray[Any, Any]) -> Any:
     """Return ONNX Runtime's value for an array, which shares its memory if it is contiguous."""
     array, dtype = np.asarray(array, order="C"), dtype_of(array)
@@ -67,7 +71,7 @@ def is_plain(type: Type) -> bool:
 
 def to_onnx(value: Any, type: Type) -> Any:
     """Return a leaf of a program as its model takes it: an array, or a list of arrays."""
-    if isinstance(type, ListType) and isinstance(type.item, TensorType):
+    if _is_sequence(type):
         return list(value)
     if not isinstance(type, TensorType):
         return np.array(
@@ -125,6 +129,10 @@ class Session:
         self.names = [it.name for it in self.outputs]
         ports = self.inputs + self.outputs
         has_foreign = any(_is_foreign(getattr(it.type, "dtype", None)) for it in ports)
+        if has_foreign and any(_is_sequence(it.type) for it in ports):
+            raise ExportError(
+                "ONNX Runtime cannot pass a list of tensors beside bfloat16 or float8"
+            )
         # The wrapper of `_sess` checks what we know already, in as long as a small model takes.
         self.compute = self._run_values if has_foreign else self.runtime._sess.run
         """Takes `names`, the inputs by name as `to_onnx` gives them, and `run_options`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ivalue.backends.onnx.dtypes import has_kernel
 from ivalue.backends.onnx.lists import (
     NUMBER_DTYPES,
     Items,
@@ -247,6 +248,8 @@ def pad_sequence(g: Writer, items: Items, batch_first: bool, value: Any, side: s
 
 
 def _parts(g: Writer, x: Var, sizes: Any, dim: int) -> RunList:
+    if not has_kernel("SplitToSequence", x.dtype):
+        raise Unsupported(f"ONNX Runtime cannot split {x.dtype.name} into a varying count of parts")
     keeps = int(sizes is not None)
     return RunList(sequence_op(g, "SplitToSequence", x.dtype, x, sizes, axis=dim, keepdims=keeps))
 

@@ -210,7 +210,8 @@ def col2im(g: Writer, x: Var, extents: list[Any], *options: list[int]) -> Var:
     return g.op("Col2Im", x, extents, size, dilations=dilation, pads=padding * 2, strides=stride)
 
 
-@rule("grid_sampler")
+# The runtime picks the nearest point before it reflects, so that a tie goes the other way.
+@rule("grid_sampler", when=lambda x, grid, mode, padding, _: (mode, padding) != (1, 2))
 def grid_sample(g: Writer, x: Var, grid: Var, mode: int, padding: int, is_aligned: bool) -> Var:
     dtype = x.dtype if x.dtype is DType.float64 else DType.float32
     samples = g.op(

@@ -215,7 +215,8 @@ def unique_consecutive(
     inverse = (is_first.cumsum(0) - 1).reshape(x.shape if dim is None else rows.shape[:1])
     edges = cat([starts, full([1], rows.shape[0], INT64)], 0)
     counts, nothing = (edges[1:] - edges[:-1]).reshape(starts.shape), full([0], 0, INT64)
-    is_whole = dim is not None  # torch then gives all three, whatever is asked for
+    # Torch then gives all three, whatever is asked for.
+    is_whole = dim is not None and (dim, x.rank) != (0, 1)
     return (
         index_select(rows, 0, starts).movedim(0, dim or 0),
         inverse if has_inverse or is_whole else nothing,

@@ -109,7 +109,10 @@ decomposition("nanquantile")(partial(_quantile, True))
 @widened
 def histc(x: Tensor, bins: int, least: Number, most: Number) -> Tensor:
     x, is_open = x.detach().ravel(), least == most
-    low, high = (x.min(), x.max()) if is_open else (cast(it, x.dtype) for it in (least, most))
+    # The padding gives an empty tensor extremes too.
+    above, below = (x.constant_pad_nd([0, 1], it) for it in (math.inf, -math.inf))
+    ends = (above.min(), below.max()) if is_open else (least, most)
+    low, high = (cast(it, x.dtype) for it in ends)
     low, high = where(low.eq(high), low - 1, low), where(low.eq(high), high + 1, high)
     is_inside = (x >= low) & (x <= high)
     places = cast(where(is_inside, (x - low) * bins / (high - low), 0), INT64).clamp_max(bins - 1)
