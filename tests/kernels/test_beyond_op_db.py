@@ -34,10 +34,8 @@ def test_rare_overloads():
         torch.unique_consecutive(counts, True, True), x.clone().fill_diagonal_(9)
         torch.searchsorted(x[0], 1.5), torch.bucketize(1, counts.sort()[0]), x.T.clone().t_()
         aten._reshape_copy(x.T, [6])
-        (
-            torch.logspace(1.5, 2.7, 1, dtype=torch.int64),
-            torch.logspace(1.5, 2.7, 3, dtype=torch.int64),
-        )
+        for steps in 1, 3:
+            torch.logspace(1.5, 2.7, steps, dtype=torch.int64)
         torch.special.zeta(2, x + 1), torch.xlogy(2, x), torch.linspace(x[0, 1], 5, 3)
 
 

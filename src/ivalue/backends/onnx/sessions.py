@@ -110,6 +110,12 @@ class Session:
     ) -> None:
         options = options or session_options()
         self.inputs, self.outputs = model.inputs, model.outputs
+        ports = self.inputs + self.outputs
+        has_foreign = any(_is_foreign(getattr(it.type, "dtype", None)) for it in ports)
+        if has_foreign and any(_is_sequence(it.type) for it in ports):
+            raise ExportError(
+                "ONNX Runtime cannot pass a list of tensors beside bfloat16 or float8"
+            )
         self._tables: dict[str, Any] = {}
         weights = {} if path else {name: runtime_value(it) for name, it in model.weights.items()}
         if weights:
@@ -127,12 +133,6 @@ class Session:
         asked = [it if isinstance(it, str) else it[0] for it in providers]
         require_providers(asked, self.runtime.get_providers())
         self.names = [it.name for it in self.outputs]
-        ports = self.inputs + self.outputs
-        has_foreign = any(_is_foreign(getattr(it.type, "dtype", None)) for it in ports)
-        if has_foreign and any(_is_sequence(it.type) for it in ports):
-            raise ExportError(
-                "ONNX Runtime cannot pass a list of tensors beside bfloat16 or float8"
-            )
         # The wrapper of `_sess` checks what we know already, in as long as a small model takes.
         self.compute = self._run_values if has_foreign else self.runtime._sess.run
         """Takes `names`, the inputs by name as `to_onnx` gives them, and `run_options`."""

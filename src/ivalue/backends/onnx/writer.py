@@ -164,16 +164,21 @@ class Writer:
             return x
         if x.constant is not None and x.constant.size <= SMALL:
             return self.constant(_converted(x.constant, dtype))
-        made = self.makers.get(x)
-        order = made.attributes["perm"] if made and made.kind == "Transpose" else ()
-        if made and len(order) > 2 and dtype in (DType.float16, DType.float32, DType.float64):
+        made = self.batch_transpose(x)
+        if made and dtype in (DType.float16, DType.float32, DType.float64):
             # ONNX Runtime would swap the two before a MatMul, and can crash when it has.
-            result = self.op("Transpose", self.cast(made.inputs[0], dtype), perm=order)
+            result = self.op("Transpose", self.cast(made.inputs[0], dtype), **made.attributes)
         else:
             (result,) = self.node("Cast", [x], [dtype], {"to": element_type(dtype)})
         result.dims = x.dims
         result.is_nonnegative = dtype is DType.int64 and (x.is_nonnegative or x.dtype is DType.bool)
         return result
+
+    def batch_transpose(self, x: Var | None) -> OnnxNode | None:
+        """Return the node that made `x`, if it is a Transpose of more than two dimensions."""
+        made = None if x is None else self.makers.get(x)
+        is_one = made and made.kind == "Transpose" and len(made.attributes["perm"]) > 2
+        return made if is_one else None
 
     def ints(self, items: Sequence[Any]) -> Var:
         """Return an int64 vector of ints, and of `Var`s without dimensions."""

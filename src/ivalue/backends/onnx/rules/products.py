@@ -33,10 +33,9 @@ def _unrounded(g: Writer, x: Var, y: Var) -> tuple[Var, Var]:
 
 
 def _has_moved_batches(g: Writer, x: Var | None) -> bool:
-    made = None if x is None else g.makers.get(x)
-    if made is None or made.kind != "Transpose" or len(order := made.attributes["perm"]) < 3:
+    if (made := g.batch_transpose(x)) is None:
         return False
-    return order[0] != 0 or _has_moved_batches(g, made.inputs[0])
+    return made.attributes["perm"][0] != 0 or _has_moved_batches(g, made.inputs[0])
 
 
 @rule("matmul")

@@ -108,11 +108,12 @@ decomposition("nanquantile")(partial(_quantile, True))
 @decomposition("histc")
 @widened
 def histc(x: Tensor, bins: int, least: Number, most: Number) -> Tensor:
-    x, is_open = x.detach().ravel(), least == most
-    # The padding gives an empty tensor extremes too.
-    above, below = (x.constant_pad_nd([0, 1], it) for it in (math.inf, -math.inf))
-    ends = (above.min(), below.max()) if is_open else (least, most)
-    low, high = (cast(it, x.dtype) for it in ends)
+    x = x.detach().ravel()
+    if least == most:  # the padding gives an empty tensor extremes too
+        low = x.constant_pad_nd([0, 1], math.inf).min()
+        high = x.constant_pad_nd([0, 1], -math.inf).max()
+    else:
+        low, high = cast(least, x.dtype), cast(most, x.dtype)
     low, high = where(low.eq(high), low - 1, low), where(low.eq(high), high + 1, high)
     is_inside = (x >= low) & (x <= high)
     places = cast(where(is_inside, (x - low) * bins / (high - low), 0), INT64).clamp_max(bins - 1)
